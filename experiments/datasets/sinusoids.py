@@ -1,0 +1,90 @@
+"""Sinusoid tasks whose inputs carry a code of the task, which invites memorization."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+import metadeconf as md
+
+INPUT_RANGE = (-5.0, 5.0)
+
+
+class Family(NamedTuple):
+    """Curves A·sin(w·u + b), plus Gaussian noise.
+
+    Attributes:
+        ranges: The ranges of A, w and b. Those left out are w = 1 and b = 0.
+        levels: The grid points in each range, from which training tasks are drawn.
+        noise: The standard deviation of the noise.
+    """
+
+    ranges: tuple[tuple[float, float], ...]
+    levels: int
+    noise: float
+
+    @property
+    def code_columns(self) -> range:
+        return range(1, 1 + self.levels * len(self.ranges))
+
+    @property
+    def label_range(self) -> tuple[float, float]:
+        return -self.ranges[0][1], self.ranges[0][1]
+
+
+FAMILIES = {
+    # Jiang et al. (2022), Appendix D.1. The grid is our choice.
+    "paper": Family(((0.1, 5.0), (0.5, 2.0), (0.0, 2 * math.pi)), levels=10, noise=0.3),
+    # Yin et al. (2020), §6.1.
+    "amplitude": Family(((0.1, 4.0),), levels=20, noise=0.1),
+}
+
+
+def curve(u: jax.Array, amplitude: float, frequency: float = 1.0, phase: float = 0.0) -> jax.Array:
+    return amplitude * jnp.sin(frequency * u + phase)
+
+
+class SinusoidSampler(struct.PyTreeNode):
+    """Draws tasks with inputs `[u, code]`, where the code is one-hot for each parameter.
+
+    Attributes:
+        code: "exact" draws parameters from the grid and gives their true code. Otherwise they are
+            continuous, and the code is "random" or that of the "nearest" grid point.
+        noisy_queries: Whether query labels have noise. Support labels always do.
+    """
+
+    family: Family = struct.field(pytree_node=False)
+    shots: int = struct.field(pytree_node=False)
+    queries: int = struct.field(pytree_node=False)
+    code: str = struct.field(pytree_node=False)
+    noisy_queries: bool = struct.field(pytree_node=False)
+
+    @functools.partial(jax.jit, static_argnames="tasks")
+    def sample(self, key: jax.Array, tasks: int) -> md.Episodes:
+        return jax.vmap(self._task)(jax.random.split(key, tasks))
+
+    def _task(self, key: jax.Array) -> md.Episodes:
+        family, rows = self.family, self.shots + self.queries
+        level_key, parameter_key, input_key, noise_key = jax.random.split(key, 4)
+        low, high = jnp.array(family.ranges).T
+        levels = jax.random.randint(level_key, low.shape, 0, family.levels)
+        if self.code == "exact":
+            share = levels / (family.levels - 1)
+        else:
+            share = jax.random.uniform(parameter_key, low.shape)
+        if self.code == "nearest":
+            levels = jnp.round(share * (family.levels - 1)).astype(int)
+        code = jax.nn.one_hot(levels, family.levels).reshape(-1)
+
+        u = jax.random.uniform(input_key, (rows, 1), minval=INPUT_RANGE[0], maxval=INPUT_RANGE[1])
+        x = jnp.concatenate([u, jnp.tile(code, (rows, 1))], axis=1)
+        clean = curve(u, *(low + share * (high - low)))
+        noisy = clean + family.noise * jax.random.normal(noise_key, clean.shape)
+        query_y = noisy if self.noisy_queries else clean
+        return md.Episodes(
+            support=md.Rows(x[: self.shots], noisy[: self.shots]),
+            query=md.Rows(x[self.shots :], query_y[self.shots :]),
+        )

@@ -1,0 +1,118 @@
+"""The flags that every experiment has, and how flags are read."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from experiments.harness.methods import BACKBONES, REGULARIZERS
+from metadeconf.errors import InputError, require
+
+FLAGFILES = Path(__file__).parent.parent / "flagfiles"
+# These say where things are. They do not change the result, so a run may resume with others.
+_PLACES = ("workdir", "data_dir", "download_url")
+
+
+class Flags:
+    """One experiment's own flags. Defaults that differ by experiment come from its flagfile."""
+
+    def __init__(self, experiment: str) -> None:
+        self.experiment = experiment
+        self._values = flags.FlagValues()
+        self._values.set_gnu_getopt(True)
+
+    def count(self, name: str, text: str, default: int | None = None, least: int = 1) -> None:
+        flags.DEFINE_integer(name, default, text, least, 2**31 - 1, flag_values=self._values)
+
+    def number(self, name: str, text: str, default: float | None = None) -> None:
+        flags.DEFINE_float(name, default, text, flag_values=self._values)
+        flags.register_validator(
+            name,
+            lambda value: value is None or 0 <= value <= sys.float_info.max,
+            "give a finite number of at least 0",
+            flag_values=self._values,
+        )
+
+    def choice(self, name: str, text: str, choices: Sequence[str]) -> None:
+        flags.DEFINE_enum(name, choices[0], choices, text, flag_values=self._values)
+
+    def words(self, name: str, text: str, default: str | None = None) -> None:
+        flags.DEFINE_list(name, default, text, flag_values=self._values)
+
+    def switch(self, name: str, text: str) -> None:
+        flags.DEFINE_boolean(name, False, text, flag_values=self._values)
+
+    def text(self, name: str, text: str, default: str | None = None) -> None:
+        flags.DEFINE_string(name, default, text, flag_values=self._values)
+
+    def parse(self, arguments: Sequence[str], usage: str) -> flags.FlagValues:
+        """Later flags override earlier ones. `--help` prints `usage` and the flags, and exits."""
+        values = self._values
+        try:
+            defaults = FLAGFILES / f"{self.experiment}.cfg"
+            if defaults.exists():
+                for line in values.read_flags_from_files([f"--flagfile={defaults}"]):
+                    values.set_default(*line.removeprefix("--").split("=", 1))
+            if {"-h", "--help", "--helpfull"} & set(arguments):
+                listing = values.module_help(__name__).split(f"{__name__}:", 1)[1]
+                print(f"{usage}\nFlags (--flagfile=FILE reads them from a file):{listing}")
+                sys.exit(0)
+            extra = values([self.experiment, *map(_with_shipped_flagfile, arguments)])[1:]
+        except (flags.Error, UnicodeDecodeError) as error:
+            raise InputError(f"{str(error).rstrip('.')}. See --help.") from error
+        require(not extra, f"Unexpected argument {' '.join(extra)!r}; write flags as --name=value.")
+        return values
+
+
+def settings_of(values: flags.FlagValues) -> dict[str, Any]:
+    """The flags that decide the result."""
+    return {name: values[name].value for name in sorted(values) if name not in _PLACES}
+
+
+def define_run_flags(define: Flags) -> None:
+    define.text("workdir", "The run's folder; by default one under runs/, named by the settings.")
+    define.count("seed", "Decides the initial weights and the training tasks.", 0, least=0)
+    define.count("steps", "Outer steps.")
+    define.count("shots", "Support examples (per class, for classification).")
+    define.count("queries", "Query examples of a training task (per class, for classification).")
+    define.count("task_batch", "Tasks per outer step.")
+    define.count("validate_every", "Outer steps between validations and checkpoints.")
+    define.count("validation_tasks", "Tasks that select the state to test.")
+    define.count("test_tasks", "Tasks in the test, and training tasks in the audit.")
+
+    define.choice("backbone", "What adapts, and how.", list(BACKBONES))
+    define.words("regularizers", f"none, or a comma list of {', '.join(REGULARIZERS)}.")
+    define.number("dropout_rate", "The chance that query dropout drops a unit.")
+    define.words(
+        "dropout_sites", "Where dropout acts: a comma list of hidden, input, ...", "hidden"
+    )
+    define.switch("dropout_per_row", "Draw a mask for each row, not one for each task.")
+    define.count("bins", "M, the number of bins.", 5, least=2)
+    define.number("bin_weight", "The weight of the bin loss.")
+    define.switch("bins_in_inner_loop", "Add the bin loss on the support set too.")
+
+    define.count("inner_steps", "Inner steps in training.")
+    define.count("test_inner_steps", "Inner steps in evaluation; --inner_steps if unset.", least=0)
+    define.number("inner_learning_rate", "The inner loop's rate.")
+    define.number("head_rate_factor", "The head's inner rate, as a multiple of that rate.", 1.0)
+    define.number("inner_clip", "The limit on each inner gradient entry; 0 for none.", 0.0)
+    define.switch("first_order", "Treat inner gradients as constants.")
+    define.words(
+        "step_weights",
+        "The multi-step loss: annealed (over the whole run), last (the last step alone), or a "
+        "comma list with a weight for each inner step.",
+        "annealed",
+    )
+    define.number("outer_learning_rate", "Adam's first rate, which decays on a cosine.")
+    define.number("outer_clip", "The limit on the meta-gradient's norm; 0 for none.", 10.0)
+
+
+def _with_shipped_flagfile(argument: str) -> str:
+    """Lets `experiments/flagfiles/NAME.cfg` name a shipped file from any folder."""
+    prefix, separator, name = argument.rpartition("=")
+    path = Path(name)
+    if path.parent == Path("experiments/flagfiles") and not path.exists():
+        return f"{prefix}{separator}{FLAGFILES / path.name}"
+    return argument

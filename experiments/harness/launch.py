@@ -1,0 +1,61 @@
+"""Runs an experiment from its command line."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import jax
+from absl.flags import FlagValues
+
+import metadeconf as md
+from experiments.harness.flags import Flags, define_run_flags, settings_of
+from metadeconf.data.cache import digest
+from metadeconf.training.loop import DivergenceError, Schedule
+from metadeconf.training.run import Benchmark, run
+from metadeconf.training.workdir import Workdir
+
+
+@contextlib.contextmanager
+def short_errors() -> Iterator[None]:
+    """Ends with a message, and no traceback, on what the user can mend."""
+    try:
+        yield
+    except (md.InputError, DivergenceError) as error:
+        sys.exit(f"Error: {error}")
+
+
+def launch(
+    name: str,
+    usage: str,
+    define_flags: Callable[[Flags], None],
+    build: Callable[[FlagValues], Benchmark],
+    arguments: Sequence[str],
+) -> None:
+    # Orbax warns through absl about every restore that has no target tree.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    definitions = Flags(name)
+    define_run_flags(definitions)
+    define_flags(definitions)
+    with short_errors():
+        flags = definitions.parse(arguments, usage)
+        settings = {"experiment": name, **settings_of(flags)}
+        path = Path(flags.workdir or f"runs/{name}-{digest(settings)[:8]}").expanduser()
+        workdir = Workdir(path, settings)
+        try:
+            benchmark = build(flags)
+            # A learner that does not fit its data must fail before the folder is taken.
+            key = jax.random.key(0)
+            jax.eval_shape(lambda: md.init(benchmark.learner, key, benchmark.train.sample(key, 1)))
+            run(
+                benchmark,
+                Schedule(flags.steps, flags.task_batch, flags.validate_every),
+                workdir,
+                seed=flags.seed,
+                validation_tasks=flags.validation_tasks,
+                test_tasks=flags.test_tasks,
+            )
+        except KeyboardInterrupt:
+            print("\nInterrupted. Run the same command again to resume.", file=sys.stderr)
+            sys.exit(130)

@@ -1,0 +1,86 @@
+"""Few-shot regression on sinusoids whose inputs give the training task away.
+
+python -m experiments.sinusoid --flagfile=experiments/flagfiles/sinusoid.cfg
+"""
+
+import functools
+import sys
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from absl.flags import FlagValues
+from matplotlib.figure import Figure
+
+import metadeconf as md
+from experiments.datasets.sinusoids import FAMILIES, SinusoidSampler
+from experiments.harness.flags import Flags
+from experiments.harness.launch import launch
+from experiments.harness.methods import DataFacts, build_learner
+from metadeconf.errors import require_choice
+from metadeconf.training.run import Benchmark
+
+_EVALUATION_QUERIES = 100
+
+
+def define_flags(define: Flags) -> None:
+    define.choice("family", "The paper's curves, or Yin et al.'s.", list(FAMILIES))
+    define.choice("test_code", "The code that a held-out task carries.", ["random", "nearest"])
+
+
+def build(flags: FlagValues) -> Benchmark:
+    for site in flags.dropout_sites:
+        require_choice("dropout site", site, ("hidden", "input", "code"))
+    family = FAMILIES[flags.family]
+    learner, method = build_learner(
+        flags,
+        md.models.mlp((40, 40), first_bias_range=1.0),
+        md.regression(),
+        DataFacts(family.label_range, {"code": family.code_columns}),
+    )
+    train = SinusoidSampler(family, flags.shots, flags.queries, "exact", noisy_queries=True)
+    known = train.replace(queries=_EVALUATION_QUERIES, noisy_queries=False)
+    held_out = known.replace(code=flags.test_code)
+    return Benchmark(
+        description=f"Sinusoids: {flags.family} family, {flags.shots}-shot, {flags.test_code} "
+        f"codes on held-out tasks.\n{method}",
+        learner=learner,
+        train=train,
+        validation=held_out,
+        test=held_out,
+        audit=known,
+        plots={"fits": functools.partial(plot_fits, learner, known, held_out)},
+    )
+
+
+def plot_fits(
+    learner: md.Learner, known: SinusoidSampler, held_out: SinusoidSampler, state: md.State
+) -> Figure:
+    """The model before and after adaptation, on a few training and held-out tasks."""
+    columns = 4
+    figure = Figure(figsize=(12, 5.5), layout="constrained")
+    grid = figure.subplots(2, columns, sharex=True, sharey=True)
+    for row, (label, sampler) in enumerate({"training": known, "held-out": held_out}.items()):
+        episodes = jax.device_get(sampler.sample(jax.random.key(row), columns))
+        for column, axes in enumerate(grid[row]):
+            support, query = jax.tree.map(lambda leaf, task=column: leaf[task], episodes)
+            order = np.argsort(query.x[:, 0])
+            x = query.x[order]
+            axes.plot(x[:, 0], query.y[order], color="black", label="true curve")
+            for name, steps, style in (("before", 0, "--"), ("after", None, "-")):
+                fit = md.predict(learner, md.adapt(learner, state, support, steps=steps), x)
+                axes.plot(x[:, 0], fit, style, label=f"{name} adaptation")
+            axes.plot(support.x[:, 0], support.y, "o", color="C2", label="support set")
+            axes.set_title(f"{label} task", fontsize=10)
+    figure.supxlabel("u")
+    figure.supylabel("y")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    return figure
+
+
+def main(arguments: Sequence[str]) -> None:
+    launch("sinusoid", __doc__, define_flags, build, arguments)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

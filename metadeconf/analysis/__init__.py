@@ -1,0 +1,1 @@
+"""Evaluation, the memorization audit and their plots."""

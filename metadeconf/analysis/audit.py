@@ -1,0 +1,140 @@
+"""Measures whether a learner reads its support set or has memorised its training tasks."""
+
+import dataclasses
+import functools
+import textwrap
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metadeconf.analysis.evaluation import Estimate, scorable_tasks, task_metrics
+from metadeconf.analysis.verdict import Skills, judge
+from metadeconf.episodes import Episodes, Rows, masked_mean
+from metadeconf.inputs import checked_episodes, encode_episodes
+from metadeconf.settings import Learner
+from metadeconf.state import State
+
+CONDITIONS = {
+    "before": "before adaptation",
+    "after": "after adaptation",
+    "swapped": "on another task's support",
+    "constant": "a constant prediction",
+}
+
+
+class Scores(NamedTuple):
+    """The metric on one set of tasks.
+
+    Attributes:
+        before: Without adaptation.
+        after: After adapting on the task's own support set.
+        swapped: After adapting on another task's support set.
+        constant: Of always predicting the training tasks' mean label or commonest class.
+    """
+
+    before: Estimate
+    after: Estimate
+    swapped: Estimate
+    constant: Estimate
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """The result of `memorization_report`. Print it for a table and the verdict.
+
+    Attributes:
+        metric: "mse" or "accuracy".
+        train: Scores on training tasks.
+        test: Scores on held-out tasks.
+        verdict: "memorized", "adapts", "no_adaptation_needed", "not_learned" or "inconclusive".
+        explanation: The verdict in plain words, with what to try.
+    """
+
+    metric: str
+    train: Scores
+    test: Scores
+    verdict: str
+    explanation: str
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain values, for JSON."""
+        splits = {
+            split: {name: estimate._asdict() for name, estimate in scores._asdict().items()}
+            for split, scores in (("train", self.train), ("test", self.test))
+        }
+        return vars(self) | splits
+
+    def __str__(self) -> str:
+        table = [(self.metric, "training tasks", "held-out tasks")] + [
+            (label, str(getattr(self.train, name)), str(getattr(self.test, name)))
+            for name, label in CONDITIONS.items()
+        ]
+        lines = [f"{label:<28}{train:<22}{test}" for label, train, test in table]
+        return "\n".join(
+            [*lines, textwrap.fill(f"Verdict: {self.verdict}. {self.explanation}", 88)]
+        )
+
+
+def memorization_report(
+    learner: Learner,
+    state: State,
+    key: jax.Array,
+    train_episodes: Episodes,
+    test_episodes: Episodes,
+) -> Report:
+    """Audits a trained state. A few hundred tasks of each kind give tight intervals.
+
+    Args:
+        key: Pairs each task with another one's support set.
+        train_episodes: Tasks that the state was trained on.
+        test_episodes: Held-out tasks.
+    """
+    train, test = (
+        scorable_tasks(checked_episodes(learner, episodes, state.signature))
+        for episodes in (train_episodes, test_episodes)
+    )
+    constant = _mean_target(learner, train)
+    train_key, test_key = jax.random.split(key)
+    train_scores, train_skills = _measure(learner, state, train_key, train, constant)
+    test_scores, test_skills = _measure(learner, state, test_key, test, constant)
+    verdict, explanation = judge(train_skills, test_skills)
+    return Report(learner.objective.metric_name, train_scores, test_scores, verdict, explanation)
+
+
+def _measure(
+    learner: Learner, state: State, key: jax.Array, episodes: Episodes, constant: jax.Array
+) -> tuple[Scores, Skills]:
+    swap_key, score_key = jax.random.split(key)
+    swapped = episodes._replace(support=_of_other_tasks(episodes.support, swap_key))
+    metrics = [
+        task_metrics(learner, state, tasks, score_key, steps)
+        for tasks, steps in ((episodes, 0), (episodes, None), (swapped, None))
+    ]
+    reference = Estimate.of(np.asarray(_constant_metrics(learner, episodes, constant), float))
+    error = np.vectorize(learner.objective.error)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        skills = Skills(*(1 - error(values) / error(reference.mean) for values in metrics))
+    return Scores._make([*map(Estimate.of, metrics), reference]), skills
+
+
+def _of_other_tasks(support: Rows, key: jax.Array) -> Rows:
+    """Passes the support sets along a random cycle, so that no task keeps its own."""
+    order = np.asarray(jax.random.permutation(key, len(support.x)))
+    donors = np.empty_like(order)
+    donors[order] = np.roll(order, 1)
+    return jax.tree.map(lambda leaf: leaf[donors], support)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _mean_target(learner: Learner, episodes: Episodes) -> jax.Array:
+    query = encode_episodes(learner, episodes).query
+    return jax.vmap(masked_mean)(query.y, query.mask).mean(0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _constant_metrics(learner: Learner, episodes: Episodes, constant: jax.Array) -> jax.Array:
+    query = encode_episodes(learner, episodes).query
+    metric = learner.objective.metric(jnp.broadcast_to(constant, query.y.shape), query.y)
+    return jax.vmap(masked_mean)(metric, query.mask)

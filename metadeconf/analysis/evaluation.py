@@ -1,0 +1,84 @@
+"""Scores a state on tasks, with an interval over those tasks."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from metadeconf.episodes import Episodes, masked_mean
+from metadeconf.errors import require
+from metadeconf.inference import adapt, key_or_default, predict
+from metadeconf.inputs import checked_episodes, encode_rows
+from metadeconf.settings import Learner
+from metadeconf.spread import map_tasks
+from metadeconf.state import State
+
+
+class Estimate(NamedTuple):
+    """A mean over tasks, and the half-width of its 95% interval, 1.96·std/√tasks."""
+
+    mean: float
+    ci95: float
+    tasks: int
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Estimate":
+        with np.errstate(invalid="ignore", over="ignore"):
+            spread = 1.96 * values.std() / np.sqrt(len(values))
+            return cls(float(values.mean()), float(spread), len(values))
+
+    @property
+    def low(self) -> float:
+        return self.mean - self.ci95
+
+    @property
+    def high(self) -> float:
+        return self.mean + self.ci95
+
+    def __str__(self) -> str:
+        return f"{self.mean:.4g} ± {self.ci95:.2g}"
+
+
+def evaluate(
+    learner: Learner,
+    state: State,
+    episodes: Episodes,
+    *,
+    key: jax.Array | None = None,
+    steps: int | None = None,
+) -> Estimate:
+    """The query MSE or accuracy after adaptation. `key` and `steps` are as in `adapt`.
+
+    Tasks without query rows are left out.
+    """
+    episodes = scorable_tasks(checked_episodes(learner, episodes, state.signature))
+    return Estimate.of(task_metrics(learner, state, episodes, key_or_default(key), steps))
+
+
+def scorable_tasks(episodes: Episodes) -> Episodes:
+    mask = episodes.query.mask
+    real = np.ones(episodes.query.x.shape[:2], bool) if mask is None else np.asarray(mask, bool)
+    kept = real.any(axis=1)
+    require(kept.any(), "No task has a query row; give some, or check the query mask.")
+    return episodes if kept.all() else jax.tree.map(lambda leaf: leaf[kept], episodes)
+
+
+def task_metrics(
+    learner: Learner, state: State, episodes: Episodes, key: jax.Array, steps: int | None
+) -> np.ndarray:
+    return np.asarray(_task_metrics(learner, state, episodes, key, steps), np.float64)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _task_metrics(
+    learner: Learner, state: State, episodes: Episodes, key: jax.Array, steps: int | None
+) -> jax.Array:
+    def one_task(task: Episodes, task_key: jax.Array) -> jax.Array:
+        adapt_key, predict_key = jax.random.split(task_key)
+        adapted = adapt(learner, state, task.support, key=adapt_key, steps=steps)
+        query = encode_rows(learner, task.query)
+        scores = predict(learner, adapted, query.x, key=predict_key, mask=query.mask)
+        return masked_mean(learner.objective.metric(scores, query.y), query.mask)
+
+    return map_tasks(learner, one_task, episodes, key)

@@ -1,0 +1,46 @@
+"""Keeps arrays that are slow to compute."""
+
+import hashlib
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from metadeconf.files import replacing
+
+Arrays = dict[str, np.ndarray]
+
+
+def digest(*sources: Any) -> str:
+    """A short name for arrays, bytes and settings, which changes when any of them does."""
+    state = hashlib.sha256()
+    for source in sources:
+        if hasattr(source, "shape"):
+            array = np.ascontiguousarray(source)
+            state.update(repr((array.shape, array.dtype)).encode())
+            state.update(array.data)
+        else:
+            state.update(source if isinstance(source, bytes) else repr(source).encode())
+    return state.hexdigest()[:16]
+
+
+def cached(path: Path, compute: Callable[[], Arrays]) -> Arrays:
+    """Reads the `.npz` file at `path`; computes and writes it if it is missing or damaged."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            return dict(stored)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        arrays = compute()
+    try:
+        with replacing(path) as draft:
+            np.savez(draft, allow_pickle=False, **arrays)
+    except OSError as error:
+        warnings.warn(
+            f"Cannot write the cache {path} ({error.strerror}), so this work will be repeated; "
+            "set METADECONF_CACHE to a writable folder.",
+            stacklevel=2,
+        )
+    return arrays

@@ -1,0 +1,56 @@
+"""The data that every function takes: tasks, each with a support set and a query set."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Rows(NamedTuple):
+    """Labelled examples. The shapes below are one task's; `Episodes` add a leading task axis.
+
+    Attributes:
+        x: Inputs, `[rows, ...]`.
+        y: Regression targets `[rows, targets]`, or integer class labels `[rows]`.
+        mask: True for real rows and False for padding, `[rows]`. Padding may hold any value.
+        bins: Integer bin labels for `bins`, `[rows]`.
+    """
+
+    x: Any
+    y: Any
+    mask: Any = None
+    bins: Any = None
+
+
+class Episodes(NamedTuple):
+    """A batch of tasks. Each adapts on its support rows and is scored on its query rows."""
+
+    support: Rows
+    query: Rows
+
+
+def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
+    """Averages over the leading axis where `mask` is set; gives 0 where it never is."""
+    kept = jnp.where(_aligned(mask, values), values, 0)
+    return kept.sum(0) / jnp.maximum(mask.sum(), 1).astype(values.dtype)
+
+
+def fill_padding(values: jax.Array, mask: jax.Array) -> jax.Array:
+    """Replaces padding by the first real row, or by zeros if there is none.
+
+    NaN in padding would reach the gradients through a masked loss. Zeros would do the same in a
+    model that divides by its input's norm.
+    """
+    if not len(values):
+        return values
+    filler = jnp.where(mask.any(), values[jnp.argmax(mask)], jnp.zeros_like(values[0]))
+    return jnp.where(_aligned(mask, values), values, filler)
+
+
+def real_rows(x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """One task's mask as booleans, with every row real by default."""
+    return jnp.ones(len(x), bool) if mask is None else mask.astype(bool)
+
+
+def _aligned(mask: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.expand_dims(mask, range(1, values.ndim))

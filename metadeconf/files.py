@@ -1,0 +1,52 @@
+"""Where files are kept, and how they are written so that a kill never leaves half of one."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from metadeconf.errors import InputError, require
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("METADECONF_CACHE") or platformdirs.user_cache_dir("metadeconf"))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft's path, and moves the draft to `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def read_manifest(path: Path, known_version: int, *fields: str) -> list[Any]:
+    """Reads fields of a JSON file that states its folder's `format_version`."""
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = manifest["format_version"]
+        values = [manifest[field] for field in fields] if version == known_version else []
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"Cannot read {path} ({error}); restore the file, or name another folder."
+        ) from error
+    require(
+        version == known_version,
+        f"{path.parent} has format version {version}, and this metadeconf reads version "
+        f"{known_version}; upgrade metadeconf.",
+    )
+    return values

@@ -1,0 +1,125 @@
+"""Checks what callers pass in, and turns it into the rows that the loops work on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metadeconf.episodes import Episodes, Rows, fill_padding, real_rows
+from metadeconf.errors import ShapeError, require
+from metadeconf.settings import Learner
+from metadeconf.objectives import one_hot
+from metadeconf.state import Signature
+
+
+def checked_episodes(learner: Learner, episodes: Episodes, signature: Signature | None) -> Episodes:
+    """Returns `episodes` as arrays. Without a signature, the support set provides one."""
+    require(
+        isinstance(episodes, Episodes),
+        f"Expected md.Episodes(support, query), not {type(episodes).__name__}.",
+    )
+    axes = ("tasks", "rows")
+    support = checked_rows(learner, episodes.support, signature, "support", axes)
+    signature = signature or signature_of(learner, support)
+    query = checked_rows(learner, episodes.query, signature, "query", axes)
+    tasks = len(support.x)
+    _check_shape("query.x", query.x, (tasks, None, ...), f"as many tasks as support.x, {tasks}")
+    require(tasks, "The episodes hold no tasks; give at least one.")
+    return Episodes(support, query)
+
+
+def checked_rows(
+    learner: Learner, rows: Rows, signature: Signature | None, name: str, axes: Sequence[str]
+) -> Rows:
+    require(isinstance(rows, Rows), f"{name} must be md.Rows(x, y), not {type(rows).__name__}.")
+    x, mask = checked_inputs(rows.x, rows.mask, signature, f"{name}.", axes)
+    y, bins = _as_array(f"{name}.y", rows.y), rows.bins
+    leading, names = x.shape[: len(axes)], ", ".join(axes)
+    per_row = f"[{names}] = {list(leading)}"
+    if learner.objective.ways is None:
+        targets = signature.outputs if signature else None
+        advice = f"[{names}, targets] = {_spelled(*leading, targets or 'targets')}"
+        if y.shape == leading:
+            advice += "; for one target, pass y[..., None]"
+        _check_shape(f"{name}.y", y, (*leading, targets), advice)
+    else:
+        _check_shape(f"{name}.y", y, leading, f"{per_row}, with one class label per row")
+        _check_labels(f"{name}.y", y, mask, learner.objective.ways)
+    if bins is not None:
+        bins = _as_array(f"{name}.bins", bins)
+        _check_shape(f"{name}.bins", bins, leading, per_row)
+        if learner.head_groups > 1:
+            _check_labels(f"{name}.bins", bins, mask, learner.head_groups)
+    return Rows(x, y, mask, bins)
+
+
+def checked_inputs(
+    x: Any, mask: Any, signature: Signature | None, prefix: str, axes: Sequence[str]
+) -> tuple[Any, Any]:
+    x, names = _as_array(f"{prefix}x", x), ", ".join(axes)
+    row: tuple[Any, ...] = (None, ...)
+    advice = f"[{names}, features, ...]; for one feature, pass x[..., None]"
+    if signature:
+        row = signature.row_shape
+        advice = f"{_spelled(*axes, *row)}, to match the rows that the state was built for"
+    _check_shape(f"{prefix}x", x, (*[None] * len(axes), *row), advice)
+    if mask is not None:
+        mask, leading = _as_array(f"{prefix}mask", mask), x.shape[: len(axes)]
+        _check_shape(f"{prefix}mask", mask, leading, f"[{names}] = {list(leading)}")
+    return x, mask
+
+
+def signature_of(learner: Learner, batched: Rows) -> Signature:
+    dtype = jax.dtypes.canonicalize_dtype(batched.x.dtype)
+    outputs = learner.objective.ways or batched.y.shape[-1]
+    return Signature(tuple(batched.x.shape[2:]), dtype.name, outputs)
+
+
+def encode_rows(learner: Learner, rows: Rows) -> Rows:
+    """One task's rows with harmless padding, a mask, dense targets and one-hot bins."""
+    mask = real_rows(rows.x, rows.mask)
+    bins = None
+    if rows.bins is not None and learner.head_groups > 1:
+        bins = one_hot(fill_padding(rows.bins, mask), learner.head_groups)
+    targets = learner.objective.encode(fill_padding(rows.y, mask))
+    return Rows(fill_padding(rows.x, mask), targets, mask, bins)
+
+
+def encode_episodes(learner: Learner, episodes: Episodes) -> Episodes:
+    encode = jax.vmap(lambda rows: encode_rows(learner, rows))
+    return Episodes(encode(episodes.support), encode(episodes.query))
+
+
+def _as_array(name: str, value: Any) -> Any:
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    require(
+        jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool,
+        f"{name} must hold numbers, not {array.dtype} values; encode text and categories first.",
+    )
+    return array
+
+
+def _spelled(*sizes: object) -> str:
+    return f"[{', '.join(map(str, sizes))}]"
+
+
+def _check_shape(name: str, array: Any, shape: tuple[Any, ...], advice: str) -> None:
+    try:
+        chex.assert_shape(array, shape)
+    except AssertionError:
+        raise ShapeError(f"{name} has shape {list(array.shape)}; expected {advice}.") from None
+
+
+def _check_labels(name: str, labels: Any, mask: Any, count: int) -> None:
+    advice = f"give integers from 0 to {count - 1}"
+    require(
+        jnp.issubdtype(labels.dtype, jnp.integer), f"{name} holds {labels.dtype} values; {advice}."
+    )
+    if isinstance(labels, jax.core.Tracer) or isinstance(mask, jax.core.Tracer):
+        return
+    values = np.asarray(labels) if mask is None else np.asarray(labels)[np.asarray(mask, bool)]
+    wrong = values[(values < 0) | (values >= count)]
+    require(not wrong.size, f"{name} holds {np.unique(wrong)[:3].tolist()}; {advice}.")

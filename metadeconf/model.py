@@ -1,0 +1,36 @@
+"""What the core asks of a model. `metadeconf.models` adapts Flax modules and functions to it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+INPUT = "input"
+FEATURES = "features"
+
+Moments = tuple[jax.Array, jax.Array]
+
+
+class Taps(NamedTuple):
+    """The calls that a model makes back into the library during one pass.
+
+    Attributes:
+        site: `site(name, values)` lets the learner's parts alter the values at a named place.
+        moments: `moments(values, axes)` gives the mean and variance that batch norm must use.
+        key: Randomness for the model's own layers.
+        training: Whether this is a meta-training pass.
+    """
+
+    site: Callable[[str, jax.Array], jax.Array]
+    moments: Callable[[jax.Array, tuple[int, ...]], Moments]
+    key: jax.Array
+    training: bool
+
+
+class Model(Protocol):
+    """A function from rows to features. The head is the library's."""
+
+    def init(self, x: jax.Array, taps: Taps) -> tuple[Any, Any]:
+        """Returns the weights, and the constants that neither loop changes."""
+
+    def apply(self, weights: Any, constants: Any, x: jax.Array, taps: Taps) -> jax.Array: ...

@@ -1,0 +1,46 @@
+"""Picks the adapter for whatever the user passes as a model."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import linen as nn
+from flax import nnx
+
+from metadeconf.errors import InputError
+from metadeconf.model import Model, Taps
+from metadeconf.models.linen_adapter import LinenModel
+from metadeconf.models.nnx_adapter import NnxModel
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionModel:
+    init_weights: Callable[[jax.Array, jax.Array], Any]
+    apply_weights: Callable[[Any, jax.Array], jax.Array]
+
+    def init(self, x: jax.Array, taps: Taps) -> tuple[Any, Any]:
+        return self.init_weights(taps.key, x), None
+
+    def apply(self, weights: Any, constants: Any, x: jax.Array, taps: Taps) -> jax.Array:
+        return self.apply_weights(weights, x)
+
+
+def from_flax(module: nn.Module | nnx.Module, **call_arguments: Any) -> Model:
+    """Wraps a module whose `__call__` takes more than the rows: `from_flax(net, train=True)`."""
+    if isinstance(module, nn.Module):
+        return LinenModel(module, call_arguments)
+    if isinstance(module, nnx.Module):
+        return NnxModel(module, call_arguments)
+    raise InputError(
+        f"The model is {module!r}; give an instance of a Flax Linen or NNX module, such as "
+        "md.models.mlp((40, 40)), or a pair (init(key, x), apply(weights, x))."
+    )
+
+
+def as_model(model: Any) -> Model:
+    if isinstance(model, LinenModel | NnxModel):
+        return model
+    if isinstance(model, tuple | list) and len(model) == 2 and all(map(callable, model)):
+        return FunctionModel(*model)
+    return from_flax(model)

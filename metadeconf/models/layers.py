@@ -1,0 +1,47 @@
+"""The layers that the bundled networks and the adapters share."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen as nn
+
+from metadeconf.model import Taps
+
+
+class Site(nn.Module):
+    """Marks a place in a Linen module where methods may act: `x = Site(name="block1")(x)`.
+
+    Outside a learner it returns its input.
+    """
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x
+
+
+def max_pool(x: jax.Array) -> jax.Array:
+    """2×2 max-pooling. As a reshape, it differentiates far faster than `reduce_window`."""
+    rows, height, width, channels = x.shape
+    even = x[:, : height // 2 * 2, : width // 2 * 2]
+    return even.reshape(rows, height // 2, 2, width // 2, 2, channels).max(axis=(2, 4))
+
+
+def feature_axes(layer: Any, x: jax.Array) -> list[int]:
+    """The axes of `x` that a Linen or NNX `BatchNorm` keeps statistics for."""
+    return sorted(int(axis) % x.ndim for axis in np.atleast_1d(layer.axis))
+
+
+def uses_running_average(layer: Any, use_running_average: bool | None = None, **_: Any) -> bool:
+    """Reads a `BatchNorm` call's arguments as Flax does."""
+    return bool(layer.use_running_average if use_running_average is None else use_running_average)
+
+
+def task_batch_norm(layer: Any, x: jax.Array, scale: Any, bias: Any, taps: Taps) -> jax.Array:
+    """What `layer` computes, but with the task's statistics, which leave padding out."""
+    kept = feature_axes(layer, x)
+    mean, variance = taps.moments(x, tuple(axis for axis in range(x.ndim) if axis not in kept))
+    factor = jax.lax.rsqrt(variance + layer.epsilon)
+    if scale is not None:
+        factor *= scale.reshape(mean.shape)
+    normalised = (x - mean) * factor
+    return normalised if bias is None else normalised + bias.reshape(mean.shape)

@@ -1,0 +1,132 @@
+"""The bundled networks. Each is an ordinary Linen module that ends at the features."""
+
+from collections.abc import Callable, Iterable
+
+import jax
+from flax import linen as nn
+
+from metadeconf.errors import ShapeError, require_choice, require_count, require_number
+from metadeconf.models.convolution import fast_conv
+from metadeconf.models.layers import Site, max_pool
+
+Activation = Callable[[jax.Array], jax.Array]
+
+_CODE_SIDE = 14
+
+
+class Mlp(nn.Module):
+    widths: tuple[int, ...]
+    activation: Activation
+    batch_norm: bool
+    first_bias_range: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = jax.lax.collapse(x, 1)
+        for index, width in enumerate(self.widths):
+            if index:
+                x = Site(name=f"layer{index}")(x)
+            bias_init = _symmetric_uniform(0.0 if index else self.first_bias_range)
+            x = nn.Dense(width, use_bias=not self.batch_norm, bias_init=bias_init)(x)
+            if self.batch_norm:
+                x = nn.BatchNorm(use_running_average=False)(x)
+            x = self.activation(x)
+        return x
+
+
+class ConvNet(nn.Module):
+    filters: int
+    blocks: int
+    downsample: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        pooled = self.downsample == "pool"
+        _check_images(x, least_side=2**self.blocks if pooled else 1)
+        for index in range(self.blocks):
+            if index:
+                x = Site(name=f"block{index}")(x)
+            # Batch norm would cancel a bias.
+            x = _conv(self.filters, 2 if self.downsample == "stride" else 1, use_bias=False)(x)
+            x = nn.BatchNorm(use_running_average=False)(x)
+            x = nn.relu(max_pool(x) if pooled else x)
+        return jax.lax.collapse(x, 1) if pooled else x.mean(axis=(1, 2))
+
+
+class EncoderDecoder(nn.Module):
+    filters: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        _check_images(x, least_side=5)
+        x = Site(name="encoder1")(nn.relu(_conv(32, stride=2)(x)))
+        x = Site(name="encoder2")(max_pool(nn.relu(_conv(48, stride=2)(x))))
+        x = Site(name="encoder3")(nn.relu(_conv(64, stride=2)(x)))
+        code = nn.Dense(_CODE_SIDE**2)(jax.lax.collapse(x, 1))
+        x = Site(name="code")(code.reshape(-1, _CODE_SIDE, _CODE_SIDE, 1))
+        return ConvNet(self.filters, blocks=4, downsample="none", name="decoder")(x)
+
+
+def mlp(
+    widths: Iterable[int],
+    *,
+    activation: Activation = nn.relu,
+    batch_norm: bool = False,
+    first_bias_range: float = 0.0,
+) -> nn.Module:
+    """Dense hidden layers, with sites "layer1", "layer2", ... between them.
+
+    Args:
+        widths: The hidden layers' sizes. With none, the learner is a linear model.
+        batch_norm: Normalise before each activation.
+        first_bias_range: Draw the first layer's biases from ±this, which spreads its kinks over a
+            low-dimensional input. With 0 they all start at the origin.
+    """
+    widths = tuple(widths) if isinstance(widths, Iterable) else (widths,)
+    for width in widths:
+        require_count("A layer's width", width)
+    require_number("first_bias_range", first_bias_range)
+    return Mlp(widths, activation, batch_norm, first_bias_range)
+
+
+def convnet(filters: int = 64, *, downsample: str = "stride", blocks: int = 4) -> nn.Module:
+    """Blocks of 3×3 convolution, batch norm and ReLU, with sites "block1", ... between them.
+
+    Args:
+        downsample: "stride" halves the map with stride 2 and "none" keeps its size; both end in a
+            spatial mean. "pool" halves it by max-pooling, and ends by flattening it.
+    """
+    require_count("filters", filters)
+    require_count("blocks", blocks)
+    require_choice("downsample", downsample, ("stride", "pool", "none"))
+    return ConvNet(filters, blocks, downsample)
+
+
+def encoder_decoder(filters: int = 64) -> nn.Module:
+    """The deep network of the paper's Table 5, after Yin et al. (ICLR 2020).
+
+    Three strided convolutions encode an image as a 14×14 code, which an unpooled `convnet` of
+    `filters` reads. The sites are "encoder1" to "encoder3", "code", and "decoder/block1" to
+    "decoder/block3".
+    """
+    require_count("filters", filters)
+    return EncoderDecoder(filters)
+
+
+def _conv(filters: int, stride: int, use_bias: bool = True) -> nn.Conv:
+    return nn.Conv(
+        filters, (3, 3), stride, padding=1, use_bias=use_bias, conv_general_dilated=fast_conv
+    )
+
+
+def _symmetric_uniform(limit: float) -> Callable[..., jax.Array]:
+    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -limit, limit)
+
+
+def _check_images(x: jax.Array, least_side: int) -> None:
+    if x.ndim != 4 or min(x.shape[1:3]) < least_side:
+        raise ShapeError(
+            f"The network got rows of shape {list(x.shape[1:])}; expected images of [height, "
+            f"width, channels], at least {least_side}×{least_side}. For grey images, pass "
+            "x[..., None]."
+        )

@@ -1,0 +1,1 @@
+"""Regularizers change how a learner trains. Each has a file."""

@@ -1,0 +1,89 @@
+"""MAML-Bins: Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eq. 6."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from metadeconf.episodes import Rows
+from metadeconf.errors import InputError, require, require_count, require_number
+from metadeconf.head import bin_scores
+from metadeconf.objectives import Objective
+from metadeconf.parts import Layout, Part, Pass, Regularizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Bins(Regularizer):
+    count: int
+    weight: float
+    label_range: tuple[float, float] | None
+    in_inner_loop: bool
+
+    @property
+    def head_groups(self) -> int:
+        return self.count
+
+    def check(self, objective: Objective, others: tuple[Part, ...]) -> None:
+        require(
+            not any(isinstance(other, Bins) for other in others),
+            "The learner has bins twice, but only one head; keep one.",
+        )
+        require(
+            self.label_range is None or objective.ways is None,
+            "Class labels have no intervals; drop label_range and give bin labels in Rows.bins, "
+            "for example from md.data.cluster_bins.",
+        )
+
+    def init(self, key: jax.Array, layout: Layout) -> None:
+        self.targets(layout.task.query)  # Missing bin labels fail here, before any training.
+
+    def row_loss(self, own: Any, grid: jax.Array, rows: Rows, context: Pass) -> jax.Array | float:
+        if context.role == "support" and not self.in_inner_loop:
+            return 0.0
+        return self.weight * optax.softmax_cross_entropy(bin_scores(grid), self.targets(rows))
+
+    def targets(self, rows: Rows) -> jax.Array:
+        if rows.bins is not None:
+            return rows.bins
+        if self.label_range is None:
+            raise InputError(
+                "bins has no bin labels; give them in Rows.bins, or for regression pass "
+                "label_range=(lowest, highest), the range of all the training labels."
+            )
+        edges = np.linspace(*self.label_range, self.count + 1)[1:-1]
+        interval = (rows.y.mean(-1, keepdims=True) >= edges).sum(-1)
+        return jax.nn.one_hot(interval, self.count, dtype=jnp.result_type(rows.y))
+
+
+def bins(
+    count: int,
+    weight: float = 1.0,
+    label_range: Sequence[float] | None = None,
+    *,
+    in_inner_loop: bool = False,
+) -> Regularizer:
+    """Gives the head `count` rows, and adds the loss of predicting each example's bin.
+
+    Args:
+        count: M, the number of bins.
+        weight: λ, the weight of the bin loss.
+        label_range: For regression, the lowest and highest training label. Rows without `bins`
+            get theirs from equal intervals of this range, applied to the mean of their targets.
+            Labels outside it go to the end bins.
+        in_inner_loop: Add the bin loss on the support set too (§3.2), at test time as well. By
+            default it is in the outer loop only (Eq. 6).
+    """
+    require_count("The number of bins", count, least=2)
+    require_number("The bins' weight", weight)
+    if label_range is None:
+        return Bins(count, weight, None, in_inner_loop)
+    ends = np.asarray(label_range, float)
+    require(
+        ends.shape == (2,) and np.isfinite(ends).all() and ends[0] < ends[1],
+        f"label_range is {label_range!r}; give (lowest, highest), with lowest below highest.",
+    )
+    return Bins(count, weight, (float(ends[0]), float(ends[1])), in_inner_loop)

@@ -1,0 +1,79 @@
+"""MAML-Dropout: Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eq. 4."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metadeconf.errors import require, require_choice, require_count
+from metadeconf.model import INPUT
+from metadeconf.parts import Layout, Pass, Regularizer
+
+HIDDEN = "hidden"
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryDropout(Regularizer):
+    rate: float
+    sites: tuple[str, ...]
+    columns: tuple[int, ...] | None
+    per_row: bool
+
+    def init(self, key: jax.Array, layout: Layout) -> None:
+        for site in self.sites:
+            require_choice("dropout site", site, (HIDDEN, *layout.sites))
+        width = layout.sites[INPUT][-1]
+        for column in self.columns or ():
+            require(
+                column < width,
+                f"Dropout column {column} is not in the input; use columns 0 to {width - 1}.",
+            )
+
+    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+        chosen = site in self.sites or (HIDDEN in self.sites and site != INPUT)
+        if not (chosen and context.training and context.role == "query" and self.rate):
+            return values
+        shape = values.shape if self.per_row else values.shape[1:]
+        kept = jax.random.bernoulli(context.key, 1 - self.rate, shape)
+        dropped = jnp.where(kept, values / (1 - self.rate), 0)
+        if site == INPUT and self.columns is not None:
+            return jnp.where(np.isin(np.arange(shape[-1]), self.columns), dropped, values)
+        return dropped
+
+
+def query_dropout(
+    rate: float,
+    *,
+    sites: str | Iterable[str] | None = None,
+    columns: Iterable[int] | None = None,
+    per_row: bool = False,
+) -> Regularizer:
+    """Drops units on the query passes of meta-training, with a new mask per task and inner step.
+
+    Args:
+        rate: The chance that a unit is dropped. The others are scaled by `1 / (1 - rate)`.
+        sites: "hidden" for every site after the input, as in the paper, or names such as "input"
+            and "features". The default is "hidden", or "input" if `columns` are given.
+        columns: Drop only these entries of the input's last axis. This is not the paper's method:
+            it tells the learner where the shortcut is.
+        per_row: Draw a mask for each row. By default a task's rows share one, as in Eq. 4.
+    """
+    require(
+        isinstance(rate, numbers.Real) and 0 <= float(rate) < 1,
+        f"The dropout rate is {rate!r}; give a number of at least 0 and below 1.",
+    )
+    if sites is None:
+        sites = HIDDEN if columns is None else INPUT
+    sites = (sites,) if isinstance(sites, str) else tuple(sites)
+    require(sites, 'Dropout has no sites; name at least one, such as "hidden".')
+    if columns is not None:
+        columns = tuple(columns)
+        require(columns, "Dropout has no columns; list some, or leave `columns` out.")
+        require(INPUT in sites, 'Dropout columns belong to the input; add "input" to the sites.')
+        for column in columns:
+            require_count("A dropout column", column, least=0)
+    return QueryDropout(float(rate), sites, columns, per_row)

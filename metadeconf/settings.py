@@ -1,0 +1,92 @@
+"""The settings of a meta-learner, which never change once it is built."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import optax
+
+from metadeconf.errors import require, require_count, require_number
+from metadeconf.model import Model
+from metadeconf.objectives import Objective
+from metadeconf.parts import Backbone, Part, Regularizer
+from metadeconf.step_weights import StepWeights
+
+
+@dataclasses.dataclass(frozen=True)
+class InnerLoop:
+    """How the learner adapts to a task.
+
+    Attributes:
+        steps: Gradient steps on the support set in meta-training.
+        learning_rate: The size of those steps.
+        first_order: Treat inner gradients as constants in the meta-gradient.
+        test_steps: Steps in `adapt` and evaluation; `steps` by default.
+        step_weights: The multi-step loss: a weight for the query loss after each step, or a
+            function `(outer_step, steps) -> weights` such as `annealed_weights`. By default only
+            the last step is scored.
+        head_learning_rate: The head's own rate; `learning_rate` by default. Averaging M bins
+            divides the head's effective rate by M, so tune this when comparing with `bins`.
+        clip: Limit each inner gradient entry to ±`clip`.
+        remat: Recompute each step in the backward pass, which saves memory and costs time.
+    """
+
+    steps: int = 5
+    learning_rate: float = 0.01
+    _: dataclasses.KW_ONLY
+    first_order: bool = False
+    test_steps: int | None = None
+    step_weights: Sequence[float] | StepWeights | None = None
+    head_learning_rate: float | None = None
+    clip: float | None = None
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        require_count("The inner loop's steps", self.steps, least=0)
+        require_number("The inner learning_rate", self.learning_rate)
+        if self.test_steps is not None:
+            require_count("test_steps", self.test_steps, least=0)
+        if self.head_learning_rate is not None:
+            require_number("head_learning_rate", self.head_learning_rate)
+        if self.clip is not None:
+            require_number("clip", self.clip, positive=True)
+        if self.step_weights is not None:
+            require(self.steps, "step_weights need an inner step to weigh; set steps above 0.")
+        if self.step_weights is not None and not callable(self.step_weights):
+            weights = tuple(float(weight) for weight in self.step_weights)
+            require(
+                len(weights) == self.steps,
+                f"There are {len(weights)} step_weights for {self.steps} inner steps; "
+                "give one weight per step.",
+            )
+            for weight in weights:
+                require_number("A step weight", weight)
+            require(any(weights), "All step_weights are 0; give at least one step a weight.")
+            object.__setattr__(self, "step_weights", weights)
+
+    @property
+    def rates(self) -> dict[str, float]:
+        head = self.learning_rate if self.head_learning_rate is None else self.head_learning_rate
+        return {"model": self.learning_rate, "head": head}
+
+
+# Hashing by identity lets any model or optimizer be part of a static argument.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Learner:
+    """A meta-learner's parts, as `learner` bundles them. Build it once: `jit` compiles per object."""
+
+    model: Model
+    objective: Objective
+    backbone: Backbone
+    regularizers: tuple[Regularizer, ...]
+    optimizer: optax.GradientTransformation
+    inner: InnerLoop
+    transductive: bool
+    tasks_at_once: int | None
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (self.backbone, *self.regularizers)
+
+    @property
+    def head_groups(self) -> int:
+        return max((part.head_groups for part in self.regularizers), default=1)

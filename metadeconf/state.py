@@ -1,0 +1,47 @@
+"""The arrays that training and adaptation produce."""
+
+from typing import Any, NamedTuple
+
+import jax
+from flax import struct
+
+from metadeconf.model import Moments
+
+
+class Signature(NamedTuple):
+    """The data that a state was built for: one row of inputs, and N, the outputs per row."""
+
+    row_shape: tuple[int, ...]
+    dtype: str
+    outputs: int
+
+
+class State(struct.PyTreeNode):
+    """All that the next outer step needs. `state.replace(params=...)` makes an altered copy.
+
+    Attributes:
+        step: The outer steps taken.
+        params: All that is meta-learned. Its layout is not part of the interface.
+    """
+
+    step: jax.Array
+    params: Any
+    constants: Any
+    optimizer_state: Any
+    signature: Signature = struct.field(pytree_node=False)
+
+
+class Adapted(struct.PyTreeNode):
+    """A model that is adapted to one task, for `predict`. Its layout is not part of the interface."""
+
+    params: Any
+    constants: Any
+    fast: Any
+    # None makes batch norm measure the rows that it is given.
+    moments: tuple[Moments, ...] | None
+    signature: Signature = struct.field(pytree_node=False)
+
+    @property
+    def own(self) -> list[Any]:
+        """Each part's own parameters, the backbone's first."""
+        return self.params["parts"]

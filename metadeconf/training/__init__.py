@@ -1,0 +1,1 @@
+"""The run loop that every experiment shares, and what it stores."""

@@ -1,0 +1,113 @@
+"""A whole experiment: train, select, test, audit, and write the results."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from matplotlib.figure import Figure
+
+from metadeconf.analysis.audit import memorization_report
+from metadeconf.analysis.plots import audit_bars, learning_curves
+from metadeconf.data.samplers import Sampler
+from metadeconf.files import replacing, write_json
+from metadeconf.settings import Learner
+from metadeconf.state import State
+from metadeconf.training.loop import Schedule, train
+from metadeconf.training.storage import save
+from metadeconf.training.workdir import Workdir
+
+# Evaluation tasks do not follow the run's seed, so that all runs are scored on the same ones.
+_EVALUATION_SEED = 2022
+
+
+@dataclasses.dataclass(frozen=True)
+class Benchmark:
+    """What an experiment supplies to the run loop.
+
+    Attributes:
+        description: The tasks and the method, in words.
+        audit: Training tasks as the audit scores them; `train` by default.
+        data_digest: Names the data that was read, so that a run never resumes on other data.
+        plots: Further plots of the selected state, by file name.
+    """
+
+    description: str
+    learner: Learner
+    train: Sampler
+    validation: Sampler
+    test: Sampler
+    audit: Sampler | None = None
+    data_digest: str = ""
+    plots: Mapping[str, Callable[[State], Figure]] = dataclasses.field(default_factory=dict)
+
+
+def run(
+    benchmark: Benchmark,
+    schedule: Schedule,
+    workdir: Workdir,
+    *,
+    seed: int,
+    validation_tasks: int,
+    test_tasks: int,
+) -> None:
+    learner, metric = benchmark.learner, benchmark.learner.objective.metric_name
+    validation_key, test_key, known_key, audit_key = jax.random.split(
+        jax.random.key(_EVALUATION_SEED), 4
+    )
+    with workdir.claimed(benchmark.data_digest):
+        print(f"{benchmark.description}\nWork directory: {workdir.path}", flush=True)
+        validation = benchmark.validation.sample(validation_key, validation_tasks)
+        progress = train(
+            learner, benchmark.train, validation, jax.random.key(seed), schedule, workdir
+        )
+        best, best_step = progress.best, int(progress.best.step)
+        if not workdir.model.exists():
+            save(workdir.model, best)
+
+        print(f"Testing the state of step {best_step}, the best on validation tasks.", flush=True)
+        known = (benchmark.audit or benchmark.train).sample(known_key, test_tasks)
+        held_out = benchmark.test.sample(test_key, test_tasks)
+        report = memorization_report(learner, best, audit_key, known, held_out)
+
+        figures = {
+            "learning_curves": learning_curves(progress.history, metric, best_step),
+            "audit": audit_bars(report),
+            **{name: plot(best) for name, plot in benchmark.plots.items()},
+        }
+        for name, figure in figures.items():
+            with replacing(workdir.plots / f"{name}.png") as draft:
+                figure.savefig(draft, dpi=120)
+
+        selected = next(record for record in progress.history if record["step"] == best_step)
+        results = {
+            "description": benchmark.description,
+            "metric": metric,
+            "test": report.test.after._asdict(),
+            "validation": {
+                "mean": selected["validation"],
+                "ci95": selected["validation_ci95"],
+                "tasks": validation_tasks,
+            },
+            "train_before": report.train.before.mean,
+            "train_after": report.train.after.mean,
+            "verdict": report.verdict,
+            "best_step": best_step,
+            "seconds_per_step": progress.seconds / schedule.steps,
+            "audit": report.to_dict(),
+            "history": progress.history,
+            "flags": workdir.settings,
+        }
+        write_json(workdir.results, _without_non_finite(results))
+    print(f"\n{report}\n\nTest {metric}: {report.test.after} (95% interval, {test_tasks} tasks)")
+    print(f"Results and plots are in {workdir.path}")
+
+
+def _without_non_finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {name: _without_non_finite(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_non_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,86 @@
+"""Saves and loads a state. Arrays go through Orbax and the rest is JSON, so loading runs no code."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metadeconf.episodes import Episodes, Rows
+from metadeconf.errors import InputError, require
+from metadeconf.files import read_manifest, write_json
+from metadeconf.initialization import init
+from metadeconf.settings import Learner
+from metadeconf.state import Signature, State
+
+FORMAT_VERSION = 1
+MANIFEST = "state.json"
+
+
+def save(directory: str | os.PathLike[str], state: State) -> None:
+    """Stores `state` in a new or empty folder. Nothing is ever overwritten."""
+    import orbax.checkpoint as ocp  # Slow to import.
+
+    folder = Path(directory).absolute()
+    require(
+        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
+        f"{folder} is in use; save to a new folder, or delete that one first.",
+    )
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder.parent) as scratch:
+        draft = Path(scratch) / "state"
+        manifest = {"format_version": FORMAT_VERSION, **state.signature._asdict()}
+        write_json(draft / MANIFEST, manifest)
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(draft / "arrays", named_arrays(state))
+        draft.replace(folder)
+
+
+def load(directory: str | os.PathLike[str], learner: Learner) -> State:
+    """Reads a state that `save` stored. `learner` must be built as the saved one was."""
+    import orbax.checkpoint as ocp  # Slow to import.
+
+    folder = Path(directory).absolute()
+    row_shape, dtype, outputs = read_manifest(folder / MANIFEST, FORMAT_VERSION, *Signature._fields)
+    y = np.zeros((1, 1), int) if learner.objective.ways else np.zeros((1, 1, outputs))
+    rows = Rows(jnp.zeros((1, 1, *row_shape), dtype), y, bins=np.zeros((1, 1), int))
+    like = jax.eval_shape(lambda: init(learner, jax.random.key(0), Episodes(rows, rows)))
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            arrays = checkpointer.restore(folder / "arrays")
+    except Exception as error:  # Orbax and TensorStore raise many types, bare Exception included.
+        raise InputError(
+            f"The arrays in {folder} are damaged; restore them from a copy."
+        ) from error
+    return from_named_arrays(arrays, like, folder)
+
+
+def named_arrays(tree: Any) -> dict[str, np.ndarray]:
+    """Host arrays named by their paths, which any machine can read whatever its devices."""
+    return {name: np.asarray(leaf) for name, leaf in _named_leaves(tree).items()}
+
+
+def from_named_arrays(arrays: dict[str, np.ndarray], like: Any, source: Path) -> Any:
+    expected = _named_leaves(like)
+    for name in sorted(expected.keys() | arrays.keys()):
+        stored, needed = (
+            list(side[name].shape) if name in side else "absent" for side in (arrays, expected)
+        )
+        require(
+            stored == needed,
+            f"{source} does not fit this learner: {name} is {stored} there and {needed} here. "
+            "Build the learner with the model, regularizers and optimizer that it was saved with.",
+        )
+    return jax.tree.unflatten(
+        jax.tree.structure(like), [jnp.asarray(arrays[name]) for name in expected]
+    )
+
+
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

@@ -1,0 +1,81 @@
+"""A run's folder. It belongs to one set of settings, and to one process at a time."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from metadeconf.errors import InputError, require
+from metadeconf.files import read_manifest, write_json
+
+FORMAT_VERSION = 1
+
+
+class Workdir:
+    """Checks on creation that `path` is free or holds the same run. Writes nothing until claimed."""
+
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        self.path = path.absolute()
+        self.settings = dict(settings)
+        self.manifest = self.path / "run.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+        self.model = self.path / "model"
+        self.plots = self.path / "plots"
+        self.results = self.path / "results.json"
+        self._check()
+
+    @contextlib.contextmanager
+    def claimed(self, data_digest: str) -> Iterator[None]:
+        """Locks the folder, and records the settings and data that it belongs to."""
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another run is using {self.path}; wait for it, or choose another --workdir."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path} ({error.strerror}); choose another --workdir."
+            ) from error
+        try:
+            self._check(data_digest)
+            manifest = {"settings": self.settings, "data_digest": data_digest}
+            write_json(self.manifest, {"format_version": FORMAT_VERSION, **manifest})
+            yield
+        finally:
+            lock.release()
+
+    def _check(self, data_digest: str | None = None) -> None:
+        if not self.manifest.exists():
+            for path in (self.checkpoints, self.tensorboard, self.model, self.plots, self.results):
+                require(
+                    not path.exists(),
+                    f"{self.path} holds {path.name} but no {self.manifest.name}, so it is not a "
+                    "run that can be resumed; choose another --workdir.",
+                )
+            return
+        stored, stored_digest = read_manifest(
+            self.manifest, FORMAT_VERSION, "settings", "data_digest"
+        )
+        changes = [
+            f"{name} was {stored[name]!r} and is now {value!r}"
+            for name, value in self.settings.items()
+            if name in stored and stored[name] != value
+        ]
+        if stored.get("experiment") != self.settings.get("experiment"):
+            changes = [f"it is a run of {stored.get('experiment')}"]
+        require(
+            not changes,
+            f"{self.path} holds a run with other settings: {'; '.join(changes)}. Repeat its "
+            "settings to resume it, or choose another --workdir.",
+        )
+        require(
+            data_digest in (None, stored_digest),
+            f"{self.path} holds a run on other data. Point to the same data to resume it, or "
+            "choose another --workdir.",
+        )
