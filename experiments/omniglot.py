@@ -17,7 +17,6 @@ from experiments.harness.flags import Flags
 from experiments.harness.launch import launch
 from experiments.harness.methods import DataFacts, build_learner
 from metadeconf.data.cache import digest
-from metadeconf.data.samplers import ClassSampler
 from metadeconf.training.run import Benchmark
 
 NETWORKS = {
@@ -44,17 +43,15 @@ def define_flags(define: Flags) -> None:
 
 def build(flags: FlagValues) -> Benchmark:
     learner, method = build_learner(
-        flags, NETWORKS[flags.network], md.classification(flags.ways), DataFacts()
+        flags,
+        NETWORKS[flags.network],
+        md.classification(flags.ways),
+        DataFacts((omniglot.SIDE, omniglot.SIDE, 1)),
     )
-    # Wrong settings should fail now, not after the download and the clustering.
-    blank = np.zeros((1, 1), int)
-    rows = md.Rows(np.zeros((1, 1, omniglot.SIDE, omniglot.SIDE, 1)), blank, bins=blank)
-    jax.eval_shape(lambda: md.init(learner, jax.random.key(0), md.Episodes(rows, rows)))
-
     images, characters = omniglot.load(data_folder(flags.data_dir, "omniglot"), flags.download_url)
     splits = omniglot.split(characters, flags.train_classes)
     in_split = [np.isin(characters, names) for names in splits]
-    samplers: list[ClassSampler] = [
+    samplers = [
         md.data.class_sampler(
             images[kept],
             characters[kept],

@@ -36,7 +36,7 @@ def build(flags: FlagValues) -> Benchmark:
         flags,
         md.models.mlp((40, 40), first_bias_range=1.0),
         md.regression(),
-        DataFacts(family.label_range, {"code": family.code_columns}),
+        DataFacts((family.code_columns.stop,), family.label_range, {"code": family.code_columns}),
     )
     train = SinusoidSampler(family, flags.shots, flags.queries, "exact", noisy_queries=True)
     known = train.replace(queries=_EVALUATION_QUERIES, noisy_queries=False)

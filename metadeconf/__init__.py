@@ -9,12 +9,12 @@ from metadeconf.episodes import Episodes, Rows
 from metadeconf.errors import InputError
 from metadeconf.inference import adapt, predict, predict_distribution
 from metadeconf.initialization import init
-from metadeconf.settings import InnerLoop, Learner
 from metadeconf.objectives import classification, regression
 from metadeconf.outer_loop import meta_loss, meta_step
 from metadeconf.parts import Regularizer
 from metadeconf.regularizers.bins import bins
 from metadeconf.regularizers.query_dropout import query_dropout
+from metadeconf.settings import InnerLoop, Learner
 from metadeconf.state import State
 from metadeconf.step_weights import annealed_weights
 from metadeconf.training.storage import load, save

@@ -7,10 +7,10 @@ import optax
 
 from metadeconf.backbones.maml import maml
 from metadeconf.errors import require, require_count
-from metadeconf.settings import InnerLoop, Learner
 from metadeconf.models.adapters import as_model
 from metadeconf.objectives import Objective
 from metadeconf.parts import Backbone, Regularizer
+from metadeconf.settings import InnerLoop, Learner
 
 
 def learner(

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from metadeconf.episodes import Rows, masked_mean
 from metadeconf.errors import require
 from metadeconf.head import apply_head, label_scores
-from metadeconf.settings import Learner
 from metadeconf.model import FEATURES, INPUT, Moments, Taps
 from metadeconf.parts import Pass
+from metadeconf.settings import Learner
 from metadeconf.state import Adapted
 
 

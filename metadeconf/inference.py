@@ -10,9 +10,9 @@ from metadeconf.errors import require, require_count
 from metadeconf.forward import forward
 from metadeconf.head import label_scores
 from metadeconf.inner_loop import adapt_task
-from metadeconf.inputs import checked_inputs, checked_rows, encode_rows
-from metadeconf.settings import Learner
+from metadeconf.inputs import checked_inputs, checked_rows, checked_signature, encode_rows
 from metadeconf.parts import Pass
+from metadeconf.settings import Learner
 from metadeconf.state import Adapted, State
 
 
@@ -30,7 +30,8 @@ def adapt(
         key: Needed only by methods that are random at test time; a fixed key by default.
         steps: The inner loop's `test_steps` by default. 0 gives the model before adaptation.
     """
-    support = checked_rows(learner, support, state.signature, "support", ("rows",))
+    signature = checked_signature(learner, state)
+    support = checked_rows(learner, support, signature, "support", ("rows",))
     if steps is None:
         inner = learner.inner
         steps = inner.steps if inner.test_steps is None else inner.test_steps

@@ -5,20 +5,29 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from metadeconf.episodes import Episodes
+from metadeconf.episodes import Episodes, Rows
 from metadeconf.forward import extract_features, masked_moments
 from metadeconf.head import init_head
 from metadeconf.inputs import checked_episodes, encode_episodes, signature_of
-from metadeconf.settings import Learner
 from metadeconf.model import Taps
 from metadeconf.parts import Layout
-from metadeconf.state import State
+from metadeconf.settings import Learner
+from metadeconf.state import Signature, State
 
 
 def init(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
     """Draws the initial parameters. `episodes` is an example batch, which sets the shapes."""
     return _init(learner, key, checked_episodes(learner, episodes, None))
+
+
+def abstract_state(learner: Learner, signature: Signature) -> State:
+    """A state's shapes, without data or computation. Fails as `init` would on such data."""
+    labels = np.zeros((1, 1), int)
+    y = labels if learner.objective.ways else np.zeros((1, 1, signature.outputs))
+    rows = Rows(jnp.zeros((1, 1, *signature.row_shape), signature.dtype), y, bins=labels)
+    return jax.eval_shape(lambda: init(learner, jax.random.key(0), Episodes(rows, rows)))
 
 
 @functools.partial(jax.jit, static_argnums=0)

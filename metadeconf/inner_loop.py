@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from metadeconf.episodes import Episodes, Rows
 from metadeconf.forward import forward, score_rows
-from metadeconf.settings import Learner
 from metadeconf.parts import Pass
+from metadeconf.settings import Learner
 from metadeconf.state import Adapted, State
 
 

@@ -10,13 +10,14 @@ import numpy as np
 
 from metadeconf.episodes import Episodes, Rows, fill_padding, real_rows
 from metadeconf.errors import ShapeError, require
-from metadeconf.settings import Learner
 from metadeconf.objectives import one_hot
-from metadeconf.state import Signature
+from metadeconf.settings import Learner
+from metadeconf.state import Signature, State
 
 
-def checked_episodes(learner: Learner, episodes: Episodes, signature: Signature | None) -> Episodes:
-    """Returns `episodes` as arrays. Without a signature, the support set provides one."""
+def checked_episodes(learner: Learner, episodes: Episodes, state: State | None) -> Episodes:
+    """Returns `episodes` as arrays that fit `state`, or without one, that agree with each other."""
+    signature = None if state is None else checked_signature(learner, state)
     require(
         isinstance(episodes, Episodes),
         f"Expected md.Episodes(support, query), not {type(episodes).__name__}.",
@@ -72,6 +73,20 @@ def checked_inputs(
     return x, mask
 
 
+def checked_signature(learner: Learner, state: State) -> Signature:
+    require(
+        isinstance(state, State),
+        f"Expected the state from md.init or md.meta_step, not a {type(state).__name__}.",
+    )
+    groups, outputs = state.params["weights"]["head"]["bias"].shape
+    require(
+        (groups, outputs) == (learner.head_groups, learner.objective.ways or outputs)
+        and len(state.params["parts"]) == len(learner.parts),
+        "The state was built for another learner; pass the one that md.init was given.",
+    )
+    return state.signature
+
+
 def signature_of(learner: Learner, batched: Rows) -> Signature:
     dtype = jax.dtypes.canonicalize_dtype(batched.x.dtype)
     outputs = learner.objective.ways or batched.y.shape[-1]
@@ -94,7 +109,12 @@ def encode_episodes(learner: Learner, episodes: Episodes) -> Episodes:
 
 
 def _as_array(name: str, value: Any) -> Any:
-    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value)
+    except ValueError:
+        raise ShapeError(
+            f"{name} is ragged; pad its tasks to one size, and mark the real rows in the mask."
+        ) from None
     require(
         jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool,
         f"{name} must hold numbers, not {array.dtype} values; encode text and categories first.",

@@ -31,15 +31,15 @@ class Info(NamedTuple):
 
 
 def meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> jax.Array:
-    """The outer loss, averaged over tasks that have query rows. Differentiable in `state.params`."""
-    return _meta_loss(learner, state, key, checked_episodes(learner, episodes, state.signature))
+    """The outer loss, averaged over tasks with query rows. Differentiable in `state.params`."""
+    return _meta_loss(learner, state, key, checked_episodes(learner, episodes, state))
 
 
 def meta_step(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
     """One update of the outer optimizer on a batch of tasks. Give each step a fresh key."""
-    return _meta_step(learner, state, key, checked_episodes(learner, episodes, state.signature))
+    return _meta_step(learner, state, key, checked_episodes(learner, episodes, state))
 
 
 @functools.partial(jax.jit, static_argnums=0)

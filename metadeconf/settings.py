@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
 import optax
 
 from metadeconf.errors import require, require_count, require_number
@@ -52,6 +53,11 @@ class InnerLoop:
         if self.step_weights is not None:
             require(self.steps, "step_weights need an inner step to weigh; set steps above 0.")
         if self.step_weights is not None and not callable(self.step_weights):
+            require(
+                np.ndim(self.step_weights) == 1,
+                f"step_weights is {self.step_weights!r}; give a weight for each inner step, or a "
+                "schedule such as md.annealed_weights(horizon).",
+            )
             weights = tuple(float(weight) for weight in self.step_weights)
             require(
                 len(weights) == self.steps,
@@ -72,7 +78,7 @@ class InnerLoop:
 # Hashing by identity lets any model or optimizer be part of a static argument.
 @dataclasses.dataclass(frozen=True, eq=False)
 class Learner:
-    """A meta-learner's parts, as `learner` bundles them. Build it once: `jit` compiles per object."""
+    """The parts that `learner` bundles. Build it once, since `jit` compiles per object."""
 
     model: Model
     objective: Objective

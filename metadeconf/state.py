@@ -32,7 +32,7 @@ class State(struct.PyTreeNode):
 
 
 class Adapted(struct.PyTreeNode):
-    """A model that is adapted to one task, for `predict`. Its layout is not part of the interface."""
+    """A model adapted to one task, for `predict`. Its layout is not part of the interface."""
 
     params: Any
     constants: Any

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import jax
 from absl.flags import FlagValues
 
 import metadeconf as md
@@ -44,12 +43,8 @@ def launch(
         path = Path(flags.workdir or f"runs/{name}-{digest(settings)[:8]}").expanduser()
         workdir = Workdir(path, settings)
         try:
-            benchmark = build(flags)
-            # A learner that does not fit its data must fail before the folder is taken.
-            key = jax.random.key(0)
-            jax.eval_shape(lambda: md.init(benchmark.learner, key, benchmark.train.sample(key, 1)))
             run(
-                benchmark,
+                build(flags),
                 Schedule(flags.steps, flags.task_batch, flags.validate_every),
                 workdir,
                 seed=flags.seed,

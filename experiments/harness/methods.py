@@ -8,7 +8,9 @@ from absl.flags import FlagValues
 
 import metadeconf as md
 from metadeconf.errors import InputError, require, require_choice
+from metadeconf.initialization import abstract_state
 from metadeconf.objectives import Objective
+from metadeconf.state import Signature
 from metadeconf.step_weights import StepWeights
 
 
@@ -16,10 +18,12 @@ class DataFacts(NamedTuple):
     """What methods need to know about a benchmark's data.
 
     Attributes:
+        row_shape: The shape of one example's inputs.
         label_range: The lowest and highest training label, for regression.
         column_groups: Names for sets of input columns, which `--dropout_sites` then accepts.
     """
 
+    row_shape: tuple[int, ...]
     label_range: tuple[float, float] | None = None
     column_groups: Mapping[str, Sequence[int]] = {}
 
@@ -86,6 +90,8 @@ def build_learner(
         # The published benchmarks normalise each batch by its own statistics.
         transductive=True,
     )
+    # A method that does not fit the model should fail before any data is fetched.
+    abstract_state(learner, Signature(facts.row_shape, "float32", objective.ways or 1))
     added = " and ".join(method.description for method in methods) or "no regularizer"
     return learner, f"Method: {flags.backbone} with {added}."
 

@@ -92,7 +92,7 @@ def memorization_report(
         test_episodes: Held-out tasks.
     """
     train, test = (
-        scorable_tasks(checked_episodes(learner, episodes, state.signature))
+        scorable_tasks(checked_episodes(learner, episodes, state))
         for episodes in (train_episodes, test_episodes)
     )
     constant = _mean_target(learner, train)

@@ -52,7 +52,7 @@ def evaluate(
 
     Tasks without query rows are left out.
     """
-    episodes = scorable_tasks(checked_episodes(learner, episodes, state.signature))
+    episodes = scorable_tasks(checked_episodes(learner, episodes, state))
     return Estimate.of(task_metrics(learner, state, episodes, key_or_default(key), steps))
 
 

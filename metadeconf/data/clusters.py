@@ -19,10 +19,10 @@ from metadeconf.files import cache_folder
 from metadeconf.forward import forward
 from metadeconf.inference import adapt
 from metadeconf.initialization import init
-from metadeconf.settings import InnerLoop, Learner
 from metadeconf.objectives import classification
 from metadeconf.outer_loop import meta_step
 from metadeconf.parts import Pass
+from metadeconf.settings import InnerLoop, Learner
 from metadeconf.state import Adapted, State
 
 # Raise this when the same arguments would give other bins, so that old caches are not read.

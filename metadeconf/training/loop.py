@@ -20,8 +20,8 @@ from metadeconf.analysis.evaluation import evaluate
 from metadeconf.data.samplers import Sampler
 from metadeconf.episodes import Episodes
 from metadeconf.initialization import init
-from metadeconf.settings import Learner
 from metadeconf.outer_loop import Info, meta_step
+from metadeconf.settings import Learner
 from metadeconf.state import State
 from metadeconf.training.checkpoints import (
     Progress,

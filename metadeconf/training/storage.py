@@ -1,4 +1,4 @@
-"""Saves and loads a state. Arrays go through Orbax and the rest is JSON, so loading runs no code."""
+"""Saves and loads a state. It is Orbax arrays and JSON, so loading runs no code."""
 
 import os
 import tempfile
@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.episodes import Episodes, Rows
 from metadeconf.errors import InputError, require
 from metadeconf.files import read_manifest, write_json
-from metadeconf.initialization import init
+from metadeconf.initialization import abstract_state
 from metadeconf.settings import Learner
 from metadeconf.state import Signature, State
 
@@ -44,10 +43,8 @@ def load(directory: str | os.PathLike[str], learner: Learner) -> State:
     import orbax.checkpoint as ocp  # Slow to import.
 
     folder = Path(directory).absolute()
-    row_shape, dtype, outputs = read_manifest(folder / MANIFEST, FORMAT_VERSION, *Signature._fields)
-    y = np.zeros((1, 1), int) if learner.objective.ways else np.zeros((1, 1, outputs))
-    rows = Rows(jnp.zeros((1, 1, *row_shape), dtype), y, bins=np.zeros((1, 1), int))
-    like = jax.eval_shape(lambda: init(learner, jax.random.key(0), Episodes(rows, rows)))
+    signature = Signature(*read_manifest(folder / MANIFEST, FORMAT_VERSION, *Signature._fields))
+    like = abstract_state(learner, signature)
     try:
         with ocp.StandardCheckpointer() as checkpointer:
             arrays = checkpointer.restore(folder / "arrays")

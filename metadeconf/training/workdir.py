@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 
 
 class Workdir:
-    """Checks on creation that `path` is free or holds the same run. Writes nothing until claimed."""
+    """Checks at once that `path` is free or holds this run. Writes nothing until claimed."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         self.path = path.absolute()
@@ -63,9 +63,9 @@ class Workdir:
             self.manifest, FORMAT_VERSION, "settings", "data_digest"
         )
         changes = [
-            f"{name} was {stored[name]!r} and is now {value!r}"
+            f"{name} was {stored.get(name)!r} and is now {value!r}"
             for name, value in self.settings.items()
-            if name in stored and stored[name] != value
+            if stored.get(name) != value
         ]
         if stored.get("experiment") != self.settings.get("experiment"):
             changes = [f"it is a run of {stored.get('experiment')}"]

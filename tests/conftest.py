@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=10, database=None
+)
+hypothesis.settings.load_profile("quick")
+# The tests' programs are tiny, so compiling them takes longer than running them.
+jax.config.update("jax_disable_most_optimizations", True)
+# Accelerators would otherwise round products far more coarsely than the tests allow.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("METADECONF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(scope="session")
+def omniglot_folder():
+    folder = Path(os.environ.get("METADECONF_DATA", "")) / "omniglot"
+    if "METADECONF_DATA" not in os.environ or not (folder / "images_background.zip").exists():
+        pytest.skip("needs the real Omniglot archives in $METADECONF_DATA/omniglot")
+    return folder

@@ -1,0 +1,59 @@
+"""Small tasks and shortcuts that the tests share."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import metadeconf as md
+
+ROOT = Path(__file__).parent.parent
+KEY = jax.random.key(0)
+
+
+def make_episodes(
+    *, tasks=3, support=4, query=5, row=(3,), targets=1, ways=None, bins=None, seed=0, dtype="f4"
+):
+    generator = np.random.default_rng(seed)
+
+    def rows(count):
+        x = generator.normal(size=(tasks, count, *row)).astype(dtype)
+        if ways:
+            y = generator.integers(ways, size=(tasks, count))
+        else:
+            y = generator.normal(size=(tasks, count, targets)).astype(dtype)
+        return md.Rows(x, y, bins=generator.integers(bins, size=(tasks, count)) if bins else None)
+
+    return md.Episodes(rows(support), rows(query))
+
+
+def take(tree, index):
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def in_float64(state):
+    return jax.tree.map(
+        lambda leaf: leaf.astype(float) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, state
+    )
+
+
+def loss_and_gradient(learner, state, episodes, key=KEY):
+    return jax.value_and_grad(
+        lambda params: md.meta_loss(learner, state.replace(params=params), key, episodes)
+    )(state.params)
+
+
+def adapted_scores(learner, state, task, **options):
+    return md.predict(learner, md.adapt(learner, state, task.support, **options), task.query.x)
+
+
+def head_of(state):
+    head = state.params["weights"]["head"]
+    return np.asarray(head["kernel"]), np.asarray(head["bias"])
+
+
+def with_head(state, kernel, bias):
+    head = {"kernel": jnp.asarray(kernel, "f4"), "bias": jnp.asarray(bias, "f4")}
+    weights = state.params["weights"] | {"head": head}
+    return state.replace(params=state.params | {"weights": weights})

@@ -1,0 +1,85 @@
+import pytest
+from helpers import ROOT
+
+from experiments import omniglot, sinusoid
+from experiments.harness.flags import Flags, define_run_flags
+
+EXPERIMENTS = {"sinusoid": sinusoid, "omniglot": omniglot}
+
+
+def parse(name, *arguments):
+    definitions = Flags(name)
+    define_run_flags(definitions)
+    EXPERIMENTS[name].define_flags(definitions)
+    return definitions.parse(arguments, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "message"),
+    [
+        ("sinusoid", "--family=cosine", "paper|amplitude"),
+        ("sinusoid", "--backbone=mammal", "<maml"),
+        ("sinusoid", "--regularizers=dropot", "choose from none, dropout, bins"),
+        ("sinusoid", "--regularizers=none,bins", "one or the other"),
+        ("sinusoid", "--regularizers=dropout,dropout", "twice"),
+        ("sinusoid", "--dropout_sites=output", "hidden, input, code"),
+        ("sinusoid", "--dropout_rate=1", "below 1"),
+        ("sinusoid", "--steps=0", "--steps=0"),
+        ("sinusoid", "--shots=many", "--shots=many"),
+        ("sinusoid", "--outer_learning_rate=nan", "finite number"),
+        ("sinusoid", "--step_weights=0.5,0.5", "2 step_weights for 5"),
+        ("sinusoid", "--step_weights=even", "annealed, last"),
+        ("sinusoid", "--stepz=3", "Did you mean: steps"),
+        ("sinusoid", "steps=3", "--name=value"),
+        ("sinusoid", "--flagfile=absent.cfg", "absent.cfg"),
+        ("omniglot", "--dropout_sites=code", "choose from hidden, input, block1"),
+        ("omniglot", "--network=resnet", "strided|pooled|unpooled|deep"),
+    ],
+)
+def test_a_wrong_flag_gets_a_short_message_and_takes_no_folder(name, argument, message, tmp_path):
+    with pytest.raises(SystemExit) as stopped:
+        EXPERIMENTS[name].main([f"--workdir={tmp_path}/run", argument])
+    assert message in str(stopped.value)
+    assert len(str(stopped.value)) < 250
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "experiments" / "flagfiles").glob("*.cfg")), ids=lambda path: path.stem
+)
+def test_shipped_flagfiles_parse_from_any_folder(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = parse(
+        path.stem.split("_")[0], f"--flagfile=experiments/flagfiles/{path.name}", "--shots=7"
+    )
+    assert flags.shots == 7
+
+
+def test_a_users_flagfile_wins_over_the_shipped_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    own = tmp_path / "experiments" / "flagfiles" / "sinusoid.cfg"
+    own.parent.mkdir(parents=True)
+    own.write_bytes(b"# Mine\r\n\r\n--steps=12\r\n")
+    flags = parse("sinusoid", "--steps=3", "--flagfile=experiments/flagfiles/sinusoid.cfg")
+    assert (flags.steps, flags.regularizers) == (12, ["dropout", "bins"])
+
+
+def test_help_shows_the_flagfiles_defaults(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        sinusoid.main(["--help"])
+    assert "(default: 'dropout,bins')" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("sites", "expected", "columns"),
+    [
+        ("hidden", ("hidden",), None),
+        ("input", ("input",), None),
+        ("code", ("input",), (*range(1, 31),)),
+    ],
+)
+def test_dropout_sites_reach_the_learner(sites, expected, columns):
+    benchmark = sinusoid.build(parse("sinusoid", f"--dropout_sites={sites}"))
+    dropout, bins = benchmark.learner.regularizers
+    assert (dropout.sites, dropout.columns, bins.label_range) == (expected, columns, (-5, 5))
+    assert ("our variant" in benchmark.description) == (sites != "hidden")

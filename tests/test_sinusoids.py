@@ -1,0 +1,50 @@
+import chex
+import jax
+import numpy as np
+import pytest
+from helpers import KEY
+
+from experiments.datasets.sinusoids import FAMILIES, SinusoidSampler
+
+
+def sample(family, code, noisy_queries=False):
+    sampler = SinusoidSampler(FAMILIES[family], 5, 20, code, noisy_queries)
+    return jax.device_get(sampler.sample(KEY, 500))
+
+
+def coded_curve(family, x):
+    u, code = x[..., :1], x[..., 1:]
+    if family == "amplitude":
+        return code @ np.linspace(0.1, 4, 20)[:, None] * np.sin(u)
+    amplitude, frequency, phase = (
+        part @ np.linspace(*ends, 10)[:, None]
+        for part, ends in zip(
+            np.split(code, 3, -1), [(0.1, 5), (0.5, 2), (0, 2 * np.pi)], strict=True
+        )
+    )
+    return amplitude * np.sin(frequency * u + phase)
+
+
+@pytest.mark.parametrize(
+    ("family", "columns", "noise"), [("paper", 31, 0.3), ("amplitude", 21, 0.1)]
+)
+def test_a_training_tasks_code_gives_its_curve(family, columns, noise):
+    support, query = sample(family, "exact")
+    chex.assert_shape(support.x, (500, 5, columns))
+    np.testing.assert_allclose(query.y, coded_curve(family, query.x), atol=1e-4)
+    for rows in (support, sample(family, "exact", noisy_queries=True).query):
+        assert (rows.y - coded_curve(family, rows.x)).std() == pytest.approx(noise, rel=0.05)
+    np.testing.assert_allclose([query.x[..., 0].min(), query.x[..., 0].max()], [-5, 5], atol=0.02)
+
+
+@pytest.mark.parametrize("code", ["random", "nearest"])
+def test_held_out_tasks_are_off_the_grid(code):
+    query = sample("amplitude", code).query
+    sine = np.sin(query.x[..., 0])
+    amplitude = (query.y[..., 0] * sine).sum(1) / (sine**2).sum(1)
+    coded = np.linspace(0.1, 4, 20)[query.x[:, 0, 1:].argmax(1)]
+    assert len(np.unique(amplitude.round(4))) > 450
+    if code == "nearest":
+        assert np.abs(amplitude - coded).max() < 3.9 / 19 / 2 + 1e-4
+    else:
+        assert abs(np.corrcoef(amplitude, coded)[0, 1]) < 0.15
