@@ -30,7 +30,7 @@ def site_shapes(model, row):
 @pytest.mark.parametrize(
     ("filters", "downsample", "row", "sides", "features"),
     [
-        (64, "stride", (28, 28, 1), (14, 7, 4), 64),
+        (64, "stride", (28, 28, 1), (14, 7, 4), 256),
         (64, "pool", (28, 28, 1), (14, 7, 3), 64),
         (64, "none", (28, 28, 1), (28, 28, 28), 64),
         (32, "pool", (84, 84, 3), (42, 21, 10), 800),

@@ -59,7 +59,9 @@ def _network(workload: Workload, weights: Any) -> Any:
             conv.weight.data = _tensor(kernel.transpose(3, 2, 0, 1))
             layers += [conv, nn.BatchNorm2d(shape.filters, track_running_stats=False)]
             layers += [nn.MaxPool2d(2), nn.ReLU()] if pooled else [nn.ReLU()]
-        layers += [nn.Flatten()] if pooled else [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        if shape.downsample == "none":
+            layers.append(nn.AdaptiveAvgPool2d(1))
+        layers.append(nn.Flatten())
         # PyTorch flattens channels first.
         head = head.reshape(-1, shape.filters, head.shape[1]).swapaxes(0, 1).reshape(head.shape)
     return nn.Sequential(*layers, _linear(head, weights["head"]["bias"][0]))

@@ -50,7 +50,7 @@ class ConvNet(nn.Module):
             x = _conv(self.filters, 2 if self.downsample == "stride" else 1, use_bias=False)(x)
             x = nn.BatchNorm(use_running_average=False)(x)
             x = nn.relu(max_pool(x) if pooled else x)
-        return jax.lax.collapse(x, 1) if pooled else x.mean(axis=(1, 2))
+        return x.mean(axis=(1, 2)) if self.downsample == "none" else jax.lax.collapse(x, 1)
 
 
 class EncoderDecoder(nn.Module):
@@ -93,8 +93,8 @@ def convnet(filters: int = 64, *, downsample: str = "stride", blocks: int = 4) -
     """Blocks of 3×3 convolution, batch norm and ReLU, with sites "block1", ... between them.
 
     Args:
-        downsample: "stride" halves the map with stride 2 and "none" keeps its size; both end in a
-            spatial mean. "pool" halves it by max-pooling, and ends by flattening it.
+        downsample: Each block halves the map by "stride" 2 or by max-"pool", and the last map is
+            flattened. With "none" the map keeps its size, and the features are its spatial mean.
     """
     require_count("filters", filters)
     require_count("blocks", blocks)
