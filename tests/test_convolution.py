@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from helpers import KEY
+from helpers import KEY, in_float64, make_episodes
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
@@ -84,3 +84,15 @@ def test_fast_conv_stands_in_for_any_flax_convolution(options, fast):
 def test_max_pool_matches_flax_on_odd_sizes():
     x = jax.random.normal(KEY, (2, 7, 4, 3))
     np.testing.assert_array_equal(max_pool(x), nn.max_pool(x, (2, 2), (2, 2)))
+
+
+def test_a_pooled_step_in_float32_agrees_with_float64():
+    """Pooling by `jnp.max` gives NaN here, when rounding makes the maximum match no entry."""
+    episodes = make_episodes(tasks=2, row=(32, 32, 3), ways=3)
+    model = md.models.convnet(4, downsample="pool")
+    learner = md.learner(model, md.classification(3), inner=md.InnerLoop(2), transductive=True)
+    state = md.init(learner, KEY, episodes)
+    found = float(md.meta_loss(learner, state, KEY, episodes))
+    with jax.enable_x64():
+        expected = float(md.meta_loss(learner, in_float64(state), KEY, episodes))
+    assert found == pytest.approx(expected, rel=1e-4)

@@ -29,7 +29,7 @@ def parse(name, *arguments):
         ("sinusoid", "--outer_learning_rate=nan", "finite number"),
         ("sinusoid", "--step_weights=0.5,0.5", "2 step_weights for 5"),
         ("sinusoid", "--step_weights=even", "annealed, last"),
-        ("sinusoid", "--stepz=3", "Did you mean: steps"),
+        ("sinusoid", "--stepz=3", "steps? See --help"),
         ("sinusoid", "steps=3", "--name=value"),
         ("sinusoid", "--flagfile=absent.cfg", "absent.cfg"),
         ("omniglot", "--dropout_sites=code", "choose from hidden, input, block1"),

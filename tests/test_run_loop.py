@@ -162,7 +162,9 @@ LEARNER = md.learner(md.models.mlp(()), md.regression(), regularizers=md.bins(2)
 
 
 def train_in(folder, steps, sampler=SAMPLER, validation=EPISODES):
-    return train(LEARNER, sampler, validation, KEY, Schedule(steps, 3, 2), Workdir(folder, {}))
+    workdir = Workdir(folder, {})
+    with workdir.claimed(""):
+        return train(LEARNER, sampler, validation, KEY, Schedule(steps, 3, 2), workdir)
 
 
 def test_the_best_state_is_chosen_on_validation_tasks(tmp_path):

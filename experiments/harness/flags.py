@@ -61,7 +61,9 @@ class Flags:
                 sys.exit(0)
             extra = values([self.experiment, *map(_with_shipped_flagfile, arguments)])[1:]
         except (flags.Error, UnicodeDecodeError) as error:
-            raise InputError(f"{str(error).rstrip('.')}. See --help.") from error
+            sentence = str(error).replace(" ?", "?")
+            stop = "" if sentence.endswith((".", "?")) else "."
+            raise InputError(f"{sentence}{stop} See --help.") from error
         require(not extra, f"Unexpected argument {' '.join(extra)!r}; write flags as --name=value.")
         return values
 

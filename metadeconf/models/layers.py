@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 
@@ -20,10 +21,18 @@ class Site(nn.Module):
 
 
 def max_pool(x: jax.Array) -> jax.Array:
-    """2×2 max-pooling. As a reshape, it differentiates far faster than `reduce_window`."""
+    """2×2 max-pooling by selection, which differentiates far faster than `reduce_window`.
+
+    `jnp.max` will not do. Its derivative divides by the number of entries that equal the maximum,
+    and that is 0 when XLA recomputes them with other rounding.
+    """
     rows, height, width, channels = x.shape
     even = x[:, : height // 2 * 2, : width // 2 * 2]
-    return even.reshape(rows, height // 2, 2, width // 2, 2, channels).max(axis=(2, 4))
+    windows = even.reshape(rows, height // 2, 2, width // 2, 2, channels)
+    for axis in (4, 2):
+        first, second = jnp.unstack(windows, axis=axis)
+        windows = jnp.where(first < second, second, first)
+    return windows
 
 
 def feature_axes(layer: Any, x: jax.Array) -> list[int]:
