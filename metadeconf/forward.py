@@ -34,7 +34,9 @@ def masked_moments(values: jax.Array, axes: tuple[int, ...], mask: jax.Array) ->
         return masked_mean(array.mean(axes[1:], keepdims=True), mask)
 
     centre = mean(values)
-    return centre, jnp.where(mask.any(), mean(jnp.square(values - centre)), 1)
+    # A single value has no spread, and dividing other rows by none would blow them up.
+    several = mask.sum() * math.prod(values.shape[axis] for axis in axes[1:]) > 1
+    return centre, jnp.where(several, mean(jnp.square(values - centre)), 1)
 
 
 def extract_features(

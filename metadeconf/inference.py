@@ -10,7 +10,13 @@ from metadeconf.errors import require, require_count
 from metadeconf.forward import forward
 from metadeconf.head import label_scores
 from metadeconf.inner_loop import adapt_task
-from metadeconf.inputs import checked_inputs, checked_rows, checked_signature, encode_rows
+from metadeconf.inputs import (
+    checked_inputs,
+    checked_key,
+    checked_rows,
+    checked_signature,
+    encode_rows,
+)
 from metadeconf.parts import Pass
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted, State
@@ -65,7 +71,7 @@ def predict_distribution(
 
 
 def key_or_default(key: jax.Array | None) -> jax.Array:
-    return jax.random.key(0) if key is None else key
+    return jax.random.key(0) if key is None else checked_key(key)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))

@@ -10,7 +10,7 @@ import numpy as np
 from metadeconf.episodes import Episodes, Rows
 from metadeconf.forward import extract_features, masked_moments
 from metadeconf.head import init_head
-from metadeconf.inputs import checked_episodes, encode_episodes, signature_of
+from metadeconf.inputs import checked_episodes, checked_key, encode_episodes, signature_of
 from metadeconf.model import Taps
 from metadeconf.parts import Layout
 from metadeconf.settings import Learner
@@ -19,7 +19,7 @@ from metadeconf.state import Signature, State
 
 def init(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
     """Draws the initial parameters. `episodes` is an example batch, which sets the shapes."""
-    return _init(learner, key, checked_episodes(learner, episodes, None))
+    return _init(learner, checked_key(key), checked_episodes(learner, episodes, None))
 
 
 def abstract_state(learner: Learner, signature: Signature) -> State:

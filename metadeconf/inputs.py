@@ -67,6 +67,12 @@ def checked_inputs(
         row = signature.row_shape
         advice = f"{_spelled(*axes, *row)}, to match the rows that the state was built for"
     _check_shape(f"{prefix}x", x, (*[None] * len(axes), *row), advice)
+    if signature and x.dtype == np.uint8:
+        require(
+            not jnp.issubdtype(signature.dtype, jnp.floating),
+            f"{prefix}x is uint8, but the state was built for floats; scale it as in training. "
+            "Samplers divide by 255.",
+        )
     if mask is not None:
         mask, leading = _as_array(f"{prefix}mask", mask), x.shape[: len(axes)]
         _check_shape(f"{prefix}mask", mask, leading, f"[{names}] = {list(leading)}")
@@ -85,6 +91,15 @@ def checked_signature(learner: Learner, state: State) -> Signature:
         "The state was built for another learner; pass the one that md.init was given.",
     )
     return state.signature
+
+
+def checked_key(key: Any) -> Any:
+    dtype = getattr(key, "dtype", object)
+    require(
+        dtype == np.uint32 or jnp.issubdtype(dtype, jax.dtypes.prng_key),
+        f"key is a {type(key).__name__}, not a PRNG key; make one with jax.random.key(seed).",
+    )
+    return key
 
 
 def signature_of(learner: Learner, batched: Rows) -> Signature:

@@ -10,7 +10,7 @@ import optax
 
 from metadeconf.episodes import Episodes, masked_mean
 from metadeconf.inner_loop import task_loss
-from metadeconf.inputs import checked_episodes, encode_episodes
+from metadeconf.inputs import checked_episodes, checked_key, encode_episodes
 from metadeconf.settings import Learner
 from metadeconf.spread import map_tasks
 from metadeconf.state import State
@@ -32,14 +32,14 @@ class Info(NamedTuple):
 
 def meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> jax.Array:
     """The outer loss, averaged over tasks with query rows. Differentiable in `state.params`."""
-    return _meta_loss(learner, state, key, checked_episodes(learner, episodes, state))
+    return _meta_loss(learner, state, checked_key(key), checked_episodes(learner, episodes, state))
 
 
 def meta_step(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
     """One update of the outer optimizer on a batch of tasks. Give each step a fresh key."""
-    return _meta_step(learner, state, key, checked_episodes(learner, episodes, state))
+    return _meta_step(learner, state, checked_key(key), checked_episodes(learner, episodes, state))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -10,7 +10,7 @@ from metadeconf.errors import require, require_count, require_number
 from metadeconf.model import Model
 from metadeconf.objectives import Objective
 from metadeconf.parts import Backbone, Part, Regularizer
-from metadeconf.step_weights import StepWeights
+from metadeconf.step_weights import StepWeights, annealed_weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +52,10 @@ class InnerLoop:
             require_number("clip", self.clip, positive=True)
         if self.step_weights is not None:
             require(self.steps, "step_weights need an inner step to weigh; set steps above 0.")
+        require(
+            self.step_weights is not annealed_weights,
+            "step_weights is the function annealed_weights; call it, as annealed_weights(horizon).",
+        )
         if self.step_weights is not None and not callable(self.step_weights):
             require(
                 np.ndim(self.step_weights) == 1,

@@ -4,10 +4,11 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 from helpers import KEY, adapted_scores, make_episodes, take, with_head
 
 import metadeconf as md
-from metadeconf.analysis.verdict import Skills, judge
+from metadeconf.analysis.verdict import Skills, judge, skill
 
 
 def offset_tasks(offsets, codes, seed):
@@ -100,7 +101,8 @@ def test_a_diverged_classifier_is_not_mistaken_for_a_guessing_one():
         # Skills before adaptation, after it, and on another task's support set.
         ((0.0, 0.95, 0.9), (0.0, 0.3, 0.0), 0.1, "memorized", "makes up 32%"),
         ((0.0, 0.95, 0.0), (0.0, 0.6, 0.0), 0.1, "adapts", "more of them should help"),
-        ((0.9, 0.95, 0.9), (0.0, 0.94, 0.0), 0.1, "adapts", "also recognises"),
+        ((0.9, 0.95, 0.9), (0.0, 0.94, 0.0), 0.1, "adapts", "hardly suffer"),
+        ((0.9, 0.95, 0.9), (0.0, 0.8, 0.0), 1, "adapts", "at what cost"),
         ((0.3, 0.3, 0.3), (0.3, 0.3, 0.3), 0.1, "inconclusive", "neither"),
         ((0.9, 0.95, 0.9), (0.0, 0.3, 0.0), 20, "inconclusive", "neither"),
     ],
@@ -110,3 +112,29 @@ def test_verdict_rules(train, test, noise, verdict, phrase):
     found, reason = judge(*(Skills(*(mean + jitter for mean in means)) for means in (train, test)))
     assert found == verdict
     assert phrase in reason
+
+
+def test_one_task_that_diverges_does_not_hide_memorization():
+    constant = np.ones(200)
+    known, new = (skill(error * constant, constant) for error in (0.05, 1))
+    adapted = skill(np.r_[1e9, 0.7 * constant[1:]], constant)
+    assert judge(Skills(known, known, known), Skills(new, adapted, new))[0] == "memorized"
+
+
+def test_skill_is_0_for_the_constant_however_skewed_its_errors():
+    errors = np.r_[1e6, np.ones(199)]
+    assert skill(errors, errors).mean() == pytest.approx(0, abs=1e-9)
+
+
+def test_statistics_of_the_support_set_count_as_reading_it():
+    # Each label is the input less its task's offset, which batch norm alone removes.
+    generator = np.random.default_rng(0)
+    y = generator.normal(size=(50, 60, 1)).astype("f4")
+    x = y + 5 * generator.normal(size=(50, 1, 1)).astype("f4")
+    episodes = md.Episodes(md.Rows(x[:, :50], y[:, :50]), md.Rows(x[:, 50:], y[:, 50:]))
+    learner = md.learner(
+        nn.BatchNorm(use_running_average=False), md.regression(), inner=md.InnerLoop(0)
+    )
+    state = with_head(md.init(learner, KEY, episodes), [[1]], [[0]])
+    assert md.memorization_report(learner, state, KEY, episodes, episodes).verdict == "adapts"
+    assert np.isnan(md.evaluate(learner, state, take(episodes, slice(1))).ci95)

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 from helpers import KEY, make_episodes, take
 
 import metadeconf as md
@@ -10,6 +11,11 @@ MLP = md.models.mlp((4,))
 EPISODES = make_episodes()
 SUPPORT, QUERY = EPISODES
 CLASSES = make_episodes(ways=3, bins=2)
+
+
+class NeedsMode(nn.Module):
+    def __call__(self, x, train):
+        return x
 
 
 def regressor(*parts, model=MLP, **options):
@@ -23,6 +29,10 @@ def regressor(*parts, model=MLP, **options):
         (lambda: md.query_dropout(float("nan")), "below 1"),
         (lambda: md.query_dropout(0.1, sites="hidden", columns=[0]), 'add "input"'),
         (lambda: md.query_dropout(0.1, columns=[-1]), "at least 0"),
+        (lambda: md.query_dropout(0.1, columns=[False, True]), "index is False"),
+        (lambda: md.InnerLoop(step_weights=md.annealed_weights), "call it"),
+        (lambda: regressor(model=NeedsMode()), r"from_flax\(module, train=True\)"),
+        (lambda: md.init(regressor(), 0, EPISODES), r"jax.random.key\(seed\)"),
         (lambda: md.bins(1), "at least 2"),
         (lambda: md.bins(2, weight=-1), "at least 0"),
         (lambda: md.bins(2, label_range=(1, 1)), "lowest below highest"),
@@ -99,6 +109,8 @@ def test_adapt_and_predict_take_one_task():
     adapted = md.adapt(learner, state, take(SUPPORT, 0))
     with pytest.raises(ValueError, match=r"expected \[rows, 3\]"):
         md.predict(learner, adapted, QUERY.x[0, 0])
+    with pytest.raises(md.InputError, match="uint8, but the state was built for floats"):
+        md.predict(learner, adapted, QUERY.x[0].astype(np.uint8))
     with pytest.raises(md.InputError, match="point predictions only"):
         md.predict_distribution(learner, adapted, QUERY.x[0])
 
@@ -128,3 +140,7 @@ def test_a_state_from_another_learner_is_refused(parts, ways):
         md.meta_step(
             md.learner(MLP, md.classification(ways), regularizers=parts), state, KEY, CLASSES
         )
+
+
+def test_array_scalars_and_a_lone_column_are_accepted():
+    assert md.query_dropout(jax.numpy.array(0.5), columns=2) == md.query_dropout(0.5, columns=[2])

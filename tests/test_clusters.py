@@ -33,6 +33,12 @@ def test_bins_are_computed_once_for_each_model_and_data_set(tmp_path):
     assert len(set(cluster(model=other, cache=tmp_path))) == 3
 
 
+def test_models_that_differ_only_in_training_do_not_share_a_cache(tmp_path):
+    for rate in (0.1, 0.2):
+        cluster(model=nn.Sequential([MODEL, nn.Dropout(rate, deterministic=False)]), cache=tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
 @pytest.mark.parametrize("kept_bytes", [0, 10, 200])
 def test_a_damaged_cache_is_rebuilt(tmp_path, kept_bytes):
     path = tmp_path / "cache.npz"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
-from helpers import KEY, adapted_scores, head_of, make_episodes, take
+from helpers import KEY, adapted_scores, head_of, make_episodes, take, with_head
 
 import metadeconf as md
 
@@ -159,3 +159,31 @@ def test_integer_inputs_reach_an_embedding():
     scores = adapted_scores(learner, md.init(learner, KEY, episodes), take(episodes, 0))
     chex.assert_shape(scores, (5, 1))
     chex.assert_tree_all_finite(scores)
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [
+        lambda: nn.MultiHeadDotProductAttention(1, dropout_rate=0.5, deterministic=False),
+        lambda: nnx.MultiHeadAttention(
+            1, 2, dropout_rate=0.5, deterministic=False, decode=False, rngs=nnx.Rngs(0)
+        ),
+    ],
+    ids=["linen", "nnx"],
+)
+def test_attention_dropout_acts_in_training_only(attention):
+    episodes, other_key = make_episodes(row=(3, 2)), jax.random.key(1)
+    learner = md.learner(attention(), md.regression(), inner=md.InnerLoop(1))
+    state = md.init(learner, KEY, episodes)
+    tested = [md.evaluate(learner, state, episodes, key=key) for key in (KEY, other_key)]
+    trained = [md.meta_loss(learner, state, key, episodes) for key in (KEY, other_key)]
+    assert tested[0] == tested[1]
+    assert trained[0] != trained[1]
+
+
+def test_batch_norm_on_one_support_row_only_centres():
+    episodes = make_episodes(support=1, row=(1,))
+    learner = md.learner(nn.BatchNorm(use_running_average=False), md.regression())
+    state, task = with_head(md.init(learner, KEY, episodes), [[1]], [[0]]), take(episodes, 0)
+    scores = adapted_scores(learner, state, task, steps=0)
+    np.testing.assert_allclose(scores, task.query.x - task.support.x, rtol=1e-4)

@@ -197,3 +197,17 @@ def test_resuming_keeps_the_bins_and_survives_damage(tmp_path):
     resumed = train_in(tmp_path, 6, SAMPLER.replace(bins=SAMPLER.bins + 1))
     chex.assert_trees_all_equal(resumed.arrays, whole.arrays)
     assert resumed.history == whole.history
+
+
+def test_a_run_with_no_finite_validation_score_fails(tmp_path):
+    spoiled = EPISODES._replace(support=EPISODES.support._replace(y=EPISODES.support.y * np.nan))
+    with pytest.raises(DivergenceError, match="No validation score was finite"):
+        train_in(tmp_path, 2, validation=spoiled)
+
+
+def test_a_run_from_before_a_flag_existed_resumes_at_its_default(tmp_path):
+    with Workdir(tmp_path, {"old": 1}).claimed(""):
+        pass
+    Workdir(tmp_path, {"old": 1, "new": 2}, defaults={"old": 0, "new": 2})
+    with pytest.raises(md.InputError, match="new was 2 and is now 3"):
+        Workdir(tmp_path, {"old": 1, "new": 3}, defaults={"old": 0, "new": 2})

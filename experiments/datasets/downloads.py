@@ -5,6 +5,7 @@ import os
 import shutil
 import urllib.request
 import zipfile
+import zlib
 from pathlib import Path
 
 from tqdm import tqdm
@@ -12,6 +13,8 @@ from tqdm import tqdm
 from metadeconf.errors import InputError
 from metadeconf.files import cache_folder, replacing
 
+# What reading a damaged zip archive can raise.
+ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
 _TIMEOUT_SECONDS = 60
 
 
@@ -34,7 +37,7 @@ def download_archive(url: str, path: Path) -> None:
                 shutil.copyfileobj(stream, file)
             if zipfile.ZipFile(file).testzip():
                 raise zipfile.BadZipFile("a checksum is wrong")
-    except (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile) as error:
+    except (*ARCHIVE_ERRORS, ValueError, http.client.HTTPException) as error:
         raise InputError(
             f"{path} is missing, and downloading {url} failed ({error}). Try again, put the "
             "file there yourself, or point --data_dir at the folder that has it."

@@ -3,7 +3,6 @@
 import io
 import re
 import zipfile
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from experiments.datasets.downloads import download_archive
+from experiments.datasets.downloads import ARCHIVE_ERRORS, download_archive
 from metadeconf.data.cache import cached, digest
 from metadeconf.errors import InputError, require
 from metadeconf.files import cache_folder
@@ -99,7 +98,7 @@ def _decode(path: Path, content: bytes) -> Omniglot:
             )
             progress = tqdm(found, desc=f"Reading {path.name}", unit="image", leave=False)
             images = [_shrink(path, name, archive.read(name)) for _, name in progress]
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+    except ARCHIVE_ERRORS as error:
         raise InputError(f"{path} is truncated or damaged ({error}). {_REMEDY}") from error
     require(found, f"{path} has no images laid out as <alphabet>/characterNN/*.png. {_REMEDY}")
     return Omniglot(np.stack(images)[..., None], np.array([character for character, _ in found]))

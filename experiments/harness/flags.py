@@ -73,6 +73,10 @@ def settings_of(values: flags.FlagValues) -> dict[str, Any]:
     return {name: values[name].value for name in sorted(values) if name not in _PLACES}
 
 
+def defaults_of(values: flags.FlagValues) -> dict[str, Any]:
+    return {name: values[name].default for name in settings_of(values)}
+
+
 def define_run_flags(define: Flags) -> None:
     define.text("workdir", "The run's folder; by default one under runs/, named by the settings.")
     define.count("seed", "Decides the initial weights and the training tasks.", 0, least=0)

@@ -9,7 +9,7 @@ from pathlib import Path
 from absl.flags import FlagValues
 
 import metadeconf as md
-from experiments.harness.flags import Flags, define_run_flags, settings_of
+from experiments.harness.flags import Flags, defaults_of, define_run_flags, settings_of
 from metadeconf.data.cache import digest
 from metadeconf.training.loop import DivergenceError, Schedule
 from metadeconf.training.run import Benchmark, run
@@ -40,8 +40,11 @@ def launch(
     with short_errors():
         flags = definitions.parse(arguments, usage)
         settings = {"experiment": name, **settings_of(flags)}
-        path = Path(flags.workdir or f"runs/{name}-{digest(settings)[:8]}").expanduser()
-        workdir = Workdir(path, settings)
+        defaults = defaults_of(flags)
+        # Leaving defaults out keeps the name when a release adds a flag.
+        chosen = {flag: value for flag, value in settings.items() if value != defaults.get(flag)}
+        path = Path(flags.workdir or f"runs/{name}-{digest(chosen)[:8]}").expanduser()
+        workdir = Workdir(path, settings, defaults)
         try:
             run(
                 build(flags),

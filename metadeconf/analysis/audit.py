@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from metadeconf.analysis.evaluation import Estimate, scorable_tasks, task_metrics
-from metadeconf.analysis.verdict import Skills, judge
+from metadeconf.analysis.verdict import Skills, judge, skill
 from metadeconf.episodes import Episodes, Rows, masked_mean
-from metadeconf.inputs import checked_episodes, encode_episodes
+from metadeconf.inputs import checked_episodes, checked_key, encode_episodes
 from metadeconf.settings import Learner
 from metadeconf.state import State
 
@@ -28,7 +28,7 @@ class Scores(NamedTuple):
     """The metric on one set of tasks.
 
     Attributes:
-        before: Without adaptation.
+        before: Without adaptation. Batch norm gets no statistics from the task's support set.
         after: After adapting on the task's own support set.
         swapped: After adapting on another task's support set.
         constant: Of always predicting the training tasks' mean label or commonest class.
@@ -96,7 +96,7 @@ def memorization_report(
         for episodes in (train_episodes, test_episodes)
     )
     constant = _mean_target(learner, train)
-    train_key, test_key = jax.random.split(key)
+    train_key, test_key = jax.random.split(checked_key(key))
     train_scores, train_skills = _measure(learner, state, train_key, train, constant)
     test_scores, test_skills = _measure(learner, state, test_key, test, constant)
     verdict, explanation = judge(train_skills, test_skills)
@@ -110,13 +110,12 @@ def _measure(
     swapped = episodes._replace(support=_of_other_tasks(episodes.support, swap_key))
     metrics = [
         task_metrics(learner, state, tasks, score_key, steps)
-        for tasks, steps in ((episodes, 0), (episodes, None), (swapped, None))
+        for tasks, steps in ((swapped, 0), (episodes, None), (swapped, None))
     ]
-    reference = Estimate.of(np.asarray(_constant_metrics(learner, episodes, constant), float))
+    reference = np.asarray(_constant_metrics(learner, episodes, constant), float)
     error = np.vectorize(learner.objective.error)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        skills = Skills(*(1 - error(values) / error(reference.mean) for values in metrics))
-    return Scores._make([*map(Estimate.of, metrics), reference]), skills
+    skills = Skills(*(skill(error(values), error(reference)) for values in metrics))
+    return Scores._make(map(Estimate.of, [*metrics, reference])), skills
 
 
 def _of_other_tasks(support: Rows, key: jax.Array) -> Rows:

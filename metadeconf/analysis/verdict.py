@@ -12,6 +12,8 @@ _LEARNED = 0.1
 _SOLVED = 0.5
 # With fewer tasks, the intervals are not to be trusted.
 _LEAST_TASKS = 10
+# Without a cap, one task that diverges would widen every interval until nothing could be told.
+_WORST_RELATIVE_ERROR = 10
 
 
 class Skills(NamedTuple):
@@ -27,6 +29,13 @@ class Skills(NamedTuple):
         return max(self.before, self.swapped, key=np.mean)
 
 
+def skill(errors: np.ndarray, constant_errors: np.ndarray) -> np.ndarray:
+    scale = constant_errors.mean()
+    capped = np.minimum(errors, np.maximum(_WORST_RELATIVE_ERROR * scale, constant_errors))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return 1 - capped / scale
+
+
 def judge(train: Skills, test: Skills) -> tuple[str, str]:
     """Returns the verdict, and its reason in plain words."""
     if min(len(train.after), len(test.after)) < _LEAST_TASKS:
@@ -34,7 +43,7 @@ def judge(train: Skills, test: Skills) -> tuple[str, str]:
             f"There are too few tasks to tell. Give at least {_LEAST_TASKS} training tasks and "
             f"{_LEAST_TASKS} held-out tasks."
         )
-    if not all(np.isfinite(skill).all() for skill in (*train, *test)):
+    if not all(np.isfinite(values).all() for values in (*train, *test)):
         return "inconclusive", (
             "Some scores are not finite, or all labels are the same. Check the data, and lower "
             "the inner learning rate or clip the inner gradients if adaptation diverges."
@@ -66,8 +75,10 @@ def judge(train: Skills, test: Skills) -> tuple[str, str]:
         )
     if _material(gain) and test_after.low > 0:
         reason = "The model reads its support set: on held-out tasks, their own one helps it."
-        if recognises:
+        if recognises and shortfall.high < _MATERIAL:
             reason += " It also recognises training tasks, but held-out tasks hardly suffer."
+        elif recognises:
+            reason += " It also recognises training tasks; audit more tasks to see at what cost."
         elif _material(shortfall):
             reason += " It does better on training tasks, so more of them should help."
         return "adapts", reason

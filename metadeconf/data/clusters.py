@@ -93,10 +93,9 @@ def cluster_bins(
 
     if cache is False:
         return compute()["bins"]
-    # The first outputs tell apart models whose weights are alike, such as two activations.
-    probe = _draw(pool, init_key)
-    outputs = _features(classifier, adapt(classifier, state, probe), probe.x)
-    name = digest(_RECIPE, x, classes, fit_on, count, steps, outputs, jax.random.key_data(key))
+    # The first step's figures tell apart models whose weights are alike, such as two activations.
+    first_step = np.array(meta_step(classifier, state, init_key, example)[1])
+    name = digest(_RECIPE, x, classes, fit_on, count, steps, first_step, jax.random.key_data(key))
     folder = cache_folder() if cache is True else Path(cache)
     return cached(folder / f"bins-{name}.npz", compute)["bins"]
 

@@ -51,7 +51,7 @@ class ClassSampler(struct.PyTreeNode):
             return jax.random.choice(key, count, (self.ways,), replace=False)
         # Class c always has the label c mod ways.
         set_sizes = np.bincount(np.arange(count) % self.ways)
-        return labels + self.ways * jax.random.randint(key, (self.ways,), 0, set_sizes)
+        return self.ways * jax.random.randint(key, (self.ways,), 0, set_sizes) + labels
 
     def _rows(self, chosen: jax.Array) -> Rows:
         rows = chosen.reshape(-1)

@@ -1,6 +1,7 @@
 """Picks the adapter for whatever the user passes as a model."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 from flax import linen as nn
 from flax import nnx
 
-from metadeconf.errors import InputError
+from metadeconf.errors import InputError, require
 from metadeconf.model import Model, Taps
 from metadeconf.models.linen_adapter import LinenModel
 from metadeconf.models.nnx_adapter import NnxModel
@@ -28,14 +29,21 @@ class FunctionModel:
 
 def from_flax(module: nn.Module | nnx.Module, **call_arguments: Any) -> Model:
     """Wraps a module whose `__call__` takes more than the rows: `from_flax(net, train=True)`."""
+    require(
+        isinstance(module, nn.Module | nnx.Module) and callable(module),
+        f"The model is {module!r}; give an instance of a Flax Linen or NNX module, such as "
+        "md.models.mlp((40, 40)), or a pair (init(key, x), apply(weights, x)).",
+    )
+    try:
+        inspect.signature(type(module).__call__).bind(module, "rows", **call_arguments)
+    except TypeError as error:
+        raise InputError(
+            f"{type(module).__name__} cannot be called on rows ({error}); give its further "
+            "arguments as in md.models.from_flax(module, train=True)."
+        ) from error
     if isinstance(module, nn.Module):
         return LinenModel(module, call_arguments)
-    if isinstance(module, nnx.Module):
-        return NnxModel(module, call_arguments)
-    raise InputError(
-        f"The model is {module!r}; give an instance of a Flax Linen or NNX module, such as "
-        "md.models.mlp((40, 40)), or a pair (init(key, x), apply(weights, x))."
-    )
+    return NnxModel(module, call_arguments)
 
 
 def as_model(model: Any) -> Model:

@@ -38,6 +38,9 @@ def _intercept(taps: Taps, call: Callable[..., Any], args: Any, kwargs: Any, con
         return taps.site("/".join(layer.path), call(*args, **kwargs))
     if isinstance(layer, nn.Dropout) and not taps.training:
         return args[0] if args else kwargs["inputs"]
+    if isinstance(layer, nn.MultiHeadDotProductAttention) and not taps.training:
+        # A bound layer is this pass's own copy.
+        object.__setattr__(layer, "dropout_rate", 0.0)
     if isinstance(layer, nn.BatchNorm) and not uses_running_average(layer, *args[1:], **kwargs):
         x = args[0] if args else kwargs["x"]
         like = ([x.shape[axis] for axis in feature_axes(layer, x)], layer.param_dtype)

@@ -13,9 +13,8 @@ from metadeconf.models.layers import task_batch_norm, uses_running_average
 class NnxModel:
     def __init__(self, module: nnx.Module, call_arguments: Mapping[str, Any]) -> None:
         # The clone keeps later changes to the user's module out of the learner.
-        self._graph, self._weights, self._streams, self._constants = nnx.split(
-            nnx.clone(module), nnx.Param, nnx.RngState, ...
-        )
+        pieces: Any = nnx.split(nnx.clone(module), nnx.Param, nnx.RngState, ...)
+        self._graph, self._weights, self._streams, self._constants = pieces
         self._call_arguments = call_arguments
 
     def init(self, x: jax.Array, taps: Taps) -> tuple[Any, Any]:
@@ -32,6 +31,8 @@ class NnxModel:
                 return _TaskBatchNorm(node, taps)
             if isinstance(node, nnx.Dropout) and not taps.training:
                 node.rate = 0.0
+            if isinstance(node, nnx.MultiHeadAttention) and not taps.training:
+                node.dropout_rate = 0.0
             return node
 
         return nnx.recursive_map(replace, module)(x, **self._call_arguments)

@@ -1,7 +1,6 @@
 """MAML-Dropout: Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eq. 4."""
 
 import dataclasses
-import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.errors import require, require_choice, require_count
+from metadeconf.errors import require, require_choice, require_count, require_share
 from metadeconf.model import INPUT
 from metadeconf.parts import Layout, Pass, Regularizer
 
@@ -62,18 +61,15 @@ def query_dropout(
             it tells the learner where the shortcut is.
         per_row: Draw a mask for each row. By default a task's rows share one, as in Eq. 4.
     """
-    require(
-        isinstance(rate, numbers.Real) and 0 <= float(rate) < 1,
-        f"The dropout rate is {rate!r}; give a number of at least 0 and below 1.",
-    )
+    require_share("The dropout rate", rate)
     if sites is None:
         sites = HIDDEN if columns is None else INPUT
     sites = (sites,) if isinstance(sites, str) else tuple(sites)
     require(sites, 'Dropout has no sites; name at least one, such as "hidden".')
     if columns is not None:
-        columns = tuple(columns)
+        columns = tuple(columns) if isinstance(columns, Iterable) else (columns,)
         require(columns, "Dropout has no columns; list some, or leave `columns` out.")
         require(INPUT in sites, 'Dropout columns belong to the input; add "input" to the sites.')
         for column in columns:
-            require_count("A dropout column", column, least=0)
+            require_count("A dropout column's index", column, least=0)
     return QueryDropout(float(rate), sites, columns, per_row)

@@ -80,6 +80,12 @@ def train(
                 record = progress.history[-1]
                 _log(writer, record)
                 bar.set_postfix(loss=record["loss"], validation=record["validation"])
+    if not any(math.isfinite(record["validation"]) for record in progress.history):
+        raise DivergenceError(
+            "No validation score was finite, so adaptation diverges on held-out tasks. Lower "
+            "--inner_learning_rate or --test_inner_steps, or set --inner_clip, and start again in "
+            "a new --workdir."
+        )
     return progress
 
 
