@@ -3,6 +3,7 @@
 python -m experiments.omniglot --flagfile=experiments/flagfiles/omniglot.cfg
 """
 
+import functools
 import sys
 from collections.abc import Sequence
 
@@ -15,8 +16,10 @@ from experiments.datasets import omniglot
 from experiments.datasets.downloads import data_folder
 from experiments.harness.flags import Flags
 from experiments.harness.launch import launch
-from experiments.harness.methods import DataFacts, build_learner
+from experiments.harness.learners import build_learner
+from experiments.harness.methods import DataFacts
 from metadeconf.data.cache import digest
+from metadeconf.model import Model
 from metadeconf.training.run import Benchmark
 
 NETWORKS = {
@@ -38,18 +41,28 @@ def define_flags(define: Flags) -> None:
     define.choice("labels", "Whether a training class keeps its label.", ["fixed", "shuffled"])
     define.count("ways", "Classes per task.", least=2)
     define.count("train_classes", "Train on only this many of the 1,020 training characters.")
-    define.count("classifier_steps", "Training steps of the classifier that the bins come from.")
+    define.count("classifier_steps", "Training steps of the classifier behind bins and ifsl.")
 
 
 def build(flags: FlagValues) -> Benchmark:
-    learner, method = build_learner(
-        flags,
-        NETWORKS[flags.network],
-        md.classification(flags.ways),
-        DataFacts((omniglot.SIDE, omniglot.SIDE, 1)),
-    )
-    images, characters = omniglot.load(data_folder(flags.data_dir, "omniglot"), flags.download_url)
-    splits = omniglot.split(characters, flags.train_classes)
+    @functools.cache
+    def read() -> tuple[np.ndarray, np.ndarray, Sequence[np.ndarray]]:
+        folder = data_folder(flags.data_dir, "omniglot")
+        images, characters = omniglot.load(folder, flags.download_url)
+        return images, characters, omniglot.split(characters, flags.train_classes)
+
+    def pretrained() -> Model:
+        images, characters, splits = read()
+        kept = np.isin(characters, splits[0])
+        print("Pretraining a classifier, unless it is cached.", flush=True)
+        return md.pretrain(
+            network, jax.random.key(0), images[kept], characters[kept], steps=flags.classifier_steps
+        )
+
+    network, row_shape = NETWORKS[flags.network], (omniglot.SIDE, omniglot.SIDE, 1)
+    facts = DataFacts(md.classification(flags.ways), row_shape, pretrained=pretrained)
+    learner, method = build_learner(flags, network, facts)
+    images, characters, splits = read()
     in_split = [np.isin(characters, names) for names in splits]
     samplers = [
         md.data.class_sampler(
@@ -63,14 +76,14 @@ def build(flags: FlagValues) -> Benchmark:
         )
         for kept, labels in zip(in_split, (flags.labels, "shuffled", "shuffled"), strict=True)
     ]
-    if learner.head_groups > 1:
+    if learner.head.groups > 1:
         print("Clustering the images into bins, unless they are cached.", flush=True)
         bins = md.data.cluster_bins(
             NETWORKS["strided"],
             jax.random.key(0),
             images,
             characters,
-            learner.head_groups,
+            learner.head.groups,
             fit_on=in_split[0],
             steps=flags.classifier_steps,
         )

@@ -10,40 +10,51 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 from absl.flags import FlagValues
+from flax import linen as nn
 from matplotlib.figure import Figure
 
 import metadeconf as md
 from experiments.datasets.sinusoids import FAMILIES, SinusoidSampler
 from experiments.harness.flags import Flags
 from experiments.harness.launch import launch
-from experiments.harness.methods import DataFacts, build_learner
+from experiments.harness.learners import build_learner
+from experiments.harness.methods import DataFacts
 from metadeconf.errors import require_choice
 from metadeconf.training.run import Benchmark
 
 _EVALUATION_QUERIES = 100
+_ENCODER_OUTPUTS = 5
 
 
 def define_flags(define: Flags) -> None:
-    define.choice("family", "The paper's curves, or Yin et al.'s.", list(FAMILIES))
+    define.choice("family", "The paper's curves, Yin et al.'s, or Finn et al.'s.", list(FAMILIES))
     define.choice("test_code", "The code that a held-out task carries.", ["random", "nearest"])
+    define.count("test_shots", "Support examples in evaluation; --shots if unset.")
+    define.switch("noisy_test_labels", "Score against noisy labels, not against the curve.")
+    define.count("encoder_width", "Put an encoder with a hidden layer this wide in front.")
 
 
 def build(flags: FlagValues) -> Benchmark:
     for site in flags.dropout_sites:
         require_choice("dropout site", site, ("hidden", "input", "code"))
     family = FAMILIES[flags.family]
-    learner, method = build_learner(
-        flags,
-        md.models.mlp((40, 40), first_bias_range=1.0),
-        md.regression(),
-        DataFacts((family.code_columns.stop,), family.label_range, {"code": family.code_columns}),
-    )
+    network = md.models.mlp((40, 40), first_bias_range=1.0)
+    if flags.encoder_width:
+        hidden = md.models.mlp((flags.encoder_width,), first_bias_range=1.0)
+        network = nn.Sequential([hidden, nn.Dense(_ENCODER_OUTPUTS), network])
+    code = family.code_columns
+    facts = DataFacts(md.regression(), (code.stop,), family.label_range, {"code": code})
+    learner, method = build_learner(flags, network, facts)
     train = SinusoidSampler(family, flags.shots, flags.queries, "exact", noisy_queries=True)
-    known = train.replace(queries=_EVALUATION_QUERIES, noisy_queries=False)
+    known = train.replace(
+        shots=flags.test_shots or flags.shots,
+        queries=_EVALUATION_QUERIES,
+        noisy_queries=flags.noisy_test_labels,
+    )
     held_out = known.replace(code=flags.test_code)
+    codes = f"{flags.test_code} codes on held-out tasks" if code else "no codes"
     return Benchmark(
-        description=f"Sinusoids: {flags.family} family, {flags.shots}-shot, {flags.test_code} "
-        f"codes on held-out tasks.\n{method}",
+        description=f"Sinusoids: {flags.family} family, {known.shots}-shot, {codes}.\n{method}",
         learner=learner,
         train=train,
         validation=held_out,
@@ -61,7 +72,8 @@ def plot_fits(
     figure = Figure(figsize=(12, 5.5), layout="constrained")
     grid = figure.subplots(2, columns, sharex=True, sharey=True)
     for row, (label, sampler) in enumerate({"training": known, "held-out": held_out}.items()):
-        episodes = jax.device_get(sampler.sample(jax.random.key(row), columns))
+        clean = sampler.replace(noisy_queries=False)
+        episodes = jax.device_get(clean.sample(jax.random.key(row), columns))
         for column, axes in enumerate(grid[row]):
             support, query = jax.tree.map(lambda leaf, task=column: leaf[task], episodes)
             order = np.argsort(query.x[:, 0])

@@ -9,7 +9,7 @@ from metadeconf.backbones.maml import maml
 from metadeconf.errors import require, require_count
 from metadeconf.models.adapters import as_model
 from metadeconf.objectives import Objective
-from metadeconf.parts import Backbone, Regularizer
+from metadeconf.parts import Backbone, Need, Regularizer
 from metadeconf.settings import InnerLoop, Learner
 
 
@@ -31,7 +31,8 @@ def learner(
             Linen or NNX module, or a pair `(init(key, x), apply(weights, x))`.
         objective: `regression()` or `classification(ways)`.
         backbone: What adapts and how; `maml()` by default.
-        regularizers: Parts such as `query_dropout` and `bins`, which act in this order.
+        regularizers: Parts such as `query_dropout` and `bins`, which act in this order, except
+            that those that mix labels come last.
         optimizer: The outer optimizer; `optax.adam(1e-3)` by default.
         inner: The inner loop; `InnerLoop()` by default.
         transductive: Whether batch norm takes its statistics from the query rows themselves, as
@@ -44,22 +45,27 @@ def learner(
         model=as_model(model),
         objective=objective,
         backbone=maml() if backbone is None else backbone,
-        regularizers=_as_tuple(regularizers),
+        regularizers=_in_order(regularizers),
         optimizer=optax.adam(1e-3) if optimizer is None else optimizer,
         inner=InnerLoop() if inner is None else inner,
         transductive=transductive,
         tasks_at_once=tasks_at_once,
     )
-    _check(built)
+    _check_types(built)
+    _check_heads(built)
+    _check_needs(built)
+    for part in built.parts:
+        part.check(built)
     return built
 
 
-def _as_tuple(regularizers: Any) -> tuple[Regularizer, ...]:
+def _in_order(regularizers: Any) -> tuple[Regularizer, ...]:
     several = isinstance(regularizers, Iterable) and not isinstance(regularizers, str)
-    return tuple(regularizers) if several else (regularizers,)
+    given = regularizers if several else [regularizers]
+    return tuple(sorted(given, key=lambda part: getattr(part, "mixes_labels", False)))
 
 
-def _check(built: Learner) -> None:
+def _check_types(built: Learner) -> None:
     def expect(name: str, value: object, fits: bool, example: str) -> None:
         require(fits, f"{name} is {value!r}; give a value such as {example}.")
 
@@ -72,5 +78,36 @@ def _check(built: Learner) -> None:
         expect("A regularizer", part, isinstance(part, Regularizer), "md.query_dropout(0.1)")
     if built.tasks_at_once is not None:
         require_count("tasks_at_once", built.tasks_at_once)
-    for index, member in enumerate(built.parts):
-        member.check(objective, built.parts[:index] + built.parts[index + 1 :])
+
+
+def _check_heads(built: Learner) -> None:
+    names = [part.name for part in built.parts if part.head]
+    require(
+        len(names) <= 1,
+        f"{' and '.join(names)} each bring a head, and a learner has only one; keep one of them.",
+    )
+
+
+def _check_needs(built: Learner) -> None:
+    backbone, inner = built.backbone, built.inner
+    settings = [
+        ("step_weights", inner.step_weights is not None, Need.UNROLLING),
+        ("first_order", inner.first_order, Need.UNROLLING),
+        ("learn_rates", inner.learn_rates, Need.UNROLLING),
+        ("An inner optimizer", inner.optimizer is not None, Need.INNER_STEPS),
+        ("not_adapted", inner.not_adapted, Need.QUERY_LOSS),
+    ]
+    needs = [(name, need) for name, is_set, need in settings if is_set]
+    needs += [
+        (part.name, need) for part in built.regularizers for need in Need if need in part.needs
+    ]
+    for name, need in needs:
+        require(
+            need not in backbone.lacks,
+            f"{name} needs {need.value}, but {backbone.name} {backbone.works_by}; leave it out, "
+            "or choose another backbone.",
+        )
+    require(
+        built.train_steps or Need.UNROLLING not in backbone.lacks,
+        f"{backbone.name} learns from its inner steps, and there are none; set steps above 0.",
+    )

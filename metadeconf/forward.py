@@ -1,25 +1,35 @@
 """One run of the network over one task's rows, with every part's hooks in place."""
 
+import dataclasses
 import math
+import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from metadeconf.contexts import Output, Pass
 from metadeconf.episodes import Rows, masked_mean
 from metadeconf.errors import require
-from metadeconf.head import apply_head, label_scores
-from metadeconf.model import FEATURES, INPUT, Moments, Taps
-from metadeconf.parts import Pass
+from metadeconf.head import Surroundings, label_scores
+from metadeconf.model import FEATURES, INPUT, Linear, Moments, Taps
+from metadeconf.parts import LossAndMetric, Part
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted
+from metadeconf.weights import HEAD, MODEL, is_under
+
+# Sites fold in their number, so other places count from where no site will.
+_WEIGHTS_STREAM = 2**20
 
 
-class Output(NamedTuple):
-    features: jax.Array
-    grid: jax.Array
-    moments: tuple[Moments, ...]
+class Trace(NamedTuple):
+    """What a pass has met so far. `values` are the latest, flattened to `[rows, features]`."""
+
+    values: jax.Array
+    sites: tuple[tuple[str, jax.Array], ...] = ()
+    layers: tuple[Linear, ...] = ()
+    moments: tuple[Moments, ...] = ()
 
 
 def masked_moments(values: jax.Array, axes: tuple[int, ...], mask: jax.Array) -> Moments:
@@ -39,53 +49,127 @@ def masked_moments(values: jax.Array, axes: tuple[int, ...], mask: jax.Array) ->
     return centre, jnp.where(several, mean(jnp.square(values - centre)), 1)
 
 
-def extract_features(
-    run_model: Callable[[jax.Array], jax.Array], x: jax.Array, taps: Taps
-) -> jax.Array:
-    """Runs a model between the two sites that every model has."""
-    features = run_model(taps.site(INPUT, x))
+def flattened(features: Any, rows: int) -> jax.Array:
     require(
-        isinstance(features, jax.Array) and features.shape[:1] == x.shape[:1],
-        f"The model returned {jax.tree.map(jnp.shape, features)} for {len(x)} rows; it must "
+        isinstance(features, jax.Array) and features.shape[:1] == (rows,),
+        f"The model returned {jax.tree.map(jnp.shape, features)} for {rows} rows; it must "
         "return one array of shape [rows, features].",
     )
-    return taps.site(FEATURES, features.reshape(len(x), math.prod(features.shape[1:])))
+    return features.reshape(rows, math.prod(features.shape[1:]))
+
+
+def for_part(adapted: Adapted, index: int, context: Pass) -> Pass:
+    """The context that the part at `index` gets."""
+    plan = None if adapted.plans is None else adapted.plans[index]
+    return dataclasses.replace(
+        context.fold_in(index), plan=plan, support_sites=adapted.support_sites
+    )
+
+
+class _Run:
+    """Takes one pass through the body, the features' site and the head."""
+
+    def __init__(self, learner: Learner, adapted: Adapted, rows: Rows, context: Pass) -> None:
+        self._learner, self._adapted, self._context = learner, adapted, context
+        self._mask = rows.mask
+        self.trace = Trace(rows.x)
+        self.altered = False
+        first, *others = adapted.params["parts"]
+        first, weights = learner.backbone.merge(first, adapted.params["weights"], adapted.fast)
+        self._own = [first, *others]
+        self._weights = self._through_parts(
+            weights, _WEIGHTS_STREAM, lambda part, *arguments: part.at_weights(*arguments)
+        )
+
+    def body(self) -> None:
+        context, x = self._context, self.trace.values
+        taps = Taps(
+            self._site, self._linear, self._moments, context.fold_in(0).key, context.training
+        )
+        features = self._learner.model.apply(
+            self._weights[MODEL], self._adapted.constants, self._site(INPUT, x), taps
+        )
+        self.trace = self.trace._replace(values=flattened(features, len(x)))
+
+    def features(self, body: Trace | None) -> Trace:
+        if body is None:
+            self.body()
+        else:
+            self.trace = body
+        features = self._site(FEATURES, self.trace.values)
+        return self.trace._replace(values=features)
+
+    def head(self, features: jax.Array) -> Output:
+        around = Surroundings(self._learner.objective, self._adapted.constants, self._linear)
+        grid = self._learner.head.apply(self._weights[HEAD], features, around)
+        return Output(grid, {layer.name: layer for layer in self.trace.layers})
+
+    def _site(self, name: str, values: jax.Array) -> jax.Array:
+        values = self._through_parts(
+            values,
+            len(self.trace.sites) + 1,
+            lambda part, own, values, context: part.at_site(own, name, values, context),
+        )
+        self.trace = self.trace._replace(sites=(*self.trace.sites, (name, values)))
+        return values
+
+    def _linear(self, layer: Linear) -> jax.Array:
+        self.trace = self.trace._replace(layers=(*self.trace.layers, layer))
+        return self._through_parts(
+            layer.outputs,
+            _WEIGHTS_STREAM + len(self.trace.layers),
+            lambda part, own, outputs, context: part.at_linear(
+                own, layer._replace(outputs=outputs), context
+            ),
+        )
+
+    def _moments(self, values: jax.Array, axes: tuple[int, ...]) -> Moments:
+        stored, used = self._adapted.moments, self.trace.moments
+        moments = masked_moments(values, axes, self._mask) if stored is None else stored[len(used)]
+        self.trace = self.trace._replace(moments=(*used, moments))
+        return moments
+
+    def _through_parts(
+        self, given: Any, stream: int, hook: Callable[[Part, Any, Any, Pass], Any]
+    ) -> Any:
+        values, here = given, self._context.fold_in(stream)
+        for index, (part, own) in enumerate(zip(self._learner.parts, self._own, strict=True)):
+            values = hook(part, own, values, for_part(self._adapted, index, here))
+        self.altered |= any(map(operator.is_not, *map(jax.tree.leaves, (values, given))))
+        return values
+
+
+def fixed_body(learner: Learner, adapted: Adapted, rows: Rows, context: Pass) -> Trace | None:
+    """The body's pass, if every inner step can share it: it neither adapts nor meets a hook."""
+    if not all(is_under(name, [HEAD]) for name in adapted.fast):
+        return None
+    run = _Run(learner, adapted, rows, context)
+    run.body()
+    return None if run.altered else run.trace
+
+
+def extract_features(
+    learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
+) -> Trace:
+    return _Run(learner, adapted, rows, context).features(body)
 
 
 def forward(
-    learner: Learner, adapted: Adapted, x: jax.Array, mask: jax.Array, context: Pass
+    learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
 ) -> Output:
-    visited: list[str] = []
-    used: list[Moments] = []
-
-    def site(name: str, values: jax.Array) -> jax.Array:
-        visited.append(name)
-        here = context.fold_in(len(visited))
-        for index, (part, own) in enumerate(zip(learner.parts, adapted.own, strict=True)):
-            values = part.at_site(own, name, values, here.fold_in(index))
-        return values
-
-    def moments(values: jax.Array, axes: tuple[int, ...]) -> Moments:
-        stored = adapted.moments
-        used.append(masked_moments(values, axes, mask) if stored is None else stored[len(used)])
-        return used[-1]
-
-    taps = Taps(site, moments, context.fold_in(0).key, context.training)
-    weights = learner.backbone.merge(adapted.own[0], adapted.params["weights"], adapted.fast)
-    features = extract_features(
-        lambda rows: learner.model.apply(weights["model"], adapted.constants, rows, taps), x, taps
-    )
-    return Output(features, apply_head(weights["head"], features), tuple(used))
+    """Runs the network on the inputs of `rows`, or only its head if given a `fixed_body`."""
+    run = _Run(learner, adapted, rows, context)
+    return run.head(run.features(body).values)
 
 
 def score_rows(
-    learner: Learner, adapted: Adapted, rows: Rows, context: Pass
-) -> tuple[jax.Array, jax.Array]:
+    learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
+) -> LossAndMetric:
     """The mean loss, with the regularizers' terms, and the mean metric."""
-    grid = forward(learner, adapted, rows.x, rows.mask, context.fold_in(0)).grid
-    scores = label_scores(grid)
+    output = forward(learner, adapted, rows, context.fold_in(0), body)
+    scores = label_scores(output.grid)
     loss = learner.objective.loss(scores, rows.y)
-    for index, part in enumerate(learner.regularizers, start=1):
-        loss += part.row_loss(adapted.own[index], grid, rows, context.fold_in(index))
+    for index, part, own in learner.regularizers_with(adapted.params):
+        loss += part.row_loss(own, output, rows, for_part(adapted, index, context))
     metric = learner.objective.metric(scores, rows.y)
     return masked_mean(loss, rows.mask), masked_mean(metric, rows.mask)

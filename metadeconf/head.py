@@ -1,23 +1,57 @@
-"""The linear M×N head (§3.2 of the paper). M is 1 without bins."""
+"""Heads map features to a grid of scores. The usual one is linear, M×N (§3.2 of the paper)."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-Head = dict[str, jax.Array]
+from metadeconf.model import Linear
+from metadeconf.objectives import Objective
+from metadeconf.weights import HEAD
 
 
-def init_head(key: jax.Array, features: jax.ShapeDtypeStruct, groups: int, outputs: int) -> Head:
-    dtype = jnp.promote_types(features.dtype, jnp.float32)
-    shape = (features.shape[-1], groups * outputs)
-    return {
-        "kernel": jax.nn.initializers.lecun_normal()(key, shape, dtype),
-        "bias": jnp.zeros((groups, outputs), dtype),
-    }
+class Surroundings(NamedTuple):
+    """What a head may use besides its weights: the model's constants, and `Taps.linear`."""
+
+    objective: Objective
+    constants: Any
+    linear: Callable[[Linear], jax.Array]
 
 
-def apply_head(head: Head, features: jax.Array) -> jax.Array:
-    """Maps `[rows, features]` to a grid of scores, `[rows, M, N]`."""
-    return (features @ head["kernel"]).reshape(len(features), *head["bias"].shape) + head["bias"]
+class Head(abc.ABC):
+    """The output layer. A head without `init` gets its weights from the backbone's `solve`."""
+
+    # M, the rows of the grid.
+    groups: int = 1
+
+    def init(self, key: jax.Array, features: jax.ShapeDtypeStruct, outputs: int) -> Any:
+        return None
+
+    @abc.abstractmethod
+    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
+        """Maps `[rows, features]` to `[rows, M, N]`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearHead(Head):
+    groups: int = 1
+
+    def init(self, key: jax.Array, features: jax.ShapeDtypeStruct, outputs: int) -> Any:
+        dtype = jnp.promote_types(features.dtype, jnp.float32)
+        shape = (features.shape[-1], self.groups * outputs)
+        return {
+            "kernel": jax.nn.initializers.lecun_normal()(key, shape, dtype),
+            "bias": jnp.zeros((self.groups, outputs), dtype),
+        }
+
+    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
+        kernel, bias = weights["kernel"], weights["bias"]
+        flat = features @ kernel + bias.reshape(-1)
+        flat = around.linear(Linear(HEAD, flat, kernel.shape, lambda other: features @ other))
+        return flat.reshape(len(features), *bias.shape)
 
 
 def label_scores(grid: jax.Array) -> jax.Array:

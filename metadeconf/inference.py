@@ -5,19 +5,14 @@ from typing import Any
 
 import jax
 
+from metadeconf.contexts import Pass
 from metadeconf.episodes import Rows, fill_padding, real_rows
-from metadeconf.errors import require, require_count
+from metadeconf.errors import require_count
 from metadeconf.forward import forward
 from metadeconf.head import label_scores
+from metadeconf.initialization import checked_signature
 from metadeconf.inner_loop import adapt_task
-from metadeconf.inputs import (
-    checked_inputs,
-    checked_key,
-    checked_rows,
-    checked_signature,
-    encode_rows,
-)
-from metadeconf.parts import Pass
+from metadeconf.inputs import checked_inputs, checked_key, checked_rows, encode_rows
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted, State
 
@@ -36,11 +31,9 @@ def adapt(
         key: Needed only by methods that are random at test time; a fixed key by default.
         steps: The inner loop's `test_steps` by default. 0 gives the model before adaptation.
     """
-    signature = checked_signature(learner, state)
+    signature = checked_signature(learner, state, State)
     support = checked_rows(learner, support, signature, "support", ("rows",))
-    if steps is None:
-        inner = learner.inner
-        steps = inner.steps if inner.test_steps is None else inner.test_steps
+    steps = learner.test_steps if steps is None else steps
     require_count("steps", steps, least=0)
     return _adapt(learner, state, support, key_or_default(key), steps)
 
@@ -54,12 +47,8 @@ def predict(
         key: As in `adapt`.
         mask: Marks the real rows, so that transductive batch norm leaves padding out.
     """
-    require(
-        isinstance(adapted, Adapted),
-        f"predict takes the result of md.adapt(learner, state, support), not a "
-        f"{type(adapted).__name__}.",
-    )
-    x, mask = checked_inputs(x, mask, adapted.signature, "", ("rows",))
+    signature = checked_signature(learner, adapted, Adapted)
+    x, mask = checked_inputs(x, mask, signature, "", ("rows",))
     return _predict(learner, adapted, x, mask, key_or_default(key))
 
 
@@ -84,5 +73,5 @@ def _predict(
     learner: Learner, adapted: Adapted, x: jax.Array, mask: jax.Array | None, key: jax.Array
 ) -> jax.Array:
     mask = real_rows(x, mask)
-    output = forward(learner, adapted, fill_padding(x, mask), mask, Pass("query", False, key))
-    return label_scores(output.grid)
+    rows = Rows(fill_padding(x, mask), None, mask)
+    return label_scores(forward(learner, adapted, rows, Pass("query", False, key)).grid)

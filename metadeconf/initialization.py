@@ -1,4 +1,4 @@
-"""Builds a learner's first state."""
+"""Builds a learner's first state, and tells whether a state is one of this learner's."""
 
 import functools
 from typing import Any
@@ -7,14 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metadeconf.contexts import Layout
 from metadeconf.episodes import Episodes, Rows
-from metadeconf.forward import extract_features, masked_moments
-from metadeconf.head import init_head
+from metadeconf.errors import require
+from metadeconf.forward import flattened, masked_moments
+from metadeconf.head import Surroundings
+from metadeconf.inner_update import adaptable_weights, fixed_rates, init_step_rates
 from metadeconf.inputs import checked_episodes, checked_key, encode_episodes, signature_of
-from metadeconf.model import Taps
-from metadeconf.parts import Layout
+from metadeconf.model import FEATURES, INPUT, Linear, Taps
 from metadeconf.settings import Learner
-from metadeconf.state import Signature, State
+from metadeconf.state import Adapted, Signature, State
+from metadeconf.weights import HEAD, MODEL, by_name, in_model, is_under
 
 
 def init(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
@@ -22,52 +25,106 @@ def init(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
     return _init(learner, checked_key(key), checked_episodes(learner, episodes, None))
 
 
+@functools.lru_cache(maxsize=64)
 def abstract_state(learner: Learner, signature: Signature) -> State:
     """A state's shapes, without data or computation. Fails as `init` would on such data."""
     labels = np.zeros((1, 1), int)
     y = labels if learner.objective.ways else np.zeros((1, 1, signature.outputs))
-    rows = Rows(jnp.zeros((1, 1, *signature.row_shape), signature.dtype), y, bins=labels)
+    rows = Rows(np.zeros((1, 1, *signature.row_shape), signature.dtype), y, bins=labels)
     return jax.eval_shape(lambda: init(learner, jax.random.key(0), Episodes(rows, rows)))
+
+
+def checked_signature(learner: Learner, state: Any, kind: type[State | Adapted]) -> Signature:
+    source = "md.init or md.meta_step" if kind is State else "md.adapt(learner, state, support)"
+    require(
+        isinstance(state, kind), f"Expected the result of {source}, not a {type(state).__name__}."
+    )
+    expected = abstract_state(learner, state.signature)
+    require(
+        expected.signature.outputs == state.signature.outputs
+        and _outline(expected.params) == _outline(state.params),
+        "The state was built for another learner; pass the one that md.init was given.",
+    )
+    return state.signature
+
+
+def fitted_episodes(learner: Learner, state: State, episodes: Episodes) -> Episodes:
+    """Returns `episodes` as arrays, once they, the state and the learner are known to fit."""
+    return checked_episodes(learner, episodes, checked_signature(learner, state, State))
+
+
+def _outline(params: Any) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(params)
+    return structure, [np.shape(leaf) for leaf in leaves]
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _init(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
     signature = signature_of(learner, episodes.support)
     task = jax.tree.map(lambda leaf: leaf[0], encode_episodes(learner, episodes))
-    x, mask = task.query.x, task.query.mask
     model_key, head_key, parts_key = jax.random.split(key, 3)
-    sites: dict[str, tuple[int, ...]] = {}
+    layout, constants = _init_network(learner, model_key, head_key, task, signature.outputs)
+    _check_not_adapted(learner, layout.weights)
 
-    def record(name: str, values: jax.Array) -> jax.Array:
-        sites[name] = values.shape[1:]
-        return values
-
-    taps = Taps(
-        site=lambda name, values: values,
-        moments=lambda values, axes: masked_moments(values, axes, mask),
-        key=model_key,
-        training=False,
-    )
-    model, constants = learner.model.init(x, taps)
-
-    def features(model: Any) -> jax.Array:
-        recording = taps._replace(site=record)
-        return extract_features(
-            lambda rows: learner.model.apply(model, constants, rows, recording), x, recording
-        )
-
-    head = init_head(
-        head_key, jax.eval_shape(features, model), learner.head_groups, signature.outputs
-    )
-    layout = Layout({"model": model, "head": head}, sites, task)
+    # The backbone comes last, since regularizers may hold weights back from it.
     own = [
         part.init(jax.random.fold_in(parts_key, index), layout)
-        for index, part in enumerate(learner.parts)
+        for index, part in enumerate(learner.regularizers, start=1)
     ]
+    adaptable = adaptable_weights(learner, {"weights": layout.weights, "parts": [None, *own]})
+    rates = fixed_rates(learner.inner, adaptable)
+    first = learner.backbone.init(jax.random.fold_in(parts_key, 0), layout._replace(rates=rates))
+    step_rates = init_step_rates(learner.inner, learner.backbone.start(first, adaptable))
     # A weakly typed leaf would change type in the first update, and compile the step twice.
     params = jax.tree.map(
         lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)),
-        {"weights": layout.weights, "parts": own},
+        {"weights": layout.weights, "parts": [first, *own], "rates": step_rates},
     )
-    step = jnp.zeros((), jnp.int32)
-    return State(step, params, constants, learner.optimizer.init(params), signature)
+    step, optimizer_state = jnp.zeros((), jnp.int32), learner.optimizer.init(params)
+    return State(step, params, constants, optimizer_state, signature, tuple(layout.sites))
+
+
+def _init_network(
+    learner: Learner, model_key: jax.Array, head_key: jax.Array, task: Episodes, outputs: int
+) -> tuple[Layout, Any]:
+    rows = task.query if len(task.query.x) else task.support
+    sites: dict[str, tuple[int, ...]] = {}
+    layers: dict[str, tuple[int, ...]] = {}
+
+    def site(name: str, values: jax.Array) -> jax.Array:
+        sites[name] = values.shape[1:]
+        return values
+
+    def linear(layer: Linear) -> jax.Array:
+        layers[layer.name] = layer.kernel_shape
+        return layer.outputs
+
+    taps = Taps(
+        site=site,
+        linear=linear,
+        moments=lambda values, axes: masked_moments(values, axes, rows.mask),
+        key=model_key,
+        training=False,
+    )
+    model, constants = learner.model.init(site(INPUT, rows.x), taps)
+
+    def run_model() -> jax.Array:
+        features = learner.model.apply(model, constants, rows.x, taps)
+        return site(FEATURES, flattened(features, len(rows.x)))
+
+    features = jax.eval_shape(run_model)
+    head = learner.head.init(head_key, features, outputs)
+    if head is not None:
+        around = Surroundings(learner.objective, constants, linear)
+        jax.eval_shape(lambda values: learner.head.apply(head, values, around), features)
+    return Layout({MODEL: model, HEAD: head}, sites, layers, task, learner.objective, {}), constants
+
+
+def _check_not_adapted(learner: Learner, weights: Any) -> None:
+    modules = dict.fromkeys(name.split("/")[0] for name in by_name(weights[MODEL]))
+    for pattern in learner.inner.not_adapted:
+        require(
+            any(is_under(name, [in_model([pattern])]) for name in by_name(weights)),
+            f"not_adapted has {pattern!r}, which names no weight; the model has "
+            f"{', '.join(modules) or 'none'}.",
+        )

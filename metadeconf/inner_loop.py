@@ -6,11 +6,104 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.episodes import Episodes, Rows
-from metadeconf.forward import forward, score_rows
-from metadeconf.parts import Pass
+from metadeconf.contexts import Pass
+from metadeconf.episodes import Rows
+from metadeconf.forward import extract_features, fixed_body, for_part, forward, score_rows
+from metadeconf.head import label_scores
+from metadeconf.inner_update import InnerUpdate, adaptable_weights
+from metadeconf.parts import Need
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted, State
+from metadeconf.weights import Named
+
+
+class Adaptation:
+    """Adapts the fast weights to one support set."""
+
+    def __init__(
+        self, learner: Learner, state: State, support: Rows, context: Pass, plans: Any = None
+    ) -> None:
+        self._learner, self._support, self._context = learner, support, context
+        params = state.params
+        self.start = learner.backbone.start(params["parts"][0], adaptable_weights(learner, params))
+        self._initial = Adapted(params, state.constants, self.start, state.signature, plans=plans)
+        self._body = fixed_body(learner, self._initial, support, context)
+
+    def run(
+        self, steps: int, after_step: Callable[[Named, jax.Array], Any] = lambda fast, step: None
+    ) -> tuple[Named, Any]:
+        """Returns the adapted fast weights, and a stack of what `after_step` returned."""
+        learner = self._learner
+        if Need.INNER_STEPS in learner.backbone.lacks:
+            return self._solve(reads_support=steps > 0), None
+        update = InnerUpdate(learner, self._initial.params)
+
+        def advance(carry: tuple[Named, Any], step: Any) -> tuple[tuple[Named, Any], Any]:
+            fast, memory = carry
+            context = self._context.fold_in(step)
+
+            def loss_of(fast: Named) -> jax.Array:
+                return self.support_loss(fast, context.fold_in(0))
+
+            loss, gradient = jax.value_and_grad(loss_of)(fast)
+            gradient = self._shaped(gradient, context)
+            fast, memory = update.apply(fast, memory, gradient, step, loss, loss_of)
+            return (fast, memory), after_step(fast, step)
+
+        body = jax.checkpoint(advance, prevent_cse=False) if learner.inner.remat else advance
+        first = (self.start, update.init(self.start))
+        (fast, _), observed = jax.lax.scan(body, first, jnp.arange(steps))
+        return fast, observed
+
+    def support_loss(self, fast: Named, context: Pass) -> jax.Array:
+        learner = self._learner
+
+        def one_draw(context: Pass) -> jax.Array:
+            return score_rows(learner, self._with(fast), self._support, context, self._body)[0]
+
+        draws = max((part.test_draws for part in learner.regularizers), default=1)
+        if context.training or draws == 1:
+            loss = one_draw(context)
+        else:
+            loss = jax.vmap(lambda draw: one_draw(context.fold_in(draw)))(jnp.arange(draws)).mean()
+        return loss + learner.backbone.inner_penalty(self.start, fast)
+
+    def support_scores(self, fast: Named, context: Pass) -> jax.Array:
+        output = forward(self._learner, self._with(fast), self._support, context, self._body)
+        return label_scores(output.grid)
+
+    def ready_for_queries(self, fast: Named, context: Pass) -> Adapted:
+        """Adds what query passes take from the support set, such as batch norm's statistics."""
+        learner, adapted = self._learner, self._with(fast)
+        shares_sites = context.training and any(
+            part.reads_support_sites for part in learner.regularizers
+        )
+        if learner.transductive and not shares_sites:
+            return adapted
+        trace = extract_features(learner, adapted, self._support, context, self._body)
+        return adapted.replace(
+            moments=None if learner.transductive else trace.moments,
+            support_sites=dict(trace.sites) if shares_sites else None,
+        )
+
+    def _with(self, fast: Named) -> Adapted:
+        return self._initial.replace(fast=fast)
+
+    def _solve(self, reads_support: bool) -> Named:
+        learner, initial, support = self._learner, self._initial, self._support
+        features = extract_features(learner, initial, support, self._context, self._body).values
+        seen = support._replace(mask=support.mask & reads_support)
+        return learner.backbone.solve(initial.params["parts"][0], features, seen)
+
+    def _shaped(self, gradient: Named, context: Pass) -> Named:
+        inner = self._learner.inner
+        if inner.first_order:
+            gradient = jax.lax.stop_gradient(gradient)
+        if (limit := inner.clip) is not None:
+            gradient = jax.tree.map(lambda leaf: jnp.clip(leaf, -limit, limit), gradient)
+        for index, part, own in self._learner.regularizers_with(self._initial.params):
+            gradient = part.inner_gradient(own, gradient, for_part(self._initial, index, context))
+        return gradient
 
 
 def adapt_task(
@@ -18,77 +111,6 @@ def adapt_task(
 ) -> Adapted:
     """Adapts at test time, and keeps no history."""
     descent_key, moments_key = jax.random.split(key)
-    adapted, _ = _descend(learner, state, support, Pass("support", False, descent_key), steps)
-    return _ready_for_queries(learner, adapted, support, Pass("support", False, moments_key))
-
-
-def task_loss(
-    learner: Learner, state: State, task: Episodes, key: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """One task's outer loss (Eqs. 4 and 6), and its query metric after the last step."""
-    inner = learner.inner
-    rewrite_key, support_key, query_key = jax.random.split(key, 3)
-    for index, part in enumerate(learner.regularizers):
-        task = part.rewrite_task(jax.random.fold_in(rewrite_key, index), task)
-
-    def score_query(adapted: Adapted, step: Any) -> tuple[jax.Array, jax.Array]:
-        moments_key, pass_key = jax.random.split(jax.random.fold_in(query_key, step))
-        ready = _ready_for_queries(
-            learner, adapted, task.support, Pass("support", True, moments_key)
-        )
-        return score_rows(learner, ready, task.query, Pass("query", True, pass_key))
-
-    context = Pass("support", True, support_key)
-    if inner.step_weights is None:
-        adapted, _ = _descend(learner, state, task.support, context, inner.steps)
-        return score_query(adapted, max(inner.steps - 1, 0))
-
-    _, (losses, metrics) = _descend(learner, state, task.support, context, inner.steps, score_query)
-    weights = inner.step_weights
-    values = weights(state.step, inner.steps) if callable(weights) else weights
-    return jnp.dot(jnp.asarray(values, losses.dtype), losses), metrics[-1]
-
-
-def _descend(
-    learner: Learner,
-    state: State,
-    support: Rows,
-    context: Pass,
-    steps: int,
-    after_step: Callable[[Adapted, jax.Array], Any] = lambda adapted, step: None,
-) -> tuple[Adapted, Any]:
-    """Takes gradient steps on the support set, and stacks what `after_step` returns."""
-    fast = learner.backbone.start(state.params["parts"][0], state.params["weights"])
-    start = Adapted(state.params, state.constants, fast, None, state.signature)
-
-    def advance(fast: Any, step: Any) -> tuple[Any, Any]:
-        fast = _inner_step(learner, start.replace(fast=fast), support, context.fold_in(step))
-        return fast, after_step(start.replace(fast=fast), step)
-
-    body = jax.checkpoint(advance, prevent_cse=False) if learner.inner.remat else advance
-    fast, observed = jax.lax.scan(body, fast, jnp.arange(steps))
-    return start.replace(fast=fast), observed
-
-
-def _inner_step(learner: Learner, adapted: Adapted, support: Rows, context: Pass) -> Any:
-    inner = learner.inner
-
-    def support_loss(fast: Any) -> jax.Array:
-        return score_rows(learner, adapted.replace(fast=fast), support, context.fold_in(0))[0]
-
-    gradient = jax.grad(support_loss)(adapted.fast)
-    if inner.first_order:
-        gradient = jax.lax.stop_gradient(gradient)
-    if (limit := inner.clip) is not None:
-        gradient = jax.tree.map(lambda leaf: jnp.clip(leaf, -limit, limit), gradient)
-    for index, part in enumerate(learner.regularizers, start=1):
-        gradient = part.inner_gradient(adapted.own[index], gradient, context.fold_in(index))
-    return learner.backbone.step(adapted.own[0], adapted.fast, gradient, inner.rates)
-
-
-def _ready_for_queries(learner: Learner, adapted: Adapted, support: Rows, context: Pass) -> Adapted:
-    """Fixes batch norm to the support set's statistics, unless the learner is transductive."""
-    if learner.transductive:
-        return adapted
-    output = forward(learner, adapted, support.x, support.mask, context)
-    return adapted.replace(moments=output.moments)
+    adaptation = Adaptation(learner, state, support, Pass("support", False, descent_key))
+    fast, _ = adaptation.run(steps)
+    return adaptation.ready_for_queries(fast, Pass("support", False, moments_key))

@@ -12,12 +12,11 @@ from metadeconf.episodes import Episodes, Rows, fill_padding, real_rows
 from metadeconf.errors import ShapeError, require
 from metadeconf.objectives import one_hot
 from metadeconf.settings import Learner
-from metadeconf.state import Signature, State
+from metadeconf.state import Signature
 
 
-def checked_episodes(learner: Learner, episodes: Episodes, state: State | None) -> Episodes:
-    """Returns `episodes` as arrays that fit `state`, or without one, that agree with each other."""
-    signature = None if state is None else checked_signature(learner, state)
+def checked_episodes(learner: Learner, episodes: Episodes, signature: Signature | None) -> Episodes:
+    """Returns `episodes` as arrays that fit `signature`, or without one, each other."""
     require(
         isinstance(episodes, Episodes),
         f"Expected md.Episodes(support, query), not {type(episodes).__name__}.",
@@ -52,8 +51,8 @@ def checked_rows(
     if bins is not None:
         bins = _as_array(f"{name}.bins", bins)
         _check_shape(f"{name}.bins", bins, leading, per_row)
-        if learner.head_groups > 1:
-            _check_labels(f"{name}.bins", bins, mask, learner.head_groups)
+        if learner.head.groups > 1:
+            _check_labels(f"{name}.bins", bins, mask, learner.head.groups)
     return Rows(x, y, mask, bins)
 
 
@@ -79,20 +78,6 @@ def checked_inputs(
     return x, mask
 
 
-def checked_signature(learner: Learner, state: State) -> Signature:
-    require(
-        isinstance(state, State),
-        f"Expected the state from md.init or md.meta_step, not a {type(state).__name__}.",
-    )
-    groups, outputs = state.params["weights"]["head"]["bias"].shape
-    require(
-        (groups, outputs) == (learner.head_groups, learner.objective.ways or outputs)
-        and len(state.params["parts"]) == len(learner.parts),
-        "The state was built for another learner; pass the one that md.init was given.",
-    )
-    return state.signature
-
-
 def checked_key(key: Any) -> Any:
     dtype = getattr(key, "dtype", object)
     require(
@@ -112,8 +97,8 @@ def encode_rows(learner: Learner, rows: Rows) -> Rows:
     """One task's rows with harmless padding, a mask, dense targets and one-hot bins."""
     mask = real_rows(rows.x, rows.mask)
     bins = None
-    if rows.bins is not None and learner.head_groups > 1:
-        bins = one_hot(fill_padding(rows.bins, mask), learner.head_groups)
+    if rows.bins is not None and learner.head.groups > 1:
+        bins = one_hot(fill_padding(rows.bins, mask), learner.head.groups)
     targets = learner.objective.encode(fill_padding(rows.y, mask))
     return Rows(fill_padding(rows.x, mask), targets, mask, bins)
 

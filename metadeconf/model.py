@@ -11,17 +11,34 @@ FEATURES = "features"
 Moments = tuple[jax.Array, jax.Array]
 
 
+class Linear(NamedTuple):
+    """One call of a dense or convolutional layer.
+
+    Attributes:
+        name: Such as "model/Dense_0" or "head". Its weights' names start with it.
+        outputs: With the bias, before any normalisation or activation. Channels come last.
+        with_kernel: Runs the same inputs through another kernel, without a bias.
+    """
+
+    name: str
+    outputs: jax.Array
+    kernel_shape: tuple[int, ...]
+    with_kernel: Callable[[jax.Array], jax.Array]
+
+
 class Taps(NamedTuple):
     """The calls that a model makes back into the library during one pass.
 
     Attributes:
         site: `site(name, values)` lets the learner's parts alter the values at a named place.
+        linear: `linear(call)` lets them alter a linear layer's outputs.
         moments: `moments(values, axes)` gives the mean and variance that batch norm must use.
         key: Randomness for the model's own layers.
         training: Whether this is a meta-training pass.
     """
 
     site: Callable[[str, jax.Array], jax.Array]
+    linear: Callable[[Linear], jax.Array]
     moments: Callable[[jax.Array, tuple[int, ...]], Moments]
     key: jax.Array
     training: bool

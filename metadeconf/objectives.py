@@ -34,6 +34,9 @@ class Objective(Protocol):
 
     def distribution(self, scores: jax.Array) -> jax.Array: ...
 
+    def average(self, members: jax.Array) -> jax.Array:
+        """The scores of the mean prediction of an ensemble `[rows, members, N]`."""
+
 
 def one_hot(labels: jax.Array, count: int) -> jax.Array:
     """Labels out of range give NaN: under `jit` they cannot raise, and must not pass unseen."""
@@ -64,6 +67,9 @@ class Regression:
     def distribution(self, scores: jax.Array) -> jax.Array:
         raise InputError("This regression learner gives point predictions only; use predict.")
 
+    def average(self, members: jax.Array) -> jax.Array:
+        return members.mean(-2)
+
 
 @dataclasses.dataclass(frozen=True)
 class Classification:
@@ -86,6 +92,9 @@ class Classification:
 
     def distribution(self, scores: jax.Array) -> jax.Array:
         return jax.nn.softmax(scores)
+
+    def average(self, members: jax.Array) -> jax.Array:
+        return jax.nn.logmeanexp(jax.nn.log_softmax(members), axis=-2)
 
 
 def regression() -> Objective:

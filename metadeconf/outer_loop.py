@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import optax
 
 from metadeconf.episodes import Episodes, masked_mean
-from metadeconf.inner_loop import task_loss
-from metadeconf.inputs import checked_episodes, checked_key, encode_episodes
+from metadeconf.initialization import fitted_episodes
+from metadeconf.inputs import checked_key, encode_episodes
+from metadeconf.parts import Need
 from metadeconf.settings import Learner
 from metadeconf.spread import map_tasks
 from metadeconf.state import State
+from metadeconf.task_loss import TrainingTask
 
 
 class Info(NamedTuple):
@@ -32,22 +34,62 @@ class Info(NamedTuple):
 
 def meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> jax.Array:
     """The outer loss, averaged over tasks with query rows. Differentiable in `state.params`."""
-    return _meta_loss(learner, state, checked_key(key), checked_episodes(learner, episodes, state))
+    return _meta_loss(learner, state, checked_key(key), fitted_episodes(learner, state, episodes))
 
 
 def meta_step(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
     """One update of the outer optimizer on a batch of tasks. Give each step a fresh key."""
-    return _meta_step(learner, state, checked_key(key), checked_episodes(learner, episodes, state))
+    return _meta_step(learner, state, checked_key(key), fitted_episodes(learner, state, episodes))
+
+
+class _Batch:
+    """One outer step's tasks, as the regularizers rewrite them."""
+
+    def __init__(self, learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> None:
+        self._learner, self._state = learner, state
+        batch_key, self._tasks_key = jax.random.split(key)
+        episodes = encode_episodes(learner, episodes)
+        for index, part in enumerate(learner.regularizers):
+            episodes = part.rewrite_batch(jax.random.fold_in(batch_key, index), episodes)
+        self._episodes = episodes
+        self.queried = episodes.query.mask.any(axis=1)
+        self.supported = episodes.support.mask.any(axis=1)
+        self.taught = self.supported if Need.QUERY_LOSS in learner.backbone.lacks else self.queried
+
+    def for_each_task(self, function: Callable[[Callable[[Any], TrainingTask]], Any]) -> Any:
+        """Stacks what `function` returns. It gets the task as a function of the parameters."""
+
+        def one_task(task: Episodes, key: jax.Array) -> Any:
+            return function(
+                lambda params: TrainingTask(
+                    self._learner, self._state.replace(params=params), task, key
+                )
+            )
+
+        return map_tasks(self._learner, one_task, self._episodes, self._tasks_key)
+
+    def penalty(self, params: Any) -> jax.Array:
+        """The terms of the outer loss that belong to no single task."""
+
+        @functools.cache
+        def initial_losses() -> tuple[jax.Array, jax.Array]:
+            losses = self.for_each_task(lambda task_at: task_at(params).initial_loss())
+            return losses, self.taught & self.supported
+
+        terms = (
+            part.penalty(own, params["weights"]) + part.batch_penalty(own, initial_losses)
+            for _, part, own in self._learner.regularizers_with(params)
+        )
+        return jnp.asarray(sum(terms, 0.0))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> jax.Array:
-    def one_task(task: Episodes, task_key: jax.Array) -> jax.Array:
-        return task_loss(learner, state, task, task_key)[0]
-
-    return _mean_over_tasks(learner, one_task, key, episodes) + _penalty(learner, state.params)
+    batch = _Batch(learner, state, key, episodes)
+    losses, _ = batch.for_each_task(lambda task_at: task_at(state.params).outer_loss())
+    return masked_mean(losses, batch.taught) + batch.penalty(state.params)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -55,15 +97,17 @@ def _meta_step(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
     # Differentiating task by task frees each task's activations before the next one starts.
-    def one_task(task: Episodes, task_key: jax.Array) -> Any:
-        return jax.value_and_grad(
-            lambda params: task_loss(learner, state.replace(params=params), task, task_key),
-            has_aux=True,
-        )(state.params)
+    def differentiate(task_at: Callable[[Any], TrainingTask]) -> Any:
+        return jax.value_and_grad(lambda params: task_at(params).outer_loss(), has_aux=True)(
+            state.params
+        )
 
-    (loss, metric), gradient = _mean_over_tasks(learner, one_task, key, episodes)
-    penalty, penalty_gradient = jax.value_and_grad(_penalty, argnums=1)(learner, state.params)
-    gradient = optax.tree.add(gradient, penalty_gradient)
+    batch = _Batch(learner, state, key, episodes)
+    (losses, metrics), gradients = batch.for_each_task(differentiate)
+    loss, gradient = optax.tree.add(
+        jax.tree.map(lambda stacked: masked_mean(stacked, batch.taught), (losses, gradients)),
+        jax.value_and_grad(batch.penalty)(state.params),
+    )
     updates, optimizer_state = learner.optimizer.update(
         gradient, state.optimizer_state, state.params
     )
@@ -72,27 +116,4 @@ def _meta_step(
         params=optax.apply_updates(state.params, updates),
         optimizer_state=optimizer_state,
     )
-    return updated, Info(loss + penalty, metric, optax.tree.norm(gradient))
-
-
-def _mean_over_tasks(
-    learner: Learner,
-    function: Callable[[Episodes, jax.Array], Any],
-    key: jax.Array,
-    episodes: Episodes,
-) -> Any:
-    batch_key, tasks_key = jax.random.split(key)
-    episodes = encode_episodes(learner, episodes)
-    for index, part in enumerate(learner.regularizers):
-        episodes = part.rewrite_batch(jax.random.fold_in(batch_key, index), episodes)
-    scored = episodes.query.mask.any(axis=1)
-    results = map_tasks(learner, function, episodes, tasks_key)
-    return jax.tree.map(lambda stacked: masked_mean(stacked, scored), results)
-
-
-def _penalty(learner: Learner, params: Any) -> jax.Array:
-    terms = (
-        part.penalty(own, params["weights"])
-        for part, own in zip(learner.regularizers, params["parts"][1:], strict=True)
-    )
-    return jnp.asarray(sum(terms, 0.0))
+    return updated, Info(loss, masked_mean(metrics, batch.queried), optax.tree.norm(gradient))

@@ -5,85 +5,124 @@ is what the part's `init` returned, which the outer loop learns. Rows reach a ho
 targets, a boolean mask, and one-hot bin labels if the caller gave any.
 """
 
-import abc
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+import enum
+import re
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 
+from metadeconf.contexts import Layout, Output, Pass, Situation
 from metadeconf.episodes import Episodes, Rows
-from metadeconf.objectives import Objective
+from metadeconf.head import Head
+from metadeconf.model import Linear
+from metadeconf.weights import Named, overlay
+
+if TYPE_CHECKING:
+    from metadeconf.settings import Learner
+
+LossAndMetric = tuple[jax.Array, jax.Array]
 
 
-class Pass(NamedTuple):
-    """One run of the network.
+class Need(enum.Enum):
+    """What a regularizer or setting may rely on, and a backbone may lack."""
 
-    Attributes:
-        role: Whose rows these are.
-        training: True in meta-training; False in `adapt`, `predict` and evaluation.
-        key: Differs by task, inner step, role, part and site.
-    """
-
-    role: Literal["support", "query"]
-    training: bool
-    key: jax.Array
-
-    def fold_in(self, number: int) -> "Pass":
-        return self._replace(key=jax.random.fold_in(self.key, number))
-
-
-class Layout(NamedTuple):
-    """What a part may read to shape its own parameters.
-
-    Attributes:
-        weights: The network's initial weights, as `{"model": ..., "head": ...}`.
-        sites: The shape of one row at each site, from "input" to "features".
-        task: One example task.
-    """
-
-    weights: Any
-    sites: Mapping[str, tuple[int, ...]]
-    task: Episodes
+    QUERY_LOSS = "an outer loss on the query set"
+    INNER_STEPS = "gradient steps on the support set"
+    UNROLLING = "a meta-gradient that passes through the inner steps"
 
 
 class Part:
     """The hooks that backbones and regularizers share."""
 
-    def check(self, objective: Objective, others: "tuple[Part, ...]") -> None:
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+
+    @property
+    def head(self) -> Head | None:
+        """A head to use in place of the plain linear one."""
+        return None
+
+    def check(self, learner: "Learner") -> None:
         """Raises an error if the part cannot work in the learner that is being built."""
 
     def init(self, key: jax.Array, layout: Layout) -> Any:
         """Returns the part's own parameters. Raises an error if it does not fit the model."""
         return None
 
+    def at_weights(self, own: Any, weights: Any, context: Pass) -> Any:
+        """Alters the weights that one pass runs with."""
+        return weights
+
     def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
         """Alters the values `[rows, ...]` at a site."""
         return values
 
+    def at_linear(self, own: Any, layer: Linear, context: Pass) -> jax.Array:
+        """Alters the outputs of a dense or convolutional layer, or of the linear head."""
+        return layer.outputs
 
-class Backbone(Part, abc.ABC):
-    """Says what adapts to a task (the fast weights), and how."""
 
-    @abc.abstractmethod
-    def start(self, own: Any, weights: Any) -> Any:
-        """The fast weights before adaptation."""
+class Backbone(Part):
+    """Says what adapts to a task (the fast weights), and how. Without overrides it is MAML."""
 
-    @abc.abstractmethod
-    def step(self, own: Any, fast: Any, gradient: Any, rates: Mapping[str, float]) -> Any:
-        """One inner update. `rates` has the inner rates of "model" and "head"."""
+    lacks: ClassVar[frozenset[Need]] = frozenset()
+    # Completes "..., but NAME ", to explain what it lacks.
+    works_by: ClassVar[str] = ""
 
-    @abc.abstractmethod
-    def merge(self, own: Any, weights: Any, fast: Any) -> Any:
-        """The weights that the network runs with."""
+    def start(self, own: Any, adaptable: Named) -> Named:
+        """The fast weights before adaptation. If all are the head's, features are computed once."""
+        return adaptable
+
+    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+        """The adapted fast weights, for a backbone that lacks inner steps."""
+        raise NotImplementedError
+
+    def rates(self, own: Any, rates: Named) -> Named:
+        """The inner rate of each fast weight, given the inner loop's."""
+        return rates
+
+    def inner_penalty(self, start: Named, fast: Named) -> jax.Array | float:
+        """Adds a term on the fast weights to the support loss."""
+        return 0.0
+
+    def merge(self, own: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
+        """The `own` that the backbone's hooks get in a pass, and the network's weights."""
+        return own, overlay(weights, fast)
+
+    def outer_loss(
+        self,
+        start: Named,
+        fast: Named,
+        support_loss: Callable[[Named], jax.Array],
+        score_query: Callable[[Named], LossAndMetric],
+    ) -> LossAndMetric:
+        """One task's outer loss. For a backbone that lacks unrolling, `fast` is a constant."""
+        return score_query(fast)
 
 
 class Regularizer(Part):
     """Changes how the learner trains. Regularizers act in the order given."""
 
+    # A part that mixes labels goes last, so that the others see each row's own.
+    mixes_labels: ClassVar[bool] = False
+    reads_support_sites: ClassVar[bool] = False
+
     @property
-    def head_groups(self) -> int:
-        """M, the rows that this part needs in the head."""
+    def needs(self) -> frozenset[Need]:
+        """The learner is refused if its backbone lacks one of these."""
+        return frozenset()
+
+    @property
+    def test_draws(self) -> int:
+        """How many random support passes an inner step averages at test time."""
         return 1
+
+    def not_adapted(self, own: Any) -> Iterable[str]:
+        """Names layers that the inner loop must leave alone."""
+        return ()
 
     def rewrite_batch(self, key: jax.Array, episodes: Episodes) -> Episodes:
         """Rewrites a whole training batch, for methods that pair tasks."""
@@ -93,12 +132,32 @@ class Regularizer(Part):
         """Rewrites one training task's rows."""
         return task
 
-    def inner_gradient(self, own: Any, gradient: Any, context: Pass) -> Any:
+    def plan(self, task: Episodes, situation: Situation) -> tuple[Any, Episodes]:
+        """After all rewrites, draws what holds for a whole training task, and labels to match."""
+        return None, task
+
+    def inner_gradient(self, own: Any, gradient: Named, context: Pass) -> Named:
         """Alters the gradient of an inner step."""
         return gradient
 
-    def row_loss(self, own: Any, grid: jax.Array, rows: Rows, context: Pass) -> jax.Array | float:
-        """Adds a value per row to a pass's loss, given the head's scores `[rows, M, N]`."""
+    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
+        """Adds a value per row to a pass's loss."""
+        return 0.0
+
+    def task_penalty(
+        self,
+        own: Any,
+        support: Rows,
+        before: Callable[[], jax.Array],
+        after: Callable[[], jax.Array],
+    ) -> jax.Array | float:
+        """Adds to a task's outer loss. The calls score its support set, `[rows, N]`."""
+        return 0.0
+
+    def batch_penalty(
+        self, own: Any, initial_losses: Callable[[], tuple[jax.Array, jax.Array]]
+    ) -> jax.Array | float:
+        """Adds to the outer loss. The call gives unadapted support losses, and a mask of tasks."""
         return 0.0
 
     def penalty(self, own: Any, weights: Any) -> jax.Array | float:

@@ -1,15 +1,17 @@
 """The settings of a meta-learner, which never change once it is built."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import optax
 
 from metadeconf.errors import require, require_count, require_number
+from metadeconf.head import Head, LinearHead
 from metadeconf.model import Model
 from metadeconf.objectives import Objective
-from metadeconf.parts import Backbone, Part, Regularizer
+from metadeconf.parts import Backbone, Need, Part, Regularizer
 from metadeconf.step_weights import StepWeights, annealed_weights
 
 
@@ -19,7 +21,7 @@ class InnerLoop:
 
     Attributes:
         steps: Gradient steps on the support set in meta-training.
-        learning_rate: The size of those steps.
+        learning_rate: The size of those steps; 0.01 unless there is an `optimizer`.
         first_order: Treat inner gradients as constants in the meta-gradient.
         test_steps: Steps in `adapt` and evaluation; `steps` by default.
         step_weights: The multi-step loss: a weight for the query loss after each step, or a
@@ -29,10 +31,15 @@ class InnerLoop:
             divides the head's effective rate by M, so tune this when comparing with `bins`.
         clip: Limit each inner gradient entry to ±`clip`.
         remat: Recompute each step in the backward pass, which saves memory and costs time.
+        optimizer: An optax optimizer, with its own rate, in place of plain gradient descent. Its
+            state starts afresh in each task.
+        learn_rates: Meta-learn a rate for each weight array and step.
+        not_adapted: Layers or modules of the model that are meta-learned but never adapted, by
+            their paths, such as "encoder" or "decoder/Conv_0". `*` matches anything.
     """
 
     steps: int = 5
-    learning_rate: float = 0.01
+    learning_rate: float | None = None
     _: dataclasses.KW_ONLY
     first_order: bool = False
     test_steps: int | None = None
@@ -40,16 +47,41 @@ class InnerLoop:
     head_learning_rate: float | None = None
     clip: float | None = None
     remat: bool = False
+    optimizer: optax.GradientTransformation | None = None
+    learn_rates: bool = False
+    not_adapted: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         require_count("The inner loop's steps", self.steps, least=0)
-        require_number("The inner learning_rate", self.learning_rate)
         if self.test_steps is not None:
             require_count("test_steps", self.test_steps, least=0)
-        if self.head_learning_rate is not None:
-            require_number("head_learning_rate", self.head_learning_rate)
         if self.clip is not None:
             require_number("clip", self.clip, positive=True)
+        names = [self.not_adapted] if isinstance(self.not_adapted, str) else self.not_adapted
+        object.__setattr__(self, "not_adapted", tuple(names))
+        self._settle_rates()
+        self._settle_step_weights()
+
+    def _settle_rates(self) -> None:
+        require(self.steps or not self.learn_rates, "learn_rates needs steps above 0.")
+        if self.optimizer is not None:
+            require(
+                hasattr(self.optimizer, "update"),
+                f"The inner optimizer is {self.optimizer!r}; give one such as optax.adam(0.01).",
+            )
+            require(
+                self.learning_rate is None and self.head_learning_rate is None,
+                "An inner optimizer has its own rate, as in optax.adam(0.01); leave out "
+                "learning_rate and head_learning_rate.",
+            )
+            return
+        if self.learning_rate is None:
+            object.__setattr__(self, "learning_rate", 0.01)
+        require_number("The inner learning_rate", self.learning_rate)
+        if self.head_learning_rate is not None:
+            require_number("head_learning_rate", self.head_learning_rate)
+
+    def _settle_step_weights(self) -> None:
         if self.step_weights is not None:
             require(self.steps, "step_weights need an inner step to weigh; set steps above 0.")
         require(
@@ -73,11 +105,6 @@ class InnerLoop:
             require(any(weights), "All step_weights are 0; give at least one step a weight.")
             object.__setattr__(self, "step_weights", weights)
 
-    @property
-    def rates(self) -> dict[str, float]:
-        head = self.learning_rate if self.head_learning_rate is None else self.head_learning_rate
-        return {"model": self.learning_rate, "head": head}
-
 
 # Hashing by identity lets any model or optimizer be part of a static argument.
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,5 +125,19 @@ class Learner:
         return (self.backbone, *self.regularizers)
 
     @property
-    def head_groups(self) -> int:
-        return max((part.head_groups for part in self.regularizers), default=1)
+    def head(self) -> Head:
+        return next((part.head for part in self.parts if part.head), LinearHead())
+
+    @property
+    def train_steps(self) -> int:
+        """Solving in closed form counts as one step."""
+        return 1 if Need.INNER_STEPS in self.backbone.lacks else self.inner.steps
+
+    @property
+    def test_steps(self) -> int:
+        return self.train_steps if self.inner.test_steps is None else self.inner.test_steps
+
+    def regularizers_with(self, params: Any) -> Iterator[tuple[int, Regularizer, Any]]:
+        """Each regularizer's place among the parts, itself, and its own parameters."""
+        for index, part in enumerate(self.regularizers, start=1):
+            yield index, part, params["parts"][index]

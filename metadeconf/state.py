@@ -29,6 +29,7 @@ class State(struct.PyTreeNode):
     constants: Any
     optimizer_state: Any
     signature: Signature = struct.field(pytree_node=False)
+    sites: tuple[str, ...] = struct.field(pytree_node=False)
 
 
 class Adapted(struct.PyTreeNode):
@@ -37,11 +38,9 @@ class Adapted(struct.PyTreeNode):
     params: Any
     constants: Any
     fast: Any
-    # None makes batch norm measure the rows that it is given.
-    moments: tuple[Moments, ...] | None
     signature: Signature = struct.field(pytree_node=False)
-
-    @property
-    def own(self) -> list[Any]:
-        """Each part's own parameters, the backbone's first."""
-        return self.params["parts"]
+    # None makes batch norm measure the rows that it is given.
+    moments: tuple[Moments, ...] | None = None
+    # For training passes only; see `Pass`.
+    plans: tuple[Any, ...] | None = None
+    support_sites: Any = None

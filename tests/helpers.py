@@ -57,3 +57,19 @@ def with_head(state, kernel, bias):
     head = {"kernel": jnp.asarray(kernel, "f4"), "bias": jnp.asarray(bias, "f4")}
     weights = state.params["weights"] | {"head": head}
     return state.replace(params=state.params | {"weights": weights})
+
+
+def build(episodes, *regularizers, model=None, ways=None, **options):
+    """A learner with two inner steps of 0.1 on a small smooth network, and its first state."""
+    learner = md.learner(
+        model or md.models.mlp((6, 4), activation=jnp.tanh, first_bias_range=1.0),
+        md.classification(ways) if ways else md.regression(),
+        regularizers=regularizers,
+        **{"inner": md.InnerLoop(2, 0.1), **options},
+    )
+    return learner, md.init(learner, KEY, episodes)
+
+
+def with_own(state, index, own):
+    parts = [own if place == index else part for place, part in enumerate(state.params["parts"])]
+    return state.replace(params=state.params | {"parts": parts})

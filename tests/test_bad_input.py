@@ -47,7 +47,7 @@ def regressor(*parts, model=MLP, **options):
         (lambda: regressor(backbone=md.maml), r"such as md.maml\(\)"),
         (lambda: regressor(optimizer=optax.adam), "such as optax.adam"),
         (lambda: regressor(model=md.models.mlp), "instance of a Flax"),
-        (lambda: regressor(md.bins(2), md.bins(3)), "bins twice"),
+        (lambda: regressor(md.bins(2), md.bins(3)), "each bring a head"),
         (lambda: md.learner(MLP, md.regression), r"such as md.regression\(\)"),
         (
             lambda: md.learner(MLP, md.classification(2), regularizers=md.bins(2, 1, (0, 1))),

@@ -25,7 +25,7 @@ def test_separate_blobs_get_separate_bins_and_held_out_rows_shape_nothing():
 
 def test_bins_are_computed_once_for_each_model_and_data_set(tmp_path):
     cluster(cache=tmp_path)
-    (stored,) = tmp_path.iterdir()
+    (stored,) = tmp_path.glob("bins-*")
     np.savez(stored, bins=np.full(150, 2))
     assert (cluster(cache=tmp_path) == 2).all()
     assert len(set(cluster(X + 1, cache=tmp_path))) == 3
@@ -36,7 +36,7 @@ def test_bins_are_computed_once_for_each_model_and_data_set(tmp_path):
 def test_models_that_differ_only_in_training_do_not_share_a_cache(tmp_path):
     for rate in (0.1, 0.2):
         cluster(model=nn.Sequential([MODEL, nn.Dropout(rate, deterministic=False)]), cache=tmp_path)
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.glob("classifier-*"))) == 2
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 10, 200])

@@ -2,16 +2,13 @@ import pytest
 from helpers import ROOT
 
 from experiments import omniglot, sinusoid
-from experiments.harness.flags import Flags, define_run_flags
+from experiments.harness.launch import all_flags
 
 EXPERIMENTS = {"sinusoid": sinusoid, "omniglot": omniglot}
 
 
 def parse(name, *arguments):
-    definitions = Flags(name)
-    define_run_flags(definitions)
-    EXPERIMENTS[name].define_flags(definitions)
-    return definitions.parse(arguments, "")
+    return all_flags(name, EXPERIMENTS[name].define_flags).parse(arguments, "")
 
 
 @pytest.mark.parametrize(

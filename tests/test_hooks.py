@@ -3,7 +3,6 @@
 import dataclasses
 
 import chex
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -80,14 +79,8 @@ def test_own_parameters_and_penalties_reach_the_outer_optimizer():
 
 def test_a_backbone_chooses_what_adapts():
     class HeadOnly(Backbone):
-        def start(self, own, weights):
-            return weights["head"]
-
-        def step(self, own, fast, gradient, rates):
-            return jax.tree.map(lambda leaf, slope: leaf - rates["head"] * slope, fast, gradient)
-
-        def merge(self, own, weights, fast):
-            return weights | {"head": fast}
+        def start(self, own, adaptable):
+            return {name: adaptable[name] for name in ("head/kernel", "head/bias")}
 
     frozen_body = build(inner=md.InnerLoop(2, 0.0, head_learning_rate=0.1))
     chex.assert_trees_all_close(

@@ -18,7 +18,8 @@ class Family(NamedTuple):
 
     Attributes:
         ranges: The ranges of A, w and b. Those left out are w = 1 and b = 0.
-        levels: The grid points in each range, from which training tasks are drawn.
+        levels: The grid points in each range, from which training tasks are drawn. With 0, all
+            tasks are continuous and carry no code.
         noise: The standard deviation of the noise.
     """
 
@@ -40,6 +41,8 @@ FAMILIES = {
     "paper": Family(((0.1, 5.0), (0.5, 2.0), (0.0, 2 * math.pi)), levels=10, noise=0.3),
     # Yin et al. (2020), §6.1.
     "amplitude": Family(((0.1, 4.0),), levels=20, noise=0.1),
+    # Finn et al. (2017), §5.1.
+    "ordinary": Family(((0.1, 5.0), (1.0, 1.0), (0.0, math.pi)), levels=0, noise=0.0),
 }
 
 
@@ -71,7 +74,7 @@ class SinusoidSampler(struct.PyTreeNode):
         level_key, parameter_key, input_key, noise_key = jax.random.split(key, 4)
         low, high = jnp.array(family.ranges).T
         levels = jax.random.randint(level_key, low.shape, 0, family.levels)
-        if self.code == "exact":
+        if self.code == "exact" and family.levels:
             share = levels / (family.levels - 1)
         else:
             share = jax.random.uniform(parameter_key, low.shape)

@@ -7,7 +7,6 @@ from typing import Any
 
 from absl import flags
 
-from experiments.harness.methods import BACKBONES, REGULARIZERS
 from metadeconf.errors import InputError, require
 
 FLAGFILES = Path(__file__).parent.parent / "flagfiles"
@@ -87,32 +86,6 @@ def define_run_flags(define: Flags) -> None:
     define.count("validate_every", "Outer steps between validations and checkpoints.")
     define.count("validation_tasks", "Tasks that select the state to test.")
     define.count("test_tasks", "Tasks in the test, and training tasks in the audit.")
-
-    define.choice("backbone", "What adapts, and how.", list(BACKBONES))
-    define.words("regularizers", f"none, or a comma list of {', '.join(REGULARIZERS)}.")
-    define.number("dropout_rate", "The chance that query dropout drops a unit.")
-    define.words(
-        "dropout_sites", "Where dropout acts: a comma list of hidden, input, ...", "hidden"
-    )
-    define.switch("dropout_per_row", "Draw a mask for each row, not one for each task.")
-    define.count("bins", "M, the number of bins.", 5, least=2)
-    define.number("bin_weight", "The weight of the bin loss.")
-    define.switch("bins_in_inner_loop", "Add the bin loss on the support set too.")
-
-    define.count("inner_steps", "Inner steps in training.")
-    define.count("test_inner_steps", "Inner steps in evaluation; --inner_steps if unset.", least=0)
-    define.number("inner_learning_rate", "The inner loop's rate.")
-    define.number("head_rate_factor", "The head's inner rate, as a multiple of that rate.", 1.0)
-    define.number("inner_clip", "The limit on each inner gradient entry; 0 for none.", 0.0)
-    define.switch("first_order", "Treat inner gradients as constants.")
-    define.words(
-        "step_weights",
-        "The multi-step loss: annealed (over the whole run), last (the last step alone), or a "
-        "comma list with a weight for each inner step.",
-        "annealed",
-    )
-    define.number("outer_learning_rate", "Adam's first rate, which decays on a cosine.")
-    define.number("outer_clip", "The limit on the meta-gradient's norm; 0 for none.", 10.0)
 
 
 def _with_shipped_flagfile(argument: str) -> str:

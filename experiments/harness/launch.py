@@ -10,6 +10,8 @@ from absl.flags import FlagValues
 
 import metadeconf as md
 from experiments.harness.flags import Flags, defaults_of, define_run_flags, settings_of
+from experiments.harness.learners import define_loop_flags
+from experiments.harness.methods import define_method_flags
 from metadeconf.data.cache import digest
 from metadeconf.training.loop import DivergenceError, Schedule
 from metadeconf.training.run import Benchmark, run
@@ -25,6 +27,13 @@ def short_errors() -> Iterator[None]:
         sys.exit(f"Error: {error}")
 
 
+def all_flags(name: str, define_own: Callable[[Flags], None]) -> Flags:
+    definitions = Flags(name)
+    for define in (define_run_flags, define_method_flags, define_loop_flags, define_own):
+        define(definitions)
+    return definitions
+
+
 def launch(
     name: str,
     usage: str,
@@ -34,11 +43,8 @@ def launch(
 ) -> None:
     # Orbax warns through absl about every restore that has no target tree.
     logging.getLogger("absl").setLevel(logging.ERROR)
-    definitions = Flags(name)
-    define_run_flags(definitions)
-    define_flags(definitions)
     with short_errors():
-        flags = definitions.parse(arguments, usage)
+        flags = all_flags(name, define_flags).parse(arguments, usage)
         settings = {"experiment": name, **settings_of(flags)}
         defaults = defaults_of(flags)
         # Leaving defaults out keeps the name when a release adds a flag.

@@ -1,17 +1,17 @@
-"""Builds the learner that the flags describe. A new method adds one entry to a table here."""
+"""The methods that experiments can name. A new one adds its flags and a table entry here."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import optax
 from absl.flags import FlagValues
 
 import metadeconf as md
-from metadeconf.errors import InputError, require, require_choice
-from metadeconf.initialization import abstract_state
+from experiments.harness.flags import Flags
+from metadeconf.errors import require
+from metadeconf.model import Model
 from metadeconf.objectives import Objective
-from metadeconf.state import Signature
-from metadeconf.step_weights import StepWeights
+from metadeconf.regularizers.dropgrad import NOISES
+from metadeconf.regularizers.taml import MEASURES
 
 
 class DataFacts(NamedTuple):
@@ -21,21 +21,96 @@ class DataFacts(NamedTuple):
         row_shape: The shape of one example's inputs.
         label_range: The lowest and highest training label, for regression.
         column_groups: Names for sets of input columns, which `--dropout_sites` then accepts.
+        pretrained: Gives the benchmark's network, trained to classify its training examples.
     """
 
+    objective: Objective
     row_shape: tuple[int, ...]
     label_range: tuple[float, float] | None = None
     column_groups: Mapping[str, Sequence[int]] = {}
+    pretrained: Callable[[], Model] | None = None
 
 
 class Method(NamedTuple):
-    part: md.Regularizer
-    description: str
+    """A part, and what it changes in the rest of the learner.
+
+    Attributes:
+        settings: In words, for the run's description.
+        inner_rate: Replaces `--inner_learning_rate`.
+        head_rate_factor: Multiplies `--head_rate_factor`.
+        model: Gives a model to use in place of the benchmark's.
+    """
+
+    part: Any
+    settings: str = ""
+    inner_rate: float | None = None
+    head_rate_factor: float = 1.0
+    model: Callable[[], Model] | None = None
+
+
+Builder = Callable[[FlagValues, DataFacts], Method]
+
+
+def define_method_flags(define: Flags) -> None:
+    define.choice("backbone", "What adapts, and how.", list(BACKBONES))
+    define.count("context_size", "cavia: the context's length; 5, or 100 for images, if unset.")
+    define.number("context_rate", "cavia: the inner rate, in place of --inner_learning_rate.", 1.0)
+    define.number("imaml_strength", "imaml: the pull toward the initial weights.", 1.0)
+    define.count("imaml_solver_steps", "imaml: conjugate-gradient steps.", 5)
+    define.number("imaml_damping", "imaml: added to the Hessian's diagonal.", 1.0)
+    define.number("ridge_penalty", "ridge: the first penalty, which is then meta-learned.", 1.0)
+
+    define.words("regularizers", f"none, or a comma list of {', '.join(REGULARIZERS)}.")
+    define.number("dropout_rate", "dropout: the chance that a unit is dropped.")
+    define.words("dropout_sites", "dropout: a comma list of hidden, input, ...", "hidden")
+    define.switch("dropout_per_row", "dropout: draw a mask for each row, not for each task.")
+    define.count("bins", "bins: M, their number.", 5, least=2)
+    define.number("bin_weight", "bins: the weight of their loss.")
+    define.switch("bins_in_inner_loop", "bins: add their loss on the support set too.")
+    define.switch(
+        "bins_keep_head_rate",
+        "bins: multiply the head's inner rate by M, since their mean divides its effect by M.",
+    )
+    define.number("mix_concentration", "metamix, query_mixup: a, in the Beta(a, a) of the share.")
+    define.words("mix_sites", "metamix, query_mixup: a comma list of sites; the usual if unset.")
+    define.number("shuffle_chance", "channel_shuffle: the share of tasks shuffled.", 0.5)
+    define.count("shuffle_start", "channel_shuffle: its first outer step.", 0, least=0)
+    define.number("label_shift", "meta_aug, for regression: the largest shift.", 1.0)
+    define.count("mr_encoder_layers", "mr_*: how many linear layers form the encoder.", 1)
+    define.number("mr_weights_beta", "mr_weights: the weight of the KL term.", 5e-5)
+    define.number("mr_deviation", "mr_weights: the noise's first standard deviation.", 1e-3)
+    define.number("mr_activations_beta", "mr_activations: the weight of the KL term.", 0.1)
+    define.number("dropgrad_rate", "dropgrad: p, for a variance of p / (1 - p).", 0.1)
+    define.choice("dropgrad_noise", "dropgrad: the kind of noise.", list(NOISES))
+    define.count("meta_dropout_draws", "meta_dropout: draws per inner step at test time.", 30)
+    define.number("taml_weight", "taml: the weight of its measure.", 0.1)
+    define.choice("taml_measure", "taml: what it measures.", MEASURES)
+    define.count("ifsl_slices", "ifsl: feature-wise slices; 1 for none.", 8)
+    define.switch("ifsl_class_wise", "ifsl: add the class-wise adjustment.")
+    define.number("weight_decay", "weight_decay: the weight of half the squared norm.", 1e-4)
+
+
+def _from_flags(factory: Callable[..., Any], **flag_of_argument: str) -> Builder:
+    """For a method whose arguments are all flags."""
+
+    def build(flags: FlagValues, facts: DataFacts) -> Method:
+        arguments = {name: flags[flag].value for name, flag in flag_of_argument.items()}
+        given = (f"{name}={value}" for name, value in arguments.items() if value is not None)
+        return Method(factory(**arguments), ", ".join(given))
+
+    return build
+
+
+def _cavia(flags: FlagValues, facts: DataFacts) -> Method:
+    rate = flags.context_rate
+    return Method(md.cavia(flags.context_size), f"inner rate {rate}", inner_rate=rate)
 
 
 def _dropout(flags: FlagValues, facts: DataFacts) -> Method:
     chosen, groups = flags.dropout_sites, facts.column_groups
     columns = [column for site in chosen for column in groups.get(site, ())]
+    for site in groups.keys() & chosen:
+        require(groups[site], f"These tasks have no {site} to drop; change --dropout_sites.")
     part = md.query_dropout(
         flags.dropout_rate,
         sites=["input" if site in groups else site for site in chosen],
@@ -43,65 +118,75 @@ def _dropout(flags: FlagValues, facts: DataFacts) -> Method:
         per_row=flags.dropout_per_row,
     )
     origin = "as in the paper" if chosen == ["hidden"] else "our variant; the paper's is hidden"
-    return Method(part, f"query dropout {flags.dropout_rate} at site {','.join(chosen)} ({origin})")
+    return Method(part, f"{flags.dropout_rate} at site {','.join(chosen)}, {origin}")
 
 
 def _bins(flags: FlagValues, facts: DataFacts) -> Method:
     part = md.bins(
         flags.bins, flags.bin_weight, facts.label_range, in_inner_loop=flags.bins_in_inner_loop
     )
-    return Method(part, f"{flags.bins} bins of weight {flags.bin_weight}")
+    settings = f"{flags.bins}, of weight {flags.bin_weight}"
+    if flags.bins_keep_head_rate:
+        return Method(part, f"{settings}, head rate kept", head_rate_factor=flags.bins)
+    return Method(part, settings)
 
 
-BACKBONES = {"maml": md.maml}
-REGULARIZERS: dict[str, Callable[[FlagValues, DataFacts], Method]] = {
+def _meta_augmentation(flags: FlagValues, facts: DataFacts) -> Method:
+    if facts.objective.ways:
+        return Method(md.label_shuffle(), "labels shuffled")
+    return Method(md.label_shift(flags.label_shift), f"labels shifted by up to {flags.label_shift}")
+
+
+def _ifsl(flags: FlagValues, facts: DataFacts) -> Method:
+    slices, class_wise = flags.ifsl_slices, flags.ifsl_class_wise
+    require(
+        facts.pretrained or not class_wise,
+        "--ifsl_class_wise needs classes to pretrain on, and these tasks have none; leave it out.",
+    )
+    features = "pretrained" if facts.pretrained else "meta-learned"
+    settings = f"{slices=}, {class_wise=}, on {features} features"
+    return Method(md.ifsl(slices, class_wise=class_wise), settings, model=facts.pretrained)
+
+
+BACKBONES: dict[str, Builder] = {
+    "maml": _from_flags(md.maml),
+    "anil": _from_flags(md.anil),
+    "meta_sgd": _from_flags(md.meta_sgd),
+    "t_net": _from_flags(md.t_net),
+    "cavia": _cavia,
+    "reptile": _from_flags(md.reptile),
+    "imaml": _from_flags(
+        md.imaml,
+        strength="imaml_strength",
+        solver_steps="imaml_solver_steps",
+        damping="imaml_damping",
+    ),
+    "protonet": _from_flags(md.protonet),
+    "ridge": _from_flags(md.ridge, penalty="ridge_penalty"),
+}
+REGULARIZERS: dict[str, Builder] = {
     "dropout": _dropout,
     "bins": _bins,
+    "metamix": _from_flags(md.metamix, concentration="mix_concentration", sites="mix_sites"),
+    "channel_shuffle": _from_flags(
+        md.channel_shuffle, chance="shuffle_chance", start_step="shuffle_start"
+    ),
+    "query_mixup": _from_flags(
+        md.query_mixup, concentration="mix_concentration", sites="mix_sites"
+    ),
+    "meta_aug": _meta_augmentation,
+    "mr_weights": _from_flags(
+        md.mr_weights,
+        weight="mr_weights_beta",
+        encoder_layers="mr_encoder_layers",
+        deviation="mr_deviation",
+    ),
+    "mr_activations": _from_flags(
+        md.mr_activations, weight="mr_activations_beta", encoder_layers="mr_encoder_layers"
+    ),
+    "dropgrad": _from_flags(md.dropgrad, rate="dropgrad_rate", noise="dropgrad_noise"),
+    "meta_dropout": _from_flags(md.meta_dropout, test_draws="meta_dropout_draws"),
+    "taml": _from_flags(md.taml, weight="taml_weight", measure="taml_measure"),
+    "ifsl": _ifsl,
+    "weight_decay": _from_flags(md.weight_decay, weight="weight_decay"),
 }
-
-
-def build_learner(
-    flags: FlagValues, model: Any, objective: Objective, facts: DataFacts
-) -> tuple[md.Learner, str]:
-    """Returns the learner, and a line that describes its method."""
-    names = [] if flags.regularizers == ["none"] else flags.regularizers
-    for name in names:
-        require_choice("regularizer", name, ("none", *REGULARIZERS))
-        require(name != "none", "--regularizers lists none beside others; give one or the other.")
-        require(names.count(name) == 1, f"--regularizers lists {name} twice; keep one.")
-    methods = [REGULARIZERS[name](flags, facts) for name in names]
-    adam = optax.adam(optax.cosine_decay_schedule(flags.outer_learning_rate, flags.steps))
-    clip = optax.clip_by_global_norm(flags.outer_clip) if flags.outer_clip else optax.identity()
-    learner = md.learner(
-        model,
-        objective,
-        backbone=BACKBONES[flags.backbone](),
-        regularizers=[method.part for method in methods],
-        optimizer=optax.chain(clip, adam),
-        inner=md.InnerLoop(
-            steps=flags.inner_steps,
-            learning_rate=flags.inner_learning_rate,
-            first_order=flags.first_order,
-            test_steps=flags.test_inner_steps,
-            step_weights=_step_weights(flags),
-            head_learning_rate=flags.inner_learning_rate * flags.head_rate_factor,
-            clip=flags.inner_clip or None,
-        ),
-        # The published benchmarks normalise each batch by its own statistics.
-        transductive=True,
-    )
-    # A method that does not fit the model should fail before any data is fetched.
-    abstract_state(learner, Signature(facts.row_shape, "float32", objective.ways or 1))
-    added = " and ".join(method.description for method in methods) or "no regularizer"
-    return learner, f"Method: {flags.backbone} with {added}."
-
-
-def _step_weights(flags: FlagValues) -> StepWeights | list[float] | None:
-    named = {"annealed": md.annealed_weights(flags.steps), "last": None}
-    given = ",".join(flags.step_weights)
-    try:
-        return named[given] if given in named else [float(word) for word in flags.step_weights]
-    except ValueError:
-        raise InputError(
-            f"--step_weights is {given!r}; give annealed, last, or a comma list of numbers."
-        ) from None

@@ -12,7 +12,8 @@ import numpy as np
 from metadeconf.analysis.evaluation import Estimate, scorable_tasks, task_metrics
 from metadeconf.analysis.verdict import Skills, judge, skill
 from metadeconf.episodes import Episodes, Rows, masked_mean
-from metadeconf.inputs import checked_episodes, checked_key, encode_episodes
+from metadeconf.initialization import fitted_episodes
+from metadeconf.inputs import checked_key, encode_episodes
 from metadeconf.settings import Learner
 from metadeconf.state import State
 
@@ -92,7 +93,7 @@ def memorization_report(
         test_episodes: Held-out tasks.
     """
     train, test = (
-        scorable_tasks(checked_episodes(learner, episodes, state))
+        scorable_tasks(fitted_episodes(learner, state, episodes))
         for episodes in (train_episodes, test_episodes)
     )
     constant = _mean_target(learner, train)

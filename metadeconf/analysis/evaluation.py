@@ -9,7 +9,8 @@ import numpy as np
 from metadeconf.episodes import Episodes, masked_mean
 from metadeconf.errors import require
 from metadeconf.inference import adapt, key_or_default, predict
-from metadeconf.inputs import checked_episodes, encode_rows
+from metadeconf.initialization import fitted_episodes
+from metadeconf.inputs import encode_rows
 from metadeconf.settings import Learner
 from metadeconf.spread import map_tasks
 from metadeconf.state import State
@@ -55,7 +56,7 @@ def evaluate(
 
     Tasks without query rows are left out.
     """
-    episodes = scorable_tasks(checked_episodes(learner, episodes, state))
+    episodes = scorable_tasks(fitted_episodes(learner, state, episodes))
     return Estimate.of(task_metrics(learner, state, episodes, key_or_default(key), steps))
 
 

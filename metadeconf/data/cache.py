@@ -1,6 +1,7 @@
 """Keeps arrays that are slow to compute."""
 
 import hashlib
+import os
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -9,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.files import replacing
+from metadeconf.files import cache_folder, replacing
 
 Arrays = dict[str, np.ndarray]
+# A folder, True for the user's cache folder, or False for none.
+CachePlace = bool | str | os.PathLike[str]
 
 
 def digest(*sources: Any) -> str:
@@ -25,6 +28,12 @@ def digest(*sources: Any) -> str:
         else:
             state.update(source if isinstance(source, bytes) else repr(source).encode())
     return state.hexdigest()[:16]
+
+
+def cached_in(place: CachePlace, name: str, compute: Callable[[], Arrays]) -> Arrays:
+    if place is False:
+        return compute()
+    return cached((cache_folder() if place is True else Path(place)) / f"{name}.npz", compute)
 
 
 def cached(path: Path, compute: Callable[[], Arrays]) -> Arrays:

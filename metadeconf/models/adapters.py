@@ -13,6 +13,7 @@ from metadeconf.errors import InputError, require
 from metadeconf.model import Model, Taps
 from metadeconf.models.linen_adapter import LinenModel
 from metadeconf.models.nnx_adapter import NnxModel
+from metadeconf.models.pretrained import Frozen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +47,13 @@ def from_flax(module: nn.Module | nnx.Module, **call_arguments: Any) -> Model:
     return NnxModel(module, call_arguments)
 
 
+def frozen(model: Any) -> Model:
+    """A model that keeps its first weights, such as an NNX module that you trained before."""
+    return Frozen(as_model(model))
+
+
 def as_model(model: Any) -> Model:
-    if isinstance(model, LinenModel | NnxModel):
+    if isinstance(model, LinenModel | NnxModel | Frozen):
         return model
     if isinstance(model, tuple | list) and len(model) == 2 and all(map(callable, model)):
         return FunctionModel(*model)

@@ -8,8 +8,12 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from metadeconf.model import Taps
+from metadeconf.model import Linear, Taps
 from metadeconf.models.layers import Site, feature_axes, task_batch_norm, uses_running_average
+from metadeconf.weights import in_model
+
+# Names the copy of a layer that runs another kernel, which is no layer of the model.
+_TWIN = "metadeconf_twin"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +40,8 @@ def _intercept(taps: Taps, call: Callable[..., Any], args: Any, kwargs: Any, con
         return call(*args, **kwargs)
     if isinstance(layer, Site):
         return taps.site("/".join(layer.path), call(*args, **kwargs))
+    if type(layer) in (nn.Dense, nn.Conv) and layer.name != _TWIN:
+        return taps.linear(_linear(layer, call(*args, **kwargs), args, kwargs))
     if isinstance(layer, nn.Dropout) and not taps.training:
         return args[0] if args else kwargs["inputs"]
     if isinstance(layer, nn.MultiHeadDotProductAttention) and not taps.training:
@@ -48,3 +54,12 @@ def _intercept(taps: Taps, call: Callable[..., Any], args: Any, kwargs: Any, con
         bias = layer.param("bias", layer.bias_init, *like) if layer.use_bias else None
         return task_batch_norm(layer, x, scale, bias, taps)
     return call(*args, **kwargs)
+
+
+def _linear(layer: Any, outputs: jax.Array, args: Any, kwargs: Any) -> Linear:
+    def with_kernel(kernel: jax.Array) -> jax.Array:
+        twin = layer.clone(name=_TWIN, use_bias=False)
+        return twin.apply({"params": {"kernel": kernel}}, *args, **kwargs)
+
+    kernel = nn.unbox(layer.get_variable("params", "kernel"))
+    return Linear(in_model(layer.path), outputs, kernel.shape, with_kernel)

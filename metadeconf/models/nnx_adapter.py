@@ -1,13 +1,16 @@
 """Runs an unmodified Flax NNX module as a model. Its weights are the starting point."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from metadeconf.model import Taps
+from metadeconf.model import Linear, Taps
 from metadeconf.models.layers import task_batch_norm, uses_running_average
+from metadeconf.weights import in_model
 
 
 class NnxModel:
@@ -28,7 +31,9 @@ class NnxModel:
 
         def replace(path: Any, node: Any) -> Any:
             if isinstance(node, nnx.BatchNorm):
-                return _TaskBatchNorm(node, taps)
+                return _Wrapped(node, functools.partial(_normalise, taps))
+            if type(node) in (nnx.Linear, nnx.Conv):
+                return _Wrapped(node, functools.partial(_run_linear, taps, in_model(path)))
             if isinstance(node, nnx.Dropout) and not taps.training:
                 node.rate = 0.0
             if isinstance(node, nnx.MultiHeadAttention) and not taps.training:
@@ -38,14 +43,34 @@ class NnxModel:
         return nnx.recursive_map(replace, module)(x, **self._call_arguments)
 
 
-class _TaskBatchNorm(nnx.Module):
-    def __init__(self, layer: nnx.BatchNorm, taps: Taps) -> None:
-        self.layer = layer
-        self.normalise = lambda x, scale, bias: task_batch_norm(layer, x, scale, bias, taps)
+class _Wrapped(nnx.Module):
+    """Stands in for a layer, and sends its calls through `run(layer, ...)`."""
 
-    def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-        layer = self.layer
-        if uses_running_average(layer, *args, **kwargs):
-            return layer(x, *args, **kwargs)
-        scale, bias = (None if value is None else value[...] for value in (layer.scale, layer.bias))
-        return self.normalise(x, scale, bias)
+    def __init__(self, layer: nnx.Module, run: Callable[..., jax.Array]) -> None:
+        self.wrapped_layer = layer
+        self.run = lambda *args, **kwargs: run(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        return self.run(self.wrapped_layer, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # A model may read a layer's sizes, or tie another layer to its kernel.
+        return getattr(object.__getattribute__(self, "wrapped_layer"), name)
+
+
+def _normalise(taps: Taps, layer: Any, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+    if uses_running_average(layer, *args, **kwargs):
+        return layer(x, *args, **kwargs)
+    scale, bias = (None if value is None else value[...] for value in (layer.scale, layer.bias))
+    return task_batch_norm(layer, x, scale, bias, taps)
+
+
+def _run_linear(taps: Taps, name: str, layer: Any, *args: Any, **kwargs: Any) -> jax.Array:
+    def with_kernel(kernel: jax.Array) -> jax.Array:
+        twin = nnx.clone(layer)
+        twin.kernel.set_value(kernel)
+        if twin.bias is not None:
+            twin.bias.set_value(jnp.zeros_like(twin.bias[...]))
+        return twin(*args, **kwargs)
+
+    return taps.linear(Linear(name, layer(*args, **kwargs), layer.kernel.shape, with_kernel))

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from metadeconf.episodes import Rows
+from metadeconf.contexts import Layout, Output, Pass, Situation
+from metadeconf.episodes import Episodes, Rows
 from metadeconf.errors import InputError, require, require_count, require_number
-from metadeconf.head import bin_scores
-from metadeconf.objectives import Objective
-from metadeconf.parts import Layout, Part, Pass, Regularizer
+from metadeconf.head import Head, LinearHead, bin_scores
+from metadeconf.parts import Need, Regularizer
+from metadeconf.settings import Learner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,16 +25,16 @@ class Bins(Regularizer):
     in_inner_loop: bool
 
     @property
-    def head_groups(self) -> int:
-        return self.count
+    def head(self) -> Head:
+        return LinearHead(self.count)
 
-    def check(self, objective: Objective, others: tuple[Part, ...]) -> None:
+    @property
+    def needs(self) -> frozenset[Need]:
+        return frozenset() if self.in_inner_loop else frozenset({Need.QUERY_LOSS})
+
+    def check(self, learner: Learner) -> None:
         require(
-            not any(isinstance(other, Bins) for other in others),
-            "The learner has bins twice, but only one head; keep one.",
-        )
-        require(
-            self.label_range is None or objective.ways is None,
+            self.label_range is None or learner.objective.ways is None,
             "Class labels have no intervals; drop label_range and give bin labels in Rows.bins, "
             "for example from md.data.cluster_bins.",
         )
@@ -41,10 +42,17 @@ class Bins(Regularizer):
     def init(self, key: jax.Array, layout: Layout) -> None:
         self.targets(layout.task.query)  # Missing bin labels fail here, before any training.
 
-    def row_loss(self, own: Any, grid: jax.Array, rows: Rows, context: Pass) -> jax.Array | float:
+    def plan(self, task: Episodes, situation: Situation) -> tuple[Any, Episodes]:
+        # A later part that mixes labels must mix the rows' bins, not bin the mixed labels.
+        if self.label_range is None:
+            return None, task
+        return None, Episodes._make(rows._replace(bins=self.targets(rows)) for rows in task)
+
+    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
         if context.role == "support" and not self.in_inner_loop:
             return 0.0
-        return self.weight * optax.softmax_cross_entropy(bin_scores(grid), self.targets(rows))
+        logits = bin_scores(output.grid)
+        return self.weight * optax.softmax_cross_entropy(logits, self.targets(rows))
 
     def targets(self, rows: Rows) -> jax.Array:
         if rows.bins is not None:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metadeconf.contexts import Layout, Pass
 from metadeconf.errors import require, require_choice, require_count, require_share
 from metadeconf.model import INPUT
-from metadeconf.parts import Layout, Pass, Regularizer
+from metadeconf.parts import Need, Regularizer
 
 HIDDEN = "hidden"
 
@@ -21,6 +22,8 @@ class QueryDropout(Regularizer):
     sites: tuple[str, ...]
     columns: tuple[int, ...] | None
     per_row: bool
+
+    needs = frozenset({Need.QUERY_LOSS})
 
     def init(self, key: jax.Array, layout: Layout) -> None:
         for site in self.sites:
@@ -34,7 +37,7 @@ class QueryDropout(Regularizer):
 
     def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
         chosen = site in self.sites or (HIDDEN in self.sites and site != INPUT)
-        if not (chosen and context.training and context.role == "query" and self.rate):
+        if not (chosen and context.trains_on_query and self.rate):
             return values
         shape = values.shape if self.per_row else values.shape[1:]
         kept = jax.random.bernoulli(context.key, 1 - self.rate, shape)

@@ -12,6 +12,7 @@ from metadeconf.analysis.audit import memorization_report
 from metadeconf.analysis.plots import audit_bars, learning_curves
 from metadeconf.data.samplers import Sampler
 from metadeconf.files import replacing, write_json
+from metadeconf.parts import Need
 from metadeconf.settings import Learner
 from metadeconf.state import State
 from metadeconf.training.loop import Schedule, train
@@ -81,6 +82,7 @@ def run(
                 figure.savefig(draft, dpi=120)
 
         selected = next(record for record in progress.history if record["step"] == best_step)
+        closed_form = Need.INNER_STEPS in learner.backbone.lacks
         results = {
             "description": benchmark.description,
             "metric": metric,
@@ -90,7 +92,7 @@ def run(
                 "ci95": selected["validation_ci95"],
                 "tasks": validation_tasks,
             },
-            "train_before": report.train.before.mean,
+            "train_before": None if closed_form else report.train.before.mean,
             "train_after": report.train.after.mean,
             "verdict": report.verdict,
             "best_step": best_step,

@@ -14,6 +14,7 @@ from metadeconf.files import read_manifest, write_json
 from metadeconf.initialization import abstract_state
 from metadeconf.settings import Learner
 from metadeconf.state import Signature, State
+from metadeconf.weights import by_name
 
 FORMAT_VERSION = 1
 MANIFEST = "state.json"
@@ -57,11 +58,11 @@ def load(directory: str | os.PathLike[str], learner: Learner) -> State:
 
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
     """Host arrays named by their paths, which any machine can read whatever its devices."""
-    return {name: np.asarray(leaf) for name, leaf in _named_leaves(tree).items()}
+    return {name: np.asarray(leaf) for name, leaf in by_name(tree, ".").items()}
 
 
 def from_named_arrays(arrays: dict[str, np.ndarray], like: Any, source: Path) -> Any:
-    expected = _named_leaves(like)
+    expected = by_name(like, ".")
     for name in sorted(expected.keys() | arrays.keys()):
         stored, needed = (
             list(side[name].shape) if name in side else "absent" for side in (arrays, expected)
@@ -74,10 +75,3 @@ def from_named_arrays(arrays: dict[str, np.ndarray], like: Any, source: Path) ->
     return jax.tree.unflatten(
         jax.tree.structure(like), [jnp.asarray(arrays[name]) for name in expected]
     )
-
-
-def _named_leaves(tree: Any) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }

@@ -1,0 +1,66 @@
+"""CAVIA: Zintgraf et al., "Fast context adaptation via meta-learning", ICML 2019."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.contexts import Layout, Pass
+from metadeconf.errors import require_choice, require_count
+from metadeconf.model import FEATURES, INPUT, Linear
+from metadeconf.parts import Backbone
+from metadeconf.weights import HEAD, Named
+
+_APPENDED_SIZE, _MODULATING_SIZE = 5, 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Cavia(Backbone):
+    size: int | None
+    site: str | None
+
+    def init(self, key: jax.Array, layout: Layout) -> Any:
+        first, shape = next(iter(layout.layers.items()), (HEAD, ()))
+        if self.site is None and first != HEAD and len(shape) == 2:
+            # Further rows of a dense kernel are what a longer input would have.
+            size = self.size or _APPENDED_SIZE
+            rows = jax.random.normal(key, (size, shape[1]), layout.dtype) / (shape[0] + size) ** 0.5
+            return {"layers": {first: rows}, "sites": {}}
+        inner_sites = [site for site in layout.sites if site not in (INPUT, FEATURES)]
+        site = self.site or (inner_sites or [FEATURES])[-1]
+        require_choice("CAVIA site", site, layout.sites)
+        size = self.size or _MODULATING_SIZE
+        maps = jax.random.normal(key, (size, 2, layout.sites[site][-1]), layout.dtype) / size**0.5
+        return {"layers": {}, "sites": {site: maps}}
+
+    def start(self, own: Any, adaptable: Named) -> Named:
+        (maps,) = jax.tree.leaves(own)
+        return {"context": jnp.zeros(len(maps), maps.dtype)}
+
+    def merge(self, own: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
+        return jax.tree.map(lambda maps: jnp.tensordot(fast["context"], maps, 1), own), weights
+
+    def at_linear(self, own: Any, layer: Linear, context: Pass) -> jax.Array:
+        return layer.outputs + own["layers"].get(layer.name, 0)
+
+    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+        if site not in own["sites"]:
+            return values
+        gain, shift = own["sites"][site]
+        return (1 + gain) * values + shift
+
+
+def cavia(size: int | None = None, *, site: str | None = None) -> Backbone:
+    """Adapts only a context vector, from zero in each task. It wants an inner rate of about 1.
+
+    If the model starts with a dense layer, the context is appended to that layer's input.
+    Otherwise it scales and shifts each channel at the last site inside the model.
+
+    Args:
+        size: The context's length; by default 5 if it is appended, and 100 if not.
+        site: Scale and shift at this site, whatever the model.
+    """
+    if size is not None:
+        require_count("The context's size", size)
+    return Cavia(size, site)

@@ -1,0 +1,19 @@
+"""What the backbones that solve for their head have in common."""
+
+from typing import Any
+
+from metadeconf.parts import Backbone, Need
+from metadeconf.weights import Named
+
+
+class ClosedForm(Backbone):
+    """Its `solve` returns `{HEAD: weights}`, for its own `head` to apply."""
+
+    lacks = frozenset({Need.INNER_STEPS, Need.UNROLLING})
+    works_by = "solves for its head in closed form"
+
+    def start(self, own: Any, adaptable: Named) -> Named:
+        return {}
+
+    def merge(self, own: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
+        return own, weights | fast

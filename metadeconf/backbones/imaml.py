@@ -1,0 +1,60 @@
+"""Implicit MAML: Rajeswaran, Finn, Kakade and Levine, "Meta-learning with implicit gradients",
+NeurIPS 2019."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import optax
+from jax.scipy.sparse.linalg import cg
+
+from metadeconf.errors import require_count, require_number
+from metadeconf.parts import Backbone, LossAndMetric, Need
+from metadeconf.weights import Named
+
+
+@dataclasses.dataclass(frozen=True)
+class Imaml(Backbone):
+    strength: float
+    solver_steps: int
+    damping: float
+
+    lacks = frozenset({Need.UNROLLING})
+    works_by = "differentiates only the point where the inner steps end"
+
+    def inner_penalty(self, start: Named, fast: Named) -> jax.Array:
+        return self.strength / 2 * optax.tree.norm(optax.tree.sub(fast, start), squared=True)
+
+    def outer_loss(
+        self,
+        start: Named,
+        fast: Named,
+        support_loss: Callable[[Named], jax.Array],
+        score_query: Callable[[Named], LossAndMetric],
+    ) -> LossAndMetric:
+        def solve(curvature: Callable[[Named], Named], target: Named) -> Named:
+            def damped(vector: Named) -> Named:
+                return optax.tree.add_scale(curvature(vector), self.damping, vector)
+
+            return cg(damped, target, tol=1e-7, maxiter=self.solver_steps)[0]
+
+        # The inner steps have found the root already; this gives it its implicit derivative.
+        return score_query(
+            jax.lax.custom_root(jax.grad(support_loss), fast, lambda _, found: found, solve)
+        )
+
+
+def imaml(strength: float = 1.0, *, solver_steps: int = 5, damping: float = 0.0) -> Backbone:
+    """Adapts under a pull toward the initial weights, and differentiates the optimum itself.
+
+    Memory does not grow with the inner steps. The meta-gradient is exact only once they converge.
+
+    Args:
+        strength: λ, in the pull λ‖φ − θ‖²/2. Keep it times the inner rate below 1.
+        solver_steps: Conjugate-gradient steps, each of which costs a Hessian-vector product.
+        damping: Added to the Hessian's diagonal in that solve, for a loss that is far from convex.
+    """
+    require_number("iMAML's strength", strength, positive=True)
+    require_count("solver_steps", solver_steps)
+    require_number("damping", damping)
+    return Imaml(float(strength), solver_steps, float(damping))

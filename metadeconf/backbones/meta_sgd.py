@@ -1,0 +1,36 @@
+"""Meta-SGD: Li, Zhou, Chen and Li, "Meta-SGD: learning to learn quickly", 2017."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.contexts import Layout
+from metadeconf.errors import require
+from metadeconf.parts import Backbone
+from metadeconf.settings import Learner
+from metadeconf.weights import Named, by_name
+
+
+@dataclasses.dataclass(frozen=True)
+class MetaSgd(Backbone):
+    def check(self, learner: Learner) -> None:
+        require(
+            not learner.inner.learn_rates,
+            "meta_sgd already learns the inner rates; leave out learn_rates.",
+        )
+
+    def init(self, key: jax.Array, layout: Layout) -> Named:
+        weights = by_name(layout.weights)
+        return {name: jnp.full_like(weights[name], rate) for name, rate in layout.rates.items()}
+
+    def rates(self, own: Named, rates: Named) -> Named:
+        return own
+
+
+def meta_sgd() -> Backbone:
+    """MAML with a meta-learned inner rate for every single weight.
+
+    The rates start at the inner loop's, are shared by all steps, and may turn negative.
+    """
+    return MetaSgd()

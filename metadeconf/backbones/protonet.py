@@ -1,0 +1,48 @@
+"""ProtoNet: Snell, Swersky and Zemel, "Prototypical networks for few-shot learning",
+NeurIPS 2017."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.backbones.closed_form import ClosedForm
+from metadeconf.episodes import Rows
+from metadeconf.errors import require
+from metadeconf.head import Head, Surroundings
+from metadeconf.parts import Backbone
+from metadeconf.settings import Learner
+from metadeconf.weights import HEAD, Named
+
+# A class without support rows scores this far below the rest: never chosen, yet of finite loss.
+_ABSENT_MARGIN = 30
+
+
+class PrototypeHead(Head):
+    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
+        prototypes, present = weights
+        logits = -jnp.square(features[:, None] - prototypes).sum(-1)
+        floor = jax.lax.stop_gradient(logits.min(-1, keepdims=True)) - _ABSENT_MARGIN
+        return jnp.where(present, logits, floor)[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Protonet(ClosedForm):
+    head = PrototypeHead()
+
+    def check(self, learner: Learner) -> None:
+        require(
+            learner.objective.ways,
+            "protonet compares rows with class means, and regression has no classes; use ridge.",
+        )
+
+    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+        members = support.y * support.mask[:, None]
+        sizes = members.sum(0)
+        return {HEAD: (members.T @ features / jnp.where(sizes > 0, sizes, 1)[:, None], sizes > 0)}
+
+
+def protonet() -> Backbone:
+    """Scores each class by minus the squared distance to its mean support features."""
+    return Protonet()

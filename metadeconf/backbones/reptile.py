@@ -1,0 +1,35 @@
+"""Reptile: Nichol, Achiam and Schulman, "On first-order meta-learning algorithms", 2018."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import optax
+
+from metadeconf.parts import Backbone, LossAndMetric, Need
+from metadeconf.weights import Named
+
+
+@dataclasses.dataclass(frozen=True)
+class Reptile(Backbone):
+    lacks = frozenset({Need.QUERY_LOSS, Need.UNROLLING})
+    works_by = "only moves the initial weights toward the adapted ones"
+
+    def outer_loss(
+        self,
+        start: Named,
+        fast: Named,
+        support_loss: Callable[[Named], jax.Array],
+        score_query: Callable[[Named], LossAndMetric],
+    ) -> LossAndMetric:
+        distance = optax.tree.norm(optax.tree.sub(start, fast), squared=True)
+        return distance / 2, score_query(fast)[1]
+
+
+def reptile() -> Backbone:
+    """Moves the initial weights θ toward each task's adapted weights φ.
+
+    The outer loss is ½‖θ − φ‖² with φ held constant, so `optax.sgd(ε)` gives the published update.
+    Query rows serve only the reported metric, and there need be none.
+    """
+    return Reptile()

@@ -1,0 +1,63 @@
+"""R2D2: Bertinetto, Henriques, Torr and Vedaldi, "Meta-learning with differentiable closed-form
+solvers", ICLR 2019."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.backbones.closed_form import ClosedForm
+from metadeconf.contexts import Layout
+from metadeconf.episodes import Rows
+from metadeconf.errors import require_number
+from metadeconf.head import Head, Surroundings
+from metadeconf.parts import Backbone
+from metadeconf.weights import HEAD, Named
+
+# Fits of one-hot labels lie in about [0, 1], which is too flat for logits.
+_FIRST_LOGIT_SCALE = 10
+
+
+class RidgeHead(Head):
+    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
+        return (_with_ones(features) @ weights)[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ridge(ClosedForm):
+    penalty: float
+
+    head = RidgeHead()
+
+    def init(self, key: jax.Array, layout: Layout) -> Any:
+        firsts = {"log_penalty": self.penalty}
+        if layout.objective.ways:
+            firsts["log_scale"] = _FIRST_LOGIT_SCALE
+        return {name: jnp.array(math.log(first), layout.dtype) for name, first in firsts.items()}
+
+    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+        share = support.mask.astype(features.dtype) / jnp.maximum(support.mask.sum(), 1)
+        x, y = (jnp.sqrt(share)[:, None] * side for side in (_with_ones(features), support.y))
+        ridge = jnp.exp(own["log_penalty"]) * jnp.eye(min(x.shape), dtype=x.dtype)
+        if len(x) <= x.shape[1]:  # Both forms give the same weights; solve the smaller one.
+            weights = x.T @ jnp.linalg.solve(x @ x.T + ridge, y)
+        else:
+            weights = jnp.linalg.solve(x.T @ x + ridge, x.T @ y)
+        return {HEAD: jnp.exp(own.get("log_scale", 0.0)) * weights}
+
+
+def ridge(penalty: float = 1.0) -> Backbone:
+    """Fits the head to the support set by ridge regression, on one-hot labels for classes.
+
+    Args:
+        penalty: The first λ, in mean squared error + λ‖W‖². It is meta-learned, and so is a scale
+            for class logits.
+    """
+    require_number("The ridge penalty", penalty, positive=True)
+    return Ridge(float(penalty))
+
+
+def _with_ones(features: jax.Array) -> jax.Array:
+    return jnp.pad(features, ((0, 0), (0, 1)), constant_values=1)

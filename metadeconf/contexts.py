@@ -1,0 +1,103 @@
+"""What the loops tell a method's hooks."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.episodes import Episodes
+from metadeconf.errors import require
+from metadeconf.model import Linear
+from metadeconf.objectives import Objective
+from metadeconf.weights import HEAD, MODEL
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One run of the network.
+
+    Attributes:
+        role: Whose rows these are.
+        training: True in meta-training; False in `adapt`, `predict` and evaluation.
+        plan: What the part's own `plan` drew for this task. None at test time.
+        support_sites: The support set's values at each site, under the same weights. It is there
+            on training query passes, for a part that sets `reads_support_sites`.
+    """
+
+    role: Literal["support", "query"]
+    training: bool
+    root: jax.Array
+    path: tuple[Any, ...] = ()
+    plan: Any = None
+    support_sites: Any = None
+
+    @property
+    def key(self) -> jax.Array:
+        """Differs by task, inner step, role, part and site. Most hooks never ask for it."""
+        return functools.reduce(jax.random.fold_in, self.path, self.root)
+
+    @property
+    def trains_on_query(self) -> bool:
+        return self.training and self.role == "query"
+
+    def fold_in(self, number: Any) -> "Pass":
+        return dataclasses.replace(self, path=(*self.path, number))
+
+
+class Output(NamedTuple):
+    """What a pass computed: the head's scores `[rows, M, N]`, and each linear layer's call."""
+
+    grid: jax.Array
+    layers: Mapping[str, Linear]
+
+
+class Layout(NamedTuple):
+    """What a part may read to shape its own parameters.
+
+    Attributes:
+        weights: The network's initial weights, as `{"model": ..., "head": ...}`.
+        sites: The shape of one row at each site, from "input" to "features".
+        layers: The kernel shape of each linear layer, in the order of the calls.
+        task: One example task.
+        rates: For a backbone, the inner rate of each weight that may adapt, by name.
+    """
+
+    weights: Any
+    sites: Mapping[str, tuple[int, ...]]
+    layers: Mapping[str, tuple[int, ...]]
+    task: Episodes
+    objective: Objective
+    rates: Mapping[str, float]
+
+    @property
+    def dtype(self) -> Any:
+        """The type of the network's weights, and at least float32."""
+        return jnp.result_type(jnp.float32, *jax.tree.leaves(self.weights))
+
+    def model_layers(self, method: str) -> list[str]:
+        """The linear layers before the head. Refuses a model whose layers `method` cannot see."""
+        names = [name for name in self.layers if name != HEAD]
+        require(
+            names or not jax.tree.leaves(self.weights[MODEL]),
+            f"{method} acts on a model's linear layers, and this model shows none; use a Flax "
+            "module with Dense, Linear or Conv layers.",
+        )
+        return names
+
+
+class Situation(NamedTuple):
+    """What a part may read to plan one training task.
+
+    Attributes:
+        key: Differs by task and part.
+        sites: The names of the model's sites, in order.
+        earlier_plans: The plans of the regularizers that act before this one.
+    """
+
+    key: jax.Array
+    outer_step: jax.Array
+    sites: tuple[str, ...]
+    earlier_plans: tuple[Any, ...]

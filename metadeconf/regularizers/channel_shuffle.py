@@ -1,0 +1,90 @@
+"""Channel Shuffle: Yao et al., "Improving generalization in meta-learning via task
+augmentation", ICML 2021."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metadeconf.contexts import Layout, Pass, Situation
+from metadeconf.episodes import Episodes, Rows
+from metadeconf.errors import require, require_choice, require_count, require_number
+from metadeconf.model import FEATURES, INPUT
+from metadeconf.parts import Regularizer
+from metadeconf.regularizers.exchange import Exchange, as_sites, check_rows_first, draw_site
+from metadeconf.settings import Learner
+
+# The published ranges, as shares of the channels.
+_EDGES = np.array([0, 6, 11, 16, 22, 27, 32]) / 32
+
+
+@dataclasses.dataclass(frozen=True)
+class ChannelShuffle(Regularizer):
+    chance: float
+    start_step: int
+    sites: tuple[str, ...] | None
+
+    def check(self, learner: Learner) -> None:
+        require(
+            learner.objective.ways,
+            "channel_shuffle swaps channels between classes, and regression has none; use metamix.",
+        )
+
+    def init(self, key: jax.Array, layout: Layout) -> None:
+        for site in self.sites or ():
+            require_choice("channel_shuffle site", site, layout.sites)
+
+    def plan(self, task: Episodes, situation: Situation) -> tuple[Any, Episodes]:
+        if not (len(task.support.x) and len(task.query.x)):
+            return None, task
+        use_key, site_key, cycle_key, range_key = jax.random.split(situation.key, 4)
+        used = jax.random.bernoulli(use_key, self.chance)
+        used &= situation.outer_step >= self.start_step
+        inner_sites = [site for site in situation.sites if site not in (INPUT, FEATURES)]
+        at = draw_site(site_key, self.sites or inner_sites or [FEATURES], situation)
+        cycle = jax.random.permutation(cycle_key, task.support.y.shape[-1])
+        successors = jnp.empty_like(cycle).at[cycle].set(jnp.roll(cycle, -1))
+        partners = {role: _partners(rows, successors) for role, rows in task._asdict().items()}
+        kept_ranges = jax.random.permutation(range_key, len(_EDGES) - 1) > 0
+        return Exchange({site: used & at[site] for site in at}, partners, kept_ranges), task
+
+    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+        plan = context.plan
+        if plan is None or site not in plan.at:
+            return values
+        partners, channels = plan.partners[context.role], values.shape[-1]
+        check_rows_first(site, values, partners)
+        range_of_channel = np.digitize(np.arange(channels), np.round(_EDGES * channels)) - 1
+        return jnp.where(plan.at[site] & ~plan.share[range_of_channel], values[partners], values)
+
+
+def channel_shuffle(
+    chance: float = 0.5, *, start_step: int = 0, sites: str | Iterable[str] | None = None
+) -> Regularizer:
+    """Each class takes about a sixth of its channels from another class, and keeps its label.
+
+    A training task draws one site, one range of channels and one cycle through its classes, for
+    the support and query sets alike. Its paper uses it with `metamix`, which then acts at the same
+    site.
+
+    Args:
+        chance: The share of tasks that are shuffled.
+        start_step: The outer step from which it acts. Its paper waits 2,000 to 5,000 steps.
+        sites: The sites to draw from; by default those inside the model, or else "features".
+    """
+    require_number("The chance of a shuffle", chance)
+    require(chance <= 1, f"The chance of a shuffle is {chance}; give a number from 0 to 1.")
+    require_count("start_step", start_step, least=0)
+    return ChannelShuffle(float(chance), start_step, as_sites(sites))
+
+
+def _partners(rows: Rows, successors: jax.Array) -> jax.Array:
+    """For the i-th row of a class, the i-th of the next class, or itself if there is none."""
+    labels = rows.y.argmax(-1)
+    same_class = (labels[:, None] == labels) & rows.mask
+    ranks = jnp.tril(same_class).sum(1)
+    matches = (successors[labels][:, None] == labels) & (ranks[:, None] == ranks) & rows.mask
+    return jnp.where(matches.any(1), matches.argmax(1), jnp.arange(len(labels)))

@@ -1,0 +1,50 @@
+"""DropGrad: Tseng et al., "Regularizing meta-learning via gradient dropout", ACCV 2020."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import optax
+
+from metadeconf.contexts import Pass
+from metadeconf.errors import require_choice, require_share
+from metadeconf.parts import Need, Regularizer
+from metadeconf.weights import Named
+
+
+def _binary(key: jax.Array, like: jax.Array, rate: float) -> jax.Array:
+    return jax.random.bernoulli(key, 1 - rate, like.shape).astype(like.dtype) / (1 - rate)
+
+
+def _gaussian(key: jax.Array, like: jax.Array, rate: float) -> jax.Array:
+    return 1 + math.sqrt(rate / (1 - rate)) * jax.random.normal(key, like.shape, like.dtype)
+
+
+NOISES = {"gaussian": _gaussian, "binary": _binary}
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropgrad(Regularizer):
+    rate: float
+    noise: str
+
+    needs = frozenset({Need.INNER_STEPS})
+
+    def inner_gradient(self, own: Any, gradient: Named, context: Pass) -> Named:
+        if not context.training:
+            return gradient
+        keys, draw = optax.tree.split_key_like(context.key, gradient), NOISES[self.noise]
+        return jax.tree.map(lambda leaf, key: leaf * draw(key, leaf, self.rate), gradient, keys)
+
+
+def dropgrad(rate: float = 0.1, *, noise: str = "gaussian") -> Regularizer:
+    """Multiplies each inner gradient entry by fresh noise, in training only.
+
+    Args:
+        rate: p. The noise has mean 1 and variance p / (1 − p).
+        noise: "gaussian", or "binary", which is 0 with the chance p.
+    """
+    require_share("DropGrad's rate", rate)
+    require_choice("DropGrad noise", noise, NOISES)
+    return Dropgrad(float(rate), noise)

@@ -1,0 +1,138 @@
+"""What the methods that pass values between a task's rows have in common."""
+
+import abc
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.contexts import Layout, Pass, Situation
+from metadeconf.episodes import Episodes, Rows
+from metadeconf.errors import require, require_choice, require_number
+from metadeconf.model import FEATURES, INPUT
+from metadeconf.parts import Need, Regularizer
+
+
+class Exchange(NamedTuple):
+    """A task's plan.
+
+    Attributes:
+        at: For each site that might be chosen, whether it was.
+        partners: By role, the row that each row takes values from.
+        share: How much of its own value a row keeps, as one number or one per channel.
+    """
+
+    at: dict[str, jax.Array]
+    partners: dict[str, jax.Array]
+    share: Any
+
+
+def draw_site(key: jax.Array, sites: Sequence[str], situation: Situation) -> dict[str, jax.Array]:
+    """Picks one of `sites`, unless an earlier exchange has a site, which all then share.
+
+    MetaMix follows Channel Shuffle so in their paper. It also keeps the labels of two mixing
+    methods in the order of their values.
+    """
+    pick = jax.random.randint(key, (), 0, len(sites))
+    at = {site: pick == index for index, site in enumerate(sites)}
+    for plan in situation.earlier_plans:
+        if isinstance(plan, Exchange):
+            taken = jnp.stack(list(plan.at.values())).any()
+            at = {
+                site: jnp.where(taken, plan.at.get(site, False), at.get(site, False))
+                for site in at | plan.at
+            }
+    return at
+
+
+def as_sites(sites: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    if sites is None:
+        return None
+    named = (sites,) if isinstance(sites, str) else tuple(dict.fromkeys(sites))
+    require(named, "The list of sites is empty; name at least one, or leave it out.")
+    return named
+
+
+def check_rows_first(site: str, values: jax.Array, partners: jax.Array) -> None:
+    require(
+        len(values) == len(partners),
+        f"Site {site} has shape {list(values.shape)} for {len(partners)} rows; keep rows on axis "
+        "0, or choose other sites.",
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixing(Regularizer, abc.ABC):
+    """Mixes each query row, at one site, with a partner, and its labels alike."""
+
+    concentration: float
+    sites: tuple[str, ...] | None
+    share: float | None
+
+    mixes_labels = True
+    needs = frozenset({Need.QUERY_LOSS})
+
+    def __post_init__(self) -> None:
+        require_number("The concentration", self.concentration, positive=True)
+        if self.share is not None:
+            require_number("share", self.share)
+            require(self.share <= 1, f"share is {self.share}; give a number from 0 to 1.")
+
+    @abc.abstractmethod
+    def donors(self, task: Episodes) -> Rows:
+        """The rows that partners come from."""
+
+    @abc.abstractmethod
+    def donor_values(self, site: str, values: jax.Array, context: Pass) -> jax.Array:
+        """Their values at a site, given the query rows' own."""
+
+    def init(self, key: jax.Array, layout: Layout) -> None:
+        for site in self.sites or ():
+            require_choice(f"{self.name} site", site, layout.sites)
+
+    def plan(self, task: Episodes, situation: Situation) -> tuple[Any, Episodes]:
+        query, donors = task.query, self.donors(task)
+        if not len(donors.x):
+            return None, task
+        site_key, share_key, partner_key = jax.random.split(situation.key, 3)
+        drawn = jax.random.beta(share_key, self.concentration, self.concentration)
+        share = jnp.where(donors.mask.any(), drawn if self.share is None else self.share, 1)
+        partners = _pair_up(partner_key, query.mask, donors.mask)
+        query = query._replace(y=_mix(share, query.y, donors.y[partners]))
+        if query.bins is not None:
+            require(
+                donors.bins is not None,
+                f"{self.name} mixes bin labels too; give the support rows their Rows.bins.",
+            )
+            query = query._replace(bins=_mix(share, query.bins, donors.bins[partners]))
+        at = draw_site(site_key, self.sites or _usual_sites(query.x, situation.sites), situation)
+        return Exchange(at, {"query": partners}, share), task._replace(query=query)
+
+    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+        plan = context.plan
+        if plan is None or context.role != "query" or site not in plan.at:
+            return values
+        check_rows_first(site, values, plan.partners["query"])
+        others = self.donor_values(site, values, context)[plan.partners["query"]]
+        return _mix(jnp.where(plan.at[site], plan.share, 1), values, others)
+
+
+def _usual_sites(x: jax.Array, sites: Sequence[str]) -> list[str]:
+    """As in MetaMix's code: for images the input of each block, and otherwise every site."""
+    mixable = [site for site in sites if site != INPUT or jnp.issubdtype(x.dtype, jnp.floating)]
+    images = x.ndim >= 4
+    return [site for site in mixable if site != FEATURES or not images] or [FEATURES]
+
+
+def _pair_up(key: jax.Array, receivers: jax.Array, donors: jax.Array) -> jax.Array:
+    """Deals the real donors out in a random order, round and round. Padding plays no part."""
+    lottery = jax.random.uniform(key, donors.shape)[jnp.cumsum(donors) - 1]
+    order = jnp.argsort(jnp.where(donors, lottery, 2))
+    return order[(jnp.cumsum(receivers) - 1) % jnp.maximum(donors.sum(), 1)]
+
+
+def _mix(share: jax.Array, own: jax.Array, other: jax.Array) -> jax.Array:
+    share = share.astype(jnp.result_type(own, 0.0))
+    return share * own + (1 - share) * other

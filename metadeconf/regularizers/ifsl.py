@@ -1,0 +1,75 @@
+"""IFSL: Yue, Zhang, Sun and Hua, "Interventional few-shot learning", NeurIPS 2020."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.errors import require, require_count
+from metadeconf.head import Head, Surroundings
+from metadeconf.models.pretrained import Pretrained
+from metadeconf.parts import Regularizer
+from metadeconf.settings import Learner
+
+
+@dataclasses.dataclass(frozen=True)
+class SlicedHead(Head):
+    slices: int
+    class_wise: bool
+
+    def init(self, key: jax.Array, features: jax.ShapeDtypeStruct, outputs: int) -> Any:
+        width, dtype = features.shape[-1], jnp.promote_types(features.dtype, jnp.float32)
+        require(
+            width % self.slices == 0,
+            f"ifsl cannot cut {width} features into {self.slices} equal slices; choose a number "
+            f"that divides {width}.",
+        )
+        shape = (self.slices, width // self.slices * (2 if self.class_wise else 1), outputs)
+        return {
+            "kernel": jax.nn.initializers.lecun_normal(batch_axis=0)(key, shape, dtype),
+            "bias": jnp.zeros((self.slices, outputs), dtype),
+        }
+
+    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
+        views = [features]
+        if self.class_wise:
+            views.append(around.constants["classes"].expected_features(features))
+        shape = (len(features), self.slices, features.shape[1] // self.slices)
+        sliced = jnp.concatenate([view.reshape(shape) for view in views], axis=-1)
+        members = jnp.einsum("rsf,sfn->rsn", sliced, weights["kernel"]) + weights["bias"]
+        return around.objective.average(members)[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ifsl(Regularizer):
+    slices: int
+    class_wise: bool
+
+    @property
+    def head(self) -> Head:
+        return SlicedHead(self.slices, self.class_wise)
+
+    def check(self, learner: Learner) -> None:
+        require(
+            not self.class_wise or isinstance(learner.model, Pretrained),
+            "Class-wise ifsl needs a pretrained classifier; build the learner on the model that "
+            "md.pretrain returns, or leave out class_wise.",
+        )
+
+
+def ifsl(slices: int = 8, *, class_wise: bool = False) -> Regularizer:
+    """Averages the predictions of heads that each see one stratum of pretrained knowledge.
+
+    Its paper builds on a frozen extractor, such as `pretrain` returns. The feature-wise form also
+    works on a model that is meta-learned.
+
+    Args:
+        slices: Feature-wise adjustment: this many heads each read a slice of the features. 1
+            turns it off.
+        class_wise: Class-wise adjustment: the heads also read the pretraining classes' mean
+            features, weighted by the pretrained classifier's probabilities.
+    """
+    require_count("slices", slices)
+    require(slices > 1 or class_wise, "ifsl with 1 slice does nothing; add slices or class_wise.")
+    return Ifsl(slices, class_wise)

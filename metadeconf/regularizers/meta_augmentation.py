@@ -1,0 +1,60 @@
+"""Meta-Augmentation: Rajendran, Irpan and Jang, "Meta-learning requires meta-augmentation",
+NeurIPS 2020."""
+
+import dataclasses
+
+import jax
+
+from metadeconf.episodes import Episodes
+from metadeconf.errors import require, require_number
+from metadeconf.parts import Regularizer
+from metadeconf.settings import Learner
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelShift(Regularizer):
+    limit: float
+    period: float | None
+
+    def check(self, learner: Learner) -> None:
+        require(
+            not learner.objective.ways, "Class labels cannot be shifted; use label_shuffle instead."
+        )
+
+    def rewrite_task(self, key: jax.Array, task: Episodes) -> Episodes:
+        y = task.support.y
+        shift = jax.random.uniform(key, y.shape[-1:], y.dtype, -self.limit, self.limit)
+
+        def shifted(y: jax.Array) -> jax.Array:
+            return y + shift if self.period is None else (y + shift) % self.period
+
+        return Episodes._make(rows._replace(y=shifted(rows.y)) for rows in task)
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelShuffle(Regularizer):
+    def check(self, learner: Learner) -> None:
+        require(
+            learner.objective.ways, "Regression has no classes to shuffle; use label_shift instead."
+        )
+
+    def rewrite_task(self, key: jax.Array, task: Episodes) -> Episodes:
+        order = jax.random.permutation(key, task.support.y.shape[-1])
+        return Episodes._make(rows._replace(y=rows.y[:, order]) for rows in task)
+
+
+def label_shift(limit: float = 1.0, *, period: float | None = None) -> Regularizer:
+    """Adds one draw from ±`limit` to all of a training task's labels, a draw for each target.
+
+    Args:
+        period: Wrap the shifted labels into [0, `period`), for angles.
+    """
+    require_number("The shift's limit", limit)
+    if period is not None:
+        require_number("period", period, positive=True)
+    return LabelShift(limit, period)
+
+
+def label_shuffle() -> Regularizer:
+    """Permutes each training task's class labels, in its support and query sets alike."""
+    return LabelShuffle()

@@ -1,0 +1,71 @@
+"""Meta-Dropout: Lee, Nam, Yang and Hwang, "Meta dropout: learning to perturb latent features for
+generalization", ICLR 2020."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.contexts import Layout, Pass
+from metadeconf.errors import require, require_count
+from metadeconf.model import Linear
+from metadeconf.parts import Need, Regularizer
+from metadeconf.settings import Learner
+from metadeconf.weights import HEAD
+
+_FIRST_DEVIATION = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class MetaDropout(Regularizer):
+    draws: int
+
+    needs = frozenset({Need.UNROLLING})
+
+    @property
+    def test_draws(self) -> int:
+        return self.draws
+
+    def check(self, learner: Learner) -> None:
+        require(
+            not learner.inner.first_order,
+            "meta_dropout learns its noise through the inner gradients, which first_order holds "
+            "constant; leave one of them out.",
+        )
+
+    def init(self, key: jax.Array, layout: Layout) -> Any:
+        shapes = {name: layout.layers[name] for name in layout.model_layers(self.name)}
+        if HEAD in layout.layers:
+            shapes[HEAD] = (layout.layers[HEAD][0], 1)
+        draw = jax.nn.initializers.normal(_FIRST_DEVIATION, layout.dtype)
+        return {
+            name: {
+                "kernel": draw(jax.random.fold_in(key, index), shape),
+                "bias": jnp.zeros(shape[-1], layout.dtype),
+            }
+            for index, (name, shape) in enumerate(shapes.items())
+        }
+
+    def at_linear(self, own: Any, layer: Linear, context: Pass) -> jax.Array:
+        outputs, twin = layer.outputs, own[layer.name]
+        level = layer.with_kernel(twin["kernel"]) + twin["bias"]
+        noise: Any = 0
+        if context.role == "support":
+            noise = jax.random.normal(context.key, outputs.shape, outputs.dtype)
+        if layer.name == HEAD:
+            return outputs + jax.nn.softplus(level) * noise
+        return outputs * jax.nn.softplus(level + noise)
+
+
+def meta_dropout(test_draws: int = 30) -> Regularizer:
+    """Perturbs the support pass with noise that is meta-learned, at test time too.
+
+    Each linear layer's output is multiplied by softplus(g + ε), where g comes from a twin of the
+    layer and ε is normal. The head's scores get additive noise. Query passes have ε = 0.
+
+    Args:
+        test_draws: At test time, an inner step averages this many draws, and costs as many passes.
+    """
+    require_count("test_draws", test_draws)
+    return MetaDropout(test_draws)

@@ -1,0 +1,148 @@
+"""MR-MAML: Yin, Tucker, Zhou, Levine and Finn, "Meta-learning without memorization", ICLR 2020."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.contexts import Layout, Output, Pass
+from metadeconf.episodes import Rows
+from metadeconf.errors import require, require_count, require_number
+from metadeconf.model import Linear
+from metadeconf.parts import Need, Regularizer
+from metadeconf.weights import by_name, is_under, overlay
+
+
+def kl_to_unit_normal(mean: jax.Array, deviation: jax.Array) -> jax.Array:
+    # A learned deviation can underflow to 0.
+    floor = jnp.finfo(deviation.dtype).tiny
+    return (mean**2 + deviation**2 - 1) / 2 - jnp.log(deviation + floor)
+
+
+@dataclasses.dataclass(frozen=True)
+class StochasticEncoder(Regularizer):
+    """Its own parameters are keyed by the encoder's layers."""
+
+    weight: float
+    encoder_layers: int
+
+    needs = frozenset({Need.QUERY_LOSS})
+
+    def __post_init__(self) -> None:
+        require_number("The weight of the KL term", self.weight)
+        require_count("encoder_layers", self.encoder_layers)
+
+    def encoder(self, layout: Layout) -> list[str]:
+        layers = layout.model_layers(self.name)
+        require(
+            self.encoder_layers <= len(layers),
+            f"encoder_layers is {self.encoder_layers}, but the model has {len(layers)} linear "
+            "layers; ask for no more than that.",
+        )
+        return layers[: self.encoder_layers]
+
+    def not_adapted(self, own: Any) -> Iterable[str]:
+        return own
+
+
+@dataclasses.dataclass(frozen=True)
+class MrWeights(StochasticEncoder):
+    deviation: float
+
+    def init(self, key: jax.Array, layout: Layout) -> Any:
+        first = math.log(math.expm1(self.deviation))
+        own = {
+            layer: {
+                name: jnp.full_like(kernel, first)
+                for name, kernel in by_name(layout.weights).items()
+                if is_under(name, [f"{layer}/kernel"])
+            }
+            for layer in self.encoder(layout)
+        }
+        require(
+            all(own.values()), "mr_weights needs an encoder that learns, and this one is frozen."
+        )
+        return own
+
+    def at_weights(self, own: Any, weights: Any, context: Pass) -> Any:
+        if not context.training:
+            return weights
+        means, drawn = by_name(weights), {}
+        for index, (name, deviation) in enumerate(_deviations(own).items()):
+            noise = jax.random.normal(context.fold_in(index).key, deviation.shape, deviation.dtype)
+            drawn[name] = means[name] + deviation * noise
+        return overlay(weights, drawn)
+
+    def penalty(self, own: Any, weights: Any) -> jax.Array | float:
+        means = by_name(weights)
+        return self.weight * sum(
+            kl_to_unit_normal(means[name], deviation).sum()
+            for name, deviation in _deviations(own).items()
+        )
+
+
+class MrActivations(StochasticEncoder):
+    def init(self, key: jax.Array, layout: Layout) -> Any:
+        *before, last = self.encoder(layout)
+        shape = layout.layers[last]
+        spread = {
+            "kernel": jax.nn.initializers.lecun_normal()(key, shape, layout.dtype),
+            "bias": jnp.zeros(shape[-1], layout.dtype),
+        }
+        return dict.fromkeys(before) | {last: spread}
+
+    def at_linear(self, own: Any, layer: Linear, context: Pass) -> jax.Array:
+        mean = layer.outputs
+        if not (context.training and own.get(layer.name)):
+            return mean
+        noise = jax.random.normal(context.key, mean.shape, mean.dtype)
+        return mean + _code_deviation(own, layer) * noise
+
+    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
+        if context.role == "support":
+            return 0.0
+        (layer,) = (output.layers[name] for name in own if own[name])
+        divergence = kl_to_unit_normal(layer.outputs, _code_deviation(own, layer))
+        return self.weight * divergence.reshape(len(rows.x), -1).mean(1)
+
+
+def mr_weights(
+    weight: float = 5e-5, *, encoder_layers: int = 1, deviation: float = 1e-3
+) -> Regularizer:
+    """Limits what the encoder's weights can store: they are noisy, and pulled toward N(0, 1).
+
+    The encoder is never adapted. Its kernels are drawn anew in each training pass, and their means
+    serve at test time.
+
+    Args:
+        weight: β, the weight of the KL divergence, which is summed over the kernels' entries.
+        encoder_layers: How many of the model's first linear layers form the encoder.
+        deviation: The noise's first standard deviation. It is meta-learned for each entry.
+    """
+    require_number("deviation", deviation, positive=True)
+    return MrWeights(weight, encoder_layers, deviation)
+
+
+def mr_activations(weight: float = 0.1, *, encoder_layers: int = 1) -> Regularizer:
+    """Limits what the encoder's output can carry: it is noisy, and pulled toward N(0, 1).
+
+    The encoder is never adapted. A twin of its last layer gives the noise's size, and there is no
+    noise at test time.
+
+    Args:
+        weight: β, the weight of the KL divergence, which is averaged over query rows and units.
+        encoder_layers: How many of the model's first linear layers form the encoder.
+    """
+    return MrActivations(weight, encoder_layers)
+
+
+def _deviations(own: Any) -> dict[str, jax.Array]:
+    return {name: jax.nn.softplus(raw) for layer in own.values() for name, raw in layer.items()}
+
+
+def _code_deviation(own: Any, layer: Linear) -> jax.Array:
+    spread = own[layer.name]
+    return jax.nn.softplus(layer.with_kernel(spread["kernel"]) + spread["bias"])

@@ -1,0 +1,88 @@
+"""TAML: Jamal and Qi, "Task agnostic meta-learning for few-shot learning", CVPR 2019."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from metadeconf.episodes import Rows, masked_mean
+from metadeconf.errors import require, require_choice, require_number
+from metadeconf.parts import Need, Regularizer
+from metadeconf.settings import Learner
+
+Mean = Callable[[jax.Array], jax.Array]
+
+# Each maps r, the tasks' losses over their mean, to an index that is 0 when all are equal.
+INEQUALITIES: dict[str, Callable[[jax.Array, Mean], jax.Array]] = {
+    "theil": lambda r, mean: mean(r * jnp.log(r)),
+    "generalized_entropy_0": lambda r, mean: -mean(jnp.log(r)),
+    "generalized_entropy_2": lambda r, mean: mean(r**2 - 1) / 2,
+    "atkinson": lambda r, mean: 1 - jnp.exp(mean(jnp.log(r))),
+    "gini": lambda r, mean: mean(mean(jnp.abs(r[:, None] - r))) / 2,
+    "log_variance": lambda r, mean: mean(jnp.square(jnp.log(r) - mean(jnp.log(r)))),
+}
+MEASURES = ("entropy", "initial_entropy", *INEQUALITIES)
+# Keeps the logarithm of a perfect task's loss finite.
+_LEAST_LOSS = 1e-12
+
+
+@dataclasses.dataclass(frozen=True)
+class Taml(Regularizer):
+    weight: float
+    measure: str
+
+    needs = frozenset({Need.QUERY_LOSS, Need.INNER_STEPS})
+
+    def check(self, learner: Learner) -> None:
+        require(
+            learner.objective.ways or self.measure in INEQUALITIES,
+            'Regression has no class entropy for taml; use a measure such as "theil".',
+        )
+
+    def task_penalty(
+        self,
+        own: Any,
+        support: Rows,
+        before: Callable[[], jax.Array],
+        after: Callable[[], jax.Array],
+    ) -> jax.Array | float:
+        def entropy(logits: jax.Array) -> jax.Array:
+            per_row = optax.softmax_cross_entropy(logits, jax.nn.softmax(logits))
+            return masked_mean(per_row, support.mask)
+
+        if self.measure in INEQUALITIES:
+            return 0.0
+        adapted = entropy(after()) if self.measure == "entropy" else 0.0
+        return self.weight * (adapted - entropy(before()))
+
+    def batch_penalty(
+        self, own: Any, initial_losses: Callable[[], tuple[jax.Array, jax.Array]]
+    ) -> jax.Array | float:
+        if self.measure not in INEQUALITIES:
+            return 0.0
+        return self.weight * inequality(self.measure, *initial_losses())
+
+
+def inequality(measure: str, losses: jax.Array, real: jax.Array) -> jax.Array:
+    losses = losses + _LEAST_LOSS
+    scale = jnp.where(real.any(), masked_mean(losses, real), 1)
+    ratios = jnp.where(real, losses / scale, 1)
+    return INEQUALITIES[measure](ratios, lambda values: masked_mean(values, real))
+
+
+def taml(weight: float = 0.1, *, measure: str = "theil") -> Regularizer:
+    """Keeps the initial weights from favouring some tasks, as judged on their support sets.
+
+    Args:
+        weight: λ, the weight of the measure.
+        measure: For classes, "entropy" is that of the predictions after adaptation less that
+            before it, and "initial_entropy" is minus that before it. The others measure how
+            unequal a batch's losses are before adaptation: "theil", "generalized_entropy_0",
+            "generalized_entropy_2", "atkinson", "gini" and "log_variance".
+    """
+    require_number("TAML's weight", weight)
+    require_choice("TAML measure", measure, MEASURES)
+    return Taml(weight, measure)

@@ -1,0 +1,27 @@
+"""Weight decay: Krogh and Hertz, "A simple weight decay can improve generalization", NIPS 1991."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import optax
+
+from metadeconf.errors import require_number
+from metadeconf.parts import Regularizer
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightDecay(Regularizer):
+    weight: float
+
+    def penalty(self, own: Any, weights: Any) -> jax.Array:
+        return self.weight / 2 * optax.tree.norm(weights, squared=True)
+
+
+def weight_decay(weight: float = 1e-4) -> Regularizer:
+    """Adds `weight` · ‖θ‖²/2 on the network's initial weights to the outer loss.
+
+    That is the `weight_decay` of PyTorch's Adam. For the decoupled form, use `optax.adamw`.
+    """
+    require_number("The weight decay", weight)
+    return WeightDecay(weight)

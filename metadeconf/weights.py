@@ -1,0 +1,39 @@
+"""Weights by name, such as "model/Dense_0/kernel", whatever tree a model keeps them in."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+MODEL = "model"
+HEAD = "head"
+
+Named = dict[str, Any]
+
+
+def by_name(tree: Any, separator: str = "/") -> Named:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=separator): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def overlay(tree: Any, named: Mapping[str, Any]) -> Any:
+    """`tree`, with the leaves that `named` has replaced."""
+    leaves = [named.get(name, leaf) for name, leaf in by_name(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def is_under(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a pattern names this weight, or a layer or module that holds it.
+
+    >>> is_under("model/Dense_10/bias", ["model/Dense_1"]), is_under("head/bias", ["*/bias"])
+    (False, True)
+    """
+    return any(fnmatch.fnmatchcase(f"{name}/", f"{pattern}/*") for pattern in patterns)
+
+
+def in_model(path: Iterable[object]) -> str:
+    """The full name of a path inside the model."""
+    return "/".join([MODEL, *map(str, path)])
