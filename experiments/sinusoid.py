@@ -15,11 +15,12 @@ from matplotlib.figure import Figure
 
 import metadeconf as md
 from experiments.datasets.sinusoids import FAMILIES, SinusoidSampler
+from experiments.datasets.yin_test_tasks import YinTestSampler
 from experiments.harness.flags import Flags
 from experiments.harness.launch import launch
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
-from metadeconf.errors import require_choice
+from metadeconf.errors import require, require_choice
 from metadeconf.training.run import Benchmark
 
 _EVALUATION_QUERIES = 100
@@ -30,13 +31,17 @@ def define_flags(define: Flags) -> None:
     define.choice("family", "The paper's curves, Yin et al.'s, or Finn et al.'s.", list(FAMILIES))
     define.choice("test_code", "The code that a held-out task carries.", ["random", "nearest"])
     define.count("test_shots", "Support examples in evaluation; --shots if unset.")
-    define.switch("noisy_test_labels", "Score against noisy labels, not against the curve.")
+    define.switch("yin_test_tasks", "Test on the 100 tasks of Yin et al.'s notebook.")
     define.count("encoder_width", "Put an encoder with a hidden layer this wide in front.")
 
 
 def build(flags: FlagValues) -> Benchmark:
     for site in flags.dropout_sites:
         require_choice("dropout site", site, ("hidden", "input", "code"))
+    require(
+        not flags.yin_test_tasks or (flags.family, flags.test_code) == ("amplitude", "random"),
+        "--yin_test_tasks needs --family=amplitude and --test_code=random.",
+    )
     family = FAMILIES[flags.family]
     network = md.models.mlp((40, 40), first_bias_range=1.0)
     if flags.encoder_width:
@@ -49,7 +54,7 @@ def build(flags: FlagValues) -> Benchmark:
     known = train.replace(
         shots=flags.test_shots or flags.shots,
         queries=_EVALUATION_QUERIES,
-        noisy_queries=flags.noisy_test_labels,
+        noisy_queries=False,
     )
     held_out = known.replace(code=flags.test_code)
     codes = f"{flags.test_code} codes on held-out tasks" if code else "no codes"
@@ -58,7 +63,7 @@ def build(flags: FlagValues) -> Benchmark:
         learner=learner,
         train=train,
         validation=held_out,
-        test=held_out,
+        test=YinTestSampler(known.shots) if flags.yin_test_tasks else held_out,
         audit=known,
         plots={"fits": functools.partial(plot_fits, learner, known, held_out)},
     )
@@ -72,8 +77,7 @@ def plot_fits(
     figure = Figure(figsize=(12, 5.5), layout="constrained")
     grid = figure.subplots(2, columns, sharex=True, sharey=True)
     for row, (label, sampler) in enumerate({"training": known, "held-out": held_out}.items()):
-        clean = sampler.replace(noisy_queries=False)
-        episodes = jax.device_get(clean.sample(jax.random.key(row), columns))
+        episodes = jax.device_get(sampler.sample(jax.random.key(row), columns))
         for column, axes in enumerate(grid[row]):
             support, query = jax.tree.map(lambda leaf, task=column: leaf[task], episodes)
             order = np.argsort(query.x[:, 0])

@@ -17,7 +17,12 @@ from typing import Any, NamedTuple
 
 from experiments.harness.flags import Flags
 from experiments.harness.launch import short_errors
-from experiments.timing.with_metadeconf import initial_weights
+from experiments.timing.with_metadeconf import (
+    HEAD_ONLY_BACKBONES,
+    initial_weights,
+    learner_for,
+    prepare_backbone,
+)
 from experiments.timing.workloads import WORKLOADS
 from metadeconf.errors import require, require_choice
 from metadeconf.files import write_json
@@ -35,8 +40,11 @@ class Timing(NamedTuple):
 
 
 def time_contender(contender: str, workload: str, weights: Any, repeats: int) -> Timing:
-    module = importlib.import_module(f"experiments.timing.with_{contender}")
-    step = module.prepare(WORKLOADS[workload], weights)
+    if contender in HEAD_ONLY_BACKBONES:
+        step = prepare_backbone(WORKLOADS[workload], contender)
+    else:
+        module = importlib.import_module(f"experiments.timing.with_{contender}")
+        step = module.prepare(WORKLOADS[workload], weights)
     timing = Timing([step() for _ in range(_WARM_UP_STEPS)], [])
     for _ in range(repeats):
         started = time.perf_counter()
@@ -58,7 +66,8 @@ def compare(
             timing = pool.submit(time_contender, name, workload, weights, repeats).result()
         ours = ours or timing.first_losses
         require(
-            all(
+            name in HEAD_ONLY_BACKBONES
+            or all(
                 math.isclose(own, other, rel_tol=_LOSS_TOLERANCE)
                 for own, other in zip(ours, timing.first_losses, strict=True)
             ),
@@ -71,7 +80,7 @@ def compare(
         print(
             f"{workload:<19}{name:<12}{1e3 * medians[name]:9.1f} ms "
             f"({1e3 * min(times):.1f} to {1e3 * max(times):.1f})  "
-            f"{medians[name] / medians['metadeconf']:.2f}× metadeconf's time",
+            f"{medians[name] / medians['metadeconf']:.2f}× the time of metadeconf's MAML",
             flush=True,
         )
     return medians
@@ -80,6 +89,7 @@ def compare(
 def main(arguments: Sequence[str]) -> None:
     define = Flags("speed")
     define.words("workloads", f"A comma list of {', '.join(WORKLOADS)}.", "omniglot")
+    define.words("backbones", f"Time these beside MAML: {', '.join(HEAD_ONLY_BACKBONES)}.", "")
     define.text("out", "A JSON file for {workload: {contender: seconds per step}}.")
     define.count("rounds", "Turns that each contender takes.", 3)
     define.count("repeats", "Timed steps in each turn.", 10)
@@ -87,13 +97,16 @@ def main(arguments: Sequence[str]) -> None:
         flags = define.parse(arguments, __doc__)
         for workload in flags.workloads:
             require_choice("workload", workload, WORKLOADS)
+            for name in flags.backbones:
+                require_choice("backbone to time", name, HEAD_ONLY_BACKBONES)
+                learner_for(WORKLOADS[workload], HEAD_ONLY_BACKBONES[name])  # Refuses a misfit.
         contenders = [
             name for name, needs in CONTENDERS.items() if all(map(importlib.util.find_spec, needs))
         ]
         for name in sorted(CONTENDERS.keys() - contenders):
             print(f'Skipping {name}, which is not installed; add it with pip install ".[peers]".')
         results = {
-            workload: compare(workload, contenders, flags.rounds, flags.repeats)
+            workload: compare(workload, contenders + flags.backbones, flags.rounds, flags.repeats)
             for workload in flags.workloads
         }
         if flags.out:

@@ -3,6 +3,7 @@ from helpers import ROOT
 
 from experiments import omniglot, sinusoid
 from experiments.harness.launch import all_flags
+from experiments.harness.methods import BACKBONES, REGULARIZERS
 
 EXPERIMENTS = {"sinusoid": sinusoid, "omniglot": omniglot}
 
@@ -29,6 +30,10 @@ def parse(name, *arguments):
         ("sinusoid", "--stepz=3", "steps? See --help"),
         ("sinusoid", "steps=3", "--name=value"),
         ("sinusoid", "--flagfile=absent.cfg", "absent.cfg"),
+        ("sinusoid", "--backbone=ridge", "each bring a head"),
+        ("sinusoid", "--backbone=reptile", "needs an outer loss on the query set"),
+        ("sinusoid", "--regularizers=channel_shuffle", "regression has none"),
+        ("sinusoid", "--not_adapted=Dense_9", "Dense_0"),
         ("omniglot", "--dropout_sites=code", "choose from hidden, input, block1"),
         ("omniglot", "--network=resnet", "strided|pooled|unpooled|deep"),
     ],
@@ -80,3 +85,23 @@ def test_dropout_sites_reach_the_learner(sites, expected, columns):
     dropout, bins = benchmark.learner.regularizers
     assert (dropout.sites, dropout.columns, bins.label_range) == (expected, columns, (-5, 5))
     assert ("our variant" in benchmark.description) == (sites != "hidden")
+
+
+@pytest.mark.parametrize("name", [name for name in BACKBONES if name != "protonet"])
+def test_a_backbones_flag_gives_that_backbone(name):
+    benchmark = sinusoid.build(parse("sinusoid", f"--backbone={name}", "--regularizers=none"))
+    assert benchmark.learner.backbone.name == name
+
+
+@pytest.mark.parametrize("name", [name for name in REGULARIZERS if name != "channel_shuffle"])
+def test_a_regularizers_flag_gives_that_regularizer(name):
+    (part,) = sinusoid.build(parse("sinusoid", f"--regularizers={name}")).learner.regularizers
+    assert part.name == {"dropout": "query_dropout", "meta_aug": "label_shift"}.get(name, name)
+
+
+@pytest.mark.parametrize(("regularizers", "factor"), [("bins", 4 * 3), ("dropout", 3)])
+def test_only_bins_raise_the_heads_rate_by_their_number(regularizers, factor):
+    given = ["--bins=4", "--bins_keep_head_rate", "--head_rate_factor=3"]
+    flags = parse("sinusoid", f"--regularizers={regularizers}", *given)
+    inner = sinusoid.build(flags).learner.inner
+    assert inner.head_learning_rate == pytest.approx(factor * inner.learning_rate)

@@ -74,7 +74,7 @@ def test_bin_labels_are_mixed_and_not_taken_from_the_mixed_targets(order):
     learner, state = build(episodes, *parts, model=md.models.mlp(()), inner=md.InnerLoop(0))
     grid = head_of(state)[0][0]
     expected = grid.mean() ** 2 - jax.nn.log_softmax(grid)[np.array([0, 2])].mean()
-    assert md.meta_loss(learner, state, KEY, episodes) == pytest.approx(expected, rel=1e-5)
+    assert md.meta_loss(learner, state, KEY, episodes) == pytest.approx(float(expected), rel=1e-5)
 
 
 def test_the_share_is_beta_distributed_and_the_site_uniform():

@@ -61,11 +61,13 @@ def test_mr_weights_adds_the_summed_kl_and_the_variance_of_its_noise():
     clean = mse(dense(head, dense(encoder, QUERY.x)), QUERY.y)
     variance = 0.5**2 * (QUERY.x**2).sum(1).mean() * (head["kernel"] ** 2).sum()
     kl = ((encoder["kernel"] ** 2 + 0.5**2 - 1) / 2 - np.log(0.5)).sum()
-    assert losses(learner, state).mean() == pytest.approx(clean + variance + 0.1 * kl, rel=0.03)
+    assert losses(learner, state).mean() == pytest.approx(
+        float(clean + variance + 0.1 * kl), rel=0.03
+    )
     own = state.params["parts"][1]
     penalty = learner.regularizers[0].penalty(own, state.params["weights"])
-    assert penalty == pytest.approx(0.1 * kl, rel=1e-5)
-    assert md.evaluate(learner, state, EPISODES).mean == pytest.approx(clean, rel=1e-5)
+    assert penalty == pytest.approx(float(0.1 * kl), rel=1e-5)
+    assert md.evaluate(learner, state, EPISODES).mean == pytest.approx(float(clean), rel=1e-5)
 
 
 def test_mr_activations_adds_the_mean_kl_and_the_variance_of_its_noise():
@@ -76,8 +78,10 @@ def test_mr_activations_adds_the_mean_kl_and_the_variance_of_its_noise():
     clean = mse(dense(head, mean), QUERY.y)
     variance = (deviation**2 @ head["kernel"] ** 2).mean()
     kl = ((mean**2 + deviation**2 - 1) / 2 - jnp.log(deviation)).mean()
-    assert losses(learner, state).mean() == pytest.approx(clean + variance + 3 * kl, rel=0.03)
-    assert md.evaluate(learner, state, EPISODES).mean == pytest.approx(clean, rel=1e-5)
+    assert losses(learner, state).mean() == pytest.approx(
+        float(clean + variance + 3 * kl), rel=0.03
+    )
+    assert md.evaluate(learner, state, EPISODES).mean == pytest.approx(float(clean), rel=1e-5)
 
 
 @pytest.mark.parametrize(("noise", "zeros"), [("binary", 0.2), ("gaussian", 0)])

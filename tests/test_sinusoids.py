@@ -5,6 +5,7 @@ import pytest
 from helpers import KEY
 
 from experiments.datasets.sinusoids import FAMILIES, SinusoidSampler
+from experiments.datasets.yin_test_tasks import YinTestSampler
 
 
 def sample(family, code, noisy_queries=False):
@@ -48,3 +49,28 @@ def test_held_out_tasks_are_off_the_grid(code):
         assert np.abs(amplitude - coded).max() < 3.9 / 19 / 2 + 1e-4
     else:
         assert abs(np.corrcoef(amplitude, coded)[0, 1]) < 0.15
+
+
+def test_ordinary_tasks_are_clean_shifted_sines_with_no_code():
+    support, query = sample("ordinary", "exact")
+    chex.assert_shape(support.x, (500, 5, 1))
+    u, y = (np.concatenate(sides, axis=1) for sides in zip(support[:2], query[:2], strict=True))
+    basis = np.concatenate([np.sin(u), np.cos(u)], axis=-1)
+    fitted = np.linalg.pinv(basis) @ y
+    np.testing.assert_allclose(basis @ fitted, y, atol=1e-4)
+    a, b = fitted[..., 0].T
+    assert np.quantile(np.hypot(a, b), [0, 0.5, 1]) == pytest.approx([0.1, 2.55, 5], abs=0.2)
+    assert np.quantile(np.arctan2(b, a), [0, 0.5, 1]) == pytest.approx([0, 1.57, 3.14], abs=0.2)
+
+
+def test_yins_test_tasks_are_those_of_seeds_0_to_99():
+    support, query = jax.device_get(YinTestSampler(5).sample(KEY, 300))
+    inputs = np.stack([np.random.RandomState(seed).uniform(-5, 5, 5) for seed in range(100)])
+    amplitudes = np.array([np.random.RandomState(seed).uniform(0.1, 4) for seed in range(100)])
+    distances = np.abs(support.x[:, None, :, 0] - inputs).max(-1)
+    assert distances.min(1).max() < 1e-5
+    seeds = distances.argmin(1)
+    assert len(set(seeds)) > 85
+    for rows, noise in ((support, 0.1 * 2**0.5), (query, 0.1)):
+        errors = rows.y[..., 0] - amplitudes[seeds, None] * np.sin(rows.x[..., 0])
+        assert np.sqrt(np.mean(errors**2)) == pytest.approx(noise, rel=0.06)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import ArrayLike
 
 import metadeconf as md
 
@@ -46,8 +47,15 @@ FAMILIES = {
 }
 
 
-def curve(u: jax.Array, amplitude: float, frequency: float = 1.0, phase: float = 0.0) -> jax.Array:
+def curve(
+    u: jax.Array, amplitude: ArrayLike, frequency: ArrayLike = 1.0, phase: ArrayLike = 0.0
+) -> jax.Array:
     return amplitude * jnp.sin(frequency * u + phase)
+
+
+def with_code(u: jax.Array, levels: jax.Array, family: Family) -> jax.Array:
+    code = jax.nn.one_hot(levels, family.levels).reshape(-1)
+    return jnp.concatenate([u, jnp.tile(code, (len(u), 1))], axis=1)
 
 
 class SinusoidSampler(struct.PyTreeNode):
@@ -80,10 +88,9 @@ class SinusoidSampler(struct.PyTreeNode):
             share = jax.random.uniform(parameter_key, low.shape)
         if self.code == "nearest":
             levels = jnp.round(share * (family.levels - 1)).astype(int)
-        code = jax.nn.one_hot(levels, family.levels).reshape(-1)
 
         u = jax.random.uniform(input_key, (rows, 1), minval=INPUT_RANGE[0], maxval=INPUT_RANGE[1])
-        x = jnp.concatenate([u, jnp.tile(code, (rows, 1))], axis=1)
+        x = with_code(u, levels, family)
         clean = curve(u, *(low + share * (high - low)))
         noisy = clean + family.noise * jax.random.normal(noise_key, clean.shape)
         query_y = noisy if self.noisy_queries else clean

@@ -21,6 +21,11 @@ _INNER_OPTIMIZERS: dict[str, Callable[[float], optax.GradientTransformation]] = 
     "adam": optax.adam,
     "rmsprop": optax.rmsprop,
 }
+_OUTER_OPTIMIZERS: dict[str, Callable[[optax.Schedule], optax.GradientTransformation]] = {
+    "adam": optax.adam,
+    "sgd": optax.sgd,
+    "sign": optax.sign_sgd,
+}
 _OUTER_SCHEDULES: dict[str, Callable[[float, int], optax.Schedule]] = {
     "cosine": optax.cosine_decay_schedule,
     "constant": lambda rate, steps: optax.constant_schedule(rate),
@@ -43,7 +48,8 @@ def define_loop_flags(define: Flags) -> None:
         "last (the last step alone), or a comma list with a weight for each inner step.",
         "annealed",
     )
-    define.number("outer_learning_rate", "Adam's first rate.")
+    define.choice("outer_optimizer", "What takes the outer steps.", list(_OUTER_OPTIMIZERS))
+    define.number("outer_learning_rate", "Its first rate.")
     define.choice("outer_schedule", "How that rate changes.", list(_OUTER_SCHEDULES))
     define.number("outer_clip", "The limit on the meta-gradient's norm; 0 for none.", 10.0)
 
@@ -60,7 +66,7 @@ def build_learner(flags: FlagValues, model: Any, facts: DataFacts) -> tuple[md.L
         facts.objective,
         backbone=backbone.part,
         regularizers=[method.part for method in regularizers.values()],
-        optimizer=optax.chain(clip, optax.adam(schedule)),
+        optimizer=optax.chain(clip, _OUTER_OPTIMIZERS[flags.outer_optimizer](schedule)),
         inner=inner,
         # The published benchmarks normalise each batch by its own statistics.
         transductive=True,

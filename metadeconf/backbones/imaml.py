@@ -36,7 +36,11 @@ class Imaml(Backbone):
             def damped(vector: Named) -> Named:
                 return optax.tree.add_scale(curvature(vector), self.damping, vector)
 
-            return cg(damped, target, tol=1e-7, maxiter=self.solver_steps)[0]
+            def iterate(product: Callable[[Named], Named], vector: Named) -> Named:
+                return cg(product, vector, tol=1e-7, maxiter=self.solver_steps)[0]
+
+            # `cg` alone cannot be transposed: its stopping rule is not linear in the target.
+            return jax.lax.custom_linear_solve(damped, target, iterate, symmetric=True)
 
         # The inner steps have found the root already; this gives it its implicit derivative.
         return score_query(

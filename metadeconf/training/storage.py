@@ -44,8 +44,8 @@ def load(directory: str | os.PathLike[str], learner: Learner) -> State:
     import orbax.checkpoint as ocp  # Slow to import.
 
     folder = Path(directory).absolute()
-    signature = Signature(*read_manifest(folder / MANIFEST, FORMAT_VERSION, *Signature._fields))
-    like = abstract_state(learner, signature)
+    row_shape, *rest = read_manifest(folder / MANIFEST, FORMAT_VERSION, *Signature._fields)
+    like = abstract_state(learner, Signature(tuple(row_shape), *rest))
     try:
         with ocp.StandardCheckpointer() as checkpointer:
             arrays = checkpointer.restore(folder / "arrays")
