@@ -30,7 +30,7 @@ def test_links_and_flagfiles_exist(page):
     assert [path for path in links + flagfiles if not path.exists()] == []
 
 
-def test_every_public_name_is_in_the_api_page():
-    text = (ROOT / "docs" / "api.md").read_text("utf-8")
+def test_every_public_name_is_in_the_reference():
+    text = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("api.md", "methods.md"))
     names = [*md.__all__, *md.models.__all__, *md.data.__all__]
     assert [name for name in names if not re.search(rf"`(\w+\.)*{name}\b", text)] == []
