@@ -22,6 +22,13 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def forget_compiled_programs():
+    """Each one holds memory maps, and XLA crashes when a process has used up its share of those."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def float64():
     with jax.enable_x64():
