@@ -20,7 +20,7 @@ from metadeconf.inference import adapt, predict, predict_distribution
 from metadeconf.initialization import init
 from metadeconf.objectives import classification, regression
 from metadeconf.outer_loop import meta_loss, meta_step
-from metadeconf.parts import Regularizer
+from metadeconf.parts import Backbone, Need, Regularizer
 from metadeconf.regularizers.bins import bins
 from metadeconf.regularizers.channel_shuffle import channel_shuffle
 from metadeconf.regularizers.dropgrad import dropgrad
@@ -39,10 +39,12 @@ from metadeconf.step_weights import annealed_weights
 from metadeconf.training.storage import load, save
 
 __all__ = [
+    "Backbone",
     "Episodes",
     "InnerLoop",
     "InputError",
     "Learner",
+    "Need",
     "Regularizer",
     "Report",
     "Rows",

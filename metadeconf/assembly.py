@@ -7,6 +7,7 @@ import optax
 
 from metadeconf.backbones.maml import maml
 from metadeconf.errors import require, require_count
+from metadeconf.hook_checks import check_hook_names
 from metadeconf.models.adapters import as_model
 from metadeconf.objectives import Objective
 from metadeconf.parts import Backbone, Need, Regularizer
@@ -55,6 +56,7 @@ def learner(
     _check_heads(built)
     _check_needs(built)
     for part in built.parts:
+        check_hook_names(part)
         part.check(built)
     return built
 
@@ -67,7 +69,8 @@ def _in_order(regularizers: Any) -> tuple[Regularizer, ...]:
 
 def _check_types(built: Learner) -> None:
     def expect(name: str, value: object, fits: bool, example: str) -> None:
-        require(fits, f"{name} is {value!r}; give a value such as {example}.")
+        remedy = "call it, to get" if callable(value) else "give"
+        require(fits, f"{name} is {value!r}; {remedy} a value such as {example}.")
 
     objective, optimizer = built.objective, built.optimizer
     expect("objective", objective, hasattr(objective, "metric_name"), "md.regression()")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from metadeconf.episodes import Episodes
 from metadeconf.errors import require
-from metadeconf.model import Linear
+from metadeconf.model import INPUT, Linear
 from metadeconf.objectives import Objective
 from metadeconf.weights import HEAD, MODEL
 
@@ -25,6 +25,8 @@ class Pass:
         plan: What the part's own `plan` drew for this task. None at test time.
         support_sites: The support set's values at each site, under the same weights. It is there
             on training query passes, for a part that sets `reads_support_sites`.
+        supplies: What a support pass is run to give to a query pass, if anything: batch norm's
+            "statistics", or "donors" for `support_sites`. A donor pass has the query pass's key.
     """
 
     role: Literal["support", "query"]
@@ -33,6 +35,7 @@ class Pass:
     path: tuple[Any, ...] = ()
     plan: Any = None
     support_sites: Any = None
+    supplies: Literal["statistics", "donors"] | None = None
 
     @property
     def key(self) -> jax.Array:
@@ -41,7 +44,8 @@ class Pass:
 
     @property
     def trains_on_query(self) -> bool:
-        return self.training and self.role == "query"
+        """True also for donors, since their values become part of the query rows'."""
+        return self.training and (self.role == "query" or self.supplies == "donors")
 
     def fold_in(self, number: Any) -> "Pass":
         return dataclasses.replace(self, path=(*self.path, number))
@@ -76,6 +80,13 @@ class Layout(NamedTuple):
     def dtype(self) -> Any:
         """The type of the network's weights, and at least float32."""
         return jnp.result_type(jnp.float32, *jax.tree.leaves(self.weights))
+
+    def check_alterable(self, method: str, sites: Iterable[str]) -> None:
+        require(
+            INPUT not in sites or not jnp.issubdtype(self.task.query.x.dtype, jnp.integer),
+            f"{method} cannot act on inputs that are integers; make them floats, or choose other "
+            "sites.",
+        )
 
     def model_layers(self, method: str) -> list[str]:
         """The linear layers before the head. Refuses a model whose layers `method` cannot see."""

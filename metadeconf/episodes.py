@@ -10,7 +10,7 @@ class Rows(NamedTuple):
     """Labelled examples. The shapes below are one task's; `Episodes` add a leading task axis.
 
     Attributes:
-        x: Inputs, `[rows, ...]`.
+        x: Inputs, `[rows, ...]`. uint8 images of `[height, width, channels]` are divided by 255.
         y: Regression targets `[rows, targets]`, or integer class labels `[rows]`.
         mask: True for real rows and False for padding, `[rows]`. Padding may hold any value.
         bins: Integer bin labels for `bins`, `[rows]`.
@@ -45,6 +45,17 @@ def fill_padding(values: jax.Array, mask: jax.Array) -> jax.Array:
         return values
     filler = jnp.where(mask.any(), values[jnp.argmax(mask)], jnp.zeros_like(values[0]))
     return jnp.where(_aligned(mask, values), values, filler)
+
+
+def holds_pixels(x: Any, row_axes: int = 1) -> bool:
+    """Whether the rows are uint8 images of `[height, width, channels]`."""
+    return x.dtype == jnp.uint8 and x.ndim == row_axes + 3
+
+
+def network_inputs(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """One task's inputs with harmless padding, and with uint8 images as floats in [0, 1]."""
+    filled = fill_padding(x, mask)
+    return filled.astype(jnp.float32) / 255 if holds_pixels(x) else filled
 
 
 def real_rows(x: jax.Array, mask: jax.Array | None) -> jax.Array:

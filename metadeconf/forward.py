@@ -13,14 +13,15 @@ from metadeconf.contexts import Output, Pass
 from metadeconf.episodes import Rows, masked_mean
 from metadeconf.errors import require
 from metadeconf.head import Surroundings, label_scores
+from metadeconf.hook_checks import loss_term, shaped_like
 from metadeconf.model import FEATURES, INPUT, Linear, Moments, Taps
-from metadeconf.parts import LossAndMetric, Part
+from metadeconf.parts import LossAndMetric
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted
 from metadeconf.weights import HEAD, MODEL, is_under
 
 # Sites fold in their number, so other places count from where no site will.
-_WEIGHTS_STREAM = 2**20
+_WEIGHTS_STREAM, _LOSS_STREAM = 2**20, 2**21
 
 
 class Trace(NamedTuple):
@@ -78,7 +79,7 @@ class _Run:
         first, weights = learner.backbone.merge(first, adapted.params["weights"], adapted.fast)
         self._own = [first, *others]
         self._weights = self._through_parts(
-            weights, _WEIGHTS_STREAM, lambda part, *arguments: part.at_weights(*arguments)
+            "at_weights", weights, _WEIGHTS_STREAM, lambda weights: (weights,)
         )
 
     def body(self) -> None:
@@ -105,22 +106,18 @@ class _Run:
         return Output(grid, {layer.name: layer for layer in self.trace.layers})
 
     def _site(self, name: str, values: jax.Array) -> jax.Array:
-        values = self._through_parts(
-            values,
-            len(self.trace.sites) + 1,
-            lambda part, own, values, context: part.at_site(own, name, values, context),
-        )
+        stream = len(self.trace.sites) + 1
+        values = self._through_parts("at_site", values, stream, lambda values: (name, values))
         self.trace = self.trace._replace(sites=(*self.trace.sites, (name, values)))
         return values
 
     def _linear(self, layer: Linear) -> jax.Array:
         self.trace = self.trace._replace(layers=(*self.trace.layers, layer))
         return self._through_parts(
+            "at_linear",
             layer.outputs,
             _WEIGHTS_STREAM + len(self.trace.layers),
-            lambda part, own, outputs, context: part.at_linear(
-                own, layer._replace(outputs=outputs), context
-            ),
+            lambda outputs: (layer._replace(outputs=outputs),),
         )
 
     def _moments(self, values: jax.Array, axes: tuple[int, ...]) -> Moments:
@@ -130,11 +127,13 @@ class _Run:
         return moments
 
     def _through_parts(
-        self, given: Any, stream: int, hook: Callable[[Part, Any, Any, Pass], Any]
+        self, hook: str, given: Any, stream: int, arguments: Callable[[Any], tuple[Any, ...]]
     ) -> Any:
         values, here = given, self._context.fold_in(stream)
         for index, (part, own) in enumerate(zip(self._learner.parts, self._own, strict=True)):
-            values = hook(part, own, values, for_part(self._adapted, index, here))
+            context = for_part(self._adapted, index, here)
+            altered = getattr(part, hook)(own, *arguments(values), context)
+            values = shaped_like(values, altered, part, hook)
         self.altered |= any(map(operator.is_not, *map(jax.tree.leaves, (values, given))))
         return values
 
@@ -165,11 +164,13 @@ def forward(
 def score_rows(
     learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
 ) -> LossAndMetric:
-    """The mean loss, with the regularizers' terms, and the mean metric."""
-    output = forward(learner, adapted, rows, context.fold_in(0), body)
+    """The mean loss, with the regularizers' terms, and the metric."""
+    output = forward(learner, adapted, rows, context, body)
     scores = label_scores(output.grid)
     loss = learner.objective.loss(scores, rows.y)
     for index, part, own in learner.regularizers_with(adapted.params):
-        loss += part.row_loss(own, output, rows, for_part(adapted, index, context))
-    metric = learner.objective.metric(scores, rows.y)
-    return masked_mean(loss, rows.mask), masked_mean(metric, rows.mask)
+        term = part.row_loss(
+            own, output, rows, for_part(adapted, index, context.fold_in(_LOSS_STREAM))
+        )
+        loss += loss_term(term, part, "row_loss", loss.shape)
+    return masked_mean(loss, rows.mask), learner.objective.metric(scores, rows.y, rows.mask)

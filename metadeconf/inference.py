@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from metadeconf.contexts import Pass
-from metadeconf.episodes import Rows, fill_padding, real_rows
+from metadeconf.episodes import Rows, network_inputs, real_rows
 from metadeconf.errors import require_count
 from metadeconf.forward import forward
 from metadeconf.head import label_scores
@@ -73,5 +73,5 @@ def _predict(
     learner: Learner, adapted: Adapted, x: jax.Array, mask: jax.Array | None, key: jax.Array
 ) -> jax.Array:
     mask = real_rows(x, mask)
-    rows = Rows(fill_padding(x, mask), None, mask)
+    rows = Rows(network_inputs(x, mask), None, mask)
     return label_scores(forward(learner, adapted, rows, Pass("query", False, key)).grid)

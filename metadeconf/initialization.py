@@ -14,7 +14,7 @@ from metadeconf.forward import flattened, masked_moments
 from metadeconf.head import Surroundings
 from metadeconf.inner_update import adaptable_weights, fixed_rates, init_step_rates
 from metadeconf.inputs import checked_episodes, checked_key, encode_episodes, signature_of
-from metadeconf.model import FEATURES, INPUT, Linear, Taps
+from metadeconf.model import FEATURES, HIDDEN, INPUT, Linear, Taps
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted, Signature, State
 from metadeconf.weights import HEAD, MODEL, by_name, in_model, is_under
@@ -64,13 +64,13 @@ def _init(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
     task = jax.tree.map(lambda leaf: leaf[0], encode_episodes(learner, episodes))
     model_key, head_key, parts_key = jax.random.split(key, 3)
     layout, constants = _init_network(learner, model_key, head_key, task, signature.outputs)
-    _check_not_adapted(learner, layout.weights)
 
     # The backbone comes last, since regularizers may hold weights back from it.
     own = [
         part.init(jax.random.fold_in(parts_key, index), layout)
         for index, part in enumerate(learner.regularizers, start=1)
     ]
+    _check_not_adapted(learner, layout.weights, own)
     adaptable = adaptable_weights(learner, {"weights": layout.weights, "parts": [None, *own]})
     rates = fixed_rates(learner.inner, adaptable)
     first = learner.backbone.init(jax.random.fold_in(parts_key, 0), layout._replace(rates=rates))
@@ -90,9 +90,11 @@ def _init_network(
     rows = task.query if len(task.query.x) else task.support
     sites: dict[str, tuple[int, ...]] = {}
     layers: dict[str, tuple[int, ...]] = {}
+    visited: list[str] = []
 
     def site(name: str, values: jax.Array) -> jax.Array:
         sites[name] = values.shape[1:]
+        visited.append(name)
         return values
 
     def linear(layer: Linear) -> jax.Array:
@@ -109,7 +111,9 @@ def _init_network(
     model, constants = learner.model.init(site(INPUT, rows.x), taps)
 
     def run_model() -> jax.Array:
+        visited.clear()
         features = learner.model.apply(model, constants, rows.x, taps)
+        _check_site_names(visited)
         return site(FEATURES, flattened(features, len(rows.x)))
 
     features = jax.eval_shape(run_model)
@@ -120,7 +124,24 @@ def _init_network(
     return Layout({MODEL: model, HEAD: head}, sites, layers, task, learner.objective, {}), constants
 
 
-def _check_not_adapted(learner: Learner, weights: Any) -> None:
+def _check_site_names(names: list[str]) -> None:
+    for name in names:
+        require(
+            name not in (INPUT, FEATURES, HIDDEN) and names.count(name) == 1,
+            f"The site name {name!r} is reserved, or a pass meets it twice; give each place a "
+            f"Site of its own, named other than {INPUT}, {FEATURES} and {HIDDEN}.",
+        )
+
+
+def _check_not_adapted(learner: Learner, weights: Any, own: list[Any]) -> None:
+    for part, its_own in zip(learner.regularizers, own, strict=True):
+        held = part.not_adapted(its_own)
+        require(
+            not isinstance(held, str)
+            and all(any(is_under(name, [layer]) for name in by_name(weights)) for layer in held),
+            f"{part.name}.not_adapted must list layers by their full names, as layout.layers has "
+            'them, such as ["model/Dense_0"].',
+        )
     modules = dict.fromkeys(name.split("/")[0] for name in by_name(weights[MODEL]))
     for pattern in learner.inner.not_adapted:
         require(

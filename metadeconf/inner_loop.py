@@ -1,5 +1,6 @@
 """The inner loop, written once and for one task. Training and prediction both run it."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from metadeconf.contexts import Pass
 from metadeconf.episodes import Rows
 from metadeconf.forward import extract_features, fixed_body, for_part, forward, score_rows
 from metadeconf.head import label_scores
+from metadeconf.hook_checks import shaped_like
 from metadeconf.inner_update import InnerUpdate, adaptable_weights
 from metadeconf.parts import Need
 from metadeconf.settings import Learner
@@ -59,7 +61,8 @@ class Adaptation:
         learner = self._learner
 
         def one_draw(context: Pass) -> jax.Array:
-            return score_rows(learner, self._with(fast), self._support, context, self._body)[0]
+            adapted = self._with(fast)
+            return score_rows(learner, adapted, self._support, context.fold_in(0), self._body)[0]
 
         draws = max((part.test_draws for part in learner.regularizers), default=1)
         if context.training or draws == 1:
@@ -73,18 +76,23 @@ class Adaptation:
         return label_scores(output.grid)
 
     def ready_for_queries(self, fast: Named, context: Pass) -> Adapted:
-        """Adds what query passes take from the support set, such as batch norm's statistics."""
+        """Adds batch norm's statistics of the support set, if query passes use those."""
         learner, adapted = self._learner, self._with(fast)
-        shares_sites = context.training and any(
-            part.reads_support_sites for part in learner.regularizers
-        )
-        if learner.transductive and not shares_sites:
+        if learner.transductive:
             return adapted
+        context = dataclasses.replace(context, supplies="statistics")
         trace = extract_features(learner, adapted, self._support, context, self._body)
-        return adapted.replace(
-            moments=None if learner.transductive else trace.moments,
-            support_sites=dict(trace.sites) if shares_sites else None,
-        )
+        return adapted.replace(moments=trace.moments)
+
+    def with_donors(self, ready: Adapted, query_context: Pass) -> Adapted:
+        """Adds the support set's values at each site, under that query pass's dropout masks."""
+        if not any(part.reads_support_sites for part in self._learner.regularizers):
+            return ready
+        context = dataclasses.replace(query_context, role="support", supplies="donors")
+        unaltered = fixed_body(self._learner, ready, self._support, context) is not None
+        body = self._body if unaltered else None
+        trace = extract_features(self._learner, ready, self._support, context, body)
+        return ready.replace(support_sites=dict(trace.sites))
 
     def _with(self, fast: Named) -> Adapted:
         return self._initial.replace(fast=fast)
@@ -102,7 +110,8 @@ class Adaptation:
         if (limit := inner.clip) is not None:
             gradient = jax.tree.map(lambda leaf: jnp.clip(leaf, -limit, limit), gradient)
         for index, part, own in self._learner.regularizers_with(self._initial.params):
-            gradient = part.inner_gradient(own, gradient, for_part(self._initial, index, context))
+            altered = part.inner_gradient(own, gradient, for_part(self._initial, index, context))
+            gradient = shaped_like(gradient, altered, part, "inner_gradient")
         return gradient
 
 

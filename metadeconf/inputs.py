@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.episodes import Episodes, Rows, fill_padding, real_rows
+from metadeconf.episodes import (
+    Episodes,
+    Rows,
+    fill_padding,
+    holds_pixels,
+    network_inputs,
+    real_rows,
+)
 from metadeconf.errors import ShapeError, require
 from metadeconf.objectives import one_hot
 from metadeconf.settings import Learner
@@ -66,11 +73,11 @@ def checked_inputs(
         row = signature.row_shape
         advice = f"{_spelled(*axes, *row)}, to match the rows that the state was built for"
     _check_shape(f"{prefix}x", x, (*[None] * len(axes), *row), advice)
-    if signature and x.dtype == np.uint8:
+    if signature and x.dtype == np.uint8 and not holds_pixels(x, len(axes)):
         require(
             not jnp.issubdtype(signature.dtype, jnp.floating),
             f"{prefix}x is uint8, but the state was built for floats; scale it as in training. "
-            "Samplers divide by 255.",
+            "Only images of [height, width, channels] are scaled for you.",
         )
     if mask is not None:
         mask, leading = _as_array(f"{prefix}mask", mask), x.shape[: len(axes)]
@@ -88,7 +95,8 @@ def checked_key(key: Any) -> Any:
 
 
 def signature_of(learner: Learner, batched: Rows) -> Signature:
-    dtype = jax.dtypes.canonicalize_dtype(batched.x.dtype)
+    pixels = holds_pixels(batched.x, row_axes=2)
+    dtype = jax.dtypes.canonicalize_dtype(np.float32 if pixels else batched.x.dtype)
     outputs = learner.objective.ways or batched.y.shape[-1]
     return Signature(tuple(batched.x.shape[2:]), dtype.name, outputs)
 
@@ -100,7 +108,7 @@ def encode_rows(learner: Learner, rows: Rows) -> Rows:
     if rows.bins is not None and learner.head.groups > 1:
         bins = one_hot(fill_padding(rows.bins, mask), learner.head.groups)
     targets = learner.objective.encode(fill_padding(rows.y, mask))
-    return Rows(fill_padding(rows.x, mask), targets, mask, bins)
+    return Rows(network_inputs(rows.x, mask), targets, mask, bins)
 
 
 def encode_episodes(learner: Learner, episodes: Episodes) -> Episodes:

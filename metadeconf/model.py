@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 INPUT = "input"
+HIDDEN = "hidden"  # Stands for every site after the input.
 FEATURES = "features"
 
 Moments = tuple[jax.Array, jax.Array]

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from metadeconf.episodes import Episodes, masked_mean
+from metadeconf.errors import require
+from metadeconf.hook_checks import loss_term
 from metadeconf.initialization import fitted_episodes
 from metadeconf.inputs import checked_key, encode_episodes
 from metadeconf.parts import Need
@@ -23,7 +25,7 @@ class Info(NamedTuple):
 
     Attributes:
         loss: The outer loss, as `meta_loss` gives it.
-        metric: The query MSE or accuracy after the last inner step, with training noise on.
+        metric: The query metric after the last inner step, with training noise on.
         gradient_norm: The norm of the meta-gradient.
     """
 
@@ -53,6 +55,10 @@ class _Batch:
         episodes = encode_episodes(learner, episodes)
         for index, part in enumerate(learner.regularizers):
             episodes = part.rewrite_batch(jax.random.fold_in(batch_key, index), episodes)
+            require(
+                isinstance(episodes, Episodes),
+                f"{part.name}.rewrite_batch must return md.Episodes.",
+            )
         self._episodes = episodes
         self.queried = episodes.query.mask.any(axis=1)
         self.supported = episodes.support.mask.any(axis=1)
@@ -79,7 +85,8 @@ class _Batch:
             return losses, self.taught & self.supported
 
         terms = (
-            part.penalty(own, params["weights"]) + part.batch_penalty(own, initial_losses)
+            loss_term(part.penalty(own, params["weights"]), part, "penalty")
+            + loss_term(part.batch_penalty(own, initial_losses), part, "batch_penalty")
             for _, part, own in self._learner.regularizers_with(params)
         )
         return jnp.asarray(sum(terms, 0.0))

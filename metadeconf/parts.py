@@ -121,7 +121,7 @@ class Regularizer(Part):
         return 1
 
     def not_adapted(self, own: Any) -> Iterable[str]:
-        """Names layers that the inner loop must leave alone."""
+        """Lists layers that the inner loop must leave alone, named as in `Layout.layers`."""
         return ()
 
     def rewrite_batch(self, key: jax.Array, episodes: Episodes) -> Episodes:

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from metadeconf.contexts import Pass, Situation
 from metadeconf.episodes import Episodes, masked_mean
+from metadeconf.errors import require
 from metadeconf.forward import fixed_body, score_rows
+from metadeconf.hook_checks import loss_term
 from metadeconf.inner_loop import Adaptation
 from metadeconf.parts import LossAndMetric, Need
 from metadeconf.settings import Learner
@@ -60,6 +62,7 @@ class TrainingTask:
             self._adaptation.start, self._context.fold_in(_BEFORE)
         )
         context = Pass("query", True, self._query_key).fold_in(_BEFORE)
+        ready = self._adaptation.with_donors(ready, context)
         body = fixed_body(self._learner, ready, self._task.query, context)
         fast, (losses, metrics) = self._adaptation.run(
             steps, functools.partial(self._score_query, body=body)
@@ -70,14 +73,17 @@ class TrainingTask:
     def _score_query(self, fast: Named, step: Any, body: Any = None) -> LossAndMetric:
         moments_key, pass_key = jax.random.split(jax.random.fold_in(self._query_key, step))
         ready = self._adaptation.ready_for_queries(fast, Pass("support", True, moments_key))
-        context = Pass("query", True, pass_key)
+        context = Pass("query", True, pass_key).fold_in(0)
+        ready = self._adaptation.with_donors(ready, context)
         return score_rows(self._learner, ready, self._task.query, context, body)
 
     def _penalty(self, fast: Named) -> jax.Array | float:
         before = functools.partial(self._support_scores, self._adaptation.start, _BEFORE)
         after = functools.partial(self._support_scores, fast, _AFTER)
         return sum(
-            part.task_penalty(own, self._task.support, before, after)
+            loss_term(
+                part.task_penalty(own, self._task.support, before, after), part, "task_penalty"
+            )
             for _, part, own in self._learner.regularizers_with(self._state.params)
         )
 
@@ -95,9 +101,15 @@ def _prepared(
     parts = learner.regularizers
     for index, part in enumerate(parts):
         task = part.rewrite_task(jax.random.fold_in(key, index), task)
+        require(isinstance(task, Episodes), f"{part.name}.rewrite_task must return md.Episodes.")
     plans: tuple[Any, ...] = ()
     for index, part in enumerate(parts, start=len(parts)):
         situation = Situation(jax.random.fold_in(key, index), state.step, state.sites, plans)
-        plan, task = part.plan(task, situation)
+        planned = part.plan(task, situation)
+        require(
+            isinstance(planned, tuple) and isinstance(planned[-1], Episodes),
+            f"{part.name}.plan must return a pair: its plan, and the task.",
+        )
+        plan, task = planned
         plans += (plan,)
     return task, (None, *plans)

@@ -36,8 +36,23 @@ def float64():
 
 
 @pytest.fixture(scope="session")
-def omniglot_folder():
-    folder = Path(os.environ.get("METADECONF_DATA", "")) / "omniglot"
-    if "METADECONF_DATA" not in os.environ or not (folder / "images_background.zip").exists():
-        pytest.skip("needs the real Omniglot archives in $METADECONF_DATA/omniglot")
-    return folder
+def real_data():
+    """Gives the path of a file of real data, or skips the test."""
+
+    def find(name):
+        path = Path(os.environ.get("METADECONF_DATA", "")) / name
+        if "METADECONF_DATA" not in os.environ or not path.exists():
+            pytest.skip(f"needs the real data in $METADECONF_DATA/{name}")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def omniglot_folder(real_data):
+    return real_data("omniglot/images_background.zip").parent
+
+
+@pytest.fixture
+def small_pretraining_batches(monkeypatch):
+    monkeypatch.setattr("metadeconf.data.pretraining._BATCH", 4)

@@ -1,12 +1,16 @@
 """Small tasks and shortcuts that the tests share."""
 
+import io
+import json
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from PIL import Image
 
 import metadeconf as md
+from experiments.harness.launch import all_flags
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
@@ -73,3 +77,30 @@ def build(episodes, *regularizers, model=None, ways=None, **options):
 def with_own(state, index, own):
     parts = [own if place == index else part for place, part in enumerate(state.params["parts"])]
     return state.replace(params=state.params | {"parts": parts})
+
+
+def png(pixels):
+    content = io.BytesIO()
+    Image.fromarray(pixels).save(content, "PNG")
+    return content.getvalue()
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def benchmark_of(experiment, *arguments):
+    flags = all_flags(experiment.__name__.split(".")[-1], experiment.define_flags)
+    return experiment.build(flags.parse(arguments, ""))
+
+
+def results_of(experiment, data_dir, workdir, *arguments):
+    """Runs an experiment for two small steps."""
+    short = "--steps=2 --task_batch=2 --inner_steps=1 --test_inner_steps=1"
+    few = "--validation_tasks=3 --test_tasks=3"
+    places = [f"--data_dir={data_dir}", f"--workdir={workdir}"]
+    experiment.main([*arguments, *short.split(), *few.split(), *places])
+    return json.loads((workdir / "results.json").read_text())

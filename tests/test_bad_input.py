@@ -144,3 +144,25 @@ def test_a_state_from_another_learner_is_refused(parts, ways):
 
 def test_array_scalars_and_a_lone_column_are_accepted():
     assert md.query_dropout(jax.numpy.array(0.5), columns=2) == md.query_dropout(0.5, columns=[2])
+
+
+@pytest.mark.parametrize("names", [("twice", "twice"), ("features",), ("hidden",)])
+def test_a_repeated_or_reserved_site_name_is_refused(names):
+    class Network(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            site = md.models.Site(name=names[0])
+            for _ in names:
+                x = nn.Dense(3)(site(x))
+            return x
+
+    with pytest.raises(md.InputError, match=f"site name '{names[0]}' is reserved, or"):
+        md.init(md.learner(Network(), md.regression()), KEY, EPISODES)
+
+
+@pytest.mark.parametrize("part", [md.query_dropout(0.1, sites="input"), md.metamix(sites="input")])
+def test_integer_inputs_cannot_be_dropped_or_mixed(part):
+    rows = SUPPORT._replace(x=np.zeros(SUPPORT.x.shape, int))
+    learner = md.learner(nn.Embed(2, 2), md.regression(), regularizers=part)
+    with pytest.raises(md.InputError, match="inputs that are integers"):
+        md.init(learner, KEY, md.Episodes(rows, rows))

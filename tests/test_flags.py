@@ -1,11 +1,14 @@
+import importlib
+
 import pytest
 from helpers import ROOT
 
-from experiments import omniglot, sinusoid
+from experiments import sinusoid
 from experiments.harness.launch import all_flags
 from experiments.harness.methods import BACKBONES, REGULARIZERS
 
-EXPERIMENTS = {"sinusoid": sinusoid, "omniglot": omniglot}
+NAMES = ("sinusoid", "omniglot", "miniimagenet", "cifar_fs", "pose", "coil100", "drug", "fsmol")
+EXPERIMENTS = {name: importlib.import_module(f"experiments.{name}") for name in NAMES}
 
 
 def parse(name, *arguments):
@@ -35,6 +38,7 @@ def parse(name, *arguments):
         ("sinusoid", "--regularizers=channel_shuffle", "regression has none"),
         ("sinusoid", "--not_adapted=Dense_9", "Dense_0"),
         ("omniglot", "--dropout_sites=code", "choose from hidden, input, block1"),
+        ("drug", "--group=5", "1|2|3|4"),
         ("omniglot", "--network=resnet", "strided|pooled|unpooled|deep"),
     ],
 )
@@ -51,9 +55,8 @@ def test_a_wrong_flag_gets_a_short_message_and_takes_no_folder(name, argument, m
 )
 def test_shipped_flagfiles_parse_from_any_folder(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    flags = parse(
-        path.stem.split("_")[0], f"--flagfile=experiments/flagfiles/{path.name}", "--shots=7"
-    )
+    (name,) = filter(path.stem.startswith, NAMES)
+    flags = parse(name, f"--flagfile=experiments/flagfiles/{path.name}", "--shots=7")
     assert flags.shots == 7
 
 

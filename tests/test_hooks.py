@@ -88,3 +88,28 @@ def test_a_backbone_chooses_what_adapts():
         adapted_scores(*frozen_body, take(EPISODES, 0)),
         atol=1e-6,
     )
+
+
+def regularizer_with(**attributes):
+    return type("Faulty", (md.Regularizer,), attributes)()
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"at_sites": lambda *_: None}, "did you mean the hook at_site"),
+        ({"penalty": 0.5}, "field named as the hook penalty"),
+        ({"at_site": lambda *_: None}, "faulty.at_site returned NoneType"),
+        ({"inner_gradient": lambda *_: None}, "faulty.inner_gradient returned NoneType"),
+        ({"row_loss": lambda *_: jnp.zeros((4, 1))}, r"row_loss returned shape \[4, 1\]"),
+        ({"penalty": lambda *_: jnp.zeros(2)}, "return one number"),
+        ({"task_penalty": lambda *_: None}, "task_penalty returned shape None"),
+        ({"plan": lambda *_: 3}, "must return a pair"),
+        ({"rewrite_task": lambda *_: None}, "rewrite_task must return"),
+        ({"not_adapted": lambda *_: ["Dense_0"]}, "full names"),
+        ({"not_adapted": lambda *_: "model/Dense_0"}, "must list"),
+    ],
+)
+def test_a_faulty_hook_is_named(attributes, message):
+    with pytest.raises(md.InputError, match=message):
+        loss(build(regularizer_with(**attributes)))

@@ -145,3 +145,16 @@ def test_channel_shuffle_waits_for_its_step_and_metamix_follows_it_to_its_site()
     assert shuffled.mean() == pytest.approx(0.5, abs=0.03)
     assert mixed_at["layer1"][shuffled].all()
     assert mixed_at["input"][~shuffled].mean() == pytest.approx(1 / 3, abs=0.04)
+
+
+@pytest.mark.parametrize("backbone", [md.maml(), md.anil()], ids=["maml", "anil"])
+@pytest.mark.parametrize("site", ["input", "layer1", "features"])
+def test_metamix_partners_run_under_the_query_passs_mask(site, backbone):
+    """A row that is mixed with its own copy is unchanged only if both had the same mask."""
+    rows = make_episodes(support=1).support
+    episodes, losses = md.Episodes(rows, rows), []
+    for share in (0.3, 1.0):
+        parts = md.query_dropout(0.5), md.metamix(sites=site, share=share)
+        built = build(episodes, *parts, backbone=backbone)
+        losses.append(md.meta_loss(*built, KEY, episodes))
+    np.testing.assert_allclose(*losses, rtol=1e-5)

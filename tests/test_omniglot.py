@@ -101,7 +101,7 @@ def test_a_bad_archive_is_named_even_after_a_good_one_was_cached(archives):
     with pytest.raises(md.InputError, match="no images laid out as"):
         omniglot.load(archives, NOWHERE)
     write_archives(archives, litter=["x/Runes/character01/9.png"])
-    with pytest.raises(md.InputError, match=r"9\.png, which is not a readable PNG"):
+    with pytest.raises(md.InputError, match=r"9\.png in .* is not a readable image"):
         omniglot.load(archives, NOWHERE)
 
 

@@ -235,3 +235,10 @@ def test_weight_decay_equals_optaxs_decayed_weights():
         )
     )
     chex.assert_trees_all_close(*stepped, atol=1e-6)
+
+
+def test_meta_dropouts_noise_stays_out_of_the_statistics_that_queries_use():
+    episodes, model = make_episodes(), md.models.mlp((6,), batch_norm=True)
+    built, task = build(episodes, md.meta_dropout(2), model=model), take(episodes, 0)
+    one, other = (adapted_scores(*built, task, key=jax.random.key(n), steps=0) for n in (1, 2))
+    np.testing.assert_array_equal(one, other)

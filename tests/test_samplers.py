@@ -2,7 +2,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, take
+from helpers import KEY, adapted_scores, build, take
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -63,10 +63,34 @@ def test_the_key_alone_decides_the_tasks():
     assert (other.query.x != second.sample(KEY, 20).query.x).any()
 
 
-def test_bytes_are_drawn_as_fractions():
-    pool = md.data.class_sampler(np.full((4, 2), 51, np.uint8), [0, 0, 1, 1], ways=2, shots=1)
-    assert pool.x.dtype == np.uint8
-    np.testing.assert_allclose(pool.sample(KEY, 1).query.x, 0.2)
+def test_given_label_sets_of_any_sizes_are_kept():
+    sets = [[4], [0, 6, 1, 3], [5, 2]]
+    named = [[f"class {number}" for number in numbers] for numbers in sets]
+    counts = label_counts(sampler(named).sample(KEY, 2000))
+    expected = [[2000 / len(members) * (row in members) for members in sets] for row in range(7)]
+    np.testing.assert_allclose(counts, expected, rtol=0.15)
+    with pytest.raises(md.InputError, match="each of the 7 classes once"):
+        sampler([named[0], named[1], named[1]])
+
+
+def test_samplers_share_one_array_and_keep_to_their_examples():
+    x, among = jax.numpy.asarray(ROW_IDS), np.isin(CLASSES, [1, 4, 6])
+    pool = md.data.class_sampler(x, CLASSES, ways=2, shots=1, among=among)
+    assert pool.x.unsafe_buffer_pointer() == x.unsafe_buffer_pointer()
+    assert set(np.unique(pool.sample(KEY, 500).query.x)) == set(np.flatnonzero(among))
+
+
+def test_uint8_images_stay_small_and_score_as_their_fractions():
+    images = np.random.default_rng(0).integers(256, size=(8, 2, 2, 1), dtype=np.uint8)
+    small, scaled = (
+        md.data.class_sampler(x, np.arange(8) % 2, ways=2, shots=2).sample(KEY, 3)
+        for x in (images, images / 255)
+    )
+    assert small.query.x.dtype == np.uint8
+    built = build(small, ways=2)
+    np.testing.assert_allclose(*(md.meta_loss(*built, KEY, e) for e in (small, scaled)), rtol=1e-5)
+    scores = (adapted_scores(*built, take(episodes, 0)) for episodes in (small, scaled))
+    np.testing.assert_allclose(*scores, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -5,16 +5,14 @@ import os
 import shutil
 import urllib.request
 import zipfile
-import zlib
 from pathlib import Path
 
 from tqdm import tqdm
 
+from experiments.datasets.sources import ARCHIVE_ERRORS
 from metadeconf.errors import InputError
 from metadeconf.files import cache_folder, replacing
 
-# What reading a damaged zip archive can raise.
-ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
 _TIMEOUT_SECONDS = 60
 
 

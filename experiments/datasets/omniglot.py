@@ -1,30 +1,23 @@
-"""Reads Omniglot (Lake, Salakhutdinov and Tenenbaum) from its publishers' two archives."""
+"""Reads Omniglot (Lake, Salakhutdinov and Tenenbaum) from its publishers' archives, or TFDS."""
 
-import io
-import re
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
-from tqdm import tqdm
 
-from experiments.datasets.downloads import ARCHIVE_ERRORS, download_archive
-from metadeconf.data.cache import cached, digest
-from metadeconf.errors import InputError, require
-from metadeconf.files import cache_folder
+import metadeconf as md
+from experiments.datasets.downloads import download_archive
+from experiments.datasets.images import read_images, resized
+from experiments.datasets.sources import Source, reading
+from experiments.datasets.splits import Splits, shuffled
+from metadeconf.data.cache import Arrays
+from metadeconf.errors import require
 
 URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
 ARCHIVES = ("images_background.zip", "images_evaluation.zip")
-SIDE = 28
+SHAPE = (28, 28, 1)
 CHARACTERS, VALIDATION_CHARACTERS, TEST_CHARACTERS = 1623, 180, 423
-
-# Raise this when the same archives would give other arrays, so that old caches are not read.
-_RECIPE = 1
-# Names that start with a dot are the litter that macOS adds to archives.
-_IMAGE = re.compile(r"(?:^|/)([^/]+/character\d+)/[^/.][^/]*\.png$", re.IGNORECASE)
-_REMEDY = "Delete it, so that it is downloaded again, or replace it with a whole copy."
+_LAYOUT = "<alphabet>/characterNN/*.png in each archive. A missing archive is downloaded."
 
 
 class Omniglot(NamedTuple):
@@ -34,27 +27,38 @@ class Omniglot(NamedTuple):
     characters: np.ndarray
 
 
-class Splits(NamedTuple):
-    """The characters in each split."""
-
-    train: np.ndarray
-    validation: np.ndarray
-    test: np.ndarray
-
-
 def load(folder: Path, url: str = URL) -> Omniglot:
     """Reads the archives in `folder`, and first downloads any that is missing from `url`."""
     parts = []
     for name in ARCHIVES:
         if not (folder / name).exists():
             download_archive(f"{url.rstrip('/')}/{name}", folder / name)
-        parts.append(_read_archive(folder / name))
+        with reading(folder / name, _LAYOUT) as source:
+            parts.append(Omniglot(**source.cached("omniglot", lambda: _decode(source))))
     shared = np.intersect1d(parts[0].characters, parts[1].characters)
     require(
         not shared.size,
         f"Both archives in {folder} hold {', '.join(shared[:1])}, so one is a copy of the other. "
         "Delete them, so that they are downloaded again.",
     )
+    return Omniglot(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def load_tfds(data_dir: str | None) -> Omniglot:
+    parts = []
+    for part in ("train", "test"):
+        images, numbers, alphabets = md.data.from_tfds(
+            "omniglot",
+            input="image",
+            label="alphabet_char_id",
+            task="alphabet",
+            split=part,
+            data_dir=data_dir,
+            transform=lambda pixels: 255 - resized(pixels, SHAPE),
+        )
+        names = np.char.add(np.asarray(alphabets), np.char.mod("/character%02d", numbers + 1))
+        order = np.argsort(names, kind="stable")
+        parts.append((images[order], names[order]))
     return Omniglot(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -70,44 +74,18 @@ def split(characters: np.ndarray, train_classes: int | None = None) -> Splits:
         for count in (TEST_CHARACTERS, VALIDATION_CHARACTERS)
     )
     known = len(ordered) - test
-    # RandomState's stream is frozen, unlike Generator's, so the split outlives NumPy upgrades.
-    shuffled = np.random.RandomState(0).permutation(ordered[:known])
-    train = shuffled[validation:]
+    mixed = shuffled(ordered[:known])
+    train = mixed[validation:]
     require(
         (train_classes or 0) <= len(train),
         f"--train_classes is {train_classes}, but there are {len(train)} training characters; "
         "ask for no more than that.",
     )
-    return Splits(train[:train_classes], shuffled[:validation], ordered[known:])
+    return Splits(train[:train_classes], mixed[:validation], ordered[known:])
 
 
-def _read_archive(path: Path) -> Omniglot:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path} ({error.strerror}). {_REMEDY}") from error
-    cache = cache_folder() / f"omniglot-{digest(_RECIPE, content)}.npz"
-    return Omniglot(**cached(cache, lambda: _decode(path, content)._asdict()))
-
-
-def _decode(path: Path, content: bytes) -> Omniglot:
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            found = sorted(
-                (match[1], name) for name in archive.namelist() if (match := _IMAGE.search(name))
-            )
-            progress = tqdm(found, desc=f"Reading {path.name}", unit="image", leave=False)
-            images = [_shrink(path, name, archive.read(name)) for _, name in progress]
-    except ARCHIVE_ERRORS as error:
-        raise InputError(f"{path} is truncated or damaged ({error}). {_REMEDY}") from error
-    require(found, f"{path} has no images laid out as <alphabet>/characterNN/*.png. {_REMEDY}")
-    return Omniglot(np.stack(images)[..., None], np.array([character for character, _ in found]))
-
-
-def _shrink(path: Path, name: str, content: bytes) -> np.ndarray:
-    try:
-        with Image.open(io.BytesIO(content), formats=["PNG"]) as image:
-            small = image.convert("L").resize((SIDE, SIDE), Image.Resampling.LANCZOS)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} holds {name}, which is not a readable PNG. {_REMEDY}") from error
-    return 255 - np.asarray(small)
+def _decode(source: Source) -> Arrays:
+    found = source.find(r"([^/]+/character\d+)/([^/]+)\.png")
+    require(found, f"{source.place} has no images laid out as expected.")
+    keys, images = read_images(found, SHAPE)
+    return {"images": 255 - images, "characters": np.array([character for character, _ in keys])}

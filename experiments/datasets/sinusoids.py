@@ -10,6 +10,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 import metadeconf as md
+from metadeconf.data.samplers import Sampler
 
 INPUT_RANGE = (-5.0, 5.0)
 
@@ -58,7 +59,7 @@ def with_code(u: jax.Array, levels: jax.Array, family: Family) -> jax.Array:
     return jnp.concatenate([u, jnp.tile(code, (len(u), 1))], axis=1)
 
 
-class SinusoidSampler(struct.PyTreeNode):
+class SinusoidSampler(Sampler):
     """Draws tasks with inputs `[u, code]`, where the code is one-hot for each parameter.
 
     Attributes:

@@ -10,6 +10,7 @@ from flax import struct
 
 import metadeconf as md
 from experiments.datasets.sinusoids import FAMILIES, INPUT_RANGE, curve, with_code
+from metadeconf.data.samplers import Sampler
 
 _FAMILY = FAMILIES["amplitude"]
 _TASKS = 100
@@ -18,7 +19,7 @@ _QUERY_INPUTS = np.linspace(-4.5, 4.5, 200)[:, None]
 _SUPPORT_NOISE = _FAMILY.noise * math.sqrt(2)
 
 
-class YinTestSampler(struct.PyTreeNode):
+class YinTestSampler(Sampler):
     """Draws from those tasks, with fresh noise and a random code.
 
     Task i takes its amplitude from NumPy's legacy seed i, and its support inputs from the same

@@ -88,6 +88,16 @@ def define_run_flags(define: Flags) -> None:
     define.count("test_tasks", "Tasks in the test, and training tasks in the audit.")
 
 
+def define_data_flags(define: Flags, tfds: bool = False) -> None:
+    define.text(
+        "data_dir",
+        f"The data set's folder; by default {define.experiment}/ under $METADECONF_DATA, or else "
+        "under the user's cache.",
+    )
+    if tfds:
+        define.switch("tfds", "Read from TensorFlow Datasets, whose folder --data_dir then names.")
+
+
 def _with_shipped_flagfile(argument: str) -> str:
     """Lets `experiments/flagfiles/NAME.cfg` name a shipped file from any folder."""
     prefix, separator, name = argument.rpartition("=")

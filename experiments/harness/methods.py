@@ -21,6 +21,7 @@ class DataFacts(NamedTuple):
         row_shape: The shape of one example's inputs.
         label_range: The lowest and highest training label, for regression.
         column_groups: Names for sets of input columns, which `--dropout_sites` then accepts.
+        label_period: After how much the labels come round again, as angles do.
         pretrained: Gives the benchmark's network, trained to classify its training examples.
     """
 
@@ -29,6 +30,7 @@ class DataFacts(NamedTuple):
     label_range: tuple[float, float] | None = None
     column_groups: Mapping[str, Sequence[int]] = {}
     pretrained: Callable[[], Model] | None = None
+    label_period: float | None = None
 
 
 class Method(NamedTuple):
@@ -134,7 +136,8 @@ def _bins(flags: FlagValues, facts: DataFacts) -> Method:
 def _meta_augmentation(flags: FlagValues, facts: DataFacts) -> Method:
     if facts.objective.ways:
         return Method(md.label_shuffle(), "labels shuffled")
-    return Method(md.label_shift(flags.label_shift), f"labels shifted by up to {flags.label_shift}")
+    part = md.label_shift(flags.label_shift, period=facts.label_period)
+    return Method(part, f"labels shifted by up to {flags.label_shift}")
 
 
 def _ifsl(flags: FlagValues, facts: DataFacts) -> Method:

@@ -46,7 +46,7 @@ class Report:
     """The result of `memorization_report`. Print it for a table and the verdict.
 
     Attributes:
-        metric: "mse" or "accuracy".
+        metric: "mse", "r2" or "accuracy".
         train: Scores on training tasks.
         test: Scores on held-out tasks.
         verdict: "memorized", "adapts", "no_adaptation_needed", "not_learned" or "inconclusive".
@@ -136,5 +136,5 @@ def _mean_target(learner: Learner, episodes: Episodes) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _constant_metrics(learner: Learner, episodes: Episodes, constant: jax.Array) -> jax.Array:
     query = encode_episodes(learner, episodes).query
-    metric = learner.objective.metric(jnp.broadcast_to(constant, query.y.shape), query.y)
-    return jax.vmap(masked_mean)(metric, query.mask)
+    scores = jnp.broadcast_to(constant, query.y.shape)
+    return jax.vmap(learner.objective.metric)(scores, query.y, query.mask)

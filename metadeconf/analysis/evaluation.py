@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from metadeconf.episodes import Episodes, masked_mean
+from metadeconf.episodes import Episodes
 from metadeconf.errors import require
 from metadeconf.inference import adapt, key_or_default, predict
 from metadeconf.initialization import fitted_episodes
@@ -52,7 +52,7 @@ def evaluate(
     key: jax.Array | None = None,
     steps: int | None = None,
 ) -> Estimate:
-    """The query MSE or accuracy after adaptation. `key` and `steps` are as in `adapt`.
+    """The objective's metric after adaptation. `key` and `steps` are as in `adapt`.
 
     Tasks without query rows are left out.
     """
@@ -83,6 +83,6 @@ def _task_metrics(
         adapted = adapt(learner, state, task.support, key=adapt_key, steps=steps)
         query = encode_rows(learner, task.query)
         scores = predict(learner, adapted, query.x, key=predict_key, mask=query.mask)
-        return masked_mean(learner.objective.metric(scores, query.y), query.mask)
+        return learner.objective.metric(scores, query.y, query.mask)
 
     return map_tasks(learner, one_task, episodes, key)

@@ -25,7 +25,7 @@ class TNet(Backbone):
 
 
 def t_net() -> Backbone:
-    """MAML with a square map after each linear layer and the head, which warps the inner steps.
+    """MAML with a square map after each linear layer, which warps the inner steps.
 
     The maps start as the identity. They are meta-learned, and never adapted.
     """

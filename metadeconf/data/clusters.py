@@ -7,7 +7,7 @@ import numpy as np
 
 from metadeconf.data.cache import Arrays, CachePlace, cached_in, digest
 from metadeconf.data.pretraining import features_of, pretrain
-from metadeconf.data.samplers import check_per_example
+from metadeconf.data.samplers import check_per_example, checked_subset
 from metadeconf.errors import require, require_count
 
 # Raise this when the same classifier would give other bins, so that old caches are not read.
@@ -43,19 +43,17 @@ def cluster_bins(
     require_count("The number of bins", count, least=2)
     check_per_example(x, y=y, fit_on=fit_on)
     x = np.asarray(x)
-    fit_on = np.ones(len(x), bool) if fit_on is None else np.asarray(fit_on)
-    require(fit_on.dtype == bool, "fit_on must be True or False for each example, not indices.")
+    fit_on = checked_subset("fit_on", fit_on, len(x))
     require(
         fit_on.sum() >= count,
         f"{fit_on.sum()} examples are too few for {count} bins; give more, or ask for fewer bins.",
     )
-    extractor: Any = pretrain(
-        model, key, x[fit_on], np.asarray(y)[fit_on], steps=steps, cache=cache
-    )
+    extractor: Any = pretrain(model, key, x, y, fit_on=fit_on, steps=steps, cache=cache)
 
     def compute() -> Arrays:
         cluster_key = jax.random.fold_in(key, 2)
-        return {"bins": _nearest_cluster(features_of(extractor, x), fit_on, count, cluster_key)}
+        features = features_of(extractor, x, np.arange(len(x)))
+        return {"bins": _nearest_cluster(features, fit_on, count, cluster_key)}
 
     name = digest(_RECIPE, x, fit_on, count, *jax.tree.leaves(extractor.learned))
     return cached_in(cache, f"bins-{name}", compute)["bins"]

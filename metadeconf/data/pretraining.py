@@ -1,17 +1,17 @@
 """Trains a plain classifier, whose features serve image bins and IFSL."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from tqdm import tqdm
 
 from metadeconf.assembly import learner
 from metadeconf.data.cache import Arrays, CachePlace, cached_in, digest
-from metadeconf.data.samplers import as_float, check_per_example
-from metadeconf.episodes import Episodes, Rows
+from metadeconf.data.samplers import check_per_example, checked_subset
+from metadeconf.episodes import Episodes, Rows, network_inputs, real_rows
 from metadeconf.errors import require, require_count
 from metadeconf.forward import flattened
 from metadeconf.inference import adapt
@@ -21,7 +21,7 @@ from metadeconf.model import Model, Taps
 from metadeconf.models.pretrained import Classes, Pretrained
 from metadeconf.objectives import classification
 from metadeconf.outer_loop import meta_loss, meta_step
-from metadeconf.settings import InnerLoop, Learner
+from metadeconf.settings import InnerLoop
 from metadeconf.state import State
 from metadeconf.weights import HEAD, MODEL, by_name, overlay
 
@@ -32,20 +32,30 @@ _LEARNING_RATE = 1e-2
 
 
 def pretrain(
-    model: Any, key: jax.Array, x: Any, y: Any, *, steps: int = 1000, cache: CachePlace = True
+    model: Any,
+    key: jax.Array,
+    x: Any,
+    y: Any,
+    *,
+    fit_on: Any = None,
+    steps: int = 1000,
+    cache: CachePlace = True,
 ) -> Model:
     """Trains `model` to tell all classes apart, and returns it frozen, for `learner` and `ifsl`.
 
     Args:
         model: Anything that `learner` takes. For `models.frozen(...)`, only the classifier trains.
-        x: The meta-training examples, `[examples, ...]`, as for `class_sampler`.
+        x: All examples, `[examples, ...]`, as for `class_sampler`.
         y: Each example's class, `[examples]`.
+        fit_on: True for the meta-training examples, `[examples]`; all of them by default.
         steps: Training steps, of 128 examples each.
         cache: A folder for the result, True for the user's cache folder, or False for none.
     """
     require_count("steps", steps)
-    check_per_example(x, y=y)
-    names, classes = np.unique(np.asarray(y), return_inverse=True)
+    check_per_example(x, y=y, fit_on=fit_on)
+    # Batches are picked from x in place, since a copy of a large pool may not fit in memory.
+    x, chosen = np.asarray(x), np.flatnonzero(checked_subset("fit_on", fit_on, len(x)))
+    names, classes = np.unique(np.asarray(y)[chosen], return_inverse=True)
     require(len(names) >= 2, f"There are {len(names)} classes; give at least 2 to tell apart.")
     # With no inner steps, meta-training on one task is ordinary supervised training.
     classifier = learner(
@@ -54,9 +64,13 @@ def pretrain(
         optimizer=optax.adam(optax.cosine_decay_schedule(_LEARNING_RATE, steps)),
         inner=InnerLoop(steps=0),
     )
-    pool = Rows(jnp.asarray(x), jnp.asarray(classes))
+
+    def draw(key: jax.Array) -> Rows:
+        rows = np.asarray(jax.random.randint(key, (_BATCH,), 0, len(chosen)))
+        return Rows(x[chosen[rows]], classes[rows])
+
     init_key, train_key = jax.random.split(checked_key(key))
-    batch = _draw(pool, init_key)
+    batch = draw(init_key)
     state = init(classifier, init_key, _as_task(batch))
 
     def learned(state: State) -> dict[str, Any]:
@@ -71,23 +85,24 @@ def pretrain(
 
     def compute() -> Arrays:
         trained = state
-        for step in range(steps):
-            trained = _train_step(classifier, trained, pool, jax.random.fold_in(train_key, step))
+        for step in tqdm(range(steps), desc="Training a classifier", leave=False, delay=5):
+            draw_key, step_key = jax.random.split(jax.random.fold_in(train_key, step))
+            trained, _ = meta_step(classifier, trained, step_key, _as_task(draw(draw_key)))
         result = learned(trained)
-        features = features_of(Pretrained(classifier.model, result), x)
+        features = features_of(Pretrained(classifier.model, result), x, chosen)
         sums = jax.ops.segment_sum(features, classes, len(names))
         result["classes"] = result["classes"]._replace(means=sums / np.bincount(classes)[:, None])
         return jax.device_get(by_name(result))
 
     # The first loss tells apart models whose weights are alike, such as two activations.
     first_loss = meta_loss(classifier, state, init_key, _as_task(batch))
-    name = digest(_RECIPE, pool.x, classes, steps, first_loss, jax.random.key_data(key))
+    name = digest(_RECIPE, x, chosen, classes, steps, first_loss, jax.random.key_data(key))
     arrays = cached_in(cache, f"classifier-{name}", compute)
     return Pretrained(classifier.model, overlay(jax.eval_shape(learned, state), arrays))
 
 
-def features_of(extractor: Any, x: Any) -> np.ndarray:
-    """The features that a model from `pretrain` gives each example."""
+def features_of(extractor: Any, x: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """The features that a model from `pretrain` gives the examples `x[chosen]`."""
 
     @jax.jit
     def run(constants: Any, rows: jax.Array) -> jax.Array:
@@ -98,10 +113,11 @@ def features_of(extractor: Any, x: Any) -> np.ndarray:
             key=jax.random.key(0),
             training=False,
         )
-        return flattened(extractor.apply({}, constants, as_float(rows), taps), len(rows))
+        inputs = network_inputs(rows, real_rows(rows, None))
+        return flattened(extractor.apply({}, constants, inputs, taps), len(rows))
 
-    batches = np.split(np.asarray(x), range(_BATCH, len(x), _BATCH))
-    features = np.concatenate([run(extractor.learned, rows) for rows in batches])
+    batches = np.split(chosen, range(_BATCH, len(chosen), _BATCH))
+    features = np.concatenate([run(extractor.learned, x[rows]) for rows in batches])
     require(
         np.isfinite(features).all(),
         "The classifier's features are not finite; check x for NaN and scale it to about ±1.",
@@ -113,17 +129,6 @@ def _never_measured(values: jax.Array, axes: tuple[int, ...]) -> Any:
     raise AssertionError("A pretrained model brings its own batch norm statistics.")
 
 
-def _draw(pool: Rows, key: jax.Array) -> Rows:
-    rows = jax.random.randint(key, (_BATCH,), 0, len(pool.x))
-    return Rows(as_float(pool.x[rows]), pool.y[rows])
-
-
 def _as_task(batch: Rows) -> Episodes:
     task = jax.tree.map(lambda leaf: leaf[None], batch)
     return Episodes(task, task)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _train_step(classifier: Learner, state: State, pool: Rows, key: jax.Array) -> State:
-    draw_key, step_key = jax.random.split(key)
-    return meta_step(classifier, state, step_key, _as_task(_draw(pool, draw_key)))[0]

@@ -91,6 +91,7 @@ class Mixing(Regularizer, abc.ABC):
     def init(self, key: jax.Array, layout: Layout) -> None:
         for site in self.sites or ():
             require_choice(f"{self.name} site", site, layout.sites)
+        layout.check_alterable(self.name, self.sites or ())
 
     def plan(self, task: Episodes, situation: Situation) -> tuple[Any, Episodes]:
         query, donors = task.query, self.donors(task)

@@ -51,7 +51,7 @@ class MetaDropout(Regularizer):
         outputs, twin = layer.outputs, own[layer.name]
         level = layer.with_kernel(twin["kernel"]) + twin["bias"]
         noise: Any = 0
-        if context.role == "support":
+        if context.role == "support" and not context.supplies:
             noise = jax.random.normal(context.key, outputs.shape, outputs.dtype)
         if layer.name == HEAD:
             return outputs + jax.nn.softplus(level) * noise

@@ -10,10 +10,8 @@ import numpy as np
 
 from metadeconf.contexts import Layout, Pass
 from metadeconf.errors import require, require_choice, require_count, require_share
-from metadeconf.model import INPUT
+from metadeconf.model import HIDDEN, INPUT
 from metadeconf.parts import Need, Regularizer
-
-HIDDEN = "hidden"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +26,7 @@ class QueryDropout(Regularizer):
     def init(self, key: jax.Array, layout: Layout) -> None:
         for site in self.sites:
             require_choice("dropout site", site, (HIDDEN, *layout.sites))
+        layout.check_alterable(self.name, self.sites)
         width = layout.sites[INPUT][-1]
         for column in self.columns or ():
             require(

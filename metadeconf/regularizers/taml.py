@@ -81,7 +81,8 @@ def taml(weight: float = 0.1, *, measure: str = "theil") -> Regularizer:
         measure: For classes, "entropy" is that of the predictions after adaptation less that
             before it, and "initial_entropy" is minus that before it. The others measure how
             unequal a batch's losses are before adaptation: "theil", "generalized_entropy_0",
-            "generalized_entropy_2", "atkinson", "gini" and "log_variance".
+            "generalized_entropy_2", "atkinson", "gini" and "log_variance". They need at least two
+            tasks in a batch, since they are 0 for one.
     """
     require_number("TAML's weight", weight)
     require_choice("TAML measure", measure, MEASURES)

@@ -136,7 +136,8 @@ def _take_steps(
     def step(carry: tuple[State, Info]) -> tuple[State, Info]:
         state, totals = carry
         sample_key, step_key = jax.random.split(jax.random.fold_in(key, state.step))
-        state, info = meta_step(learner, state, step_key, sampler.sample(sample_key, tasks))
+        take_step = functools.partial(meta_step, learner, state, step_key)
+        state, info = sampler.on_batch(take_step, sample_key, tasks)
         return state, optax.tree.add(totals, optax.tree.cast(info, jnp.float32))
 
     return jax.lax.while_loop(unfinished, step, (state, totals))

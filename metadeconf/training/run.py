@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from matplotlib.figure import Figure
 
 from metadeconf.analysis.audit import memorization_report
+from metadeconf.analysis.evaluation import Estimate
 from metadeconf.analysis.plots import audit_bars, learning_curves
 from metadeconf.data.samplers import Sampler
 from metadeconf.files import replacing, write_json
@@ -23,6 +24,14 @@ from metadeconf.training.workdir import Workdir
 _EVALUATION_SEED = 2022
 
 
+class FinalTest(NamedTuple):
+    """The test score, further entries for `results.json`, and the words that report them."""
+
+    score: Estimate
+    details: Mapping[str, Any]
+    text: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Benchmark:
     """What an experiment supplies to the run loop.
@@ -32,6 +41,7 @@ class Benchmark:
         audit: Training tasks as the audit scores them; `train` by default.
         data_digest: Names the data that was read, so that a run never resumes on other data.
         plots: Further plots of the selected state, by file name.
+        final_test: The benchmark's own test protocol, in place of the audit's held-out score.
     """
 
     description: str
@@ -42,6 +52,7 @@ class Benchmark:
     audit: Sampler | None = None
     data_digest: str = ""
     plots: Mapping[str, Callable[[State], Figure]] = dataclasses.field(default_factory=dict)
+    final_test: Callable[[State, jax.Array], FinalTest] | None = None
 
 
 def run(
@@ -71,6 +82,10 @@ def run(
         known = (benchmark.audit or benchmark.train).sample(known_key, test_tasks)
         held_out = benchmark.test.sample(test_key, test_tasks)
         report = memorization_report(learner, best, audit_key, known, held_out)
+        text = f"Test {metric}: {report.test.after} (95% interval, {test_tasks} tasks)"
+        test = FinalTest(report.test.after, {}, text)
+        if benchmark.final_test:
+            test = benchmark.final_test(best, test_key)
 
         figures = {
             "learning_curves": learning_curves(progress.history, metric, best_step),
@@ -86,7 +101,8 @@ def run(
         results = {
             "description": benchmark.description,
             "metric": metric,
-            "test": report.test.after._asdict(),
+            "test": test.score._asdict(),
+            **test.details,
             "validation": {
                 "mean": selected["validation"],
                 "ci95": selected["validation_ci95"],
@@ -102,7 +118,7 @@ def run(
             "flags": workdir.settings,
         }
         write_json(workdir.results, _without_non_finite(results))
-    print(f"\n{report}\n\nTest {metric}: {report.test.after} (95% interval, {test_tasks} tasks)")
+    print(f"\n{report}\n\n{test.text}")
     print(f"Results and plots are in {workdir.path}")
 
 

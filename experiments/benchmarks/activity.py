@@ -1,0 +1,121 @@
+"""Predicts the activity of compounds in a new assay (Appendix D.3 of the paper)."""
+
+import functools
+import textwrap
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from absl.flags import FlagValues
+from flax import linen as nn
+
+import metadeconf as md
+from experiments.datasets.assays import Assays
+from experiments.harness.flags import Flags
+from experiments.harness.learners import build_learner
+from experiments.harness.methods import DataFacts
+from metadeconf.analysis.evaluation import Estimate
+from metadeconf.data.cache import digest
+from metadeconf.data.molecules import BITS, unpacked
+from metadeconf.data.regression_tasks import TaskSampler
+from metadeconf.episodes import masked_mean
+from metadeconf.objectives import pearson
+from metadeconf.training.run import Benchmark, FinalTest
+
+NETWORK = md.models.mlp((500, 500), activation=nn.leaky_relu, batch_norm=True)
+_USEFUL_R2 = 0.3
+
+
+def define_activity_flags(define: Flags) -> None:
+    define.switch("center_labels", "Subtract the support set's mean activity from a task's labels.")
+    define.count("audit_queries", "The most query compounds in validation and the audit.", least=2)
+    define.count("test_draws", "How many support sets the test draws for each assay.")
+
+
+def activity_benchmark(flags: FlagValues, title: str, load: Callable[[], Assays]) -> Benchmark:
+    assays = load()
+    in_split = assays.splits.examples(assays.assays, "assay")
+    label_range = _label_range(assays, in_split[0], flags.center_labels)
+    facts = DataFacts(md.regression("r2"), (BITS,), label_range)
+    learner, method = build_learner(flags, NETWORK, facts)
+    sampler = functools.partial(
+        md.data.task_sampler,
+        jax.device_put(assays.packed),
+        assays.activities,
+        assays.assays,
+        shots=flags.shots,
+        in_support=assays.in_support,
+        center=flags.center_labels,
+        decode=unpacked,
+    )
+    known, validation, test = (
+        sampler(among=among, queries=flags.audit_queries, in_turn=held_out)
+        for among, held_out in zip(in_split, (False, True, True), strict=True)
+    )
+    whole = sampler(among=in_split[2], queries=len(assays.assays))
+    shots = f"{flags.shots}-shot"
+    if assays.in_support is not None:
+        shots = f"given support sets, sampled down to {flags.shots}"
+    counts = ", ".join(f"{name.replace('_', ' ')} {n:,}" for name, n in assays.counts.items())
+    return Benchmark(
+        description=f"{title}: {shots}, {assays.splits} assays.\n"
+        f"{textwrap.fill(f'Data: {counts}.', 88)}\n{method}",
+        learner=learner,
+        train=sampler(among=in_split[0], queries=flags.queries),
+        validation=validation,
+        test=test,
+        audit=known,
+        data_digest=digest(assays.packed, assays.activities, assays.in_support, *in_split),
+        final_test=functools.partial(score_assays, learner, whole, flags.test_draws, assays.counts),
+    )
+
+
+def score_assays(
+    learner: md.Learner,
+    sampler: TaskSampler,
+    draws: int,
+    counts: dict[str, int],
+    state: md.State,
+    key: jax.Array,
+) -> FinalTest:
+    """Scores each assay on all of its query compounds. Intervals are over assays."""
+    scores = [
+        [_score(learner, state, task) for task in sampler.every_task(draw_key)]
+        for draw_key in jax.random.split(key, draws)
+    ]
+    r, mse, undefined = np.moveaxis(np.array(scores, float), -1, 0)
+    r2 = (r**2).mean(0)
+    score, signed, error = map(Estimate.of, (r2, r.mean(0), mse.mean(0)))
+    summary = {
+        "mean_r2": score.mean,
+        "median_r2": float(np.median(r2)),
+        "above_0.3": int((r2 > _USEFUL_R2).sum()),
+        "mean_r": signed.mean,
+        "mse": error.mean,
+        "undefined_correlations": int(undefined.sum()),
+    }
+    text = (
+        f"Test r2: {score} (95% interval, {len(r2)} assays); median {summary['median_r2']:.3g}; "
+        f"{summary['above_0.3']} above {_USEFUL_R2}.\nSigned r: {signed}. MSE: {error}. "
+        f"Undefined correlations, which count as 0: {int(undefined.sum())} of {r.size}."
+    )
+    return FinalTest(score, {"assays": summary, "data": counts}, text)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _score(learner: md.Learner, state: md.State, task: md.Episodes) -> jax.Array:
+    """r, the MSE, and 1 if r is undefined."""
+    x, y, mask, _ = task.query
+    predicted = md.predict(learner, md.adapt(learner, state, task.support), x, mask=mask)
+    constant = [pearson(values, values, mask)[0] == 0 for values in (predicted, y)]
+    mse = masked_mean((predicted - y) ** 2, mask)[0]
+    return jnp.stack([pearson(predicted, y, mask)[0], mse, constant[0] | constant[1]])
+
+
+def _label_range(assays: Assays, known: np.ndarray, centered: bool) -> tuple[float, float]:
+    labels = pd.Series(assays.activities[known])
+    if centered:
+        labels -= labels.groupby(assays.assays[known]).transform("mean")
+    return labels.min(), labels.max()

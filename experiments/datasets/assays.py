@@ -1,0 +1,79 @@
+"""Tidies activity measurements into assays to learn from, and counts what it leaves out."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from experiments.datasets.splits import Splits
+from metadeconf.data.molecules import Fingerprints
+
+# A correlation needs two points.
+LEAST_QUERIES = 2
+
+
+class Assays(NamedTuple):
+    """One entry for each compound of each assay.
+
+    Attributes:
+        packed: Its fingerprint, as packed bits.
+        in_support: Whether it is in the assay's given support set, where there is one.
+        counts: What was read, left out and kept.
+    """
+
+    packed: np.ndarray
+    activities: np.ndarray
+    assays: np.ndarray
+    in_support: np.ndarray | None
+    splits: Splits
+    counts: dict[str, int]
+
+
+def exact(table: pd.DataFrame, counts: dict[str, int]) -> pd.DataFrame:
+    """The rows of `table` whose `activity` is a number and whose `relation` is "="."""
+    valued, equal = table.activity.notna(), table.relation == "="
+    counts["measurements"] = len(table)
+    counts["without_potency"] = int((~valued).sum())
+    counts["bounds_or_inexact"] = int((valued & ~equal).sum())
+    return table[valued & equal]
+
+
+def tidy(
+    table: pd.DataFrame,
+    molecules: Fingerprints,
+    splits: Splits,
+    least_compounds: int,
+    counts: dict[str, int],
+) -> Assays:
+    """`table` has `assay`, `activity` and perhaps `in_support`, row for row with `molecules`."""
+    given = "in_support" in table
+    table = table.assign(compound=molecules.compounds, row=np.arange(len(table)))
+    parsed = table[table.compound != ""]
+    # A compound that is in both sets stays in the support set alone, so no answer is given away.
+    merges = {"activity": "mean", "row": "first"} | ({"in_support": "any"} if given else {})
+    merged = parsed.groupby(["assay", "compound"], as_index=False).agg(merges)
+
+    by_assay = merged.groupby("assay")
+    sizes = by_assay.size()
+    large = sizes >= least_compounds
+    if given:
+        shots = by_assay.in_support.sum()
+        large &= (shots > 0) & (sizes - shots >= LEAST_QUERIES)
+    varied = ~np.isclose(by_assay.activity.min(), by_assay.activity.max(), rtol=1e-9, atol=0)
+    usable = sizes.index[large & varied].to_numpy(str)
+    kept = merged[merged.assay.isin(usable)]
+    counts = counts | {
+        "unparsed_smiles": len(table) - len(parsed),
+        "repeats_merged": len(parsed) - len(merged),
+        "assays_too_small": sum(map(len, splits)) - int(large.sum()),
+        "assays_with_constant_labels": int((large & ~varied).sum()),
+        "compounds_kept": len(kept),
+    }
+    return Assays(
+        molecules.packed[kept.row.to_numpy()],
+        kept.activity.to_numpy(),
+        kept.assay.to_numpy(str),
+        kept.in_support.to_numpy(bool) if given else None,
+        Splits._make(np.intersect1d(names, usable) for names in splits),
+        counts,
+    )

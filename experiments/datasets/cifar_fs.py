@@ -1,0 +1,54 @@
+"""Reads CIFAR-100 (Krizhevsky) in the few-shot split of Bertinetto et al."""
+
+from pathlib import Path
+
+import numpy as np
+
+import metadeconf as md
+from experiments.datasets.images import ENDING, read_images
+from experiments.datasets.sources import Source, reading
+from experiments.datasets.splits import FOLD_PATTERN, FOLDS, Splits
+from metadeconf.data.cache import Arrays
+from metadeconf.errors import require
+
+SHAPE = (32, 32, 3)
+_LAYOUT = "{train,val,test}/<class>/*.png, or <class>/*.png with the class names of CIFAR-100."
+# The other 64 classes are for training.
+_VALIDATION = (
+    "beaver beetle butterfly camel cattle crab crocodile flatfish lamp maple_tree motorcycle "
+    "otter sea shark television tractor"
+)
+_TEST = (
+    "baby bed bicycle chimpanzee fox leopard man pickup_truck plain poppy rocket rose snail "
+    "sweet_pepper table telephone wardrobe whale woman worm"
+)
+
+
+def load(place: Path) -> tuple[np.ndarray, np.ndarray, Splits]:
+    """The uint8 images, each one's class, and the splits."""
+    with reading(place, _LAYOUT) as source:
+        arrays = source.cached("cifar_fs", lambda: _read(source))
+    return arrays["images"], arrays["classes"], Splits.of(arrays["classes"], arrays["folds"])
+
+
+def load_tfds(data_dir: str | None) -> tuple[np.ndarray, np.ndarray, Splits]:
+    # TFDS splits by image, so both of its splits hold every class.
+    images, classes, _ = md.data.from_tfds(
+        "cifar100", input="image", label="label", data_dir=data_dir
+    )
+    return images, classes, Splits.of(classes, published_folds(classes))
+
+
+def published_folds(classes: np.ndarray) -> np.ndarray:
+    held_out = [np.isin(classes, names.split()) for names in (_VALIDATION, _TEST)]
+    return np.select(held_out, [FOLDS["val"], FOLDS["test"]], FOLDS["train"])
+
+
+def _read(source: Source) -> Arrays:
+    image = f"([^/]+)/([^/]+){ENDING}"
+    found = source.find(f"{FOLD_PATTERN}/{image}") or source.find(f"(){image}")
+    require(found, f"{source.place} has no images laid out as expected.")
+    keys, images = read_images(found, SHAPE)
+    folders, classes, _ = np.char.lower(np.array(keys)).T
+    folds = [FOLDS[folder] for folder in folders] if folders[0] else published_folds(classes)
+    return {"images": images, "classes": classes, "folds": np.array(folds)}

@@ -1,0 +1,87 @@
+"""Reads FS-Mol (Stanley et al.), as its publishers ship it or as one table."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from experiments.datasets.assays import Assays, exact, tidy
+from experiments.datasets.sources import File, Source, damaged, reading
+from experiments.datasets.splits import FOLD_PATTERN, FOLDS, Splits
+from metadeconf.data.cache import Arrays
+from metadeconf.data.molecules import fingerprints
+from metadeconf.data.tables import numbers, read_table
+from metadeconf.errors import InputError, require
+
+_LAYOUT = (
+    "fs-mol.tar or its files, {train,valid,test}/<assay>.jsonl.gz; or activities.csv.gz, with the "
+    "columns assay_id, fold, smiles, relation and pactivity."
+)
+# The published files state no unit. An assay with no value above this is taken to be in percent.
+_MOST_PERCENT = 200
+
+
+def load(place: Path, least_compounds: int) -> Assays:
+    with reading(place, _LAYOUT) as source:
+        file = source.optional(r"activities\.[ct]sv(?:\.gz)?")
+        table = _from_table(file) if file else _from_published(source)
+    first = table.drop_duplicates(["assay", "fold"])
+    splits, counts = Splits.of(first.assay.to_numpy(str), first.fold.to_numpy()), dict[str, int]()
+    table = exact(table, counts)
+    return tidy(table, fingerprints(table.smiles.tolist()), splits, least_compounds, counts)
+
+
+def _from_table(file: File) -> pd.DataFrame:
+    columns = ("assay_id", "fold", "smiles", "relation", "pactivity")
+    table = read_table(file.name, file.read(), columns)
+    folds = table.fold.str.lower().map(FOLDS)
+    wrong = table.index[folds.isna() | (table.assay_id == "")]
+    if len(wrong):
+        raise InputError(
+            f"Line {wrong[0]} of {file.name} needs an assay_id and a fold: train, valid or test."
+        )
+    return table.assign(
+        assay=table.assay_id.str.upper(),
+        fold=folds,
+        # Spreadsheets and ChEMBL quote a relation, lest it be taken for a formula.
+        relation=table.relation.str.strip("'"),
+        activity=numbers(file.name, table.pactivity),
+    )
+
+
+def _from_published(source: Source) -> pd.DataFrame:
+    def compute() -> Arrays:
+        found = source.find(rf"{FOLD_PATTERN}/([^/]+)\.jsonl(?:\.gz)?")
+        require(found, f"{source.place} has no assays laid out as expected.")
+        rows = [
+            (assay, FOLDS[fold.lower()], *measurement)
+            for (fold, assay), file in tqdm(found.items(), "Reading assays", leave=False, delay=2)
+            for measurement in _measurements(file)
+        ]
+        # As one text, since an array of strings is as wide as the longest SMILES.
+        return {"json": np.frombuffer(json.dumps(rows).encode(), np.uint8)}
+
+    rows = json.loads(source.cached("fsmol", compute)["json"].tobytes())
+    return pd.DataFrame(rows, columns=["assay", "fold", "smiles", "relation", "activity"])
+
+
+def _measurements(file: File) -> list[tuple[str, str, float]]:
+    """Each line's SMILES, relation, and −log10 of its molar value, or NaN."""
+    lines = file.read().splitlines()
+    try:
+        records = [json.loads(line) for line in lines if line.strip()]
+        named = [(str(record["SMILES"]), str(record["Relation"])) for record in records]
+        values = np.array([float(record["RegressionProperty"] or "nan") for record in records])
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"A line of {file.name} lacks SMILES, Relation or RegressionProperty."
+        ) from error
+    except ValueError as error:
+        raise damaged(file.name, error) from error
+    if not records:
+        raise damaged(file.name, "it is empty")
+    nanomolar = (values > _MOST_PERCENT).any() and not (values < 0).any()
+    activities = 9 - np.log10(np.where(nanomolar & (values > 0), values, np.nan))
+    return [(*pair, activity) for pair, activity in zip(named, activities.tolist(), strict=True)]

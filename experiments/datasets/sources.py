@@ -1,0 +1,156 @@
+"""The files of a data set, whether they lie loose or in archives, which are read in place."""
+
+import contextlib
+import functools
+import gzip
+import os
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from metadeconf.data.cache import Arrays, cached_in, digest
+from metadeconf.errors import InputError, require
+
+# What reading a damaged archive can raise.
+ARCHIVE_ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, RuntimeError)
+_TARS = (".tar", ".tar.gz", ".tgz")
+# Hidden files and folders, such as those that macOS adds to archives.
+_LITTER = re.compile(r"(?:^|/)(?:\.[^/]|__MACOSX/)")
+# Raise this when the same files would give other arrays, so that old caches are not read.
+_RECIPE = 1
+
+
+class File(NamedTuple):
+    """A file's path within the source, its name for messages, its size, and how to open it."""
+
+    path: str
+    name: str
+    size: int
+    opener: Callable[[], IO[bytes]]
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """Opens it, and unpacks it if its name ends in .gz."""
+        try:
+            with self.opener() as stream:
+                packed = self.path.lower().endswith(".gz")
+                yield gzip.GzipFile(fileobj=stream) if packed else stream  # type: ignore[misc]
+        except ARCHIVE_ERRORS as error:
+            raise damaged(self.name, error) from error
+
+    def read(self) -> bytes:
+        with self.open() as stream:
+            return stream.read()
+
+
+def damaged(name: object, cause: object) -> InputError:
+    return InputError(f"{name} is truncated or damaged ({cause}). Delete it, and get a whole copy.")
+
+
+class Source:
+    """The files under a folder and in the archives at its top, or those of one archive."""
+
+    def __init__(self, place: Path, archives: contextlib.ExitStack) -> None:
+        self.place, self._archives = place, archives
+        self._loose = list(_files_under(place)) if place.is_dir() else [place]
+
+    def cached(self, name: str, compute: Callable[[], Arrays], *settings: object) -> Arrays:
+        """What `compute` gives, kept until a file or one of the `settings` changes."""
+        stamps = [
+            (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            for path in self._loose
+            for stat in (path.stat(),)
+        ]
+        return cached_in(True, f"{name}-{digest(_RECIPE, stamps, settings)}", compute)
+
+    def find(self, pattern: str) -> dict[tuple[str, ...], File]:
+        """The files whose paths end in `pattern`, in any letter case, by the pattern's groups.
+
+        A file may be there twice, as when an archive lies beside what was unpacked from it.
+        """
+        ending = re.compile(f"(?:^|/){pattern}$", re.IGNORECASE)
+        found: dict[tuple[str, ...], File] = {}
+        for file in self._files:
+            if match := ending.search(file.path):
+                first = found.setdefault(match.groups(""), file)
+                if first.size != file.size:
+                    raise InputError(f"{first.name} and {file.name} differ; remove one of them.")
+        return found
+
+    def optional(self, pattern: str) -> File | None:
+        return next(iter(self.find(pattern).values()), None)
+
+    def one(self, name: str) -> File:
+        file = self.optional(re.escape(name))
+        if file is None:
+            raise InputError(f"{self.place} has no {name}.")
+        return file
+
+    @functools.cached_property
+    def _files(self) -> list[File]:
+        root = self.place if self.place.is_dir() else self.place.parent
+        files = []
+        for path in self._loose:
+            if path.parent == root and path.name.lower().endswith((".zip", *_TARS)):
+                files += self._members(path)
+            else:
+                opener = functools.partial(path.open, "rb")
+                inside = path.relative_to(root).as_posix()
+                files.append(File(inside, str(path), path.stat().st_size, opener))
+        return [file for file in files if not _LITTER.search(file.path)]
+
+    def _members(self, path: Path) -> list[File]:
+        entries: list[tuple[str, int, Callable]]
+        try:
+            if path.name.lower().endswith(_TARS):
+                tar = self._archives.enter_context(tarfile.open(path))  # noqa: SIM115
+                entries = [
+                    (entry.name, entry.size, functools.partial(tar.extractfile, entry))
+                    for entry in tar
+                    if entry.isfile()
+                ]
+                _require_end_mark(tar)
+            else:
+                archive = self._archives.enter_context(zipfile.ZipFile(path))
+                entries = [
+                    (entry.filename, entry.file_size, functools.partial(archive.open, entry))
+                    for entry in archive.infolist()
+                ]
+        except ARCHIVE_ERRORS as error:
+            raise damaged(path, str(error).splitlines()[0]) from error
+        return [
+            File(name.replace("\\", "/"), f"{name} in {path}", size, opener)
+            for name, size, opener in entries
+        ]
+
+
+@contextlib.contextmanager
+def reading(place: Path, layout: str) -> Iterator[Source]:
+    """Yields the source at `place`. Any complaint about it also tells the `layout` expected."""
+    try:
+        require(place.exists(), f"{place} does not exist; point --data_dir at the data.")
+        with contextlib.ExitStack() as archives:
+            yield Source(place, archives)
+    except InputError as error:
+        raise InputError(f"{error}\nExpected: {layout}") from error
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        seen.add(Path(parent).resolve())  # Links may lead in a circle.
+        unseen = (name for name in folders if Path(parent, name).resolve() not in seen)
+        folders[:] = sorted(name for name in unseen if not _LITTER.search(f"{name}/"))
+        paths = (Path(parent, name) for name in sorted(names) if not _LITTER.search(name))
+        yield from filter(Path.is_file, paths)
+
+
+def _require_end_mark(tar: tarfile.TarFile) -> None:
+    """`tarfile` takes a cut between two members for the archive's end."""
+    tar.fileobj.seek(tar.offset)
+    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise EOFError("it has no end mark")

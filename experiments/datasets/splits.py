@@ -1,0 +1,45 @@
+"""Which classes, objects or assays serve for training, validation and the test."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from metadeconf.errors import require
+
+
+class Splits(NamedTuple):
+    """The names in each split."""
+
+    train: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+
+    @classmethod
+    def of(cls, names: np.ndarray, folds: np.ndarray) -> "Splits":
+        """From each example's name, and its fold as one of the `FOLDS`' numbers."""
+        return cls._make(np.unique(names[folds == fold]) for fold in range(len(cls._fields)))
+
+    def examples(self, names: np.ndarray, kind: str) -> list[np.ndarray]:
+        """For each split, True where `names` is in it. No name may be in two."""
+        listed, counts = np.unique(np.concatenate([*map(np.unique, self)]), return_counts=True)
+        require(
+            (counts == 1).all(),
+            f"The {kind} {', '.join(map(str, listed[counts > 1][:1]))} is in two splits, which "
+            "would flatter the test; keep it in one.",
+        )
+        masks = [np.isin(names, members) for members in self]
+        for split, mask in zip(self._fields, masks, strict=True):
+            require(mask.any(), f"The data has no usable {kind} for the {split} split; add some.")
+        return masks
+
+    def __str__(self) -> str:
+        return f"{' / '.join(str(len(names)) for names in self)} training / validation / test"
+
+
+FOLDS = {"train": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
+FOLD_PATTERN = f"({'|'.join(FOLDS)})"
+
+
+def shuffled(names: np.ndarray) -> np.ndarray:
+    # RandomState's stream is frozen, unlike Generator's, so a split outlives NumPy upgrades.
+    return np.random.RandomState(0).permutation(names)

@@ -1,0 +1,36 @@
+"""Predicts drug activity on FS-Mol, which stands in for the pQSAR assays.
+
+python -m experiments.fsmol --flagfile=experiments/flagfiles/fsmol.cfg
+"""
+
+import sys
+from collections.abc import Sequence
+
+from absl.flags import FlagValues
+
+from experiments.benchmarks.activity import activity_benchmark, define_activity_flags
+from experiments.datasets import fsmol
+from experiments.datasets.downloads import data_folder
+from experiments.harness.flags import Flags, define_data_flags
+from experiments.harness.launch import launch
+from metadeconf.training.run import Benchmark
+
+
+def define_flags(define: Flags) -> None:
+    define_data_flags(define)
+    define_activity_flags(define)
+    define.count("least_queries", "Leave out assays with fewer compounds beyond --shots.", least=2)
+
+
+def build(flags: FlagValues) -> Benchmark:
+    folder, least = data_folder(flags.data_dir, "fsmol"), flags.shots + flags.least_queries
+    title = "FS-Mol, a stand-in for pQSAR"
+    return activity_benchmark(flags, title, lambda: fsmol.load(folder, least))
+
+
+def main(arguments: Sequence[str]) -> None:
+    launch("fsmol", __doc__, define_flags, build, arguments)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

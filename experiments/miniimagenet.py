@@ -1,0 +1,45 @@
+"""Few-shot classification of miniImageNet, with the paper's label sets or shuffled labels.
+
+python -m experiments.miniimagenet --flagfile=experiments/flagfiles/miniimagenet.cfg
+"""
+
+import sys
+from collections.abc import Sequence
+
+from absl.flags import FlagValues
+
+import metadeconf as md
+from experiments.benchmarks.classification import (
+    classification_benchmark,
+    define_classification_flags,
+)
+from experiments.datasets import miniimagenet
+from experiments.datasets.downloads import data_folder
+from experiments.harness.flags import Flags, define_data_flags
+from experiments.harness.launch import launch
+from metadeconf.training.run import Benchmark
+
+
+def define_flags(define: Flags) -> None:
+    define_data_flags(define)
+    define_classification_flags(define)
+
+
+def build(flags: FlagValues) -> Benchmark:
+    return classification_benchmark(
+        flags,
+        "miniImageNet",
+        md.models.convnet(32, downsample="pool"),
+        miniimagenet.SHAPE,
+        lambda: miniimagenet.load(data_folder(flags.data_dir, "miniimagenet")),
+        bin_network=md.models.convnet(32, downsample="stride"),
+        label_sets=miniimagenet.LABEL_SETS,
+    )
+
+
+def main(arguments: Sequence[str]) -> None:
+    launch("miniimagenet", __doc__, define_flags, build, arguments)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,56 @@
+"""Times an experiment's sampling beside its whole training step. Keep the machine idle meanwhile.
+
+python -m experiments.sampling EXPERIMENT [its flags]
+"""
+
+import functools
+import importlib
+import statistics
+import sys
+import timeit
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+import metadeconf as md
+from experiments.harness.flags import FLAGFILES
+from experiments.harness.launch import all_flags, short_errors
+from metadeconf.data.samplers import Sampler
+from metadeconf.errors import require_choice
+
+_REPEATS = 9
+
+
+def median_seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    def call() -> None:
+        jax.block_until_ready(function(*arguments))
+
+    call()  # Compiles it.
+    return statistics.median(timeit.repeat(call, number=1, repeat=_REPEATS))
+
+
+def main(arguments: Sequence[str]) -> None:
+    name, *own = arguments or [""]
+    with short_errors():
+        names = [path.stem for path in sorted(FLAGFILES.glob("*.cfg"))]
+        known = [name for name in names if (FLAGFILES.parent / f"{name}.py").exists()]
+        require_choice("experiment", name, known)
+        experiment = importlib.import_module(f"experiments.{name}")
+        flags = all_flags(name, experiment.define_flags).parse(own, __doc__)
+        benchmark = experiment.build(flags)
+    key, learner, tasks = jax.random.key(0), benchmark.learner, flags.task_batch
+
+    def step(sampler: Sampler, state: md.State, key: jax.Array) -> Any:
+        return sampler.on_batch(functools.partial(md.meta_step, learner, state, key), key, tasks)
+
+    state = md.init(learner, key, benchmark.train.sample(key, tasks))
+    sampling = median_seconds(benchmark.train.sample, key, tasks)
+    whole = median_seconds(jax.jit(step), benchmark.train, state, key)
+    print(
+        f"Sampling: {sampling * 1e3:.2f} ms of a {whole * 1e3:.1f} ms step, {sampling / whole:.1%}."
+    )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

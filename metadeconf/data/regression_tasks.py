@@ -1,0 +1,189 @@
+"""Draws regression tasks from a pool of examples, each of which belongs to one task."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from metadeconf.data.samplers import (
+    PoolSampler,
+    check_per_example,
+    checked_subset,
+    draw_members,
+    each_task,
+    members_of,
+)
+from metadeconf.episodes import Episodes, Rows, masked_mean
+from metadeconf.errors import ShapeError, require, require_count
+
+# Tasks in one size group differ by at most this factor. Each group is compiled once.
+_GROUP_RATIO = 4
+
+
+class SizeGroup(NamedTuple):
+    """The tasks from `start` to `stop`, and the most support and query rows that any draws."""
+
+    start: int
+    stop: int
+    shots: int
+    queries: int
+
+
+class TaskSampler(PoolSampler):
+    """See `task_sampler`. Tasks are kept in the order of their size groups."""
+
+    x: jax.Array
+    y: jax.Array
+    # [tasks, most examples]: each task's rows of x, padded with -1.
+    members: jax.Array
+    # Where the sets are given, these are the query rows, and `members` the support rows.
+    query_members: jax.Array | None
+    groups: tuple[SizeGroup, ...] = struct.field(pytree_node=False)
+    center: bool = struct.field(pytree_node=False)
+    in_turn: bool = struct.field(pytree_node=False)
+    decode: Callable[[jax.Array], jax.Array] | None = struct.field(pytree_node=False)
+
+    def on_batch(self, function: Callable[[Episodes], Any], key: jax.Array, tasks: int) -> Any:
+        """Draws all tasks from one size group. Each task is still as likely as any other."""
+        group_key, tasks_key = jax.random.split(key)
+
+        def on_group(group: SizeGroup) -> Any:
+            return function(each_task(lambda key, _: self._any_of(group, key), tasks_key, tasks))
+
+        some_task = jax.random.randint(group_key, (), 0, len(self.members))
+        index = (some_task >= np.array([group.stop for group in self.groups])).sum()
+        return jax.lax.switch(index, [functools.partial(on_group, group) for group in self.groups])
+
+    def every_task(self, key: jax.Array) -> Iterator[Episodes]:
+        """One draw of each task, without a task axis, padded only as far as its size group."""
+        for group in self.groups:
+            for task in range(group.start, group.stop):
+                yield self._draw(group, jax.random.fold_in(key, task), task)
+
+    def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
+        _, count, shots, queries = np.max(self.groups, axis=0).tolist()
+        everything = SizeGroup(0, count, shots, queries)
+        if self.in_turn:
+            return self._draw(everything, key, place % count)
+        return self._any_of(everything, key)
+
+    def _any_of(self, group: SizeGroup, key: jax.Array) -> Episodes:
+        task_key, row_key = jax.random.split(key)
+        return self._draw(group, row_key, jax.random.randint(task_key, (), group.start, group.stop))
+
+    @functools.partial(jax.jit, static_argnames="group")
+    def _draw(self, group: SizeGroup, key: jax.Array, task: Any) -> Episodes:
+        if self.query_members is None:
+            drawn = draw_members(key, self.members[task], group.shots + group.queries)
+            chosen = drawn[: group.shots], drawn[group.shots :]
+        else:
+            support_key, query_key = jax.random.split(key)
+            chosen = (
+                draw_members(support_key, self.members[task], group.shots),
+                draw_members(query_key, self.query_members[task], group.queries),
+            )
+        support, query = map(self._rows, chosen)
+        offset = masked_mean(support.y, support.mask) if self.center else 0
+        return Episodes._make(rows._replace(y=rows.y - offset) for rows in (support, query))
+
+    def _rows(self, chosen: jax.Array) -> Rows:
+        # Padding repeats the first row, so that nothing of another task is ever handed out.
+        rows = jnp.where(chosen >= 0, chosen, chosen[0])
+        x = self.decode(self.x[rows]) if self.decode else self.x[rows]
+        return Rows(x, self.y[rows], mask=chosen >= 0)
+
+
+def task_sampler(
+    x: Any,
+    y: Any,
+    tasks: Any,
+    *,
+    shots: int,
+    queries: int,
+    among: Any = None,
+    in_support: Any = None,
+    center: bool = False,
+    in_turn: bool = False,
+    decode: Callable[[jax.Array], jax.Array] | None = None,
+) -> TaskSampler:
+    """Builds a sampler of regression tasks; `sampler.sample(key, tasks)` gives `Episodes`.
+
+    Args:
+        x: All examples, `[examples, ...]`. uint8 images stay uint8.
+        y: Their targets, `[examples]` or `[examples, targets]`.
+        tasks: Each example's task, as a number or a name, `[examples]`.
+        shots: Support rows per task.
+        queries: The most query rows. A task that has fewer is padded and masked.
+        among: True for the examples to draw from, as in `class_sampler`.
+        in_support: For tasks whose sets are given: True for support examples and False for query
+            examples. `shots` is then a limit, like `queries`, and a larger set is sampled.
+        center: Subtract the support set's mean label from all of a task's labels.
+        in_turn: `sample` goes through the tasks in turn, and draws only their rows at random.
+        decode: Turns drawn rows of `x` into inputs, so that `x` can be stored in a compact form.
+    """
+    require_count("shots", shots)
+    require_count("queries", queries)
+    check_per_example(x, tasks=tasks, among=among, in_support=in_support)
+    among = checked_subset("among", among, len(x))
+    targets = _checked_targets(y, among)
+    names = np.unique(np.asarray(tasks)[among])
+    require(len(names), "There are no examples to draw from; give some, or check among.")
+    owners = np.where(among, np.searchsorted(names, tasks), -1)
+
+    if in_support is None:
+        tables = [members_of(owners, len(names))]
+        sizes = (tables[0] >= 0).sum(1)
+        drawn = np.minimum(sizes, shots), np.minimum(sizes - shots, queries)
+        needs = f"more than {shots} examples, for {shots} shots and a query"
+    else:
+        in_support = checked_subset("in_support", in_support, len(x))
+        sets = (in_support, ~in_support)
+        tables = [members_of(np.where(kept, owners, -1), len(names)) for kept in sets]
+        support_sizes, query_sizes = ((table >= 0).sum(1) for table in tables)
+        drawn = np.minimum(support_sizes, shots), np.minimum(query_sizes, queries)
+        needs = "both a support example and a query example"
+    least = np.minimum(*drawn)
+    require(least.min() > 0, f"Task {names[least.argmin()]} needs {needs}; add some, or drop it.")
+
+    order, groups = _size_groups(*drawn)
+    return TaskSampler(
+        x=jnp.asarray(x),
+        y=jnp.asarray(targets),
+        members=jnp.asarray(tables[0][order]),
+        query_members=None if in_support is None else jnp.asarray(tables[1][order]),
+        groups=groups,
+        center=center,
+        in_turn=in_turn,
+        decode=decode,
+    )
+
+
+def _checked_targets(y: Any, among: np.ndarray) -> np.ndarray:
+    y = np.asarray(y)
+    if y.ndim not in (1, 2) or len(y) != len(among):
+        raise ShapeError(
+            f"y has shape {list(y.shape)}; expected [{len(among)}] or [{len(among)}, targets]."
+        )
+    require(
+        y.dtype.kind in "biuf" and np.isfinite(y[among]).all(),
+        "y must hold finite numbers; drop unlabelled examples, or use class_sampler for classes.",
+    )
+    return y.reshape(len(y), -1).astype(float)
+
+
+def _size_groups(
+    shots: np.ndarray, queries: np.ndarray
+) -> tuple[np.ndarray, tuple[SizeGroup, ...]]:
+    """The order that puts tasks of like size together, and the groups in that order."""
+    rows = shots + queries
+    levels = np.floor(np.log(rows.max() / rows) / np.log(_GROUP_RATIO))
+    found, counts = np.unique(levels, return_counts=True)
+    groups = tuple(
+        SizeGroup(*map(int, (stop - count, stop, shots[kept].max(), queries[kept].max())))
+        for kept, count, stop in zip(levels == found[:, None], counts, counts.cumsum(), strict=True)
+    )
+    return np.argsort(levels, kind="stable"), groups
