@@ -29,7 +29,7 @@ def check_hook_names(part: Part) -> None:
 
 def shaped_like(given: Any, result: Any, part: Part, hook: str) -> Any:
     """`result`, which must be an altered copy of what the hook was `given`."""
-    if jax.tree.structure(result) != jax.tree.structure(given):
+    if jax.tree.structure(result) != jax.tree.structure(given):  # type: ignore[operator]
         raise InputError(
             f"{part.name}.{hook} returned {type(result).__name__}; on every path, return what it "
             "was given or an altered copy."

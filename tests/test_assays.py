@@ -112,6 +112,11 @@ def test_untidy_measurements_follow_the_rules_and_are_counted(tmp_path):
         (pqsar_files("CHEMBL3 6 4."), r"Line 81 of .*si_002\.txt is not a measurement"),
         (pqsar_files("CHEMBL99 6 4 5 TST"), r"si_003\.txt lacks 1 measured compounds"),
         (pqsar_files(splits=SPLITS | {"val": [9]}), r"si_002\.txt lacks 1 assays"),
+        (pqsar_files(splits=SPLITS | {"val": [7]}, extra="CHEMBL1 7 4 5 TRN"), "too small 1"),
+        (
+            pqsar_files() | {"ci9b00375_si_002.txt": "CHEMBL1 1 –0.5 5 TRN".encode("cp1252")},
+            "Line 1 of .* is not a measurement",
+        ),
         (pqsar_files(splits={"train": [1]}), "not a dict with train, val, test"),
         (pqsar_files() | {"compound_fp.npy": b"\x93NUMPY"}, r"compound_fp\.npy is truncated"),
         ({"readme.txt": ""}, r"has no drug_split_id_group1\.pickle"),
@@ -122,9 +127,21 @@ def test_a_bad_pqsar_file_is_named_with_the_layout(tmp_path, files, message):
         pqsar.load(write_files(tmp_path, files), 1)
 
 
+@pytest.mark.parametrize("tail", ["", "CHEM"])
+def test_a_text_file_that_ends_within_a_line_gets_a_warning(tmp_path, capsys, tail):
+    pqsar.load(write_files(tmp_path, pqsar_files(tail)), 1)
+    assert ("si_002.txt ends within a line" in capsys.readouterr().err) == bool(tail)
+
+
+def test_nanomolar_values_in_place_of_pactivities_are_refused(tmp_path):
+    table = "assay_id,fold,smiles,relation,pactivity\nA,train,CO,=,7\nA,train,CN,=,5000\n"
+    with pytest.raises(md.InputError, match=r"Line 3 .* pactivity above 20"):
+        fsmol.load(write_files(tmp_path, {"activities.csv": table}), 2)
+
+
 def test_an_assay_in_two_splits_is_refused(tmp_path):
     folder = write_files(tmp_path, pqsar_files(splits=SPLITS | {"test": [5, 3]}))
-    with pytest.raises(md.InputError, match="The assay 3 is in two splits"):
+    with pytest.raises(md.InputError, match="has the assay 3 in two splits"):
         benchmark_of(drug, f"--data_dir={folder}")
 
 

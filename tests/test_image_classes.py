@@ -68,9 +68,10 @@ def as_category_splits():
 
 
 @pytest.mark.parametrize("form", [as_lists, as_caches, as_category_splits])
-def test_each_form_gives_each_image_its_class_and_split(form, tmp_path):
+def test_each_form_gives_each_image_its_class_and_split(form, tmp_path, capsys):
     images, classes, splits = miniimagenet.load(write_files(tmp_path, form()))
     chex.assert_shape(images, (148, 84, 84, 3))
+    assert "128 / 10 / 10 training / validation / test images, not" in capsys.readouterr().err
     assert images.dtype == np.uint8
     assert len(np.unique(images[:, 40, 40], axis=0)) == 148
     np.testing.assert_array_equal(NAMES[images[:, 40, 40, 0]], classes)
@@ -153,7 +154,7 @@ def test_cifar_without_split_folders_gets_the_published_split(tmp_path):
 def test_a_class_in_two_splits_is_refused(tmp_path):
     files = cifar_files()
     folder = write_files(tmp_path, files | {"test/bee/9.png": files["test/fox/0.png"]})
-    with pytest.raises(md.InputError, match="The class bee is in two splits"):
+    with pytest.raises(md.InputError, match=r"has the class bee in two splits.*\nExpected: "):
         benchmark_of(cifar_experiment, f"--data_dir={folder}", "--ways=2")
 
 

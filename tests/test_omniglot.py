@@ -92,7 +92,7 @@ def test_a_bad_archive_is_named_even_after_a_good_one_was_cached(archives):
     omniglot.load(archives, NOWHERE)
     first, second = (archives / name for name in omniglot.ARCHIVES)
     second.write_bytes(second.read_bytes()[:-100])
-    with pytest.raises(md.InputError, match=r"images_evaluation\.zip is truncated.*Delete it"):
+    with pytest.raises(md.InputError, match=r"images_evaluation\.zip is truncated.*Replace it"):
         omniglot.load(archives, NOWHERE)
     second.write_bytes(first.read_bytes())
     with pytest.raises(md.InputError, match="a copy of the other"):

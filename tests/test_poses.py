@@ -51,6 +51,21 @@ def test_a_bad_pose_file_is_named_with_the_layout(tmp_path, content, message):
         poses.load_pose(pose_files(tmp_path, val=content))
 
 
+def test_an_object_in_both_files_is_found_whatever_the_order_of_its_views(tmp_path):
+    images, labels = pose_pair(range(50))
+    images[3][0] = np.eye(128, dtype=np.uint8)
+    folder = pose_files(tmp_path, train=[images, labels], val=[[images[3][::-1]], labels[:1]])
+    with pytest.raises(md.InputError, match="share an object"):
+        poses.load_pose(folder)
+
+
+def test_the_documented_pair_of_files_wins_and_other_sizes_get_a_warning(tmp_path, capsys):
+    poses.load_pose(pose_files(tmp_path, ""))
+    assert not capsys.readouterr().err
+    assert len(poses.load_pose(pose_files(tmp_path, val=pose_pair([60]))).splits.test) == 1
+    assert "50 / 1 objects" in capsys.readouterr().err
+
+
 def test_the_encoder_is_not_adapted_and_the_decoder_is(tmp_path):
     built = benchmark_of(pose, f"--data_dir={pose_files(tmp_path)}", "--shots=2", "--filters=4")
     episodes = built.train.sample(KEY, 1)

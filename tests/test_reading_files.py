@@ -69,8 +69,19 @@ def unpickled(content, name="data.pkl"):
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
 def test_arrays_and_containers_load_in_every_protocol(protocol):
     lists = collections.defaultdict(list, a=[np.int64(3), {1}, b"\xff"])
-    content = {"array": np.arange(6, dtype="u1").reshape(2, 3).T, "lists": lists}
+    content = {
+        "array": np.arange(6, dtype="u1").reshape(2, 3).T,
+        "lists": lists,
+        "none": np.ones(0),
+    }
     np.testing.assert_equal(unpickled(pickle.dumps(content, protocol)), content)
+
+
+def test_a_plain_npy_file_is_not_called_damaged():
+    content = io.BytesIO()
+    np.save(content, np.zeros(3))
+    with pytest.raises(md.InputError, match="holds a plain array"):
+        unpickled(content.getvalue(), "a.npy")
 
 
 def test_a_pickle_cannot_run_code(tmp_path):

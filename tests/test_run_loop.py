@@ -83,7 +83,7 @@ def unbroken(tmp_path_factory):
 def test_a_run_learns_and_leaves_its_results(unbroken):
     workdir, output = unbroken
     results = results_of(workdir)
-    assert "at site code (our variant" in output
+    assert "at site code, our variant" in output
     assert results["metric"] == "mse"
     assert results["test"]["tasks"] == 20
     assert (

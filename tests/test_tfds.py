@@ -65,15 +65,14 @@ def test_coil_from_tfds_is_coil_from_its_files(coil):
 def test_a_pool_is_read_without_tensorflow(coil):
     program = f"""
 import sys
-sys.modules["tensorflow"] = None
 import metadeconf as md
 pool = md.data.from_tfds(
     "coil100", input="image", label="angle", task="object_id", data_dir={coil[1]!r}
 )
-print(pool.x.shape, pool.x.dtype, pool.y.max(), min(pool.tasks))
+print(pool.x.shape, pool.x.dtype, pool.y.max(), min(pool.tasks), "tensorflow" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
-    assert output.strip() == "(360, 128, 128, 3) uint8 355 obj1"
+    assert output.strip() == "(360, 128, 128, 3) uint8 355 obj1 False"
 
 
 @needs_tensorflow
@@ -126,13 +125,22 @@ def test_omniglot_from_tfds_has_the_archives_images_and_split(omniglot_folder, t
     downloaded = dict.fromkeys(("eval", "small1", "small2"), evaluation) | {"train": background}
     data_dir = prepare("omniglot", tmp_path / "tfds", downloaded)
     read, expected = omniglot.load_tfds(data_dir), omniglot.load(tmp_path, "file:///absent")
-    assert by_class(*read) == by_class(*expected)
+    assert by_class(*read) == by_class(*expected)  # The files are 1-bit PNGs.
     np.testing.assert_equal(omniglot.split(read.characters), omniglot.split(expected.characters))
     flags = ["--tfds", f"--data_dir={data_dir}", "--regularizers=none"]
     assert "1020 / 180 / 423" in benchmark_of(omniglot_experiment, *flags).description
 
 
 def test_without_tensorflow_an_unprepared_data_set_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: name != "tensorflow" and find(name, *rest)
+    )
     with pytest.raises(SystemExit, match=r"coil100 is not prepared .* Install the tfds extra"):
         coil_experiment.main(["--tfds", f"--data_dir={tmp_path}", f"--workdir={tmp_path}/run"])
+
+
+def test_a_truncated_description_gets_a_message(tmp_path):
+    write_files(tmp_path, {"coil100/2.0.0/dataset_info.json": '{"name": "co'})
+    with pytest.raises(md.InputError, match="TFDS cannot open coil100"):
+        poses.load_coil_tfds(str(tmp_path))

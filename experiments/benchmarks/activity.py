@@ -12,7 +12,7 @@ from absl.flags import FlagValues
 from flax import linen as nn
 
 import metadeconf as md
-from experiments.datasets.assays import Assays
+from experiments.datasets.assays import Assays, in_words
 from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
@@ -58,10 +58,9 @@ def activity_benchmark(flags: FlagValues, title: str, load: Callable[[], Assays]
     shots = f"{flags.shots}-shot"
     if assays.in_support is not None:
         shots = f"given support sets, sampled down to {flags.shots}"
-    counts = ", ".join(f"{name.replace('_', ' ')} {n:,}" for name, n in assays.counts.items())
     return Benchmark(
         description=f"{title}: {shots}, {assays.splits} assays.\n"
-        f"{textwrap.fill(f'Data: {counts}.', 88)}\n{method}",
+        f"{textwrap.fill(f'Data: {in_words(assays.counts)}.', 88)}\n{method}",
         learner=learner,
         train=sampler(among=in_split[0], queries=flags.queries),
         validation=validation,

@@ -1,5 +1,6 @@
 """Tidies activity measurements into assays to learn from, and counts what it leaves out."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ def exact(table: pd.DataFrame, counts: dict[str, int]) -> pd.DataFrame:
 
 
 def tidy(
+    place: Path,
     table: pd.DataFrame,
     molecules: Fingerprints,
     splits: Splits,
@@ -69,11 +71,17 @@ def tidy(
         "assays_with_constant_labels": int((large & ~varied).sum()),
         "compounds_kept": len(kept),
     }
+    advice = f"an assay needs {least_compounds} compounds, and the counts are {in_words(counts)}"
+    left = Splits._make(np.intersect1d(names, usable) for names in splits)
     return Assays(
         molecules.packed[kept.row.to_numpy()],
         kept.activity.to_numpy(),
         kept.assay.to_numpy(str),
         kept.in_support.to_numpy(bool) if given else None,
-        Splits._make(np.intersect1d(names, usable) for names in splits),
+        left.checked("assay", place, advice),
         counts,
     )
+
+
+def in_words(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in counts.items())

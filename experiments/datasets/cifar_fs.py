@@ -6,7 +6,7 @@ import numpy as np
 
 import metadeconf as md
 from experiments.datasets.images import ENDING, read_images
-from experiments.datasets.sources import Source, reading
+from experiments.datasets.sources import Source, reading, warn_unless_published
 from experiments.datasets.splits import FOLD_PATTERN, FOLDS, Splits
 from metadeconf.data.cache import Arrays
 from metadeconf.errors import require
@@ -28,7 +28,9 @@ def load(place: Path) -> tuple[np.ndarray, np.ndarray, Splits]:
     """The uint8 images, each one's class, and the splits."""
     with reading(place, _LAYOUT) as source:
         arrays = source.cached("cifar_fs", lambda: _read(source))
-    return arrays["images"], arrays["classes"], Splits.of(arrays["classes"], arrays["folds"])
+        splits = Splits.of(arrays["classes"], arrays["folds"]).checked("class", place)
+    warn_unless_published(place, "classes in its splits", map(len, splits), 64, 16, 20)
+    return arrays["images"], arrays["classes"], splits
 
 
 def load_tfds(data_dir: str | None) -> tuple[np.ndarray, np.ndarray, Splits]:

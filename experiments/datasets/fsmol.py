@@ -21,16 +21,19 @@ _LAYOUT = (
 )
 # The published files state no unit. An assay with no value above this is taken to be in percent.
 _MOST_PERCENT = 200
+_MOST_PACTIVITY = 20
 
 
 def load(place: Path, least_compounds: int) -> Assays:
     with reading(place, _LAYOUT) as source:
         file = source.optional(r"activities\.[ct]sv(?:\.gz)?")
         table = _from_table(file) if file else _from_published(source)
-    first = table.drop_duplicates(["assay", "fold"])
-    splits, counts = Splits.of(first.assay.to_numpy(str), first.fold.to_numpy()), dict[str, int]()
-    table = exact(table, counts)
-    return tidy(table, fingerprints(table.smiles.tolist()), splits, least_compounds, counts)
+        first = table.drop_duplicates(["assay", "fold"])
+        splits = Splits.of(first.assay.to_numpy(str), first.fold.to_numpy())
+        counts: dict[str, int] = {}
+        table = exact(table, counts)
+        molecules = fingerprints(table.smiles.tolist())
+        return tidy(place, table, molecules, splits, least_compounds, counts)
 
 
 def _from_table(file: File) -> pd.DataFrame:
@@ -42,12 +45,18 @@ def _from_table(file: File) -> pd.DataFrame:
         raise InputError(
             f"Line {wrong[0]} of {file.name} needs an assay_id and a fold: train, valid or test."
         )
+    activities = numbers(file.name, table.pactivity)
+    if len(wrong := table.index[activities > _MOST_PACTIVITY]):
+        raise InputError(
+            f"Line {wrong[0]} of {file.name} has a pactivity above {_MOST_PACTIVITY}; give −log10 "
+            "of the molar value, not the value."
+        )
     return table.assign(
         assay=table.assay_id.str.upper(),
         fold=folds,
         # Spreadsheets and ChEMBL quote a relation, lest it be taken for a formula.
         relation=table.relation.str.strip("'"),
-        activity=numbers(file.name, table.pactivity),
+        activity=activities,
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from experiments.datasets.images import ENDING, read_images
 from experiments.datasets.pickles import as_array, as_pixels, as_text, entries, read_pickle
-from experiments.datasets.sources import File, Source, reading
+from experiments.datasets.sources import File, Source, reading, warn_unless_published
 from experiments.datasets.splits import Splits
 from metadeconf.data.cache import Arrays
 from metadeconf.data.tables import read_table
@@ -40,7 +40,10 @@ def load(place: Path) -> tuple[np.ndarray, np.ndarray, Splits]:
     """The uint8 images, each one's class, and the splits."""
     with reading(place, _LAYOUT) as source:
         arrays = source.cached("miniimagenet", lambda: _read(source))
-    return arrays["images"], arrays["classes"], Splits.of(arrays["classes"], arrays["folds"])
+        splits = Splits.of(arrays["classes"], arrays["folds"]).checked("class", place)
+    sizes = np.bincount(arrays["folds"])
+    warn_unless_published(place, "training / validation / test images", sizes, 38400, 9600, 12000)
+    return arrays["images"], arrays["classes"], splits
 
 
 def _read(source: Source) -> Arrays:

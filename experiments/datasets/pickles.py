@@ -28,6 +28,7 @@ _ALLOWED = {
     ("numpy._core.multiarray", "scalar"): multiarray.scalar,  # type: ignore[attr-defined]
     ("numpy._core.numeric", "_frombuffer"): numeric._frombuffer,  # type: ignore[attr-defined]
     ("_codecs", "encode"): _latin1,
+    ("builtins", "bytes"): lambda: b"",  # How those protocols write empty bytes.
     ("collections", "OrderedDict"): collections.OrderedDict,
     ("collections", "defaultdict"): collections.defaultdict,
     **{("builtins", kind.__name__): kind for kind in (dict, frozenset, list, set, tuple)},
@@ -56,7 +57,8 @@ def read_pickle(file: File) -> Any:
             wrapped = file.path.lower().endswith(".npy")
             if wrapped:
                 np.lib.format.read_magic(stream)
-                np.lib.format.read_array_header_1_0(stream)
+                *_, dtype = np.lib.format.read_array_header_1_0(stream)
+                require(dtype.hasobject, f"{file.name} holds a plain array, not a pickled object.")
             content = _PlainUnpickler(stream, file.name).load()
             return content.item() if wrapped else content
         except InputError:

@@ -8,7 +8,7 @@ import numpy as np
 import metadeconf as md
 from experiments.datasets.images import ENDING, read_images, resized
 from experiments.datasets.pickles import as_array, as_pixels, read_pickle
-from experiments.datasets.sources import File, Source, reading
+from experiments.datasets.sources import File, Source, reading, warn_unless_published
 from experiments.datasets.splits import Splits, shuffled
 from metadeconf.data.cache import Arrays
 from metadeconf.errors import require
@@ -36,21 +36,21 @@ class Poses(NamedTuple):
 def load_pose(place: Path) -> Poses:
     """The file named val holds the test objects. Validation objects come from the other one."""
     with reading(place, _POSE_LAYOUT) as source:
+        plain = source.optional(r"train_data\.pkl") and not source.optional(r"train_data_ins\.pkl")
+        suffix = "" if plain else "_ins"
         known, held_out = (
-            _read_pickle(
-                source.optional(rf"{name}_data\.pkl") or source.one(f"{name}_data_ins.pkl")
-            )
-            for name in ("train", "val")
+            _read_pickle(source.one(f"{name}_data{suffix}.pkl")) for name in ("train", "val")
         )
         images, angles = (
             np.concatenate([np.concatenate(part) for part in parts])
             for parts in zip(known, held_out, strict=True)
         )
-        seen = {views.tobytes() for views in known[0]}
         require(
-            not any(views.tobytes() in seen for views in held_out[0]),
+            _objects(known[0]).isdisjoint(_objects(held_out[0])),
             f"The two files in {place} share an object, which would flatter the test.",
         )
+    sizes = (len(known[0]), len(held_out[0]))
+    warn_unless_published(place, "objects in its train / val files", sizes, 50, 15)
     views = [len(part) for part in (*known[1], *held_out[1])]
     names = np.arange(len(views))
     mixed = shuffled(names[: len(known[0])])
@@ -61,7 +61,9 @@ def load_pose(place: Path) -> Poses:
 
 def load_coil(place: Path) -> Poses:
     with reading(place, _COIL_LAYOUT) as source:
-        return _coil(**source.cached("coil100", lambda: _read_coil(source)))
+        arrays = source.cached("coil100", lambda: _read_coil(source))
+    warn_unless_published(place, "images", [len(arrays["images"])], 7200)
+    return _coil(**arrays)
 
 
 def load_coil_tfds(data_dir: str | None) -> Poses:
@@ -89,6 +91,10 @@ def _read_pickle(file: File) -> tuple[np.ndarray, np.ndarray]:
         f"The angles in {file.name} run from {turns.min():g} to {turns.max():g}, not 0 to 1.",
     )
     return images, turns * TURN
+
+
+def _objects(images: np.ndarray) -> set[frozenset[bytes]]:
+    return {frozenset(view.tobytes() for view in views) for views in images}
 
 
 def _read_coil(source: Source) -> Arrays:

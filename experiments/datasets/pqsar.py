@@ -8,7 +8,7 @@ import pandas as pd
 
 from experiments.datasets.assays import LEAST_QUERIES, Assays, exact, tidy
 from experiments.datasets.pickles import as_array, as_text, entries, read_pickle
-from experiments.datasets.sources import File, Source, reading
+from experiments.datasets.sources import File, Source, reading, warn
 from experiments.datasets.splits import Splits
 from metadeconf.data.cache import Arrays
 from metadeconf.data.molecules import BITS, Fingerprints, fingerprints
@@ -24,6 +24,8 @@ _NUMBER = r"-?\d+(?:\.\d*)?(?:e[-+]?\d+)?"
 _MEASUREMENT = re.compile(
     rf"(CHEMBL\d+)\s+(\d+)\s+([<>~]?=?)\s*({_NUMBER}|nan?)\s+\S+\s+([a-z]{{3,}})", re.IGNORECASE
 )
+# The files were copied out of a PDF. A stray byte before a number stays, since it may be a minus.
+_STRAY_BYTES = re.compile(r"\ufffd(?!\d+\.)")
 _PAGE_FURNITURE = re.compile("Page|Table|SMILE")
 
 
@@ -42,7 +44,7 @@ def load(place: Path, group: int) -> Assays:
         )
         table = exact(table[table.assay.isin(listed)], counts)
         molecules = _molecules(source, table.compound)
-    return tidy(table, molecules, splits, LEAST_QUERIES + 1, counts)
+        return tidy(place, table, molecules, splits, LEAST_QUERIES + 1, counts)
 
 
 def _splits(file: File) -> Splits:
@@ -54,8 +56,9 @@ def _splits(file: File) -> Splits:
 
 
 def _lines(file: File) -> list[str]:
-    # The files were copied out of a PDF, and hold stray bytes.
-    text = file.read().decode("utf-8-sig", errors="ignore").translate(_DASHES)
+    text = _STRAY_BYTES.sub("", file.read().decode("utf-8-sig", "replace")).translate(_DASHES)
+    if not text.endswith(("\n", "\r")):
+        warn(f"{file.name} ends within a line; is it whole?")
     return [line.strip() for line in text.splitlines()]
 
 

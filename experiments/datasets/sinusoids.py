@@ -51,7 +51,7 @@ FAMILIES = {
 def curve(
     u: jax.Array, amplitude: ArrayLike, frequency: ArrayLike = 1.0, phase: ArrayLike = 0.0
 ) -> jax.Array:
-    return amplitude * jnp.sin(frequency * u + phase)
+    return jnp.sin(u * frequency + phase) * amplitude
 
 
 def with_code(u: jax.Array, levels: jax.Array, family: Family) -> jax.Array:

@@ -5,10 +5,11 @@ import functools
 import gzip
 import os
 import re
+import sys
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -48,7 +49,18 @@ class File(NamedTuple):
 
 
 def damaged(name: object, cause: object) -> InputError:
-    return InputError(f"{name} is truncated or damaged ({cause}). Delete it, and get a whole copy.")
+    return InputError(f"{name} is truncated or damaged ({cause}). Replace it with a whole copy.")
+
+
+def warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr)
+
+
+def warn_unless_published(place: Path, what: str, found: Iterable[int], *published: int) -> None:
+    """A part of a data set is usable, but so looks a list that was cut at a line's end."""
+    ours, theirs = (" / ".join(f"{n:,}" for n in sizes) for sizes in (found, published))
+    if ours != theirs:
+        warn(f"{place} has {ours} {what}, not the published {theirs}; is it whole?")
 
 
 class Source:
@@ -98,7 +110,7 @@ class Source:
             if path.parent == root and path.name.lower().endswith((".zip", *_TARS)):
                 files += self._members(path)
             else:
-                opener = functools.partial(path.open, "rb")
+                opener: Callable = functools.partial(path.open, "rb")
                 inside = path.relative_to(root).as_posix()
                 files.append(File(inside, str(path), path.stat().st_size, opener))
         return [file for file in files if not _LITTER.search(file.path)]

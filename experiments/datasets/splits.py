@@ -19,18 +19,21 @@ class Splits(NamedTuple):
         """From each example's name, and its fold as one of the `FOLDS`' numbers."""
         return cls._make(np.unique(names[folds == fold]) for fold in range(len(cls._fields)))
 
-    def examples(self, names: np.ndarray, kind: str) -> list[np.ndarray]:
-        """For each split, True where `names` is in it. No name may be in two."""
+    def checked(self, kind: str, place: object = "The data", advice: str = "add some") -> "Splits":
+        """Refuses an empty split, and a name that is in two."""
         listed, counts = np.unique(np.concatenate([*map(np.unique, self)]), return_counts=True)
         require(
             (counts == 1).all(),
-            f"The {kind} {', '.join(map(str, listed[counts > 1][:1]))} is in two splits, which "
-            "would flatter the test; keep it in one.",
+            f"{place} has the {kind} {', '.join(map(str, listed[counts > 1][:1]))} in two splits, "
+            "which would flatter the test; keep it in one.",
         )
-        masks = [np.isin(names, members) for members in self]
-        for split, mask in zip(self._fields, masks, strict=True):
-            require(mask.any(), f"The data has no usable {kind} for the {split} split; add some.")
-        return masks
+        for split, names in zip(self._fields, self, strict=True):
+            require(len(names), f"{place} has no usable {kind} for the {split} split; {advice}.")
+        return self
+
+    def examples(self, names: np.ndarray, kind: str) -> list[np.ndarray]:
+        """For each split, True where `names` is in it."""
+        return [np.isin(names, members) for members in self.checked(kind)]
 
     def __str__(self) -> str:
         return f"{' / '.join(str(len(names)) for names in self)} training / validation / test"

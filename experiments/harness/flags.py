@@ -85,7 +85,7 @@ def define_run_flags(define: Flags) -> None:
     define.count("task_batch", "Tasks per outer step.")
     define.count("validate_every", "Outer steps between validations and checkpoints.")
     define.count("validation_tasks", "Tasks that select the state to test.")
-    define.count("test_tasks", "Tasks in the test, and training tasks in the audit.")
+    define.count("test_tasks", "Tasks on each side of the audit, and in the test unless of assays.")
 
 
 def define_data_flags(define: Flags, tfds: bool = False) -> None:

@@ -119,8 +119,11 @@ def _dropout(flags: FlagValues, facts: DataFacts) -> Method:
         columns=columns if columns and "input" not in chosen else None,
         per_row=flags.dropout_per_row,
     )
-    origin = "as in the paper" if chosen == ["hidden"] else "our variant; the paper's is hidden"
-    return Method(part, f"{flags.dropout_rate} at site {','.join(chosen)}, {origin}")
+    where = ",".join(chosen) + (" for each row" if flags.dropout_per_row else "")
+    origin = "our variant; the paper's is hidden, for each task"
+    if where == "hidden":
+        origin = "as in the paper"
+    return Method(part, f"{flags.dropout_rate} at site {where}, {origin}")
 
 
 def _bins(flags: FlagValues, facts: DataFacts) -> Method:

@@ -1,6 +1,8 @@
 """Reads a data set of TensorFlow Datasets into memory, without TensorFlow."""
 
+import functools
 import importlib.util
+import io
 import os
 import struct
 from collections.abc import Callable, Iterator
@@ -8,12 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 from tqdm import tqdm
 
 from metadeconf.errors import InputError, require, require_choice
 
 # A TFRecord is a length and its checksum, then that many bytes and their checksum.
 _RECORD_HEADER, _CHECKSUM_BYTES = struct.Struct("<Q4x"), 4
+_IMAGE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # By the number of channels.
 
 
 class TaskPool(NamedTuple):
@@ -43,7 +47,8 @@ def from_tfds(
         input: The feature that becomes `x`. Write a nested one as "outer/inner".
         label: The feature that becomes `y`.
         task: The feature that tells which task an example belongs to, if any.
-        split: "all", one split, or several joined by "+".
+        split: "all", one split, or several joined by "+". Some data sets' splits overlap, so
+            "all" repeats examples: for "omniglot", give "train+test".
         data_dir: TFDS's data folder; its own default if unset.
         transform: Applied to each input as it is read, for example to shrink an image.
     """
@@ -75,13 +80,14 @@ def from_tfds(
 
 def _prepared(name: str, data_dir: Any) -> Any:
     import tensorflow_datasets as tfds  # Slow to import, and seldom needed.
+    from google.protobuf.json_format import ParseError
 
     try:
         builder = tfds.builder(name, data_dir=data_dir and os.fspath(Path(data_dir).expanduser()))
     except tfds.core.registered.DatasetNotFoundError:
         raise InputError(f"TFDS has no data set {name!r}; check the name and data_dir.") from None
-    except (ValueError, OSError) as error:
-        raise InputError(f"TFDS cannot open {name}: {error}") from error
+    except (ValueError, OSError, ParseError) as error:
+        raise InputError(f"TFDS cannot open {name} ({error}); check its folder's files.") from error
     if builder.is_prepared():
         return builder
     require(
@@ -104,12 +110,14 @@ def _examples(builder: Any, split: str) -> Iterator[Any]:
 
     info, count = builder.info, 0
     file_format = info.file_format.value if info.file_format else "tfrecord"
+    decoders = _image_decoders(info.features)
     try:
         if file_format == "tfrecord":  # TFDS reads its default format only through TensorFlow.
             records = (record for path in info.splits[split].filepaths for record in _records(path))
-            examples = map(info.features.deserialize_example_np, records)
+            decode = functools.partial(info.features.deserialize_example_np, decoders=decoders)
+            examples = map(decode, records)
         else:
-            examples = iter(builder.as_data_source(split))
+            examples = iter(builder.as_data_source(split, decoders=decoders))
         for example in examples:
             count += 1
             yield example
@@ -120,6 +128,29 @@ def _examples(builder: Any, split: str) -> Iterator[Any]:
             f"The {split} files in {builder.data_dir} are missing, truncated or damaged ({error}); "
             "delete that folder, and prepare the data set again."
         ) from error
+
+
+def _image_decoders(features: Any) -> dict[str, Any]:
+    """Without TensorFlow, TFDS reads a 1-bit image as 0 and 1, and a palette one as indices."""
+    import tensorflow_datasets as tfds
+
+    class Pixels(tfds.decode.SkipDecoding):
+        def decode_example_np(self, encoded: bytes) -> np.ndarray:
+            mode = _IMAGE_MODES[self.feature.shape[-1]]
+            with Image.open(io.BytesIO(encoded), formats=["PNG", "JPEG", "GIF", "BMP"]) as image:
+                return np.atleast_3d(np.asarray(image.convert(mode)))
+
+    decoders: dict[str, Any] = {}
+    for name, feature in features.items():
+        if isinstance(feature, tfds.features.FeaturesDict):
+            decoders[name] = _image_decoders(feature)
+        elif (
+            isinstance(feature, tfds.features.Image)
+            and feature.np_dtype == np.uint8
+            and feature.shape[-1] in _IMAGE_MODES
+        ):
+            decoders[name] = Pixels()
+    return decoders
 
 
 def _records(path: Any) -> Iterator[bytes]:

@@ -63,7 +63,7 @@ def train(
     with open_checkpoints(workdir.checkpoints) as checkpoints:
         progress = latest_progress(checkpoints, fresh)
         if progress.bins is not None:
-            sampler = dataclasses.replace(sampler, bins=progress.bins)  # type: ignore[type-var]
+            sampler = dataclasses.replace(sampler, bins=progress.bins)  # type: ignore[call-arg, type-var]
         if done := int(progress.state.step):
             print(f"Resuming from step {done}.", flush=True)
         with (
