@@ -25,6 +25,7 @@ from metadeconf.training.run import Benchmark
 
 _EVALUATION_QUERIES = 100
 _ENCODER_OUTPUTS = 5
+_ACTIVATIONS = {"relu": nn.relu, "silu": nn.silu}
 
 
 def define_flags(define: Flags) -> None:
@@ -32,6 +33,9 @@ def define_flags(define: Flags) -> None:
     define.choice("test_code", "The code that a held-out task carries.", ["random", "nearest"])
     define.count("test_shots", "Support examples in evaluation; --shots if unset.")
     define.switch("yin_test_tasks", "Test on the 100 tasks of Yin et al.'s notebook.")
+    define.count("width", "The units in each hidden layer.", 40)
+    define.count("depth", "The hidden layers.", 2)
+    define.choice("activation", "What follows each of them.", list(_ACTIVATIONS))
     define.count("encoder_width", "Put an encoder with a hidden layer this wide in front.")
 
 
@@ -43,7 +47,9 @@ def build(flags: FlagValues) -> Benchmark:
         "--yin_test_tasks needs --family=amplitude and --test_code=random.",
     )
     family = FAMILIES[flags.family]
-    network = md.models.mlp((40, 40), first_bias_range=1.0)
+    network = md.models.mlp(
+        [flags.width] * flags.depth, activation=_ACTIVATIONS[flags.activation], first_bias_range=1.0
+    )
     if flags.encoder_width:
         hidden = md.models.mlp((flags.encoder_width,), first_bias_range=1.0)
         network = nn.Sequential([hidden, nn.Dense(_ENCODER_OUTPUTS), network])

@@ -6,9 +6,11 @@ from metadeconf.analysis.evaluation import evaluate
 from metadeconf.assembly import learner
 from metadeconf.backbones.anil import anil
 from metadeconf.backbones.cavia import cavia
+from metadeconf.backbones.gaussian_process import gaussian_process
 from metadeconf.backbones.imaml import imaml
 from metadeconf.backbones.maml import maml
 from metadeconf.backbones.meta_sgd import meta_sgd
+from metadeconf.backbones.mixture import mixture
 from metadeconf.backbones.protonet import protonet
 from metadeconf.backbones.reptile import reptile
 from metadeconf.backbones.ridge import ridge
@@ -24,13 +26,16 @@ from metadeconf.parts import Backbone, Need, Regularizer
 from metadeconf.regularizers.bins import bins
 from metadeconf.regularizers.channel_shuffle import channel_shuffle
 from metadeconf.regularizers.dropgrad import dropgrad
+from metadeconf.regularizers.feature_swap import feature_swap
 from metadeconf.regularizers.ifsl import ifsl
 from metadeconf.regularizers.meta_augmentation import label_shift, label_shuffle
 from metadeconf.regularizers.meta_dropout import meta_dropout
 from metadeconf.regularizers.metamix import metamix
+from metadeconf.regularizers.mlti import mlti
 from metadeconf.regularizers.mr_maml import mr_activations, mr_weights
 from metadeconf.regularizers.query_dropout import query_dropout
 from metadeconf.regularizers.query_mixup import query_mixup
+from metadeconf.regularizers.scaling import input_scale, label_scale
 from metadeconf.regularizers.taml import taml
 from metadeconf.regularizers.weight_decay import weight_decay
 from metadeconf.settings import InnerLoop, Learner
@@ -59,9 +64,13 @@ __all__ = [
     "data",
     "dropgrad",
     "evaluate",
+    "feature_swap",
+    "gaussian_process",
     "ifsl",
     "imaml",
     "init",
+    "input_scale",
+    "label_scale",
     "label_shift",
     "label_shuffle",
     "learner",
@@ -73,6 +82,8 @@ __all__ = [
     "meta_sgd",
     "meta_step",
     "metamix",
+    "mixture",
+    "mlti",
     "models",
     "mr_activations",
     "mr_weights",

@@ -12,6 +12,7 @@ from metadeconf.episodes import Episodes
 from metadeconf.errors import require
 from metadeconf.model import INPUT, Linear
 from metadeconf.objectives import Objective
+from metadeconf.predictive import Gaussians
 from metadeconf.weights import HEAD, MODEL
 
 
@@ -52,10 +53,12 @@ class Pass:
 
 
 class Output(NamedTuple):
-    """What a pass computed: the head's scores `[rows, M, N]`, and each linear layer's call."""
+    """What a pass computed: the head's scores `[rows, M, N]`, each linear layer's call, and the
+    head's distribution if it has one."""
 
     grid: jax.Array
     layers: Mapping[str, Linear]
+    predictive: Gaussians | None
 
 
 class Layout(NamedTuple):

@@ -72,7 +72,7 @@ class _Run:
 
     def __init__(self, learner: Learner, adapted: Adapted, rows: Rows, context: Pass) -> None:
         self._learner, self._adapted, self._context = learner, adapted, context
-        self._mask = rows.mask
+        self._inputs, self._mask = rows.x, rows.mask
         self.trace = Trace(rows.x)
         self.altered = False
         first, *others = adapted.params["parts"]
@@ -101,9 +101,13 @@ class _Run:
         return self.trace._replace(values=features)
 
     def head(self, features: jax.Array) -> Output:
-        around = Surroundings(self._learner.objective, self._adapted.constants, self._linear)
-        grid = self._learner.head.apply(self._weights[HEAD], features, around)
-        return Output(grid, {layer.name: layer for layer in self.trace.layers})
+        learner, weights = self._learner, self._weights[HEAD]
+        around = Surroundings(
+            learner.objective, self._adapted.constants, self._linear, self._inputs
+        )
+        grid = learner.head.apply(weights, features, around)
+        layers = {layer.name: layer for layer in self.trace.layers}
+        return Output(grid, layers, learner.head.predictive(weights, features, around))
 
     def _site(self, name: str, values: jax.Array) -> jax.Array:
         stream = len(self.trace.sites) + 1
@@ -164,11 +168,11 @@ def forward(
 def score_rows(
     learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
 ) -> LossAndMetric:
-    """The mean loss, with the regularizers' terms, and the metric."""
+    """The mean loss, with the parts' terms, and the metric."""
     output = forward(learner, adapted, rows, context, body)
     scores = label_scores(output.grid)
     loss = learner.objective.loss(scores, rows.y)
-    for index, part, own in learner.regularizers_with(adapted.params):
+    for index, (part, own) in enumerate(zip(learner.parts, adapted.params["parts"], strict=True)):
         term = part.row_loss(
             own, output, rows, for_part(adapted, index, context.fold_in(_LOSS_STREAM))
         )

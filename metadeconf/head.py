@@ -10,15 +10,18 @@ import jax.numpy as jnp
 
 from metadeconf.model import Linear
 from metadeconf.objectives import Objective
+from metadeconf.predictive import Gaussians
 from metadeconf.weights import HEAD
 
 
 class Surroundings(NamedTuple):
-    """What a head may use besides its weights: the model's constants, and `Taps.linear`."""
+    """What a head may use besides its weights: the model's constants, `Taps.linear`, and the
+    rows' inputs, as they were before any site."""
 
     objective: Objective
     constants: Any
     linear: Callable[[Linear], jax.Array]
+    inputs: jax.Array
 
 
 class Head(abc.ABC):
@@ -33,6 +36,12 @@ class Head(abc.ABC):
     @abc.abstractmethod
     def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
         """Maps `[rows, features]` to `[rows, M, N]`."""
+
+    def predictive(
+        self, weights: Any, features: jax.Array, around: Surroundings
+    ) -> Gaussians | None:
+        """The distribution of the labels, for a regression head that has one."""
+        return None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,10 +4,11 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from metadeconf.contexts import Pass
+from metadeconf.contexts import Output, Pass
 from metadeconf.episodes import Rows, network_inputs, real_rows
-from metadeconf.errors import require_count
+from metadeconf.errors import InputError, require_count, require_share
 from metadeconf.forward import forward
 from metadeconf.head import label_scores
 from metadeconf.initialization import checked_signature
@@ -47,16 +48,29 @@ def predict(
         key: As in `adapt`.
         mask: Marks the real rows, so that transductive batch norm leaves padding out.
     """
-    signature = checked_signature(learner, adapted, Adapted)
-    x, mask = checked_inputs(x, mask, signature, "", ("rows",))
-    return _predict(learner, adapted, x, mask, key_or_default(key))
+    return _predict(learner, adapted, *_checked(learner, adapted, x, mask, key))
 
 
 def predict_distribution(
-    learner: Learner, adapted: Adapted, x: Any, *, key: jax.Array | None = None, mask: Any = None
+    learner: Learner,
+    adapted: Adapted,
+    x: Any,
+    *,
+    key: jax.Array | None = None,
+    mask: Any = None,
+    level: float = 0.95,
 ) -> jax.Array:
-    """Class probabilities, `[rows, ways]`. The arguments are those of `predict`."""
-    return learner.objective.distribution(predict(learner, adapted, x, key=key, mask=mask))
+    """Class probabilities `[rows, ways]`, or the ends of intervals `[rows, targets, 2]`.
+
+    Args:
+        key, mask: As in `predict`.
+        level: The chance, under the model, that a label lies in its central interval. Check it on
+            held-out tasks.
+    """
+    if learner.objective.ways:
+        return jax.nn.softmax(predict(learner, adapted, x, key=key, mask=mask))
+    require_share("level", level)
+    return _intervals(learner, adapted, *_checked(learner, adapted, x, mask, key), float(level))
 
 
 def key_or_default(key: jax.Array | None) -> jax.Array:
@@ -68,10 +82,33 @@ def _adapt(learner: Learner, state: State, support: Rows, key: jax.Array, steps:
     return adapt_task(learner, state, encode_rows(learner, support), key, steps)
 
 
+def _checked(
+    learner: Learner, adapted: Adapted, x: Any, mask: Any, key: jax.Array | None
+) -> tuple[Rows, jax.Array]:
+    signature = checked_signature(learner, adapted, Adapted)
+    x, mask = checked_inputs(x, mask, signature, "", ("rows",))
+    return Rows(x, None, mask), key_or_default(key)
+
+
+def _output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> Output:
+    mask = real_rows(rows.x, rows.mask)
+    rows = Rows(network_inputs(rows.x, mask), None, mask)
+    return forward(learner, adapted, rows, Pass("query", False, key))
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _predict(
-    learner: Learner, adapted: Adapted, x: jax.Array, mask: jax.Array | None, key: jax.Array
+def _predict(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> jax.Array:
+    return label_scores(_output(learner, adapted, rows, key).grid)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _intervals(
+    learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array, level: float
 ) -> jax.Array:
-    mask = real_rows(x, mask)
-    rows = Rows(network_inputs(x, mask), None, mask)
-    return label_scores(forward(learner, adapted, rows, Pass("query", False, key)).grid)
+    predictive = _output(learner, adapted, rows, key).predictive
+    if predictive is None:
+        raise InputError(
+            f"{learner.backbone.name} gives point predictions only; use predict, or for intervals "
+            "the backbone mixture or gaussian_process."
+        )
+    return jnp.stack([predictive.quantile((1 + side * level) / 2) for side in (-1, 1)], axis=-1)

@@ -119,7 +119,7 @@ def _init_network(
     features = jax.eval_shape(run_model)
     head = learner.head.init(head_key, features, outputs)
     if head is not None:
-        around = Surroundings(learner.objective, constants, linear)
+        around = Surroundings(learner.objective, constants, linear, rows.x)
         jax.eval_shape(lambda values: learner.head.apply(head, values, around), features)
     return Layout({MODEL: model, HEAD: head}, sites, layers, task, learner.objective, {}), constants
 

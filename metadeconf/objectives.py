@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from metadeconf.episodes import masked_mean
-from metadeconf.errors import InputError, require_choice, require_count
+from metadeconf.errors import require_choice, require_count
 
 
 class Objective(Protocol):
@@ -35,8 +35,6 @@ class Objective(Protocol):
 
     def error(self, metric: float) -> float:
         """The metric as an error, for which 0 is perfect."""
-
-    def distribution(self, scores: jax.Array) -> jax.Array: ...
 
     def average(self, members: jax.Array) -> jax.Array:
         """The scores of the mean prediction of an ensemble `[rows, members, N]`."""
@@ -67,9 +65,6 @@ class Regression:
 
     def error(self, metric: float) -> float:
         return metric
-
-    def distribution(self, scores: jax.Array) -> jax.Array:
-        raise InputError("This regression learner gives point predictions only; use predict.")
 
     def average(self, members: jax.Array) -> jax.Array:
         return members.mean(-2)
@@ -117,9 +112,6 @@ class Classification:
 
     def error(self, metric: float) -> float:
         return 1 - metric
-
-    def distribution(self, scores: jax.Array) -> jax.Array:
-        return jax.nn.softmax(scores)
 
     def average(self, members: jax.Array) -> jax.Array:
         return jax.nn.logmeanexp(jax.nn.log_softmax(members), axis=-2)

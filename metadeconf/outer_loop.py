@@ -54,7 +54,8 @@ class _Batch:
         batch_key, self._tasks_key = jax.random.split(key)
         episodes = encode_episodes(learner, episodes)
         for index, part in enumerate(learner.regularizers):
-            episodes = part.rewrite_batch(jax.random.fold_in(batch_key, index), episodes)
+            part_key = jax.random.fold_in(batch_key, index)
+            episodes = part.rewrite_batch(part_key, episodes, learner.objective)
             require(
                 isinstance(episodes, Episodes),
                 f"{part.name}.rewrite_batch must return md.Episodes.",

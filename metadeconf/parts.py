@@ -16,6 +16,7 @@ from metadeconf.contexts import Layout, Output, Pass, Situation
 from metadeconf.episodes import Episodes, Rows
 from metadeconf.head import Head
 from metadeconf.model import Linear
+from metadeconf.objectives import Objective
 from metadeconf.weights import Named, overlay
 
 if TYPE_CHECKING:
@@ -63,6 +64,10 @@ class Part:
     def at_linear(self, own: Any, layer: Linear, context: Pass) -> jax.Array:
         """Alters the outputs of a dense or convolutional layer, or of the linear head."""
         return layer.outputs
+
+    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
+        """Adds a value per row to a pass's loss."""
+        return 0.0
 
 
 class Backbone(Part):
@@ -124,7 +129,7 @@ class Regularizer(Part):
         """Lists layers that the inner loop must leave alone, named as in `Layout.layers`."""
         return ()
 
-    def rewrite_batch(self, key: jax.Array, episodes: Episodes) -> Episodes:
+    def rewrite_batch(self, key: jax.Array, episodes: Episodes, objective: Objective) -> Episodes:
         """Rewrites a whole training batch, for methods that pair tasks."""
         return episodes
 
@@ -139,10 +144,6 @@ class Regularizer(Part):
     def inner_gradient(self, own: Any, gradient: Named, context: Pass) -> Named:
         """Alters the gradient of an inner step."""
         return gradient
-
-    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
-        """Adds a value per row to a pass's loss."""
-        return 0.0
 
     def task_penalty(
         self,

@@ -40,6 +40,12 @@ METHODS = {
     "imaml": Case(md.imaml(2.0, solver_steps=2, damping=1.0)),
     "protonet": Case(md.protonet(), ways=3, not_adapted=BODY),
     "ridge": Case(md.ridge(), ways=3, not_adapted=BODY),
+    "mixture": Case(md.mixture(3, 2), not_adapted=BODY),
+    "gaussian_process": Case(md.gaussian_process(tanimoto=[0, 2]), not_adapted=BODY),
+    "feature_swap": Case(regularizers=md.feature_swap([1]), pairs_tasks=True),
+    "label_scale": Case(regularizers=md.label_scale()),
+    "input_scale": Case(regularizers=md.input_scale()),
+    "mlti": Case(regularizers=md.mlti(), ways=3, pairs_tasks=True),
     "query_dropout": Case(regularizers=md.query_dropout(0.3)),
     "bins": Case(regularizers=md.bins(3, label_range=(-1, 1))),
     "metamix": Case(regularizers=md.metamix()),
@@ -164,7 +170,7 @@ def test_a_batch_is_the_mean_of_its_tasks_alone_unless_the_method_pairs_them(tri
     mean = jax.tree.map(lambda *leaves: np.mean(leaves, axis=0), *alone)
     together = trial.outcome(padded(trial.episodes))
     if trial.case.pairs_tasks:
-        assert together[0] > mean[0] + 1e-4
+        assert abs(together[0] - mean[0]) > 1e-4
     else:
         chex.assert_trees_all_close(together, mean, rtol=1e-4, atol=2e-5)
 

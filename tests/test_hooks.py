@@ -41,7 +41,7 @@ def test_rewrites_act_in_order_and_only_in_training():
             )
 
     class Rotate(md.Regularizer):
-        def rewrite_batch(self, key, episodes):
+        def rewrite_batch(self, key, episodes, objective):
             return episodes._replace(support=take(episodes.support, np.array([1, 2, 0])))
 
     support, query = (rows._replace(y=2 * (rows.y + 1)) for rows in EPISODES)

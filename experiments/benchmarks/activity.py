@@ -38,7 +38,7 @@ def activity_benchmark(flags: FlagValues, title: str, load: Callable[[], Assays]
     assays = load()
     in_split = assays.splits.examples(assays.assays, "assay")
     label_range = _label_range(assays, in_split[0], flags.center_labels)
-    facts = DataFacts(md.regression("r2"), (BITS,), label_range)
+    facts = DataFacts(md.regression("r2"), (BITS,), label_range, {"fingerprint": range(BITS)})
     learner, method = build_learner(flags, NETWORK, facts)
     sampler = functools.partial(
         md.data.task_sampler,

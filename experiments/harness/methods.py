@@ -21,6 +21,7 @@ class DataFacts(NamedTuple):
         row_shape: The shape of one example's inputs.
         label_range: The lowest and highest training label, for regression.
         column_groups: Names for sets of input columns, which `--dropout_sites` then accepts.
+            Those named "fingerprint" get a Tanimoto kernel.
         label_period: After how much the labels come round again, as angles do.
         pretrained: Gives the benchmark's network, trained to classify its training examples.
     """
@@ -61,6 +62,9 @@ def define_method_flags(define: Flags) -> None:
     define.count("imaml_solver_steps", "imaml: conjugate-gradient steps.", 5)
     define.number("imaml_damping", "imaml: added to the Hessian's diagonal.", 1.0)
     define.number("ridge_penalty", "ridge: the first penalty, which is then meta-learned.", 1.0)
+    define.count("mixture_heads", "mixture: how many heads there are.", 32)
+    define.count("mixture_size", "mixture: the features of each head.", 4)
+    define.number("likelihood_weight", "mixture, gp: the weight of the likelihood's term.", 1.0)
 
     define.words("regularizers", f"none, or a comma list of {', '.join(REGULARIZERS)}.")
     define.number("dropout_rate", "dropout: the chance that a unit is dropped.")
@@ -90,6 +94,9 @@ def define_method_flags(define: Flags) -> None:
     define.count("ifsl_slices", "ifsl: feature-wise slices; 1 for none.", 8)
     define.switch("ifsl_class_wise", "ifsl: add the class-wise adjustment.")
     define.number("weight_decay", "weight_decay: the weight of half the squared norm.", 1e-4)
+    define.number("label_scale", "label_scale: the largest factor.", 2.0)
+    define.number("input_scale", "input_scale: the largest factor.", 1.1)
+    define.number("mlti_concentration", "mlti: a, in the Beta(a, a) of the share.", 2.0)
 
 
 def _from_flags(factory: Callable[..., Any], **flag_of_argument: str) -> Builder:
@@ -106,6 +113,12 @@ def _from_flags(factory: Callable[..., Any], **flag_of_argument: str) -> Builder
 def _cavia(flags: FlagValues, facts: DataFacts) -> Method:
     rate = flags.context_rate
     return Method(md.cavia(flags.context_size), f"inner rate {rate}", inner_rate=rate)
+
+
+def _gaussian_process(flags: FlagValues, facts: DataFacts) -> Method:
+    bits = facts.column_groups.get("fingerprint")
+    part = md.gaussian_process(tanimoto=bits, likelihood_weight=flags.likelihood_weight)
+    return Method(part, "with a Tanimoto kernel" if bits else "")
 
 
 def _dropout(flags: FlagValues, facts: DataFacts) -> Method:
@@ -169,6 +182,13 @@ BACKBONES: dict[str, Builder] = {
     ),
     "protonet": _from_flags(md.protonet),
     "ridge": _from_flags(md.ridge, penalty="ridge_penalty"),
+    "mixture": _from_flags(
+        md.mixture,
+        heads="mixture_heads",
+        size="mixture_size",
+        likelihood_weight="likelihood_weight",
+    ),
+    "gp": _gaussian_process,
 }
 REGULARIZERS: dict[str, Builder] = {
     "dropout": _dropout,
@@ -195,4 +215,8 @@ REGULARIZERS: dict[str, Builder] = {
     "taml": _from_flags(md.taml, weight="taml_weight", measure="taml_measure"),
     "ifsl": _ifsl,
     "weight_decay": _from_flags(md.weight_decay, weight="weight_decay"),
+    "swap": _from_flags(md.feature_swap),
+    "label_scale": _from_flags(md.label_scale, limit="label_scale"),
+    "input_scale": _from_flags(md.input_scale, limit="input_scale"),
+    "mlti": _from_flags(md.mlti, concentration="mlti_concentration"),
 }

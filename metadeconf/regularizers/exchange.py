@@ -12,6 +12,7 @@ from metadeconf.contexts import Layout, Pass, Situation
 from metadeconf.episodes import Episodes, Rows
 from metadeconf.errors import require, require_choice, require_number
 from metadeconf.model import FEATURES, INPUT
+from metadeconf.pairing import mix, pair_rows
 from metadeconf.parts import Need, Regularizer
 
 
@@ -100,14 +101,14 @@ class Mixing(Regularizer, abc.ABC):
         site_key, share_key, partner_key = jax.random.split(situation.key, 3)
         drawn = jax.random.beta(share_key, self.concentration, self.concentration)
         share = jnp.where(donors.mask.any(), drawn if self.share is None else self.share, 1)
-        partners = _pair_up(partner_key, query.mask, donors.mask)
-        query = query._replace(y=_mix(share, query.y, donors.y[partners]))
+        partners = pair_rows(partner_key, query.mask, donors.mask)
+        query = query._replace(y=mix(share, query.y, donors.y[partners]))
         if query.bins is not None:
             require(
                 donors.bins is not None,
                 f"{self.name} mixes bin labels too; give the support rows their Rows.bins.",
             )
-            query = query._replace(bins=_mix(share, query.bins, donors.bins[partners]))
+            query = query._replace(bins=mix(share, query.bins, donors.bins[partners]))
         at = draw_site(site_key, self.sites or _usual_sites(query.x, situation.sites), situation)
         return Exchange(at, {"query": partners}, share), task._replace(query=query)
 
@@ -117,7 +118,7 @@ class Mixing(Regularizer, abc.ABC):
             return values
         check_rows_first(site, values, plan.partners["query"])
         others = self.donor_values(site, values, context)[plan.partners["query"]]
-        return _mix(jnp.where(plan.at[site], plan.share, 1), values, others)
+        return mix(jnp.where(plan.at[site], plan.share, 1), values, others)
 
 
 def _usual_sites(x: jax.Array, sites: Sequence[str]) -> list[str]:
@@ -125,15 +126,3 @@ def _usual_sites(x: jax.Array, sites: Sequence[str]) -> list[str]:
     mixable = [site for site in sites if site != INPUT or jnp.issubdtype(x.dtype, jnp.floating)]
     images = x.ndim >= 4
     return [site for site in mixable if site != FEATURES or not images] or [FEATURES]
-
-
-def _pair_up(key: jax.Array, receivers: jax.Array, donors: jax.Array) -> jax.Array:
-    """Deals the real donors out in a random order, round and round. Padding plays no part."""
-    lottery = jax.random.uniform(key, donors.shape)[jnp.cumsum(donors) - 1]
-    order = jnp.argsort(jnp.where(donors, lottery, 2))
-    return order[(jnp.cumsum(receivers) - 1) % jnp.maximum(donors.sum(), 1)]
-
-
-def _mix(share: jax.Array, own: jax.Array, other: jax.Array) -> jax.Array:
-    share = share.astype(jnp.result_type(own, 0.0))
-    return share * own + (1 - share) * other

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from metadeconf.columns import Columns, as_columns, check_columns, column_mask
 from metadeconf.contexts import Layout, Pass
-from metadeconf.errors import require, require_choice, require_count, require_share
+from metadeconf.errors import require, require_choice, require_share
 from metadeconf.model import HIDDEN, INPUT
 from metadeconf.parts import Need, Regularizer
 
@@ -18,7 +18,7 @@ from metadeconf.parts import Need, Regularizer
 class QueryDropout(Regularizer):
     rate: float
     sites: tuple[str, ...]
-    columns: tuple[int, ...] | None
+    columns: Columns
     per_row: bool
 
     needs = frozenset({Need.QUERY_LOSS})
@@ -27,12 +27,7 @@ class QueryDropout(Regularizer):
         for site in self.sites:
             require_choice("dropout site", site, (HIDDEN, *layout.sites))
         layout.check_alterable(self.name, self.sites)
-        width = layout.sites[INPUT][-1]
-        for column in self.columns or ():
-            require(
-                column < width,
-                f"Dropout column {column} is not in the input; use columns 0 to {width - 1}.",
-            )
+        check_columns("Dropout", self.columns, layout)
 
     def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
         chosen = site in self.sites or (HIDDEN in self.sites and site != INPUT)
@@ -42,7 +37,7 @@ class QueryDropout(Regularizer):
         kept = jax.random.bernoulli(context.key, 1 - self.rate, shape)
         dropped = jnp.where(kept, values / (1 - self.rate), 0)
         if site == INPUT and self.columns is not None:
-            return jnp.where(np.isin(np.arange(shape[-1]), self.columns), dropped, values)
+            return jnp.where(column_mask(self.columns, shape[-1]), dropped, values)
         return dropped
 
 
@@ -68,10 +63,8 @@ def query_dropout(
         sites = HIDDEN if columns is None else INPUT
     sites = (sites,) if isinstance(sites, str) else tuple(sites)
     require(sites, 'Dropout has no sites; name at least one, such as "hidden".')
-    if columns is not None:
-        columns = tuple(columns) if isinstance(columns, Iterable) else (columns,)
-        require(columns, "Dropout has no columns; list some, or leave `columns` out.")
-        require(INPUT in sites, 'Dropout columns belong to the input; add "input" to the sites.')
-        for column in columns:
-            require_count("A dropout column's index", column, least=0)
-    return QueryDropout(float(rate), sites, columns, per_row)
+    require(
+        columns is None or INPUT in sites,
+        'Dropout columns belong to the input; add "input" to the sites.',
+    )
+    return QueryDropout(float(rate), sites, as_columns("Dropout", columns), per_row)

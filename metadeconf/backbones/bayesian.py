@@ -1,0 +1,53 @@
+"""What the closed-form backbones that give a predictive distribution have in common."""
+
+import abc
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.backbones.closed_form import ClosedForm
+from metadeconf.contexts import Output, Pass
+from metadeconf.episodes import Rows
+from metadeconf.errors import require, require_number
+from metadeconf.head import Head, Surroundings
+from metadeconf.predictive import Gaussians
+from metadeconf.settings import Learner
+
+# Labels without noise would otherwise drive it to where float32 cannot factor the matrices.
+_LEAST_NOISE = 1e-4
+FIRST_LOG_NOISE = math.log(0.25)
+
+
+class BayesianHead(Head):
+    @abc.abstractmethod
+    def predictive(self, weights: Any, features: jax.Array, around: Surroundings) -> Gaussians: ...
+
+    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
+        return self.predictive(weights, features, around).mean()[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Bayesian(ClosedForm):
+    """The squared error alone would leave the variances free, so the likelihood joins the loss."""
+
+    likelihood_weight: float
+
+    def __post_init__(self) -> None:
+        require_number("likelihood_weight", self.likelihood_weight)
+
+    def check(self, learner: Learner) -> None:
+        require(
+            not learner.objective.ways,
+            f"{self.name} models numbers, not classes; use ridge or protonet.",
+        )
+
+    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array:
+        assert output.predictive is not None
+        return -self.likelihood_weight * output.predictive.log_density(rows.y) / rows.y.shape[-1]
+
+
+def noise_variance(log_noise: jax.Array) -> jax.Array:
+    return jnp.exp(log_noise) + _LEAST_NOISE

@@ -1,0 +1,114 @@
+"""A Gaussian process on learned features: Patacchiola et al., "Bayesian meta-learning for the
+few-shot setting via deep kernels", NeurIPS 2020. The Tanimoto kernel is from Ralaivola et al.,
+"Graph kernels for chemical informatics", Neural Networks 2005."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+
+from metadeconf.backbones.bayesian import FIRST_LOG_NOISE, Bayesian, BayesianHead, noise_variance
+from metadeconf.columns import Columns, as_columns, check_columns, check_flat_rows
+from metadeconf.contexts import Layout
+from metadeconf.episodes import Rows
+from metadeconf.errors import require
+from metadeconf.head import Surroundings
+from metadeconf.model import FEATURES
+from metadeconf.parts import Backbone
+from metadeconf.predictive import Gaussians
+from metadeconf.settings import Learner
+from metadeconf.weights import HEAD, Named
+
+# A row's learned features, and its inputs.
+Points = tuple[jax.Array, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelHead(BayesianHead):
+    tanimoto: Columns
+
+    def kernel(self, own: Any, first: Points, second: Points) -> jax.Array:
+        scales = jnp.exp(own["log_scales"])
+        total = scales[0] + scales[1] * first[0] @ second[0].T / first[0].shape[-1]
+        if self.tanimoto is None:
+            return total
+        bits = (x[:, np.array(self.tanimoto)].astype(total.dtype) for _, x in (first, second))
+        return total + scales[2] * tanimoto(*bits)
+
+    def predictive(self, weights: Any, features: jax.Array, around: Surroundings) -> Gaussians:
+        own, known, mask, factor, residuals = weights
+        asked = (features, around.inputs)
+        between = mask[:, None] * self.kernel(own, known, asked)
+        explained = solve_triangular(factor, between, lower=True)
+        prior = jax.vmap(lambda row: self.kernel(own, row, row)[0, 0])(
+            jax.tree.map(lambda side: side[:, None], asked)
+        )
+        left = jnp.maximum(prior - jnp.square(explained).sum(0), 0)
+        return Gaussians(
+            jnp.zeros(1, left.dtype),
+            (features @ own["mean"] + explained.T @ residuals)[:, None],
+            (left + noise_variance(own["log_noise"]))[:, None],
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class GaussianProcess(Bayesian):
+    tanimoto: Columns
+
+    @property
+    def head(self) -> KernelHead:
+        return KernelHead(self.tanimoto)
+
+    def check(self, learner: Learner) -> None:
+        super().check(learner)
+        for part in learner.regularizers if self.tanimoto else ():
+            require(
+                not part.mixes_labels,
+                f"{part.name} mixes rows inside the network, where the Tanimoto kernel cannot "
+                "see it; leave one of them out.",
+            )
+
+    def init(self, key: jax.Array, layout: Layout) -> Any:
+        if self.tanimoto:
+            check_flat_rows("The Tanimoto kernel", layout)
+            check_columns("Tanimoto", self.tanimoto, layout)
+        targets = layout.task.query.y.shape[-1]
+        return {
+            "mean": jnp.zeros((*layout.sites[FEATURES], targets), layout.dtype),
+            "log_scales": jnp.zeros(3 if self.tanimoto else 2, layout.dtype),
+            "log_noise": jnp.array(FIRST_LOG_NOISE, layout.dtype),
+        }
+
+    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+        known, mask = (features, support.x), support.mask
+        # Padding becomes independent of every other row.
+        covariance = jnp.outer(mask, mask) * self.head.kernel(own, known, known)
+        noise = noise_variance(own["log_noise"]) * jnp.eye(len(mask), dtype=covariance.dtype)
+        factor = jnp.linalg.cholesky(covariance + noise)
+        residuals = solve_triangular(factor, support.y - features @ own["mean"], lower=True)
+        return {HEAD: (own, known, mask, factor, residuals)}
+
+
+def gaussian_process(
+    *, tanimoto: Iterable[int] | None = None, likelihood_weight: float = 1.0
+) -> Backbone:
+    """Regresses with a Gaussian process whose mean and kernel are linear in the features. It gives
+    predictive intervals. Its time grows with the cube of the support rows.
+
+    Args:
+        tanimoto: The input columns of a molecular fingerprint, such as `range(1024)`. Their
+            Tanimoto similarity is added to the kernel, with a meta-learned weight.
+        likelihood_weight: As in `mixture`.
+    """
+    return GaussianProcess(likelihood_weight, as_columns("Tanimoto", tanimoto))
+
+
+def tanimoto(first: jax.Array, second: jax.Array) -> jax.Array:
+    """Shared bits over all bits, for each pair of rows; 0 for two empty ones."""
+    shared = first @ second.T
+    either = jnp.square(first).sum(-1)[:, None] + jnp.square(second).sum(-1) - shared
+    return shared / jnp.where(either > 0, either, 1)

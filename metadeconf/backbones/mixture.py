@@ -1,0 +1,92 @@
+"""A mixture of Bayesian linear heads, our own. Each is the head of Harrison, Sharma and Pavone,
+"Meta-learning priors for efficient online Bayesian regression", WAFR 2018."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+
+from metadeconf.backbones.bayesian import FIRST_LOG_NOISE, Bayesian, BayesianHead, noise_variance
+from metadeconf.contexts import Layout
+from metadeconf.episodes import Rows
+from metadeconf.errors import require_count
+from metadeconf.head import Surroundings
+from metadeconf.model import FEATURES
+from metadeconf.parts import Backbone
+from metadeconf.predictive import Gaussians
+from metadeconf.weights import HEAD, Named
+
+
+class Posterior(NamedTuple):
+    """One head's weights are normal, with covariance `root.T @ root`."""
+
+    mean: jax.Array
+    root: jax.Array
+    log_evidence: jax.Array
+
+
+class MixtureHead(BayesianHead):
+    def predictive(self, weights: Any, features: jax.Array, around: Surroundings) -> Gaussians:
+        own, posterior = weights
+        bases = _bases(own, features)
+        spread = jnp.einsum("ked,rkd->rke", posterior.root, bases)
+        return Gaussians(
+            jax.nn.log_softmax(own["log_prior"] + posterior.log_evidence),
+            jnp.einsum("rkd,kdn->rkn", bases, posterior.mean),
+            jnp.square(spread).sum(-1) + noise_variance(own["log_noise"]),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture(Bayesian):
+    heads: int
+    size: int
+
+    head = MixtureHead()
+
+    def init(self, key: jax.Array, layout: Layout) -> Any:
+        (width,) = layout.sites[FEATURES]
+        draw = jax.nn.initializers.lecun_normal(in_axis=0, out_axis=(1, 2))
+        return {
+            "kernel": draw(key, (width, self.heads, self.size), layout.dtype),
+            "bias": jnp.zeros((self.heads, self.size), layout.dtype),
+            "log_prior": jnp.zeros(self.heads, layout.dtype),
+            "log_noise": jnp.array(FIRST_LOG_NOISE, layout.dtype),
+        }
+
+    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+        bases = jnp.where(support.mask[:, None, None], _bases(own, features), 0)
+        fit = functools.partial(_posterior, support.y, noise_variance(own["log_noise"]))
+        return {HEAD: (own, jax.vmap(fit, in_axes=1)(bases))}
+
+
+def mixture(heads: int = 32, size: int = 4, *, likelihood_weight: float = 1.0) -> Backbone:
+    """Fits many small Bayesian linear heads, and averages them by how well each explains the
+    support set. For regression. It gives predictive intervals.
+
+    Args:
+        heads: Each can learn one kind of task, such as one frequency of a wave.
+        size: How many features a head has. Its weights have a unit normal prior.
+        likelihood_weight: The weight of the query labels' negative log-likelihood, which is added
+            to the squared error. With 0 the intervals are not trained.
+    """
+    require_count("heads", heads)
+    require_count("size", size)
+    return Mixture(likelihood_weight, heads, size)
+
+
+def _bases(own: Any, features: jax.Array) -> jax.Array:
+    return jnp.einsum("rf,fkd->rkd", features, own["kernel"]) + own["bias"]
+
+
+def _posterior(y: jax.Array, noise: jax.Array, basis: jax.Array) -> Posterior:
+    """The evidence leaves out the terms that all heads share."""
+    identity = jnp.eye(basis.shape[-1], dtype=basis.dtype)
+    factor = jnp.linalg.cholesky(basis.T @ basis / noise + identity)
+    root = solve_triangular(factor, identity, lower=True)
+    explained = root @ (basis.T @ y) / noise
+    log_evidence = jnp.square(explained).sum() / 2 - y.shape[-1] * jnp.log(jnp.diag(factor)).sum()
+    return Posterior(root.T @ explained, root, log_evidence)

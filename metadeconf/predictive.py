@@ -1,0 +1,47 @@
+"""The predictive distribution of a regression head: a mixture of Gaussians for each row."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.stats import norm
+
+_BISECTIONS = 40
+
+
+class Gaussians(NamedTuple):
+    """Given its component, a row's targets are independent and have one variance.
+
+    Attributes:
+        log_weights: `[components]`, normalised.
+        means: `[rows, components, targets]`.
+        variances: `[rows, components]`, with the labels' noise.
+    """
+
+    log_weights: jax.Array
+    means: jax.Array
+    variances: jax.Array
+
+    def mean(self) -> jax.Array:
+        return jnp.einsum("k,rkn->rn", jnp.exp(self.log_weights), self.means)
+
+    def log_density(self, y: jax.Array) -> jax.Array:
+        """Of each row's targets, `[rows]`."""
+        each = norm.logpdf(y[:, None], self.means, self._deviations()).sum(-1)
+        return jax.nn.logsumexp(self.log_weights + each, axis=-1)
+
+    def quantile(self, share: float) -> jax.Array:
+        """`[rows, targets]`. It lies between the components' own, and bisection finds it."""
+        deviations, weights = self._deviations(), jnp.exp(self.log_weights)[:, None]
+        own = norm.ppf(share, self.means, deviations)
+
+        def halve(_: int, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            low, high = ends
+            middle = (low + high) / 2
+            below = (weights * norm.cdf(middle[:, None], self.means, deviations)).sum(1) < share
+            return jnp.where(below, middle, low), jnp.where(below, high, middle)
+
+        return jax.lax.fori_loop(0, _BISECTIONS, halve, (own.min(1), own.max(1)))[0]
+
+    def _deviations(self) -> jax.Array:
+        return jnp.sqrt(self.variances)[..., None]

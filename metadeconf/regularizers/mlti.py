@@ -1,0 +1,84 @@
+"""MLTI: Yao, Zhang and Finn, "Meta-learning with fewer tasks through task interpolation",
+ICLR 2022."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.contexts import Layout
+from metadeconf.episodes import Episodes, Rows
+from metadeconf.errors import require_number
+from metadeconf.model import INPUT
+from metadeconf.objectives import Objective
+from metadeconf.pairing import mix, other_tasks, pair_rows, task_keys
+from metadeconf.parts import Regularizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Mlti(Regularizer):
+    concentration: float
+
+    def init(self, key: jax.Array, layout: Layout) -> None:
+        layout.check_alterable(self.name, [INPUT])
+
+    def rewrite_batch(self, key: jax.Array, episodes: Episodes, objective: Objective) -> Episodes:
+        task_key, mix_key = jax.random.split(key)
+        partners = other_tasks(task_key, episodes, self.name)
+        blend = functools.partial(self._blend, objective.ways)
+        return jax.vmap(blend)(task_keys(mix_key, episodes), episodes, partners)
+
+    def _blend(self, ways: int | None, key: jax.Array, task: Episodes, other: Episodes) -> Episodes:
+        share_key, class_key, *row_keys = jax.random.split(key, 4)
+        share = jax.random.beta(share_key, self.concentration, self.concentration)
+        # One matching serves both sets, so that they show the same new classes.
+        matches = jax.random.permutation(class_key, ways) if ways else None
+        return Episodes._make(
+            map(functools.partial(_blended, share, matches), row_keys, task, other)
+        )
+
+
+def mlti(concentration: float = 2.0) -> Regularizer:
+    """Blends each training task with another: support with support, and query with query.
+
+    In regression, inputs and labels are mixed alike. In classification the two tasks' classes are
+    matched at random, and each pair is a new class. A row that finds no partner stays as it is.
+
+    Args:
+        concentration: a, where the task's own share λ ~ Beta(a, a).
+    """
+    require_number("The concentration", concentration, positive=True)
+    return Mlti(float(concentration))
+
+
+def _blended(
+    share: jax.Array, matches: jax.Array | None, key: jax.Array, own: Rows, other: Rows
+) -> Rows:
+    if not len(own.x):
+        return own
+    if matches is None:
+        partners, found = pair_rows(key, own.mask, other.mask), other.mask.any()
+    else:
+        partners, found = _pair_classes(key, matches, own, other)
+    shares = jnp.where(jnp.broadcast_to(found, own.mask.shape), share, 1)
+
+    def mixed(ours: jax.Array, theirs: jax.Array) -> jax.Array:
+        return jax.vmap(mix)(shares, ours, theirs[partners])
+
+    return own._replace(
+        x=mixed(own.x, other.x),
+        y=mixed(own.y, other.y) if matches is None else own.y,
+        bins=jax.tree.map(mixed, own.bins, other.bins),
+    )
+
+
+def _pair_classes(
+    key: jax.Array, matches: jax.Array, own: Rows, other: Rows
+) -> tuple[jax.Array, jax.Array]:
+    """Each row's partner in the class that matches its own, and whether there is one."""
+    labels = own.y.argmax(-1)
+    receivers = own.mask & (labels == jnp.arange(len(matches))[:, None])
+    donors = other.mask & (other.y.argmax(-1) == matches[:, None])
+    by_class = jax.vmap(pair_rows)(jax.random.split(key, len(matches)), receivers, donors)
+    return by_class[labels, jnp.arange(len(labels))], donors.any(axis=1)[labels]

@@ -1,0 +1,75 @@
+"""Random scaling, our own: each training task stands for a continuum of tasks around it."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.columns import Columns, as_columns, check_columns, column_mask
+from metadeconf.contexts import Layout
+from metadeconf.episodes import Episodes
+from metadeconf.errors import require, require_number
+from metadeconf.model import INPUT
+from metadeconf.parts import Regularizer
+from metadeconf.settings import Learner
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelScale(Regularizer):
+    limit: float
+
+    def check(self, learner: Learner) -> None:
+        require(
+            not learner.objective.ways, "Class labels cannot be scaled; use label_shuffle instead."
+        )
+
+    def rewrite_task(self, key: jax.Array, task: Episodes) -> Episodes:
+        factors = _factors(key, self.limit, task.support.y)
+        return Episodes._make(rows._replace(y=rows.y * factors) for rows in task)
+
+
+@dataclasses.dataclass(frozen=True)
+class InputScale(Regularizer):
+    limit: float
+    columns: Columns
+
+    def init(self, key: jax.Array, layout: Layout) -> None:
+        layout.check_alterable(self.name, [INPUT])
+        check_columns(self.name, self.columns, layout)
+
+    def rewrite_task(self, key: jax.Array, task: Episodes) -> Episodes:
+        drawn = _factors(key, self.limit, task.support.x)
+        factors = jnp.where(column_mask(self.columns, len(drawn)), drawn, 1)
+        return Episodes._make(rows._replace(x=rows.x * factors) for rows in task)
+
+
+def label_scale(limit: float = 2.0) -> Regularizer:
+    """Multiplies all of a training task's labels by one factor for each target.
+
+    Args:
+        limit: The factor is log-uniform from 1 / `limit` to `limit`.
+    """
+    return LabelScale(_checked(limit))
+
+
+def input_scale(limit: float = 1.1, *, columns: Iterable[int] | None = None) -> Regularizer:
+    """Multiplies all of a training task's inputs by one factor for each column, or image channel.
+
+    Args:
+        limit: As in `label_scale`.
+        columns: Scale only these entries of the input's last axis.
+    """
+    return InputScale(_checked(limit), as_columns("input_scale", columns))
+
+
+def _checked(limit: float) -> float:
+    require_number("The scale's limit", limit)
+    require(limit >= 1, f"The scale's limit is {limit}; give the largest factor, at least 1.")
+    return float(limit)
+
+
+def _factors(key: jax.Array, limit: float, values: jax.Array) -> jax.Array:
+    reach = math.log(limit)
+    return jnp.exp(jax.random.uniform(key, values.shape[-1:], values.dtype, -reach, reach))
