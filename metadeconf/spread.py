@@ -34,5 +34,5 @@ def map_tasks(
 
 def _default_at_once(episodes: Episodes) -> int:
     # One image task fills a CPU's cores, and several at once overflow its caches.
-    images = episodes.query.x.ndim >= 5
+    images = episodes.support.x.ndim >= 5
     return 1 if images and jax.default_backend() == "cpu" else _TASKS_AT_ONCE

@@ -11,7 +11,7 @@ import numpy as np
 
 from metadeconf.analysis.evaluation import Estimate, scorable_tasks, task_metrics
 from metadeconf.analysis.verdict import Skills, judge, skill
-from metadeconf.episodes import Episodes, Rows, masked_mean
+from metadeconf.episodes import Episodes, masked_mean
 from metadeconf.initialization import fitted_episodes
 from metadeconf.inputs import checked_key, encode_episodes
 from metadeconf.settings import Learner
@@ -108,23 +108,25 @@ def _measure(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes, constant: jax.Array
 ) -> tuple[Scores, Skills]:
     swap_key, score_key = jax.random.split(key)
-    swapped = episodes._replace(support=_of_other_tasks(episodes.support, swap_key))
-    metrics = [
-        task_metrics(learner, state, tasks, score_key, steps)
-        for tasks, steps in ((swapped, 0), (episodes, None), (swapped, None))
-    ]
+    support, query = episodes
+    donors = _other_tasks(len(query.x), swap_key)
+    # Queries go to their donors, so that one adaptation serves two conditions.
+    received = jax.tree.map(lambda leaf: leaf[np.argsort(donors)], query)
+    (before,) = task_metrics(learner, state, support, [received], score_key, 0)
+    after, swapped = task_metrics(learner, state, support, [query, received], score_key, None)
+    metrics = [before[donors], after, swapped[donors]]
     reference = np.asarray(_constant_metrics(learner, episodes, constant), float)
     error = np.vectorize(learner.objective.error)
     skills = Skills(*(skill(error(values), error(reference)) for values in metrics))
     return Scores._make(map(Estimate.of, [*metrics, reference])), skills
 
 
-def _of_other_tasks(support: Rows, key: jax.Array) -> Rows:
-    """Passes the support sets along a random cycle, so that no task keeps its own."""
-    order = np.asarray(jax.random.permutation(key, len(support.x)))
+def _other_tasks(count: int, key: jax.Array) -> np.ndarray:
+    """Each task's neighbour in a random cycle, so that no task gets itself."""
+    order = np.asarray(jax.random.permutation(key, count))
     donors = np.empty_like(order)
     donors[order] = np.roll(order, 1)
-    return jax.tree.map(lambda leaf: leaf[donors], support)
+    return donors
 
 
 @functools.partial(jax.jit, static_argnums=0)

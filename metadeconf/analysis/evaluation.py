@@ -1,12 +1,14 @@
 """Scores a state on tasks, with an interval over those tasks."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.episodes import Episodes
+from metadeconf.episodes import Episodes, Rows
 from metadeconf.errors import require
 from metadeconf.inference import adapt, key_or_default, predict
 from metadeconf.initialization import fitted_episodes
@@ -56,8 +58,9 @@ def evaluate(
 
     Tasks without query rows are left out.
     """
-    episodes = scorable_tasks(fitted_episodes(learner, state, episodes))
-    return Estimate.of(task_metrics(learner, state, episodes, key_or_default(key), steps))
+    support, query = scorable_tasks(fitted_episodes(learner, state, episodes))
+    (metrics,) = task_metrics(learner, state, support, [query], key_or_default(key), steps)
+    return Estimate.of(metrics)
 
 
 def scorable_tasks(episodes: Episodes) -> Episodes:
@@ -69,9 +72,17 @@ def scorable_tasks(episodes: Episodes) -> Episodes:
 
 
 def task_metrics(
-    learner: Learner, state: State, episodes: Episodes, key: jax.Array, steps: int | None
+    learner: Learner,
+    state: State,
+    support: Rows,
+    queries: Sequence[Rows],
+    key: jax.Array,
+    steps: int | None,
 ) -> np.ndarray:
-    return np.asarray(_task_metrics(learner, state, episodes, key, steps), np.float64)
+    """Adapts once to each task's support set, and scores several query sets: `[sets, tasks]`."""
+    stacked = jax.tree.map(lambda *sets: jnp.stack(sets, axis=1), *queries)
+    metrics = _task_metrics(learner, state, Episodes(support, stacked), key, steps)
+    return np.asarray(metrics, np.float64).T
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
@@ -81,8 +92,12 @@ def _task_metrics(
     def one_task(task: Episodes, task_key: jax.Array) -> jax.Array:
         adapt_key, predict_key = jax.random.split(task_key)
         adapted = adapt(learner, state, task.support, key=adapt_key, steps=steps)
-        query = encode_rows(learner, task.query)
-        scores = predict(learner, adapted, query.x, key=predict_key, mask=query.mask)
-        return learner.objective.metric(scores, query.y, query.mask)
+
+        def score(rows: Rows) -> jax.Array:
+            query = encode_rows(learner, rows)
+            scores = predict(learner, adapted, query.x, key=predict_key, mask=query.mask)
+            return learner.objective.metric(scores, query.y, query.mask)
+
+        return jax.lax.map(score, task.query)
 
     return map_tasks(learner, one_task, episodes, key)
