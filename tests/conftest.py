@@ -3,6 +3,7 @@ from pathlib import Path
 
 import hypothesis
 import jax
+import jaxlib
 import pytest
 
 hypothesis.settings.register_profile(
@@ -11,6 +12,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 # The tests' programs are tiny, so compiling them takes longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
+if jaxlib.__version__.startswith("0.10."):  # It halves that time; 0.12 has no such flag.
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.getenv('XLA_FLAGS', '')}"
 # Accelerators would otherwise round products far more coarsely than the tests allow.
 jax.config.update("jax_default_matmul_precision", "highest")
 
