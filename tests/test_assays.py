@@ -154,6 +154,7 @@ def test_held_out_labels_shape_neither_the_bins_nor_the_training_tasks(tmp_path)
     np.testing.assert_equal(fitted(""), fitted("CHEMBL19 4 90 5 TRN\nCHEMBL19 5 -90 5 TST\n"))
 
 
+@pytest.mark.slow
 def test_drug_runs_end_to_end_and_its_scores_are_scipys(tmp_path):
     folder = write_files(tmp_path / "data", pqsar_files())
     flagfile = "--flagfile=experiments/flagfiles/drug_paper.cfg"

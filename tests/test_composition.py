@@ -64,6 +64,7 @@ def assert_all_learns(learner, state, episodes):
         (md.t_net, "nnx", 3),
     ],
 )
+@pytest.mark.slow
 def test_dropout_bins_and_metamix_compose_with_the_papers_backbones(backbone, model, ways):
     episodes = make_episodes(row=(4, 4, 1), ways=ways, bins=2)
     parts = md.metamix(), md.query_dropout(0.1), md.bins(2)

@@ -90,16 +90,24 @@ def test_dropout_sites_reach_the_learner(sites, expected, columns):
     assert ("our variant" in benchmark.description) == (sites != "hidden")
 
 
+FUNCTIONS = {
+    "gp": "gaussian_process",
+    "dropout": "query_dropout",
+    "meta_aug": "label_shift",
+    "swap": "feature_swap",
+}
+
+
 @pytest.mark.parametrize("name", [name for name in BACKBONES if name != "protonet"])
 def test_a_backbones_flag_gives_that_backbone(name):
     benchmark = sinusoid.build(parse("sinusoid", f"--backbone={name}", "--regularizers=none"))
-    assert benchmark.learner.backbone.name == name
+    assert benchmark.learner.backbone.name == FUNCTIONS.get(name, name)
 
 
 @pytest.mark.parametrize("name", [name for name in REGULARIZERS if name != "channel_shuffle"])
 def test_a_regularizers_flag_gives_that_regularizer(name):
     (part,) = sinusoid.build(parse("sinusoid", f"--regularizers={name}")).learner.regularizers
-    assert part.name == {"dropout": "query_dropout", "meta_aug": "label_shift"}.get(name, name)
+    assert part.name == FUNCTIONS.get(name, name)
 
 
 @pytest.mark.parametrize(("regularizers", "factor"), [("bins", 4 * 3), ("dropout", 3)])

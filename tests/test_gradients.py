@@ -63,6 +63,7 @@ NETWORKS = {
 
 
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.slow
 def test_each_network_matches_finite_differences(name):
     model, row, transductive = NETWORKS[name]
     episodes = make_episodes(tasks=1, row=row, ways=3, bins=2, dtype="f8")

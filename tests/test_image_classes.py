@@ -115,6 +115,7 @@ def test_tasks_keep_to_their_split_and_fixed_labels_to_the_papers_sets(labels, t
     assert as_published == (labels == "fixed")
 
 
+@pytest.mark.slow
 def test_miniimagenet_runs_end_to_end(tmp_path):
     folder = write_files(tmp_path / "data", as_lists())
     flags = ["--flagfile=experiments/flagfiles/miniimagenet_paper.cfg", "--classifier_steps=1"]
@@ -159,6 +160,7 @@ def test_a_class_in_two_splits_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["bins", "ifsl"])
+@pytest.mark.slow
 def test_held_out_images_shape_neither_bins_nor_the_pretrained_classifier(method, tmp_path):
     def fitted(seed):
         folder = write_files(tmp_path / str(seed), cifar_files(seed))

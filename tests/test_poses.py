@@ -75,6 +75,7 @@ def test_the_encoder_is_not_adapted_and_the_decoder_is(tmp_path):
     assert layers == {"decoder", "kernel", "bias"}
 
 
+@pytest.mark.slow
 def test_pose_runs_end_to_end(tmp_path):
     flags = ["--flagfile=experiments/flagfiles/pose_paper.cfg", "--shots=2", "--filters=4"]
     results = results_of(pose, pose_files(tmp_path / "data"), tmp_path / "run", *flags)

@@ -14,13 +14,13 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import struct as flax_struct
 from helpers import KEY, ROOT, make_episodes
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
 import metadeconf as md
 from experiments import sinusoid
+from metadeconf.data.samplers import Sampler
 from metadeconf.training.loop import DivergenceError, Schedule, train
 from metadeconf.training.workdir import Workdir
 
@@ -102,6 +102,7 @@ def test_a_run_learns_and_leaves_its_results(unbroken):
             assert np.asarray(plot).std() > 0
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_bit_for_bit_like_an_unbroken_one(unbroken):
     workdir = unbroken[0].with_name("killed")
     with start(workdir) as process:
@@ -143,7 +144,7 @@ def test_a_folder_that_is_not_free_is_refused(tmp_path):
         Workdir(tmp_path, {})
 
 
-class Repeater(flax_struct.PyTreeNode):
+class Repeater(Sampler):
     """Serves the same tasks at each step, but NaN for a share of the keys."""
 
     episodes: md.Episodes

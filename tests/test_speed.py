@@ -7,6 +7,7 @@ import pytest
 from experiments import speed
 
 
+@pytest.mark.slow
 def test_a_missing_peer_is_skipped_with_a_note(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(speed.CONTENDERS, "higher", ("a_package_that_is_absent",))
     out = tmp_path / "speed.json"
