@@ -108,12 +108,11 @@ def _measure(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes, constant: jax.Array
 ) -> tuple[Scores, Skills]:
     swap_key, score_key = jax.random.split(key)
-    support, query = episodes
-    donors = _other_tasks(len(query.x), swap_key)
+    donors = _other_tasks(len(episodes.query.x), swap_key)
     # Queries go to their donors, so that one adaptation serves two conditions.
-    received = jax.tree.map(lambda leaf: leaf[np.argsort(donors)], query)
-    (before,) = task_metrics(learner, state, support, [received], score_key, 0)
-    after, swapped = task_metrics(learner, state, support, [query, received], score_key, None)
+    own, received = np.arange(len(donors)), np.argsort(donors)
+    (before,) = task_metrics(learner, state, episodes, [received], score_key, 0)
+    after, swapped = task_metrics(learner, state, episodes, [own, received], score_key, None)
     metrics = [before[donors], after, swapped[donors]]
     reference = np.asarray(_constant_metrics(learner, episodes, constant), float)
     error = np.vectorize(learner.objective.error)

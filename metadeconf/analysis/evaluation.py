@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from metadeconf.episodes import Episodes, Rows
@@ -58,8 +57,9 @@ def evaluate(
 
     Tasks without query rows are left out.
     """
-    support, query = scorable_tasks(fitted_episodes(learner, state, episodes))
-    (metrics,) = task_metrics(learner, state, support, [query], key_or_default(key), steps)
+    episodes = scorable_tasks(fitted_episodes(learner, state, episodes))
+    own = np.arange(len(episodes.query.x))
+    (metrics,) = task_metrics(learner, state, episodes, [own], key_or_default(key), steps)
     return Estimate.of(metrics)
 
 
@@ -74,30 +74,35 @@ def scorable_tasks(episodes: Episodes) -> Episodes:
 def task_metrics(
     learner: Learner,
     state: State,
-    support: Rows,
-    queries: Sequence[Rows],
+    episodes: Episodes,
+    scored: Sequence[np.ndarray],
     key: jax.Array,
     steps: int | None,
 ) -> np.ndarray:
-    """Adapts once to each task's support set, and scores several query sets: `[sets, tasks]`."""
-    stacked = jax.tree.map(lambda *sets: jnp.stack(sets, axis=1), *queries)
-    metrics = _task_metrics(learner, state, Episodes(support, stacked), key, steps)
+    """Adapts once to each task t, and scores the query set of task `scored[s][t]`: `[s, t]`."""
+    metrics = _task_metrics(learner, state, episodes, np.transpose(scored), key, steps)
     return np.asarray(metrics, np.float64).T
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4))
+@functools.partial(jax.jit, static_argnums=(0, 5))
 def _task_metrics(
-    learner: Learner, state: State, episodes: Episodes, key: jax.Array, steps: int | None
+    learner: Learner,
+    state: State,
+    episodes: Episodes,
+    scored: jax.Array,
+    key: jax.Array,
+    steps: int | None,
 ) -> jax.Array:
     def one_task(task: Episodes, task_key: jax.Array) -> jax.Array:
         adapt_key, predict_key = jax.random.split(task_key)
         adapted = adapt(learner, state, task.support, key=adapt_key, steps=steps)
 
-        def score(rows: Rows) -> jax.Array:
-            query = encode_rows(learner, rows)
+        def score(place: jax.Array) -> jax.Array:
+            query = encode_rows(learner, jax.tree.map(lambda leaf: leaf[place], episodes.query))
             scores = predict(learner, adapted, query.x, key=predict_key, mask=query.mask)
             return learner.objective.metric(scores, query.y, query.mask)
 
-        return jax.lax.map(score, task.query)
+        return jax.lax.map(score, task.query.x)
 
-    return map_tasks(learner, one_task, episodes, key)
+    # Places stand in for the query sets, since copies of large images may not fit in memory.
+    return map_tasks(learner, one_task, episodes._replace(query=Rows(scored, None)), key)
