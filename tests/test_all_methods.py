@@ -25,6 +25,7 @@ class Case(NamedTuple):
     ways: int | None = None
     not_adapted: tuple[str, ...] = ()
     pairs_tasks: bool = False
+    penalises_batch: bool = False
     random_at_test: bool = False
     pretrained: bool = False
 
@@ -58,7 +59,7 @@ METHODS = {
     "dropgrad": Case(regularizers=md.dropgrad(0.3)),
     "meta_dropout": Case(regularizers=md.meta_dropout(2), random_at_test=True),
     "taml by entropy": Case(regularizers=md.taml(measure="entropy"), ways=3),
-    "taml by inequality": Case(regularizers=md.taml(), pairs_tasks=True),
+    "taml by inequality": Case(regularizers=md.taml(), penalises_batch=True),
     "ifsl": Case(regularizers=md.ifsl(2)),
     "ifsl class-wise": Case(regularizers=md.ifsl(2, class_wise=True), ways=3, pretrained=True),
     "weight_decay": Case(regularizers=md.weight_decay(0.1)),
@@ -169,7 +170,9 @@ def test_a_batch_is_the_mean_of_its_tasks_alone_unless_the_method_pairs_them(tri
     alone = [trial.outcome(padded(trial.episodes, [task])) for task in range(TASKS)]
     mean = jax.tree.map(lambda *leaves: np.mean(leaves, axis=0), *alone)
     together = trial.outcome(padded(trial.episodes))
-    if trial.case.pairs_tasks:
+    if trial.case.penalises_batch:
+        assert together[0] > mean[0] + 1e-4
+    elif trial.case.pairs_tasks:
         assert abs(together[0] - mean[0]) > 1e-4
     else:
         chex.assert_trees_all_close(together, mean, rtol=1e-4, atol=2e-5)
