@@ -15,9 +15,9 @@ import jax
 
 import metadeconf as md
 from experiments.harness.flags import FLAGFILES
-from experiments.harness.launch import all_flags, short_errors
+from experiments.harness.launch import all_flags
 from metadeconf.data.samplers import Sampler
-from metadeconf.errors import require_choice
+from metadeconf.errors import require_choice, short_errors
 
 _REPEATS = 9
 

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from experiments.harness.flags import Flags
-from experiments.harness.launch import short_errors
 from experiments.timing.with_metadeconf import (
     HEAD_ONLY_BACKBONES,
     initial_weights,
@@ -24,7 +23,7 @@ from experiments.timing.with_metadeconf import (
     prepare_backbone,
 )
 from experiments.timing.workloads import WORKLOADS
-from metadeconf.errors import require, require_choice
+from metadeconf.errors import require, require_choice, short_errors
 from metadeconf.files import write_json
 
 # Each contender has a module `experiments.timing.with_NAME`, and needs these packages.

@@ -1,8 +1,11 @@
 """Errors that the caller can mend. Each message gives the cause and the remedy."""
 
+import contextlib
+import logging
 import math
 import numbers
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator
 from typing import Any
 
 
@@ -12,6 +15,24 @@ class InputError(ValueError):
 
 class ShapeError(InputError, AssertionError):
     """An array has the wrong shape. Like any chex failure, it is an `AssertionError` too."""
+
+
+class DivergenceError(RuntimeError):
+    """Training met a value that is not finite."""
+
+
+@contextlib.contextmanager
+def short_errors() -> Iterator[None]:
+    """For a command: ends with a message, and no traceback, on what the user can mend."""
+    # Orbax warns through absl about every restore that has no target tree.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    try:
+        yield
+    except (InputError, DivergenceError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        print("\nInterrupted. Run the same command again to resume.", file=sys.stderr)
+        sys.exit(130)
 
 
 def require(condition: object, message: str) -> None:

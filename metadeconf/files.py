@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import math
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,13 +21,14 @@ def cache_folder() -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a draft's path, and moves the draft to `path` if the block succeeds."""
+    """Yields a path for a draft file or folder, and moves it to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
     try:
         yield draft
         draft.replace(path)
     finally:
+        shutil.rmtree(draft, ignore_errors=True)
         draft.unlink(missing_ok=True)
 
 
@@ -50,3 +53,14 @@ def read_manifest(path: Path, known_version: int, *fields: str) -> list[Any]:
         f"{known_version}; upgrade metadeconf.",
     )
     return values
+
+
+def without_non_finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null. Named tuples keep their names."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {name: without_non_finite(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [without_non_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

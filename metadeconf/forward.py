@@ -105,9 +105,13 @@ class _Run:
         around = Surroundings(
             learner.objective, self._adapted.constants, self._linear, self._inputs
         )
-        grid = learner.head.apply(weights, features, around)
+        predictive = learner.head.predictive(weights, features, around)
+        if predictive is None:
+            grid = learner.head.apply(weights, features, around)
+        else:
+            grid = predictive.mean()[:, None]
         layers = {layer.name: layer for layer in self.trace.layers}
-        return Output(grid, layers, learner.head.predictive(weights, features, around))
+        return Output(grid, layers, predictive)
 
     def _site(self, name: str, values: jax.Array) -> jax.Array:
         stream = len(self.trace.sites) + 1

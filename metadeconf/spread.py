@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from metadeconf.episodes import Episodes
+from metadeconf.pairing import task_keys
 from metadeconf.settings import Learner
 
 _TASKS_AT_ONCE = 64
@@ -20,16 +20,12 @@ def map_tasks(
 ) -> Any:
     """Stacks `function(task, task_key)`. A task's key depends only on its place in the batch."""
 
-    def run(numbered: tuple[jax.Array, Episodes]) -> Any:
-        index, task = numbered
-        return function(task, jax.random.fold_in(key, index))
-
-    tasks = len(episodes.query.x)
-    numbered = (jnp.arange(tasks), episodes)
+    keyed = (episodes, task_keys(key, episodes))
     at_once = learner.tasks_at_once or _default_at_once(episodes)
-    if at_once >= tasks:
-        return jax.vmap(run)(numbered)
-    return jax.lax.map(run, numbered, batch_size=at_once if at_once > 1 else None)
+    if at_once >= len(episodes.query.x):
+        return jax.vmap(function)(*keyed)
+    batch_size = at_once if at_once > 1 else None
+    return jax.lax.map(lambda pair: function(*pair), keyed, batch_size=batch_size)
 
 
 def _default_at_once(episodes: Episodes) -> int:

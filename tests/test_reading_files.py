@@ -8,11 +8,11 @@ import shutil
 import numpy as np
 import pytest
 from helpers import write_files
+from metadeconf.data.tables import numbers, read_table
 
 import metadeconf as md
 from experiments.datasets.pickles import read_pickle
 from experiments.datasets.sources import File, reading
-from metadeconf.data.tables import numbers, read_table
 
 FILES = {"set/a/1.txt": b"one" * 400, "set/b/2.TXT": b"two", "set/b/._2.txt": b"litter"}
 FORMATS = ["zip", "tar", "gztar"]

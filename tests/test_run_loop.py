@@ -1,5 +1,6 @@
 """Whole runs, through the sinusoid experiment."""
 
+import functools
 import json
 import os
 import shutil
@@ -21,7 +22,8 @@ from tensorboardX.proto.event_pb2 import Event
 import metadeconf as md
 from experiments import sinusoid
 from metadeconf.data.samplers import Sampler
-from metadeconf.training.loop import DivergenceError, Schedule, train
+from metadeconf.errors import DivergenceError
+from metadeconf.training.loop import Schedule, train
 from metadeconf.training.workdir import Workdir
 
 SHORT = [
@@ -165,7 +167,8 @@ LEARNER = md.learner(md.models.mlp(()), md.regression(), regularizers=md.bins(2)
 def train_in(folder, steps, sampler=SAMPLER, validation=EPISODES):
     workdir = Workdir(folder, {})
     with workdir.claimed(""):
-        return train(LEARNER, sampler, validation, KEY, Schedule(steps, 3, 2), workdir)
+        validate = functools.partial(md.evaluate, LEARNER, episodes=validation)
+        return train(LEARNER, sampler, validate, KEY, Schedule(steps, 3, 2), workdir)
 
 
 def test_the_best_state_is_chosen_on_validation_tasks(tmp_path):

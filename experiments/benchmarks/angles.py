@@ -6,12 +6,12 @@ import jax
 from absl.flags import FlagValues
 
 import metadeconf as md
-from experiments.datasets.images import Shape
 from experiments.datasets.poses import TURN, Poses
 from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from metadeconf.data.cache import digest
+from metadeconf.tables.pictures import Shape
 from metadeconf.training.run import Benchmark
 
 

@@ -9,13 +9,13 @@ import numpy as np
 from absl.flags import FlagValues
 
 import metadeconf as md
-from experiments.datasets.images import Shape
 from experiments.datasets.splits import Splits
 from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from metadeconf.data.cache import digest
 from metadeconf.model import Model
+from metadeconf.tables.pictures import Shape
 from metadeconf.training.run import Benchmark
 
 

@@ -10,9 +10,9 @@ from tqdm import tqdm
 from experiments.datasets.assays import Assays, exact, tidy
 from experiments.datasets.sources import File, Source, damaged, reading
 from experiments.datasets.splits import FOLD_PATTERN, FOLDS, Splits
+from experiments.datasets.tables import read_columns, small_numbers
 from metadeconf.data.cache import Arrays
 from metadeconf.data.molecules import fingerprints
-from metadeconf.data.tables import numbers, read_table
 from metadeconf.errors import InputError, require
 
 _LAYOUT = (
@@ -38,14 +38,14 @@ def load(place: Path, least_compounds: int) -> Assays:
 
 def _from_table(file: File) -> pd.DataFrame:
     columns = ("assay_id", "fold", "smiles", "relation", "pactivity")
-    table = read_table(file.name, file.read(), columns)
+    table = read_columns(file, columns)
     folds = table.fold.str.lower().map(FOLDS)
     wrong = table.index[folds.isna() | (table.assay_id == "")]
     if len(wrong):
         raise InputError(
             f"Line {wrong[0]} of {file.name} needs an assay_id and a fold: train, valid or test."
         )
-    activities = numbers(file.name, table.pactivity)
+    activities = small_numbers(file, table.pactivity)
     if len(wrong := table.index[activities > _MOST_PACTIVITY]):
         raise InputError(
             f"Line {wrong[0]} of {file.name} has a pactivity above {_MOST_PACTIVITY}; give −log10 "

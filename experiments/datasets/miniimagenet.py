@@ -8,8 +8,8 @@ from experiments.datasets.images import ENDING, read_images
 from experiments.datasets.pickles import as_array, as_pixels, as_text, entries, read_pickle
 from experiments.datasets.sources import File, Source, reading, warn_unless_published
 from experiments.datasets.splits import Splits
+from experiments.datasets.tables import read_columns
 from metadeconf.data.cache import Arrays
-from metadeconf.data.tables import read_table
 from metadeconf.errors import InputError, require
 
 SHAPE = (84, 84, 3)
@@ -64,7 +64,7 @@ def _from_lists(source: Source, lists: list[File]) -> Arrays:
     stored = source.find(f"([^/]+){ENDING}")
     listed: dict[tuple[str, ...], tuple[str, int]] = {}
     for fold, file in enumerate(lists):
-        table = read_table(file.name, file.read(), ("filename", "label"))
+        table = read_columns(file, ("filename", "label"))
         for line, filename, label in table.itertuples():
             key, where = (Path(filename).stem,), f"Line {line} of {file.name}"
             require(label, f"{where} has no label.")

@@ -1,30 +1,18 @@
 """Runs an experiment from its command line."""
 
-import contextlib
-import logging
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from absl.flags import FlagValues
 
-import metadeconf as md
 from experiments.harness.flags import Flags, defaults_of, define_run_flags, settings_of
 from experiments.harness.learners import define_loop_flags
 from experiments.harness.methods import define_method_flags
 from metadeconf.data.cache import digest
-from metadeconf.training.loop import DivergenceError, Schedule
+from metadeconf.errors import short_errors
+from metadeconf.training.loop import Schedule
 from metadeconf.training.run import Benchmark, run
 from metadeconf.training.workdir import Workdir
-
-
-@contextlib.contextmanager
-def short_errors() -> Iterator[None]:
-    """Ends with a message, and no traceback, on what the user can mend."""
-    try:
-        yield
-    except (md.InputError, DivergenceError) as error:
-        sys.exit(f"Error: {error}")
 
 
 def all_flags(name: str, define_own: Callable[[Flags], None]) -> Flags:
@@ -41,8 +29,6 @@ def launch(
     build: Callable[[FlagValues], Benchmark],
     arguments: Sequence[str],
 ) -> None:
-    # Orbax warns through absl about every restore that has no target tree.
-    logging.getLogger("absl").setLevel(logging.ERROR)
     with short_errors():
         flags = all_flags(name, define_flags).parse(arguments, usage)
         settings = {"experiment": name, **settings_of(flags)}
@@ -51,15 +37,11 @@ def launch(
         chosen = {flag: value for flag, value in settings.items() if value != defaults.get(flag)}
         path = Path(flags.workdir or f"runs/{name}-{digest(chosen)[:8]}").expanduser()
         workdir = Workdir(path, settings, defaults)
-        try:
-            run(
-                build(flags),
-                Schedule(flags.steps, flags.task_batch, flags.validate_every),
-                workdir,
-                seed=flags.seed,
-                validation_tasks=flags.validation_tasks,
-                test_tasks=flags.test_tasks,
-            )
-        except KeyboardInterrupt:
-            print("\nInterrupted. Run the same command again to resume.", file=sys.stderr)
-            sys.exit(130)
+        run(
+            build(flags),
+            Schedule(flags.steps, flags.task_batch, flags.validate_every),
+            workdir,
+            seed=flags.seed,
+            validation_tasks=flags.validation_tasks,
+            test_tasks=flags.test_tasks,
+        )

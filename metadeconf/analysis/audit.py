@@ -14,6 +14,7 @@ from metadeconf.analysis.verdict import Skills, judge, skill
 from metadeconf.episodes import Episodes, masked_mean
 from metadeconf.initialization import fitted_episodes
 from metadeconf.inputs import checked_key, encode_episodes
+from metadeconf.objectives import Objective
 from metadeconf.settings import Learner
 from metadeconf.state import State
 
@@ -67,12 +68,24 @@ class Report:
         }
         return vars(self) | splits
 
-    def __str__(self) -> str:
-        table = [(self.metric, "training tasks", "held-out tasks")] + [
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Report":
+        """Undoes `to_dict`."""
+        splits = {
+            split: Scores._make(Estimate.from_dict(stored[split][name]) for name in CONDITIONS)
+            for split in ("train", "test")
+        }
+        return cls(**stored | splits)
+
+    def table(self) -> list[tuple[str, str, str]]:
+        """The scores as text, under a header."""
+        return [(self.metric, "training tasks", "held-out tasks")] + [
             (label, str(getattr(self.train, name)), str(getattr(self.test, name)))
             for name, label in CONDITIONS.items()
         ]
-        lines = [f"{label:<28}{train:<22}{test}" for label, train, test in table]
+
+    def __str__(self) -> str:
+        lines = [f"{label:<28}{train:<21} {test}" for label, train, test in self.table()]
         return "\n".join(
             [*lines, textwrap.fill(f"Verdict: {self.verdict}. {self.explanation}", 88)]
         )
@@ -98,26 +111,35 @@ def memorization_report(
     )
     constant = _mean_target(learner, train)
     train_key, test_key = jax.random.split(checked_key(key))
-    train_scores, train_skills = _measure(learner, state, train_key, train, constant)
-    test_scores, test_skills = _measure(learner, state, test_key, test, constant)
-    verdict, explanation = judge(train_skills, test_skills)
-    return Report(learner.objective.metric_name, train_scores, test_scores, verdict, explanation)
+    return report_of(
+        learner.objective,
+        _measure(learner, state, train_key, train, constant),
+        _measure(learner, state, test_key, test, constant),
+    )
+
+
+def report_of(objective: Objective, train: np.ndarray, test: np.ndarray) -> Report:
+    """From each task's metric under the `CONDITIONS`, `[conditions, tasks]`."""
+
+    def skills(metrics: np.ndarray) -> Skills:
+        *errors, constant = np.vectorize(objective.error)(metrics)
+        return Skills._make(skill(values, constant) for values in errors)
+
+    known, held_out = (Scores._make(map(Estimate.of, metrics)) for metrics in (train, test))
+    return Report(objective.metric_name, known, held_out, *judge(skills(train), skills(test)))
 
 
 def _measure(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes, constant: jax.Array
-) -> tuple[Scores, Skills]:
+) -> np.ndarray:
     swap_key, score_key = jax.random.split(key)
     donors = _other_tasks(len(episodes.query.x), swap_key)
     # Queries go to their donors, so that one adaptation serves two conditions.
     own, received = np.arange(len(donors)), np.argsort(donors)
     (before,) = task_metrics(learner, state, episodes, [received], score_key, 0)
     after, swapped = task_metrics(learner, state, episodes, [own, received], score_key, None)
-    metrics = [before[donors], after, swapped[donors]]
-    reference = np.asarray(_constant_metrics(learner, episodes, constant), float)
-    error = np.vectorize(learner.objective.error)
-    skills = Skills(*(skill(error(values), error(reference)) for values in metrics))
-    return Scores._make(map(Estimate.of, [*metrics, reference])), skills
+    reference = _constant_metrics(learner, episodes, constant)
+    return np.stack([before[donors], after, swapped[donors], np.asarray(reference, float)])
 
 
 def _other_tasks(count: int, key: jax.Array) -> np.ndarray:

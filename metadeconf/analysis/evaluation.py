@@ -1,8 +1,8 @@
 """Scores a state on tasks, with an interval over those tasks."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -33,6 +33,11 @@ class Estimate(NamedTuple):
             spread = 1.96 * values.std() / np.sqrt(len(values)) if len(values) > 1 else np.nan
             return cls(float(values.mean()), float(spread), len(values))
 
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Estimate":
+        """From JSON, which has null for what is not finite."""
+        return cls(**{name: np.nan if value is None else value for name, value in stored.items()})
+
     @property
     def low(self) -> float:
         return self.mean - self.ci95
@@ -42,7 +47,8 @@ class Estimate(NamedTuple):
         return self.mean + self.ci95
 
     def __str__(self) -> str:
-        return f"{self.mean:.4g} ± {self.ci95:.2g}"
+        # Rounding first shows 1600 as such, and not as 1.6e+03.
+        return f"{float(f'{self.mean:.4g}'):g} ± {float(f'{self.ci95:.2g}'):g}"
 
 
 def evaluate(

@@ -11,7 +11,7 @@ _MATERIAL = 0.05
 _LEARNED = 0.1
 _SOLVED = 0.5
 # With fewer tasks, the intervals are not to be trusted.
-_LEAST_TASKS = 10
+LEAST_TASKS = 10
 # Without a cap, one task that diverges would widen every interval until nothing could be told.
 _WORST_RELATIVE_ERROR = 10
 
@@ -38,10 +38,10 @@ def skill(errors: np.ndarray, constant_errors: np.ndarray) -> np.ndarray:
 
 def judge(train: Skills, test: Skills) -> tuple[str, str]:
     """Returns the verdict, and its reason in plain words."""
-    if min(len(train.after), len(test.after)) < _LEAST_TASKS:
+    if min(len(train.after), len(test.after)) < LEAST_TASKS:
         return "inconclusive", (
-            f"There are too few tasks to tell. Give at least {_LEAST_TASKS} training tasks and "
-            f"{_LEAST_TASKS} held-out tasks."
+            f"There are too few tasks to tell. Give at least {LEAST_TASKS} training tasks and "
+            f"{LEAST_TASKS} held-out tasks."
         )
     if not all(np.isfinite(values).all() for values in (*train, *test)):
         return "inconclusive", (

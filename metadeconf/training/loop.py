@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ import optax
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
-from metadeconf.analysis.evaluation import evaluate
+from metadeconf.analysis.evaluation import Estimate
 from metadeconf.data.samplers import Sampler
-from metadeconf.episodes import Episodes
+from metadeconf.errors import DivergenceError
 from metadeconf.initialization import init
 from metadeconf.outer_loop import Info, meta_step
 from metadeconf.settings import Learner
@@ -35,23 +35,23 @@ from metadeconf.training.workdir import Workdir
 _SECONDS_PER_DISPATCH = 0.5
 
 
-class DivergenceError(RuntimeError):
-    """Training met a value that is not finite."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """How long a run trains, and how often it is validated and checkpointed."""
+    """How long a run trains, and how often it is validated and checkpointed.
+
+    It ends early once its outer steps have taken `seconds`.
+    """
 
     steps: int
     task_batch: int
     validate_every: int
+    seconds: float = math.inf
 
 
 def train(
     learner: Learner,
     sampler: Sampler,
-    validation: Episodes,
+    validate: Callable[[State], Estimate],
     key: jax.Array,
     schedule: Schedule,
     workdir: Workdir,
@@ -68,14 +68,17 @@ def train(
             print(f"Resuming from step {done}.", flush=True)
         with (
             _tensorboard(workdir.tensorboard, progress) as writer,
-            tqdm(total=schedule.steps, initial=done, unit="step", mininterval=1) as bar,
+            tqdm(
+                total=schedule.steps, initial=done, unit="step", mininterval=1, disable=None
+            ) as bar,
         ):
             stepper = _Stepper(learner, sampler, train_key, schedule.task_batch, bar)
-            while done < schedule.steps:
-                done = min(done + schedule.validate_every, schedule.steps)
-                state, means, seconds = stepper.advance(progress.state, done)
+            while done < schedule.steps and (left := schedule.seconds - progress.seconds) > 0:
+                end = min(done + schedule.validate_every, schedule.steps)
+                state, means, seconds = stepper.advance(progress.state, end, left)
+                done = int(state.step)
                 _stop_if_diverged(state, means, progress, workdir)
-                progress = _validated(learner, progress, state, means, seconds, validation)
+                progress = _validated(learner, progress, state, means, seconds, validate(state))
                 save_progress(checkpoints, progress)
                 record = progress.history[-1]
                 _log(writer, record)
@@ -101,14 +104,17 @@ class _Stepper:
         self._bar = bar
         self._length = 1
 
-    def advance(self, state: State, end: int) -> tuple[State, Info, float]:
-        """Steps until `end` or a non-finite value. Returns the state, mean infos and seconds."""
+    def advance(self, state: State, end: int, limit: float) -> tuple[State, Info, float]:
+        """Steps until `end`, a non-finite value, or the `limit` in seconds.
+
+        Returns the state, the mean infos and the seconds taken.
+        """
         first = step = int(state.step)
         totals = Info._make(jnp.zeros(len(Info._fields), jnp.float32))
         if self._compiled is None:  # Ahead of the clock, so that compilation is not timed.
             self._compiled = self._traced.lower(*self._inputs, state, totals, end).compile()
         seconds = 0.0
-        while step < end and np.isfinite(totals).all():
+        while step < end and seconds < limit and np.isfinite(totals).all():
             started = time.perf_counter()
             stop = min(step + self._length, end)
             state, totals = self._compiled(*self._inputs, state, totals, stop)
@@ -162,9 +168,8 @@ def _validated(
     state: State,
     means: Info,
     seconds: float,
-    validation: Episodes,
+    score: Estimate,
 ) -> Progress:
-    score = evaluate(learner, state, validation)
     record = {
         "step": int(state.step),
         "loss": means.loss,

@@ -1,7 +1,7 @@
 """A whole experiment: train, select, test, audit, and write the results."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,10 +9,10 @@ import jax
 from matplotlib.figure import Figure
 
 from metadeconf.analysis.audit import memorization_report
-from metadeconf.analysis.evaluation import Estimate
+from metadeconf.analysis.evaluation import Estimate, evaluate
 from metadeconf.analysis.plots import audit_bars, learning_curves
 from metadeconf.data.samplers import Sampler
-from metadeconf.files import replacing, write_json
+from metadeconf.files import replacing, without_non_finite, write_json
 from metadeconf.parts import Need
 from metadeconf.settings import Learner
 from metadeconf.state import State
@@ -71,8 +71,9 @@ def run(
     with workdir.claimed(benchmark.data_digest):
         print(f"{benchmark.description}\nWork directory: {workdir.path}", flush=True)
         validation = benchmark.validation.sample(validation_key, validation_tasks)
+        validate = functools.partial(evaluate, learner, episodes=validation)
         progress = train(
-            learner, benchmark.train, validation, jax.random.key(seed), schedule, workdir
+            learner, benchmark.train, validate, jax.random.key(seed), schedule, workdir
         )
         best, best_step = progress.best, int(progress.best.step)
         if not workdir.model.exists():
@@ -117,15 +118,6 @@ def run(
             "history": progress.history,
             "flags": workdir.settings,
         }
-        write_json(workdir.results, _without_non_finite(results))
+        write_json(workdir.results, without_non_finite(results))
     print(f"\n{report}\n\n{test.text}")
     print(f"Results and plots are in {workdir.path}")
-
-
-def _without_non_finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {name: _without_non_finite(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_without_non_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

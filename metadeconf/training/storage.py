@@ -1,7 +1,6 @@
 """Saves and loads a state. It is Orbax arrays and JSON, so loading runs no code."""
 
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metadeconf.errors import InputError, require
-from metadeconf.files import read_manifest, write_json
+from metadeconf.files import read_manifest, replacing, write_json
 from metadeconf.initialization import abstract_state
 from metadeconf.settings import Learner
 from metadeconf.state import Signature, State
@@ -29,14 +28,11 @@ def save(directory: str | os.PathLike[str], state: State) -> None:
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} is in use; save to a new folder, or delete that one first.",
     )
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder.parent) as scratch:
-        draft = Path(scratch) / "state"
+    with replacing(folder) as draft:
         manifest = {"format_version": FORMAT_VERSION, **state.signature._asdict()}
         write_json(draft / MANIFEST, manifest)
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(draft / "arrays", named_arrays(state))
-        draft.replace(folder)
 
 
 def load(directory: str | os.PathLike[str], learner: Learner) -> State:

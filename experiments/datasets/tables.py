@@ -1,0 +1,28 @@
+"""Reads the text tables that come with data sets, whose columns are known."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from experiments.datasets.sources import File
+from metadeconf.errors import require
+from metadeconf.tables.delimited import read_delimited
+from metadeconf.tables.numbers import as_numbers
+from metadeconf.tables.table import Table
+from metadeconf.tables.text import as_text
+
+
+def read_columns(file: File, columns: Sequence[str]) -> pd.DataFrame:
+    """The `columns` as stripped text. The index is the line number."""
+    table = read_delimited(file.name, file.read(), columns)
+    require(len(table), f"{file.name} has a header but no rows; replace it with a whole copy.")
+    return pd.DataFrame({name: as_text(table.cells(name)).astype(str) for name in columns})
+
+
+def small_numbers(file: File, cells: pd.Series) -> np.ndarray:
+    """For values below 1,000, in which any comma is a decimal mark. Blanks become NaN."""
+    table = Table(file.name, cells.to_frame(), decimal="point")
+    values, words = as_numbers(table, cells.str.replace(",", "."))
+    table.refuse(cells, words, "give a number, or leave it blank")
+    return values

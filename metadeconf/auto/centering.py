@@ -1,0 +1,72 @@
+"""Measures a task's labels, or some of its inputs, from their mean in the support set.
+
+A task's level, or the range of its inputs, then no longer tells a model which task it is.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metadeconf.auto.identifying import Identity
+from metadeconf.auto.schema import Schema
+from metadeconf.episodes import Episodes, masked_mean
+from metadeconf.errors import require
+
+CENTERINGS = ("center", "center_inputs")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Centering:
+    """What is centred is divided by its spread within tasks. With no `label_spread`, labels stay."""
+
+    inputs: Sequence[int] = ()
+    input_spreads: Sequence[float] = ()
+    label_spread: float | None = None
+
+    @classmethod
+    def of(
+        cls, cures: Collection[str], identity: Identity, schema: Schema, ways: int | None
+    ) -> "Centering":
+        labels, inputs = (name in cures for name in CENTERINGS)
+        require(not (labels and ways), "center is for numbers, and the target holds classes.")
+        places = identity.inputs(schema, informative=True) if inputs else []
+        spreads = [identity.input_spreads[place] for place in places]
+        return cls(places, spreads, identity.label_spread if labels else None)
+
+    def apply(self, episodes: Episodes) -> Episodes:
+        if not self.inputs and self.label_spread is None:
+            return episodes
+        return self._each(episodes)
+
+    def restore(self, predicted: np.ndarray, uncentred: Episodes) -> np.ndarray:
+        """Takes `[tasks, rows, any]` back to the labels' scale."""
+        if self.label_spread is None:
+            return predicted
+        _, y, mask, _ = uncentred.support
+        level = (y[..., 0] * mask).sum(1) / np.maximum(mask.sum(1), 1)
+        return predicted * self.label_spread + level[:, None, None]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _each(self, episodes: Episodes) -> Episodes:
+        return jax.vmap(self._one)(episodes)
+
+    def _one(self, task: Episodes) -> Episodes:
+        x, y, mask, _ = task.support
+        if self.inputs:
+            centred, factors = np.zeros(x.shape[-1], np.float32), np.ones(x.shape[-1], np.float32)
+            centred[list(self.inputs)] = 1
+            factors[list(self.inputs)] = np.reciprocal(self.input_spreads)
+            # With no support rows there is no centre, and every row counts as being at it.
+            scale, shift = (
+                jnp.where(mask.any(), factors, 1 - centred),
+                centred * masked_mean(x, mask),
+            )
+            task = Episodes._make(rows._replace(x=(rows.x - shift) * scale) for rows in task)
+        if self.label_spread is not None:
+            level, spread = masked_mean(y, mask), self.label_spread
+            task = Episodes._make(rows._replace(y=(rows.y - level) / spread) for rows in task)
+        return task

@@ -1,0 +1,99 @@
+"""Scores the candidates on the test tasks, once the choice has been made."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from metadeconf.analysis.evaluation import Estimate
+from metadeconf.auto.candidates import Candidate
+from metadeconf.auto.methods import Method
+from metadeconf.auto.problem import Problem
+from metadeconf.auto.results import Results, conclusion
+from metadeconf.auto.scoring import audit_model, coverage, objective_of, predict_split, task_scores
+from metadeconf.auto.search import MAML, Search
+from metadeconf.auto.splitting import SPLITS
+from metadeconf.tables.table import counted, listed
+
+_SAMPLED_ROWS = 400
+
+
+def final_test(problem: Problem, search: Search, chosen: Candidate) -> Results:
+    trial, target, choice = problem.trials["test"], problem.tasks.target, chosen.model.method
+    objective = objective_of(target)
+    predictions = {
+        method: predict_split(candidate.model, problem, "test")
+        for method, candidate in search.tried.items()
+    }
+    scores = {
+        method: task_scores(made.values, trial, target) for method, made in predictions.items()
+    }
+
+    def lead(one: Method, other: Method) -> Estimate:
+        error = np.vectorize(objective.error)
+        return Estimate.of(error(scores[other]) - error(scores[one]))
+
+    def record(method: Method, candidate: Candidate) -> dict[str, Any]:
+        steps = candidate.history[-1]["step"] if candidate.history else 0
+        return {
+            "method": str(method),
+            "reference": method.is_reference,
+            "validation": candidate.validation._asdict(),
+            "test": Estimate.of(scores[method])._asdict(),
+            "behind": lead(choice, method)._asdict(),
+            "steps": steps,
+            "cut_short": 0 < steps < search.steps,
+            "seconds": candidate.seconds,
+            "history": candidate.history,
+        }
+
+    words = "No meta-learner was fitted."
+    if not all(method.is_reference for method in search.tried):
+        learner = search.best(lambda method: not method.is_reference)
+        reference = search.best(lambda method: method.is_reference)
+        pair = learner.model.method, reference.model.method
+        words = conclusion(
+            str(pair[0]), str(pair[1]), lead(*pair), learner.error >= reference.error
+        )
+    values, bounds = predictions[choice]
+    audited = [method for method in dict.fromkeys([choice, MAML]) if method in search.tried]
+    return Results(
+        method=str(choice),
+        metric=objective.metric_name,
+        test=Estimate.of(scores[choice]),
+        coverage=None if bounds is None else Estimate.of(coverage(bounds, trial)),
+        conclusion=words,
+        candidates=[record(*item) for item in search.tried.items()],
+        passed={str(method): reason for method, reason in search.passed.items()},
+        data=describe(problem),
+        notes=problem.notes,
+        splits={split: problem.tasks.names_in(split) for split in SPLITS},
+        identifying=[dataclasses.asdict(column) for column in problem.identity.columns],
+        audits={
+            str(method): audit_model(search.tried[method].model, problem).to_dict()
+            for method in audited
+        },
+        sample=[] if target.ways else _sample(problem, values),
+    )
+
+
+def describe(problem: Problem) -> str:
+    tasks, target = problem.tasks, problem.tasks.target
+    sizes = " / ".join(f"{len(tasks.names_in(split)):,}" for split in SPLITS)
+    if problem.task_column is None:
+        aim = f"{target.ways}-way tasks, with {counted(tasks.shots, 'support row')} of each class"
+    else:
+        kind = f"one of {listed(target.classes)}" if target.classes else "a number"
+        aim = f"{target.name!r}, {kind}, from {counted(tasks.shots, 'support row')}"
+    return (
+        f"{np.count_nonzero(tasks.owners >= 0):,} of {len(tasks.owners):,} rows are used, in "
+        f"{counted(len(tasks.names), tasks.unit)}: {sizes} for training / validation / the test. "
+        f"To predict: {aim}. Inputs: {problem.schema}."
+    )
+
+
+def _sample(problem: Problem, values: np.ndarray) -> list[list[float]]:
+    """Some pairs of a test label and its prediction, for the report's plot."""
+    query = problem.trials["test"].episodes.query
+    pairs = problem.tasks.target.in_units(np.concatenate([query.y, values], axis=-1)[query.mask])
+    return np.random.default_rng(0).permutation(pairs)[:_SAMPLED_ROWS].tolist()

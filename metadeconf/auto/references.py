@@ -1,0 +1,126 @@
+"""Methods with no meta-learning, which a meta-learner must beat to be worth having.
+
+Each is a first guess, the same for all tasks, and a correction that is fitted on the support set.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from metadeconf.auto import kernels
+from metadeconf.auto.centering import Centering
+from metadeconf.auto.predictors import Prediction
+from metadeconf.auto.problem import Problem
+from metadeconf.auto.trees import grow_trees, parse_trees
+from metadeconf.episodes import Episodes, Rows
+from metadeconf.errors import require
+
+# A constant kernel of this weight gives the support set's mean, to seven digits.
+_ALL_BUT_INFINITE = 1e7
+_MOST_TUNING_VALUES = 5_000_000
+_TREE_PASSES, _MOST_TREE_EPISODES = 3, 20_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """
+    Attributes:
+        prior: The first guess if there are no `trees`: the mean label, or each class's share.
+        weights, bits, distance: The correction's kernels; see `kernels`.
+    """
+
+    prior: list[float]
+    classes: bool
+    weights: list[float]
+    bits: int
+    distance: float
+    trees: Any = None
+
+    @classmethod
+    def load(cls, folder: Path, stored: dict[str, Any]) -> "Reference":
+        text = stored["trees"]
+        return cls(**stored | {"trees": text and parse_trees(text)})
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return vars(self) | {"trees": self.trees and self.trees.model_to_string()}
+
+    def __call__(self, episodes: Episodes) -> Prediction:
+        kinds = kernels.grams(episodes, self.bits, self.distance)
+        correction = kernels.ridge_fit(self.weights, kinds, self.residuals(episodes.support))
+        values = self._guess(episodes.query.x) + correction
+        if self.classes:
+            values = np.maximum(values, 0)
+            values /= values.sum(-1, keepdims=True)
+        return Prediction(values)
+
+    def with_ways(self, ways: int) -> "Reference":
+        return dataclasses.replace(self, prior=[1 / ways] * ways)
+
+    def residuals(self, rows: Rows) -> np.ndarray:
+        y = np.asarray(rows.y)
+        return (np.eye(len(self.prior))[y] if self.classes else y) - self._guess(rows.x)
+
+    def _guess(self, x: Any) -> np.ndarray:
+        if self.trees is None:
+            return np.array(self.prior)
+        return self.trees.predict(np.asarray(x).reshape(-1, x.shape[-1])).reshape(*x.shape[:2], -1)
+
+
+def _mean(problem: Problem, centering: Centering, seconds: float) -> Reference:
+    """The support set's mean label, or its commonest class."""
+    ways, query = problem.tasks.target.ways, problem.trials["train"].episodes.query
+    prior = np.bincount(query.y[query.mask], minlength=ways) / query.mask.sum() if ways else [0]
+    return Reference(
+        list(map(float, prior)), bool(ways), [_ALL_BUT_INFINITE], problem.schema.bits, 1
+    )
+
+
+def _support(problem: Problem, centering: Centering, seconds: float) -> Reference:
+    """A Gaussian process on the support set alone; with a Tanimoto kernel, for molecules."""
+    return _corrected(_mean(problem, centering, seconds), problem, centering)
+
+
+def _trees(problem: Problem, centering: Centering, seconds: float) -> Reference:
+    """Trees pooled over all training tasks, and that process on what they leave."""
+    require(problem.task_column, "trees cannot name classes that they never saw; choose another.")
+    queries = problem.trials["train"].episodes.query.mask.sum(1).mean()
+    count = min(
+        int(_TREE_PASSES * problem.tasks.rows_in("train").sum() / queries), _MOST_TREE_EPISODES
+    )
+    drawn = problem.tasks.sampler("train").sample(jax.random.key(problem.seed), count)
+    training = map(centering.apply, problem.batches(jax.device_get(drawn)))
+    ways = problem.tasks.target.ways
+    trees = grow_trees(training, _validation(problem, centering), ways, seconds)
+    guess = dataclasses.replace(_mean(problem, centering, seconds), trees=trees)
+    return _corrected(guess, problem, centering)
+
+
+def _validation(problem: Problem, centering: Centering) -> Iterator[Episodes]:
+    batches = problem.batches(problem.trials["validation"].episodes)
+    return (jax.device_get(centering.apply(batch)) for batch in batches)
+
+
+def _corrected(guess: Reference, problem: Problem, centering: Centering) -> Reference:
+    batches = _validation(problem, centering)
+    first = next(batches)
+    distance, parts = kernels.typical_distance(first, guess.bits), []
+    for batch in itertools.chain([first], batches):
+        kinds = kernels.grams(batch, guess.bits, distance).swapaxes(0, 1)
+        parts.append((kinds, *map(guess.residuals, batch), batch.query.mask))
+        if len(parts) * kinds.size > _MOST_TUNING_VALUES:
+            break
+    kinds, *rest = map(np.concatenate, zip(*parts, strict=True))
+    weights = kernels.tuned_weights(np.ascontiguousarray(kinds.swapaxes(0, 1)), *rest)
+    return dataclasses.replace(guess, weights=weights, distance=distance)
+
+
+REFERENCES: dict[str, Callable[[Problem, Centering, float], Reference]] = {
+    "mean": _mean,
+    "support": _support,
+    "trees": _trees,
+}

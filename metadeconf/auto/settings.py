@@ -1,0 +1,60 @@
+"""What the user asked `fit` for."""
+
+import dataclasses
+
+from metadeconf.errors import require, require_count, require_number
+
+DEFAULT_MINUTES = 4.0
+_MOST_SHOTS = 500
+_IMAGE_SIZES = range(16, 225)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """See `fit`."""
+
+    target: str | None
+    task: str | None
+    shots: int | None
+    smiles: str | None
+    method: str
+    steps: int | None
+    seed: int
+    objective: str | None
+    ignore: list[str]
+    categorical: list[str]
+    order: str | None
+    group: str | None
+    minutes: float | None
+    ways: int | None
+    image_size: int
+    decimal: str | None
+
+    def __post_init__(self) -> None:
+        for name, least in (("shots", 1), ("steps", 1), ("ways", 2), ("seed", 0)):
+            if (value := getattr(self, name)) is not None:
+                require_count(name, value, least)
+                require(value < 2**31, f"{name} is {value}; give a number below {2**31}.")
+        if self.minutes is not None:
+            require_number("minutes", self.minutes, positive=True)
+        require(
+            (self.shots or 0) <= _MOST_SHOTS, f"shots is {self.shots}; the limit is {_MOST_SHOTS}."
+        )
+        require(
+            self.image_size in _IMAGE_SIZES,
+            f"image_size is {self.image_size!r}; give {_IMAGE_SIZES[0]} to {_IMAGE_SIZES[-1]}.",
+        )
+        for name in ("order", "group"):
+            require(self.task or not getattr(self, name), f"--{name} needs a --task column.")
+        require(not (self.task and self.ways), "--ways is for data without a --task column.")
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The columns that are named for a purpose."""
+        roles = ("target", "task", "smiles", "order", "group")
+        return {role: getattr(self, role) for role in roles if getattr(self, role) is not None}
+
+    @property
+    def seconds(self) -> float:
+        """The time for training. Asking for steps alone lifts the limit."""
+        return 60 * (self.minutes or (float("inf") if self.steps else DEFAULT_MINUTES))

@@ -1,0 +1,44 @@
+"""Deals whole tasks, or whole groups of them, into training, validation and test tasks."""
+
+import numpy as np
+from scipy import sparse
+
+from metadeconf.errors import require
+
+SPLITS = ("train", "validation", "test")
+LEAST_TASKS = 6
+_HELD_OUT_SHARE = 0.2
+
+
+def linked_tasks(tasks: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """From each row's task and group, a number for each task that all related ones share.
+
+    A task may be in several groups, which joins them, or in none, as -1.
+    """
+    count, grouped = tasks.max() + 1, groups >= 0
+    nodes = count + groups.max() + 1
+    ends = (tasks[grouped], count + groups[grouped])
+    graph = sparse.coo_array((np.ones(grouped.sum()), ends), (nodes, nodes))
+    return np.unique(sparse.csgraph.connected_components(graph)[1][:count], return_inverse=True)[1]
+
+
+def split_tasks(units: np.ndarray, least: int, seed: int) -> np.ndarray:
+    """Each task's place in `SPLITS`. A unit stays whole, and each split gets `least` tasks."""
+    sizes = np.bincount(units)
+    share = max(round(_HELD_OUT_SHARE * len(units)), least)
+    # RandomState's stream is frozen, unlike Generator's, so a split outlives NumPy upgrades.
+    order = np.random.RandomState(seed).permutation(len(sizes))
+    # A unit far larger than a held-out split is wanted for training.
+    order = order[np.argsort(sizes[order] > 1.5 * share, kind="stable")]
+    places, taken = np.zeros(len(sizes), int), np.zeros(len(SPLITS), int)
+    for unit in order:
+        places[unit] = next((split for split in (2, 1) if taken[split] < share), 0)
+        if unit == order[-1] and not taken[0]:
+            places[unit] = 0
+        taken[places[unit]] += sizes[unit]
+    require(
+        taken.min() >= least,
+        f"The {len(sizes)} groups cannot be split so that training, validation and the test each "
+        f"get {least} tasks; give more groups, or leave out --group.",
+    )
+    return places[units]

@@ -1,0 +1,120 @@
+"""The command `metadeconf`. It parses flags, calls `metadeconf.auto`, and prints."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from metadeconf import auto
+from metadeconf.auto.folder import AUDIT, REPORT
+from metadeconf.auto.labels import OBJECTIVES
+from metadeconf.auto.methods import CURES
+from metadeconf.auto.recipes import BACKBONES
+from metadeconf.auto.references import REFERENCES
+from metadeconf.errors import require, short_errors
+from metadeconf.tables.reading import DECIMALS
+from metadeconf.tables.table import counted
+from metadeconf.tables.writing import writer_for
+
+_METHODS = (
+    f"auto (the default); paper (dropout and bins); a backbone ({', '.join(BACKBONES)}) or a "
+    f"reference ({', '.join(REFERENCES)}), with any cures after a + ({', '.join(CURES)})"
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    given = vars(_parser().parse_args(arguments))
+    with short_errors():
+        given.pop("run")(**given)
+
+
+def _fit(data: str, **options: Any) -> None:
+    results = auto.fit(data, **options)
+    verdict = results.audits[results.method]["verdict"]
+    print(f"\n{results}\nVerdict: {verdict}. See why with: metadeconf audit {options['workdir']}")
+
+
+def _audit(workdir: str) -> None:
+    print(f"{auto.audit(workdir)}\n\nWrote {Path(workdir, AUDIT)} and {Path(workdir, REPORT)}.")
+
+
+def _predict(workdir: str, **options: Any) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", auto.DataWarning)
+        warnings.showwarning = _show_warning
+        predicted = auto.predict(workdir, **options)
+    print(f"Wrote {counted(len(predicted), 'row')} to {options['out']}.")
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
+def _example(folder: str) -> None:
+    files = {Path(folder, f"{name}.csv"): table for name, table in auto.example()._asdict().items()}
+    for path in files:
+        require(not path.exists(), f"{path} exists; choose another folder.")
+    for path, table in files.items():
+        writer_for(path)(table)
+    print(f"Wrote {', '.join(map(str, files))}.")
+
+
+def _columns(text: str) -> list[str]:
+    return [name for name in text.split(",") if name.strip()]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="metadeconf",
+        description="Fits a model that adapts to a new task from a few labelled rows, and tells "
+        "whether it has memorised its training tasks.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, text: str) -> Any:
+        # An abbreviation that works today would break when a release adds a flag.
+        options: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
+        added = commands.add_parser(name, help=text, description=text, **options)
+        added.set_defaults(run=run)
+        return added.add_argument
+
+    decimal: dict[str, Any] = {"choices": DECIMALS, "help": "the decimal mark, if it is in doubt"}
+    columns: dict[str, Any] = {"type": _columns, "action": "extend", "metavar": "COLUMNS"}
+
+    flag = command("fit", _fit, "Fit on many small tasks, and test on held-out ones.")
+    flag(
+        "data", metavar="DATA", help="a CSV, TSV, Parquet, xlsx or npz file, or a folder of images"
+    )
+    flag("--workdir", required=True, metavar="DIR", help="where the model and the results go")
+    flag("--target", metavar="COLUMN", help="what to predict")
+    flag("--task", metavar="COLUMN", help="each row's task; without it, classes are held out")
+    flag("--shots", type=int, metavar="K", help="the labelled rows that a new task will have")
+    flag("--smiles", metavar="COLUMN", help="a column of molecules")
+    flag("--method", metavar="NAME", help=_METHODS)
+    flag("--minutes", type=float, metavar="BUDGET", help="the time for all methods (4)")
+    flag("--steps", type=int, metavar="N", help="outer steps; alone, they lift the time limit")
+    flag("--seed", type=int, metavar="S", help="decides the split and the weights (0)")
+    flag("--objective", choices=OBJECTIVES, help="by default, told from the target's values")
+    flag("--ignore", **columns, help="a comma list of columns that are not inputs")
+    flag("--categorical", **columns, help="a comma list of columns whose numbers are codes")
+    flag("--order", metavar="COLUMN", help="make the support set a task's earliest rows")
+    flag("--group", metavar="COLUMN", help="keep tasks that share its value in one split")
+    flag("--ways", type=int, metavar="N", help="without --task, the classes in a task (5)")
+    flag("--image-size", type=int, metavar="PIXELS", help="the side that images get (32)")
+    flag("--decimal", **decimal)
+
+    flag = command("audit", _audit, "Tell whether the fitted model has memorised.")
+    flag("workdir", metavar="DIR", help="the work directory of a fit")
+
+    flag = command("predict", _predict, "Adapt to new tasks, and label their query rows.")
+    flag("workdir", metavar="DIR", help="the work directory of a fit")
+    flag("--support", required=True, metavar="FILE", help="labelled rows of the new tasks")
+    flag("--query", required=True, metavar="FILE", help="the rows to predict")
+    flag("--out", required=True, metavar="FILE", help="a CSV, TSV, Parquet or xlsx file to write")
+    flag("--decimal", **decimal)
+
+    flag = command("example", _example, "Write a small generated example.")
+    flag("folder", metavar="DIR", help="where sensors.csv, support.csv and query.csv go")
+    return parser

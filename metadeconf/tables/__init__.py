@@ -1,0 +1,1 @@
+"""Reads and writes tables as people really save them. `docs/tables.md` states the rules."""

@@ -1,0 +1,28 @@
+"""The largest inputs that are read. Each limit is checked before the work that it bounds."""
+
+from metadeconf.errors import require
+
+MOST = {
+    "bytes": 2_000_000_000,
+    "rows": 5_000_000,
+    "columns": 10_000,
+    "inputs": 20_000,
+    "cells": 200_000_000,
+    "categories": 100_000,
+    "classes": 1_000,
+    "images": 500_000,
+    "pixels": 80_000_000,
+    "support rows": 2_000,
+}
+
+
+def check_limit(subject: str, unit: str, count: int, remedy: str = "give a part of it") -> None:
+    require(
+        count <= MOST[unit],
+        f"{subject} has more than the limit of {MOST[unit]:,} {unit}; {remedy}.",
+    )
+
+
+def check_size(name: str, rows: int, columns: int) -> None:
+    for unit, count in (("rows", rows), ("columns", columns), ("cells", rows * columns)):
+        check_limit(name, unit, count)
