@@ -8,7 +8,6 @@ import shutil
 import numpy as np
 import pytest
 from helpers import write_files
-from metadeconf.data.tables import numbers, read_table
 
 import metadeconf as md
 from experiments.datasets.pickles import read_pickle
@@ -101,34 +100,3 @@ def test_a_pickle_cannot_run_code(tmp_path):
 def test_a_truncated_pickle_is_named(kept):
     with pytest.raises(md.InputError, match=r"data\.pkl is truncated"):
         unpickled(pickle.dumps(np.arange(100))[:kept])
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "name,value\na,1.5\nb,\n",
-        "\ufeffValue;other;NAME\r\n1,5;x;a\r\n;;\r\nNA;y;b\r\n",
-        'Results, 2021\n\n"name"\t"value"\n"a"\t 1.5\n\nb \t\n',
-        "name, value,\ra, 1.5,\rb,,\r",
-    ],
-)
-def test_a_table_reads_the_same_however_it_was_saved(text):
-    table = read_table("t.csv", text.encode(), ("name", "value"))
-    assert table.name.tolist() == ["a", "b"]
-    np.testing.assert_array_equal(numbers("t.csv", table.value), [1.5, np.nan])
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"name,amount\na,1\n", "no header that names the columns name, value"),
-        (b"name,value\na,1\n\nb", "Line 4 of t.csv is cut short"),
-        (b"name,value\na,1,5\n", "Line 2 .* 3 cells"),
-        (b"name,value\na,high\n", "Line 2 of t.csv has 'high' as its value"),
-        (b"name,value\n", "no rows"),
-        ("name,value\na,1\n".encode("utf-16"), "save it as UTF-8"),
-    ],
-)
-def test_a_bad_table_gets_the_line_and_the_cause(content, message):
-    with pytest.raises(md.InputError, match=message):
-        numbers("t.csv", read_table("t.csv", content, ("name", "value")).value)

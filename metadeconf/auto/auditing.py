@@ -17,9 +17,9 @@ _CONSTANT = 0.999
 _ADVICE = {
     "memorized": "Fit with --method=auto, or with cures such as --method=gp+swap+center_inputs; or "
     "give more tasks.",
-    "not_learned": "Check that the inputs can predict the target at all. Then try more --minutes or "
-    "--shots.",
-    "no_adaptation_needed": "Compare with --method=trees: one pooled model may be all that you need.",
+    "not_learned": "Check that the inputs can predict the target at all. Then try more --minutes "
+    "or --shots.",
+    "no_adaptation_needed": "Compare with --method=trees: one pooled model may be enough.",
     "inconclusive": "Give more tasks, or try more --minutes or --shots.",
     "adapts": "Nothing needs curing. More tasks, --shots or --minutes may improve the score.",
 }

@@ -21,7 +21,7 @@ CENTERINGS = ("center", "center_inputs")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Centering:
-    """What is centred is divided by its spread within tasks. With no `label_spread`, labels stay."""
+    """What is centred is divided by its spread within tasks. Labels need a `label_spread`."""
 
     inputs: Sequence[int] = ()
     input_spreads: Sequence[float] = ()

@@ -78,7 +78,7 @@ def _from_columns(table: Table, settings: Settings) -> tuple[Schema, np.ndarray,
     for role in ("target", "smiles"):
         require(
             list(roles.values()).count(roles.get(role, "")) < 2,
-            f"The --{role} column {roles.get(role)!r} is named for another purpose too; choose one.",
+            f"The --{role} column {roles.get(role)!r} has another purpose too; choose one.",
         )
     packed, usable = read_molecules(table, roles.get("smiles"))
     tasks = (GivenTasks if settings.task else ClassPool)(table, settings, usable)

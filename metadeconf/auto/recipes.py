@@ -70,7 +70,7 @@ def recipe_for(backbone: str, regularizers: Sequence[str], problem: Problem, ste
     schema, ways = problem.schema, problem.tasks.target.ways
     width = math.prod(schema.row_shape)
     images, wide = bool(schema.image_size), width > _WIDE_INPUTS
-    # A step on the first layer grows with a row's squared length. Some 50 bits of a molecule are on.
+    # A step on the first layer grows with a row's squared length. A molecule sets some 50 bits.
     length = 0 if images else len(schema.numbers) + len(schema.categories) + 50 * bool(schema.bits)
     return Recipe(
         backbone=backbone,

@@ -1,0 +1,215 @@
+"""`fit`, `audit` and `predict`, as a user runs them."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import metadeconf as md
+from experiments.datasets.planted import planted
+from metadeconf import auto
+from metadeconf.cli import main
+
+MARKUP = "<script>$x_</script>"
+TABLE = planted("linear", "code", tasks=64, seed=0).rename(columns={"code0": MARKUP})
+TABLE["y"] = 5000 + 100 * TABLE.y
+KNOWN, NEW = TABLE[:3000], TABLE[3000:]
+SUPPORT, ANSWERS = (
+    NEW[NEW.index % 50 < 10],
+    NEW[NEW.index % 50 >= 10].sample(frac=1, random_state=0),
+)
+QUERY = ANSWERS.drop(columns="y")
+OPTIONS = {"task": "task", "target": "y", "method": "gp+swap", "steps": 300}
+
+pytestmark = pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fit")
+    KNOWN.to_csv(folder / "known.csv", index=False)
+    flags = [f"--{name}={value}" for name, value in OPTIONS.items()]
+    main(["fit", str(folder / "known.csv"), f"--workdir={folder / 'run'}", *flags])
+    return folder / "run"
+
+
+def test_predictions_keep_the_query_and_are_in_its_units(fitted):
+    made = auto.predict(fitted, support=SUPPORT, query=QUERY)
+    pd.testing.assert_frame_equal(made.iloc[:, :-3], QUERY)
+    assert np.square(made.prediction - ANSWERS.y).mean() < 0.2 * ANSWERS.y.var()
+    assert 0.8 < ANSWERS.y.between(made.prediction_low, made.prediction_high).mean() < 1
+
+
+def test_a_prediction_depends_on_its_own_task_and_row_alone(fitted):
+    uneven = pd.concat([SUPPORT[:3], SUPPORT[10:], *[SUPPORT[-10:]] * 9])
+    together = auto.predict(fitted, support=uneven, query=ANSWERS.assign(y=0)).prediction
+    row = QUERY[QUERY.task == SUPPORT.task.iloc[0]][:1]
+    alone = auto.predict(fitted, support=SUPPORT[:3], query=row.drop(columns="task")).prediction
+    np.testing.assert_allclose(alone, together[row.index], atol=0.05)
+
+
+def test_a_task_without_support_rows_is_predicted_with_a_warning(fitted):
+    with pytest.warns(auto.DataWarning, match="1 task with no support rows.*t00060"):
+        made = auto.predict(fitted, support=SUPPORT[10:], query=QUERY)
+    assert made.prediction.between(4000, 6000).all()
+
+
+def test_the_results_are_of_held_out_tasks_and_a_rerun_repeats_them(fitted):
+    results = auto.fit(fitted.parent / "known.csv", workdir=fitted, **OPTIONS)
+    assert sorted(name for names in results.splits.values() for name in names) == sorted(
+        set(KNOWN.task)
+    )
+    assert results.test.tasks == len(results.splits["test"]) == 12
+    assert [some["method"] for some in results.candidates] == [
+        "gp+swap",
+        "mean",
+        "support",
+        "trees",
+    ]
+    assert results.coverage.mean == pytest.approx(0.95, abs=0.05)
+    # The mean of 10 rows misses by the variance within a task, and a tenth more.
+    within = KNOWN[KNOWN.task.isin(results.splits["test"])].groupby("task").y.var().mean()
+    assert results.candidates[1]["test"]["mean"] == pytest.approx(1.1 * within, rel=0.05)
+    with pytest.raises(md.InputError, match="other data"):
+        auto.fit(KNOWN[1:], workdir=fitted, **OPTIONS)
+    with pytest.raises(md.InputError, match="steps was 300"):
+        auto.fit(KNOWN, workdir=fitted, **OPTIONS | {"steps": 5})
+
+
+def test_an_interrupted_fit_keeps_its_finished_candidates(fitted, tmp_path, monkeypatch):
+    copy = shutil.copytree(fitted, tmp_path / "run")
+    (copy / "results.json").unlink()
+    shutil.rmtree(copy / "model")
+    monkeypatch.delattr("metadeconf.auto.candidates.train_network")
+    auto.fit(fitted.parent / "known.csv", workdir=copy, **OPTIONS)
+    assert (copy / "results.json").read_text() == (fitted / "results.json").read_text()
+
+
+def test_the_audit_names_the_columns_and_keeps_their_text_as_text(fitted, capsys):
+    main(["audit", str(fitted)])
+    assert json.loads((fitted / "audit.json").read_text())["verdict"] == "adapts"
+    assert MARKUP in capsys.readouterr().out
+    page = (fitted / "report.html").read_text("utf-8")
+    assert "&lt;script&gt;$x_" in page
+    assert "<script" not in page
+    assert page.count("src=") == page.count('src="data:image/png') == 4
+
+
+def test_no_input_is_overwritten(fitted, tmp_path):
+    QUERY.to_csv(tmp_path / "query.csv")
+    for out in (tmp_path / "query.csv", fitted.parent / "known.csv"):
+        with pytest.raises(md.InputError, match="would overwrite the input"):
+            auto.predict(fitted, support=SUPPORT, query=tmp_path / "query.csv", out=out)
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(md.InputError, match=r"report\.html, which would be overwritten"):
+        auto.fit(KNOWN, workdir=tmp_path, **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        (QUERY.drop(columns="x1"), "lacks the input columns 'x1'"),
+        (QUERY.drop(columns="task"), "several tasks"),
+        (QUERY.assign(prediction=1), "already has 'prediction'"),
+        (QUERY[:0], "no rows"),
+    ],
+)
+def test_an_unusable_query_gets_its_cause(fitted, query, message):
+    with pytest.raises(md.InputError, match=message):
+        auto.predict(fitted, support=SUPPORT, query=query)
+
+
+def test_a_moved_work_directory_predicts_in_a_new_process(fitted, tmp_path):
+    shutil.copytree(fitted, tmp_path / "moved", ignore=shutil.ignore_patterns("candidates"))
+    SUPPORT.to_csv(tmp_path / "s.csv", sep=";", decimal=",", index=False)
+    QUERY.to_parquet(tmp_path / "q.parquet")
+    command = "-m metadeconf predict moved --support=s.csv --query=q.parquet --out=p.tsv"
+    subprocess.run([sys.executable, *command.split()], cwd=tmp_path, check=True)
+    expected = auto.predict(fitted, support=SUPPORT, query=QUERY).prediction
+    np.testing.assert_allclose(pd.read_table(tmp_path / "p.tsv").prediction, expected, atol=0.05)
+
+
+def test_classes_keep_their_names_and_types(tmp_path):
+    table = TABLE.assign(y=np.where(TABLE.y > 5000, 30, -1))
+    auto.fit(table[:3000], workdir=tmp_path, task="task", target="y", method="trees")
+    made = auto.predict(tmp_path, support=table.loc[SUPPORT.index], query=QUERY)
+    assert (made.prediction == table.y[QUERY.index]).mean() > 0.7
+    np.testing.assert_allclose(made["probability_30"] + made["probability_-1"], 1)
+    with pytest.raises(md.InputError, match="'maybe': the model was fitted on the classes"):
+        auto.predict(tmp_path, support=SUPPORT.assign(y="maybe"), query=QUERY)
+
+
+def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_path):
+    smiles = [f"{'C' * carbons}{end}" for end in ("O", "N") for carbons in range(1, 9)]
+    table = pd.DataFrame(
+        [(task, text) for task in range(10) for text in smiles], columns=["t", "s"]
+    )
+    table["y"] = table.s.str.endswith("O") * (table.t + 0.5)
+    auto.fit(table, workdir=tmp_path, task="t", target="y", smiles="s", method="support")
+    query = pd.DataFrame({"s": ["OCCCC", "C(", "NCCCC"]})
+    with pytest.warns(auto.DataWarning, match="1 row whose SMILES"):
+        made = auto.predict(tmp_path, support=table[-16::2], query=query)
+    np.testing.assert_allclose(made.prediction, [9.5, np.nan, 0], atol=1)
+
+
+def test_embeddings_of_new_classes_in_any_number(tmp_path):
+    random = np.random.default_rng(0)
+    centres = 3 * random.normal(size=(27, 8))
+
+    def saved(name, classes):
+        x = centres[classes] + random.normal(size=(len(classes), 8))
+        np.savez(tmp_path / name, x=x, label=[f"kind {number}" for number in classes])
+        return tmp_path / f"{name}.npz"
+
+    pool = saved("pool", np.arange(200) % 20)
+    auto.fit(pool, workdir=tmp_path / "run", target="label", method="protonet", steps=5)
+    for count in (2, 7):
+        support, query = (saved(name, 20 + np.arange(35) % count) for name in "sq")
+        made = auto.predict(tmp_path / "run", support=support, query=query)
+        assert (made.prediction == made.label).mean() > 0.85
+        assert made.filter(like="probability_").shape[1] == count
+
+
+@pytest.mark.slow
+def test_folders_of_images_with_the_papers_method(tmp_path):
+    random = np.random.default_rng(0)
+    patterns = random.integers(0, 200, (10, 4, 4, 3))
+    for folder, classes in (("pool", range(8)), ("support", (8, 9)), ("query", (8, 9))):
+        for number in classes:
+            (place := tmp_path / folder / f"kind {number}").mkdir(parents=True)
+            for copy in range(6):
+                pixels = patterns[number] + random.integers(0, 30, (4, 4, 3))
+                Image.fromarray(pixels.astype(np.uint8)).save(place / f"{copy}.png")
+    run = tmp_path / "run"
+    auto.fit(tmp_path / "pool", workdir=run, method="paper", steps=5, image_size=16)
+    made = auto.predict(run, support=tmp_path / "support", query=tmp_path / "query")
+    assert (made.prediction == made["class"]).mean() > 0.9
+    with pytest.raises(md.InputError, match="fit with --ways=8"):
+        auto.predict(run, support=tmp_path / "pool", query=tmp_path / "query")
+
+
+@pytest.mark.slow
+def test_auto_picks_on_validation_tasks_and_cures_what_plain_maml_memorises(tmp_path):
+    table = planted("wave", "code", tasks=100, seed=1)
+    results = auto.fit(table, workdir=tmp_path, task="task", target="y", shots=5, steps=800)
+    scores = {some["method"]: some for some in results.candidates}
+    assert {"mean", "support", "trees", "maml", "paper", "gp", "gp+swap"} <= scores.keys()
+    assert results.method == min(scores, key=lambda name: scores[name]["validation"]["mean"])
+    assert results.test.mean < 0.7 * scores["maml"]["test"]["mean"]
+    found = auto.audit(tmp_path)
+    assert (found.verdict, found.plain_maml.verdict) == ("adapts", "memorized")
+
+
+@pytest.mark.slow
+def test_with_no_time_one_meta_learner_is_cut_short_and_the_rest_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("metadeconf.auto.search._LEAST_SECONDS", 1e-9)
+    results = auto.fit(KNOWN, workdir=tmp_path, task="task", target="y", steps=99, minutes=1e-9)
+    (learner,) = (some for some in results.candidates if not some["reference"])
+    assert (learner["steps"], learner["cut_short"]) == (1, True)
+    assert "maml: not tried, for lack of time" in str(results)
+    assert "does not beat a reference" in results.conclusion

@@ -1,0 +1,213 @@
+"""The steps of `fit`, each against a plain route."""
+
+import inspect
+
+import chex
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import KEY, make_episodes
+from hypothesis import given
+from hypothesis import strategies as st
+
+import metadeconf as md
+from experiments.datasets.planted import planted
+from metadeconf import auto
+from metadeconf.analysis.evaluation import Estimate
+from metadeconf.auto import kernels
+from metadeconf.auto.centering import Centering
+from metadeconf.auto.draws import _distinct
+from metadeconf.auto.methods import Method
+from metadeconf.auto.problem import load_problem
+from metadeconf.auto.results import conclusion
+from metadeconf.auto.scoring import widening
+from metadeconf.auto.settings import Settings
+from metadeconf.auto.splitting import SPLITS, linked_tasks, split_tasks
+
+DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(auto.fit).parameters.items()
+    if name not in ("data", "workdir")
+}
+TABLE = planted("linear", "nothing", tasks=20, seed=0)
+
+
+def problem_of(table, **options):
+    return load_problem(table, Settings(**DEFAULTS | {"task": "task", "target": "y"} | options))
+
+
+def test_a_draw_has_distinct_rows_and_each_row_is_as_likely():
+    draw = jax.jit(jax.vmap(_distinct, (0, None, None)), static_argnums=2)
+    for size in (1, 3, 5, 7, 23):
+        drawn = np.asarray(draw(jax.random.split(KEY, 4000), size, 5))[:, :size]
+        assert all(len(set(row)) == min(size, 5) for row in drawn.tolist())
+        np.testing.assert_allclose(np.bincount(drawn[:, 0]) / 4000, 1 / size, atol=0.03)
+
+
+@given(st.lists(st.integers(0, 14), min_size=30, max_size=60), st.integers(0, 99))
+def test_a_group_stays_in_one_split(groups, seed):
+    groups = np.array([*groups, *range(15, 45)])
+    places = split_tasks(linked_tasks(np.arange(len(groups)), groups), 2, seed)
+    assert pd.Series(places).groupby(groups).nunique().max() == 1
+    assert set(places) == {0, 1, 2}
+
+
+def test_a_task_in_two_groups_joins_them():
+    units = linked_tasks(np.array([0, 1, 1, 2, 3, 4]), np.array([0, 0, 1, 1, -1, -1]))
+    assert units.tolist() == [0, 0, 0, 1, 2]
+
+
+def test_episodes_keep_to_their_task_and_split_and_order():
+    random = np.random.default_rng(0)
+    table = TABLE.sample(frac=0.5, random_state=0).reset_index(drop=True)
+    days = pd.Timestamp(2024, 1, 1) + pd.to_timedelta(random.permutation(len(table)), "D")
+    table["day"] = days.strftime("%d.%m.%Y")
+    table["region"] = table.task.str[-1]
+    problem = problem_of(table, order="day", group="region", shots=4)
+    assert list(problem.schema.places) == ["x0", "x1", "x2"]
+    regions = []
+    for split in SPLITS:
+        support, query = problem.trials[split].episodes
+        regions.append(set(table.region[support.x[:, 0]]))
+        for known, asked, real in list(zip(support.x, query.x, query.mask, strict=True))[:30]:
+            own = np.flatnonzero(table.task == table.task[known[0]])
+            own = own[np.argsort(days[own])]
+            assert known.tolist() == own[:4].tolist()
+            assert sorted(asked[real]) == sorted(own[4:])
+    assert sum(map(len, regions)) == len(set.union(*regions)) == 10
+
+
+def test_scale_and_column_order_do_not_matter_and_test_tasks_shape_nothing():
+    problem = problem_of(TABLE)
+    scaled = problem_of(
+        TABLE.assign(x0=TABLE.x0 * 1e-9, x1=TABLE.x1 + 1e9, y=TABLE.y * 1e20).iloc[:, ::-1]
+    )
+    np.testing.assert_allclose(scaled.stored, problem.stored, atol=1e-5)
+    np.testing.assert_allclose(scaled.tasks.labels, problem.tasks.labels, atol=1e-5)
+    shift = 100 * ~problem.tasks.rows_in("train")
+    moved = problem_of(TABLE.assign(x0=TABLE.x0 + shift, y=TABLE.y + shift))
+    assert (moved.schema.numbers, moved.tasks.target) == (
+        problem.schema.numbers,
+        problem.tasks.target,
+    )
+
+
+def test_what_is_left_out_or_filled_in_is_counted():
+    table = TABLE.astype(object).assign(
+        zip=["01067", "10115"] * 500, same=1, note=map(str, TABLE.y)
+    )
+    table["note"] = "sample " + table.note.astype(str) + table.index.astype(str)
+    table.loc[[3, 4], "x0"], table.loc[5, "x0"] = None, "high"
+    table.loc[6, "y"], table.loc[7, "task"], table.loc[8, "task"] = None, " ", "tiny"
+    problem = problem_of(table)
+    notes = " ".join(problem.notes)
+    for words in (
+        "2 rows with no number",
+        "1 row with a word in place of a number, taken as missing; first at row 5, column 'x0'",
+        "1 row with no label",
+        "1 row with no task",
+        "1 task with under 11 usable rows (1 in all), not used: 'tiny'",
+        "the same in all training rows: 'same'",
+        "--smiles): 'note'",
+    ):
+        assert words in notes
+    assert (problem.tasks.owners >= 0).sum() == 997
+    decoded = problem.schema.decode(problem.stored)[:, problem.schema.places["zip"]]
+    np.testing.assert_array_equal(decoded, pd.get_dummies(table.zip))
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({"y": ["high", *TABLE.y[1:]]}, {}, "row 0, column 'y', 'high': a label must be a number"),
+        ({"y": 1.5}, {}, "'y' is the same in all training rows"),
+        ({"task": "one"}, {}, "has 1 task of more than 10 usable rows, and 6 are needed"),
+        ({"g": 1}, {"group": "g"}, "groups cannot be split"),
+        ({"t": "soon"}, {"order": "t"}, "--order needs a number or a date"),
+        ({}, {"task": None}, "name the column of tasks with --task"),
+        ({}, {"task": "y"}, "has another purpose too"),
+        ({}, {"ignore": ["x0", "x1", "x2"]}, "no column to predict from"),
+        ({}, {"shots": 0}, "shots is 0"),
+    ],
+)
+def test_unusable_data_gets_its_cause(change, options, message):
+    with pytest.raises(md.InputError, match=message):
+        problem_of(TABLE.assign(**change), **options)
+
+
+@pytest.mark.parametrize(
+    ("extra", "idle", "informative"),
+    [
+        ("noise", [], []),
+        ("id", ["site0"], []),
+        ("range", [f"level{n}" for n in range(6)], ["x0", "x1"]),
+    ],
+)
+def test_identifying_columns_are_found(extra, idle, informative):
+    columns = problem_of(planted("bump", extra, tasks=20, seed=0)).identity.columns
+    for kind, names in ((False, idle), (True, informative)):
+        assert sorted(some.column for some in columns if some.informative == kind) == names
+
+
+def masked(episodes, shots):
+    support, query = (rows._replace(mask=np.ones(rows.x.shape[:2], bool)) for rows in episodes)
+    support.mask[:, shots:] = False
+    return md.Episodes(support, query)
+
+
+def test_centering_uses_the_real_support_rows_and_is_undone():
+    episodes, centering = masked(make_episodes(), 3), Centering([1], [2.0], 4.0)
+    (x, y, *_), query = episodes
+    centred = centering.apply(episodes).query
+    expected = query.x.copy()
+    expected[..., 1] = (query.x[..., 1] - x[:, :3, 1].mean(1, keepdims=True)) / 2
+    np.testing.assert_allclose(centred.x, expected, atol=1e-6)
+    np.testing.assert_allclose(
+        centred.y, (query.y - y[:, :3].mean(1, keepdims=True)) / 4, atol=1e-6
+    )
+    np.testing.assert_allclose(centering.restore(centred.y, episodes), query.y, atol=1e-6)
+
+
+def test_the_linear_kernel_gives_least_squares_on_the_real_rows():
+    episodes = masked(make_episodes(support=9), 7)
+    fitted = kernels.ridge_fit([1e7, 1e7], kernels.grams(episodes, 0, 1.0), episodes.support.y)
+    chex.assert_shape(fitted, (3, 5, 1))
+    known, asked = (np.pad(rows.x[0], ((0, 0), (0, 1)), constant_values=1) for rows in episodes)
+    weights = np.linalg.lstsq(known[:7], episodes.support.y[0, :7])[0]
+    np.testing.assert_allclose(fitted[0], asked @ weights, atol=1e-4)
+
+
+def test_intervals_are_widened_to_their_level():
+    y = np.random.default_rng(0).normal(0, 3, (400, 50, 1))
+    bounds = np.broadcast_to([-1.96, 1.96], (400, 50, 2))
+    query = md.Rows(None, y, np.ones((400, 50), bool))
+    assert widening(np.zeros_like(y), bounds, query) == pytest.approx(3, rel=0.03)
+
+
+def test_method_names():
+    names = ["Paper", "bins+dropout", "swap", "center+gp+swap"]
+    assert [str(Method.named(name)) for name in names] == ["paper"] * 2 + [
+        "maml+swap",
+        "gp+swap+center",
+    ]
+    for name, message in (
+        ("gpp", "Unknown"),
+        ("gp+maml", "keep one"),
+        ("trees+swap", "takes only"),
+    ):
+        with pytest.raises(md.InputError, match=message):
+            Method.named(name)
+
+
+@pytest.mark.parametrize(
+    ("lead", "lost", "words"),
+    [
+        (Estimate(1, 0.5, 40), False, "Meta-learning beats"),
+        (Estimate(1, 2, 40), False, "does not clearly beat"),
+        (Estimate(1, 0.5, 4), False, "too few tasks"),
+        (Estimate(-1, 0.5, 40), True, "does not beat a reference .* is behind"),
+    ],
+)
+def test_the_conclusion_claims_no_more_than_was_shown(lead, lost, words):
+    assert pd.Series([conclusion("gp", "trees", lead, lost)]).str.contains(words).all()

@@ -1,0 +1,211 @@
+"""Tables give the same values however they were saved, or a message that names the cause."""
+
+import csv
+import gzip
+import io
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import metadeconf as md
+from metadeconf.tables import limits
+from metadeconf.tables.dates import as_days
+from metadeconf.tables.delimited import read_delimited
+from metadeconf.tables.numbers import as_numbers
+from metadeconf.tables.pictures import load_images
+from metadeconf.tables.reading import open_table
+from metadeconf.tables.table import Table
+from metadeconf.tables.text import as_text
+from metadeconf.tables.writing import writer_for
+
+CLEAN = pd.DataFrame({"site id": ["007", "Köln"], "value": [1234.5, np.nan]})
+TEXT = "site id,value\n007,1234.5\nKöln,\n"
+
+
+def opened(path, decimal=None):
+    return open_table(path, "The data", ["site id", "value"], decimal)
+
+
+def assert_clean(table):
+    assert as_text(table.cells("site id")).tolist() == ["007", "Köln"]
+    np.testing.assert_array_equal(as_numbers(table, table.cells("value")).values, [1234.5, np.nan])
+
+
+def column(*cells, **options):
+    table = Table("t.csv", pd.DataFrame({"v": list(cells)}), **options)
+    return table, table.cells("v")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.encode(),
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.encode("cp1252"),
+        TEXT.replace("\n", "\r").encode(),
+        (TEXT + TEXT.splitlines()[0] + "\n").encode(),
+        "sep=;\r\n VALUE ;other;Site_ID\r\n1.234,5;x;007\r\n;;\r\nNA;y;Köln\r\n".encode(),
+        'value\nResults, 2021\n\n"site\nid"\t"value"\n"007"\t 1 234.5\n\nKöln \t\n'.encode(),
+        'site id, value,\n007, "$1,234.50",\nKöln\n'.encode(),
+    ],
+)
+def test_text_reads_the_same_however_it_was_saved(content):
+    assert_clean(read_delimited("t.csv", content, ["site id", "value"]))
+
+
+def as_workbook(path):
+    with pd.ExcelWriter(path) as book:
+        pd.DataFrame({"About": ["nothing"]}).to_excel(book, sheet_name="cover")
+        CLEAN.to_excel(book, sheet_name="data", startrow=3, startcol=1, index=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        (
+            "t.TSV.gz",
+            lambda path: path.write_bytes(gzip.compress(TEXT.replace(",", "\t").encode())),
+        ),
+        ("t.parquet", lambda path: CLEAN.set_index("site id").to_parquet(path)),
+        ("t.xlsx", as_workbook),
+        ("t.npz", lambda path: np.savez(path, site_id=["007", "Köln"], value=CLEAN.value)),
+    ],
+)
+def test_each_format_reads_the_same_and_its_truncation_is_named(tmp_path, name, save):
+    path = tmp_path / name
+    save(path)
+    assert_clean(opened(path))
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(md.InputError, match=f"Cannot read .*{name}"):
+        opened(path)
+
+
+@given(
+    st.lists(st.tuples(*[st.text('ab,;"\n é', min_size=1)] * 2), max_size=5),
+    st.sampled_from(",;\t"),
+)
+def test_whatever_the_csv_module_writes_is_read_back(rows, separator):
+    rows = [(f"x{first}", f"y{second}") for first, second in rows]
+    csv.writer(text := io.StringIO(), delimiter=separator).writerows([("one", "two"), *rows])
+    table = read_delimited("t.csv", text.getvalue().encode(), ["one", "two"])
+    assert list(table.frame.itertuples(index=False, name=None)) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"site id,amount\na,1\n", "no column 'value'; its columns are 'site id', 'amount'"),
+        (b"site id,value\na,1\n\nb", "Line 4 of t.csv is cut short"),
+        (b"site id,value\na,1,5\n", "Line 2 .* 3 cells"),
+        (b'site id,value\na,"1\nb,2\n', "Line 2 "),
+        (b"site id,value,value\na,1,2\n", "2 columns named 'value'"),
+    ],
+)
+def test_a_bad_table_gets_the_line_and_the_cause(content, message):
+    with pytest.raises(md.InputError, match=message):
+        read_delimited("t.csv", content, ["site id", "value"]).cells("value")
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "values"),
+    [
+        (["1.234", "2.5"], {}, [1.234, 2.5]),
+        (["1.234", "2,5"], {}, [1234, 2.5]),
+        (["1,234", "2.5"], {}, [1234, 2.5]),
+        (["1,234", "0,125"], {}, [1.234, 0.125]),
+        (["1.234"], {}, [1.234]),
+        (["1.234"], {"decimal": "comma"}, [1234]),
+        (["1,234"], {"decimal": "comma"}, [1.234]),
+        ([1.234, "2,5"], {}, [1.234, 2.5]),
+        (["−2", "(3)", "12%", "1'000", "1,5E-1", "5 €"], {}, [-2, -3, 0.12, 1000, 0.15, 5]),
+    ],
+)
+def test_decimal_marks_and_signs(cells, options, values):
+    assert as_numbers(*column(*cells, **options)).values.tolist() == values
+
+
+def test_a_doubtful_mark_follows_the_other_columns_or_is_refused():
+    table = read_delimited("t.csv", b"a;b\n1.250;0,5\n", ["a"])
+    assert as_numbers(table, table.cells("a")).values.tolist() == [1250]
+    table = read_delimited("t.csv", b"a;b\n7;1\n1.250;5\n", ["a"])
+    with pytest.raises(md.InputError, match=r"t.csv, row 3, column 'a', '1.250'.*--decimal"):
+        as_numbers(table, table.cells("a"))
+
+
+def test_blanks_differ_from_words():
+    values, words = as_numbers(*column("1", "", "N/A", "high", "inf", "1e999"))
+    assert np.isnan(values[1:]).all()
+    assert words.tolist() == [False, False, False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["1970-02-01", "1970-01-13"],
+        ["01/02/1970", "13/01/1970"],
+        ["2/1/1970", "1/13/1970"],
+        ["01.02.1970", "13.01.1970"],
+        ["1 Feb 1970", "January 13, 1970"],
+        ["1970-02-01T01:00:00+01:00", "1970-01-13 00:00"],
+        pd.to_datetime(["1970-02-01", "1970-01-13"]),
+    ],
+)
+def test_dates_in_any_spelling(cells):
+    assert as_days(*column(*cells)).values.tolist() == [31, 12]
+
+
+def test_a_doubtful_date_is_refused():
+    with pytest.raises(md.InputError, match="'01/02/2024': either the day or the month"):
+        as_days(*column("01/01/2024", "01/02/2024"))
+
+
+def test_arrays_of_objects_are_not_unpickled(tmp_path):
+    np.savez(tmp_path / "t.npz", value=np.array([{}], object))
+    with pytest.raises(md.InputError, match="holds Python objects"):
+        opened(tmp_path / "t.npz")
+
+
+@pytest.mark.parametrize("unit", ["bytes", "rows", "columns", "cells"])
+@pytest.mark.parametrize("ending", [".csv", ".csv.gz", ".parquet", ".xlsx"])
+def test_a_table_past_a_limit_is_refused(tmp_path, monkeypatch, unit, ending):
+    path = tmp_path / f"t{ending}"
+    writer_for(path)(pd.concat([CLEAN] * 40))
+    monkeypatch.setitem(limits.MOST, unit, 1)
+    with pytest.raises(md.InputError, match=f"limit of 1 {unit}"):
+        opened(path)
+
+
+def test_no_text_is_written_as_a_formula(tmp_path):
+    frame = pd.DataFrame({"=A1": ["=1+1", "@x", "-2+cmd", "-3.5", "+", "007"]})
+    for name in ("t.csv", "t.xlsx"):
+        writer_for(tmp_path / name)(frame)
+    expected = ["'=A1", "'=1+1", "'@x", "'-2+cmd", "-3.5", "+", "007"]
+    assert (tmp_path / "t.csv").read_text().split() == expected
+    cells = openpyxl.load_workbook(tmp_path / "t.xlsx").active["A"]
+    assert [cell.value for cell in cells] == ["=A1", *frame["=A1"]]
+    assert {cell.data_type for cell in cells} == {"s"}
+
+
+def test_images_of_any_size_and_mode_are_read_and_a_corrupt_one_is_named(tmp_path):
+    for folder in ("cat", "dog/small"):
+        (tmp_path / folder).mkdir(parents=True)
+    Image.new("L", (40, 10), 100).save(tmp_path / "cat/a.PNG")
+    Image.new("RGBA", (3, 3), (0, 0, 0, 0)).save(tmp_path / "dog/small/b.png")
+    for name in ("cat/notes.txt", "cat/._a.png"):
+        (tmp_path / name).write_text("no image")
+    table = opened(tmp_path)
+    images = load_images(table, 16)
+    assert table.cells("class").tolist() == ["cat", "dog/small"]
+    assert [np.unique(image).tolist() for image in images] == [[100], [255]]
+    assert "1 file of other kinds" in table.notes[0]
+    assert "1 row with an image that is not square" in table.notes[1]
+    (tmp_path / "cat/bad.jpg").write_bytes(b"\xff\xd8\xff")
+    with pytest.raises(md.InputError, match=r"bad\.jpg is not a readable image"):
+        load_images(opened(tmp_path), 16)
