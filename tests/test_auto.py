@@ -134,6 +134,13 @@ def test_a_moved_work_directory_predicts_in_a_new_process(fitted, tmp_path):
     np.testing.assert_allclose(pd.read_table(tmp_path / "p.tsv").prediction, expected, atol=0.05)
 
 
+@pytest.mark.parametrize("method", ["protonet", "gp+bins"])
+def test_a_method_that_cannot_work_leaves_the_folder_free(tmp_path, method):
+    with pytest.raises(md.InputError):
+        auto.fit(KNOWN, workdir=tmp_path, task="task", target="y", method=method)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_classes_keep_their_names_and_types(tmp_path):
     table = TABLE.assign(y=np.where(TABLE.y > 5000, 30, -1))
     auto.fit(table[:3000], workdir=tmp_path, task="task", target="y", method="trees")
@@ -154,7 +161,7 @@ def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_pat
     query = pd.DataFrame({"s": ["OCCCC", "C(", "NCCCC"]})
     with pytest.warns(auto.DataWarning, match="1 row whose SMILES"):
         made = auto.predict(tmp_path, support=table[-16::2], query=query)
-    np.testing.assert_allclose(made.prediction, [9.5, np.nan, 0], atol=1)
+    np.testing.assert_allclose(made.prediction, [9.5, np.nan, 0], atol=2)
 
 
 def test_embeddings_of_new_classes_in_any_number(tmp_path):

@@ -24,10 +24,20 @@ _MOST_PERCENT = 200
 _MOST_PACTIVITY = 20
 
 
+def measurements(place: Path) -> pd.DataFrame:
+    """All of them: `assay`, `fold`, `smiles`, `relation`, and `activity` or NaN."""
+    with reading(place, _LAYOUT) as source:
+        return _table(source)
+
+
+def _table(source: Source) -> pd.DataFrame:
+    file = source.optional(r"activities\.[ct]sv(?:\.gz)?")
+    return _from_table(file) if file else _from_published(source)
+
+
 def load(place: Path, least_compounds: int) -> Assays:
     with reading(place, _LAYOUT) as source:
-        file = source.optional(r"activities\.[ct]sv(?:\.gz)?")
-        table = _from_table(file) if file else _from_published(source)
+        table = _table(source)
         first = table.drop_duplicates(["assay", "fold"])
         splits = Splits.of(first.assay.to_numpy(str), first.fold.to_numpy())
         counts: dict[str, int] = {}

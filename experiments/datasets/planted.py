@@ -9,6 +9,7 @@ import pandas as pd
 ROWS = 50
 _NOISE = 0.1
 _CODE_COLUMNS = 8
+_RANGE_SPREAD = 1.5
 
 
 class Family(NamedTuple):
@@ -43,7 +44,7 @@ SHORTCUTS = {
     "id": "a category that names the task",
     "code": "numbers that are constant within a task",
     "noisy_id": "such numbers, with noise in every row",
-    "range": "each task's inputs lie around a centre of its own",
+    "range": "each task's inputs, and idle ones beside them, lie around a centre of its own",
 }
 HARMLESS = {
     "nothing": "nothing",
@@ -63,11 +64,12 @@ def planted(family: str, extra: str, tasks: int, seed: int) -> pd.DataFrame:
     names = np.array([f"t{task:05}" for task in range(tasks)])[:, None, None]
     code = random.normal(size=(tasks, 1, _CODE_COLUMNS))
     noise = random.normal(size=(tasks, ROWS, _CODE_COLUMNS))
+    idle = random.uniform(-1, 1, (tasks, ROWS, _CODE_COLUMNS - inputs))
     blocks = {
         "id": {"site": names},
         "code": {"code": code},
         "noisy_id": {"code": code + 0.3 * noise},
-        "range": {"x": x + 5 * code[..., :inputs], "level": (5 * code + noise)[..., inputs:]},
+        "range": {"x": np.concatenate([x, idle], axis=-1) + _RANGE_SPREAD * code},
         "nothing": {},
         "noise": {"noise": noise[..., :3]},
         "helpful": {"parameter": own},

@@ -10,6 +10,7 @@ from metadeconf.analysis.evaluation import Estimate
 _MATERIAL = 0.05
 _LEARNED = 0.1
 _SOLVED = 0.5
+_RECOGNISED_SHARE = 0.25
 # With fewer tasks, the intervals are not to be trusted.
 LEAST_TASKS = 10
 # Without a cap, one task that diverges would widen every interval until nothing could be told.
@@ -57,7 +58,9 @@ def judge(train: Skills, test: Skills) -> tuple[str, str]:
     # All that separates a new task without its support set from a known task with its own.
     span = train_after.mean - test.unaided.mean()
     recognises = (
-        train.unaided.mean() >= _LEARNED and _material(shortcut) and shortcut.mean >= span / 2
+        train.unaided.mean() >= _LEARNED
+        and _material(shortcut)
+        and shortcut.mean >= _RECOGNISED_SHARE * span
     )
 
     if recognises and _material(shortfall):

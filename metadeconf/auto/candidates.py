@@ -18,6 +18,7 @@ from metadeconf.auto.problem import Problem
 from metadeconf.auto.recipes import recipe_for
 from metadeconf.auto.references import REFERENCES
 from metadeconf.auto.scoring import objective_of, predict_split, task_scores, widening
+from metadeconf.errors import require
 from metadeconf.files import without_non_finite, write_json
 from metadeconf.training.workdir import Workdir
 
@@ -40,6 +41,17 @@ class Candidate:
     def error(self) -> float:
         error = objective_of(self.model.target).error(self.validation.mean)
         return error if math.isfinite(error) else math.inf
+
+
+def check_method(method: Method, problem: Problem) -> None:
+    """Refuses a method that does not suit the data, before a folder is given to it."""
+    Centering.of(method.cures, problem.identity, problem.schema, problem.tasks.target.ways)
+    require(
+        problem.task_column or method.base != "trees",
+        "trees cannot name classes that they never saw; choose another.",
+    )
+    if not method.is_reference:
+        recipe_for(method.base, method.regularizers, problem, steps=1).learner()
 
 
 def fit_candidate(

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from metadeconf.auto.candidates import check_method
 from metadeconf.auto.final_test import final_test
 from metadeconf.auto.folder import CANDIDATES, OWN_NAMES, record_source
 from metadeconf.auto.methods import Method
@@ -85,6 +86,8 @@ def fit(
     named = None if str(method).lower() == "auto" else Method.named(method)
     folder = _free_or_resumable(Path(workdir).expanduser(), settings)
     problem = load_problem(data, settings)
+    if named:
+        check_method(named, problem)
     tasks = problem.tasks
     episodes = [rows.x for trial in problem.trials.values() for rows in trial.episodes]
     fingerprint = digest(problem.stored, tasks.labels, tasks.owners, tasks.target, *episodes)

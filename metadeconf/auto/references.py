@@ -18,10 +18,10 @@ from metadeconf.auto.predictors import Prediction
 from metadeconf.auto.problem import Problem
 from metadeconf.auto.trees import grow_trees, parse_trees
 from metadeconf.episodes import Episodes, Rows
-from metadeconf.errors import require
 
 # A constant kernel of this weight gives the support set's mean, to seven digits.
 _ALL_BUT_INFINITE = 1e7
+_LEAST_CHANCE = 1e-6
 _MOST_TUNING_VALUES = 5_000_000
 _TREE_PASSES, _MOST_TREE_EPISODES = 3, 20_000
 
@@ -54,7 +54,7 @@ class Reference:
         correction = kernels.ridge_fit(self.weights, kinds, self.residuals(episodes.support))
         values = self._guess(episodes.query.x) + correction
         if self.classes:
-            values = np.maximum(values, 0)
+            values = np.maximum(values, _LEAST_CHANCE)
             values /= values.sum(-1, keepdims=True)
         return Prediction(values)
 
@@ -87,7 +87,6 @@ def _support(problem: Problem, centering: Centering, seconds: float) -> Referenc
 
 def _trees(problem: Problem, centering: Centering, seconds: float) -> Reference:
     """Trees pooled over all training tasks, and that process on what they leave."""
-    require(problem.task_column, "trees cannot name classes that they never saw; choose another.")
     queries = problem.trials["train"].episodes.query.mask.sum(1).mean()
     count = min(
         int(_TREE_PASSES * problem.tasks.rows_in("train").sum() / queries), _MOST_TREE_EPISODES

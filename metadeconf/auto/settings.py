@@ -13,22 +13,22 @@ _IMAGE_SIZES = range(16, 225)
 class Settings:
     """See `fit`."""
 
-    target: str | None
-    task: str | None
-    shots: int | None
-    smiles: str | None
-    method: str
-    steps: int | None
-    seed: int
-    objective: str | None
-    ignore: list[str]
-    categorical: list[str]
-    order: str | None
-    group: str | None
-    minutes: float | None
-    ways: int | None
-    image_size: int
-    decimal: str | None
+    target: str | None = None
+    task: str | None = None
+    shots: int | None = None
+    smiles: str | None = None
+    method: str = "auto"
+    steps: int | None = None
+    seed: int = 0
+    objective: str | None = None
+    ignore: list[str] = dataclasses.field(default_factory=list)
+    categorical: list[str] = dataclasses.field(default_factory=list)
+    order: str | None = None
+    group: str | None = None
+    minutes: float | None = None
+    ways: int | None = None
+    image_size: int = 32
+    decimal: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("shots", 1), ("steps", 1), ("ways", 2), ("seed", 0)):

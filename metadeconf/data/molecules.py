@@ -52,7 +52,7 @@ def _in_parallel(smiles: list[str]) -> Arrays:
     chunks = [smiles[start : start + _CHUNK] for start in range(0, len(smiles) or 1, _CHUNK)]
     parallel = joblib.Parallel(min(len(chunks), joblib.cpu_count()), return_as="generator")
     parts = []
-    with tqdm(desc="Fingerprints", total=len(smiles), unit="SMILES", leave=False) as bar:
+    with tqdm(desc="Fingerprints", total=len(smiles), unit="SMILES", leave=False, delay=2) as bar:
         for part in parallel(map(joblib.delayed(_of_chunk), chunks)):
             parts.append(part)
             bar.update(len(part.packed))

@@ -120,9 +120,9 @@ def _marks_shown(readings: dict[str, np.ndarray]) -> set[str | None]:
 def _marks_in(table: Table) -> set[str | None]:
     """Those that the table's columns of numbers show in their first rows."""
     marks: set[str | None] = set()
-    for _, cells in (
-        table.frame.head(_SAMPLED_ROWS).select_dtypes(exclude=["number", object]).items()
-    ):
+    for _, cells in table.frame.head(_SAMPLED_ROWS).items():
+        if pd.api.types.is_numeric_dtype(cells) or cells.dtype == object:
+            continue
         bare = _bare(as_text(cells))
         readings = {mark: _reading(bare, mark) for mark in _MARKS}
         if np.isfinite(np.fmax(*readings.values())).sum() > (bare != "").sum() / 2:

@@ -20,8 +20,20 @@ from metadeconf.training.loop import Schedule, train
 from metadeconf.training.storage import save
 from metadeconf.training.workdir import Workdir
 
-# Evaluation tasks do not follow the run's seed, so that all runs are scored on the same ones.
 _EVALUATION_SEED = 2022
+
+
+class EvaluationKeys(NamedTuple):
+    """They do not follow the run's seed, so that all runs are scored on the same tasks."""
+
+    validation: jax.Array
+    test: jax.Array
+    known: jax.Array
+    audit: jax.Array
+
+    @classmethod
+    def fixed(cls) -> "EvaluationKeys":
+        return cls(*jax.random.split(jax.random.key(_EVALUATION_SEED), 4))
 
 
 class FinalTest(NamedTuple):
@@ -65,9 +77,7 @@ def run(
     test_tasks: int,
 ) -> None:
     learner, metric = benchmark.learner, benchmark.learner.objective.metric_name
-    validation_key, test_key, known_key, audit_key = jax.random.split(
-        jax.random.key(_EVALUATION_SEED), 4
-    )
+    validation_key, test_key, known_key, audit_key = EvaluationKeys.fixed()
     with workdir.claimed(benchmark.data_digest):
         print(f"{benchmark.description}\nWork directory: {workdir.path}", flush=True)
         validation = benchmark.validation.sample(validation_key, validation_tasks)

@@ -1,0 +1,91 @@
+"""Measures the time and memory of `metadeconf fit` and `predict`. Keep the machine idle meanwhile.
+
+python -m experiments.cost
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import csv
+
+from experiments.datasets.planted import ROWS, planted
+from experiments.harness.flags import Flags
+from experiments.timing.processes import in_own_process
+from metadeconf.auto.problem import load_problem
+from metadeconf.auto.settings import Settings
+from metadeconf.errors import require, require_choice, short_errors
+
+_TASKS, _SHOTS = 200, 10
+_MOST_ROWS, _COLUMNS = 1_000_000, 50
+
+
+def measure(label: str, *arguments: object) -> None:
+    """Runs the command in a new process, so that its imports count."""
+    command = [sys.executable, "-m", "metadeconf", *map(str, arguments)]
+    started = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    require(status == 0, f"{' '.join(command)} failed.")
+    seconds = time.perf_counter() - started
+    print(f"{label}: {seconds:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB", flush=True)
+
+
+def small(folder: Path) -> None:
+    table = planted("wave", "code", _TASKS + 10, seed=0)
+    known, new = table[: _TASKS * ROWS], table[_TASKS * ROWS :]
+    early = new.index % ROWS < _SHOTS
+    for name, part in (("known", known), ("support", new[early]), ("query", new[~early])):
+        part.to_csv(folder / f"{name}.csv", index=False)
+    _measure_fit(f"fit, {_TASKS} tasks of {ROWS} rows", folder / "known.csv")
+    files = [f"--{name}={folder / name}.csv" for name in ("support", "query", "out")]
+    measure("predict, 10 tasks", "predict", folder / "known", *files)
+
+
+def large(folder: Path) -> None:
+    for rows in (_MOST_ROWS // 10, _MOST_ROWS):
+        file = folder / f"{rows}.csv"
+        in_own_process(_write_wide_table, file, rows)
+        seconds = in_own_process(_loading_seconds, file)
+        print(f"loading {rows:,} rows of {_COLUMNS} columns: {seconds:.1f} s", flush=True)
+    _measure_fit(f"fit, {_MOST_ROWS:,} rows", file)
+
+
+def _measure_fit(label: str, file: Path) -> None:
+    measure(label, "fit", file, "--task=task", "--target=y", f"--workdir={file.with_suffix('')}")
+
+
+def _write_wide_table(file: Path, rows: int) -> None:
+    table = planted("linear", "nothing", rows // ROWS, seed=0)
+    noise = np.random.default_rng(0).normal(size=(rows, _COLUMNS - table.shape[1]))
+    csv.write_csv(pa.table(table.join(pd.DataFrame(noise).add_prefix("noise")).round(5)), file)
+
+
+def _loading_seconds(file: Path) -> float:
+    """All that `fit` does before it fits the first method."""
+    started = time.perf_counter()
+    load_problem(file, Settings(task="task", target="y"))
+    return time.perf_counter() - started
+
+
+STUDIES = {"small": small, "large": large}
+
+
+def main(arguments: Sequence[str]) -> None:
+    define = Flags("cost")
+    define.words("tables", f"A comma list of {', '.join(STUDIES)}.", ",".join(STUDIES))
+    with short_errors(), tempfile.TemporaryDirectory() as folder:
+        for name in define.parse(arguments, __doc__).tables:
+            require_choice("table", name, STUDIES)
+            STUDIES[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

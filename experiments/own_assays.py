@@ -1,0 +1,47 @@
+"""Gives FS-Mol's exact nM measurements to `metadeconf fit`, as one CSV file such as a user has.
+
+python -m experiments.own_assays --workdir=runs/own_assays
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from experiments.datasets import fsmol
+from experiments.datasets.assays import exact
+from experiments.datasets.downloads import data_folder
+from experiments.harness.flags import Flags
+from metadeconf import auto
+from metadeconf.errors import short_errors
+from metadeconf.tables.writing import writer_for
+
+
+def main(arguments: Sequence[str]) -> None:
+    define = Flags("own_assays")
+    define.text("workdir", "Holds the file, and the fit.", "runs/own_assays")
+    define.text("data_dir", "FS-Mol's folder, as in experiments.fsmol.")
+    define.text("method", "As in metadeconf fit.", "auto")
+    define.count("shots", "Support compounds.", 16)
+    define.count("minutes", "As in metadeconf fit.")
+    with short_errors():
+        flags = define.parse(arguments, __doc__)
+        measured = exact(fsmol.measurements(data_folder(flags.data_dir, "fsmol")), {})
+        # A repeat would put a query compound's answer into the support set.
+        merged = measured.groupby(["assay", "smiles"], as_index=False).activity.mean()
+        file = Path(flags.workdir, "assays.csv")
+        writer_for(file)(merged)
+        results = auto.fit(
+            file,
+            workdir=file.with_name("fit"),
+            task="assay",
+            target="activity",
+            smiles="smiles",
+            shots=flags.shots,
+            method=flags.method,
+            minutes=flags.minutes,
+        )
+        print(results)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,11 @@
+"""Keeps a measurement apart from the threads, caches and memory of all others."""
+
+import concurrent.futures
+import multiprocessing
+from collections.abc import Callable
+from typing import Any
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
