@@ -18,7 +18,7 @@ from metadeconf.data.cache import digest
 from metadeconf.errors import require_choice, short_errors
 
 
-def study_audit(flags: FlagValues, problems: list[tuple[str, str]]) -> None:
+def study_audit(flags: FlagValues, problems: list[list[str]]) -> None:
     """Plain MAML's verdict should be "memorized" if there is a shortcut, and only then."""
     right: dict[bool, list[bool]] = {True: [], False: []}
     for family, extra in problems:
@@ -29,7 +29,7 @@ def study_audit(flags: FlagValues, problems: list[tuple[str, str]]) -> None:
         print(f"{words}: {sum(right[shortcut])} of {len(right[shortcut])} right.")
 
 
-def study_auto(flags: FlagValues, problems: list[tuple[str, str]]) -> None:
+def study_auto(flags: FlagValues, problems: list[list[str]]) -> None:
     """With a shortcut, the share of the gap to MAML without it that is closed. Otherwise, how far
     the choice is from the candidate that turns out best on test tasks."""
     for family, extra in problems:

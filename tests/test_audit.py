@@ -100,6 +100,9 @@ def test_a_diverged_classifier_is_not_mistaken_for_a_guessing_one():
     [
         # Skills before adaptation, after it, and on another task's support set.
         ((0.0, 0.95, 0.9), (0.0, 0.3, 0.0), 0.1, "memorized", "makes up 32%"),
+        ((0.3, 0.9, 0.0), (0.0, 0.6, 0.0), 0.1, "memorized", "makes up 67%"),
+        ((-9.0, 0.6, -3.0), (-9.0, 0.1, -3.0), 0.1, "memorized", "carries over"),
+        ((0.99, 0.99, 0.99), (0.92, 0.92, 0.92), 0.01, "no_adaptation_needed", "ordinary"),
         ((0.0, 0.95, 0.0), (0.0, 0.6, 0.0), 0.1, "adapts", "more of them should help"),
         ((0.9, 0.95, 0.9), (0.0, 0.94, 0.0), 0.1, "adapts", "hardly suffer"),
         ((0.9, 0.95, 0.9), (0.0, 0.8, 0.0), 1, "adapts", "at what cost"),

@@ -202,7 +202,7 @@ def test_folders_of_images_with_the_papers_method(tmp_path):
 
 @pytest.mark.slow
 def test_auto_picks_on_validation_tasks_and_cures_what_plain_maml_memorises(tmp_path):
-    table = planted("wave", "code", tasks=100, seed=1)
+    table = planted("wave", "id", tasks=100, seed=1)
     results = auto.fit(table, workdir=tmp_path, task="task", target="y", shots=5, steps=800)
     scores = {some["method"]: some for some in results.candidates}
     assert {"mean", "support", "trees", "maml", "paper", "gp", "gp+swap"} <= scores.keys()

@@ -9,7 +9,8 @@ import pandas as pd
 ROWS = 50
 _NOISE = 0.1
 _CODE_COLUMNS = 8
-_RANGE_SPREAD = 1.5
+# How far apart tasks' centres lie. Inputs that matter would be too hard to learn from if further.
+_RANGE_SPREAD, _IDLE_RANGE_SPREAD = 0.5, 1.5
 
 
 class Family(NamedTuple):
@@ -65,11 +66,12 @@ def planted(family: str, extra: str, tasks: int, seed: int) -> pd.DataFrame:
     code = random.normal(size=(tasks, 1, _CODE_COLUMNS))
     noise = random.normal(size=(tasks, ROWS, _CODE_COLUMNS))
     idle = random.uniform(-1, 1, (tasks, ROWS, _CODE_COLUMNS - inputs))
+    spreads = np.where(np.arange(_CODE_COLUMNS) < inputs, _RANGE_SPREAD, _IDLE_RANGE_SPREAD)
     blocks = {
         "id": {"site": names},
         "code": {"code": code},
         "noisy_id": {"code": code + 0.3 * noise},
-        "range": {"x": np.concatenate([x, idle], axis=-1) + _RANGE_SPREAD * code},
+        "range": {"x": np.concatenate([x, idle], axis=-1) + spreads * code},
         "nothing": {},
         "noise": {"noise": noise[..., :3]},
         "helpful": {"parameter": own},

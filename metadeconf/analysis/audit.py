@@ -71,7 +71,7 @@ class Report:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Report":
         """Undoes `to_dict`."""
-        splits = {
+        splits: dict[str, Any] = {
             split: Scores._make(Estimate.from_dict(stored[split][name]) for name in CONDITIONS)
             for split in ("train", "test")
         }

@@ -36,7 +36,7 @@ class Estimate(NamedTuple):
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Estimate":
         """From JSON, which has null for what is not finite."""
-        return cls(**{name: np.nan if value is None else value for name, value in stored.items()})
+        return cls._make(np.nan if stored[name] is None else stored[name] for name in cls._fields)
 
     @property
     def low(self) -> float:

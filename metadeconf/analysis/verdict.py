@@ -10,7 +10,9 @@ from metadeconf.analysis.evaluation import Estimate
 _MATERIAL = 0.05
 _LEARNED = 0.1
 _SOLVED = 0.5
-_RECOGNISED_SHARE = 0.25
+# A smaller lead on training tasks is ordinary overfitting.
+_RECOGNISED, _RECOGNISED_SHARE = 0.1, 0.2
+_CARRIED_OVER = 1 / 3
 # With fewer tasks, the intervals are not to be trusted.
 LEAST_TASKS = 10
 # Without a cap, one task that diverges would widen every interval until nothing could be told.
@@ -60,7 +62,7 @@ def judge(train: Skills, test: Skills) -> tuple[str, str]:
     recognises = (
         train.unaided.mean() >= _LEARNED
         and _material(shortcut)
-        and shortcut.mean >= _RECOGNISED_SHARE * span
+        and shortcut.mean >= max(_RECOGNISED, _RECOGNISED_SHARE * span)
     )
 
     if recognises and _material(shortfall):
@@ -70,6 +72,16 @@ def judge(train: Skills, test: Skills) -> tuple[str, str]:
             "and does worse on held-out tasks even after adapting. Adaptation makes up "
             f"{made_up:.0%} of the gap. Shuffle the labels or remove the inputs that identify a "
             "task if you can; query dropout on those inputs also helps."
+        )
+    if (
+        train_after.low >= _LEARNED
+        and _material(shortfall)
+        and test_after.mean <= _CARRIED_OVER * train_after.mean
+    ):
+        return "memorized", (
+            "The model has memorised training tasks: it needs their support sets, but little of "
+            "what it has learned carries over to held-out tasks. Remove or centre the inputs that "
+            "identify a task, or give more tasks."
         )
     if max(train_after.high, test_after.high, Estimate.of(test.before).high) < _LEARNED:
         return "not_learned", (

@@ -69,7 +69,7 @@ def fit_candidate(
             query = problem.trials["validation"].episodes.query
             model = dataclasses.replace(model, widening=widening(values, bounds, query))
         taken = time.monotonic() - started
-        record: Any = {"seconds": taken, "step_seconds": step_seconds, "history": history}
+        record = {"seconds": taken, "step_seconds": step_seconds, "history": history}
         write_json(workdir.results, without_non_finite(record))
         model.save(workdir.model)
     return Candidate(model, _validated(model, problem), **record)

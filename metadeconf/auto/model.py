@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -80,7 +81,7 @@ class Model:
         try:
             method = Method.named(stored["method"])
             kind = Reference if method.is_reference else Network
-            built = {
+            built: dict[str, Any] = {
                 "method": method,
                 "schema": Schema.from_dict(stored["schema"]),
                 "target": Target(**stored["target"]),

@@ -64,7 +64,8 @@ def _curves(results: Results) -> Figure | None:
     if not histories:
         return None
     figure = Figure(figsize=(8, 3.8), layout="constrained")
-    axes, scores = figure.subplots(), []
+    axes = figure.subplots()
+    scores: list[float] = []
     for method, history in histories.items():
         points = np.array([[record["step"], record["validation"]] for record in history], float)
         axes.plot(

@@ -41,8 +41,9 @@ class Results:
     def load(cls, path: Path) -> "Results":
         names = [field.name for field in dataclasses.fields(cls)]
         stored = dict(zip(names, read_manifest(path, FORMAT_VERSION, *names), strict=True))
-        coverage = stored["coverage"] and Estimate.from_dict(stored["coverage"])
-        return cls(**stored | {"test": Estimate.from_dict(stored["test"]), "coverage": coverage})
+        for name in ("test", "coverage"):
+            stored[name] = stored[name] and Estimate.from_dict(stored[name])
+        return cls(**stored)
 
     def table(self) -> list[list[str]]:
         """The candidates, under a header."""

@@ -41,10 +41,14 @@ class Schema:
         categories = [CategoryColumn(**column) for column in stored["categories"]]
         return cls(numbers, categories, stored["smiles"], stored["image_size"])
 
+    @property
+    def _columns(self) -> list[NumberColumn | CategoryColumn]:
+        return [*self.numbers, *self.categories]
+
     @functools.cached_property
     def places(self) -> dict[str, range]:
         """Each column's inputs."""
-        widths = {column.name: column.width for column in (*self.numbers, *self.categories)}
+        widths = {column.name: column.width for column in self._columns}
         widths |= {self.smiles: BITS} if self.smiles else {}
         ends = np.cumsum(list(widths.values()), dtype=int).tolist()
         return {
@@ -73,7 +77,7 @@ class Schema:
             f"{listed(table.frame.columns)}.",
         )
         packed, usable = read_molecules(table, self.smiles)
-        columns = [column.read(table) for column in (*self.numbers, *self.categories)]
+        columns = [column.read(table) for column in self._columns]
         return np.hstack([*columns, packed], dtype=np.float32), usable
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -138,6 +142,6 @@ def infer_schema(
         smiles,
     )
     check_limit(
-        "With one for each category, the input", "inputs", *schema.row_shape, "use --ignore"
+        "With one for each category, the input", "inputs", schema.row_shape[0], "use --ignore"
     )
     return schema, np.hstack([*(stored for _, stored in found), packed], dtype=np.float32)

@@ -28,7 +28,7 @@ class Numbers(NamedTuple):
 
     @property
     def prevail(self) -> bool:
-        return np.count_nonzero(~np.isnan(self.values)) > np.count_nonzero(self.words)
+        return bool(np.count_nonzero(~np.isnan(self.values)) > np.count_nonzero(self.words))
 
 
 def as_numbers(table: Table, cells: pd.Series) -> Numbers:

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from metadeconf.tables.pictures import list_images
 from metadeconf.tables.table import Table
 from metadeconf.tables.workbooks import read_workbook
 
-Source = pd.DataFrame | str | os.PathLike[str]
+Source: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 DECIMALS = ("point", "comma")
 # What the readers of these formats raise on a damaged file. XML errors are SyntaxErrors.
 _DAMAGE = (

@@ -66,7 +66,7 @@ class Table:
 
     def count(self, cells: pd.Series, marked: Any, what: str) -> None:
         """Notes how many cells are `marked`."""
-        if count := np.count_nonzero(marked):
+        if count := int(np.count_nonzero(marked)):
             first = self._first(cells, marked)
             self.notes.append(f"{self.name}: {counted(count, 'row')} {what}; first at {first}.")
 
