@@ -205,7 +205,16 @@ def test_auto_picks_on_validation_tasks_and_cures_what_plain_maml_memorises(tmp_
     table = planted("wave", "id", tasks=100, seed=1)
     results = auto.fit(table, workdir=tmp_path, task="task", target="y", shots=5, steps=800)
     scores = {some["method"]: some for some in results.candidates}
-    assert {"mean", "support", "trees", "maml", "paper", "gp", "gp+swap"} <= scores.keys()
+    assert {
+        "mean",
+        "support",
+        "trees",
+        "maml",
+        "paper",
+        "gp",
+        "gp+swap",
+        "gp+drop",
+    } <= scores.keys()
     assert results.method == min(scores, key=lambda name: scores[name]["validation"]["mean"])
     assert results.test.mean < 0.7 * scores["maml"]["test"]["mean"]
     found = auto.audit(tmp_path)

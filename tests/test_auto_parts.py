@@ -16,9 +16,9 @@ from experiments.datasets.planted import planted
 from metadeconf import auto
 from metadeconf.analysis.evaluation import Estimate
 from metadeconf.auto import kernels
-from metadeconf.auto.centering import Centering
 from metadeconf.auto.draws import _distinct
 from metadeconf.auto.methods import Method
+from metadeconf.auto.preparation import Preparation
 from metadeconf.auto.problem import load_problem
 from metadeconf.auto.results import conclusion
 from metadeconf.auto.scoring import widening
@@ -156,17 +156,27 @@ def masked(episodes, shots):
     return md.Episodes(support, query)
 
 
-def test_centering_uses_the_real_support_rows_and_is_undone():
-    episodes, centering = masked(make_episodes(), 3), Centering([1], [2.0], 4.0)
+def test_preparation_uses_the_real_support_rows_and_is_undone():
+    episodes, preparation = masked(make_episodes(), 3), Preparation([1], [2.0], 4.0)
     (x, y, *_), query = episodes
-    centred = centering.apply(episodes).query
+    centred = preparation.apply(episodes).query
     expected = query.x.copy()
     expected[..., 1] = (query.x[..., 1] - x[:, :3, 1].mean(1, keepdims=True)) / 2
     np.testing.assert_allclose(centred.x, expected, atol=1e-6)
     np.testing.assert_allclose(
         centred.y, (query.y - y[:, :3].mean(1, keepdims=True)) / 4, atol=1e-6
     )
-    np.testing.assert_allclose(centering.restore(centred.y, episodes), query.y, atol=1e-6)
+    np.testing.assert_allclose(preparation.restore(centred.y, episodes), query.y, atol=1e-6)
+
+
+def test_drop_blanks_the_columns_that_only_name_a_task():
+    problem = problem_of(planted("linear", "noisy_id", tasks=40, seed=0))
+    batch = next(problem.batches(problem.trials["train"].episodes))
+    prepared = Preparation.of({"drop"}, problem.identity, problem.schema, None).apply(batch)
+    for before, after in zip(batch, prepared, strict=True):
+        np.testing.assert_array_equal(after.x[..., :3], before.x[..., :3])
+        assert before.x[..., 3:].all()
+        assert not after.x[..., 3:].any()
 
 
 def test_the_linear_kernel_gives_least_squares_on_the_real_rows():

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from metadeconf.analysis.evaluation import Estimate
-from metadeconf.auto.centering import Centering
 from metadeconf.auto.methods import Method
 from metadeconf.auto.model import Model
 from metadeconf.auto.networks import train_network
 from metadeconf.auto.predictors import Predictor
+from metadeconf.auto.preparation import Preparation
 from metadeconf.auto.problem import Problem
 from metadeconf.auto.recipes import recipe_for
 from metadeconf.auto.references import REFERENCES
@@ -45,7 +45,7 @@ class Candidate:
 
 def check_method(method: Method, problem: Problem) -> None:
     """Refuses a method that does not suit the data, before a folder is given to it."""
-    Centering.of(method.cures, problem.identity, problem.schema, problem.tasks.target.ways)
+    Preparation.of(method.cures, problem.identity, problem.schema, problem.tasks.target.ways)
     require(
         problem.task_column or method.base != "trees",
         "trees cannot name classes that they never saw; choose another.",
@@ -79,16 +79,20 @@ def _fit(
     method: Method, problem: Problem, workdir: Workdir, steps: int, seconds: float
 ) -> tuple[Model, list[dict[str, Any]], float]:
     schema, target, shots = problem.schema, problem.tasks.target, problem.tasks.shots
-    centering = Centering.of(method.cures, problem.identity, schema, target.ways)
-    model = functools.partial(Model, method, schema, target, problem.task_column, shots, centering)
+    preparation = Preparation.of(method.cures, problem.identity, schema, target.ways)
+    model = functools.partial(
+        Model, method, schema, target, problem.task_column, shots, preparation
+    )
     if method.is_reference:
-        return model(REFERENCES[method.base](problem, centering, seconds)), [], 0.0
+        return model(REFERENCES[method.base](problem, preparation, seconds)), [], 0.0
 
     def validate(predictor: Predictor) -> Estimate:
         return _validated(model(predictor), problem)
 
     recipe = recipe_for(method.base, method.regularizers, problem, steps)
-    network, history, taken = train_network(recipe, problem, centering, validate, workdir, seconds)
+    network, history, taken = train_network(
+        recipe, problem, preparation, validate, workdir, seconds
+    )
     return model(network), history, taken
 
 

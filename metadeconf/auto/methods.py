@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from metadeconf.auto.centering import CENTERINGS
+from metadeconf.auto.preparation import PREPARATIONS
 from metadeconf.auto.recipes import BACKBONES, REGULARIZERS
 from metadeconf.auto.references import REFERENCES
 from metadeconf.errors import require, require_choice
 
-CURES = (*REGULARIZERS, *CENTERINGS)
+CURES = (*REGULARIZERS, *PREPARATIONS)
 _PAPER = "maml+dropout+bins"
 
 
@@ -26,7 +26,7 @@ class Method(NamedTuple):
         method = cls(bases[0], frozenset(words) - {bases[0]})
         require(
             not (method.is_reference and method.regularizers),
-            f"{method.base} is not meta-trained, so it takes only {' and '.join(CENTERINGS)}.",
+            f"{method.base} is not meta-trained, so it takes only {', '.join(PREPARATIONS)}.",
         )
         return method
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from metadeconf.auto.batches import in_batches
-from metadeconf.auto.centering import Centering
 from metadeconf.auto.labels import Target
 from metadeconf.auto.methods import Method
 from metadeconf.auto.networks import Network
 from metadeconf.auto.predictors import Prediction, Predictor
+from metadeconf.auto.preparation import Preparation
 from metadeconf.auto.references import Reference
 from metadeconf.auto.schema import Schema
 from metadeconf.episodes import Episodes
@@ -35,7 +35,7 @@ class Model:
     target: Target
     task_column: str | None
     shots: int
-    centering: Centering
+    preparation: Preparation
     predictor: Predictor
     widening: float = 1.0
 
@@ -43,10 +43,10 @@ class Model:
         """For episodes of row numbers. Numbers are on the scale of `Target.scaled`."""
         parts = []
         for batch, real in in_batches(self.schema, stored, episodes):
-            predicted = self.predictor(self.centering.apply(batch))
+            predicted = self.predictor(self.preparation.apply(batch))
             parts.append(
                 [
-                    self.centering.restore(part, batch)[:real]
+                    self.preparation.restore(part, batch)[:real]
                     for part in predicted
                     if part is not None
                 ]
@@ -67,7 +67,7 @@ class Model:
                 "target": dataclasses.asdict(self.target),
                 "task_column": self.task_column,
                 "shots": self.shots,
-                "centering": dataclasses.asdict(self.centering),
+                "preparation": dataclasses.asdict(self.preparation),
                 "widening": self.widening,
                 "predictor": self.predictor.save(draft),
             }
@@ -85,7 +85,7 @@ class Model:
                 "method": method,
                 "schema": Schema.from_dict(stored["schema"]),
                 "target": Target(**stored["target"]),
-                "centering": Centering(**stored["centering"]),
+                "preparation": Preparation(**stored["preparation"]),
                 "predictor": kind.load(folder, stored["predictor"]),
             }
         except (KeyError, TypeError) as error:

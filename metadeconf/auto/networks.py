@@ -14,8 +14,8 @@ from flax import struct
 
 import metadeconf as md
 from metadeconf.analysis.evaluation import Estimate
-from metadeconf.auto.centering import Centering
 from metadeconf.auto.predictors import LEVEL, Prediction
+from metadeconf.auto.preparation import Preparation
 from metadeconf.auto.problem import Problem
 from metadeconf.auto.recipes import Recipe
 from metadeconf.auto.schema import Schema
@@ -82,10 +82,12 @@ class _InputSampler(Sampler):
     stored: jax.Array
     bins: jax.Array | None
     schema: Schema = struct.field(pytree_node=False)
-    centering: Centering = struct.field(pytree_node=False)
+    preparation: Preparation = struct.field(pytree_node=False)
 
     def sample(self, key: jax.Array, tasks: int) -> Episodes:
-        return self.centering.apply(Episodes._make(map(self._rows, self.draws.sample(key, tasks))))
+        return self.preparation.apply(
+            Episodes._make(map(self._rows, self.draws.sample(key, tasks)))
+        )
 
     def _rows(self, rows: Rows) -> Rows:
         bins = None if self.bins is None else self.bins[rows.x]
@@ -95,7 +97,7 @@ class _InputSampler(Sampler):
 def train_network(
     recipe: Recipe,
     problem: Problem,
-    centering: Centering,
+    preparation: Preparation,
     validate: Callable[[Network], Estimate],
     workdir: Workdir,
     seconds: float,
@@ -110,7 +112,7 @@ def train_network(
     task_batch = _IMAGE_TASK_BATCH if recipe.images else _TASK_BATCH
     progress = train(
         learner,
-        _InputSampler(draws, stored, bins, problem.schema, centering),
+        _InputSampler(draws, stored, bins, problem.schema, preparation),
         lambda state: validate(Network(recipe, learner, state)),
         jax.random.key(problem.seed),
         Schedule(recipe.steps, task_batch, -(-recipe.steps // _VALIDATIONS), seconds),

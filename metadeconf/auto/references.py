@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from metadeconf.auto import kernels
-from metadeconf.auto.centering import Centering
 from metadeconf.auto.predictors import Prediction
+from metadeconf.auto.preparation import Preparation
 from metadeconf.auto.problem import Problem
 from metadeconf.auto.trees import grow_trees, parse_trees
 from metadeconf.episodes import Episodes, Rows
@@ -71,7 +71,7 @@ class Reference:
         return self.trees.predict(np.asarray(x).reshape(-1, x.shape[-1])).reshape(*x.shape[:2], -1)
 
 
-def _mean(problem: Problem, centering: Centering, seconds: float) -> Reference:
+def _mean(problem: Problem, preparation: Preparation, seconds: float) -> Reference:
     """The support set's mean label, or its commonest class."""
     ways, query = problem.tasks.target.ways, problem.trials["train"].episodes.query
     prior = np.bincount(query.y[query.mask], minlength=ways) / query.mask.sum() if ways else [0]
@@ -80,32 +80,32 @@ def _mean(problem: Problem, centering: Centering, seconds: float) -> Reference:
     )
 
 
-def _support(problem: Problem, centering: Centering, seconds: float) -> Reference:
+def _support(problem: Problem, preparation: Preparation, seconds: float) -> Reference:
     """A Gaussian process on the support set alone; with a Tanimoto kernel, for molecules."""
-    return _corrected(_mean(problem, centering, seconds), problem, centering)
+    return _corrected(_mean(problem, preparation, seconds), problem, preparation)
 
 
-def _trees(problem: Problem, centering: Centering, seconds: float) -> Reference:
+def _trees(problem: Problem, preparation: Preparation, seconds: float) -> Reference:
     """Trees pooled over all training tasks, and that process on what they leave."""
     queries = problem.trials["train"].episodes.query.mask.sum(1).mean()
     count = min(
         int(_TREE_PASSES * problem.tasks.rows_in("train").sum() / queries), _MOST_TREE_EPISODES
     )
     drawn = problem.tasks.sampler("train").sample(jax.random.key(problem.seed), count)
-    training = map(centering.apply, problem.batches(jax.device_get(drawn)))
+    training = map(preparation.apply, problem.batches(jax.device_get(drawn)))
     ways = problem.tasks.target.ways
-    trees = grow_trees(training, _validation(problem, centering), ways, seconds)
-    guess = dataclasses.replace(_mean(problem, centering, seconds), trees=trees)
-    return _corrected(guess, problem, centering)
+    trees = grow_trees(training, _validation(problem, preparation), ways, seconds)
+    guess = dataclasses.replace(_mean(problem, preparation, seconds), trees=trees)
+    return _corrected(guess, problem, preparation)
 
 
-def _validation(problem: Problem, centering: Centering) -> Iterator[Episodes]:
+def _validation(problem: Problem, preparation: Preparation) -> Iterator[Episodes]:
     batches = problem.batches(problem.trials["validation"].episodes)
-    return (jax.device_get(centering.apply(batch)) for batch in batches)
+    return (jax.device_get(preparation.apply(batch)) for batch in batches)
 
 
-def _corrected(guess: Reference, problem: Problem, centering: Centering) -> Reference:
-    batches = _validation(problem, centering)
+def _corrected(guess: Reference, problem: Problem, preparation: Preparation) -> Reference:
+    batches = _validation(problem, preparation)
     first = next(batches)
     distance, parts = kernels.typical_distance(first, guess.bits), []
     for batch in itertools.chain([first], batches):
@@ -118,7 +118,7 @@ def _corrected(guess: Reference, problem: Problem, centering: Centering) -> Refe
     return dataclasses.replace(guess, weights=weights, distance=distance)
 
 
-REFERENCES: dict[str, Callable[[Problem, Centering, float], Reference]] = {
+REFERENCES: dict[str, Callable[[Problem, Preparation, float], Reference]] = {
     "mean": _mean,
     "support": _support,
     "trees": _trees,

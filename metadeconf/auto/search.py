@@ -66,19 +66,20 @@ class Search:
         methods = [Method("mean"), Method("support")]
         if self._problem.task_column:
             methods.append(Method("trees"))
-            if centerings := [cure for cure in self._cures() if cure != "swap"]:
-                methods.append(Method("trees").plus(*centerings))
+            if preparations := [rivals[0] for rivals in self._cures()]:
+                methods.append(Method("trees").plus(*preparations))
         return methods
 
-    def _cures(self) -> list[str]:
-        """Those that answer something in the data."""
+    def _cures(self) -> list[tuple[str, ...]]:
+        """Rival cures for each fault in the data. The first of them suits the references too."""
         identity, schema = self._problem.identity, self._problem.schema
         called_for = {
-            "swap": identity.inputs(schema, informative=False),
-            "center_inputs": identity.inputs(schema, informative=True),
-            "center": identity.label_share >= IDENTIFYING and not self._problem.tasks.target.ways,
+            ("drop", "swap"): identity.inputs(schema, informative=False),
+            ("center_inputs",): identity.inputs(schema, informative=True),
+            ("center",): identity.label_share >= IDENTIFYING
+            and not self._problem.tasks.target.ways,
         }
-        return [cure for cure, reason in called_for.items() if reason]
+        return [rivals for rivals, reason in called_for.items() if reason]
 
     def _meta_learners(self) -> Iterator[tuple[Method, int]]:
         """Each method to try, given how the earlier ones did, and about how many are to come."""
@@ -87,7 +88,7 @@ class Search:
         else:
             quick, others, extras = "gp", ["mixture", "maml"], ["label_scale", "mlti"]
         cures = self._cures()
-        to_come = iter(range(3 + len(cures) + len(others) + len(extras), 0, -1))
+        to_come = iter(range(3 + sum(map(len, cures)) + len(others) + len(extras), 0, -1))
 
         def best_of(base: str) -> Method:
             found = [method for method in self.tried if method.base == base]
@@ -96,8 +97,10 @@ class Search:
         # Cures are tried one by one on the quickest backbone, and the others get those that helped.
         yield Method(quick), next(to_come)
         yield MAML, next(to_come)
-        for cure in cures:
-            yield best_of(quick).plus(cure), next(to_come)
+        for rivals in cures:
+            so_far = best_of(quick)
+            for cure in rivals:
+                yield so_far.plus(cure), next(to_come)
         for base in others:
             yield Method(base, best_of(quick).cures), next(to_come)
         yield PAPER, next(to_come)

@@ -1,6 +1,6 @@
-"""Measures a task's labels, or some of its inputs, from their mean in the support set.
+"""The cures that alter a task's rows before any model sees them, in training and prediction alike.
 
-A task's level, or the range of its inputs, then no longer tells a model which task it is.
+They blank columns that only name the task, or measure values from the support set's mean.
 """
 
 import dataclasses
@@ -13,32 +13,35 @@ import numpy as np
 
 from metadeconf.auto.identifying import Identity
 from metadeconf.auto.schema import Schema
+from metadeconf.columns import column_mask
 from metadeconf.episodes import Episodes, masked_mean
 from metadeconf.errors import require
 
-CENTERINGS = ("center", "center_inputs")
+PREPARATIONS = ("drop", "center", "center_inputs")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Centering:
+class Preparation:
     """What is centred is divided by its spread within tasks. Labels need a `label_spread`."""
 
     inputs: Sequence[int] = ()
     input_spreads: Sequence[float] = ()
     label_spread: float | None = None
+    dropped: Sequence[int] = ()
 
     @classmethod
     def of(
         cls, cures: Collection[str], identity: Identity, schema: Schema, ways: int | None
-    ) -> "Centering":
-        labels, inputs = (name in cures for name in CENTERINGS)
+    ) -> "Preparation":
+        drop, labels, inputs = (name in cures for name in PREPARATIONS)
         require(not (labels and ways), "center is for numbers, and the target holds classes.")
         places = identity.inputs(schema, informative=True) if inputs else []
         spreads = [identity.input_spreads[place] for place in places]
-        return cls(places, spreads, identity.label_spread if labels else None)
+        dropped = identity.inputs(schema, informative=False) if drop else []
+        return cls(places, spreads, identity.label_spread if labels else None, dropped)
 
     def apply(self, episodes: Episodes) -> Episodes:
-        if not self.inputs and self.label_spread is None:
+        if not (self.inputs or self.dropped) and self.label_spread is None:
             return episodes
         return self._each(episodes)
 
@@ -56,6 +59,9 @@ class Centering:
 
     def _one(self, task: Episodes) -> Episodes:
         x, y, mask, _ = task.support
+        if self.dropped:
+            dropped = column_mask(tuple(self.dropped), x.shape[-1])
+            task = Episodes._make(rows._replace(x=jnp.where(dropped, 0, rows.x)) for rows in task)
         if self.inputs:
             centred, factors = np.zeros(x.shape[-1], np.float32), np.ones(x.shape[-1], np.float32)
             centred[list(self.inputs)] = 1
