@@ -95,7 +95,7 @@ def test_scale_and_column_order_do_not_matter_and_test_tasks_shape_nothing():
 
 def test_what_is_left_out_or_filled_in_is_counted():
     table = TABLE.astype(object).assign(
-        zip=["01067", "10115"] * 500, same=1, note=map(str, TABLE.y)
+        zip=["01067", "10115"] * 500, same=1, note=TABLE.y.map("about {}".format)
     )
     table["note"] = "sample " + table.note.astype(str) + table.index.astype(str)
     table.loc[[3, 4], "x0"], table.loc[5, "x0"] = None, "high"
@@ -141,7 +141,7 @@ def test_unusable_data_gets_its_cause(change, options, message):
     [
         ("noise", [], []),
         ("id", ["site0"], []),
-        ("range", [f"level{n}" for n in range(6)], ["x0", "x1"]),
+        ("range", [f"x{n}" for n in range(2, 8)], ["x0", "x1"]),
     ],
 )
 def test_identifying_columns_are_found(extra, idle, informative):
@@ -174,9 +174,9 @@ def test_drop_blanks_the_columns_that_only_name_a_task():
     batch = next(problem.batches(problem.trials["train"].episodes))
     prepared = Preparation.of({"drop"}, problem.identity, problem.schema, None).apply(batch)
     for before, after in zip(batch, prepared, strict=True):
-        np.testing.assert_array_equal(after.x[..., :3], before.x[..., :3])
-        assert before.x[..., 3:].all()
-        assert not after.x[..., 3:].any()
+        np.testing.assert_array_equal(after.x[..., -3:], before.x[..., -3:])  # Sorted by name.
+        assert before.x[..., :-3].all()
+        assert not after.x[..., :-3].any()
 
 
 def test_the_linear_kernel_gives_least_squares_on_the_real_rows():

@@ -150,6 +150,7 @@ def test_blanks_differ_from_words():
     [
         ["1970-02-01", "1970-01-13"],
         ["01/02/1970", "13/01/1970"],
+        ["Sun 01/02/1970", "Tuesday, 13/01/1970"],
         ["2/1/1970", "1/13/1970"],
         ["01.02.1970", "13.01.1970"],
         ["1 Feb 1970", "January 13, 1970"],
@@ -209,3 +210,39 @@ def test_images_of_any_size_and_mode_are_read_and_a_corrupt_one_is_named(tmp_pat
     (tmp_path / "cat/bad.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(md.InputError, match=r"bad\.jpg is not a readable image"):
         load_images(opened(tmp_path), 16)
+
+
+def test_doubts_follow_the_habits_of_the_fitted_table():
+    table, cells = column("13/01/1970")
+    as_days(table, cells)
+    assert as_days(*column("01/02/1970", habits=table.shown)).values.tolist() == [31]
+    assert as_days(*column("1/13/1970", habits=table.shown)).values.tolist() == [12]
+    table, cells = column("2,5")
+    as_numbers(table, cells)
+    with pytest.raises(md.InputError, match="--decimal"):
+        as_numbers(*column("4.500", habits=table.shown))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_a_short_file_keeps_its_signs(encoding):
+    table = read_delimited("t.csv", "id,price\n000,€3028\n".encode(encoding), ["price"])
+    assert table.cells("price").tolist() == ["€3028"]
+
+
+def test_a_workbook_gives_padded_ids_as_shown_and_skips_repeated_headers(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["site id", "value"], [7, 1234.5], ["site id", "value"], ["Köln"]):
+        book.active.append(row)
+    book.active["A2"].number_format = "000"
+    book.save(tmp_path / "t.xlsx")
+    assert_clean(table := opened(tmp_path / "t.xlsx"))
+    assert "1 row repeating the header" in table.notes[0]
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("f4", 1), ("i4", 255), ("u2", 4095), ("u2", 65535)])
+def test_a_deep_image_keeps_its_range(tmp_path, dtype, white):
+    Image.fromarray(np.linspace(0, white, 256).reshape(16, 16).astype(dtype)).save(
+        tmp_path / "a.tif"
+    )
+    grey = load_images(opened(tmp_path), 16)[0, :, :, 0]
+    np.testing.assert_allclose(grey.ravel(), np.arange(256), atol=1)

@@ -7,7 +7,7 @@ from typing import Any
 
 from metadeconf.analysis.audit import Report
 from metadeconf.auto.folder import AUDIT, REPORT, fitted_folder
-from metadeconf.auto.results import Results, aligned, wrapped
+from metadeconf.auto.results import NO_LEARNER, Results, aligned, wrapped
 from metadeconf.errors import InputError
 from metadeconf.files import replacing, without_non_finite, write_json
 from metadeconf.tables.table import listed
@@ -15,11 +15,10 @@ from metadeconf.tables.table import listed
 _SHOWN_COLUMNS = 12
 _CONSTANT = 0.999
 _ADVICE = {
-    "memorized": "Fit with --method=auto, or with cures such as --method=gp+swap+center_inputs; or "
-    "give more tasks.",
+    "memorized": "Give more tasks. If you named the method, try --method=auto, which tries cures.",
     "not_learned": "Check that the inputs can predict the target at all. Then try more --minutes "
     "or --shots.",
-    "no_adaptation_needed": "Compare with --method=trees: one pooled model may be enough.",
+    "no_adaptation_needed": "One model for all tasks may be enough; compare with trees.",
     "inconclusive": "Give more tasks, or try more --minutes or --shots.",
     "adapts": "Nothing needs curing. More tasks, --shots or --minutes may improve the score.",
 }
@@ -109,7 +108,7 @@ def _advice(verdict: str, plain: Report | None, results: Results) -> list[str]:
             f"Plain MAML memorises these tasks, with a held-out {plain.metric} of "
             f"{plain.test.after}; keep to {results.method}."
         )
-    return [*lines, results.conclusion]
+    return lines if results.conclusion == NO_LEARNER else [*lines, results.conclusion]
 
 
 def _behaviour(column: dict[str, Any]) -> str:

@@ -17,7 +17,7 @@ from metadeconf.auto.preparation import Preparation
 from metadeconf.auto.problem import Problem
 from metadeconf.auto.recipes import recipe_for
 from metadeconf.auto.references import REFERENCES
-from metadeconf.auto.scoring import objective_of, predict_split, task_scores, widening
+from metadeconf.auto.scoring import estimate, objective_of, predict_split, task_scores, widening
 from metadeconf.errors import require
 from metadeconf.files import without_non_finite, write_json
 from metadeconf.training.workdir import Workdir
@@ -98,4 +98,4 @@ def _fit(
 
 def _validated(model: Model, problem: Problem) -> Estimate:
     values, _ = predict_split(model, problem, "validation")
-    return Estimate.of(task_scores(values, problem.trials["validation"], model.target))
+    return estimate(task_scores(values, problem.trials["validation"], model.target))

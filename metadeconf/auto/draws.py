@@ -14,13 +14,21 @@ from metadeconf.episodes import Episodes, Rows
 
 
 class Trial(NamedTuple):
-    """Fixed episodes on which every method is scored. Episode e is a draw of task e mod `tasks`."""
+    """Fixed episodes on which every method is scored. Episode e is a draw of task e mod `tasks`.
+
+    `units` has each query row's task, group or class. Only those are independent of each other.
+    """
 
     episodes: Episodes
     tasks: int
+    units: np.ndarray
 
-    def by_task(self, scores: np.ndarray) -> np.ndarray:
-        return scores.reshape(-1, self.tasks).mean(0)
+    def by_unit(self, row_scores: np.ndarray) -> np.ndarray:
+        """Each unit's mean, in which every episode weighs the same."""
+        mask = self.episodes.query.mask
+        shares = (mask / mask.sum(1, keepdims=True))[mask]
+        _, units = np.unique(self.units[mask], return_inverse=True)
+        return np.bincount(units, shares * row_scores[mask]) / np.bincount(units, shares)
 
 
 class RowSampler(PoolSampler):
@@ -39,11 +47,11 @@ class RowSampler(PoolSampler):
     queries: int = struct.field(pytree_node=False)
     ordered: bool = struct.field(pytree_node=False)
 
-    def trial(self, key: jax.Array, episodes: int, most_tasks: int) -> Trial:
-        """Draws each task equally often, for at least `episodes` in all."""
+    def trial(self, key: jax.Array, episodes: int, most_tasks: int) -> tuple[Episodes, int]:
+        """Draws each task equally often, for at least `episodes` in all, and counts the tasks."""
         order = np.random.default_rng(0).permutation(len(self.sizes))[:most_tasks]
         places = np.tile(order, math.ceil(episodes / len(order)))
-        return Trial(jax.device_get(self._of_tasks(key, places)), len(order))
+        return jax.device_get(self._of_tasks(key, places)), len(order)
 
     @jax.jit
     def _of_tasks(self, key: jax.Array, tasks: jax.Array) -> Episodes:

@@ -10,11 +10,13 @@ from metadeconf.tables.dates import as_days, holds_dates
 from metadeconf.tables.limits import check_limit
 from metadeconf.tables.numbers import Numbers, as_numbers
 from metadeconf.tables.table import Table
-from metadeconf.tables.text import as_codes, as_text
+from metadeconf.tables.text import as_codes, as_names, as_text, flags
 
 MOST_LEVELS = 256
 # Further from the centre than this many spreads, values grow as a logarithm.
 _LINEAR_REACH = 5
+_FAR = 50
+_MANY_VALUES = 10
 _PADDED_CODE = r"0\d+"
 
 
@@ -34,7 +36,10 @@ class NumberColumn:
 
     def read(self, table: Table) -> np.ndarray:
         cells = table.cells(self.name)
-        return self.encoded(table, cells, (as_days if self.dates else as_numbers)(table, cells))
+        parsed = (as_days if self.dates else as_numbers)(table, cells)
+        far = np.abs(parsed.values - self.center) > _FAR * self.spread
+        table.count(cells, far, "with a value far from those in training, perhaps in another unit")
+        return self.encoded(table, cells, parsed)
 
     def encoded(self, table: Table, cells: pd.Series, parsed: Numbers) -> np.ndarray:
         gaps, kind = np.isnan(parsed.values), "date" if self.dates else "number"
@@ -59,7 +64,7 @@ class CategoryColumn:
 
     def read(self, table: Table) -> np.ndarray:
         cells = table.cells(self.name)
-        text = as_text(cells)
+        text = as_names(cells)
         codes = pd.Index(self.levels).get_indexer(_folded(text))
         empty = (text == "").to_numpy(bool)
         table.count(cells, empty, "with no category, taken as none of the known ones")
@@ -94,27 +99,41 @@ def recognise(
 def _as_quantity(table: Table, cells: pd.Series) -> tuple[Numbers | None, bool]:
     if holds_codes(cells):
         return None, False
+    if (padded := padded_codes(cells)).any():
+        table.count(cells, padded, "with a leading zero, so the column is taken as categories")
+        return None, False
     parsed = as_numbers(table, cells)
-    if parsed.prevail:
+    if parsed.prevail or _are_measurements(cells, parsed):
         return parsed, False
     return (as_days(table, cells), True) if holds_dates(cells) else (None, False)
 
 
+def _are_measurements(cells: pd.Series, parsed: Numbers) -> bool:
+    """Many different numbers, beside a few words such as "ND" that fill most rows."""
+    return pd.Series(parsed.values).nunique() > max(cells[parsed.words].nunique(), _MANY_VALUES)
+
+
 def holds_codes(cells: pd.Series) -> bool:
-    """Whether it is True and False, a pandas category, or has digits that start with a zero."""
-    if pd.api.types.is_numeric_dtype(cells):
-        return pd.api.types.is_bool_dtype(cells)
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        return True
-    text = as_text(cells)
-    return bool(
-        text[text.str.startswith("0")].str.fullmatch(_PADDED_CODE).any()
-        or pd.api.types.infer_dtype(cells) == "boolean"
+    """Whether it is True and False, or a pandas category."""
+    return (
+        isinstance(cells.dtype, pd.CategoricalDtype) or pd.api.types.infer_dtype(cells) == "boolean"
     )
 
 
-def _category(table: Table, cells: pd.Series, training: np.ndarray) -> Any:
+def padded_codes(cells: pd.Series) -> np.ndarray:
+    """Marks digits that start with a zero, unless a fraction or a shorter number belies them."""
+    if pd.api.types.is_numeric_dtype(cells):
+        return np.zeros(len(cells), bool)
     text = as_text(cells)
+    padded = flags(text.str.fullmatch(_PADDED_CODE))
+    if not padded.any():
+        return padded
+    shorter = rf"\d{{1,{text[padded].str.len().min() - 1}}}"
+    return padded & (not text.str.fullmatch(rf"{shorter}|-?\d*[.,]\d+").any())
+
+
+def _category(table: Table, cells: pd.Series, training: np.ndarray) -> Any:
+    text = as_names(cells)
     codes, names = as_codes(_folded(text))
     check_limit(
         f"The column {cells.name!r} of {table.name}",

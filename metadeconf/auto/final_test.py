@@ -9,8 +9,15 @@ from metadeconf.analysis.evaluation import Estimate
 from metadeconf.auto.candidates import Candidate
 from metadeconf.auto.methods import Method
 from metadeconf.auto.problem import Problem
-from metadeconf.auto.results import Results, conclusion
-from metadeconf.auto.scoring import audit_model, coverage, objective_of, predict_split, task_scores
+from metadeconf.auto.results import NO_LEARNER, Results, conclusion
+from metadeconf.auto.scoring import (
+    audit_model,
+    coverage,
+    estimate,
+    objective_of,
+    predict_split,
+    task_scores,
+)
 from metadeconf.auto.search import MAML, Search
 from metadeconf.auto.splitting import SPLITS
 from metadeconf.tables.table import counted, listed
@@ -31,7 +38,7 @@ def final_test(problem: Problem, search: Search, chosen: Candidate) -> Results:
 
     def lead(one: Method, other: Method) -> Estimate:
         error = np.vectorize(objective.error)
-        return Estimate.of(error(scores[other]) - error(scores[one]))
+        return estimate(error(scores[other]) - error(scores[one]))
 
     def record(method: Method, candidate: Candidate) -> dict[str, Any]:
         steps = candidate.history[-1]["step"] if candidate.history else 0
@@ -39,7 +46,7 @@ def final_test(problem: Problem, search: Search, chosen: Candidate) -> Results:
             "method": str(method),
             "reference": method.is_reference,
             "validation": candidate.validation._asdict(),
-            "test": Estimate.of(scores[method])._asdict(),
+            "test": estimate(scores[method])._asdict(),
             "behind": lead(choice, method)._asdict(),
             "steps": steps,
             "cut_short": 0 < steps < search.steps,
@@ -47,7 +54,7 @@ def final_test(problem: Problem, search: Search, chosen: Candidate) -> Results:
             "history": candidate.history,
         }
 
-    words = "No meta-learner was fitted."
+    words = NO_LEARNER
     if not all(method.is_reference for method in search.tried):
         learner = search.best(lambda method: not method.is_reference)
         reference = search.best(lambda method: method.is_reference)
@@ -60,8 +67,9 @@ def final_test(problem: Problem, search: Search, chosen: Candidate) -> Results:
     return Results(
         method=str(choice),
         metric=objective.metric_name,
-        test=Estimate.of(scores[choice]),
-        coverage=None if bounds is None else Estimate.of(coverage(bounds, trial)),
+        test=estimate(scores[choice]),
+        coverage=None if bounds is None else estimate(coverage(bounds, trial)),
+        unit=problem.tasks.scored_unit,
         conclusion=words,
         candidates=[record(*item) for item in search.tried.items()],
         passed={str(method): reason for method, reason in search.passed.items()},

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from metadeconf.auto.features import holds_codes
+from metadeconf.auto.features import holds_codes, padded_codes
 from metadeconf.errors import require, require_choice
 from metadeconf.tables.numbers import as_numbers
 from metadeconf.tables.table import Table, listed
-from metadeconf.tables.text import NO_VALUE, as_codes, as_text, flags
+from metadeconf.tables.text import NO_VALUE, as_codes, as_names, as_text, flags
 
 OBJECTIVES = ("regression", "classification")
 _MOST_NUMBERED_CLASSES = 10
@@ -65,6 +65,9 @@ def holds_classes(table: Table, cells: pd.Series, objective: str | None) -> bool
     if holds_codes(cells) or not (parsed := as_numbers(table, cells)).prevail:
         return True
     distinct = np.unique(parsed.values[~np.isnan(parsed.values)])
+    if len(distinct) > _MOST_NUMBERED_CLASSES:
+        advice = "a leading zero suggests a class; give --objective=regression or classification"
+        table.refuse(cells, padded_codes(cells), advice)
     numbered = 1 < len(distinct) <= _MOST_NUMBERED_CLASSES and (distinct % 1 == 0).all()
     if numbered:
         table.notes.append(
@@ -83,9 +86,8 @@ def read_numbers(table: Table, cells: pd.Series) -> np.ndarray:
 
 def read_classes(table: Table, cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     """As `as_codes`. A folder's name is a class whatever it spells."""
-    text = as_text(cells)
+    text = as_text(cells) if table.folder else as_names(cells)
     if table.folder is None:
-        text = text.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)  # As pandas saves it.
         text = text.mask(flags(text.str.lower().isin(NO_VALUE)), "")
     codes, names = as_codes(text)
     table.count(cells, codes < 0, _UNLABELLED)

@@ -8,7 +8,7 @@ from metadeconf.auto.predictors import Prediction
 from metadeconf.episodes import Episodes, Rows
 from metadeconf.errors import require
 from metadeconf.tables.table import Table, listed
-from metadeconf.tables.text import as_text
+from metadeconf.tables.text import as_names
 
 _MOST_QUERIES = 256
 # Support sets are padded to a power of this, since each size is compiled anew.
@@ -20,7 +20,7 @@ def match_tasks(
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Each support row's task and each query row's, as places among the names, which come last."""
     named = [table for table in (known, asked) if column and table.has(column)]
-    texts = [as_text(table.cells(column or "")) for table in named]
+    texts = [as_names(table.cells(column or "")) for table in named]
     if len(named) < 2:
         names = texts[0].unique().tolist() if named else []
         other = asked if known in named else known

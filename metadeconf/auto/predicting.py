@@ -16,6 +16,7 @@ from metadeconf.auto.new_tasks import match_tasks, predict_rows
 from metadeconf.auto.predictors import Prediction
 from metadeconf.errors import require
 from metadeconf.tables.limits import check_limit
+from metadeconf.tables.pictures import CLASS
 from metadeconf.tables.reading import Source, open_table
 from metadeconf.tables.table import Table, counted, listed
 from metadeconf.tables.writing import writer_for
@@ -52,10 +53,13 @@ def predict(
     inputs = [*model.schema.places, *filter(None, [model.task_column])]
     known = open_table(support, "The support set", [*inputs, model.target.name], decimal)
     asked = open_table(query, "The query set", inputs, decimal)
+    known.habits = asked.habits = model.schema.habits
     require(len(asked), f"{asked.name} has no rows to predict.")
     added = _new_columns(model, known, asked)
     clashes = [name for name in added if name in asked.frame]
     require(not clashes, f"{asked.name} already has {listed(clashes)}; rename or remove them.")
+    if asked.folder and (asked.frame[CLASS] == "").all():
+        del asked.frame[CLASS]
     result = pd.concat([asked.frame, pd.DataFrame(added, index=asked.frame.index)], axis=1)
     if isinstance(query, pd.DataFrame):
         result.columns = [*query.columns, *added]
@@ -93,6 +97,14 @@ def _new_columns(model: Model, known: Table, asked: Table) -> dict[str, Any]:
             f"{counted(len(unsupported), 'task')} with no support rows, predicted without "
             f"adaptation: {listed(unsupported)}."
         )
+    if target.classes:
+        held = pd.Series(labels).groupby(owners).nunique()
+        lacking = [task for task in wanted if held.get(task, 0) < len(target.classes)]
+        if lacking:
+            asked.notes.append(
+                f"{counted(len(lacking), 'task')} without a support row of every class, where a "
+                f"missing class may never be predicted: {listed([names[t] for t in lacking])}."
+            )
     made = predict_rows(model, support, labels, owners, query, askers)
     failed = (askers >= 0) & ~np.isfinite(made.values).all(-1)
     asked.count(asked.frame.iloc[:, 0], failed, "with no prediction, since adaptation diverged")

@@ -11,9 +11,11 @@ from metadeconf.analysis.evaluation import Estimate
 from metadeconf.analysis.verdict import LEAST_TASKS
 from metadeconf.auto.predictors import LEVEL
 from metadeconf.files import read_manifest, without_non_finite, write_json
+from metadeconf.tables.table import counted
 
 FORMAT_VERSION = 1
 WIDTH = 96
+NO_LEARNER = "No meta-learner was fitted."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Results:
     metric: str
     test: Estimate
     coverage: Estimate | None
+    unit: str
     conclusion: str
     candidates: list[dict[str, Any]]
     passed: dict[str, str]
@@ -67,8 +70,11 @@ class Results:
         lines = [f"{method}: {reason}." for method, reason in self.passed.items()]
         lines.append(
             f"Chosen: {self.method}. Test {self.metric}: {self.test} (95% interval, "
-            f"{self.test.tasks} tasks that played no part in the choice)."
+            f"{counted(self.test.tasks, self.unit)} that played no part in the choice)."
         )
+        behind = {some["method"]: Estimate.from_dict(some["behind"]) for some in self.candidates}
+        if better := [method for method, gap in behind.items() if gap.high < 0]:
+            lines.append(f"Clearly better on the test: {', '.join(better)}.")
         lines.append(self.conclusion)
         if self.coverage:
             lines.append(

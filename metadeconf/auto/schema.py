@@ -34,12 +34,13 @@ class Schema:
     categories: Sequence[CategoryColumn] = ()
     smiles: str | None = None
     image_size: int | None = None
+    habits: Sequence[str] = ()
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schema":
         numbers = [NumberColumn(**column) for column in stored["numbers"]]
         categories = [CategoryColumn(**column) for column in stored["categories"]]
-        return cls(numbers, categories, stored["smiles"], stored["image_size"])
+        return cls(numbers, categories, stored["smiles"], stored["image_size"], stored["habits"])
 
     @property
     def _columns(self) -> list[NumberColumn | CategoryColumn]:
@@ -140,6 +141,7 @@ def infer_schema(
         [column for column, _ in found if isinstance(column, NumberColumn)],
         [column for column, _ in found if isinstance(column, CategoryColumn)],
         smiles,
+        habits=sorted(table.shown),
     )
     check_limit(
         "With one for each category, the input", "inputs", schema.row_shape[0], "use --ignore"

@@ -1,8 +1,10 @@
 """Scores a model on a problem's fixed episodes, task by task."""
 
 import numpy as np
+from scipy import special
 
 from metadeconf.analysis.audit import Report, report_of
+from metadeconf.analysis.evaluation import Estimate
 from metadeconf.auto.draws import Trial
 from metadeconf.auto.labels import Target
 from metadeconf.auto.model import Model
@@ -24,18 +26,28 @@ def predict_split(model: Model, problem: Problem, split: str) -> Prediction:
 
 
 def task_scores(values: np.ndarray, trial: Trial, target: Target) -> np.ndarray:
-    """Each task's accuracy, or its mean squared error in the labels' own units."""
+    """Each unit's accuracy, or its mean squared error in the labels' own units."""
     query = trial.episodes.query
     if target.ways:
         rows = np.where(np.isfinite(values).all(-1), values.argmax(-1) == query.y, np.nan)
     else:
         rows = np.square((values - query.y)[..., 0].astype(float) * target.spread)
-    return _per_task(rows, trial)
+    return trial.by_unit(rows)
+
+
+def estimate(scores: np.ndarray) -> Estimate:
+    """With Student's interval, since a table may leave only a handful of test tasks."""
+    count = len(scores)
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = scores.std() / np.sqrt(count - 1) if count > 1 else np.nan
+        return Estimate(
+            float(scores.mean()), float(special.stdtrit(count - 1, 0.975) * error), count
+        )
 
 
 def coverage(bounds: np.ndarray, trial: Trial) -> np.ndarray:
     y = trial.episodes.query.y[..., 0]
-    return _per_task((bounds[..., 0] <= y) & (y <= bounds[..., 1]), trial)
+    return trial.by_unit((bounds[..., 0] <= y) & (y <= bounds[..., 1]))
 
 
 def widening(values: np.ndarray, bounds: np.ndarray, query: Rows) -> float:
@@ -71,7 +83,3 @@ def _conditions(model: Model, problem: Problem, trial: Trial, constant: np.ndarr
     values = [model.predict(problem.stored, Episodes(rows, query)).values for rows in supports]
     values.append(np.broadcast_to(constant, values[0].shape))
     return np.stack([task_scores(some, trial, problem.tasks.target) for some in values])
-
-
-def _per_task(rows: np.ndarray, trial: Trial) -> np.ndarray:
-    return trial.by_task(np.mean(rows, axis=1, where=trial.episodes.query.mask))

@@ -25,7 +25,7 @@ from metadeconf.tables.dates import as_days, holds_dates
 from metadeconf.tables.limits import check_limit
 from metadeconf.tables.numbers import as_numbers
 from metadeconf.tables.table import Table, counted, listed
-from metadeconf.tables.text import as_codes, as_text
+from metadeconf.tables.text import as_codes, as_names
 
 _SHOTS, _QUERIES = 10, 32
 _WAYS, _CLASS_SHOTS, _CLASS_QUERIES = 5, 5, 5
@@ -40,9 +40,11 @@ class Tasks(abc.ABC):
         labels: Each row's, as the model takes it; its class in the whole pool, for a pool.
         owners: Each row's task or class, as a place in `names`, or -1 if the row is not used.
         places: Each of those names' place in `SPLITS`.
+        scored_unit: What `Trial.units` stand for.
     """
 
     unit: str
+    scored_unit: str
     target: Target
     shots: int
     labels: np.ndarray
@@ -95,7 +97,7 @@ class GivenTasks(Tasks):
 
     def __init__(self, table: Table, settings: Settings, usable: np.ndarray) -> None:
         cells, task_cells = (table.cells(settings.roles[role]) for role in ("target", "task"))
-        owners, names = as_codes(as_text(task_cells))
+        owners, names = as_codes(as_names(task_cells))
         table.count(task_cells, owners < 0, "with no task, not used")
         note_lookalikes(table, task_cells, names)
         classes = None
@@ -107,7 +109,9 @@ class GivenTasks(Tasks):
             usable = usable & ~np.isnan(values)
         self._keep_large(table, np.where(usable, owners, -1), names, settings.shots, _SHOTS)
         self._require(table, LEAST_TASKS, "give more, lower --shots, or check --task")
-        self.places = split_tasks(self._units(table, settings), LEAST_TASKS // 3, settings.seed)
+        self._linked = self._units(table, settings)
+        self.scored_unit = "task" if settings.group is None else "group"
+        self.places = split_tasks(self._linked, LEAST_TASKS // 3, settings.seed)
         name = str(cells.name)
         if classes is None:
             self.target = number_target(name, values[self.rows_in("train")])
@@ -129,13 +133,14 @@ class GivenTasks(Tasks):
         return RowSampler(rows, labels, starts, kept_sizes, self.shots, queries, self._ordered)
 
     def trial(self, split: str, key: jax.Array) -> Trial:
-        return self.sampler(split).trial(key, _EPISODES, _MOST_SCORED_TASKS[split])
+        episodes, tasks = self.sampler(split).trial(key, _EPISODES, _MOST_SCORED_TASKS[split])
+        return Trial(episodes, tasks, self._linked[self.owners[episodes.query.x]])
 
     def _units(self, table: Table, settings: Settings) -> np.ndarray:
         if settings.group is None:
             return np.arange(len(self.names))
         cells, used = table.cells(settings.group), self.owners >= 0
-        groups, _ = as_codes(as_text(cells).str.lower())
+        groups, _ = as_codes(as_names(cells).str.lower())
         table.count(cells, used & (groups < 0), "with no group, which link their task to no other")
         return linked_tasks(self.owners[used], groups[used])
 
@@ -150,7 +155,7 @@ class GivenTasks(Tasks):
 class ClassPool(Tasks):
     """Whole classes are held out, and a task is a few classes with their labels dealt anew."""
 
-    unit = "class"
+    unit = scored_unit = "class"
 
     def __init__(self, table: Table, settings: Settings, usable: np.ndarray) -> None:
         cells = table.cells(settings.roles["target"])
@@ -182,4 +187,4 @@ class ClassPool(Tasks):
     def trial(self, split: str, key: jax.Array) -> Trial:
         drawn = jax.device_get(self.sampler(split).sample(key, _CLASS_EPISODES))
         whole = (rows._replace(mask=np.ones(rows.y.shape, bool)) for rows in drawn)
-        return Trial(Episodes._make(whole), _CLASS_EPISODES)
+        return Trial(Episodes._make(whole), _CLASS_EPISODES, self.owners[drawn.query.x])

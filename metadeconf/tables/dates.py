@@ -9,8 +9,9 @@ from metadeconf.tables.text import NO_VALUE, as_text, flags
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _YEAR_LAST = r"(\d{1,2})([-/.])(\d{1,2})[-/.](?:\d{4}|\d{2})"
+_WEEKDAY = r"(?:[A-Za-z]{3,9},? )?"
 _DATE = (
-    rf"(?i)(?:[a-z]{{3,9}},? )?(?:\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}|\d{{4}}-(?:0\d|1[012])"
+    rf"(?i){_WEEKDAY}(?:\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}|\d{{4}}-(?:0\d|1[012])"
     rf"|{_YEAR_LAST}|\d{{1,2}}(?:st|nd|rd|th|\.)?[- ]{_MONTH}[-, ]+\d{{2,4}}"
     rf"|{_MONTH} \d{{1,2}}(?:st|nd|rd|th)?,? \d{{4}})(?:[T, ].*)?"
 )
@@ -27,7 +28,8 @@ def as_days(table: Table, cells: pd.Series) -> Numbers:
     text = as_text(cells)
     codes, distinct = pd.factorize(text)
     names = pd.Series(distinct)
-    dated, year_last = flags(names.str.fullmatch(_DATE)), flags(names.str.match(_YEAR_LAST))
+    dated = flags(names.str.fullmatch(_DATE))
+    year_last = flags(names.str.match(_WEEKDAY + _YEAR_LAST))
     days = np.full(len(names), np.nan)
     days[dated & ~year_last] = _days(names[dated & ~year_last], day_first=False)
     if (late := dated & year_last).any():
@@ -36,6 +38,10 @@ def as_days(table: Table, cells: pd.Series) -> Numbers:
         day_first, month_first = (first > _MONTHS).any(), (second > _MONTHS).any()
         # Nobody who writes dots puts the month first.
         day_first |= not month_first and bool((parts[1] == ".").all())
+        if day_first != month_first:
+            table.shown.add("day first" if day_first else "month first")
+        elif not day_first:
+            day_first, month_first = (f"{unit} first" in table.habits for unit in ("day", "month"))
         unsure = np.zeros(len(names), bool)
         unsure[late] = (first != second) & (day_first == month_first)
         advice = "either the day or the month could come first; write dates as 2024-01-31"

@@ -53,9 +53,11 @@ def read_delimited(name: str, content: bytes, wanted: Collection[str]) -> Table:
 
 def _decoded(name: str, content: bytes) -> tuple[TextIO, str]:
     # A table of SMILES or codes looks like noise, so no amount of noise rules an encoding out.
-    match = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         content, cp_isolation=_ENCODINGS, threshold=1e9, preemptive_behaviour=False
-    ).best()
+    )
+    # Valid UTF-8 is no accident, though a short file may look better in Windows-1252.
+    match = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
     if match is None:
         raise InputError(f"{name} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8.")
     recoded = io.BytesIO(match.output().removeprefix(codecs.BOM_UTF8))

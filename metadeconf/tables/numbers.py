@@ -18,6 +18,7 @@ _EITHER_WAY = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 # The decimal mark, and what may stand between thousands.
 _MARKS = {"point": (".", ", '"), "comma": (",", ". '")}
 _SAMPLED_ROWS = 1000
+_COMMA = "decimal comma"
 
 
 class Numbers(NamedTuple):
@@ -58,7 +59,7 @@ def _parsed(table: Table, cells: pd.Series, text: pd.Series) -> np.ndarray:
     mark = table.decimal
     if mark is None and unsure.any():
         marks = _marks_shown(readings) or _marks_in(table)
-        if not marks and not bare[unsure].str.contains(",").any():
+        if not (marks or _COMMA in table.habits or bare[unsure].str.contains(",").any()):
             marks = {table.usual_decimal} - {None}
         table.refuse(
             cells,
@@ -67,6 +68,8 @@ def _parsed(table: Table, cells: pd.Series, text: pd.Series) -> np.ndarray:
             "--decimal=comma",
         )
         (mark,) = marks
+    if mark == "comma" or (mark is None and _marks_shown(readings) == {"comma"}):
+        table.shown.add(_COMMA)
     first = readings.pop(mark or "point")
     (other,) = readings.values()
     return np.where(np.isnan(first), other, first) / np.where(flags(text.str.endswith("%")), 100, 1)

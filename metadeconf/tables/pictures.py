@@ -18,6 +18,8 @@ FILE, CLASS = "file", "class"
 Shape = tuple[int, int, int]
 _FORMATS = ["PNG", "JPEG", "PPM", "BMP", "GIF", "TIFF", "WEBP"]
 _ENDINGS = {".png", ".jpg", ".jpeg", ".ppm", ".pgm", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
+# The usual ranges of images with more than 8 bits, whose files do not state one.
+_WHITES = (1, 255, 4095, 65535)
 _HIDDEN = (".", "__MACOSX")
 
 
@@ -78,8 +80,10 @@ def read_image(
 
 def pixels(image: Image.Image, shape: Shape) -> np.ndarray:
     height, width, channels = shape
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, and not scale it.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # Pillow would clip such grey, and not scale it.
+        grey = np.nan_to_num(np.asarray(image, float), posinf=0).clip(0)
+        white = next((white for white in _WHITES if grey.max() <= white), grey.max())
+        image = Image.fromarray(np.round(grey * 255 / white).astype(np.uint8))
     if image.has_transparency_data:  # Otherwise black strokes on nothing would be all black.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     converted = image.convert("L" if channels == 1 else "RGB")

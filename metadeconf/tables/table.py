@@ -27,6 +27,8 @@ class Table:
         decimal: The decimal mark, "point" or "comma", if the user stated it.
         usual_decimal: The one to expect of this kind of file, where no cell settles it.
         folder: For a folder of images, where the paths in the column "file" start.
+        shown: The ways of writing that its cells have shown, such as "day first".
+        habits: Those of the table that a model was fitted on, for cells that leave a doubt.
     """
 
     name: str
@@ -35,6 +37,8 @@ class Table:
     decimal: str | None = None
     usual_decimal: str | None = "point"
     folder: Path | None = None
+    shown: set[str] = dataclasses.field(default_factory=set)
+    habits: Collection[str] = ()
 
     def __post_init__(self) -> None:
         require(len(self.frame.columns), f"{self.name} has no columns; give a table with a header.")

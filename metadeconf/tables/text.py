@@ -19,6 +19,11 @@ def as_text(cells: pd.Series) -> pd.Series:
     return text
 
 
+def as_names(cells: pd.Series) -> pd.Series:
+    """As `as_text`. pandas saves 7 as 7.0 if its column has an empty cell, so they are one name."""
+    return as_text(cells).str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
+
+
 def as_codes(text: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Each cell's place among the sorted distinct names, or -1 if it is empty; and those names."""
     codes, names = pd.factorize(text.mask(text == ""), sort=True)

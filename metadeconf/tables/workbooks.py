@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
 from metadeconf.errors import require
 from metadeconf.tables.limits import check_size
-from metadeconf.tables.table import MOST_TITLE_ROWS, Table, header_fit, with_header
+from metadeconf.tables.table import MOST_TITLE_ROWS, Table, counted, header_fit, with_header
 
 _MOST_SHEET_ROWS = 1_048_575
 
@@ -29,19 +30,33 @@ def read_workbook(path: Path, wanted: Collection[str]) -> Table:
                 options.append((header_fit(header, wanted), sheet, row, header))
         require(options, f"{path} is empty; give a workbook with a header and rows.")
         _, sheet, first, header = max(options, key=lambda option: option[0])
-        rows, width = {}, len(header)
-        for row, cells in enumerate(itertools.islice(sheet.values, first, None), start=first + 1):
-            if any(cell is not None and str(cell).strip() for cell in cells):
+        rows, repeats, width = {}, [], len(header)
+        for row, stored in enumerate(itertools.islice(sheet.rows, first, None), start=first + 1):
+            cells = list(map(_as_shown, stored))
+            if [cell for cell in cells if cell is not None] == list(filter(None, header)):
+                repeats.append(row)
+            elif any(cell is not None and str(cell).strip() for cell in cells):
                 rows[row], width = cells, max(width, len(cells))
                 check_size(str(path), len(rows), width)
         notes = []
         if len(book.worksheets) > 1:
             notes = [f"{path}: only the sheet {sheet.title!r} was read."]
-    cells = pd.DataFrame(list(rows.values()), dtype=object).reindex(columns=range(width))
+    if repeats:
+        skipped = counted(len(repeats), "row")
+        notes.append(f"{path}: {skipped} repeating the header, skipped; first at row {repeats[0]}.")
+    filled = [cells + [None] * (width - len(cells)) for cells in rows.values()]
+    frame = pd.DataFrame(filled, columns=range(width), dtype=object)
     # Whole numbers would become floats beside an empty cell, and long ids would lose digits.
-    columns = [column.convert_dtypes() for _, column in cells.items()]
+    columns = [column.convert_dtypes() for _, column in frame.items()]
     header += [""] * (width - len(header))
     return Table(str(path), with_header(columns, header, list(rows)), notes)
+
+
+def _as_shown(cell: Any) -> Any:
+    """A sheet keeps the id 007 as the number 7 with the format 000."""
+    if type(cell.value) is int and re.fullmatch("00+", cell.number_format or ""):
+        return str(cell.value).zfill(len(cell.number_format))
+    return cell.value
 
 
 def write_workbook(frame: pd.DataFrame, path: Path) -> None:
