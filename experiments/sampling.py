@@ -16,7 +16,9 @@ import jax
 import metadeconf as md
 from experiments.harness.flags import FLAGFILES
 from experiments.harness.launch import all_flags
+from experiments.harness.machine import start_jax
 from metadeconf.data.samplers import Sampler
+from metadeconf.devices import copied_to
 from metadeconf.errors import require_choice, short_errors
 
 _REPEATS = 9
@@ -38,15 +40,17 @@ def main(arguments: Sequence[str]) -> None:
         require_choice("experiment", name, known)
         experiment = importlib.import_module(f"experiments.{name}")
         flags = all_flags(name, experiment.define_flags).parse(own, __doc__)
+        start_jax(flags)
         benchmark = experiment.build(flags)
     key, learner, tasks = jax.random.key(0), benchmark.learner, flags.task_batch
 
     def step(sampler: Sampler, state: md.State, key: jax.Array) -> Any:
-        return sampler.on_batch(functools.partial(md.meta_step, learner, state, key), key, tasks)
+        take_step = functools.partial(md.meta_step, learner, state, key)
+        return sampler.on_batch(take_step, key, tasks, learner.devices)
 
     state = md.init(learner, key, benchmark.train.sample(key, tasks))
     sampling = median_seconds(benchmark.train.sample, key, tasks)
-    whole = median_seconds(jax.jit(step), benchmark.train, state, key)
+    whole = median_seconds(jax.jit(step), copied_to(learner.devices, benchmark.train), state, key)
     print(
         f"Sampling: {sampling * 1e3:.2f} ms of a {whole * 1e3:.1f} ms step, {sampling / whole:.1%}."
     )

@@ -3,113 +3,95 @@
 python -m experiments.speed --workloads=omniglot --out=speed.json
 """
 
-import concurrent.futures
-import importlib
-import importlib.util
-import math
-import multiprocessing
-import statistics
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+
+import numpy as np
+from absl.flags import FlagValues
 
 from experiments.harness.flags import Flags
-from experiments.timing.with_metadeconf import (
-    HEAD_ONLY_BACKBONES,
-    initial_weights,
-    learner_for,
-    prepare_backbone,
-)
-from experiments.timing.workloads import WORKLOADS
-from metadeconf.errors import require, require_choice, short_errors
+from experiments.timing.contenders import COMPARED, CONTENDERS, PYTORCH_PEERS, Turn, take_turn
+from experiments.timing.jax_machine import product_rate
+from experiments.timing.processes import in_own_process
+from experiments.timing.with_metadeconf import initial_weights, learner_for
+from experiments.timing.workloads import PAPER_TASKS, WORKLOADS, Workload
+from metadeconf.errors import require_choice, short_errors
 from metadeconf.files import write_json
 
-# Each contender has a module `experiments.timing.with_NAME`, and needs these packages.
-CONTENDERS = {"metadeconf": (), "higher": ("torch", "higher")}
-_WARM_UP_STEPS = 2
-_LOSS_TOLERANCE = 1e-3
+# A contender whose step takes longer gets one turn.
+_SLOW_SECONDS = 8
 
 
-class Timing(NamedTuple):
-    # The second loss follows an update, so it checks the meta-gradient as well.
-    first_losses: list[float]
-    seconds: list[float]
+def compare(workload: Workload, names: Sequence[str], flags: FlagValues) -> dict[str, list[Turn]]:
+    """Contenders take turns, each in a process of its own. The first sets the losses to match."""
+    weights, expected = in_own_process(initial_weights, workload), None
+    turns: dict[str, list[Turn]] = {name: [] for name in names}
+    for name in list(names) * flags.rounds:
+        if turns[name] and min(turns[name][0].seconds) > _SLOW_SECONDS:
+            continue
+        contender = CONTENDERS[name]
+        turn = in_own_process(take_turn, contender, workload, weights, expected, flags.seconds)
+        turns[name].append(turn)
+        if contender.same_step:
+            expected = expected or turn.losses
+    return turns
 
 
-def time_contender(contender: str, workload: str, weights: Any, repeats: int) -> Timing:
-    if contender in HEAD_ONLY_BACKBONES:
-        step = prepare_backbone(WORKLOADS[workload], contender)
-    else:
-        module = importlib.import_module(f"experiments.timing.with_{contender}")
-        step = module.prepare(WORKLOADS[workload], weights)
-    timing = Timing([step() for _ in range(_WARM_UP_STEPS)], [])
-    for _ in range(repeats):
-        started = time.perf_counter()
-        step()
-        timing.seconds.append(time.perf_counter() - started)
-    return timing
-
-
-def compare(
-    workload: str, contenders: Sequence[str], rounds: int, repeats: int
-) -> dict[str, float]:
-    """The median seconds per step. Contenders take turns, each in a process of its own."""
-    weights = initial_weights(WORKLOADS[workload])
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    ours: list[float] = []
-    spawn = multiprocessing.get_context("spawn")
-    for name in list(contenders) * rounds:
-        with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
-            timing = pool.submit(time_contender, name, workload, weights, repeats).result()
-        ours = ours or timing.first_losses
-        require(
-            name in HEAD_ONLY_BACKBONES
-            or all(
-                math.isclose(own, other, rel_tol=_LOSS_TOLERANCE)
-                for own, other in zip(ours, timing.first_losses, strict=True)
-            ),
-            f"On {workload}, {name} has losses {timing.first_losses} and metadeconf {ours}. They "
-            "do not compute the same step, so their times cannot be compared.",
-        )
-        seconds[name] += timing.seconds
-    medians = {name: statistics.median(times) for name, times in seconds.items()}
-    for name, times in seconds.items():
+def report(label: str, turns: dict[str, list[Turn]], least_seconds: float) -> dict[str, float]:
+    """Prints a table, and returns the medians. `least_seconds` is what the products alone take."""
+    print(f"\n{label:<20} median ms    middle half  first step s  peak GB  of product rate")
+    medians = {}
+    for name, own in turns.items():
+        seconds = [one for turn in own for one in turn.seconds]
+        low, medians[name], high = map(float, np.percentile(seconds, [25, 50, 75]))
+        share = f"{least_seconds / medians[name]:.0%}" if CONTENDERS[name].same_step else ""
         print(
-            f"{workload:<19}{name:<12}{1e3 * medians[name]:9.1f} ms "
-            f"({1e3 * min(times):.1f} to {1e3 * max(times):.1f})  "
-            f"{medians[name] / medians['metadeconf']:.2f}× the time of metadeconf's MAML",
-            flush=True,
+            f"{name:<20}{1e3 * medians[name]:10.2f}{f'{1e3 * low:.4g} to {1e3 * high:.4g}':>15}"
+            f"{np.median([turn.first_seconds for turn in own]):14.1f}"
+            f"{max(turn.peak_bytes for turn in own) / 1e9:9.2f}{share:>17}"
         )
+    peer = min(PYTORCH_PEERS.keys() & medians, key=medians.__getitem__, default=None)
+    if peer and "metadeconf" in medians:
+        print(f"metadeconf is {medians[peer] / medians['metadeconf']:.2f} times as fast as {peer}.")
+    sys.stdout.flush()
     return medians
 
 
 def main(arguments: Sequence[str]) -> None:
     define = Flags("speed")
-    define.words("workloads", f"A comma list of {', '.join(WORKLOADS)}.", "omniglot")
-    define.words("backbones", f"Time these beside MAML: {', '.join(HEAD_ONLY_BACKBONES)}.", "")
+    define.words("workloads", "A comma list.", ",".join(WORKLOADS))
+    define.words("contenders", f"A comma list of {', '.join(CONTENDERS)}.", ",".join(COMPARED))
+    define.switch("paper_batches", "Take as many tasks in a step as the paper does.")
     define.text("out", "A JSON file for {workload: {contender: seconds per step}}.")
     define.count("rounds", "Turns that each contender takes.", 3)
-    define.count("repeats", "Timed steps in each turn.", 10)
+    define.number("seconds", "How long a turn is timed.", 2.0)
     with short_errors():
         flags = define.parse(arguments, __doc__)
-        for workload in flags.workloads:
-            require_choice("workload", workload, WORKLOADS)
-            for name in flags.backbones:
-                require_choice("backbone to time", name, HEAD_ONLY_BACKBONES)
-                learner_for(WORKLOADS[workload], HEAD_ONLY_BACKBONES[name])  # Refuses a misfit.
-        contenders = [
-            name for name, needs in CONTENDERS.items() if all(map(importlib.util.find_spec, needs))
-        ]
-        for name in sorted(CONTENDERS.keys() - contenders):
+        _check(flags)
+        names = [name for name in dict.fromkeys(flags.contenders) if CONTENDERS[name].installed]
+        for name in sorted(set(flags.contenders) - set(names)):
             print(f'Skipping {name}, which is not installed; add it with pip install ".[peers]".')
-        results = {
-            workload: compare(workload, contenders + flags.backbones, flags.rounds, flags.repeats)
-            for workload in flags.workloads
-        }
-        if flags.out:
-            write_json(Path(flags.out), results)
+        device, rate = in_own_process(product_rate)
+        print(f"On this {device}, a large matrix product runs at {rate / 1e9:.0f} GFLOP/s.")
+        results = {}
+        for label in flags.workloads:
+            workload = WORKLOADS[label]
+            if flags.paper_batches:
+                workload = workload._replace(tasks=PAPER_TASKS.get(label, workload.tasks))
+            turns = compare(workload, names, flags)
+            results[label] = report(label, turns, workload.operations() / rate)
+            if flags.out:
+                write_json(Path(flags.out), results)
+
+
+def _check(flags: FlagValues) -> None:
+    for label in flags.workloads:
+        require_choice("workload", label, WORKLOADS)
+        for name in flags.contenders:
+            require_choice("contender", name, CONTENDERS)
+            if not CONTENDERS[name].same_step:
+                learner_for(WORKLOADS[label], **CONTENDERS[name].options)  # Refuses a misfit.
 
 
 if __name__ == "__main__":

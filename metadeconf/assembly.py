@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from metadeconf.backbones.maml import maml
+from metadeconf.devices import Devices
 from metadeconf.errors import require, require_count
 from metadeconf.hook_checks import check_hook_names
 from metadeconf.models.adapters import as_model
@@ -24,6 +27,8 @@ def learner(
     inner: InnerLoop | None = None,
     transductive: bool = False,
     tasks_at_once: int | None = None,
+    devices: Iterable[Any] | None = None,
+    compute_dtype: Any = None,
 ) -> Learner:
     """Bundles a model and a method into a frozen, hashable learner.
 
@@ -39,8 +44,11 @@ def learner(
         transductive: Whether batch norm takes its statistics from the query rows themselves, as
             the published benchmarks do. By default it takes the support set's, so that a
             prediction does not depend on the other query rows.
-        tasks_at_once: How many tasks `vmap` runs together. It changes speed and memory only. By
-            default it is 1 for images on a CPU, and otherwise 64.
+        tasks_at_once: The most tasks that a device runs together. It changes speed and memory
+            only. By default it is 1 for images on a CPU, and otherwise 64.
+        devices: Share the tasks among these, such as `jax.devices()`. They may be several hosts'.
+        compute_dtype: `jnp.bfloat16` runs the model in that type. The weights, their updates,
+            batch norm's statistics, the head and the losses stay in float32.
     """
     built = Learner(
         model=as_model(model),
@@ -51,6 +59,8 @@ def learner(
         inner=InnerLoop() if inner is None else inner,
         transductive=transductive,
         tasks_at_once=tasks_at_once,
+        devices=_checked_devices(devices),
+        compute_dtype=_checked_dtype(compute_dtype),
     )
     _check_types(built)
     _check_heads(built)
@@ -65,6 +75,23 @@ def _in_order(regularizers: Any) -> tuple[Regularizer, ...]:
     several = isinstance(regularizers, Iterable) and not isinstance(regularizers, str)
     given = regularizers if several else [regularizers]
     return tuple(sorted(given, key=lambda part: getattr(part, "mixes_labels", False)))
+
+
+def _checked_devices(devices: Any) -> Devices:
+    if devices is None:
+        return None
+    given = tuple(devices) if isinstance(devices, Iterable) else ()
+    require(
+        given and all(isinstance(one, jax.Device) and given.count(one) == 1 for one in given),
+        f"devices is {devices!r}; give a list of different devices, such as jax.devices().",
+    )
+    return given
+
+
+def _checked_dtype(dtype: Any) -> Any:
+    choices = (None, "float32", jnp.float32, "bfloat16", jnp.bfloat16)
+    require(dtype in choices, f"compute_dtype is {dtype!r}; give jnp.bfloat16 or jnp.float32.")
+    return None if dtype is None else jnp.dtype(dtype)
 
 
 def _check_types(built: Learner) -> None:

@@ -1,9 +1,13 @@
 """The data that every function takes: tasks, each with a support set and a query set."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from metadeconf.errors import require
+from metadeconf.model import Moments
 
 
 class Rows(NamedTuple):
@@ -33,6 +37,23 @@ def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
     """Averages over the leading axis where `mask` is set; gives 0 where it never is."""
     kept = jnp.where(_aligned(mask, values), values, 0)
     return kept.sum(0) / jnp.maximum(mask.sum(), 1).astype(values.dtype)
+
+
+def masked_moments(values: jax.Array, axes: tuple[int, ...], mask: jax.Array) -> Moments:
+    """The mean and variance over `axes`, of the real rows only."""
+    require(
+        0 in axes and len(values) == len(mask),
+        f"A batch norm layer got shape {list(values.shape)} for {len(mask)} rows; keep rows on "
+        "axis 0 and features on another, so that padding can be left out.",
+    )
+
+    def mean(array: jax.Array) -> jax.Array:
+        return masked_mean(array.mean(axes[1:], keepdims=True), mask)
+
+    centre = mean(values)
+    # A single value has no spread, and dividing other rows by none would blow them up.
+    several = mask.sum() * math.prod(values.shape[axis] for axis in axes[1:]) > 1
+    return centre, jnp.where(several, mean(jnp.square(values - centre)), 1)
 
 
 def fill_padding(values: jax.Array, mask: jax.Array) -> jax.Array:

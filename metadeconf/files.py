@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from metadeconf.errors import InputError, require
 
 
 def cache_folder() -> Path:
+    import platformdirs  # The core runs with JAX's own packages alone.
+
     return Path(os.environ.get("METADECONF_CACHE") or platformdirs.user_cache_dir("metadeconf"))
 
 

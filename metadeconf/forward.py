@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from metadeconf.contexts import Output, Pass
-from metadeconf.episodes import Rows, masked_mean
+from metadeconf.episodes import Rows, masked_mean, masked_moments
 from metadeconf.errors import require
 from metadeconf.head import Surroundings, label_scores
 from metadeconf.hook_checks import loss_term, shaped_like
+from metadeconf.low_rank import change_of, is_change
 from metadeconf.model import FEATURES, INPUT, Linear, Moments, Taps
 from metadeconf.parts import LossAndMetric
 from metadeconf.settings import Learner
@@ -31,23 +32,6 @@ class Trace(NamedTuple):
     sites: tuple[tuple[str, jax.Array], ...] = ()
     layers: tuple[Linear, ...] = ()
     moments: tuple[Moments, ...] = ()
-
-
-def masked_moments(values: jax.Array, axes: tuple[int, ...], mask: jax.Array) -> Moments:
-    """The mean and variance over `axes`, of the real rows only."""
-    require(
-        0 in axes and len(values) == len(mask),
-        f"A batch norm layer got shape {list(values.shape)} for {len(mask)} rows; keep rows on "
-        "axis 0 and features on another, so that padding can be left out.",
-    )
-
-    def mean(array: jax.Array) -> jax.Array:
-        return masked_mean(array.mean(axes[1:], keepdims=True), mask)
-
-    centre = mean(values)
-    # A single value has no spread, and dividing other rows by none would blow them up.
-    several = mask.sum() * math.prod(values.shape[axis] for axis in axes[1:]) > 1
-    return centre, jnp.where(several, mean(jnp.square(values - centre)), 1)
 
 
 def flattened(features: Any, rows: int) -> jax.Array:
@@ -76,7 +60,8 @@ class _Run:
         self.trace = Trace(rows.x)
         self.altered = False
         first, *others = adapted.params["parts"]
-        first, weights = learner.backbone.merge(first, adapted.params["weights"], adapted.fast)
+        whole = {name: weight for name, weight in adapted.fast.items() if not is_change(weight)}
+        first, weights = learner.backbone.merge(first, adapted.params["weights"], whole)
         self._own = [first, *others]
         self._weights = self._through_parts(
             "at_weights", weights, _WEIGHTS_STREAM, lambda weights: (weights,)
@@ -85,12 +70,20 @@ class _Run:
     def body(self) -> None:
         context, x = self._context, self.trace.values
         taps = Taps(
-            self._site, self._linear, self._moments, context.fold_in(0).key, context.training
+            site=lambda name, values: self._narrowed(self._site(name, values)),
+            linear=lambda layer: self._narrowed(self._linear(layer)),
+            moments=self._moments,
+            key=context.fold_in(0).key,
+            training=context.training,
         )
+        weights = self._narrowed(self._weights[MODEL])
         features = self._learner.model.apply(
-            self._weights[MODEL], self._adapted.constants, self._site(INPUT, x), taps
+            weights, self._adapted.constants, taps.site(INPUT, x), taps
         )
-        self.trace = self.trace._replace(values=flattened(features, len(x)))
+        features = flattened(features, len(x))
+        if self._learner.compute_dtype is not None:
+            features = features.astype(jnp.promote_types(features.dtype, jnp.float32))
+        self.trace = self.trace._replace(values=features)
 
     def features(self, body: Trace | None) -> Trace:
         if body is None:
@@ -113,6 +106,15 @@ class _Run:
         layers = {layer.name: layer for layer in self.trace.layers}
         return Output(grid, layers, predictive)
 
+    def _narrowed(self, tree: Any) -> Any:
+        """The body may compute in fewer bits. Weights, the head and losses keep theirs."""
+        dtype = self._learner.compute_dtype
+
+        def narrow(leaf: jax.Array) -> jax.Array:
+            return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+        return tree if dtype is None else jax.tree.map(narrow, tree)
+
     def _site(self, name: str, values: jax.Array) -> jax.Array:
         stream = len(self.trace.sites) + 1
         values = self._through_parts("at_site", values, stream, lambda values: (name, values))
@@ -120,6 +122,8 @@ class _Run:
         return values
 
     def _linear(self, layer: Linear) -> jax.Array:
+        if change := change_of(layer, self._adapted.fast):
+            layer = layer._replace(outputs=change.applied_to(layer))
         self.trace = self.trace._replace(layers=(*self.trace.layers, layer))
         return self._through_parts(
             "at_linear",

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from metadeconf.contexts import Layout
-from metadeconf.episodes import Episodes, Rows
+from metadeconf.devices import on_every_device
+from metadeconf.episodes import Episodes, Rows, masked_moments
 from metadeconf.errors import require
-from metadeconf.forward import flattened, masked_moments
+from metadeconf.forward import flattened
 from metadeconf.head import Surroundings
 from metadeconf.inner_update import adaptable_weights, fixed_rates, init_step_rates
 from metadeconf.inputs import checked_episodes, checked_key, encode_episodes, signature_of
@@ -81,7 +82,8 @@ def _init(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
         {"weights": layout.weights, "parts": [first, *own], "rates": step_rates},
     )
     step, optimizer_state = jnp.zeros((), jnp.int32), learner.optimizer.init(params)
-    return State(step, params, constants, optimizer_state, signature, tuple(layout.sites))
+    state = State(step, params, constants, optimizer_state, signature, tuple(layout.sites))
+    return on_every_device(learner.devices, state)
 
 
 def _init_network(

@@ -13,6 +13,7 @@ from metadeconf.forward import extract_features, fixed_body, for_part, forward, 
 from metadeconf.head import label_scores
 from metadeconf.hook_checks import shaped_like
 from metadeconf.inner_update import InnerUpdate, adaptable_weights
+from metadeconf.low_rank import empty_changes
 from metadeconf.parts import Need
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted, State
@@ -39,6 +40,9 @@ class Adaptation:
         if Need.INNER_STEPS in learner.backbone.lacks:
             return self._solve(reads_support=steps > 0), None
         update = InnerUpdate(learner, self._initial.params)
+        changes = {}
+        if self._context.training:  # Adapting alone is cheap, and may take any number of steps.
+            changes = empty_changes(learner, self._initial, self.start, self._support)
 
         def advance(carry: tuple[Named, Any], step: Any) -> tuple[tuple[Named, Any], Any]:
             fast, memory = carry
@@ -47,13 +51,14 @@ class Adaptation:
             def loss_of(fast: Named) -> jax.Array:
                 return self.support_loss(fast, context.fold_in(0))
 
-            loss, gradient = jax.value_and_grad(loss_of)(fast)
+            probes = {name: fast[name].probed() for name in changes}
+            loss, gradient = jax.value_and_grad(loss_of)(fast | probes)
             gradient = self._shaped(gradient, context)
             fast, memory = update.apply(fast, memory, gradient, step, loss, loss_of)
             return (fast, memory), after_step(fast, step)
 
         body = jax.checkpoint(advance, prevent_cse=False) if learner.inner.remat else advance
-        first = (self.start, update.init(self.start))
+        first = (self.start | changes, update.init(self.start))
         (fast, _), observed = jax.lax.scan(body, first, jnp.arange(steps))
         return fast, observed
 

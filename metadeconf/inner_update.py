@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from metadeconf.low_rank import is_change
 from metadeconf.settings import InnerLoop, Learner
 from metadeconf.weights import HEAD, Named, by_name, in_model, is_under
 
@@ -61,22 +62,22 @@ class InnerUpdate:
         loss: jax.Array,
         loss_of: Callable[[Named], jax.Array],
     ) -> tuple[Named, Any]:
-        if self._optimizer is None:
-            updates = optax.tree.scale(-1, gradient)
-        else:
-            update = functools.partial(
-                self._optimizer.update,
-                state=memory,
-                params=fast,
-                value=loss,
-                grad=gradient,
-                value_fn=loss_of,
-            )
-            if self._learner.inner.first_order:
-                updates, memory = jax.lax.stop_gradient(update(gradient))
-            else:
-                updates, memory = _with_finite_derivative(update, gradient)
         rates = self._rates(fast, step)
+        if self._optimizer is None:
+            moved = {name: _descend(fast[name], gradient[name], rates[name], step) for name in fast}
+            return moved, memory
+        update = functools.partial(
+            self._optimizer.update,
+            state=memory,
+            params=fast,
+            value=loss,
+            grad=gradient,
+            value_fn=loss_of,
+        )
+        if self._learner.inner.first_order:
+            updates, memory = jax.lax.stop_gradient(update(gradient))
+        else:
+            updates, memory = _with_finite_derivative(update, gradient)
         steps = {name: rates[name] * updates[name] for name in fast}
         return dict(optax.apply_updates(fast, steps)), memory
 
@@ -87,6 +88,12 @@ class InnerUpdate:
         else:  # Further steps at test time keep the last rate.
             rates = {name: learned[name][jnp.minimum(step, inner.steps - 1)] for name in fast}
         return self._learner.backbone.rates(self._params["parts"][0], rates)
+
+
+def _descend(weight: Any, gradient: Any, rate: Any, step: jax.Array) -> Any:
+    if is_change(weight):
+        return weight.after_step(step, rate, gradient)
+    return (weight - rate * gradient).astype(weight.dtype)
 
 
 def _with_finite_derivative(update: Callable[[Named], Any], gradient: Named) -> Any:

@@ -146,8 +146,13 @@ def _check_labels(name: str, labels: Any, mask: Any, count: int) -> None:
     require(
         jnp.issubdtype(labels.dtype, jnp.integer), f"{name} holds {labels.dtype} values; {advice}."
     )
-    if isinstance(labels, jax.core.Tracer) or isinstance(mask, jax.core.Tracer):
+    if not (_is_readable(labels) and _is_readable(mask)):
         return
     values = np.asarray(labels) if mask is None else np.asarray(labels)[np.asarray(mask, bool)]
     wrong = values[(values < 0) | (values >= count)]
     require(not wrong.size, f"{name} holds {np.unique(wrong)[:3].tolist()}; {advice}.")
+
+
+def _is_readable(array: Any) -> bool:
+    """Traced values are not, nor those that lie partly on other hosts."""
+    return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)

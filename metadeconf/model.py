@@ -19,12 +19,14 @@ class Linear(NamedTuple):
         name: Such as "model/Dense_0" or "head". Its weights' names start with it.
         outputs: With the bias, before any normalisation or activation. Channels come last.
         with_kernel: Runs the same inputs through another kernel, without a bias.
+        inputs: Those of a dense layer that computes `inputs @ kernel` in the usual way.
     """
 
     name: str
     outputs: jax.Array
     kernel_shape: tuple[int, ...]
     with_kernel: Callable[[jax.Array], jax.Array]
+    inputs: jax.Array | None = None
 
 
 class Taps(NamedTuple):

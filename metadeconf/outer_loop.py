@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from metadeconf.episodes import Episodes, masked_mean
+from metadeconf.devices import on_every_device
+from metadeconf.episodes import Episodes, fill_padding, masked_mean
 from metadeconf.errors import require
 from metadeconf.hook_checks import loss_term
 from metadeconf.initialization import fitted_episodes
 from metadeconf.inputs import checked_key, encode_episodes
-from metadeconf.parts import Need
+from metadeconf.parts import LossAndMetric, Need
 from metadeconf.settings import Learner
-from metadeconf.spread import map_tasks
+from metadeconf.spread import map_tasks, sum_chunks, together
 from metadeconf.state import State
 from metadeconf.task_loss import TrainingTask
 
@@ -61,29 +62,26 @@ class _Batch:
                 f"{part.name}.rewrite_batch must return md.Episodes.",
             )
         self._episodes = episodes
-        self.queried = episodes.query.mask.any(axis=1)
-        self.supported = episodes.support.mask.any(axis=1)
-        self.taught = self.supported if Need.QUERY_LOSS in learner.backbone.lacks else self.queried
+        self.taught = self._taught(episodes)
 
-    def for_each_task(self, function: Callable[[Callable[[Any], TrainingTask]], Any]) -> Any:
-        """Stacks what `function` returns. It gets the task as a function of the parameters."""
-
-        def one_task(task: Episodes, key: jax.Array) -> Any:
-            return function(
-                lambda params: TrainingTask(
-                    self._learner, self._state.replace(params=params), task, key
-                )
-            )
-
+    def for_each_task(self, params: Any, function: Callable[[TrainingTask], Any]) -> Any:
+        """Stacks what `function` returns."""
+        one_task = functools.partial(self._on_task, params, function)
         return map_tasks(self._learner, one_task, self._episodes, self._tasks_key)
+
+    def means(self, params: Any) -> tuple[jax.Array, Any, jax.Array]:
+        """The tasks' mean outer loss, its gradient, and their mean metric."""
+        on_chunk = functools.partial(self._totals, params)
+        *sums, metric = sum_chunks(self._learner, on_chunk, self._episodes, self._tasks_key)
+        return *_divided(sums, self.taught), _divided(metric, self._scored(self._episodes))
 
     def penalty(self, params: Any) -> jax.Array:
         """The terms of the outer loss that belong to no single task."""
 
         @functools.cache
         def initial_losses() -> tuple[jax.Array, jax.Array]:
-            losses = self.for_each_task(lambda task_at: task_at(params).initial_loss())
-            return losses, self.taught & self.supported
+            losses = self.for_each_task(params, TrainingTask.initial_loss)
+            return losses, self.taught & self._episodes.support.mask.any(axis=1)
 
         terms = (
             loss_term(part.penalty(own, params["weights"]), part, "penalty")
@@ -92,11 +90,42 @@ class _Batch:
         )
         return jnp.asarray(sum(terms, 0.0))
 
+    def _totals(self, params: Any, tasks: Episodes, keys: jax.Array) -> tuple[Any, Any, Any]:
+        """Differentiating chunk by chunk frees each one's activations before the next starts."""
+        taught, scored = self._taught(tasks), self._scored(tasks)
+        # An empty task may give NaN, which a weight of 0 would not keep out of the gradient.
+        tasks = jax.tree.map(lambda leaf: fill_padding(leaf, taught), tasks)
+
+        def totals(params: Any) -> LossAndMetric:
+            one_task = functools.partial(self._on_task, params, TrainingTask.outer_loss)
+            losses, metrics = together(one_task, tasks, keys)
+            return losses.sum(where=taught), metrics.sum(where=scored)
+
+        (loss, metric), gradient = jax.value_and_grad(totals, has_aux=True)(params)
+        return loss, jax.tree.map(lambda leaf: jnp.where(taught.any(), leaf, 0), gradient), metric
+
+    def _on_task(
+        self, params: Any, function: Callable[[TrainingTask], Any], task: Episodes, key: jax.Array
+    ) -> Any:
+        return function(TrainingTask(self._learner, self._state.replace(params=params), task, key))
+
+    def _taught(self, tasks: Episodes) -> jax.Array:
+        rows = tasks.support if Need.QUERY_LOSS in self._learner.backbone.lacks else tasks.query
+        return rows.mask.any(axis=1)
+
+    def _scored(self, tasks: Episodes) -> jax.Array:
+        return self._taught(tasks) & tasks.query.mask.any(axis=1)
+
+
+def _divided(totals: Any, counted: jax.Array) -> Any:
+    count = jnp.maximum(counted.sum(), 1)
+    return jax.tree.map(lambda total: total / count.astype(total.dtype), totals)
+
 
 @functools.partial(jax.jit, static_argnums=0)
 def _meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> jax.Array:
     batch = _Batch(learner, state, key, episodes)
-    losses, _ = batch.for_each_task(lambda task_at: task_at(state.params).outer_loss())
+    losses, _ = batch.for_each_task(state.params, TrainingTask.outer_loss)
     return masked_mean(losses, batch.taught) + batch.penalty(state.params)
 
 
@@ -104,17 +133,10 @@ def _meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episode
 def _meta_step(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
-    # Differentiating task by task frees each task's activations before the next one starts.
-    def differentiate(task_at: Callable[[Any], TrainingTask]) -> Any:
-        return jax.value_and_grad(lambda params: task_at(params).outer_loss(), has_aux=True)(
-            state.params
-        )
-
     batch = _Batch(learner, state, key, episodes)
-    (losses, metrics), gradients = batch.for_each_task(differentiate)
+    loss, gradient, metric = batch.means(state.params)
     loss, gradient = optax.tree.add(
-        jax.tree.map(lambda stacked: masked_mean(stacked, batch.taught), (losses, gradients)),
-        jax.value_and_grad(batch.penalty)(state.params),
+        (loss, gradient), jax.value_and_grad(batch.penalty)(state.params)
     )
     updates, optimizer_state = learner.optimizer.update(
         gradient, state.optimizer_state, state.params
@@ -124,4 +146,5 @@ def _meta_step(
         params=optax.apply_updates(state.params, updates),
         optimizer_state=optimizer_state,
     )
-    return updated, Info(loss, masked_mean(metrics, batch.queried), optax.tree.norm(gradient))
+    info = Info(loss, metric, optax.tree.norm(gradient))
+    return on_every_device(learner.devices, (updated, info))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import optax
 
+from metadeconf.devices import Devices
 from metadeconf.errors import require, require_count, require_number
 from metadeconf.head import Head, LinearHead
 from metadeconf.model import Model
@@ -119,6 +120,8 @@ class Learner:
     inner: InnerLoop
     transductive: bool
     tasks_at_once: int | None
+    devices: Devices = None
+    compute_dtype: Any = None
 
     @property
     def parts(self) -> tuple[Part, ...]:

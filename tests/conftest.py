@@ -16,6 +16,7 @@ if jaxlib.__version__.startswith("0.10."):  # It halves that time; 0.12 has no s
     os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.getenv('XLA_FLAGS', '')}"
 # Accelerators would otherwise round products far more coarsely than the tests allow.
 jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_num_cpu_devices", 3)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,3 +1,6 @@
+import functools
+from unittest import mock
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,7 +13,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import metadeconf as md
-from metadeconf.models.convolution import patch_conv
+from metadeconf.models.convolution import on_cpu
 from metadeconf.models.layers import max_pool
 
 LAYOUT = ("NHWC", "HWIO", "NHWC")
@@ -36,27 +39,64 @@ def up_to_second_derivatives(function, *inputs):
     )
 
 
-@given(
-    size=pairs(3, 8),
-    window=pairs(1, 3),
-    strides=pairs(1, 3),
-    padding=st.sampled_from(["SAME", "VALID", ((1, 1), (1, 1)), ((0, 2), (1, 0))]),
-)
-def test_patches_match_lax_up_to_second_derivatives(size, window, strides, padding):
+def assert_like_lax(images, kernel, strides, padding, transform=lambda function: function):
     generator = np.random.default_rng(0)
-    inputs = generator.normal(size=(2, *size, 3)), generator.normal(size=(*window, 3, 4))
+    inputs = generator.normal(size=images), generator.normal(size=kernel)
 
-    def by_lax(images, kernel):
-        return lax.conv_general_dilated(images, kernel, strides, padding, dimension_numbers=LAYOUT)
-
-    def by_patches(images, kernel):
-        return patch_conv(images, kernel, strides, padding)
+    def derivatives(convolution):
+        options = {"window_strides": strides, "padding": padding, "dimension_numbers": LAYOUT}
+        function = transform(functools.partial(convolution, **options))
+        return jax.jit(functools.partial(up_to_second_derivatives, function))(*inputs)
 
     with jax.enable_x64():
-        derive = jax.jit(up_to_second_derivatives, static_argnums=0)
         chex.assert_trees_all_close(
-            derive(by_patches, *inputs), derive(by_lax, *inputs), rtol=1e-9, atol=1e-9
+            *map(derivatives, (md.models.fast_conv, lax.conv_general_dilated)), rtol=1e-8, atol=1e-8
         )
+
+
+PADDINGS = ["SAME", "VALID", ((1, 1), (1, 1)), ((0, 2), (1, 0)), ((3, -1), (-1, 2))]
+
+
+@given(
+    size=pairs(4, 8),
+    window=pairs(1, 3),
+    strides=pairs(1, 3),
+    padding=st.sampled_from(PADDINGS),
+    channels=st.sampled_from([3, 5]),
+    block=st.sampled_from([1, 10**6]),
+)
+def test_each_form_matches_lax_up_to_second_derivatives(
+    size, window, strides, padding, channels, block
+):
+    with mock.patch.object(on_cpu, "_BLOCK_VALUES", block):
+        assert_like_lax((2, *size, channels), (*window, channels, 6), strides, padding)
+
+
+@pytest.mark.parametrize(("padding", "block"), [("SAME", 1), (PADDINGS[-1], 10**6)])
+def test_winograd_matches_lax_up_to_second_derivatives(monkeypatch, padding, block):
+    for name, value in {"WINOGRAD_CHANNELS": 1, "WINOGRAD_SIDE": 1, "BLOCK_VALUES": block}.items():
+        monkeypatch.setattr(on_cpu, f"_{name}", value)
+    monkeypatch.setattr(on_cpu, "patches", None)  # So that no other form can stand in.
+    assert_like_lax((2, 7, 5, 3), (3, 3, 3, 2), (1, 1), padding)
+
+
+def test_winograd_rounds_little_in_float32():
+    generator = np.random.default_rng(0)
+    images, kernel = generator.normal(size=(1, 12, 12, 64)), generator.normal(size=(3, 3, 64, 64))
+    arguments = ((1, 1), "SAME", None, None, LAYOUT)
+    found = md.models.fast_conv(jnp.float32(images), jnp.float32(kernel), *arguments)
+    with jax.enable_x64():
+        exact = np.asarray(lax.conv_general_dilated(images, kernel, *arguments))
+    assert np.abs(found - exact).max() < 1e-4 * exact.std()
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (1, 0)])
+def test_a_mapped_convolution_matches_lax(axes):
+    shapes = [
+        (2, 2) * (axis is not None) + (2,) * (axis is None) + rest
+        for axis, rest in zip(axes, [(5, 5, 3), (2, 3, 4)], strict=True)
+    ]
+    assert_like_lax(*shapes, (2, 1), "SAME", lambda function: jax.vmap(function, axes))
 
 
 @pytest.mark.parametrize(

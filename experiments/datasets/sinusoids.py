@@ -1,6 +1,5 @@
 """Sinusoid tasks whose inputs carry a code of the task, which invites memorization."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 import metadeconf as md
-from metadeconf.data.samplers import Sampler
+from metadeconf.data.samplers import PoolSampler
 
 INPUT_RANGE = (-5.0, 5.0)
 
@@ -59,7 +58,7 @@ def with_code(u: jax.Array, levels: jax.Array, family: Family) -> jax.Array:
     return jnp.concatenate([u, jnp.tile(code, (len(u), 1))], axis=1)
 
 
-class SinusoidSampler(Sampler):
+class SinusoidSampler(PoolSampler):
     """Draws tasks with inputs `[u, code]`, where the code is one-hot for each parameter.
 
     Attributes:
@@ -74,11 +73,7 @@ class SinusoidSampler(Sampler):
     code: str = struct.field(pytree_node=False)
     noisy_queries: bool = struct.field(pytree_node=False)
 
-    @functools.partial(jax.jit, static_argnames="tasks")
-    def sample(self, key: jax.Array, tasks: int) -> md.Episodes:
-        return jax.vmap(self._task)(jax.random.split(key, tasks))
-
-    def _task(self, key: jax.Array) -> md.Episodes:
+    def _task(self, key: jax.Array, place: jax.Array) -> md.Episodes:
         family, rows = self.family, self.shots + self.queries
         level_key, parameter_key, input_key, noise_key = jax.random.split(key, 4)
         low, high = jnp.array(family.ranges).T

@@ -1,6 +1,5 @@
 """The 100 sinusoids that the notebook of Yin et al. (ICLR 2020) tests on."""
 
-import functools
 import math
 
 import jax
@@ -10,7 +9,7 @@ from flax import struct
 
 import metadeconf as md
 from experiments.datasets.sinusoids import FAMILIES, INPUT_RANGE, curve, with_code
-from metadeconf.data.samplers import Sampler
+from metadeconf.data.samplers import PoolSampler
 
 _FAMILY = FAMILIES["amplitude"]
 _TASKS = 100
@@ -19,7 +18,7 @@ _QUERY_INPUTS = np.linspace(-4.5, 4.5, 200)[:, None]
 _SUPPORT_NOISE = _FAMILY.noise * math.sqrt(2)
 
 
-class YinTestSampler(Sampler):
+class YinTestSampler(PoolSampler):
     """Draws from those tasks, with fresh noise and a random code.
 
     Task i takes its amplitude from NumPy's legacy seed i, and its support inputs from the same
@@ -28,11 +27,7 @@ class YinTestSampler(Sampler):
 
     shots: int = struct.field(pytree_node=False)
 
-    @functools.partial(jax.jit, static_argnames="tasks")
-    def sample(self, key: jax.Array, tasks: int) -> md.Episodes:
-        return jax.vmap(self._task)(jax.random.split(key, tasks))
-
-    def _task(self, key: jax.Array) -> md.Episodes:
+    def _task(self, key: jax.Array, place: jax.Array) -> md.Episodes:
         task_key, code_key, support_key, query_key = jax.random.split(key, 4)
         draws = [np.random.RandomState(seed).rand(self.shots, 1) for seed in range(_TASKS)]
         shares = jax.random.choice(task_key, np.stack(draws))

@@ -10,8 +10,11 @@ from absl import flags
 from metadeconf.errors import InputError, require
 
 FLAGFILES = Path(__file__).parent.parent / "flagfiles"
-# These say where things are. They do not change the result, so a run may resume with others.
-_PLACES = ("workdir", "data_dir", "download_url")
+# These say where things are and run. They change only rounding, so a run may resume with others.
+_PLACES = (
+    *("workdir", "data_dir", "download_url"),
+    *("devices", "tasks_at_once", "remat", "distributed", "coordinator", "hosts", "host"),
+)
 
 
 class Flags:

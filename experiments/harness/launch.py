@@ -7,6 +7,7 @@ from absl.flags import FlagValues
 
 from experiments.harness.flags import Flags, defaults_of, define_run_flags, settings_of
 from experiments.harness.learners import define_loop_flags
+from experiments.harness.machine import define_machine_flags, start_jax
 from experiments.harness.methods import define_method_flags
 from metadeconf.data.cache import digest
 from metadeconf.errors import short_errors
@@ -17,7 +18,8 @@ from metadeconf.training.workdir import Workdir
 
 def all_flags(name: str, define_own: Callable[[Flags], None]) -> Flags:
     definitions = Flags(name)
-    for define in (define_run_flags, define_method_flags, define_loop_flags, define_own):
+    shared = (define_run_flags, define_machine_flags, define_method_flags, define_loop_flags)
+    for define in (*shared, define_own):
         define(definitions)
     return definitions
 
@@ -37,6 +39,7 @@ def launch(
         chosen = {flag: value for flag, value in settings.items() if value != defaults.get(flag)}
         path = Path(flags.workdir or f"runs/{name}-{digest(chosen)[:8]}").expanduser()
         workdir = Workdir(path, settings, defaults)
+        start_jax(flags)
         run(
             build(flags),
             Schedule(flags.steps, flags.task_batch, flags.validate_every),

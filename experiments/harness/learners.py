@@ -9,6 +9,7 @@ from absl.flags import FlagValues
 
 import metadeconf as md
 from experiments.harness.flags import Flags
+from experiments.harness.machine import devices_for
 from experiments.harness.methods import BACKBONES, REGULARIZERS, DataFacts, Method
 from metadeconf.errors import InputError, require, require_choice
 from metadeconf.initialization import abstract_state
@@ -48,6 +49,7 @@ def define_loop_flags(define: Flags) -> None:
         "last (the last step alone), or a comma list with a weight for each inner step.",
         "annealed",
     )
+    define.switch("bfloat16", "Run the network in bfloat16. Weights and losses stay in float32.")
     define.choice("outer_optimizer", "What takes the outer steps.", list(_OUTER_OPTIMIZERS))
     define.number("outer_learning_rate", "Its first rate.")
     define.choice("outer_schedule", "How that rate changes.", list(_OUTER_SCHEDULES))
@@ -70,6 +72,9 @@ def build_learner(flags: FlagValues, model: Any, facts: DataFacts) -> tuple[md.L
         inner=inner,
         # The published benchmarks normalise each batch by its own statistics.
         transductive=True,
+        tasks_at_once=flags.tasks_at_once,
+        devices=devices_for(flags.task_batch, flags.devices),
+        compute_dtype="bfloat16" if flags.bfloat16 else None,
     )
     # A method that does not fit the model should fail before any data is fetched.
     abstract_state(learner, Signature(facts.row_shape, "float32", facts.objective.ways or 1))
@@ -109,6 +114,7 @@ def _inner_loop(
         test_steps=flags.test_inner_steps,
         step_weights=_step_weights(flags, unrolls=Need.UNROLLING not in backbone.part.lacks),
         clip=flags.inner_clip or None,
+        remat=flags.remat,
         learn_rates=flags.learn_inner_rates,
         not_adapted=flags.not_adapted,
         **update,

@@ -1,88 +1,27 @@
-"""A workload in PyTorch on the CPU, with `higher`'s differentiable inner loop."""
+"""A workload in `higher`, whose examples unroll one task after another."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import higher
-import numpy as np
 import torch
-from torch import nn
 
-import metadeconf as md
-from experiments.timing.workloads import INNER_RATE, INNER_STEPS, OUTER_RATE, Dense, Workload
-
-
-def prepare(workload: Workload, weights: Any) -> Callable[[], float]:
-    network, tasks = network_for(workload, weights), as_tasks(workload.episodes())
-    outer = torch.optim.Adam(network.parameters(), OUTER_RATE)
-
-    def step() -> float:
-        outer.zero_grad()
-        loss = add_meta_gradient(workload, network, tasks)
-        outer.step()
-        return loss
-
-    return step
+from experiments.timing import torch_networks
+from experiments.timing.workloads import INNER_RATE, Workload
 
 
-def as_tasks(episodes: md.Episodes) -> list[tuple[Any, ...]]:
-    columns = [_tensor(side) for rows in episodes for side in (np.moveaxis(rows.x, -1, 2), rows.y)]
-    return list(zip(*columns, strict=True))
-
-
-def add_meta_gradient(workload: Workload, network: Any, tasks: list[tuple[Any, ...]]) -> float:
-    """Adds to each parameter's `grad`, and returns the outer loss."""
-    loss_of = nn.functional.mse_loss if workload.ways is None else nn.functional.cross_entropy
-    inner, total = torch.optim.SGD(network.parameters(), INNER_RATE), 0.0
-    for support_x, support_y, query_x, query_y in tasks:
+def add_meta_gradient(workload: Workload, network: Any, tasks: list[Any]) -> float:
+    loss_of, total = torch_networks.loss_for(workload), 0.0
+    inner = torch.optim.SGD(network.parameters(), INNER_RATE)
+    for support_x, support_y, query_x, query_y in zip(*tasks, strict=True):
         with higher.innerloop_ctx(network, inner, copy_initial_weights=False) as (fast, descent):
-            for _ in range(INNER_STEPS):
+            for _ in range(workload.inner_steps):
                 descent.step(loss_of(fast(support_x), support_y))
-            loss = loss_of(fast(query_x), query_y) / len(tasks)
+            loss = loss_of(fast(query_x), query_y) / workload.tasks
             loss.backward()
-            total += loss.item()
-    return total
+            total += loss.detach()
+    return float(total)
 
 
-def network_for(workload: Workload, weights: Any) -> Any:
-    """The same network with the same weights."""
-    model, shape, layers = weights["model"], workload.network, []
-    head = weights["head"]["kernel"]
-    if isinstance(shape, Dense):
-        for index in range(len(shape.widths)):
-            layers.append(_linear(**model[f"Dense_{index}"]))
-            if shape.batch_norm:
-                layers.append(_batch_norm(nn.BatchNorm1d, **model[f"BatchNorm_{index}"]))
-            layers.append(nn.ReLU())
-    else:
-        pooled, stride = shape.downsample == "pool", 2 if shape.downsample == "stride" else 1
-        for index in range(4):
-            kernel = model[f"Conv_{index}"]["kernel"]
-            conv = nn.Conv2d(kernel.shape[2], shape.filters, 3, stride, padding=1, bias=False)
-            conv.weight.data = _tensor(kernel.transpose(3, 2, 0, 1))
-            layers += [conv, _batch_norm(nn.BatchNorm2d, **model[f"BatchNorm_{index}"])]
-            layers += [nn.MaxPool2d(2), nn.ReLU()] if pooled else [nn.ReLU()]
-        if shape.downsample == "none":
-            layers.append(nn.AdaptiveAvgPool2d(1))
-        layers.append(nn.Flatten())
-        # PyTorch flattens channels first.
-        head = head.reshape(-1, shape.filters, head.shape[1]).swapaxes(0, 1).reshape(head.shape)
-    return nn.Sequential(*layers, _linear(head, weights["head"]["bias"][0]))
-
-
-def _linear(kernel: np.ndarray, bias: np.ndarray | None = None) -> Any:
-    layer = nn.Linear(*kernel.shape, bias=bias is not None)
-    layer.weight.data = _tensor(kernel.T)
-    if bias is not None:
-        layer.bias.data = _tensor(bias)
-    return layer
-
-
-def _batch_norm(kind: Any, scale: np.ndarray, bias: np.ndarray) -> Any:
-    layer = kind(len(scale), track_running_stats=False)
-    layer.weight.data, layer.bias.data = _tensor(scale), _tensor(bias)
-    return layer
-
-
-def _tensor(array: np.ndarray) -> Any:
-    return torch.from_numpy(array.copy(order="C"))
+prepare = functools.partial(torch_networks.stepper, add_meta_gradient)
+accelerator_bytes = torch_networks.accelerator_bytes

@@ -7,53 +7,64 @@ import jax
 import optax
 
 import metadeconf as md
-from experiments.timing.workloads import INNER_RATE, INNER_STEPS, OUTER_RATE, Dense, Workload
-from metadeconf.parts import Backbone
+from experiments.harness.machine import cores, devices_for, split_cpu
+from experiments.timing import jax_machine
+from experiments.timing.workloads import INNER_RATE, OUTER_RATE, Dense, Workload
+from metadeconf.devices import copied_to
 
-# These take one pass of the body for each set of rows, where MAML takes one for each inner step.
-HEAD_ONLY_BACKBONES = {"anil": md.anil(), "protonet": md.protonet(), "ridge": md.ridge()}
+accelerator_bytes = jax_machine.accelerator_bytes
 
 
 def initial_weights(workload: Workload) -> Any:
     """The weights that every contender starts from, as NumPy arrays."""
-    return jax.device_get(_start(workload, md.maml())[1].params["weights"])
+    state = md.init(learner_for(workload), jax.random.key(0), workload.episodes())
+    return jax.device_get(state.params["weights"])
 
 
-def prepare(workload: Workload, weights: Any) -> Callable[[], float]:
-    learner, state = _start(workload, md.maml())
-    state = state.replace(params=state.params | {"weights": jax.device_put(weights)})
-    return _stepper(workload, learner, state)
-
-
-def prepare_backbone(workload: Workload, name: str) -> Callable[[], float]:
-    return _stepper(workload, *_start(workload, HEAD_ONLY_BACKBONES[name]))
-
-
-def _stepper(workload: Workload, learner: md.Learner, state: md.State) -> Callable[[], float]:
-    episodes, key = jax.device_put(workload.episodes()), jax.random.key(0)
+def prepare(
+    workload: Workload, weights: Any, *, as_in_experiments: bool = True, **options: Any
+) -> Callable[[], float]:
+    """Without `weights`, the learner draws its own."""
+    if as_in_experiments:
+        split_cpu(workload.devices or min(cores(), workload.tasks))
+        options["devices"] = devices_for(workload.tasks, workload.devices)
+    learner, episodes = learner_for(workload, **options), workload.episodes()
+    if learner.head.groups > 1:
+        bins = (rows.x.reshape(*rows.x.shape[:2], -1).argmax(-1) for rows in episodes)
+        episodes = md.Episodes._make(
+            rows._replace(bins=own % learner.head.groups)
+            for rows, own in zip(episodes, bins, strict=True)
+        )
+    state = md.init(learner, jax.random.key(0), episodes)
+    if weights is not None:
+        state = state.replace(params=state.params | {"weights": weights})
+    state, key, episodes = copied_to(
+        learner.devices, jax.device_put((state, jax.random.key(0), episodes))
+    )
 
     def step() -> float:
         nonlocal state
-        state, info = jax.block_until_ready(md.meta_step(learner, state, key, episodes))
+        with jax_machine.in_float32():
+            state, info = md.meta_step(learner, state, key, episodes)
+        jax.block_until_ready(state.step)
         return float(info.loss)
 
     return step
 
 
-def learner_for(workload: Workload, backbone: Backbone) -> md.Learner:
-    network = workload.network
+def learner_for(
+    workload: Workload, *, multi_step: bool = False, remat: bool = False, **options: Any
+) -> md.Learner:
+    network, steps = workload.network, workload.inner_steps
     return md.learner(
         md.models.mlp(network.widths, batch_norm=network.batch_norm)
         if isinstance(network, Dense)
         else md.models.convnet(network.filters, downsample=network.downsample),
         md.regression() if workload.ways is None else md.classification(workload.ways),
-        backbone=backbone,
         optimizer=optax.adam(OUTER_RATE),
-        inner=md.InnerLoop(INNER_STEPS, INNER_RATE),
+        inner=md.InnerLoop(
+            steps, INNER_RATE, step_weights=[1 / steps] * steps if multi_step else None, remat=remat
+        ),
         transductive=True,
+        **options,
     )
-
-
-def _start(workload: Workload, backbone: Backbone) -> tuple[md.Learner, md.State]:
-    learner = learner_for(workload, backbone)
-    return learner, md.init(learner, jax.random.key(0), workload.episodes())

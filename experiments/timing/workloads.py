@@ -1,33 +1,52 @@
 """The timed workloads: one second-order MAML step with Adam, scored after the last inner step."""
 
+import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 import metadeconf as md
 
-INNER_STEPS = 5
 INNER_RATE = 0.01
 OUTER_RATE = 1e-3
+BLOCKS = 4
 
 
 class Dense(NamedTuple):
     widths: tuple[int, ...]
     batch_norm: bool
 
+    def products(self, row_shape: tuple[int, ...], outputs: int) -> list[int]:
+        """The multiplications that each layer spends on one row."""
+        sizes = (*row_shape, *self.widths, outputs)
+        return [inputs * width for inputs, width in itertools.pairwise(sizes)]
+
 
 class Convolutional(NamedTuple):
     filters: int
     downsample: str
 
+    def products(self, row_shape: tuple[int, ...], outputs: int) -> list[int]:
+        (side, _, channels), layers = row_shape, []
+        for _ in range(BLOCKS):
+            side = math.ceil(side / 2) if self.downsample == "stride" else side
+            layers.append(side**2 * 9 * channels * self.filters)
+            side, channels = side // 2 if self.downsample == "pool" else side, self.filters
+        return [*layers, (1 if self.downsample == "none" else side**2) * channels * outputs]
+
 
 class Workload(NamedTuple):
+    """`devices` is the most that its experiment uses, if that sets a limit."""
+
     network: Dense | Convolutional
     row_shape: tuple[int, ...]
     ways: int | None
     tasks: int
     support: int
     query: int
+    inner_steps: int = 5
+    devices: int | None = None
 
     def episodes(self) -> md.Episodes:
         """Synthetic inputs, the same in every process."""
@@ -41,11 +60,23 @@ class Workload(NamedTuple):
 
         return md.Episodes(rows(self.support), rows(self.query))
 
+    def operations(self) -> int:
+        """The floating-point operations in the matrix products of the textbook algorithm.
+
+        A layer takes 3 products for a gradient, and 9 for a gradient that is differentiated
+        again. The first layer needs no gradient at its inputs, so it takes 2 and 4.
+        """
+        first, *others = self.network.products(self.row_shape, self.ways or 1)
+        inner = self.inner_steps * self.support * (4 * first + 9 * sum(others))
+        return 2 * self.tasks * (inner + self.query * (2 * first + 3 * sum(others)))
+
 
 WORKLOADS = {
-    "sinusoid": Workload(Dense((40, 40), False), (21,), None, 8, 10, 10),
+    "sinusoid": Workload(Dense((40, 40), False), (21,), None, 8, 10, 10, devices=1),
     "drug": Workload(Dense((500, 500), True), (1024,), None, 8, 16, 16),
     "omniglot": Workload(Convolutional(64, "stride"), (28, 28, 1), 20, 4, 20, 20),
     "miniimagenet": Workload(Convolutional(32, "pool"), (84, 84, 3), 5, 2, 5, 25),
     "omniglot_unpooled": Workload(Convolutional(64, "none"), (28, 28, 1), 20, 2, 20, 20),
 }
+# The paper gives no task batch for sinusoids.
+PAPER_TASKS = {"drug": 8, "omniglot": 8, "miniimagenet": 4, "omniglot_unpooled": 8}

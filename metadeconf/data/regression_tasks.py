@@ -17,6 +17,7 @@ from metadeconf.data.samplers import (
     each_task,
     members_of,
 )
+from metadeconf.devices import Devices
 from metadeconf.episodes import Episodes, Rows, masked_mean
 from metadeconf.errors import ShapeError, require, require_count
 
@@ -47,12 +48,19 @@ class TaskSampler(PoolSampler):
     in_turn: bool = struct.field(pytree_node=False)
     decode: Callable[[jax.Array], jax.Array] | None = struct.field(pytree_node=False)
 
-    def on_batch(self, function: Callable[[Episodes], Any], key: jax.Array, tasks: int) -> Any:
+    def on_batch(
+        self,
+        function: Callable[[Episodes], Any],
+        key: jax.Array,
+        tasks: int,
+        devices: Devices = None,
+    ) -> Any:
         """Draws all tasks from one size group. Each task is still as likely as any other."""
         group_key, tasks_key = jax.random.split(key)
 
         def on_group(group: SizeGroup) -> Any:
-            return function(each_task(lambda key, _: self._any_of(group, key), tasks_key, tasks))
+            drawn = each_task(lambda key, _: self._any_of(group, key), tasks_key, tasks, devices)
+            return function(drawn)
 
         some_task = jax.random.randint(group_key, (), 0, len(self.members))
         index = (some_task >= np.array([group.stop for group in self.groups])).sum()

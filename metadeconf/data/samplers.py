@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from metadeconf.devices import Devices, device_count, in_shares, padded_to
 from metadeconf.episodes import Episodes
 from metadeconf.errors import ShapeError, require, require_count
 
@@ -19,13 +20,19 @@ class Sampler(struct.PyTreeNode):
     def sample(self, key: jax.Array, tasks: int) -> Episodes:
         raise NotImplementedError
 
-    def on_batch(self, function: Callable[[Episodes], Any], key: jax.Array, tasks: int) -> Any:
+    def on_batch(
+        self,
+        function: Callable[[Episodes], Any],
+        key: jax.Array,
+        tasks: int,
+        devices: Devices = None,
+    ) -> Any:
         """Calls `function` on a training batch, whose padded size may depend on the key."""
         return function(self.sample(key, tasks))
 
 
 class PoolSampler(Sampler):
-    """Draws each task on its own, from stored examples."""
+    """Draws each task on its own, so that each device can draw its share of a batch."""
 
     @functools.partial(jax.jit, static_argnames="tasks")
     def sample(self, key: jax.Array, tasks: int) -> Episodes:
@@ -33,14 +40,28 @@ class PoolSampler(Sampler):
         require_count("tasks", tasks)
         return each_task(self._task, key, tasks)
 
+    def on_batch(
+        self,
+        function: Callable[[Episodes], Any],
+        key: jax.Array,
+        tasks: int,
+        devices: Devices = None,
+    ) -> Any:
+        return function(each_task(self._task, key, tasks, devices))
+
     def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
         raise NotImplementedError
 
 
 def each_task(
-    draw: Callable[[jax.Array, jax.Array], Episodes], key: jax.Array, tasks: int
+    draw: Callable[[jax.Array, jax.Array], Episodes],
+    key: jax.Array,
+    tasks: int,
+    devices: Devices = None,
 ) -> Episodes:
-    return jax.vmap(lambda place: draw(jax.random.fold_in(key, place), place))(jnp.arange(tasks))
+    draw_share = jax.vmap(lambda place: draw(jax.random.fold_in(key, place), place))
+    places = padded_to(tasks + -tasks % device_count(devices), jnp.arange(tasks))
+    return jax.tree.map(lambda leaf: leaf[:tasks], in_shares(devices, draw_share, places))
 
 
 def members_of(owners: np.ndarray, count: int) -> np.ndarray:

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
+from flax.linen import dtypes as linen_dtypes
+from flax.nnx.nn import dtypes as nnx_dtypes
 
 from metadeconf.model import Taps
 
@@ -35,6 +37,16 @@ def max_pool(x: jax.Array) -> jax.Array:
     return windows
 
 
+def dense_inputs(layer: Any, inputs: jax.Array, *_: Any, **__: Any) -> jax.Array | None:
+    """The inputs of a Linen or NNX dense call, unless the layer has a product of its own."""
+    usual = (
+        layer.dot_general in (None, jax.lax.dot_general)
+        and getattr(layer, "dot_general_cls", None) is None
+        and layer.promote_dtype in (linen_dtypes.promote_dtype, nnx_dtypes.promote_dtype)
+    )
+    return inputs if usual else None
+
+
 def feature_axes(layer: Any, x: jax.Array) -> list[int]:
     """The axes of `x` that a Linen or NNX `BatchNorm` keeps statistics for."""
     return sorted(int(axis) % x.ndim for axis in np.atleast_1d(layer.axis))
@@ -48,9 +60,13 @@ def uses_running_average(layer: Any, use_running_average: bool | None = None, **
 def task_batch_norm(layer: Any, x: jax.Array, scale: Any, bias: Any, taps: Taps) -> jax.Array:
     """What `layer` computes, but with the task's statistics, which leave padding out."""
     kept = feature_axes(layer, x)
+    given, x = x.dtype, x.astype(jnp.promote_types(x.dtype, jnp.float32))
     mean, variance = taps.moments(x, tuple(axis for axis in range(x.ndim) if axis not in kept))
     factor = jax.lax.rsqrt(variance + layer.epsilon)
     if scale is not None:
         factor *= scale.reshape(mean.shape)
     normalised = (x - mean) * factor
-    return normalised if bias is None else normalised + bias.reshape(mean.shape)
+    if bias is not None:
+        normalised += bias.reshape(mean.shape)
+    learned = [weight for weight in (scale, bias) if weight is not None]
+    return normalised.astype(jnp.result_type(given, 0.0, *learned))

@@ -9,7 +9,14 @@ import jax
 from flax import linen as nn
 
 from metadeconf.model import Linear, Taps
-from metadeconf.models.layers import Site, feature_axes, task_batch_norm, uses_running_average
+from metadeconf.models.convolution import fast_conv
+from metadeconf.models.layers import (
+    Site,
+    dense_inputs,
+    feature_axes,
+    task_batch_norm,
+    uses_running_average,
+)
 from metadeconf.weights import in_model
 
 # Names the copy of a layer that runs another kernel, which is no layer of the model.
@@ -35,17 +42,18 @@ class LinenModel:
 
 
 def _intercept(taps: Taps, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    layer = context.module
+    layer = context.module  # A bound layer is this pass's own copy, so it may be changed.
     if context.method_name != "__call__":
         return call(*args, **kwargs)
     if isinstance(layer, Site):
         return taps.site("/".join(layer.path), call(*args, **kwargs))
     if type(layer) in (nn.Dense, nn.Conv) and layer.name != _TWIN:
+        if type(layer) is nn.Conv and layer.conv_general_dilated is None:
+            object.__setattr__(layer, "conv_general_dilated", fast_conv)
         return taps.linear(_linear(layer, call(*args, **kwargs), args, kwargs))
     if isinstance(layer, nn.Dropout) and not taps.training:
         return args[0] if args else kwargs["inputs"]
     if isinstance(layer, nn.MultiHeadDotProductAttention) and not taps.training:
-        # A bound layer is this pass's own copy.
         object.__setattr__(layer, "dropout_rate", 0.0)
     if isinstance(layer, nn.BatchNorm) and not uses_running_average(layer, *args[1:], **kwargs):
         x = args[0] if args else kwargs["x"]
@@ -62,4 +70,5 @@ def _linear(layer: Any, outputs: jax.Array, args: Any, kwargs: Any) -> Linear:
         return twin.apply({"params": {"kernel": kernel}}, *args, **kwargs)
 
     kernel = nn.unbox(layer.get_variable("params", "kernel"))
-    return Linear(in_model(layer.path), outputs, kernel.shape, with_kernel)
+    inputs = dense_inputs(layer, *args, **kwargs) if type(layer) is nn.Dense else None
+    return Linear(in_model(layer.path), outputs, kernel.shape, with_kernel, inputs)

@@ -6,7 +6,6 @@ import jax
 from flax import linen as nn
 
 from metadeconf.errors import ShapeError, require_choice, require_count, require_number
-from metadeconf.models.convolution import fast_conv
 from metadeconf.models.layers import Site, max_pool
 
 Activation = Callable[[jax.Array], jax.Array]
@@ -114,9 +113,7 @@ def encoder_decoder(filters: int = 64) -> nn.Module:
 
 
 def _conv(filters: int, stride: int, use_bias: bool = True) -> nn.Conv:
-    return nn.Conv(
-        filters, (3, 3), stride, padding=1, use_bias=use_bias, conv_general_dilated=fast_conv
-    )
+    return nn.Conv(filters, (3, 3), stride, padding=1, use_bias=use_bias)
 
 
 def _symmetric_uniform(limit: float) -> Callable[..., jax.Array]:

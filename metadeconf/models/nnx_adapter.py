@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from metadeconf.model import Linear, Taps
-from metadeconf.models.layers import task_batch_norm, uses_running_average
+from metadeconf.models.convolution import fast_conv
+from metadeconf.models.layers import dense_inputs, task_batch_norm, uses_running_average
 from metadeconf.weights import in_model
 
 
@@ -32,6 +33,8 @@ class NnxModel:
         def replace(path: Any, node: Any) -> Any:
             if isinstance(node, nnx.BatchNorm):
                 return _Wrapped(node, functools.partial(_normalise, taps))
+            if type(node) is nnx.Conv and node.conv_general_dilated is jax.lax.conv_general_dilated:
+                node.conv_general_dilated = fast_conv
             if type(node) in (nnx.Linear, nnx.Conv):
                 return _Wrapped(node, functools.partial(_run_linear, taps, in_model(path)))
             if isinstance(node, nnx.Dropout) and not taps.training:
@@ -73,4 +76,6 @@ def _run_linear(taps: Taps, name: str, layer: Any, *args: Any, **kwargs: Any) ->
             twin.bias.set_value(jnp.zeros_like(twin.bias[...]))
         return twin(*args, **kwargs)
 
-    return taps.linear(Linear(name, layer(*args, **kwargs), layer.kernel.shape, with_kernel))
+    outputs = layer(*args, **kwargs)
+    inputs = dense_inputs(layer, *args, **kwargs) if type(layer) is nnx.Linear else None
+    return taps.linear(Linear(name, outputs, layer.kernel.shape, with_kernel, inputs))

@@ -2,17 +2,13 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
@@ -20,7 +16,7 @@ from metadeconf.analysis.evaluation import Estimate
 from metadeconf.data.samplers import Sampler
 from metadeconf.errors import DivergenceError
 from metadeconf.initialization import init
-from metadeconf.outer_loop import Info, meta_step
+from metadeconf.outer_loop import Info
 from metadeconf.settings import Learner
 from metadeconf.state import State
 from metadeconf.training.checkpoints import (
@@ -29,10 +25,9 @@ from metadeconf.training.checkpoints import (
     open_checkpoints,
     save_progress,
 )
+from metadeconf.training.hosts import from_first_host, is_first_host
+from metadeconf.training.stepper import Stepper
 from metadeconf.training.workdir import Workdir
-
-# Tiny networks need many steps per dispatch; the progress bar and Ctrl-C need it to end soon.
-_SECONDS_PER_DISPATCH = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,20 +54,21 @@ def train(
     """Trains from the last checkpoint in `workdir`, or from the start, to the schedule's end."""
     init_key, train_key = jax.random.split(key)
     state = init(learner, init_key, sampler.sample(init_key, schedule.task_batch))
-    fresh = Progress(state, state, getattr(sampler, "bins", None), [], 0.0)
+    fresh = Progress(state, state, from_first_host(getattr(sampler, "bins", None)), [], 0.0)
     with open_checkpoints(workdir.checkpoints) as checkpoints:
         progress = latest_progress(checkpoints, fresh)
         if progress.bins is not None:
             sampler = dataclasses.replace(sampler, bins=progress.bins)  # type: ignore[call-arg, type-var]
         if done := int(progress.state.step):
             print(f"Resuming from step {done}.", flush=True)
+        quiet = None if is_first_host() else True
         with (
             _tensorboard(workdir.tensorboard, progress) as writer,
             tqdm(
-                total=schedule.steps, initial=done, unit="step", mininterval=1, disable=None
+                total=schedule.steps, initial=done, unit="step", mininterval=1, disable=quiet
             ) as bar,
         ):
-            stepper = _Stepper(learner, sampler, train_key, schedule.task_batch, bar)
+            stepper = Stepper(learner, sampler, train_key, schedule.task_batch, bar)
             while done < schedule.steps and (left := schedule.seconds - progress.seconds) > 0:
                 end = min(done + schedule.validate_every, schedule.steps)
                 state, means, seconds = stepper.advance(progress.state, end, left)
@@ -90,63 +86,6 @@ def train(
             "a new --workdir."
         )
     return progress
-
-
-class _Stepper:
-    """Takes outer steps in dispatches of any length. The result does not depend on the length."""
-
-    def __init__(
-        self, learner: Learner, sampler: Sampler, key: jax.Array, tasks: int, bar: tqdm
-    ) -> None:
-        self._traced = jax.jit(functools.partial(_take_steps, learner, tasks))
-        self._compiled: Any = None
-        self._inputs = (sampler, key)
-        self._bar = bar
-        self._length = 1
-
-    def advance(self, state: State, end: int, limit: float) -> tuple[State, Info, float]:
-        """Steps until `end`, a non-finite value, or the `limit` in seconds.
-
-        Returns the state, the mean infos and the seconds taken.
-        """
-        first = step = int(state.step)
-        totals = Info._make(jnp.zeros(len(Info._fields), jnp.float32))
-        if self._compiled is None:  # Ahead of the clock, so that compilation is not timed.
-            self._compiled = self._traced.lower(*self._inputs, state, totals, end).compile()
-        seconds = 0.0
-        while step < end and seconds < limit and np.isfinite(totals).all():
-            started = time.perf_counter()
-            stop = min(step + self._length, end)
-            state, totals = self._compiled(*self._inputs, state, totals, stop)
-            taken = int(state.step) - step
-            elapsed = time.perf_counter() - started
-            self._length = math.ceil(_SECONDS_PER_DISPATCH * taken / elapsed)
-            self._bar.update(taken)
-            step, seconds = step + taken, seconds + elapsed
-        return state, Info._make(float(total) / (step - first) for total in totals), seconds
-
-
-def _take_steps(
-    learner: Learner,
-    tasks: int,
-    sampler: Sampler,
-    key: jax.Array,
-    state: State,
-    totals: Info,
-    stop: int,
-) -> tuple[State, Info]:
-    def unfinished(carry: tuple[State, Info]) -> jax.Array:
-        state, totals = carry
-        return (state.step < stop) & jnp.isfinite(jnp.stack(totals)).all()
-
-    def step(carry: tuple[State, Info]) -> tuple[State, Info]:
-        state, totals = carry
-        sample_key, step_key = jax.random.split(jax.random.fold_in(key, state.step))
-        take_step = functools.partial(meta_step, learner, state, step_key)
-        state, info = sampler.on_batch(take_step, sample_key, tasks)
-        return state, optax.tree.add(totals, optax.tree.cast(info, jnp.float32))
-
-    return jax.lax.while_loop(unfinished, step, (state, totals))
 
 
 def _stop_if_diverged(state: State, means: Info, good: Progress, workdir: Workdir) -> None:
@@ -190,9 +129,9 @@ def _validated(
 @contextlib.contextmanager
 def _tensorboard(folder: Path, progress: Progress) -> Iterator[SummaryWriter]:
     """Rewrites the log from the checkpoint, since a kill may have cut it short."""
-    for stale in folder.glob("events.out.tfevents.*"):
+    for stale in folder.glob("events.out.tfevents.*") if is_first_host() else ():
         stale.unlink()
-    with SummaryWriter(str(folder)) as writer:
+    with SummaryWriter(str(folder), write_to_disk=is_first_host()) as writer:
         for record in progress.history:
             _log(writer, record)
         yield writer

@@ -16,6 +16,7 @@ from metadeconf.files import replacing, without_non_finite, write_json
 from metadeconf.parts import Need
 from metadeconf.settings import Learner
 from metadeconf.state import State
+from metadeconf.training.hosts import is_first_host
 from metadeconf.training.loop import Schedule, train
 from metadeconf.training.storage import save
 from metadeconf.training.workdir import Workdir
@@ -85,7 +86,7 @@ def run(
         progress = train(
             learner, benchmark.train, validate, jax.random.key(seed), schedule, workdir
         )
-        best, best_step = progress.best, int(progress.best.step)
+        best, best_step = jax.device_get(progress.best), int(progress.best.step)
         if not workdir.model.exists():
             save(workdir.model, best)
 
@@ -97,6 +98,8 @@ def run(
         test = FinalTest(report.test.after, {}, text)
         if benchmark.final_test:
             test = benchmark.final_test(best, test_key)
+        if not is_first_host():
+            return
 
         figures = {
             "learning_curves": learning_curves(progress.history, metric, best_step),

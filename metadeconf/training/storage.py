@@ -13,6 +13,7 @@ from metadeconf.files import read_manifest, replacing, write_json
 from metadeconf.initialization import abstract_state
 from metadeconf.settings import Learner
 from metadeconf.state import Signature, State
+from metadeconf.training.hosts import is_first_host
 from metadeconf.weights import by_name
 
 FORMAT_VERSION = 1
@@ -20,9 +21,15 @@ MANIFEST = "state.json"
 
 
 def save(directory: str | os.PathLike[str], state: State) -> None:
-    """Stores `state` in a new or empty folder. Nothing is ever overwritten."""
+    """Stores `state` in a new or empty folder. Nothing is ever overwritten.
+
+    Of several hosts, the first one writes, and the others return at once.
+    """
     import orbax.checkpoint as ocp  # Slow to import.
 
+    if not is_first_host():
+        return
+    alone = ocp.options.MultiprocessingOptions(active_processes={0}, barrier_sync_key_prefix="save")
     folder = Path(directory).absolute()
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
@@ -31,7 +38,7 @@ def save(directory: str | os.PathLike[str], state: State) -> None:
     with replacing(folder) as draft:
         manifest = {"format_version": FORMAT_VERSION, **state.signature._asdict()}
         write_json(draft / MANIFEST, manifest)
-        with ocp.StandardCheckpointer() as checkpointer:
+        with ocp.StandardCheckpointer(multiprocessing_options=alone) as checkpointer:
             checkpointer.save(draft / "arrays", named_arrays(state))
 
 

@@ -1,4 +1,4 @@
-"""A run's folder. It belongs to one set of settings, and to one process at a time."""
+"""A run's folder. It belongs to one set of settings, and to one run at a time."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,7 @@ import filelock
 
 from metadeconf.errors import InputError, require
 from metadeconf.files import read_manifest, write_json
+from metadeconf.training.hosts import is_first_host
 
 FORMAT_VERSION = 1
 
@@ -36,6 +37,10 @@ class Workdir:
     @contextlib.contextmanager
     def claimed(self, data_digest: str) -> Iterator[None]:
         """Locks the folder, and records the settings and data that it belongs to."""
+        if not is_first_host():
+            self._check(data_digest)
+            yield
+            return
         lock = filelock.FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,71 @@
+"""Sets JAX up for an experiment: its devices, its hosts and its cache of compiled programs."""
+
+import contextlib
+import math
+import os
+from collections import Counter
+from typing import Any
+
+import jax
+from absl.flags import FlagValues
+
+from experiments.harness.flags import Flags
+from metadeconf.errors import InputError, require
+from metadeconf.files import cache_folder
+
+_CACHE_BYTES = 2**30
+
+
+def define_machine_flags(define: Flags) -> None:
+    define.count("devices", "The most devices to use on each host; a CPU has one for each core.")
+    define.count("tasks_at_once", "The most tasks that a device runs together; fewer save memory.")
+    define.switch("remat", "Recompute inner steps in the backward pass, which saves memory.")
+    define.switch("distributed", "Join the other hosts of a Slurm job or a TPU slice.")
+    define.text("coordinator", "Elsewhere, join the other hosts at the first one's ADDRESS:PORT.")
+    define.count("hosts", "With --coordinator, the number of processes.")
+    define.count("host", "With --coordinator, this process's place, from 0.", least=0)
+
+
+def start_jax(flags: FlagValues) -> None:
+    """Call this before any computation."""
+    place = (flags.coordinator, flags.hosts, flags.host)
+    require(
+        place == (None,) * 3 or (None not in place and flags.host < flags.hosts),
+        "Give --coordinator, --hosts and --host together, with --host below --hosts.",
+    )
+    split_cpu(flags.devices or min(cores(), flags.task_batch))
+    if flags.distributed or flags.coordinator:
+        try:
+            jax.distributed.initialize(*place)
+        except ValueError as error:
+            raise InputError(
+                "No Slurm job or TPU slice was found; give --coordinator, --hosts and --host."
+            ) from error
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def cores() -> int:
+    """Those that this process may use, where the system tells."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def split_cpu(devices: int) -> None:
+    """A core that takes whole tasks is quicker than one that shares in every small operation."""
+    with contextlib.suppress(RuntimeError):  # JAX is running already, in the caller's program.
+        jax.config.update("jax_num_cpu_devices", devices)
+
+
+def devices_for(tasks: int, most_on_a_host: int | None) -> list[Any] | None:
+    """What `md.learner` takes. On one host, the fewest devices that do the work as soon as all."""
+    taken: Counter[int] = Counter()
+    devices = []
+    for device in jax.devices():
+        taken[device.process_index] += 1
+        if taken[device.process_index] <= (most_on_a_host or math.inf):
+            devices.append(device)
+    if len(taken) == 1:
+        devices = devices[: math.ceil(tasks / math.ceil(tasks / len(devices)))]
+    return devices if len(devices) > 1 else None

@@ -1,0 +1,116 @@
+"""Who can be timed, and one turn of one contender."""
+
+import importlib
+import importlib.util
+import math
+import resource
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import metadeconf as md
+from experiments.timing.workloads import Workload
+from metadeconf.errors import require
+
+_LOSS_TOLERANCE = 1e-3
+_RESIDENT_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+class Contender(NamedTuple):
+    """`experiments.timing.with_MODULE.prepare` gets the options.
+
+    Attributes:
+        same_step: Whether it computes the workload itself, in float32, and so must match it.
+    """
+
+    module: str = "metadeconf"
+    options: Mapping[str, Any] = {}
+    needs: tuple[str, ...] = ()
+    same_step: bool = True
+
+    @property
+    def installed(self) -> bool:
+        return all(map(importlib.util.find_spec, self.needs))
+
+
+def _variant(**options: Any) -> Contender:
+    return Contender(options=options, same_step=False)
+
+
+PYTORCH_PEERS = {
+    "higher": Contender("higher", needs=("torch", "higher")),
+    "torchopt": Contender("torchopt", needs=("torch", "torchopt")),
+    "torch.func": Contender("torch_func", needs=("torch",)),
+}
+COMPARED = {
+    "metadeconf": Contender(),
+    "default_settings": Contender(options={"as_in_experiments": False}),
+    **PYTORCH_PEERS,
+    "stock_jax": Contender("stock_jax"),
+}
+CONTENDERS = COMPARED | {
+    "one_task_at_a_time": Contender(options={"tasks_at_once": 1}),
+    "bfloat16": _variant(compute_dtype="bfloat16"),
+    "multi_step": _variant(multi_step=True),
+    "dropout_and_bins": _variant(
+        multi_step=True, regularizers=(md.query_dropout(0.1), md.bins(5, weight=0.2))
+    ),
+    # These take one pass of the body for each set of rows, where MAML takes one for each step.
+    "anil": _variant(backbone=md.anil()),
+    "protonet": _variant(backbone=md.protonet()),
+    "ridge": _variant(backbone=md.ridge()),
+}
+
+
+class Turn(NamedTuple):
+    """What one process measured.
+
+    Attributes:
+        losses: Of the first two steps. The second follows an update, so it checks the
+            meta-gradient as well.
+        first_seconds: The first step's time, which includes tracing and compiling.
+        peak_bytes: On a CPU, how far the process's peak rose after its imports, compiler
+            included. On an accelerator, the peak there.
+    """
+
+    losses: list[float]
+    first_seconds: float
+    seconds: list[float]
+    peak_bytes: int
+
+
+def take_turn(
+    contender: Contender,
+    workload: Workload,
+    weights: Any,
+    expected: list[float] | None,
+    duration: float,
+) -> Turn:
+    """Times steps for `duration` seconds, and at least one. Run it in a process of its own."""
+    module = importlib.import_module(f"experiments.timing.with_{contender.module}")
+    before = _resident_peak()
+    step = module.prepare(workload, weights if contender.same_step else None, **contender.options)
+
+    def timed() -> tuple[float, float]:
+        started = time.perf_counter()
+        return step(), time.perf_counter() - started
+
+    first_loss, first_seconds = timed()
+    losses = [first_loss, step()]
+    if expected and contender.same_step:
+        pairs = zip(expected, losses, strict=True)
+        require(
+            all(math.isclose(*pair, rel_tol=_LOSS_TOLERANCE) for pair in pairs),
+            f"{contender.module} has losses {losses} and metadeconf {expected}. They do not "
+            "compute the same step, so their times cannot be compared.",
+        )
+    end, seconds = time.perf_counter() + duration, [timed()[1]]
+    while time.perf_counter() < end:
+        seconds.append(timed()[1])
+    peak = module.accelerator_bytes() or _resident_peak() - before
+    return Turn(losses, first_seconds, seconds, peak)
+
+
+def _resident_peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RESIDENT_UNIT

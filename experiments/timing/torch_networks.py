@@ -1,0 +1,89 @@
+"""What the PyTorch peers share: the same network and weights, the tasks, and the outer step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import metadeconf as md
+from experiments.timing.workloads import BLOCKS, OUTER_RATE, Dense, Workload
+
+# Adds to each parameter's `grad`, and returns the outer loss.
+AddMetaGradient = Callable[[Workload, Any, list[Any]], float]
+
+
+def stepper(add: AddMetaGradient, workload: Workload, weights: Any) -> Callable[[], float]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    network = network_for(workload, weights).to(device)
+    tasks = [column.to(device) for column in as_columns(workload.episodes())]
+    outer = torch.optim.Adam(network.parameters(), OUTER_RATE)
+
+    def step() -> float:
+        outer.zero_grad()
+        loss = add(workload, network, tasks)
+        outer.step()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return loss
+
+    return step
+
+
+def accelerator_bytes() -> int | None:
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
+
+
+def loss_for(workload: Workload) -> Any:
+    return nn.functional.mse_loss if workload.ways is None else nn.functional.cross_entropy
+
+
+def as_columns(episodes: md.Episodes) -> list[Any]:
+    """Support inputs and labels, then query inputs and labels, with channels first."""
+    return [_tensor(side) for rows in episodes for side in (np.moveaxis(rows.x, -1, 2), rows.y)]
+
+
+def network_for(workload: Workload, weights: Any) -> Any:
+    """The same network with the same weights."""
+    model, shape, layers = weights["model"], workload.network, []
+    head = weights["head"]["kernel"]
+    if isinstance(shape, Dense):
+        for index in range(len(shape.widths)):
+            layers.append(_linear(**model[f"Dense_{index}"]))
+            if shape.batch_norm:
+                layers.append(_batch_norm(nn.BatchNorm1d, **model[f"BatchNorm_{index}"]))
+            layers.append(nn.ReLU())
+    else:
+        pooled, stride = shape.downsample == "pool", 2 if shape.downsample == "stride" else 1
+        for index in range(BLOCKS):
+            kernel = model[f"Conv_{index}"]["kernel"]
+            conv = nn.Conv2d(kernel.shape[2], shape.filters, 3, stride, padding=1, bias=False)
+            conv.weight.data = _tensor(kernel.transpose(3, 2, 0, 1))
+            layers += [conv, _batch_norm(nn.BatchNorm2d, **model[f"BatchNorm_{index}"])]
+            layers += [nn.MaxPool2d(2), nn.ReLU()] if pooled else [nn.ReLU()]
+        if shape.downsample == "none":
+            layers.append(nn.AdaptiveAvgPool2d(1))
+        layers.append(nn.Flatten())
+        # PyTorch flattens channels first.
+        head = head.reshape(-1, shape.filters, head.shape[1]).swapaxes(0, 1).reshape(head.shape)
+    return nn.Sequential(*layers, _linear(head, weights["head"]["bias"][0]))
+
+
+def _linear(kernel: np.ndarray, bias: np.ndarray | None = None) -> Any:
+    layer = nn.Linear(*kernel.shape, bias=bias is not None)
+    layer.weight.data = _tensor(kernel.T)
+    if bias is not None:
+        layer.bias.data = _tensor(bias)
+    return layer
+
+
+def _batch_norm(kind: Any, scale: np.ndarray, bias: np.ndarray) -> Any:
+    layer = kind(len(scale), track_running_stats=False)
+    layer.weight.data, layer.bias.data = _tensor(scale), _tensor(bias)
+    return layer
+
+
+def _tensor(array: np.ndarray) -> Any:
+    return torch.from_numpy(array.copy(order="C"))

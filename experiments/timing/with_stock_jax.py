@@ -1,0 +1,73 @@
+"""A workload as the obvious JAX program: `vmap` over tasks, and `lax`'s own layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen as nn
+
+import metadeconf as md
+from experiments.timing import jax_machine
+from experiments.timing.workloads import BLOCKS, INNER_RATE, OUTER_RATE, Dense, Workload
+
+accelerator_bytes = jax_machine.accelerator_bytes
+
+
+def prepare(workload: Workload, weights: Any) -> Callable[[], float]:
+    optimizer = optax.adam(OUTER_RATE)
+    state, episodes = jax.device_put(((weights, optimizer.init(weights)), workload.episodes()))
+
+    @jax.jit
+    def update(state: Any, episodes: md.Episodes) -> tuple[Any, jax.Array]:
+        weights, memory = state
+        loss, gradient = jax.value_and_grad(outer_loss)(weights, workload, episodes)
+        updates, memory = optimizer.update(gradient, memory)
+        return (optax.apply_updates(weights, updates), memory), loss
+
+    def step() -> float:
+        nonlocal state
+        with jax_machine.in_float32():
+            state, loss = jax.block_until_ready(update(state, episodes))
+        return float(loss)
+
+    return step
+
+
+def outer_loss(weights: Any, workload: Workload, episodes: md.Episodes) -> jax.Array:
+    def loss_of(weights: Any, rows: md.Rows) -> jax.Array:
+        head = weights["head"]
+        scores = _features(workload, weights["model"], rows.x) @ head["kernel"] + head["bias"]
+        if workload.ways is None:
+            return jnp.square(scores - rows.y).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(scores, rows.y).mean()
+
+    def task_loss(task: md.Episodes) -> jax.Array:
+        fast = weights
+        for _ in range(workload.inner_steps):
+            fast = optax.tree.add_scale(fast, -INNER_RATE, jax.grad(loss_of)(fast, task.support))
+        return loss_of(fast, task.query)
+
+    return jax.vmap(task_loss)(episodes).mean()
+
+
+def _features(workload: Workload, model: Any, x: jax.Array) -> jax.Array:
+    def normalised(x: jax.Array, index: int) -> jax.Array:
+        own = model[f"BatchNorm_{index}"]
+        return jax.nn.standardize(x, tuple(range(x.ndim - 1))) * own["scale"] + own["bias"]
+
+    network = workload.network
+    if isinstance(network, Dense):
+        for index in range(len(network.widths)):
+            layer = model[f"Dense_{index}"]
+            x = x @ layer["kernel"]
+            x = nn.relu(normalised(x, index) if network.batch_norm else x + layer["bias"])
+        return x
+    strides = (2, 2) if network.downsample == "stride" else (1, 1)
+    for index in range(BLOCKS):
+        kernel, layout = model[f"Conv_{index}"]["kernel"], ("NHWC", "HWIO", "NHWC")
+        x = jax.lax.conv_general_dilated(x, kernel, strides, [(1, 1)] * 2, dimension_numbers=layout)
+        x = normalised(x, index)
+        x = nn.relu(nn.max_pool(x, (2, 2), (2, 2)) if network.downsample == "pool" else x)
+    return x.mean((1, 2)) if network.downsample == "none" else jax.lax.collapse(x, 1)

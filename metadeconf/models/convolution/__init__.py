@@ -1,0 +1,5 @@
+"""A convolution whose derivatives, of any order, are fast on a CPU."""
+
+from metadeconf.models.convolution.primitive import fast_conv
+
+__all__ = ["fast_conv"]

@@ -1,0 +1,83 @@
+"""Picks the quickest form of each of a convolution's three products, as measured on CPUs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from metadeconf.models.convolution import patches, winograd
+from metadeconf.models.convolution.geometry import Geometry
+
+_FEW_CHANNELS = 4
+_WINOGRAD_CHANNELS, _WINOGRAD_SIDE = 48, 12
+# Images are taken in blocks of about this many input values, so that their patches stay cached.
+_BLOCK_VALUES = 100_000
+
+
+def outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    if _suits_winograd(geometry, kernel.shape[2:], kernel.dtype):
+        transformed = winograd.transformed_kernel(kernel)
+        return _map_blocks(lambda block: winograd.outputs(geometry, block, transformed), images)
+    if images.shape[-1] <= _FEW_CHANNELS:
+        return patches.outputs(geometry, images, kernel)
+    return geometry.outputs(images, kernel)
+
+
+def images(geometry: Geometry, kernel: jax.Array, errors: jax.Array) -> jax.Array:
+    if _suits_winograd(geometry, kernel.shape[2:], kernel.dtype):
+        padding = tuple(
+            tuple(winograd.WINDOW - 1 - pad for pad in pads) for pads in geometry.padding
+        )
+        backward = geometry._replace(size=geometry.output_size, padding=padding)
+        return outputs(backward, errors, kernel[::-1, ::-1].mT)
+    return geometry.images(kernel, errors)
+
+
+def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
+    if _suits_winograd(geometry, (images.shape[-1], errors.shape[-1]), errors.dtype):
+        return winograd.kernel_gradient(
+            _sum_blocks(winograd.transformed_gradient, geometry, images, errors)
+        )
+    if images.shape[-1] <= _FEW_CHANNELS:
+        return patches.planar_kernel(geometry, images, errors)
+    return _sum_blocks(patches.kernel, geometry, images, errors)
+
+
+def _suits_winograd(geometry: Geometry, channels: tuple[int, ...], dtype: Any) -> bool:
+    return (
+        geometry.window == (winograd.WINDOW,) * 2
+        and geometry.strides == (1, 1)
+        and min(channels) >= _WINOGRAD_CHANNELS
+        and min(geometry.output_size) >= _WINOGRAD_SIDE
+        and jnp.finfo(dtype).bits >= 32  # Its transforms magnify rounding errors.
+    )
+
+
+def _map_blocks(function: Callable[[jax.Array], jax.Array], images: jax.Array) -> jax.Array:
+    (blocks,) = _blocks(images)
+    return function(images) if len(blocks) == 1 else lax.collapse(lax.map(function, blocks), 0, 2)
+
+
+def _sum_blocks(
+    function: Callable[..., jax.Array], geometry: Geometry, images: jax.Array, errors: jax.Array
+) -> jax.Array:
+    blocks = _blocks(images, errors)
+    if len(blocks[0]) == 1:
+        return function(geometry, images, errors)
+
+    def add(total: jax.Array, block: Any) -> tuple[jax.Array, None]:
+        return total + function(geometry, *block), None
+
+    like = jax.eval_shape(lambda: function(geometry, images[:1], errors[:1]))
+    zero = jnp.zeros(like.shape, jnp.promote_types(like.dtype, jnp.float32))
+    return lax.scan(add, zero, blocks)[0].astype(like.dtype)
+
+
+def _blocks(*arrays: jax.Array) -> list[jax.Array]:
+    """Cuts the rows into equal blocks, the largest that fit."""
+    rows, most = len(arrays[0]), max(_BLOCK_VALUES // math.prod(arrays[0].shape[1:]), 1)
+    size = max(size for size in range(1, min(most, rows) + 1) if rows % size == 0)
+    return [array.reshape(-1, size, *array.shape[1:]) for array in arrays]

@@ -1,0 +1,132 @@
+"""Keeps a convolution whole under differentiation, so that each derivative gets its best form.
+
+⟨conv(images, kernel), outputs⟩ is linear in each of the three. The primitive takes two of them,
+and gives the gradient at the `missing` one. So all its derivatives are the same primitive again.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from metadeconf.models.convolution import on_cpu
+from metadeconf.models.convolution.geometry import CHANNELS_LAST, Geometry
+
+_SLOTS = ("images", "kernel", "outputs")
+_convolution = Primitive("metadeconf_convolution")
+
+
+def fast_conv(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    feature_group_count: int = 1,
+    **options: Any,
+) -> jax.Array:
+    """Stands in for `lax.conv_general_dilated`. A learner puts it into Flax's `Conv` by itself.
+
+    On a CPU, XLA is many times slower than it could be at the convolutions of a meta-gradient. So
+    there, channels-last 2-D convolutions without dilation or groups take our own forms. Anything
+    else goes to `lax`.
+    """
+    layout = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
+    plain = (
+        layout == CHANNELS_LAST
+        and feature_group_count == 1
+        and set(lhs_dilation or ()) | set(rhs_dilation or ()) <= {1}
+        and all(value is None for name, value in options.items() if name != "precision")
+        and lhs.shape[-1] == rhs.shape[2]
+        and lhs.dtype == rhs.dtype
+        and all(map(_is_ordinary, (lhs, rhs)))
+    )
+    if plain and jax.default_backend() == "cpu":
+        size, window, strides = lhs.shape[1:3], rhs.shape[:2], tuple(window_strides)
+        if isinstance(padding, str):
+            padding = lax.padtype_to_pads(size, window, strides, padding)
+        pads = tuple((int(low), int(high)) for low, high in padding)
+        geometry = Geometry(size, window, strides, pads, options.get("precision"))
+        if all(geometry.output_size):
+            return _convolution.bind(lhs, rhs, missing="outputs", geometry=geometry)
+    return lax.conv_general_dilated(
+        lhs,
+        rhs,
+        window_strides,
+        padding,
+        lhs_dilation,
+        rhs_dilation,
+        layout,
+        feature_group_count,
+        **options,
+    )
+
+
+def _is_ordinary(array: jax.Array) -> bool:
+    """The primitive has no rules for the sharding that a type can carry."""
+    kind = jax.typeof(array)
+    sharded = kind.manual_axis_type.varying or any(kind.sharding.spec)
+    return bool(array.size and jnp.issubdtype(kind.dtype, jnp.floating) and not sharded)
+
+
+def _given(missing: str) -> list[str]:
+    return [slot for slot in _SLOTS if slot != missing]
+
+
+def _by_lax(first: Any, second: Any, *, missing: str, geometry: Geometry) -> jax.Array:
+    return getattr(geometry, missing)(first, second)
+
+
+def _on_cpu(first: Any, second: Any, *, missing: str, geometry: Geometry) -> jax.Array:
+    return getattr(on_cpu, missing)(geometry, first, second)
+
+
+def _result_type(first: Any, second: Any, *, missing: str, geometry: Geometry) -> Any:
+    shape = {
+        "images": (second.shape[0], *geometry.size, first.shape[2]),
+        "kernel": (*geometry.window, first.shape[-1], second.shape[-1]),
+        "outputs": (first.shape[0], *geometry.output_size, second.shape[-1]),
+    }[missing]
+    return first.update(shape=shape, weak_type=False)
+
+
+def _transpose(
+    place: int, cotangent: Any, *operands: Any, missing: str, geometry: Geometry
+) -> jax.Array:
+    known = dict(zip(_given(missing), operands, strict=True)) | {missing: cotangent}
+    wanted = _given(missing)[place]
+    return _convolution.bind(*map(known.get, _given(wanted)), missing=wanted, geometry=geometry)
+
+
+def _batched(operands: Any, axes: Any, *, missing: str, geometry: Geometry) -> tuple[Any, int]:
+    bind = functools.partial(_convolution.bind, missing=missing, geometry=geometry)
+    slots = dict(zip(_given(missing), operands, strict=True))
+    stacks = {
+        slot: jnp.moveaxis(slots[slot], axis, 0)
+        for slot, axis in zip(slots, axes, strict=True)
+        if axis is not None
+    }
+
+    def with_entries(entries: dict[str, jax.Array]) -> jax.Array:
+        return bind(*(slots | entries).values())
+
+    if "kernel" in (missing, *stacks):  # As one grouped convolution, this would be far slower.
+        return lax.map(with_entries, stacks), 0
+    ((slot, stack),) = stacks.items()
+    result = with_entries({slot: lax.collapse(stack, 0, 2)})
+    return result.reshape(*stack.shape[:2], *result.shape[1:]), 0
+
+
+_convolution.def_impl(_on_cpu)
+_convolution.def_abstract_eval(_result_type)
+ad.defbilinear(_convolution, functools.partial(_transpose, 0), functools.partial(_transpose, 1))
+batching.primitive_batchers[_convolution] = _batched
+mlir.register_lowering(_convolution, mlir.lower_fun(_by_lax, multiple_results=False))
+mlir.register_lowering(_convolution, mlir.lower_fun(_on_cpu, multiple_results=False), "cpu")

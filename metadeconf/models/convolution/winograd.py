@@ -1,0 +1,72 @@
+"""3×3 convolutions of stride 1 with a quarter of the products: F(4×4, 3×3).
+
+Lavin and Gray, "Fast algorithms for convolutional neural networks", CVPR 2016.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from metadeconf.models.convolution.geometry import Geometry
+from metadeconf.models.convolution.patches import shifted
+
+WINDOW, TILE = 3, 4
+_SPAN = TILE + WINDOW - 1
+# With infinity, these round less than the usual 0, ±1, ±2 (Barabasz et al., ACM TOMS 2020).
+_POINTS = (0, 1, -1, 0.5, -2)
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    """Takes a polynomial's coefficients to its values at the points, `[span, terms]`."""
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+_TO_KERNEL, _TO_OUTPUTS = _evaluation(WINDOW), _evaluation(TILE)
+_TO_IMAGES = np.linalg.inv(_evaluation(_SPAN)).T
+
+
+def transformed_kernel(kernel: jax.Array) -> jax.Array:
+    return _transform(_TO_KERNEL, lax.collapse(kernel, 0, 2))
+
+
+def outputs(geometry: Geometry, images: jax.Array, transformed: jax.Array) -> jax.Array:
+    tiles = _transform(_TO_OUTPUTS.T, _image_tiles(geometry, images) @ transformed)
+    (height, width), (down, across) = geometry.output_size, _tile_counts(geometry)
+    tiles = tiles.reshape(TILE, TILE, len(images), down, across, -1).transpose(2, 3, 0, 4, 1, 5)
+    return tiles.reshape(len(images), down * TILE, across * TILE, -1)[:, :height, :width]
+
+
+def transformed_gradient(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
+    """The gradient at the transformed kernel."""
+    counts, size = _tile_counts(geometry), geometry.output_size
+    padding = tuple((0, count * TILE - side) for count, side in zip(counts, size, strict=True))
+    tiles = _tiles(_TO_OUTPUTS, Geometry(size, (TILE, TILE), (TILE, TILE), padding), errors)
+    return _image_tiles(geometry, images).mT @ tiles
+
+
+def kernel_gradient(transformed: jax.Array) -> jax.Array:
+    return _transform(_TO_KERNEL.T, transformed).reshape(WINDOW, WINDOW, *transformed.shape[1:])
+
+
+def _tile_counts(geometry: Geometry) -> tuple[int, ...]:
+    return tuple(math.ceil(side / TILE) for side in geometry.output_size)
+
+
+def _image_tiles(geometry: Geometry, images: jax.Array) -> jax.Array:
+    sides = zip(geometry.padding, geometry.output_size, strict=True)
+    padding = tuple((low, high + -side % TILE) for (low, high), side in sides)
+    return _tiles(_TO_IMAGES, Geometry(geometry.size, (_SPAN,) * 2, (TILE,) * 2, padding), images)
+
+
+def _tiles(matrix: np.ndarray, tiling: Geometry, images: jax.Array) -> jax.Array:
+    """`[span², tiles, channels]`."""
+    return _transform(matrix, lax.collapse(jnp.stack(shifted(tiling, images)), 1, 4))
+
+
+def _transform(matrix: np.ndarray, values: jax.Array) -> jax.Array:
+    """Applies `matrix` along both sides of a tile, whose entries lie along the leading axis."""
+    product = jnp.asarray(np.kron(matrix, matrix), values.dtype) @ lax.collapse(values, 1)
+    return product.reshape(-1, *values.shape[1:])

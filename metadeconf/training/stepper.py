@@ -1,0 +1,82 @@
+"""Samples tasks and takes outer steps inside one compiled loop."""
+
+import functools
+import math
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from tqdm import tqdm
+
+from metadeconf.data.samplers import Sampler
+from metadeconf.devices import copied_to
+from metadeconf.outer_loop import Info, meta_step
+from metadeconf.settings import Learner
+from metadeconf.state import State
+from metadeconf.training.hosts import from_first_host
+
+# Tiny networks need many steps per dispatch; the progress bar and Ctrl-C need it to end soon.
+_SECONDS_PER_DISPATCH = 0.5
+
+
+class Stepper:
+    """Takes outer steps in dispatches of any length. The result does not depend on the length."""
+
+    def __init__(
+        self, learner: Learner, sampler: Sampler, key: jax.Array, tasks: int, bar: tqdm
+    ) -> None:
+        self._traced = jax.jit(functools.partial(_take_steps, learner, tasks))
+        self._compiled: Any = None
+        self._devices = learner.devices
+        self._inputs = copied_to(learner.devices, (sampler, key))
+        self._bar = bar
+        self._length = 1
+
+    def advance(self, state: State, end: int, limit: float) -> tuple[State, Info, float]:
+        """Steps until `end`, a non-finite value, or the `limit` in seconds.
+
+        Returns the state, the mean infos and the seconds taken.
+        """
+        first = step = int(state.step)
+        totals = Info._make(jnp.zeros(len(Info._fields), jnp.float32))
+        state, totals = copied_to(self._devices, (state, totals))
+        if self._compiled is None:  # Ahead of the clock, so that compilation is not timed.
+            self._compiled = self._traced.lower(*self._inputs, state, totals, end).compile()
+        seconds = 0.0
+        while step < end and seconds < limit and np.isfinite(totals).all():
+            started = time.perf_counter()
+            stop = min(step + self._length, end)
+            state, totals = self._compiled(*self._inputs, state, totals, stop)
+            taken = int(state.step) - step
+            # Hosts must agree on the time, since it decides how many steps they take together.
+            elapsed = float(from_first_host(time.perf_counter() - started))
+            self._length = math.ceil(_SECONDS_PER_DISPATCH * taken / elapsed)
+            self._bar.update(taken)
+            step, seconds = step + taken, seconds + elapsed
+        return state, Info._make(float(total) / (step - first) for total in totals), seconds
+
+
+def _take_steps(
+    learner: Learner,
+    tasks: int,
+    sampler: Sampler,
+    key: jax.Array,
+    state: State,
+    totals: Info,
+    stop: int,
+) -> tuple[State, Info]:
+    def unfinished(carry: tuple[State, Info]) -> jax.Array:
+        state, totals = carry
+        return (state.step < stop) & jnp.isfinite(jnp.stack(totals)).all()
+
+    def step(carry: tuple[State, Info]) -> tuple[State, Info]:
+        state, totals = carry
+        sample_key, step_key = jax.random.split(jax.random.fold_in(key, state.step))
+        take_step = functools.partial(meta_step, learner, state, step_key)
+        state, info = sampler.on_batch(take_step, sample_key, tasks, learner.devices)
+        return state, optax.tree.add(totals, optax.tree.cast(info, jnp.float32))
+
+    return jax.lax.while_loop(unfinished, step, (state, totals))

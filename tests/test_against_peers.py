@@ -1,0 +1,58 @@
+"""MAML beside the programs that it is timed against, from the same weights."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+from helpers import KEY, in_float64, loss_and_gradient
+
+import metadeconf as md
+from experiments.timing import with_metadeconf, with_stock_jax
+from experiments.timing.contenders import PYTORCH_PEERS
+from experiments.timing.workloads import Convolutional, Dense, Workload
+
+WORKLOADS = {
+    "mlp": Workload(Dense((8, 8), False), (5,), None, 2, 6, 4),
+    "wide mlp with batch norm": Workload(Dense((64, 8), True), (60,), None, 2, 6, 4),
+    "pooled": Workload(Convolutional(4, "pool"), (32, 32, 3), 3, 2, 6, 3, inner_steps=2),
+    "strided": Workload(Convolutional(6, "stride"), (28, 28, 1), 3, 2, 6, 3, inner_steps=2),
+}
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=pytest.mark.slow) for name in WORKLOADS]
+)
+def ours(request):
+    workload = WORKLOADS[request.param]
+    with jax.enable_x64():
+        episodes = in_float64(workload.episodes())
+        learner = with_metadeconf.learner_for(workload)
+        state = in_float64(md.init(learner, KEY, episodes))
+        loss, gradient = loss_and_gradient(learner, state, episodes)
+        found = jax.device_get((state.params["weights"], loss, gradient["weights"]))
+    return workload, episodes, *found
+
+
+def test_the_meta_gradient_is_stock_jaxs(ours, float64):
+    workload, episodes, weights, loss, gradient = ours
+    stock = jax.jit(jax.value_and_grad(with_stock_jax.outer_loss), static_argnums=1)
+    chex.assert_trees_all_close(
+        (loss, gradient), stock(weights, workload, episodes), rtol=1e-7, atol=1e-9
+    )
+
+
+@pytest.mark.parametrize("peer", PYTORCH_PEERS.values(), ids=PYTORCH_PEERS)
+def test_the_meta_gradient_is_pytorchs(ours, peer):
+    module = pytest.importorskip(
+        f"experiments.timing.with_{peer.module}", reason='needs pip install ".[peers]"'
+    )
+    workload, episodes, weights, loss, gradient = ours
+    shared = module.torch_networks
+    network = shared.network_for(workload, weights)
+
+    their_loss = module.add_meta_gradient(workload, network, shared.as_columns(episodes))
+
+    assert loss == pytest.approx(their_loss, rel=1e-8)
+    in_their_layout = shared.network_for(workload, gradient)
+    for own, theirs in zip(in_their_layout.parameters(), network.parameters(), strict=True):
+        np.testing.assert_allclose(own.detach(), theirs.grad, rtol=1e-7, atol=1e-9)

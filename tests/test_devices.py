@@ -1,0 +1,101 @@
+"""How tasks are laid out over simulated devices, and the type they run in."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import KEY, build, make_episodes
+
+import metadeconf as md
+from experiments.harness.machine import devices_for
+
+DEVICES = jax.devices("cpu")
+# Dropout draws by task, and the others look across the whole batch.
+PARTS = (md.query_dropout(0.3), md.feature_swap([1]), md.taml(), md.weight_decay(0.1))
+
+
+@pytest.mark.parametrize(("tasks", "devices", "at_once"), [(7, 3, 2), (2, 3, None), (4, 2, 1)])
+def test_the_layout_does_not_change_the_result(tasks, devices, at_once):
+    episodes = make_episodes(tasks=tasks)
+    alone, state = build(episodes, *PARTS, optimizer=optax.sgd(0.1))
+    shared = dataclasses.replace(alone, devices=tuple(DEVICES[:devices]), tasks_at_once=at_once)
+
+    def outcome(learner):
+        stepped = md.meta_step(learner, state, KEY, episodes)
+        return jax.device_get((stepped, tuple(md.evaluate(learner, stepped[0], episodes))))
+
+    chex.assert_trees_all_close(outcome(shared), outcome(alone), atol=1e-5)
+
+
+def test_the_loss_on_several_devices_can_be_differentiated():
+    episodes = make_episodes(row=(6, 6, 1), ways=2)
+    model, optimizer = md.models.convnet(5, blocks=2), optax.sgd(1.0)
+    alone, state = build(episodes, model=model, ways=2, optimizer=optimizer)
+    shared = dataclasses.replace(alone, devices=tuple(DEVICES[:2]))
+    gradient = jax.grad(
+        lambda params: md.meta_loss(shared, state.replace(params=params), KEY, episodes)
+    )(state.params)
+    moved = optax.tree.sub(state.params, md.meta_step(alone, state, KEY, episodes)[0].params)
+    chex.assert_trees_all_close(*jax.device_get((gradient, moved)), atol=1e-5)
+
+
+def test_each_device_draws_only_its_own_tasks():
+    drawn = []
+
+    class Recording(md.data.samplers.PoolSampler):
+        def _task(self, key, place):
+            jax.debug.callback(lambda *pair: drawn.append(pair), jax.lax.axis_index("tasks"), place)
+            return place
+
+    batch = jax.jit(lambda: Recording().on_batch(lambda batch: batch, KEY, 4, tuple(DEVICES[:2])))()
+    jax.effects_barrier()
+    np.testing.assert_array_equal(batch, range(4))
+    assert sorted(np.array(drawn).tolist()) == [[0, 0], [0, 1], [1, 2], [1, 3]]
+
+
+def test_an_experiment_takes_no_more_devices_than_help(monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda: DEVICES)
+    assert [len(devices_for(tasks, None) or [0]) for tasks in (1, 2, 3, 4, 5)] == [1, 2, 3, 2, 3]
+    assert devices_for(8, 1) is None
+
+
+@pytest.mark.parametrize("devices", [2, [], "cpu", DEVICES[:1] * 2])
+def test_anything_but_a_list_of_different_devices_is_refused(devices):
+    with pytest.raises(md.InputError, match="give a list of different devices"):
+        md.learner(md.models.mlp(()), md.regression(), devices=devices)
+
+
+def test_chunks_and_remat_bound_the_compiled_memory():
+    def temporary_bytes(tasks, steps, remat):
+        episodes = make_episodes(tasks=tasks, support=200, row=(1,))
+        inner = md.InnerLoop(steps, 0.1, remat=remat)
+        learner = md.learner(md.models.mlp((16, 16)), md.regression(), inner=inner, tasks_at_once=2)
+        state = jax.eval_shape(lambda: md.init(learner, KEY, episodes))
+        step = jax.jit(md.meta_step, static_argnums=0).lower(learner, state, KEY, episodes)
+        return step.compile().memory_analysis().temp_size_in_bytes
+
+    base = temporary_bytes(4, 20, remat=False)
+    assert temporary_bytes(40, 20, remat=False) < 1.2 * base
+    assert temporary_bytes(4, 20, remat=True) < 0.3 * base
+
+
+@pytest.mark.parametrize(
+    ("model", "row"),
+    [
+        (md.models.mlp((16, 16), batch_norm=True), (16,)),
+        (md.models.convnet(5, blocks=2), (6, 6, 1)),
+    ],
+)
+def test_bfloat16_computes_nearly_the_same_step_and_keeps_float32_weights(model, row):
+    episodes = make_episodes(row=row, ways=2)
+    options = {"model": model, "ways": 2, "optimizer": optax.sgd(1.0), "inner": md.InnerLoop(2)}
+    full, state = build(episodes, **options)
+    narrow, _ = build(episodes, **options, compute_dtype=jnp.bfloat16)
+    (one, its_info), (other, info) = (md.meta_step(x, state, KEY, episodes) for x in (full, narrow))
+    chex.assert_trees_all_equal_dtypes(other, state)
+    assert 0 < abs(info.loss / its_info.loss - 1) < 0.03
+    assert optax.tree.norm(optax.tree.sub(one.params, other.params)) < 0.3 * info.gradient_norm
