@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Devices = tuple[Any, ...] | None
+OnShare = Callable[[Any, Any], Any]
 
 _TASKS = "tasks"
 
@@ -17,18 +18,22 @@ def device_count(devices: Devices) -> int:
     return len(devices) if devices else 1
 
 
-def in_shares(devices: Devices, function: Callable[[Any], Any], operands: Any) -> Any:
-    """Gives each device an equal share of the leading axis, and joins their results along it."""
-    return _sharded(devices, function, PartitionSpec(_TASKS))(operands)
+def in_shares(devices: Devices, function: OnShare, common: Any, divided: Any) -> Any:
+    """Gives each device an equal share of the leading axis, and joins their results along it.
+
+    Pass what `function` differentiates in `common`: `shard_map` mistypes what a closure holds.
+    """
+    return _sharded(devices, function, PartitionSpec(_TASKS))(common, divided)
 
 
-def sum_of_shares(devices: Devices, function: Callable[[Any], Any], operands: Any) -> Any:
+def sum_of_shares(devices: Devices, function: OnShare, common: Any, divided: Any) -> Any:
     """As `in_shares`, but every device gets the sum of the results."""
 
-    def summed(share: Any) -> Any:
-        return jax.lax.psum(function(share), _TASKS) if devices else function(share)
+    def summed(common: Any, share: Any) -> Any:
+        result = function(common, share)
+        return jax.lax.psum(result, _TASKS) if devices else result
 
-    return _sharded(devices, summed, PartitionSpec())(operands)
+    return _sharded(devices, summed, PartitionSpec())(common, divided)
 
 
 def padded_to(length: int, tree: Any) -> Any:
@@ -61,14 +66,14 @@ def copied_to(devices: Devices, tree: Any) -> Any:
     return jax.tree.map(copy, tree) if devices else tree
 
 
-def _sharded(devices: Devices, function: Callable[[Any], Any], results: PartitionSpec) -> Any:
+def _sharded(devices: Devices, function: OnShare, results: PartitionSpec) -> Any:
     if not devices:
         return function
     # With check_vma, every loop in a user's model or method would need annotations.
     return jax.shard_map(
         function,
         mesh=_mesh(devices),
-        in_specs=PartitionSpec(_TASKS),
+        in_specs=(PartitionSpec(), PartitionSpec(_TASKS)),
         out_specs=results,
         check_vma=False,
     )

@@ -53,7 +53,10 @@ def masked_moments(values: jax.Array, axes: tuple[int, ...], mask: jax.Array) ->
     centre = mean(values)
     # A single value has no spread, and dividing other rows by none would blow them up.
     several = mask.sum() * math.prod(values.shape[axis] for axis in axes[1:]) > 1
-    return centre, jnp.where(several, mean(jnp.square(values - centre)), 1)
+    # The variance is the same about any fixed point, and this one saves its derivatives a pass.
+    fixed = jax.lax.stop_gradient(centre)
+    variance = mean(jnp.square(values - fixed)) - jnp.square(centre - fixed)
+    return centre, jnp.where(several, variance, 1)
 
 
 def fill_padding(values: jax.Array, mask: jax.Array) -> jax.Array:

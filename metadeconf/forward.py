@@ -123,7 +123,8 @@ class _Run:
 
     def _linear(self, layer: Linear) -> jax.Array:
         if change := change_of(layer, self._adapted.fast):
-            layer = layer._replace(outputs=change.applied_to(layer))
+            reads_support = self._context.role == "support" and layer.inputs is self._inputs
+            layer = layer._replace(outputs=change.applied_to(layer, reads_support))
         self.trace = self.trace._replace(layers=(*self.trace.layers, layer))
         return self._through_parts(
             "at_linear",

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from metadeconf.contexts import Pass
 from metadeconf.episodes import Rows
@@ -17,6 +18,7 @@ from metadeconf.low_rank import empty_changes
 from metadeconf.parts import Need
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted, State
+from metadeconf.unrolling import scan_steps
 from metadeconf.weights import Named
 
 
@@ -42,7 +44,8 @@ class Adaptation:
         update = InnerUpdate(learner, self._initial.params)
         changes = {}
         if self._context.training:  # Adapting alone is cheap, and may take any number of steps.
-            changes = empty_changes(learner, self._initial, self.start, self._support)
+            given = (learner, self._initial, self._support)
+            changes = empty_changes(*given, lambda: extract_features(*given, self._context).layers)
 
         def advance(carry: tuple[Named, Any], step: Any) -> tuple[tuple[Named, Any], Any]:
             fast, memory = carry
@@ -57,9 +60,9 @@ class Adaptation:
             fast, memory = update.apply(fast, memory, gradient, step, loss, loss_of)
             return (fast, memory), after_step(fast, step)
 
-        body = jax.checkpoint(advance, prevent_cse=False) if learner.inner.remat else advance
         first = (self.start | changes, update.init(self.start))
-        (fast, _), observed = jax.lax.scan(body, first, jnp.arange(steps))
+        weights = optax.tree.size(self.start) if self._context.training else 0
+        (fast, _), observed = scan_steps(advance, first, steps, weights, learner.inner.remat)
         return fast, observed
 
     def support_loss(self, fast: Named, context: Pass) -> jax.Array:

@@ -5,18 +5,21 @@ plain gradient steps, h·W′ = h·W − Σ α·(h·Xᵀ)·E. With few support r
 fewer operations than keeping W′, and all tasks share the product with W.
 """
 
+import itertools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from metadeconf.episodes import Rows, masked_moments
 from metadeconf.model import Linear, Moments, Taps
 from metadeconf.parts import Backbone, Need, Regularizer
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted
-from metadeconf.weights import MODEL, Named, by_name
+from metadeconf.weights import MODEL, Named, by_name, is_under
 
 # These hooks would need the adapted kernel, or its gradient, as a matrix.
 _BACKBONE_HOOKS = ("rates", "inner_penalty", "merge", "outer_loss", "at_weights")
@@ -29,9 +32,32 @@ class Factors(NamedTuple):
     inputs: jax.Array
     errors: jax.Array
 
+    def flat_inputs(self, layer: Linear) -> jax.Array:
+        assert layer.inputs is not None
+        return jax.lax.collapse(layer.inputs, 0, -1).astype(self.inputs.dtype)
 
-class Change(NamedTuple):
-    """What the inner steps have added to a kernel. It takes the kernel's place as a fast weight.
+    def after(self, layer: Linear) -> jax.Array:
+        """The layer's inputs times this matrix."""
+        return (self.flat_inputs(layer) @ self.inputs.T) @ self.errors
+
+
+class Change(struct.PyTreeNode):
+    """What the inner steps have added to a kernel. It takes the kernel's place as a fast weight."""
+
+    def probed(self) -> "Change":
+        """The form to differentiate the support loss in."""
+        return self
+
+    def after_step(self, step: Any, rate: Any, gradient: Any) -> "Change":
+        raise NotImplementedError
+
+    def applied_to(self, layer: Linear, reads_support: bool) -> jax.Array:
+        """The layer's outputs. `reads_support` if its inputs are the support rows, untouched."""
+        raise NotImplementedError
+
+
+class _StepByStep(Change):
+    """For a layer whose inputs change with every step.
 
     Attributes:
         steps: `[steps, rows, ...]`, with zeros for the steps to come.
@@ -41,22 +67,43 @@ class Change(NamedTuple):
     steps: Factors
     probe: Factors | None = None
 
-    def probed(self) -> "Change":
-        return self._replace(probe=Factors._make(jnp.zeros_like(some[0]) for some in self.steps))
+    def probed(self) -> Change:
+        return self.replace(probe=Factors._make(jnp.zeros_like(some[0]) for some in self.steps))
 
-    def after_step(self, step: Any, rate: Any, gradient: "Change") -> "Change":
-        assert gradient.probe is not None
+    def after_step(self, step: Any, rate: Any, gradient: Any) -> Change:
         taken = gradient.probe._replace(errors=-rate * gradient.probe.errors)
-        return Change(jax.tree.map(lambda old, new: old.at[step].set(new), self.steps, taken))
+        return _StepByStep(jax.tree.map(lambda old, new: old.at[step].set(new), self.steps, taken))
 
-    def applied_to(self, layer: Linear) -> jax.Array:
-        assert layer.inputs is not None
-        inputs, errors = (jax.lax.collapse(factor, 0, 2) for factor in self.steps)
-        given = jax.lax.collapse(layer.inputs, 0, -1).astype(inputs.dtype)
-        added = (given @ inputs.T) @ errors
+    def applied_to(self, layer: Linear, reads_support: bool) -> jax.Array:
+        whole = Factors._make(jax.lax.collapse(factor, 0, 2) for factor in self.steps)
+        added = whole.after(layer)
         if self.probe is not None:
-            added = _probe(added, given, self.probe)
-        return layer.outputs + added.reshape(layer.outputs.shape).astype(layer.outputs.dtype)
+            added = _probe(added, whole.flat_inputs(layer), self.probe)
+        return _plus(layer, added)
+
+
+class _Summed(Change):
+    """For a layer that reads the support rows. X never changes, so the steps' errors add up.
+
+    Attributes:
+        gram: X·Xᵀ.
+        product: X·W′, which a step moves without forming W′.
+    """
+
+    total: Factors
+    gram: jax.Array
+    product: jax.Array
+
+    def after_step(self, step: Any, rate: Any, gradient: Any) -> Change:
+        errors = (-rate * gradient.product).astype(self.product.dtype)
+        total = self.total._replace(errors=self.total.errors + errors)
+        return self.replace(total=total, product=self.product + self.gram @ errors)
+
+    def applied_to(self, layer: Linear, reads_support: bool) -> jax.Array:
+        if not reads_support:
+            return _plus(layer, self.total.after(layer))
+        outputs = self.product if layer.bias is None else self.product + layer.bias
+        return outputs.astype(layer.outputs.dtype)
 
 
 def is_change(value: Any) -> bool:
@@ -68,22 +115,41 @@ def change_of(layer: Linear, fast: Named) -> Change | None:
     return next(filter(is_change, found), None)
 
 
-def empty_changes(learner: Learner, state: Adapted, start: Named, support: Rows) -> Named:
-    """A `Change` for each kernel on which this route is both exact and quicker."""
-    weights = by_name(state.params["weights"])
-    steps, plain = learner.inner.steps, _takes_plain_steps(learner)
+def empty_changes(
+    learner: Learner, state: Adapted, support: Rows, layers_of: Callable[[], Sequence[Linear]]
+) -> Named:
+    """A `Change` for each kernel on which this route is both exact and quicker.
 
-    def gains(kernel: jax.Array, rows: int) -> bool:
-        return kernel.ndim == 2 and 0 < steps * rows * sum(kernel.shape) <= kernel.size
-
-    adapted = {name: kernel for name, kernel in start.items() if kernel is weights.get(name)}
-    if not (plain and any(gains(kernel, len(support.x)) for kernel in adapted.values())):
-        return {}
-    return {
-        name: Change(Factors._make(jnp.zeros((steps, rows, n), kernel.dtype) for n in kernel.shape))
-        for name, rows in _dense_kernels(learner, state, support).items()
-        if (kernel := adapted.get(name)) is not None and gains(kernel, rows)
+    `layers_of` gives the linear calls of a support pass.
+    """
+    weights, steps = by_name(state.params["weights"]), learner.inner.steps
+    kernels = {
+        name: kernel
+        for name, kernel in state.fast.items()
+        if kernel is weights.get(name) and kernel.ndim == 2 and 0 < len(support.x) <= len(kernel)
     }
+    if not (
+        steps and _takes_plain_steps(learner) and any(is_under(name, [MODEL]) for name in kernels)
+    ):
+        return {}
+    changes: Named = {}
+    for layer, (name, kernel) in itertools.product(layers_of(), kernels.items()):
+        if layer.inputs is None or not _is_kernel_of(name, layer.name):
+            continue
+        rows = math.prod(layer.inputs.shape[:-1])
+        if layer.inputs is support.x and support.x.ndim == 2:
+            x = support.x.astype(jnp.result_type(support.x, kernel))
+            product = x @ kernel
+            changes[name] = _Summed(Factors(x, jnp.zeros_like(product)), x @ x.T, product)
+        elif steps * rows * sum(kernel.shape) <= kernel.size:
+            zeros = (jnp.zeros((steps, rows, size), kernel.dtype) for size in kernel.shape)
+            changes[name] = _StepByStep(Factors._make(zeros))
+    untied = _used_in_one_product(learner, state, support) if changes else ()
+    return {name: change for name, change in changes.items() if name in untied}
+
+
+def _plus(layer: Linear, added: jax.Array) -> jax.Array:
+    return layer.outputs + added.reshape(layer.outputs.shape).astype(layer.outputs.dtype)
 
 
 def _takes_plain_steps(learner: Learner) -> bool:
@@ -100,23 +166,15 @@ def _takes_plain_steps(learner: Learner) -> bool:
     )
 
 
-def _dense_kernels(learner: Learner, state: Adapted, support: Rows) -> dict[str, int]:
-    """Each kernel that serves one call of its dense layer and nothing else, with that call's rows.
-
-    A model may tie a kernel to another layer or transform it, which only its trace shows.
-    """
-    rows: dict[str, int] = {}
-
-    def linear(layer: Linear) -> jax.Array:
-        if layer.inputs is not None:
-            rows[layer.name] = math.prod(layer.inputs.shape[:-1])
-        return layer.outputs
+def _used_in_one_product(learner: Learner, state: Adapted, support: Rows) -> set[str]:
+    """A model may tie a kernel to another layer or transform it, which only its trace shows."""
 
     def moments(values: jax.Array, axes: tuple[int, ...]) -> Moments:
         return masked_moments(values, axes, support.mask)
 
     def run(weights: Any) -> Any:
-        taps = Taps(lambda _, values: values, linear, moments, jax.random.key(0), training=True)
+        key = jax.random.key(0)
+        taps = Taps(lambda _, values: values, lambda call: call.outputs, moments, key, True)
         return learner.model.apply(weights[MODEL], state.constants, support.x, taps)
 
     weights = state.params["weights"]
@@ -126,12 +184,8 @@ def _dense_kernels(learner: Learner, state: Adapted, support: Rows) -> dict[str,
         steps = ((step.primitive.name, operand) for step in trace.eqns for operand in step.invars)
         return [operation for operation, operand in steps if operand is variable]
 
-    return {
-        name: count
-        for name, variable in zip(by_name(weights), trace.invars, strict=True)
-        for layer, count in rows.items()
-        if _is_kernel_of(name, layer) and uses(variable) == ["dot_general"]
-    }
+    named = zip(by_name(weights), trace.invars, strict=True)
+    return {name for name, variable in named if uses(variable) == ["dot_general"]}
 
 
 def _is_kernel_of(name: str, layer: str) -> bool:

@@ -20,6 +20,7 @@ class Linear(NamedTuple):
         outputs: With the bias, before any normalisation or activation. Channels come last.
         with_kernel: Runs the same inputs through another kernel, without a bias.
         inputs: Those of a dense layer that computes `inputs @ kernel` in the usual way.
+        bias: What such a layer then adds, if anything.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Linear(NamedTuple):
     kernel_shape: tuple[int, ...]
     with_kernel: Callable[[jax.Array], jax.Array]
     inputs: jax.Array | None = None
+    bias: jax.Array | None = None
 
 
 class Taps(NamedTuple):

@@ -66,13 +66,17 @@ class _Batch:
 
     def for_each_task(self, params: Any, function: Callable[[TrainingTask], Any]) -> Any:
         """Stacks what `function` returns."""
-        one_task = functools.partial(self._on_task, params, function)
-        return map_tasks(self._learner, one_task, self._episodes, self._tasks_key)
+        one_task, state = (
+            functools.partial(self._on_task, function),
+            self._state.replace(params=params),
+        )
+        return map_tasks(self._learner, one_task, state, self._episodes, self._tasks_key)
 
-    def means(self, params: Any) -> tuple[jax.Array, Any, jax.Array]:
+    def means(self) -> tuple[jax.Array, Any, jax.Array]:
         """The tasks' mean outer loss, its gradient, and their mean metric."""
-        on_chunk = functools.partial(self._totals, params)
-        *sums, metric = sum_chunks(self._learner, on_chunk, self._episodes, self._tasks_key)
+        *sums, metric = sum_chunks(
+            self._learner, self._totals, self._state, self._episodes, self._tasks_key
+        )
         return *_divided(sums, self.taught), _divided(metric, self._scored(self._episodes))
 
     def penalty(self, params: Any) -> jax.Array:
@@ -90,24 +94,26 @@ class _Batch:
         )
         return jnp.asarray(sum(terms, 0.0))
 
-    def _totals(self, params: Any, tasks: Episodes, keys: jax.Array) -> tuple[Any, Any, Any]:
+    def _totals(self, state: State, tasks: Episodes, keys: jax.Array) -> tuple[Any, Any, Any]:
         """Differentiating chunk by chunk frees each one's activations before the next starts."""
         taught, scored = self._taught(tasks), self._scored(tasks)
         # An empty task may give NaN, which a weight of 0 would not keep out of the gradient.
         tasks = jax.tree.map(lambda leaf: fill_padding(leaf, taught), tasks)
 
         def totals(params: Any) -> LossAndMetric:
-            one_task = functools.partial(self._on_task, params, TrainingTask.outer_loss)
+            one_task = functools.partial(
+                self._on_task, TrainingTask.outer_loss, state.replace(params=params)
+            )
             losses, metrics = together(one_task, tasks, keys)
             return losses.sum(where=taught), metrics.sum(where=scored)
 
-        (loss, metric), gradient = jax.value_and_grad(totals, has_aux=True)(params)
+        (loss, metric), gradient = jax.value_and_grad(totals, has_aux=True)(state.params)
         return loss, jax.tree.map(lambda leaf: jnp.where(taught.any(), leaf, 0), gradient), metric
 
     def _on_task(
-        self, params: Any, function: Callable[[TrainingTask], Any], task: Episodes, key: jax.Array
+        self, function: Callable[[TrainingTask], Any], state: State, task: Episodes, key: jax.Array
     ) -> Any:
-        return function(TrainingTask(self._learner, self._state.replace(params=params), task, key))
+        return function(TrainingTask(self._learner, state, task, key))
 
     def _taught(self, tasks: Episodes) -> jax.Array:
         rows = tasks.support if Need.QUERY_LOSS in self._learner.backbone.lacks else tasks.query
@@ -134,7 +140,7 @@ def _meta_step(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
     batch = _Batch(learner, state, key, episodes)
-    loss, gradient, metric = batch.means(state.params)
+    loss, gradient, metric = batch.means()
     loss, gradient = optax.tree.add(
         (loss, gradient), jax.value_and_grad(batch.penalty)(state.params)
     )

@@ -14,7 +14,7 @@ from jax import lax
 
 import metadeconf as md
 from metadeconf.models.convolution import on_cpu
-from metadeconf.models.layers import max_pool
+from metadeconf.models.pooling import max_pool
 
 LAYOUT = ("NHWC", "HWIO", "NHWC")
 

@@ -21,11 +21,11 @@ PARTS = (md.query_dropout(0.3), md.feature_swap([1]), md.taml(), md.weight_decay
 @pytest.mark.parametrize(("tasks", "devices", "at_once"), [(7, 3, 2), (2, 3, None), (4, 2, 1)])
 def test_the_layout_does_not_change_the_result(tasks, devices, at_once):
     episodes = make_episodes(tasks=tasks)
-    alone, state = build(episodes, *PARTS, optimizer=optax.sgd(0.1))
+    alone, _ = build(episodes, *PARTS, optimizer=optax.sgd(0.1))
     shared = dataclasses.replace(alone, devices=tuple(DEVICES[:devices]), tasks_at_once=at_once)
 
     def outcome(learner):
-        stepped = md.meta_step(learner, state, KEY, episodes)
+        stepped = md.meta_step(learner, md.init(learner, KEY, episodes), KEY, episodes)
         return jax.device_get((stepped, tuple(md.evaluate(learner, stepped[0], episodes))))
 
     chex.assert_trees_all_close(outcome(shared), outcome(alone), atol=1e-5)
@@ -38,7 +38,7 @@ def test_the_loss_on_several_devices_can_be_differentiated():
     shared = dataclasses.replace(alone, devices=tuple(DEVICES[:2]))
     gradient = jax.grad(
         lambda params: md.meta_loss(shared, state.replace(params=params), KEY, episodes)
-    )(state.params)
+    )(md.init(shared, KEY, episodes).params)
     moved = optax.tree.sub(state.params, md.meta_step(alone, state, KEY, episodes)[0].params)
     chex.assert_trees_all_close(*jax.device_get((gradient, moved)), atol=1e-5)
 

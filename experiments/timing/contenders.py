@@ -14,6 +14,7 @@ from experiments.timing.workloads import Workload
 from metadeconf.errors import require
 
 _LOSS_TOLERANCE = 1e-3
+_BURST_SECONDS = 0.05
 _RESIDENT_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -92,22 +93,24 @@ def take_turn(
     before = _resident_peak()
     step = module.prepare(workload, weights if contender.same_step else None, **contender.options)
 
-    def timed() -> tuple[float, float]:
+    def timed(count: int) -> tuple[float, float]:
+        """As in training, JAX may queue a step while it computes the one before."""
         started = time.perf_counter()
-        return step(), time.perf_counter() - started
+        loss = float([step() for _ in range(count)][-1])
+        return loss, (time.perf_counter() - started) / count
 
-    first_loss, first_seconds = timed()
-    losses = [first_loss, step()]
+    (first_loss, first_seconds), (second_loss, second_seconds) = timed(1), timed(1)
+    losses = [first_loss, second_loss]
     if expected and contender.same_step:
-        pairs = zip(expected, losses, strict=True)
         require(
-            all(math.isclose(*pair, rel_tol=_LOSS_TOLERANCE) for pair in pairs),
+            math.dist(expected, losses) <= _LOSS_TOLERANCE * expected[0],
             f"{contender.module} has losses {losses} and metadeconf {expected}. They do not "
             "compute the same step, so their times cannot be compared.",
         )
-    end, seconds = time.perf_counter() + duration, [timed()[1]]
+    burst = math.ceil(_BURST_SECONDS / second_seconds)
+    end, seconds = time.perf_counter() + duration, [timed(burst)[1]]
     while time.perf_counter() < end:
-        seconds.append(timed()[1])
+        seconds.append(timed(burst)[1])
     peak = module.accelerator_bytes() or _resident_peak() - before
     return Turn(losses, first_seconds, seconds, peak)
 

@@ -23,7 +23,7 @@ def initial_weights(workload: Workload) -> Any:
 
 def prepare(
     workload: Workload, weights: Any, *, as_in_experiments: bool = True, **options: Any
-) -> Callable[[], float]:
+) -> Callable[[], jax.Array]:
     """Without `weights`, the learner draws its own."""
     if as_in_experiments:
         split_cpu(workload.devices or min(cores(), workload.tasks))
@@ -42,12 +42,11 @@ def prepare(
         learner.devices, jax.device_put((state, jax.random.key(0), episodes))
     )
 
-    def step() -> float:
+    def step() -> jax.Array:
         nonlocal state
         with jax_machine.in_float32():
             state, info = md.meta_step(learner, state, key, episodes)
-        jax.block_until_ready(state.step)
-        return float(info.loss)
+        return info.loss
 
     return step
 

@@ -15,7 +15,7 @@ from experiments.timing.workloads import BLOCKS, INNER_RATE, OUTER_RATE, Dense, 
 accelerator_bytes = jax_machine.accelerator_bytes
 
 
-def prepare(workload: Workload, weights: Any) -> Callable[[], float]:
+def prepare(workload: Workload, weights: Any) -> Callable[[], jax.Array]:
     optimizer = optax.adam(OUTER_RATE)
     state, episodes = jax.device_put(((weights, optimizer.init(weights)), workload.episodes()))
 
@@ -26,11 +26,11 @@ def prepare(workload: Workload, weights: Any) -> Callable[[], float]:
         updates, memory = optimizer.update(gradient, memory)
         return (optax.apply_updates(weights, updates), memory), loss
 
-    def step() -> float:
+    def step() -> jax.Array:
         nonlocal state
         with jax_machine.in_float32():
-            state, loss = jax.block_until_ready(update(state, episodes))
-        return float(loss)
+            state, loss = update(state, episodes)
+        return loss
 
     return step
 

@@ -99,7 +99,7 @@ def _task_metrics(
     key: jax.Array,
     steps: int | None,
 ) -> jax.Array:
-    def one_task(task: Episodes, task_key: jax.Array) -> jax.Array:
+    def one_task(state: State, task: Episodes, task_key: jax.Array) -> jax.Array:
         adapt_key, predict_key = jax.random.split(task_key)
         adapted = adapt(learner, state, task.support, key=adapt_key, steps=steps)
 
@@ -111,4 +111,4 @@ def _task_metrics(
         return jax.lax.map(score, task.query.x)
 
     # Places stand in for the query sets, since copies of large images may not fit in memory.
-    return map_tasks(learner, one_task, episodes._replace(query=Rows(scored, None)), key)
+    return map_tasks(learner, one_task, state, episodes._replace(query=Rows(scored, None)), key)

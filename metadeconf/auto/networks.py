@@ -64,7 +64,7 @@ class Network:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _predict(learner: md.Learner, state: md.State, episodes: Episodes) -> tuple[jax.Array, ...]:
-    def one_task(task: Episodes, key: jax.Array) -> tuple[jax.Array, ...]:
+    def one_task(state: md.State, task: Episodes, key: jax.Array) -> tuple[jax.Array, ...]:
         inputs = (learner, md.adapt(learner, state, task.support), task.query.x)
         if learner.objective.ways:
             return (md.predict_distribution(*inputs),)
@@ -72,7 +72,7 @@ def _predict(learner: md.Learner, state: md.State, episodes: Episodes) -> tuple[
             return md.predict(*inputs), md.predict_distribution(*inputs, level=LEVEL)[:, 0]
         return (md.predict(*inputs),)
 
-    return map_tasks(learner, one_task, episodes, jax.random.key(0))
+    return map_tasks(learner, one_task, state, episodes, jax.random.key(0))
 
 
 class _InputSampler(Sampler):

@@ -59,9 +59,9 @@ def each_task(
     tasks: int,
     devices: Devices = None,
 ) -> Episodes:
-    draw_share = jax.vmap(lambda place: draw(jax.random.fold_in(key, place), place))
+    draw_share = jax.vmap(lambda key, place: draw(jax.random.fold_in(key, place), place), (None, 0))
     places = padded_to(tasks + -tasks % device_count(devices), jnp.arange(tasks))
-    return jax.tree.map(lambda leaf: leaf[:tasks], in_shares(devices, draw_share, places))
+    return jax.tree.map(lambda leaf: leaf[:tasks], in_shares(devices, draw_share, key, places))
 
 
 def members_of(owners: np.ndarray, count: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from flax.linen import dtypes as linen_dtypes
 from flax.nnx.nn import dtypes as nnx_dtypes
 
 from metadeconf.model import Taps
+from metadeconf.models.pooling import PooledBatchNorm, max_pool
 
 
 class Site(nn.Module):
@@ -20,21 +21,6 @@ class Site(nn.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return x
-
-
-def max_pool(x: jax.Array) -> jax.Array:
-    """2×2 max-pooling by selection, which differentiates far faster than `reduce_window`.
-
-    `jnp.max` will not do. Its derivative divides by the number of entries that equal the maximum,
-    and that is 0 when XLA recomputes them with other rounding.
-    """
-    rows, height, width, channels = x.shape
-    even = x[:, : height // 2 * 2, : width // 2 * 2]
-    windows = even.reshape(rows, height // 2, 2, width // 2, 2, channels)
-    for axis in (4, 2):
-        first, second = jnp.unstack(windows, axis=axis)
-        windows = jnp.where(first < second, second, first)
-    return windows
 
 
 def dense_inputs(layer: Any, inputs: jax.Array, *_: Any, **__: Any) -> jax.Array | None:
@@ -65,6 +51,8 @@ def task_batch_norm(layer: Any, x: jax.Array, scale: Any, bias: Any, taps: Taps)
     factor = jax.lax.rsqrt(variance + layer.epsilon)
     if scale is not None:
         factor *= scale.reshape(mean.shape)
+    if isinstance(layer, PooledBatchNorm):
+        x = max_pool(x, None if scale is None else jnp.sign(scale))
     normalised = (x - mean) * factor
     if bias is not None:
         normalised += bias.reshape(mean.shape)

@@ -71,4 +71,5 @@ def _linear(layer: Any, outputs: jax.Array, args: Any, kwargs: Any) -> Linear:
 
     kernel = nn.unbox(layer.get_variable("params", "kernel"))
     inputs = dense_inputs(layer, *args, **kwargs) if type(layer) is nn.Dense else None
-    return Linear(in_model(layer.path), outputs, kernel.shape, with_kernel, inputs)
+    bias = nn.unbox(layer.get_variable("params", "bias")) if layer.use_bias else None
+    return Linear(in_model(layer.path), outputs, kernel.shape, with_kernel, inputs, bias)

@@ -6,7 +6,8 @@ import jax
 from flax import linen as nn
 
 from metadeconf.errors import ShapeError, require_choice, require_count, require_number
-from metadeconf.models.layers import Site, max_pool
+from metadeconf.models.layers import Site
+from metadeconf.models.pooling import PooledBatchNorm, max_pool
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -47,8 +48,8 @@ class ConvNet(nn.Module):
                 x = Site(name=f"block{index}")(x)
             # Batch norm would cancel a bias.
             x = _conv(self.filters, 2 if self.downsample == "stride" else 1, use_bias=False)(x)
-            x = nn.BatchNorm(use_running_average=False)(x)
-            x = nn.relu(max_pool(x) if pooled else x)
+            normalise = PooledBatchNorm if pooled else nn.BatchNorm
+            x = nn.relu(normalise(use_running_average=False, name=f"BatchNorm_{index}")(x))
         return x.mean(axis=(1, 2)) if self.downsample == "none" else jax.lax.collapse(x, 1)
 
 

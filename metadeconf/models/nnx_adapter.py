@@ -78,4 +78,5 @@ def _run_linear(taps: Taps, name: str, layer: Any, *args: Any, **kwargs: Any) ->
 
     outputs = layer(*args, **kwargs)
     inputs = dense_inputs(layer, *args, **kwargs) if type(layer) is nnx.Linear else None
-    return taps.linear(Linear(name, outputs, layer.kernel.shape, with_kernel, inputs))
+    bias = None if layer.bias is None else layer.bias[...]
+    return taps.linear(Linear(name, outputs, layer.kernel.shape, with_kernel, inputs, bias))

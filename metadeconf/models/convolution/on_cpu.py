@@ -21,19 +21,19 @@ def outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Arr
     if _suits_winograd(geometry, kernel.shape[2:], kernel.dtype):
         transformed = winograd.transformed_kernel(kernel)
         return _map_blocks(lambda block: winograd.outputs(geometry, block, transformed), images)
-    if images.shape[-1] <= _FEW_CHANNELS:
-        return patches.outputs(geometry, images, kernel)
+    if images.shape[-1] <= _FEW_CHANNELS and geometry.output_size[1] % 2 == 0:
+        return _outputs_in_pairs(geometry, images, kernel)
     return geometry.outputs(images, kernel)
 
 
 def images(geometry: Geometry, kernel: jax.Array, errors: jax.Array) -> jax.Array:
-    if _suits_winograd(geometry, kernel.shape[2:], kernel.dtype):
-        padding = tuple(
-            tuple(winograd.WINDOW - 1 - pad for pad in pads) for pads in geometry.padding
-        )
-        backward = geometry._replace(size=geometry.output_size, padding=padding)
-        return outputs(backward, errors, kernel[::-1, ::-1].mT)
-    return geometry.images(kernel, errors)
+    if geometry.strides != (1, 1):
+        return patches.images(geometry, kernel, errors)
+    sides = zip(geometry.window, geometry.padding, strict=True)
+    padding = tuple(tuple(window - 1 - pad for pad in pads) for window, pads in sides)
+    backward = geometry._replace(size=geometry.output_size, padding=padding)
+    # XLA would fold the flip into the convolution, which then takes a path 40 times slower.
+    return outputs(backward, errors, lax.optimization_barrier(kernel[::-1, ::-1].mT))
 
 
 def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
@@ -43,7 +43,17 @@ def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Arra
         )
     if images.shape[-1] <= _FEW_CHANNELS:
         return patches.planar_kernel(geometry, images, errors)
-    return _sum_blocks(patches.kernel, geometry, images, errors)
+    form = patches.crossed_kernel if geometry.strides == (1, 1) else patches.kernel
+    return _sum_blocks(form, geometry, images, errors)
+
+
+def _outputs_in_pairs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Few channels make too short a product, so one window serves two neighbouring outputs."""
+    down, across = geometry.strides
+    pair = [jnp.pad(kernel, [(0, 0), ends, (0, 0), (0, 0)]) for ends in ((0, across), (across, 0))]
+    wide = geometry._replace(window=pair[0].shape[:2], strides=(down, 2 * across))
+    paired = wide.outputs(images, jnp.concatenate(pair, -1))
+    return paired.reshape(len(images), *geometry.output_size, -1)
 
 
 def _suits_winograd(geometry: Geometry, channels: tuple[int, ...], dtype: Any) -> bool:

@@ -1,6 +1,7 @@
-"""Convolutions as one matrix product with the images' patches."""
+"""A convolution's gradients as matrix products with shifted views of the images."""
 
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,13 @@ from jax import lax
 from metadeconf.models.convolution.geometry import Geometry
 
 
-def outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Array:
-    product = _patches(geometry, images) @ lax.collapse(kernel, 0, 3)
-    return product.reshape(len(images), *geometry.output_size, -1)
+def images(geometry: Geometry, kernel: jax.Array, errors: jax.Array) -> jax.Array:
+    """One product gives the gradient at each patch, and those that overlap are added."""
+    product = lax.collapse(errors, 0, 3) @ lax.collapse(kernel, 0, 3).T
+    values = product.reshape(*errors.shape[:3], *kernel.shape[:3])
+    for side in (1, 0):
+        values = _overlapped(geometry, side, values)
+    return values
 
 
 def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
@@ -22,31 +27,58 @@ def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Arra
 
 def planar_kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
     """For few channels, whose patches are quicker to build as whole planes."""
-    planes = jnp.stack([jnp.moveaxis(view, -1, 0) for view in shifted(geometry, images)])
+    channels = lax.optimization_barrier(lax.collapse(jnp.moveaxis(images, -1, 0), 0, 2))
+    planes = jnp.concatenate(shifted(geometry, channels))
     product = planes.reshape(-1, errors[..., 0].size) @ lax.collapse(errors, 0, 3)
     return product.reshape(*geometry.window, images.shape[-1], -1)
 
 
+def crossed_kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
+    """For stride 1. Images shifted across meet errors shifted down: 3 + 3 copies, not 9."""
+    (height, width), ((top, bottom), sides) = geometry.window, geometry.padding
+    across = Geometry(geometry.size, (1, width), (1, 1), ((0, 0), sides))
+    ends = (height - 1 - top, height - 1 - bottom)
+    down = Geometry(geometry.output_size, (height, 1), (1, 1), (ends, (0, 0)))
+    product = _patches(across, images).T @ _patches(down, errors)
+    return product.reshape(width, images.shape[-1], height, -1).transpose(2, 0, 1, 3)[::-1]
+
+
 def shifted(geometry: Geometry, images: jax.Array) -> list[jax.Array]:
     """What each tap of the window sees, `[rows, *output_size, channels]`."""
-    edges = [(low, high, 0) for low, high in ((0, 0), *geometry.padding, (0, 0))]
-    padded = lax.pad(images, jnp.zeros((), images.dtype), edges)
+    padded = _padded(_padded(images, 1, *geometry.padding[0]), 2, *geometry.padding[1])
     (height, width), (down, across) = geometry.output_size, geometry.strides
+
+    def taken(values: jax.Array, axis: int, start: int, count: int, stride: int) -> jax.Array:
+        return lax.slice_in_dim(values, start, start + (count - 1) * stride + 1, stride, axis)
+
     return [
-        lax.slice(
-            padded,
-            (0, top, left, 0),
-            (
-                len(padded),
-                top + (height - 1) * down + 1,
-                left + (width - 1) * across + 1,
-                padded.shape[3],
-            ),
-            (1, down, across, 1),
-        )
+        taken(taken(padded, 1, top, height, down), 2, left, width, across)
         for top, left in itertools.product(*map(range, geometry.window))
     ]
 
 
 def _patches(geometry: Geometry, images: jax.Array) -> jax.Array:
     return lax.collapse(jnp.concatenate(shifted(geometry, images), axis=-1), 0, 3)
+
+
+def _overlapped(geometry: Geometry, side: int, values: jax.Array) -> jax.Array:
+    """Along one side, adds tap t of window w into place w·stride + t."""
+    axis, stride, (low, _) = side + 1, geometry.strides[side], geometry.padding[side]
+    cells = math.ceil(geometry.size[side] / stride)
+    shape = (
+        *values.shape[:axis],
+        cells,
+        *values.shape[axis + 1 : side + 3],
+        *values.shape[side + 4 :],
+    )
+    phases = [jnp.zeros(shape, values.dtype)] * stride
+    for place, tap in enumerate(jnp.unstack(values, axis=side + 3)):
+        shift, phase = divmod(place - low, stride)
+        phases[phase] += _padded(tap, axis, shift, cells - shift - tap.shape[axis])
+    joined = lax.collapse(jnp.stack(phases, axis + 1), axis, axis + 2)
+    return lax.slice_in_dim(joined, 0, geometry.size[side], axis=axis)
+
+
+def _padded(values: jax.Array, axis: int, low: int, high: int) -> jax.Array:
+    edges = [(low, high, 0) if place == axis else (0, 0, 0) for place in range(values.ndim)]
+    return lax.pad(values, jnp.zeros((), values.dtype), edges)
