@@ -20,8 +20,7 @@ def images(geometry: Geometry, kernel: jax.Array, errors: jax.Array) -> jax.Arra
 
 
 def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
-    # XLA copies a left operand to transpose it, so the narrower one goes there.
-    product = (lax.collapse(errors, 0, 3).T @ _patches(geometry, images)).T
+    product = _plain_product(lax.collapse(errors, 0, 3).T, _patches(geometry, images)).T
     return product.reshape(*geometry.window, images.shape[-1], -1)
 
 
@@ -39,7 +38,7 @@ def crossed_kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> 
     across = Geometry(geometry.size, (1, width), (1, 1), ((0, 0), sides))
     ends = (height - 1 - top, height - 1 - bottom)
     down = Geometry(geometry.output_size, (height, 1), (1, 1), (ends, (0, 0)))
-    product = _patches(across, images).T @ _patches(down, errors)
+    product = _plain_product(_patches(across, images).T, _patches(down, errors))
     return product.reshape(width, images.shape[-1], height, -1).transpose(2, 0, 1, 3)[::-1]
 
 
@@ -55,6 +54,11 @@ def shifted(geometry: Geometry, images: jax.Array) -> list[jax.Array]:
         taken(taken(padded, 1, top, height, down), 2, left, width, across)
         for top, left in itertools.product(*map(range, geometry.window))
     ]
+
+
+def _plain_product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """XLA would fold transposes into the product, and then use a slower routine for it."""
+    return lax.optimization_barrier(lax.optimization_barrier(left) @ right)
 
 
 def _patches(geometry: Geometry, images: jax.Array) -> jax.Array:

@@ -63,10 +63,17 @@ def _image_tiles(geometry: Geometry, images: jax.Array) -> jax.Array:
 
 def _tiles(matrix: np.ndarray, tiling: Geometry, images: jax.Array) -> jax.Array:
     """`[span², tiles, channels]`."""
-    return _transform(matrix, lax.collapse(jnp.stack(shifted(tiling, images)), 1, 4))
+    (side, _), (down, across) = tiling.window, tiling.strides
+    vertical = tiling._replace(window=(side, 1), strides=(down, 1))
+    rows = jnp.concatenate(shifted(vertical, images))
+    horizontal = Geometry(rows.shape[1:3], (1, side), (1, across), ((0, 0), (0, 0)))
+    # Cutting one side at a time takes fewer slices, and leaves each tile transposed.
+    tiles = jnp.stack(shifted(horizontal, rows)).reshape(side**2, -1, images.shape[-1])
+    return _transform(matrix, tiles, transposed=True)
 
 
-def _transform(matrix: np.ndarray, values: jax.Array) -> jax.Array:
+def _transform(matrix: np.ndarray, values: jax.Array, transposed: bool = False) -> jax.Array:
     """Applies `matrix` along both sides of a tile, whose entries lie along the leading axis."""
-    product = jnp.asarray(np.kron(matrix, matrix), values.dtype) @ lax.collapse(values, 1)
+    both = np.einsum("ai,bj->abji" if transposed else "ai,bj->abij", matrix, matrix)
+    product = jnp.asarray(both.reshape(-1, len(values)), values.dtype) @ lax.collapse(values, 1)
     return product.reshape(-1, *values.shape[1:])
