@@ -21,7 +21,7 @@ def device_count(devices: Devices) -> int:
 def in_shares(devices: Devices, function: OnShare, common: Any, divided: Any) -> Any:
     """Gives each device an equal share of the leading axis, and joins their results along it.
 
-    Pass what `function` differentiates in `common`: `shard_map` mistypes what a closure holds.
+    Pass all other arrays in `common`: `shard_map` mistypes those that a closure holds.
     """
     return _sharded(devices, function, PartitionSpec(_TASKS))(common, divided)
 

@@ -126,7 +126,7 @@ def empty_changes(
     kernels = {
         name: kernel
         for name, kernel in state.fast.items()
-        if kernel is weights.get(name) and kernel.ndim == 2 and 0 < len(support.x) <= len(kernel)
+        if kernel.ndim == 2 and 0 < len(support.x) <= len(kernel) and kernel is weights.get(name)
     }
     if not (
         steps and _takes_plain_steps(learner) and any(is_under(name, [MODEL]) for name in kernels)

@@ -17,52 +17,51 @@ from metadeconf.devices import device_count, in_shares, on_every_device, padded_
 from metadeconf.episodes import Episodes
 from metadeconf.pairing import task_keys
 from metadeconf.settings import Learner
-from metadeconf.state import State
 
 _TASKS_AT_ONCE = 64
 
-OnTasks = Callable[[State, Episodes, jax.Array], Any]
+OnTasks = Callable[[Any, Episodes, jax.Array], Any]
 
 
 def map_tasks(
-    learner: Learner, function: OnTasks, state: State, episodes: Episodes, key: jax.Array
+    learner: Learner, function: OnTasks, common: Any, episodes: Episodes, key: jax.Array
 ) -> Any:
-    """Stacks `function(state, task, task_key)`."""
+    """Stacks `function(common, task, task_key)`."""
 
-    def in_turn(state: State, chunks: Any) -> Any:
-        one_task = functools.partial(function, state)
+    def in_turn(common: Any, chunks: Any) -> Any:
+        one_task = functools.partial(function, common)
         return _scan(lambda _, chunk: (None, together(one_task, *chunk)), None, chunks)[1]
 
     chunks = _chunked(learner, episodes, key)
-    stacked = on_every_device(learner.devices, in_shares(learner.devices, in_turn, state, chunks))
+    stacked = on_every_device(learner.devices, in_shares(learner.devices, in_turn, common, chunks))
     tasks = len(episodes.query.x)
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:tasks], stacked)
 
 
 def sum_chunks(
-    learner: Learner, function: OnTasks, state: State, episodes: Episodes, key: jax.Array
+    learner: Learner, function: OnTasks, common: Any, episodes: Episodes, key: jax.Array
 ) -> Any:
-    """Adds `function(state, tasks, task_keys)` over the chunks, in the memory that one takes.
+    """Adds `function(common, tasks, task_keys)` over the chunks, in the memory that one takes.
 
     The episodes need masks. The tasks that pad a chunk have no real rows.
     """
 
-    def in_turn(state: State, chunks: Any) -> Any:
+    def in_turn(common: Any, chunks: Any) -> Any:
         if len(chunks[1]) == 1:
-            return function(state, *_first(chunks))
+            return function(common, *_first(chunks))
         traced_once = jax.jit(function)
 
         def add(total: Any, chunk: Any) -> tuple[Any, None]:
-            return optax.tree.add(total, traced_once(state, *chunk)), None
+            return optax.tree.add(total, traced_once(common, *chunk)), None
 
-        zero = optax.tree.zeros_like(traced_once.eval_shape(state, *_first(chunks)))
+        zero = optax.tree.zeros_like(traced_once.eval_shape(common, *_first(chunks)))
         return _scan(add, zero, chunks)[0]
 
     tasks, keys = _chunked(learner, episodes, key)
     chunks, size = keys.shape[:2]
     real = (jnp.arange(chunks * size) < len(episodes.query.x)).reshape(chunks, size, 1)
     tasks = Episodes._make(rows._replace(mask=rows.mask & real) for rows in tasks)
-    return sum_of_shares(learner.devices, in_turn, state, (tasks, keys))
+    return sum_of_shares(learner.devices, in_turn, common, (tasks, keys))
 
 
 def together(

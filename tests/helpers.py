@@ -104,3 +104,19 @@ def results_of(experiment, data_dir, workdir, *arguments):
     places = [f"--data_dir={data_dir}", f"--workdir={workdir}"]
     experiment.main([*arguments, *short.split(), *few.split(), *places])
     return json.loads((workdir / "results.json").read_text())
+
+
+def up_to_second_derivatives(function, *inputs):
+    def scalar(*inputs):
+        return jnp.sum(jnp.sin(function(*inputs)))
+
+    gradient = jax.grad(scalar, range(len(inputs)))
+
+    def gradient_size(*inputs):
+        return sum(jnp.sum(leaf**2) for leaf in gradient(*inputs))
+
+    return (
+        function(*inputs),
+        gradient(*inputs),
+        jax.grad(gradient_size, range(len(inputs)))(*inputs),
+    )

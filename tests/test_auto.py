@@ -70,6 +70,7 @@ def test_the_results_are_of_held_out_tasks_and_a_rerun_repeats_them(fitted):
         "mean",
         "support",
         "trees",
+        "trees+drop",
     ]
     assert results.coverage.mean == pytest.approx(0.95, abs=0.05)
     # The mean of 10 rows misses by the variance within a task, and a tenth more.

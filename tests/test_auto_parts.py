@@ -113,7 +113,7 @@ def test_what_is_left_out_or_filled_in_is_counted():
     ):
         assert words in notes
     assert (problem.tasks.owners >= 0).sum() == 997
-    decoded = problem.schema.decode(problem.stored)[:, problem.schema.places["zip"]]
+    decoded = np.asarray(problem.schema.decode(problem.stored))[:, problem.schema.places["zip"]]
     np.testing.assert_array_equal(decoded, pd.get_dummies(table.zip))
 
 

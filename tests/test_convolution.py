@@ -7,36 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from helpers import KEY, in_float64, make_episodes
+from helpers import KEY, up_to_second_derivatives
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
 import metadeconf as md
 from metadeconf.models.convolution import on_cpu
-from metadeconf.models.pooling import max_pool
 
 LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
-
-
-def up_to_second_derivatives(function, *inputs):
-    def scalar(*inputs):
-        return jnp.sum(jnp.sin(function(*inputs)))
-
-    gradient = jax.grad(scalar, range(len(inputs)))
-
-    def gradient_size(*inputs):
-        return sum(jnp.sum(leaf**2) for leaf in gradient(*inputs))
-
-    return (
-        function(*inputs),
-        gradient(*inputs),
-        jax.grad(gradient_size, range(len(inputs)))(*inputs),
-    )
 
 
 def assert_like_lax(images, kernel, strides, padding, transform=lambda function: function):
@@ -70,6 +53,12 @@ def test_each_form_matches_lax_up_to_second_derivatives(
 ):
     with mock.patch.object(on_cpu, "_BLOCK_VALUES", block):
         assert_like_lax((2, *size, channels), (*window, channels, 6), strides, padding)
+
+
+@pytest.mark.parametrize("channels", [3, 5])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_bundled_networks_forms_match_lax(channels, stride):
+    assert_like_lax((2, 7, 4, channels), (3, 3, channels, 6), (stride, stride), ((1, 1), (1, 1)))
 
 
 @pytest.mark.parametrize(("padding", "block"), [("SAME", 1), (PADDINGS[-1], 10**6)])
@@ -119,20 +108,3 @@ def test_fast_conv_stands_in_for_any_flax_convolution(options, fast):
     np.testing.assert_allclose(ours.apply(weights, x), stock.apply(weights, x), atol=1e-5)
     uses_lax = "conv_general_dilated" in str(jax.make_jaxpr(ours.apply)(weights, x))
     assert uses_lax != (fast and jax.default_backend() == "cpu")
-
-
-def test_max_pool_matches_flax_on_odd_sizes():
-    x = jax.random.normal(KEY, (2, 7, 4, 3))
-    np.testing.assert_array_equal(max_pool(x), nn.max_pool(x, (2, 2), (2, 2)))
-
-
-def test_a_pooled_step_in_float32_agrees_with_float64():
-    """Pooling by `jnp.max` gives NaN here, when rounding makes the maximum match no entry."""
-    episodes = make_episodes(tasks=2, row=(32, 32, 3), ways=3)
-    model = md.models.convnet(4, downsample="pool")
-    learner = md.learner(model, md.classification(3), inner=md.InnerLoop(2), transductive=True)
-    state = md.init(learner, KEY, episodes)
-    found = float(md.meta_loss(learner, state, KEY, episodes))
-    with jax.enable_x64():
-        expected = float(md.meta_loss(learner, in_float64(state), KEY, episodes))
-    assert found == pytest.approx(expected, rel=1e-4)

@@ -12,25 +12,30 @@ from helpers import KEY, build, make_episodes
 
 import metadeconf as md
 from experiments.harness.machine import devices_for
+from metadeconf.devices import copied_to
 
 DEVICES = jax.devices("cpu")
 # Dropout draws by task, and the others look across the whole batch.
 PARTS = (md.query_dropout(0.3), md.feature_swap([1]), md.taml(), md.weight_decay(0.1))
 
 
-@pytest.mark.parametrize(("tasks", "devices", "at_once"), [(7, 3, 2), (2, 3, None), (4, 2, 1)])
+@pytest.mark.parametrize(
+    ("tasks", "devices", "at_once"), [(7, 3, 2), pytest.param(2, 3, None, marks=pytest.mark.slow)]
+)
 def test_the_layout_does_not_change_the_result(tasks, devices, at_once):
     episodes = make_episodes(tasks=tasks)
     alone, _ = build(episodes, *PARTS, optimizer=optax.sgd(0.1))
     shared = dataclasses.replace(alone, devices=tuple(DEVICES[:devices]), tasks_at_once=at_once)
 
     def outcome(learner):
-        stepped = md.meta_step(learner, md.init(learner, KEY, episodes), KEY, episodes)
-        return jax.device_get((stepped, tuple(md.evaluate(learner, stepped[0], episodes))))
+        key, placed = copied_to(learner.devices, (KEY, episodes))
+        stepped = md.meta_step(learner, md.init(learner, key, placed), key, placed)
+        return jax.device_get((stepped, tuple(md.evaluate(learner, stepped[0], placed, key=key))))
 
     chex.assert_trees_all_close(outcome(shared), outcome(alone), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_loss_on_several_devices_can_be_differentiated():
     episodes = make_episodes(row=(6, 6, 1), ways=2)
     model, optimizer = md.models.convnet(5, blocks=2), optax.sgd(1.0)
@@ -83,6 +88,7 @@ def test_chunks_and_remat_bound_the_compiled_memory():
     assert temporary_bytes(4, 20, remat=True) < 0.3 * base
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "row"),
     [

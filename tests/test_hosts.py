@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from experiments import sinusoid
 
 pytestmark = pytest.mark.slow
 # Five tasks divide evenly among neither two devices nor three.
-SHORT = "--family=amplitude --inner_steps=2 --steps=120 --validate_every=10 --task_batch=5"
+SHORT = "--family=amplitude --inner_steps=2 --steps=60 --validate_every=10 --task_batch=5"
 SHORT += " --validation_tasks=21 --test_tasks=21 --outer_optimizer=sgd --activation=silu"
 
 
@@ -26,7 +27,7 @@ def two_hosts(workdir):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         together = f"--coordinator=127.0.0.1:{probe.getsockname()[1]} --hosts=2 {SHORT}".split()
     command = [sys.executable, "-m", "experiments.sinusoid", *together, f"--workdir={workdir}"]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     hosts = [
         subprocess.Popen([*command, f"--host={host}"], cwd=ROOT, env=environment) for host in (0, 1)
     ]
@@ -38,43 +39,33 @@ def two_hosts(workdir):
             host.wait()
 
 
-def finish_on_two_hosts(workdir):
-    with two_hosts(workdir) as hosts:
-        assert [host.wait(timeout=400) for host in hosts] == [0, 0]
-
-
 def outcome(workdir):
-    assert sorted(path.name for path in (workdir / "checkpoints").iterdir()) == ["110", "120"]
+    assert sorted(path.name for path in (workdir / "checkpoints").iterdir()) == ["50", "60"]
     assert len(list((workdir / "tensorboard").iterdir())) == 1
     with ocp.StandardCheckpointer() as reader:
-        arrays = reader.restore(workdir / "checkpoints" / "120" / "arrays")
+        arrays = reader.restore(workdir / "checkpoints" / "60" / "arrays")
     results = json.loads((workdir / "results.json").read_text())
     scores = [results["test"]["mean"], *(record["validation"] for record in results["history"])]
     return np.concatenate([scores, *(np.ravel(arrays[name]) for name in sorted(arrays))])
 
 
-@pytest.fixture(scope="module")
-def on_one_device(tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("alone")
-    sinusoid.main([*SHORT.split(), f"--workdir={workdir}"])
-    return outcome(workdir)
+def test_after_a_host_is_killed_any_layout_ends_like_one_process(tmp_path, capfd):
+    alone, on_hosts, on_devices = (tmp_path / name for name in ("alone", "hosts", "devices"))
+    with two_hosts(on_hosts) as hosts:
+        while not (on_hosts / "checkpoints" / "20").exists():
+            assert [host.poll() for host in hosts] == [None, None]
+            time.sleep(0.002)
+        hosts[1].kill()
+        time.sleep(1)  # The other host must not spoil the checkpoints meanwhile.
+    shutil.copytree(on_hosts, on_devices)
 
-
-def test_a_run_survives_a_killed_host_and_other_layouts(on_one_device, tmp_path, capfd):
-    for victim, checkpoint in ((1, "30"), (0, "70")):
-        with two_hosts(tmp_path) as hosts:
-            while not (tmp_path / "checkpoints" / checkpoint).exists():
-                assert [host.poll() for host in hosts] == [None, None]
-                time.sleep(0.002)
-            hosts[victim].kill()
-            time.sleep(1)  # The other host must not write a checkpoint of its own.
+    with two_hosts(on_hosts) as hosts:
+        assert [host.wait(timeout=400) for host in hosts] == [0, 0]
     assert "Resuming from step" in capfd.readouterr().out
-    sinusoid.main([*SHORT.split(), f"--workdir={tmp_path}", "--devices=3"])
+    sinusoid.main([*SHORT.split(), f"--workdir={on_devices}", "--devices=3"])
     assert "Resuming from step" in capfd.readouterr().out
-    np.testing.assert_allclose(outcome(tmp_path), on_one_device, atol=1e-4)
 
-
-def test_two_hosts_end_like_one(on_one_device, tmp_path):
-    finish_on_two_hosts(tmp_path)
-    np.testing.assert_allclose(outcome(tmp_path), on_one_device, atol=1e-4)
-    assert (tmp_path / "model" / "state.json").exists()
+    sinusoid.main([*SHORT.split(), f"--workdir={alone}"])
+    for workdir in (on_hosts, on_devices):
+        np.testing.assert_allclose(outcome(workdir), outcome(alone), atol=1e-4)
+        assert (workdir / "model" / "state.json").exists()

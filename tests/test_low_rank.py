@@ -39,6 +39,11 @@ class InNnx(nnx.Module):
         return jnp.tanh(self.layer(x))
 
 
+class InputNoise(md.Regularizer):
+    def at_site(self, own, site, values, context):
+        return values + jax.random.normal(context.key, values.shape) if site == "input" else values
+
+
 def loop(**options):
     return {"inner": md.InnerLoop(2, 0.1, **options)}
 
@@ -65,11 +70,26 @@ CASES = {
     "inner optimizer": (MLP, {"inner": md.InnerLoop(2, optimizer=optax.adam(0.1))}, set()),
     "meta_sgd": (MLP, {"backbone": md.meta_sgd()}, set()),
     "dropgrad": (MLP, {"regularizers": md.dropgrad(0.3)}, set()),
-    "too many steps": (MLP, {"inner": md.InnerLoop(3, 0.1)}, set()),
+    "too many steps": (MLP, {"inner": md.InnerLoop(3, 0.1)}, {"model/Dense_0/kernel"}),
+    "biases, and dropout on the inputs of donors": (
+        md.models.mlp((WIDE, WIDE), activation=jnp.tanh, first_bias_range=1.0),
+        {"regularizers": (md.query_dropout(0.3, sites="input"), md.metamix())},
+        BOTH,
+    ),
+    "inputs that change with each step": (MLP, {"regularizers": InputNoise()}, BOTH),
 }
 
 
-@pytest.mark.parametrize(("model", "options", "expected"), CASES.values(), ids=CASES)
+QUICK = ("plain", "nnx", "clip")
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "expected"),
+    [
+        pytest.param(*case, id=name, marks=() if name in QUICK else pytest.mark.slow)
+        for name, case in CASES.items()
+    ],
+)
 def test_it_applies_where_stated_and_gives_the_plain_meta_gradient(
     model, options, expected, float64
 ):
@@ -85,7 +105,7 @@ def test_it_applies_where_stated_and_gives_the_plain_meta_gradient(
         return changes
 
     with mock.patch.object(inner_loop, "empty_changes", spy):
-        jax.eval_shape(lambda: md.meta_loss(dataclasses.replace(learner), state, KEY, episodes))
+        jax.eval_shape(lambda: md.meta_loss(learner, state, KEY, episodes))
     assert chosen == expected
     if expected:
         found = loss_and_gradient(learner, state, episodes)

@@ -14,6 +14,8 @@ from metadeconf.errors import InputError, require
 from metadeconf.files import cache_folder
 
 _CACHE_BYTES = 2**30
+# By default XLA ends the process when one CPU device waits 40 s for another, as in a long test.
+_PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds=86400"
 
 
 def define_machine_flags(define: Flags) -> None:
@@ -41,7 +43,7 @@ def start_jax(flags: FlagValues) -> None:
             raise InputError(
                 "No Slurm job or TPU slice was found; give --coordinator, --hosts and --host."
             ) from error
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -56,6 +58,7 @@ def split_cpu(devices: int) -> None:
     """A core that takes whole tasks is quicker than one that shares in every small operation."""
     with contextlib.suppress(RuntimeError):  # JAX is running already, in the caller's program.
         jax.config.update("jax_num_cpu_devices", devices)
+        os.environ["XLA_FLAGS"] = f"{_PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
 
 
 def devices_for(tasks: int, most_on_a_host: int | None) -> list[Any] | None:

@@ -52,6 +52,7 @@ COMPARED = {
 }
 CONTENDERS = COMPARED | {
     "one_task_at_a_time": Contender(options={"tasks_at_once": 1}),
+    "own_convolution": Contender(options={"own_convolution": True}),
     "bfloat16": _variant(compute_dtype="bfloat16"),
     "multi_step": _variant(multi_step=True),
     "dropout_and_bins": _variant(

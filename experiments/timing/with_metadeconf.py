@@ -11,6 +11,7 @@ from experiments.harness.machine import cores, devices_for, split_cpu
 from experiments.timing import jax_machine
 from experiments.timing.workloads import INNER_RATE, OUTER_RATE, Dense, Workload
 from metadeconf.devices import copied_to
+from metadeconf.models.convolution.primitive import try_own_forms
 
 accelerator_bytes = jax_machine.accelerator_bytes
 
@@ -22,12 +23,21 @@ def initial_weights(workload: Workload) -> Any:
 
 
 def prepare(
-    workload: Workload, weights: Any, *, as_in_experiments: bool = True, **options: Any
+    workload: Workload,
+    weights: Any,
+    *,
+    as_in_experiments: bool = True,
+    own_convolution: bool = False,
+    **options: Any,
 ) -> Callable[[], jax.Array]:
     """Without `weights`, the learner draws its own."""
     if as_in_experiments:
         split_cpu(workload.devices or min(cores(), workload.tasks))
-        options["devices"] = devices_for(workload.tasks, workload.devices)
+        # The peers get one accelerator.
+        most = workload.devices if jax.default_backend() == "cpu" else 1
+        options["devices"] = devices_for(workload.tasks, most)
+    if own_convolution:
+        try_own_forms()
     learner, episodes = learner_for(workload, **options), workload.episodes()
     if learner.head.groups > 1:
         bins = (rows.x.reshape(*rows.x.shape[:2], -1).argmax(-1) for rows in episodes)

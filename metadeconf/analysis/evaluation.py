@@ -99,16 +99,18 @@ def _task_metrics(
     key: jax.Array,
     steps: int | None,
 ) -> jax.Array:
-    def one_task(state: State, task: Episodes, task_key: jax.Array) -> jax.Array:
+    def one_task(common: tuple[State, Rows], task: Episodes, task_key: jax.Array) -> jax.Array:
+        state, queries = common
         adapt_key, predict_key = jax.random.split(task_key)
         adapted = adapt(learner, state, task.support, key=adapt_key, steps=steps)
 
         def score(place: jax.Array) -> jax.Array:
-            query = encode_rows(learner, jax.tree.map(lambda leaf: leaf[place], episodes.query))
+            query = encode_rows(learner, jax.tree.map(lambda leaf: leaf[place], queries))
             scores = predict(learner, adapted, query.x, key=predict_key, mask=query.mask)
             return learner.objective.metric(scores, query.y, query.mask)
 
         return jax.lax.map(score, task.query.x)
 
     # Places stand in for the query sets, since copies of large images may not fit in memory.
-    return map_tasks(learner, one_task, state, episodes._replace(query=Rows(scored, None)), key)
+    tasks = episodes._replace(query=Rows(scored, None))
+    return map_tasks(learner, one_task, (state, episodes.query), tasks, key)

@@ -55,7 +55,9 @@ class RowSampler(PoolSampler):
 
     @jax.jit
     def _of_tasks(self, key: jax.Array, tasks: jax.Array) -> Episodes:
-        return each_task(lambda key, place: self._draw(key, tasks[place]), key, len(tasks))
+        return each_task(
+            lambda own, key, place: own._draw(key, tasks[place]), self, key, len(tasks)
+        )
 
     def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
         task_key, row_key = jax.random.split(key)

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from tqdm import tqdm
 
 from metadeconf.assembly import learner
 from metadeconf.data.cache import Arrays, CachePlace, cached_in, digest
@@ -84,6 +83,8 @@ def pretrain(
         }
 
     def compute() -> Arrays:
+        from tqdm import tqdm  # The core runs with JAX's own packages alone.
+
         trained = state
         for step in tqdm(range(steps), desc="Training a classifier", leave=False, delay=5):
             draw_key, step_key = jax.random.split(jax.random.fold_in(train_key, step))

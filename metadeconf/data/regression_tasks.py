@@ -59,8 +59,10 @@ class TaskSampler(PoolSampler):
         group_key, tasks_key = jax.random.split(key)
 
         def on_group(group: SizeGroup) -> Any:
-            drawn = each_task(lambda key, _: self._any_of(group, key), tasks_key, tasks, devices)
-            return function(drawn)
+            def draw(sampler: TaskSampler, key: jax.Array, place: jax.Array) -> Episodes:
+                return sampler._any_of(group, key)
+
+            return function(each_task(draw, self, tasks_key, tasks, devices))
 
         some_task = jax.random.randint(group_key, (), 0, len(self.members))
         index = (some_task >= np.array([group.stop for group in self.groups])).sum()

@@ -38,7 +38,7 @@ class PoolSampler(Sampler):
     def sample(self, key: jax.Array, tasks: int) -> Episodes:
         """Draws `tasks` tasks. A task is the same however many are drawn after it."""
         require_count("tasks", tasks)
-        return each_task(self._task, key, tasks)
+        return each_task(type(self)._task, self, key, tasks)
 
     def on_batch(
         self,
@@ -47,21 +47,28 @@ class PoolSampler(Sampler):
         tasks: int,
         devices: Devices = None,
     ) -> Any:
-        return function(each_task(self._task, key, tasks, devices))
+        return function(each_task(type(self)._task, self, key, tasks, devices))
 
     def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
         raise NotImplementedError
 
 
 def each_task(
-    draw: Callable[[jax.Array, jax.Array], Episodes],
+    draw: Callable[[Any, jax.Array, jax.Array], Episodes],
+    sampler: Sampler,
     key: jax.Array,
     tasks: int,
     devices: Devices = None,
 ) -> Episodes:
-    draw_share = jax.vmap(lambda key, place: draw(jax.random.fold_in(key, place), place), (None, 0))
+    """Stacks `draw(sampler, task_key, place)`."""
+
+    def draw_share(common: tuple[Sampler, jax.Array], places: jax.Array) -> Episodes:
+        sampler, key = common
+        return jax.vmap(lambda place: draw(sampler, jax.random.fold_in(key, place), place))(places)
+
     places = padded_to(tasks + -tasks % device_count(devices), jnp.arange(tasks))
-    return jax.tree.map(lambda leaf: leaf[:tasks], in_shares(devices, draw_share, key, places))
+    drawn = in_shares(devices, draw_share, (sampler, key), places)
+    return jax.tree.map(lambda leaf: leaf[:tasks], drawn)
 
 
 def members_of(owners: np.ndarray, count: int) -> np.ndarray:

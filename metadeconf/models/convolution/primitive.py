@@ -19,6 +19,7 @@ from metadeconf.models.convolution.geometry import CHANNELS_LAST, Geometry
 
 _SLOTS = ("images", "kernel", "outputs")
 _convolution = Primitive("metadeconf_convolution")
+_backends_with_own_forms = {"cpu"}
 
 
 def fast_conv(
@@ -48,7 +49,7 @@ def fast_conv(
         and lhs.dtype == rhs.dtype
         and all(map(_is_ordinary, (lhs, rhs)))
     )
-    if plain and jax.default_backend() == "cpu":
+    if plain and jax.default_backend() in _backends_with_own_forms:
         size, window, strides = lhs.shape[1:3], rhs.shape[:2], tuple(window_strides)
         if isinstance(padding, str):
             padding = lax.padtype_to_pads(size, window, strides, padding)
@@ -67,6 +68,12 @@ def fast_conv(
         feature_group_count,
         **options,
     )
+
+
+def try_own_forms() -> None:
+    """For timing: from now on, this process takes the CPU's forms on its accelerator too."""
+    _backends_with_own_forms.add(jax.default_backend())
+    mlir.register_lowering(_convolution, mlir.lower_fun(_on_cpu, multiple_results=False))
 
 
 def _is_ordinary(array: jax.Array) -> bool:
