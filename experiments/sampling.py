@@ -4,7 +4,6 @@ python -m experiments.sampling EXPERIMENT [its flags]
 """
 
 import functools
-import importlib
 import statistics
 import sys
 import timeit
@@ -14,12 +13,12 @@ from typing import Any
 import jax
 
 import metadeconf as md
-from experiments.harness.flags import FLAGFILES
+from experiments.harness.flags import experiment_named
 from experiments.harness.launch import all_flags
 from experiments.harness.machine import start_jax
 from metadeconf.data.samplers import Sampler
 from metadeconf.devices import copied_to
-from metadeconf.errors import require_choice, short_errors
+from metadeconf.errors import short_errors
 
 _REPEATS = 9
 
@@ -35,10 +34,7 @@ def median_seconds(function: Callable[..., Any], *arguments: Any) -> float:
 def main(arguments: Sequence[str]) -> None:
     name, *own = arguments or [""]
     with short_errors():
-        names = [path.stem for path in sorted(FLAGFILES.glob("*.cfg"))]
-        known = [name for name in names if (FLAGFILES.parent / f"{name}.py").exists()]
-        require_choice("experiment", name, known)
-        experiment = importlib.import_module(f"experiments.{name}")
+        experiment = experiment_named(name)
         flags = all_flags(name, experiment.define_flags).parse(own, __doc__)
         start_jax(flags)
         benchmark = experiment.build(flags)

@@ -31,11 +31,15 @@ def compare(workload: Workload, names: Sequence[str], flags: FlagValues) -> dict
         if turns[name] and min(turns[name][0].seconds) > _SLOW_SECONDS:
             continue
         contender = CONTENDERS[name]
-        turn = in_own_process(take_turn, contender, workload, weights, expected, flags.seconds)
+        try:
+            turn = in_own_process(take_turn, contender, workload, weights, expected, flags.seconds)
+        except RuntimeError as error:  # Such as running out of memory.
+            print(f"{name} failed: {error}", flush=True)
+            continue
         turns[name].append(turn)
         if contender.same_step:
             expected = expected or turn.losses
-    return turns
+    return {name: own for name, own in turns.items() if own}
 
 
 def report(label: str, turns: dict[str, list[Turn]], least_seconds: float) -> dict[str, float]:

@@ -76,10 +76,8 @@ class _Run:
             key=context.fold_in(0).key,
             training=context.training,
         )
-        weights = self._narrowed(self._weights[MODEL])
-        features = self._learner.model.apply(
-            weights, self._adapted.constants, taps.site(INPUT, x), taps
-        )
+        weights, constants = self._narrowed((self._weights[MODEL], self._adapted.constants))
+        features = self._learner.model.apply(weights, constants, taps.site(INPUT, x), taps)
         features = flattened(features, len(x))
         if self._learner.compute_dtype is not None:
             features = features.astype(jnp.promote_types(features.dtype, jnp.float32))

@@ -67,6 +67,11 @@ def checked_inputs(
     x: Any, mask: Any, signature: Signature | None, prefix: str, axes: Sequence[str]
 ) -> tuple[Any, Any]:
     x, names = _as_array(f"{prefix}x", x), ", ".join(axes)
+    require(
+        not (isinstance(x, jax.core.Tracer) and jax.typeof(x).manual_axis_type.varying),
+        "Inside shard_map, JAX would add up the inner gradients of all devices' tasks; pass "
+        "devices= to md.learner in its place, or give it check_vma=False.",
+    )
     row: tuple[Any, ...] = (None, ...)
     advice = f"[{names}, features, ...]; for one feature, pass x[..., None]"
     if signature:

@@ -5,7 +5,7 @@ plain gradient steps, h·W′ = h·W − Σ α·(h·Xᵀ)·E. With few support r
 fewer operations than keeping W′, and all tasks share the product with W.
 """
 
-import itertools
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -132,20 +132,29 @@ def empty_changes(
         steps and _takes_plain_steps(learner) and any(is_under(name, [MODEL]) for name in kernels)
     ):
         return {}
-    changes: Named = {}
-    for layer, (name, kernel) in itertools.product(layers_of(), kernels.items()):
-        if layer.inputs is None or not _is_kernel_of(name, layer.name):
-            continue
-        rows = math.prod(layer.inputs.shape[:-1])
-        if layer.inputs is support.x and support.x.ndim == 2:
-            x = support.x.astype(jnp.result_type(support.x, kernel))
-            product = x @ kernel
-            changes[name] = _Summed(Factors(x, jnp.zeros_like(product)), x @ x.T, product)
-        elif steps * rows * sum(kernel.shape) <= kernel.size:
-            zeros = (jnp.zeros((steps, rows, size), kernel.dtype) for size in kernel.shape)
-            changes[name] = _StepByStep(Factors._make(zeros))
-    untied = _used_in_one_product(learner, state, support) if changes else ()
-    return {name: change for name, change in changes.items() if name in untied}
+    layers, changes = layers_of(), {}
+    operands = functools.cache(lambda: _sole_operands(learner, state, support))
+    for name, kernel in kernels.items():
+        calls = [layer.inputs for layer in layers if _is_kernel_of(name, layer.name)]
+        if len(calls) == 1 and (inputs := calls[0]) is not None:
+            change = _empty_change(kernel, inputs, support, steps)
+            # Under the model's own vmap, the product has more axes than the call shows.
+            if change and operands().get(name) == inputs.shape:
+                changes[name] = change
+    return changes
+
+
+def _empty_change(kernel: jax.Array, inputs: jax.Array, support: Rows, steps: int) -> Change | None:
+    if inputs is support.x and inputs.ndim == 2:
+        x = inputs.astype(jnp.result_type(inputs, kernel))
+        product = x @ kernel
+        return _Summed(Factors(x, jnp.zeros_like(product)), x @ x.T, product)
+    rows = math.prod(inputs.shape[:-1])
+    if steps * rows * sum(kernel.shape) > kernel.size:
+        return None
+    return _StepByStep(
+        Factors._make(jnp.zeros((steps, rows, n), kernel.dtype) for n in kernel.shape)
+    )
 
 
 def _plus(layer: Linear, added: jax.Array) -> jax.Array:
@@ -166,8 +175,11 @@ def _takes_plain_steps(learner: Learner) -> bool:
     )
 
 
-def _used_in_one_product(learner: Learner, state: Adapted, support: Rows) -> set[str]:
-    """A model may tie a kernel to another layer or transform it, which only its trace shows."""
+def _sole_operands(learner: Learner, state: Adapted, support: Rows) -> dict[str, Any]:
+    """For each weight that serves one product and nothing else, the other operand's shape.
+
+    A model may tie a kernel to another layer or transform it, which only its trace shows.
+    """
 
     def moments(values: jax.Array, axes: tuple[int, ...]) -> Moments:
         return masked_moments(values, axes, support.mask)
@@ -180,12 +192,12 @@ def _used_in_one_product(learner: Learner, state: Adapted, support: Rows) -> set
     weights = state.params["weights"]
     trace = jax.make_jaxpr(run)(weights).jaxpr
 
-    def uses(variable: Any) -> list[str]:
-        steps = ((step.primitive.name, operand) for step in trace.eqns for operand in step.invars)
-        return [operation for operation, operand in steps if operand is variable]
-
-    named = zip(by_name(weights), trace.invars, strict=True)
-    return {name for name, variable in named if uses(variable) == ["dot_general"]}
+    shapes = {}
+    for name, variable in zip(by_name(weights), trace.invars, strict=True):
+        uses = [step for step in trace.eqns for operand in step.invars if operand is variable]
+        if [step.primitive.name for step in uses] == ["dot_general"]:
+            shapes[name] = uses[0].invars[0].aval.shape  # type: ignore[attr-defined]
+    return shapes
 
 
 def _is_kernel_of(name: str, layer: str) -> bool:

@@ -1,6 +1,7 @@
 """How tasks are laid out over simulated devices, and the type they run in."""
 
 import dataclasses
+import types
 
 import chex
 import jax
@@ -48,6 +49,19 @@ def test_the_loss_on_several_devices_can_be_differentiated():
     chex.assert_trees_all_close(*jax.device_get((gradient, moved)), atol=1e-5)
 
 
+def test_a_shard_map_that_would_mix_the_tasks_gradients_is_refused():
+    episodes = make_episodes(tasks=2)
+    learner, state = build(episodes)
+    loss = jax.shard_map(
+        lambda tasks: md.meta_loss(learner, state, KEY, tasks)[None],
+        mesh=jax.sharding.Mesh(DEVICES[:2], "own"),
+        in_specs=jax.P("own"),
+        out_specs=jax.P("own"),
+    )
+    with pytest.raises(md.InputError, match="check_vma=False"):
+        jax.eval_shape(loss, episodes)
+
+
 def test_each_device_draws_only_its_own_tasks():
     drawn = []
 
@@ -66,6 +80,12 @@ def test_an_experiment_takes_no_more_devices_than_help(monkeypatch):
     monkeypatch.setattr(jax, "devices", lambda: DEVICES)
     assert [len(devices_for(tasks, None) or [0]) for tasks in (1, 2, 3, 4, 5)] == [1, 2, 3, 2, 3]
     assert devices_for(8, 1) is None
+
+
+def test_every_host_gets_real_tasks(monkeypatch):
+    devices = [types.SimpleNamespace(process_index=host) for host in (0, 0, 0, 1, 1, 1)]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    assert [device.process_index for device in devices_for(4, None)] == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("devices", [2, [], "cpu", DEVICES[:1] * 2])

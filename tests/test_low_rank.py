@@ -31,6 +31,18 @@ class Tied(nn.Module):
         return nn.Dense(WIDE, name="last")(jnp.tanh(x @ read.variables["params"]["kernel"].T))
 
 
+class Hidden(nn.Module):
+    """One layer runs under vmap, and another shares its name with one of a fixed inner module."""
+
+    @nn.compact
+    def __call__(self, x):
+        shared = {"variable_axes": {"params": None}, "split_rngs": {"params": False}}
+        x = nn.vmap(nn.Dense, **shared)(WIDE, name="mapped")(jnp.stack([x, x**2])).sum(0)
+        fixed = md.models.mlp((WIDE,)).clone(parent=None)
+        weights = {"Dense_0": {"kernel": jnp.eye(WIDE), "bias": jnp.zeros(WIDE)}}
+        return nn.Dense(WIDE, name="Dense_0")(fixed.apply({"params": weights}, x))
+
+
 class InNnx(nnx.Module):
     def __init__(self):
         self.layer = nnx.Linear(WIDE, WIDE, rngs=nnx.Rngs(0))
@@ -63,6 +75,7 @@ CASES = {
     ),
     "held back": (MLP, loop(not_adapted="Dense_0"), {"model/Dense_1/kernel"}),
     "tied kernels": (Tied(), {}, {"model/last/kernel"}),
+    "mapped and namesake layers": (Hidden(), {}, set()),
     "nnx": (InNnx(), {}, {"model/layer/kernel"}),
     "meta_dropout": (MLP, {"regularizers": md.meta_dropout(1)}, BOTH),
     "t_net": (MLP, {"backbone": md.t_net()}, BOTH),

@@ -1,13 +1,15 @@
 """The flags that every experiment has, and how flags are read."""
 
+import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from absl import flags
 
-from metadeconf.errors import InputError, require
+from metadeconf.errors import InputError, require, require_choice
 
 FLAGFILES = Path(__file__).parent.parent / "flagfiles"
 # These say where things are and run. They change only rounding, so a run may resume with others.
@@ -68,6 +70,13 @@ class Flags:
             raise InputError(f"{sentence}{stop} See --help.") from error
         require(not extra, f"Unexpected argument {' '.join(extra)!r}; write flags as --name=value.")
         return values
+
+
+def experiment_named(name: str) -> ModuleType:
+    names = [path.stem for path in sorted(FLAGFILES.glob("*.cfg"))]
+    known = [name for name in names if (FLAGFILES.parent / f"{name}.py").exists()]
+    require_choice("experiment", name, known)
+    return importlib.import_module(f"experiments.{name}")
 
 
 def settings_of(values: flags.FlagValues) -> dict[str, Any]:

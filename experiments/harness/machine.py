@@ -3,7 +3,8 @@
 import contextlib
 import math
 import os
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from typing import Any
 
 import jax
@@ -35,6 +36,10 @@ def start_jax(flags: FlagValues) -> None:
         place == (None,) * 3 or (None not in place and flags.host < flags.hosts),
         "Give --coordinator, --hosts and --host together, with --host below --hosts.",
     )
+    require(
+        flags.coordinator is None or re.fullmatch(r".+:\d+", flags.coordinator),
+        f"--coordinator is {flags.coordinator!r}; give ADDRESS:PORT, such as 10.0.0.1:8476.",
+    )
     split_cpu(flags.devices or min(cores(), flags.task_batch))
     if flags.distributed or flags.coordinator:
         try:
@@ -43,6 +48,10 @@ def start_jax(flags: FlagValues) -> None:
             raise InputError(
                 "No Slurm job or TPU slice was found; give --coordinator, --hosts and --host."
             ) from error
+        require(
+            len(set(Counter(device.process_index for device in jax.devices()).values())) == 1,
+            "The hosts have different numbers of devices; on CPUs, give all the same --devices.",
+        )
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
@@ -62,13 +71,11 @@ def split_cpu(devices: int) -> None:
 
 
 def devices_for(tasks: int, most_on_a_host: int | None) -> list[Any] | None:
-    """What `md.learner` takes. On one host, the fewest devices that do the work as soon as all."""
-    taken: Counter[int] = Counter()
-    devices = []
+    """What `md.learner` takes: the fewest devices of each host that do the work as soon as all."""
+    by_host = defaultdict(list)
     for device in jax.devices():
-        taken[device.process_index] += 1
-        if taken[device.process_index] <= (most_on_a_host or math.inf):
-            devices.append(device)
-    if len(taken) == 1:
-        devices = devices[: math.ceil(tasks / math.ceil(tasks / len(devices)))]
+        by_host[device.process_index].append(device)
+    share = math.ceil(tasks / len(by_host))
+    turns = math.ceil(share / min(len(own[:most_on_a_host]) for own in by_host.values()))
+    devices = [device for own in by_host.values() for device in own[: math.ceil(share / turns)]]
     return devices if len(devices) > 1 else None

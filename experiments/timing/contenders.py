@@ -69,8 +69,8 @@ class Turn(NamedTuple):
     """What one process measured.
 
     Attributes:
-        losses: Of the first two steps. The second follows an update, so it checks the
-            meta-gradient as well.
+        losses: Of the first two steps. The second follows an update, so it shows gross
+            faults in the meta-gradient. The tests compare that exactly.
         first_seconds: The first step's time, which includes tracing and compiling.
         peak_bytes: On a CPU, how far the process's peak rose after its imports, compiler
             included. On an accelerator, the peak there.

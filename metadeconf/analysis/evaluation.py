@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from metadeconf.episodes import Episodes, Rows
 from metadeconf.errors import require
@@ -71,6 +72,8 @@ def evaluate(
 
 def scorable_tasks(episodes: Episodes) -> Episodes:
     mask = episodes.query.mask
+    if not getattr(mask, "is_fully_addressable", True):
+        mask = multihost_utils.process_allgather(mask, tiled=True)
     real = np.ones(episodes.query.x.shape[:2], bool) if mask is None else np.asarray(mask, bool)
     kept = real.any(axis=1)
     require(kept.any(), "No task has a query row; give some, or check the query mask.")

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
-from tqdm import tqdm
 
 from metadeconf.errors import InputError, require, require_choice
 
@@ -52,6 +50,8 @@ def from_tfds(
         data_dir: TFDS's data folder; its own default if unset.
         transform: Applied to each input as it is read, for example to shrink an image.
     """
+    from tqdm import tqdm  # The core runs with JAX's own packages alone.
+
     builder = _prepared(name, data_dir)
     features, splits = builder.info.features, builder.info.splits
     wanted = [input, label] + ([] if task is None else [task])
@@ -133,6 +133,7 @@ def _examples(builder: Any, split: str) -> Iterator[Any]:
 def _image_decoders(features: Any) -> dict[str, Any]:
     """Without TensorFlow, TFDS reads a 1-bit image as 0 and 1, and a palette one as indices."""
     import tensorflow_datasets as tfds
+    from PIL import Image
 
     class Pixels(tfds.decode.SkipDecoding):
         def decode_example_np(self, encoded: bytes) -> np.ndarray:

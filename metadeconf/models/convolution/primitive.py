@@ -5,6 +5,7 @@ and gives the gradient at the `missing` one. So all its derivatives are the same
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from metadeconf.models.convolution import on_cpu
 from metadeconf.models.convolution.geometry import CHANNELS_LAST, Geometry
 
 _SLOTS = ("images", "kernel", "outputs")
+_MOST_TAPS = 49  # Each one adds operations to compile.
 _convolution = Primitive("metadeconf_convolution")
 _backends_with_own_forms = {"cpu"}
 
@@ -36,13 +38,14 @@ def fast_conv(
     """Stands in for `lax.conv_general_dilated`. A learner puts it into Flax's `Conv` by itself.
 
     On a CPU, XLA is many times slower than it could be at the convolutions of a meta-gradient. So
-    there, channels-last 2-D convolutions without dilation or groups take our own forms. Anything
-    else goes to `lax`.
+    there, channels-last 2-D convolutions of up to 7×7, without dilation or groups, take our own
+    forms. Anything else goes to `lax`.
     """
     layout = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
     plain = (
         layout == CHANNELS_LAST
         and feature_group_count == 1
+        and math.prod(rhs.shape[:2]) <= _MOST_TAPS
         and set(lhs_dilation or ()) | set(rhs_dilation or ()) <= {1}
         and all(value is None for name, value in options.items() if name != "precision")
         and lhs.shape[-1] == rhs.shape[2]

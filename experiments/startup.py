@@ -1,0 +1,45 @@
+"""Times an experiment from its start to the end of its first outer step, twice over.
+
+python -m experiments.startup EXPERIMENT [its flags]
+
+The first run fills the caches, if they are empty, and the second reads them.
+"""
+
+import contextlib
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from unittest import mock
+
+from experiments.harness.flags import experiment_named
+from experiments.timing.processes import in_own_process
+from metadeconf.errors import short_errors
+
+
+class _Stepped(Exception):
+    pass
+
+
+def _end_of_first_step(name: str, arguments: Sequence[str]) -> float:
+    with (
+        tempfile.TemporaryDirectory() as workdir,
+        mock.patch("metadeconf.training.loop.tqdm") as progress_bar,
+        contextlib.suppress(_Stepped),
+    ):
+        progress_bar().__enter__().update.side_effect = _Stepped
+        experiment_named(name).main([*arguments, f"--workdir={workdir}"])
+    return time.time()
+
+
+def main(arguments: Sequence[str]) -> None:
+    name, *own = arguments or [""]
+    with short_errors():
+        for run in ("First", "Second"):
+            started = time.time()
+            seconds = in_own_process(_end_of_first_step, name, own) - started
+            print(f"{run} run: {seconds:.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
