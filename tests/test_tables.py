@@ -20,7 +20,7 @@ from metadeconf.tables.numbers import as_numbers
 from metadeconf.tables.pictures import load_images
 from metadeconf.tables.reading import open_table
 from metadeconf.tables.table import Table
-from metadeconf.tables.text import as_text
+from metadeconf.tables.text import as_names, as_text
 from metadeconf.tables.writing import writer_for
 
 CLEAN = pd.DataFrame({"site id": ["007", "Köln"], "value": [1234.5, np.nan]})
@@ -124,6 +124,7 @@ def test_a_bad_table_gets_the_line_and_the_cause(content, message):
         (["1.234"], {"decimal": "comma"}, [1234]),
         (["1,234"], {"decimal": "comma"}, [1.234]),
         ([1.234, "2,5"], {}, [1.234, 2.5]),
+        (["1.5-", "2", "7-"], {}, [-1.5, 2, -7]),
         (["−2", "(3)", "12%", "1'000", "1,5E-1", "5 €"], {}, [-2, -3, 0.12, 1000, 0.15, 5]),
     ],
 )
@@ -246,3 +247,7 @@ def test_a_deep_image_keeps_its_range(tmp_path, dtype, white):
     )
     grey = load_images(opened(tmp_path), 16)[0, :, :, 0]
     np.testing.assert_allclose(grey.ravel(), np.arange(256), atol=1)
+
+
+def test_an_accent_is_the_same_however_it_is_composed():
+    assert set(as_names(pd.Series(["M\u00fcller", "Mu\u0308ller"]))) == {"Müller"}

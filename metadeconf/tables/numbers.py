@@ -92,6 +92,7 @@ def _bare(text: pd.Series) -> pd.Series:
         ("[−–]", "-"),
         (" ?[$€£¥] ?| ?%$", ""),
         (r"^\((.+)\)$", r"-\1"),
+        (r"^(\d.*\d|\d)-$", r"-\1"),
     ):
         text = text.str.replace(pattern, replacement, regex=True)
     return text

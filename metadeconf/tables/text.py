@@ -21,7 +21,7 @@ def as_text(cells: pd.Series) -> pd.Series:
 
 def as_names(cells: pd.Series) -> pd.Series:
     """As `as_text`. pandas saves 7 as 7.0 if its column has an empty cell, so they are one name."""
-    return as_text(cells).str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
+    return as_text(cells).str.replace(r"^(-?\d+)\.0$", r"\1", regex=True).str.normalize("NFC")
 
 
 def as_codes(text: pd.Series) -> tuple[np.ndarray, list[str]]:
