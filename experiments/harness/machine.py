@@ -40,7 +40,7 @@ def start_jax(flags: FlagValues) -> None:
         flags.coordinator is None or re.fullmatch(r".+:\d+", flags.coordinator),
         f"--coordinator is {flags.coordinator!r}; give ADDRESS:PORT, such as 10.0.0.1:8476.",
     )
-    split_cpu(flags.devices or min(cores(), flags.task_batch))
+    split_cpu(flags.task_batch, flags.devices)
     if flags.distributed or flags.coordinator:
         try:
             jax.distributed.initialize(*place)
@@ -58,15 +58,17 @@ def start_jax(flags: FlagValues) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def cores() -> int:
+def _cores() -> int:
     """Those that this process may use, where the system tells."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def split_cpu(devices: int) -> None:
+def split_cpu(tasks: int, most_cores: int | None) -> None:
     """A core that takes whole tasks is quicker than one that shares in every small operation."""
     with contextlib.suppress(RuntimeError):  # JAX is running already, in the caller's program.
-        jax.config.update("jax_num_cpu_devices", devices)
+        jax.config.update("jax_num_cpu_devices", most_cores or min(_cores(), tasks))
+        if most_cores:
+            os.environ.setdefault("PJRT_NPROC", str(most_cores))  # The size of XLA's thread pool.
         os.environ["XLA_FLAGS"] = f"{_PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
 
 

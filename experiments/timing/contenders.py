@@ -14,7 +14,7 @@ from experiments.timing.workloads import Workload
 from metadeconf.errors import require
 
 _LOSS_TOLERANCE = 1e-3
-_BURST_SECONDS = 0.05
+_BURST_SECONDS = 0.2
 _RESIDENT_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -92,13 +92,13 @@ def take_turn(
     """Times steps for `duration` seconds, and at least one. Run it in a process of its own."""
     module = importlib.import_module(f"experiments.timing.with_{contender.module}")
     before = _resident_peak()
-    step = module.prepare(workload, weights if contender.same_step else None, **contender.options)
+    take_steps = module.prepare(
+        workload, weights if contender.same_step else None, **contender.options
+    )
 
     def timed(count: int) -> tuple[float, float]:
-        """As in training, JAX may queue a step while it computes the one before."""
         started = time.perf_counter()
-        loss = float([step() for _ in range(count)][-1])
-        return loss, (time.perf_counter() - started) / count
+        return take_steps(count), (time.perf_counter() - started) / count
 
     (first_loss, first_seconds), (second_loss, second_seconds) = timed(1), timed(1)
     losses = [first_loss, second_loss]

@@ -14,22 +14,23 @@ from experiments.timing.workloads import BLOCKS, OUTER_RATE, Dense, Workload
 AddMetaGradient = Callable[[Workload, Any, list[Any]], float]
 
 
-def stepper(add: AddMetaGradient, workload: Workload, weights: Any) -> Callable[[], float]:
+def stepper(add: AddMetaGradient, workload: Workload, weights: Any) -> Callable[[int], float]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     network = network_for(workload, weights).to(device)
     tasks = [column.to(device) for column in as_columns(workload.episodes())]
     outer = torch.optim.Adam(network.parameters(), OUTER_RATE)
 
-    def step() -> float:
-        outer.zero_grad()
-        loss = add(workload, network, tasks)
-        outer.step()
+    def take_steps(count: int) -> float:
+        for _ in range(count):
+            outer.zero_grad()
+            loss = add(workload, network, tasks)
+            outer.step()
         if device == "cuda":
             torch.cuda.synchronize()
         return loss
 
-    return step
+    return take_steps
 
 
 def accelerator_bytes() -> int | None:

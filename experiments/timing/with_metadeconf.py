@@ -7,7 +7,7 @@ import jax
 import optax
 
 import metadeconf as md
-from experiments.harness.machine import cores, devices_for, split_cpu
+from experiments.harness.machine import devices_for, split_cpu
 from experiments.timing import jax_machine
 from experiments.timing.workloads import INNER_RATE, OUTER_RATE, Dense, Workload
 from metadeconf.devices import copied_to
@@ -29,10 +29,13 @@ def prepare(
     as_in_experiments: bool = True,
     own_convolution: bool = False,
     **options: Any,
-) -> Callable[[], jax.Array]:
-    """Without `weights`, the learner draws its own."""
+) -> Callable[[int], float]:
+    """The experiments make each core a device, and take their steps inside one compiled loop.
+
+    Without `weights`, the learner draws its own.
+    """
     if as_in_experiments:
-        split_cpu(workload.devices or min(cores(), workload.tasks))
+        split_cpu(workload.tasks, workload.devices)
         # The peers get one accelerator.
         most = workload.devices if jax.default_backend() == "cpu" else 1
         options["devices"] = devices_for(workload.tasks, most)
@@ -52,13 +55,31 @@ def prepare(
         learner.devices, jax.device_put((state, jax.random.key(0), episodes))
     )
 
-    def step() -> jax.Array:
+    def call_by_call(state: md.State, episodes: md.Episodes, count: int) -> tuple[md.State, Any]:
+        for _ in range(count):
+            state, info = md.meta_step(learner, state, key, episodes)
+        return state, info.loss
+
+    @jax.jit
+    def in_one_loop(state: md.State, episodes: md.Episodes, count: int) -> tuple[md.State, Any]:
+        def step(_: Any, carry: Any) -> Any:
+            # The episodes pass through a barrier, so that no work on them is shared between steps.
+            state, batch = jax.lax.optimization_barrier(carry[:2])
+            step_key = jax.random.fold_in(jax.random.key(0), state.step)
+            state, info = md.meta_step(learner, state, step_key, batch)
+            return state, batch, info.loss
+
+        return jax.lax.fori_loop(0, count, step, (state, episodes, 0.0))[::2]
+
+    def take_steps(count: int) -> float:
         nonlocal state
         with jax_machine.in_float32():
-            state, info = md.meta_step(learner, state, key, episodes)
-        return info.loss
+            state, loss = (in_one_loop if as_in_experiments else call_by_call)(
+                state, episodes, count
+            )
+        return float(loss)
 
-    return step
+    return take_steps
 
 
 def learner_for(

@@ -15,7 +15,7 @@ from experiments.timing.workloads import BLOCKS, INNER_RATE, OUTER_RATE, Dense, 
 accelerator_bytes = jax_machine.accelerator_bytes
 
 
-def prepare(workload: Workload, weights: Any) -> Callable[[], jax.Array]:
+def prepare(workload: Workload, weights: Any) -> Callable[[int], float]:
     optimizer = optax.adam(OUTER_RATE)
     state, episodes = jax.device_put(((weights, optimizer.init(weights)), workload.episodes()))
 
@@ -26,13 +26,14 @@ def prepare(workload: Workload, weights: Any) -> Callable[[], jax.Array]:
         updates, memory = optimizer.update(gradient, memory)
         return (optax.apply_updates(weights, updates), memory), loss
 
-    def step() -> jax.Array:
+    def take_steps(count: int) -> float:
         nonlocal state
         with jax_machine.in_float32():
-            state, loss = update(state, episodes)
-        return loss
+            for _ in range(count):
+                state, loss = update(state, episodes)
+        return float(loss)
 
-    return step
+    return take_steps
 
 
 def outer_loss(weights: Any, workload: Workload, episodes: md.Episodes) -> jax.Array:
