@@ -34,6 +34,8 @@ def compare(workload: Workload, names: Sequence[str], flags: FlagValues) -> dict
         try:
             turn = in_own_process(take_turn, contender, workload, weights, expected, flags.seconds)
         except RuntimeError as error:  # Such as running out of memory.
+            if contender.module == "metadeconf":
+                raise
             print(f"{name} failed: {error}", flush=True)
             continue
         turns[name].append(turn)

@@ -48,7 +48,7 @@ def learner(
             only. By default it is 1 for images on a CPU, and otherwise 64.
         devices: Share the tasks among these, such as `jax.devices()`. They may be several hosts'.
         compute_dtype: `jnp.bfloat16` runs the model in that type. The weights, their updates,
-            batch norm's statistics, the head and the losses stay in float32.
+            a task's batch norm statistics, the head and the losses stay in float32.
     """
     built = Learner(
         model=as_model(model),

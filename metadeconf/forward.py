@@ -71,7 +71,7 @@ class _Run:
         context, x = self._context, self.trace.values
         taps = Taps(
             site=lambda name, values: self._narrowed(self._site(name, values)),
-            linear=lambda layer: self._narrowed(self._linear(layer)),
+            linear=lambda layer: self._linear(layer).astype(layer.outputs.dtype),
             moments=self._moments,
             key=context.fold_in(0).key,
             training=context.training,

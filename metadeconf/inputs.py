@@ -67,11 +67,6 @@ def checked_inputs(
     x: Any, mask: Any, signature: Signature | None, prefix: str, axes: Sequence[str]
 ) -> tuple[Any, Any]:
     x, names = _as_array(f"{prefix}x", x), ", ".join(axes)
-    require(
-        not (isinstance(x, jax.core.Tracer) and jax.typeof(x).manual_axis_type.varying),
-        "Inside shard_map, JAX would add up the inner gradients of all devices' tasks; pass "
-        "devices= to md.learner in its place, or give it check_vma=False.",
-    )
     row: tuple[Any, ...] = (None, ...)
     advice = f"[{names}, features, ...]; for one feature, pass x[..., None]"
     if signature:
@@ -96,7 +91,7 @@ def checked_key(key: Any) -> Any:
         dtype == np.uint32 or jnp.issubdtype(dtype, jax.dtypes.prng_key),
         f"key is a {type(key).__name__}, not a PRNG key; make one with jax.random.key(seed).",
     )
-    return key
+    return _unmixed(key)
 
 
 def signature_of(learner: Learner, batched: Rows) -> Signature:
@@ -132,7 +127,7 @@ def _as_array(name: str, value: Any) -> Any:
         jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool,
         f"{name} must hold numbers, not {array.dtype} values; encode text and categories first.",
     )
-    return array
+    return _unmixed(array)
 
 
 def _spelled(*sizes: object) -> str:
@@ -161,3 +156,12 @@ def _check_labels(name: str, labels: Any, mask: Any, count: int) -> None:
 def _is_readable(array: Any) -> bool:
     """Traced values are not, nor those that lie partly on other hosts."""
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
+
+
+def _unmixed(array: Any) -> Any:
+    require(
+        not (isinstance(array, jax.core.Tracer) and jax.typeof(array).manual_axis_type.varying),
+        "Inside shard_map, JAX would add up the inner gradients of all devices' tasks; pass "
+        "devices= to md.learner in its place, or give it check_vma=False.",
+    )
+    return array

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, build, make_episodes
+from flax import linen as nn
+from helpers import KEY, build, make_episodes, take
 
 import metadeconf as md
 from experiments.harness.machine import devices_for
@@ -49,17 +50,19 @@ def test_the_loss_on_several_devices_can_be_differentiated():
     chex.assert_trees_all_close(*jax.device_get((gradient, moved)), atol=1e-5)
 
 
-def test_a_shard_map_that_would_mix_the_tasks_gradients_is_refused():
+@pytest.mark.parametrize("varying", ["x", "y"])
+def test_a_shard_map_that_would_mix_the_tasks_gradients_is_refused(varying):
     episodes = make_episodes(tasks=2)
+    task = take(episodes.support, 0)
     learner, state = build(episodes)
-    loss = jax.shard_map(
-        lambda tasks: md.meta_loss(learner, state, KEY, tasks)[None],
+    adapt = jax.shard_map(
+        lambda own: md.adapt(learner, state, task._replace(**{varying: own[0]})).fast,
         mesh=jax.sharding.Mesh(DEVICES[:2], "own"),
         in_specs=jax.P("own"),
         out_specs=jax.P("own"),
     )
     with pytest.raises(md.InputError, match="check_vma=False"):
-        jax.eval_shape(loss, episodes)
+        jax.eval_shape(adapt, getattr(episodes.support, varying))
 
 
 def test_each_device_draws_only_its_own_tasks():
@@ -125,3 +128,9 @@ def test_bfloat16_computes_nearly_the_same_step_and_keeps_float32_weights(model,
     chex.assert_trees_all_equal_dtypes(other, state)
     assert 0 < abs(info.loss / its_info.loss - 1) < 0.03
     assert optax.tree.norm(optax.tree.sub(one.params, other.params)) < 0.3 * info.gradient_norm
+
+
+def test_bfloat16_leaves_a_recurrent_state_its_own_type():
+    episodes, model = make_episodes(row=(4, 3)), nn.RNN(nn.SimpleCell(4))
+    learner, state = build(episodes, model=model, compute_dtype=jnp.bfloat16)
+    assert jax.eval_shape(lambda: md.meta_loss(learner, state, KEY, episodes)).dtype == "float32"
