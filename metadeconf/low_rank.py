@@ -123,7 +123,7 @@ def empty_changes(
     `layers_of` gives the linear calls of a support pass.
     """
     weights, steps = by_name(state.params["weights"]), learner.inner.steps
-    kernels = {
+    kernels: dict[str, Any] = {
         name: kernel
         for name, kernel in state.fast.items()
         if kernel.ndim == 2 and 0 < len(support.x) <= len(kernel) and kernel is weights.get(name)

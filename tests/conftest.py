@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 # The tests' programs are tiny, so compiling them takes longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are garbage.
 if jaxlib.__version__.startswith("0.10."):  # It halves that time; 0.12 has no such flag.
     os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.getenv('XLA_FLAGS', '')}"
 # Accelerators would otherwise round products far more coarsely than the tests allow.
