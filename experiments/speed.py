@@ -53,7 +53,7 @@ def report(label: str, turns: dict[str, list[Turn]], least_seconds: float) -> di
         low, medians[name], high = map(float, np.percentile(seconds, [25, 50, 75]))
         share = f"{least_seconds / medians[name]:.0%}" if CONTENDERS[name].same_step else ""
         print(
-            f"{name:<20}{1e3 * medians[name]:10.2f}{f'{1e3 * low:.4g} to {1e3 * high:.4g}':>18}"
+            f"{name:<20}{1e3 * medians[name]:10.2f}{f'{1e3 * low:.5g} to {1e3 * high:.5g}':>18}"
             f"{np.median([turn.first_seconds for turn in own]):14.1f}"
             f"{max(turn.peak_bytes for turn in own) / 1e9:9.2f}{share:>17}"
         )
