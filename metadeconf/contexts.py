@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -41,7 +42,11 @@ class Pass:
     @property
     def key(self) -> jax.Array:
         """Differs by task, inner step, role, part and site. Most hooks never ask for it."""
-        return functools.reduce(jax.random.fold_in, self.path, self.root)
+        # Each fold is a loop of its own on a CPU, so all the Python integers share one.
+        fixed = [step if isinstance(step, int) else None for step in self.path]
+        arrays = [step for step in self.path if not isinstance(step, int)]
+        numbers = (zlib.crc32(repr(fixed).encode()), *arrays)
+        return functools.reduce(jax.random.fold_in, numbers, self.root)
 
     @property
     def trains_on_query(self) -> bool:
@@ -53,12 +58,13 @@ class Pass:
 
 
 class Output(NamedTuple):
-    """What a pass computed: the head's scores `[rows, M, N]`, each linear layer's call, and the
-    head's distribution if it has one."""
+    """What a pass computed: the head's grid `[rows, M, N]`, each linear layer's call, the
+    head's distribution if it has one, and the prediction `[rows, N]`."""
 
     grid: jax.Array
     layers: Mapping[str, Linear]
     predictive: Gaussians | None
+    scores: jax.Array
 
 
 class Layout(NamedTuple):

@@ -96,13 +96,16 @@ class _Run:
         around = Surroundings(
             learner.objective, self._adapted.constants, self._linear, self._inputs
         )
+        self.altered = False
         predictive = learner.head.predictive(weights, features, around)
         if predictive is None:
             grid = learner.head.apply(weights, features, around)
         else:
             grid = predictive.mean()[:, None]
         layers = {layer.name: layer for layer in self.trace.layers}
-        return Output(grid, layers, predictive)
+        # Most passes read only the scores, and then the grid is never computed.
+        scores = None if self.altered else learner.head.direct_scores(weights, features)
+        return Output(grid, layers, predictive, label_scores(grid) if scores is None else scores)
 
     def _narrowed(self, tree: Any) -> Any:
         """The body may compute in fewer bits. Weights, the head and losses keep theirs."""
@@ -177,11 +180,10 @@ def score_rows(
 ) -> LossAndMetric:
     """The mean loss, with the parts' terms, and the metric."""
     output = forward(learner, adapted, rows, context, body)
-    scores = label_scores(output.grid)
-    loss = learner.objective.loss(scores, rows.y)
+    loss = learner.objective.loss(output.scores, rows.y)
     for index, (part, own) in enumerate(zip(learner.parts, adapted.params["parts"], strict=True)):
         term = part.row_loss(
             own, output, rows, for_part(adapted, index, context.fold_in(_LOSS_STREAM))
         )
         loss += loss_term(term, part, "row_loss", loss.shape)
-    return masked_mean(loss, rows.mask), learner.objective.metric(scores, rows.y, rows.mask)
+    return masked_mean(loss, rows.mask), learner.objective.metric(output.scores, rows.y, rows.mask)

@@ -43,6 +43,10 @@ class Head(abc.ABC):
         """The distribution of the labels, for a regression head that has one."""
         return None
 
+    def direct_scores(self, weights: Any, features: jax.Array) -> jax.Array | None:
+        """The grid's `label_scores`, if there is a quicker way when no part acts on the head."""
+        return None
+
 
 @dataclasses.dataclass(frozen=True)
 class LinearHead(Head):
@@ -61,6 +65,10 @@ class LinearHead(Head):
         flat = features @ kernel + bias.reshape(-1)
         flat = around.linear(Linear(HEAD, flat, kernel.shape, lambda other: features @ other))
         return flat.reshape(len(features), *bias.shape)
+
+    def direct_scores(self, weights: Any, features: jax.Array) -> jax.Array:
+        kernel, bias = weights["kernel"], weights["bias"]
+        return features @ label_scores(kernel.reshape(-1, *bias.shape)) + label_scores(bias)
 
 
 def label_scores(grid: jax.Array) -> jax.Array:

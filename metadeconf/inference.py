@@ -10,7 +10,6 @@ from metadeconf.contexts import Output, Pass
 from metadeconf.episodes import Rows, network_inputs, real_rows
 from metadeconf.errors import InputError, require_count, require_share
 from metadeconf.forward import forward
-from metadeconf.head import label_scores
 from metadeconf.initialization import checked_signature
 from metadeconf.inner_loop import adapt_task
 from metadeconf.inputs import checked_inputs, checked_key, checked_rows, encode_rows
@@ -98,7 +97,7 @@ def _output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> O
 
 @functools.partial(jax.jit, static_argnums=0)
 def _predict(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> jax.Array:
-    return label_scores(_output(learner, adapted, rows, key).grid)
+    return _output(learner, adapted, rows, key).scores
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))

@@ -11,7 +11,6 @@ import optax
 from metadeconf.contexts import Pass
 from metadeconf.episodes import Rows
 from metadeconf.forward import extract_features, fixed_body, for_part, forward, score_rows
-from metadeconf.head import label_scores
 from metadeconf.hook_checks import shaped_like
 from metadeconf.inner_update import InnerUpdate, adaptable_weights
 from metadeconf.low_rank import empty_changes
@@ -47,7 +46,7 @@ class Adaptation:
             given = (learner, self._initial, self._support)
             changes = empty_changes(*given, lambda: extract_features(*given, self._context).layers)
 
-        def advance(carry: tuple[Named, Any], step: Any) -> tuple[tuple[Named, Any], Any]:
+        def advance(carry: tuple[Named, Any], step: Any) -> tuple[Named, Any]:
             fast, memory = carry
             context = self._context.fold_in(step)
 
@@ -57,13 +56,11 @@ class Adaptation:
             probes = {name: fast[name].probed() for name in changes}
             loss, gradient = jax.value_and_grad(loss_of)(fast | probes)
             gradient = self._shaped(gradient, context)
-            fast, memory = update.apply(fast, memory, gradient, step, loss, loss_of)
-            return (fast, memory), after_step(fast, step)
+            return update.apply(fast, memory, gradient, step, loss, loss_of)
 
         first = (self.start | changes, update.init(self.start))
         weights = optax.tree.size(self.start) if self._context.training else 0
-        (fast, _), observed = scan_steps(advance, first, steps, weights, learner.inner.remat)
-        return fast, observed
+        return scan_steps(advance, after_step, first, steps, weights, learner.inner.remat)
 
     def support_loss(self, fast: Named, context: Pass) -> jax.Array:
         learner = self._learner
@@ -80,8 +77,7 @@ class Adaptation:
         return loss + learner.backbone.inner_penalty(self.start, fast)
 
     def support_scores(self, fast: Named, context: Pass) -> jax.Array:
-        output = forward(self._learner, self._with(fast), self._support, context, self._body)
-        return label_scores(output.grid)
+        return forward(self._learner, self._with(fast), self._support, context, self._body).scores
 
     def ready_for_queries(self, fast: Named, context: Pass) -> Adapted:
         """Adds batch norm's statistics of the support set, if query passes use those."""

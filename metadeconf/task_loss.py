@@ -71,9 +71,11 @@ class TrainingTask:
         return jnp.dot(jnp.asarray(values, losses.dtype), losses) + self._penalty(fast), metrics[-1]
 
     def _score_query(self, fast: Named, step: Any, body: Any = None) -> LossAndMetric:
-        moments_key, pass_key = jax.random.split(jax.random.fold_in(self._query_key, step))
-        ready = self._adaptation.ready_for_queries(fast, Pass("support", True, moments_key))
-        context = Pass("query", True, pass_key).fold_in(0)
+        place = jnp.asarray(step)
+        ready = self._adaptation.ready_for_queries(
+            fast, Pass("support", True, self._query_key, (place, 0))
+        )
+        context = Pass("query", True, self._query_key, (place, 1))
         ready = self._adaptation.with_donors(ready, context)
         return score_rows(self._learner, ready, self._task.query, context, body)
 

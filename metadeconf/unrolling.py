@@ -1,4 +1,4 @@
-"""How the inner steps are compiled for the meta-gradient. It affects speed and memory only."""
+"""How steps are grouped and compiled. It affects speed and memory only."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+# Outer steps run in one compiled loop for this long. Each call maps its working memory afresh,
+# which can cost a fifth of a step; a progress bar and Ctrl-C need the call to end soon.
+SECONDS_PER_DISPATCH = 2.0
 # Numbers of fast weights. Below the first, nothing is worth a longer compilation.
 _SMALL, _LARGE = 1_000, 10_000
 _MOST_UNROLLED_STEPS = 8
@@ -26,15 +29,31 @@ _CHEAP = frozenset(
 
 
 def scan_steps(
-    advance: Callable[[Any, Any], Any], first: Any, steps: int, weights: int, remat: bool
-) -> Any:
-    """`lax.scan` over the steps' numbers, to be differentiated in that many `weights`."""
+    advance: Callable[[Any, Any], tuple[Any, Any]],
+    observe: Callable[[Any, Any], Any],
+    first: tuple[Any, Any],
+    steps: int,
+    weights: int,
+    remat: bool,
+) -> tuple[Any, Any]:
+    """Advances `(fast weights, memory)`, to be differentiated in that many `weights`.
+
+    Returns the last fast weights, and a stack of `observe(fast, step)` after each step.
+    """
+    # In a small network, starting an operation takes as long as its arithmetic. So its steps are
+    # unrolled, and observed all at once.
+    small = not remat and _SMALL <= weights < _LARGE and 0 < steps <= _MOST_UNROLLED_STEPS
+
+    def one_step(carry: Any, step: Any) -> Any:
+        fast, memory = advance(carry, step)
+        return (fast, memory), fast if small else observe(fast, step)
+
     if remat or weights >= _LARGE:
         policy = None if remat else _is_worth_keeping
-        advance = jax.checkpoint(advance, prevent_cse=False, policy=policy)
-    # In a small network, a loop's copies take as long as a step's arithmetic.
-    unroll = not remat and _SMALL <= weights < _LARGE and 0 < steps <= _MOST_UNROLLED_STEPS
-    return jax.lax.scan(advance, first, jnp.arange(steps), unroll=unroll)
+        one_step = jax.checkpoint(one_step, prevent_cse=False, policy=policy)
+    numbers = jnp.arange(steps)
+    (fast, _), stack = jax.lax.scan(one_step, first, numbers, unroll=small)
+    return fast, jax.vmap(observe)(stack, numbers) if small else stack
 
 
 def _is_worth_keeping(primitive: Any, *_: Any, **__: Any) -> bool:

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import metadeconf as md
 from experiments.timing.workloads import Workload
 from metadeconf.errors import require
+from metadeconf.unrolling import SECONDS_PER_DISPATCH
 
 _LOSS_TOLERANCE = 1e-3
-_BURST_SECONDS = 0.2
+_PACING_SECONDS = 0.1
 _RESIDENT_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -108,7 +109,10 @@ def take_turn(
             f"{contender.module} has losses {losses} and metadeconf {expected}. They do not "
             "compute the same step, so their times cannot be compared.",
         )
-    burst = math.ceil(_BURST_SECONDS / second_seconds)
+    # One step alone is mostly overhead in a small network, so a short run sets the pace.
+    trial = int(_PACING_SECONDS / second_seconds)
+    pace = timed(trial)[1] if trial else second_seconds
+    burst = math.ceil(min(SECONDS_PER_DISPATCH, duration) / pace) or 1
     end, seconds = time.perf_counter() + duration, [timed(burst)[1]]
     while time.perf_counter() < end:
         seconds.append(timed(burst)[1])

@@ -17,9 +17,7 @@ from metadeconf.outer_loop import Info, meta_step
 from metadeconf.settings import Learner
 from metadeconf.state import State
 from metadeconf.training.hosts import from_first_host
-
-# Tiny networks need many steps per dispatch; the progress bar and Ctrl-C need it to end soon.
-_SECONDS_PER_DISPATCH = 0.5
+from metadeconf.unrolling import SECONDS_PER_DISPATCH
 
 
 class Stepper:
@@ -33,7 +31,7 @@ class Stepper:
         self._devices = learner.devices
         self._inputs = copied_to(learner.devices, (sampler, key))
         self._bar = bar
-        self._length = 1
+        self._pace = math.inf  # Seconds per step.
 
     def advance(self, state: State, end: int, limit: float) -> tuple[State, Info, float]:
         """Steps until `end`, a non-finite value, or the `limit` in seconds.
@@ -48,12 +46,13 @@ class Stepper:
         seconds = 0.0
         while step < end and seconds < limit and np.isfinite(totals).all():
             started = time.perf_counter()
-            stop = min(step + self._length, end)
+            length = math.ceil(min(SECONDS_PER_DISPATCH, limit - seconds) / self._pace)
+            stop = min(step + max(length, 1), end)
             state, totals = self._compiled(*self._inputs, state, totals, stop)
             taken = int(state.step) - step
             # Hosts must agree on the time, since it decides how many steps they take together.
             elapsed = float(from_first_host(time.perf_counter() - started))
-            self._length = math.ceil(_SECONDS_PER_DISPATCH * taken / elapsed)
+            self._pace = elapsed / taken
             self._bar.update(taken)
             step, seconds = step + taken, seconds + elapsed
         return state, Info._make(float(total) / (step - first) for total in totals), seconds

@@ -26,9 +26,7 @@ def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Arra
 
 def planar_kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
     """For few channels, whose patches are quicker to build as whole planes."""
-    channels = lax.optimization_barrier(lax.collapse(jnp.moveaxis(images, -1, 0), 0, 2))
-    planes = jnp.concatenate(shifted(geometry, channels))
-    product = planes.reshape(-1, errors[..., 0].size) @ lax.collapse(errors, 0, 3)
+    product = _planes(geometry, images) @ lax.collapse(errors, 0, 3)
     return product.reshape(*geometry.window, images.shape[-1], -1)
 
 
@@ -38,7 +36,7 @@ def crossed_kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> 
     across = Geometry(geometry.size, (1, width), (1, 1), ((0, 0), sides))
     ends = (height - 1 - top, height - 1 - bottom)
     down = Geometry(geometry.output_size, (height, 1), (1, 1), (ends, (0, 0)))
-    product = _plain_product(_patches(across, images).T, _patches(down, errors))
+    product = _plain_product(_planes(across, images), _patches(down, errors))
     return product.reshape(width, images.shape[-1], height, -1).transpose(2, 0, 1, 3)[::-1]
 
 
@@ -63,6 +61,13 @@ def _plain_product(left: jax.Array, right: jax.Array) -> jax.Array:
 
 def _patches(geometry: Geometry, images: jax.Array) -> jax.Array:
     return lax.collapse(jnp.concatenate(shifted(geometry, images), axis=-1), 0, 3)
+
+
+def _planes(geometry: Geometry, images: jax.Array) -> jax.Array:
+    """The patches' transpose. It is quicker to transpose the images, and then shift them."""
+    channels = lax.optimization_barrier(lax.collapse(jnp.moveaxis(images, -1, 0), 0, 2))
+    planes = jnp.concatenate(shifted(geometry, channels))
+    return planes.reshape(-1, len(images) * math.prod(geometry.output_size))
 
 
 def _overlapped(geometry: Geometry, side: int, values: jax.Array) -> jax.Array:
