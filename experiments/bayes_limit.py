@@ -1,13 +1,14 @@
 """The least MSE that any method can expect on the sinusoid experiment's test tasks.
 
 It is that of the posterior mean under the true prior, and ignores the code. So it is no limit with
---test_code=nearest.
+--test_code=nearest. With --workdir, it writes results.json there.
 
 python -m experiments.bayes_limit --family=paper --shots=10
 """
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +18,13 @@ from scipy.stats import qmc
 import metadeconf as md
 from experiments import sinusoid
 from experiments.datasets.sinusoids import FAMILIES, Family, curve
+from experiments.harness.flags import settings_of
 from experiments.harness.launch import all_flags
 from metadeconf.analysis.evaluation import Estimate
 from metadeconf.errors import require, short_errors
+from metadeconf.files import without_non_finite, write_json
 from metadeconf.training.run import EvaluationKeys
+from metadeconf.training.workdir import Workdir
 
 # Of the prior's points, only the likeliest add to the posterior mean.
 _PRIOR_POINTS, _LIKELIEST = 2**18, 2**13
@@ -46,7 +50,15 @@ def main(arguments: Sequence[str]) -> None:
     with short_errors():
         flags = all_flags("sinusoid", sinusoid.define_flags).parse(arguments, __doc__)
         tasks = sinusoid.build(flags).test.sample(EvaluationKeys.fixed().test, flags.test_tasks)
-        print(f"Bayes limit: {Estimate.of(bayes_errors(FAMILIES[flags.family], tasks))}")
+        errors = bayes_errors(FAMILIES[flags.family], tasks)
+        print(f"Bayes limit: {Estimate.of(errors)}")
+        if flags.workdir:
+            workdir = Workdir(
+                Path(flags.workdir), {"experiment": "bayes_limit"} | settings_of(flags)
+            )
+            test = {"test": Estimate.of(errors), "test_scores": errors.tolist()}
+            with workdir.claimed(""):
+                write_json(workdir.results, without_non_finite({"metric": "mse", **test}))
 
 
 if __name__ == "__main__":

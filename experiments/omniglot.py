@@ -3,11 +3,13 @@
 python -m experiments.omniglot --flagfile=experiments/flagfiles/omniglot.cfg
 """
 
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from absl.flags import FlagValues
+from flax import linen as nn
 
 import metadeconf as md
 from experiments.benchmarks.classification import (
@@ -21,12 +23,13 @@ from experiments.harness.flags import Flags, define_data_flags
 from experiments.harness.launch import launch
 from metadeconf.training.run import Benchmark
 
-NETWORKS = {
-    "strided": md.models.convnet(downsample="stride"),
-    "pooled": md.models.convnet(downsample="pool"),
-    "unpooled": md.models.convnet(downsample="none"),
-    "deep": md.models.encoder_decoder(),
+NETWORKS: dict[str, Callable[[int], nn.Module]] = {
+    "strided": functools.partial(md.models.convnet, downsample="stride"),
+    "pooled": functools.partial(md.models.convnet, downsample="pool"),
+    "unpooled": functools.partial(md.models.convnet, downsample="none"),
+    "deep": md.models.encoder_decoder,
 }
+_FILTERS = 64
 
 
 def define_flags(define: Flags) -> None:
@@ -34,6 +37,7 @@ def define_flags(define: Flags) -> None:
     define_classification_flags(define)
     define.text("download_url", "Where missing archives are downloaded from.", omniglot.URL)
     define.choice("network", "The network.", list(NETWORKS))
+    define.count("filters", "The filters in each of its four blocks.", _FILTERS)
     define.count("train_classes", "Train on only this many of the 1,020 training characters.")
 
 
@@ -46,9 +50,9 @@ def build(flags: FlagValues) -> Benchmark:
             images, characters = omniglot.load(folder, flags.download_url)
         return images, characters, omniglot.split(characters, flags.train_classes)
 
-    title, network = f"Omniglot, {flags.network} network", NETWORKS[flags.network]
+    title, network = f"Omniglot, {flags.network} network", NETWORKS[flags.network](flags.filters)
     return classification_benchmark(
-        flags, title, network, omniglot.SHAPE, load, bin_network=NETWORKS["strided"]
+        flags, title, network, omniglot.SHAPE, load, bin_network=NETWORKS["strided"](_FILTERS)
     )
 
 

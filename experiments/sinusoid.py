@@ -31,6 +31,7 @@ _ACTIVATIONS = {"relu": nn.relu, "silu": nn.silu}
 def define_flags(define: Flags) -> None:
     define.choice("family", "The paper's curves, Yin et al.'s, or Finn et al.'s.", list(FAMILIES))
     define.choice("test_code", "The code that a held-out task carries.", ["random", "nearest"])
+    define.switch("hide_code", "Set the code to 0 in all tasks: the shortcut-free reference.")
     define.count("test_shots", "Support examples in evaluation; --shots if unset.")
     define.switch("yin_test_tasks", "Test on the 100 tasks of Yin et al.'s notebook.")
     define.count("width", "The units in each hidden layer.", 40)
@@ -41,10 +42,11 @@ def define_flags(define: Flags) -> None:
 
 def build(flags: FlagValues) -> Benchmark:
     for site in flags.dropout_sites:
-        require_choice("dropout site", site, ("hidden", "input", "code"))
+        require_choice("dropout site", site, ("hidden", "input", "code", "features"))
     require(
-        not flags.yin_test_tasks or (flags.family, flags.test_code) == ("amplitude", "random"),
-        "--yin_test_tasks needs --family=amplitude and --test_code=random.",
+        not flags.yin_test_tasks
+        or (flags.family, flags.test_code, flags.hide_code) == ("amplitude", "random", False),
+        "--yin_test_tasks needs --family=amplitude and --test_code=random, without --hide_code.",
     )
     family = FAMILIES[flags.family]
     network = md.models.mlp(
@@ -56,14 +58,18 @@ def build(flags: FlagValues) -> Benchmark:
     code = family.code_columns
     facts = DataFacts(md.regression(), (code.stop,), family.label_range, {"code": code})
     learner, method = build_learner(flags, network, facts)
-    train = SinusoidSampler(family, flags.shots, flags.queries, "exact", noisy_queries=True)
+    train = SinusoidSampler(
+        family, flags.shots, flags.queries, "exact", noisy_queries=True, hides_code=flags.hide_code
+    )
     known = train.replace(
         shots=flags.test_shots or flags.shots,
         queries=_EVALUATION_QUERIES,
         noisy_queries=False,
     )
     held_out = known.replace(code=flags.test_code)
-    codes = f"{flags.test_code} codes on held-out tasks" if code else "no codes"
+    codes = (
+        f"{flags.test_code} codes on held-out tasks" if code and not flags.hide_code else "no codes"
+    )
     return Benchmark(
         description=f"Sinusoids: {flags.family} family, {known.shots}-shot, {codes}.\n{method}",
         learner=learner,

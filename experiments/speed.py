@@ -46,14 +46,14 @@ def compare(workload: Workload, names: Sequence[str], flags: FlagValues) -> dict
 
 def report(label: str, turns: dict[str, list[Turn]], least_seconds: float) -> dict[str, float]:
     """Prints a table, and returns the medians. `least_seconds` is what the products alone take."""
-    print(f"\n{label:<20} median ms       middle half  first step s  peak GB  of product rate")
+    print(f"\n{label:<20} median ms           middle half  first step s  peak GB  of product rate")
     medians = {}
     for name, own in turns.items():
         seconds = [one for turn in own for one in turn.seconds]
         low, medians[name], high = map(float, np.percentile(seconds, [25, 50, 75]))
         share = f"{least_seconds / medians[name]:.0%}" if CONTENDERS[name].same_step else ""
         print(
-            f"{name:<20}{1e3 * medians[name]:10.2f}{f'{1e3 * low:.5g} to {1e3 * high:.5g}':>18}"
+            f"{name:<20}{1e3 * medians[name]:10.2f}{f'{1e3 * low:.2f} to {1e3 * high:.2f}':>22}"
             f"{np.median([turn.first_seconds for turn in own]):14.1f}"
             f"{max(turn.peak_bytes for turn in own) / 1e9:9.2f}{share:>17}"
         )

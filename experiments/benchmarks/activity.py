@@ -25,7 +25,7 @@ from metadeconf.objectives import pearson
 from metadeconf.training.run import Benchmark, FinalTest
 
 NETWORK = md.models.mlp((500, 500), activation=nn.leaky_relu, batch_norm=True)
-_USEFUL_R2 = 0.3
+USEFUL_R2 = 0.3
 
 
 def define_activity_flags(define: Flags) -> None:
@@ -90,17 +90,17 @@ def score_assays(
     summary = {
         "mean_r2": score.mean,
         "median_r2": float(np.median(r2)),
-        "above_0.3": int((r2 > _USEFUL_R2).sum()),
+        "above_0.3": int((r2 > USEFUL_R2).sum()),
         "mean_r": signed.mean,
         "mse": error.mean,
         "undefined_correlations": int(undefined.sum()),
     }
     text = (
         f"Test r2: {score} (95% interval, {len(r2)} assays); median {summary['median_r2']:.3g}; "
-        f"{summary['above_0.3']} above {_USEFUL_R2}.\nSigned r: {signed}. MSE: {error}. "
+        f"{summary['above_0.3']} above {USEFUL_R2}.\nSigned r: {signed}. MSE: {error}. "
         f"Undefined correlations, which count as 0: {int(undefined.sum())} of {r.size}."
     )
-    return FinalTest(score, {"assays": summary, "data": counts}, text)
+    return FinalTest(r2, {"assays": summary, "data": counts}, text)
 
 
 @functools.partial(jax.jit, static_argnums=0)

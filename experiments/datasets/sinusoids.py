@@ -65,6 +65,7 @@ class SinusoidSampler(PoolSampler):
         code: "exact" draws parameters from the grid and gives their true code. Otherwise they are
             continuous, and the code is "random" or that of the "nearest" grid point.
         noisy_queries: Whether query labels have noise. Support labels always do.
+        hides_code: Whether the code's columns are all 0, which leaves no shortcut.
     """
 
     family: Family = struct.field(pytree_node=False)
@@ -72,6 +73,7 @@ class SinusoidSampler(PoolSampler):
     queries: int = struct.field(pytree_node=False)
     code: str = struct.field(pytree_node=False)
     noisy_queries: bool = struct.field(pytree_node=False)
+    hides_code: bool = struct.field(pytree_node=False, default=False)
 
     def _task(self, key: jax.Array, place: jax.Array) -> md.Episodes:
         family, rows = self.family, self.shots + self.queries
@@ -87,6 +89,8 @@ class SinusoidSampler(PoolSampler):
 
         u = jax.random.uniform(input_key, (rows, 1), minval=INPUT_RANGE[0], maxval=INPUT_RANGE[1])
         x = with_code(u, levels, family)
+        if self.hides_code:
+            x = x.at[:, 1:].set(0)
         clean = curve(u, *(low + share * (high - low)))
         noisy = clean + family.noise * jax.random.normal(noise_key, clean.shape)
         query_y = noisy if self.noisy_queries else clean

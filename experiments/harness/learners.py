@@ -46,7 +46,7 @@ def define_loop_flags(define: Flags) -> None:
     define.words(
         "step_weights",
         "The multi-step loss: annealed (over the whole run, if the backbone unrolls its steps), "
-        "last (the last step alone), or a comma list with a weight for each inner step.",
+        "last (the last step alone), equal, or a comma list with a weight for each inner step.",
         "annealed",
     )
     define.switch("bfloat16", "Run the network in bfloat16. Weights and losses stay in float32.")
@@ -122,11 +122,15 @@ def _inner_loop(
 
 
 def _step_weights(flags: FlagValues, unrolls: bool) -> StepWeights | list[float] | None:
-    named = {"annealed": md.annealed_weights(flags.steps) if unrolls else None, "last": None}
+    named: dict[str, StepWeights | list[float] | None] = {
+        "annealed": md.annealed_weights(flags.steps) if unrolls else None,
+        "last": None,
+        "equal": [1 / flags.inner_steps] * flags.inner_steps,
+    }
     given = ",".join(flags.step_weights)
     try:
         return named[given] if given in named else [float(word) for word in flags.step_weights]
     except ValueError:
         raise InputError(
-            f"--step_weights is {given!r}; give annealed, last, or a comma list of numbers."
+            f"--step_weights is {given!r}; give annealed, last, equal, or a comma list of numbers."
         ) from None

@@ -105,14 +105,25 @@ def memorization_report(
         train_episodes: Tasks that the state was trained on.
         test_episodes: Held-out tasks.
     """
+    metrics = audit_metrics(learner, state, key, train_episodes, test_episodes)
+    return report_of(learner.objective, *metrics)
+
+
+def audit_metrics(
+    learner: Learner,
+    state: State,
+    key: jax.Array,
+    train_episodes: Episodes,
+    test_episodes: Episodes,
+) -> tuple[np.ndarray, np.ndarray]:
+    """What `report_of` takes."""
     train, test = (
         scorable_tasks(fitted_episodes(learner, state, episodes))
         for episodes in (train_episodes, test_episodes)
     )
     constant = _mean_target(learner, train)
     train_key, test_key = jax.random.split(checked_key(key))
-    return report_of(
-        learner.objective,
+    return (
         _measure(learner, state, train_key, train, constant),
         _measure(learner, state, test_key, test, constant),
     )

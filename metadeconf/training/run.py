@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from matplotlib.figure import Figure
 
-from metadeconf.analysis.audit import memorization_report
+from metadeconf.analysis.audit import CONDITIONS, audit_metrics, report_of
 from metadeconf.analysis.evaluation import Estimate, evaluate
 from metadeconf.analysis.plots import audit_bars, learning_curves
 from metadeconf.data.samplers import Sampler
@@ -38,9 +39,9 @@ class EvaluationKeys(NamedTuple):
 
 
 class FinalTest(NamedTuple):
-    """The test score, further entries for `results.json`, and the words that report them."""
+    """Each task's score, further entries for `results.json`, and the words that report them."""
 
-    score: Estimate
+    scores: np.ndarray
     details: Mapping[str, Any]
     text: str
 
@@ -93,9 +94,10 @@ def run(
         print(f"Testing the state of step {best_step}, the best on validation tasks.", flush=True)
         known = (benchmark.audit or benchmark.train).sample(known_key, test_tasks)
         held_out = benchmark.test.sample(test_key, test_tasks)
-        report = memorization_report(learner, best, audit_key, known, held_out)
+        metrics = audit_metrics(learner, best, audit_key, known, held_out)
+        report = report_of(learner.objective, *metrics)
         text = f"Test {metric}: {report.test.after} (95% interval, {test_tasks} tasks)"
-        test = FinalTest(report.test.after, {}, text)
+        test = FinalTest(dict(zip(CONDITIONS, metrics[1], strict=True))["after"], {}, text)
         if benchmark.final_test:
             test = benchmark.final_test(best, test_key)
         if not is_first_host():
@@ -115,7 +117,7 @@ def run(
         results = {
             "description": benchmark.description,
             "metric": metric,
-            "test": test.score._asdict(),
+            "test": Estimate.of(test.scores)._asdict(),
             **test.details,
             "validation": {
                 "mean": selected["validation"],
@@ -130,6 +132,7 @@ def run(
             "audit": report.to_dict(),
             "history": progress.history,
             "flags": workdir.settings,
+            "test_scores": test.scores.tolist(),
         }
         write_json(workdir.results, without_non_finite(results))
     print(f"\n{report}\n\n{test.text}")

@@ -1,0 +1,107 @@
+"""A cell is one method in one setting, under one reading of the paper."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from metadeconf.data.cache import digest
+
+FlagSet = Mapping[str, Any]
+
+
+class Method(NamedTuple):
+    """A row of the tables.
+
+    Attributes:
+        searched: The flag whose value is chosen on validation tasks.
+        repeated: Whether it has three seeds even in a setting whose other methods have one.
+        experiment: Runs in place of the setting's, once and with no search.
+    """
+
+    label: str
+    backbone: str = "maml"
+    regularizers: tuple[str, ...] = ()
+    flags: Mapping[str, Any] = {}
+    searched: str = "inner_learning_rate"
+    repeated: bool = False
+    experiment: str | None = None
+
+
+class Setting(NamedTuple):
+    """A data set, a network and the length of a run.
+
+    Attributes:
+        title: Says all of that in words.
+        searches: The values to try, for each flag that a method may search.
+        stands_for: The regularizers that a method's own ones mean here.
+        added: Regularizers that every method gets.
+        flags_with: Further flags for the methods that have a regularizer.
+    """
+
+    title: str
+    experiment: str
+    flags: FlagSet
+    searches: Mapping[str, tuple[float, ...]]
+    seeds: int = 1
+    repeated_seeds: int = 1
+    stands_for: Mapping[str, tuple[str, ...]] = {}
+    added: tuple[str, ...] = ()
+    flags_with: Mapping[str, FlagSet] = {}
+
+
+class Reading(NamedTuple):
+    """One answer to a question that the paper leaves open.
+
+    Attributes:
+        regularizer: The one that it concerns, if it does not concern every method.
+        experiment: Likewise.
+    """
+
+    label: str
+    flags: Mapping[str, Any] = {}
+    regularizer: str | None = None
+    experiment: str | None = None
+
+
+class Cell(NamedTuple):
+    """Runs each of `values` under seed 0, and the best on validation tasks under the other seeds.
+
+    Attributes:
+        flags: As they are written on a command line.
+    """
+
+    experiment: str
+    flags: tuple[str, ...]
+    searched: str | None
+    values: tuple[float, ...]
+    seeds: int
+
+    @property
+    def name(self) -> str:
+        """Follows from what is run, so tables share it, and no other cell's result can pass."""
+        return f"{self.experiment}-{digest(*self)[:8]}"
+
+    def arguments(self, value: float | None, seed: int) -> list[str]:
+        chosen = [] if value is None else [f"--{self.searched}={value}"]
+        return [*self.flags, *chosen, f"--seed={seed}"]
+
+
+def cell_of(setting: Setting, method: Method, reading: Reading) -> Cell:
+    if method.experiment:
+        return Cell(method.experiment, _written(setting.flags), None, (), 1)
+    parts = [own for name in method.regularizers for own in setting.stands_for.get(name, (name,))]
+    concerned = reading.regularizer in (None, *parts)
+    read = reading.flags if concerned and reading.experiment in (None, setting.experiment) else {}
+    flags = dict(setting.flags)
+    for name in parts:
+        flags |= setting.flags_with.get(name, {})
+    flags |= {"backbone": method.backbone}
+    flags |= {"regularizers": ",".join([*parts, *setting.added]) or "none", **read, **method.flags}
+    seeds = max(setting.seeds, setting.repeated_seeds if method.repeated and not read else 1)
+    values = setting.searches[method.searched]
+    return Cell(setting.experiment, _written(flags), method.searched, values, seeds)
+
+
+def _written(flags: FlagSet) -> tuple[str, ...]:
+    """In one order, with the flagfile first, so that the rest override it."""
+    names = sorted(flags, key=lambda name: (name != "flagfile", name))
+    return tuple(f"--{name}={flags[name]}" for name in names)

@@ -1,0 +1,136 @@
+"""The paper's claims, the cells that each rests on, and its verdict."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from experiments.reproduction import checks, published
+from experiments.reproduction.checks import Check, Verdict, beats
+from experiments.reproduction.methods import BACKBONES, READINGS
+from experiments.reproduction.study import Study
+
+_CHANCE = 1 / 20
+_SHALLOW, _DEEP, _CURES = "omniglot_1", "omniglot_deep", "maml+cures"
+_COLUMNS = {
+    "sinusoid_5": published.TABLE1,
+    "sinusoid_10": published.TABLE1,
+    _SHALLOW: published.TABLE4,
+}
+
+
+class Claim(NamedTuple):
+    words: str
+    checks: Sequence[Check]
+
+    @property
+    def settings(self) -> list[str]:
+        return list(dict.fromkeys(check.cells[0][0] for check in self.checks))
+
+    def checks_in(self, setting: str) -> list[Check]:
+        return [check for check in self.checks if check.cells[0][0] == setting]
+
+
+def _memorises(setting: str, reference: str) -> list[Check]:
+    return [
+        Check("the audit calls MAML memorized", ((setting, "maml"),), checks.is_memorized),
+        beats(setting, reference, "maml"),
+    ]
+
+
+def _falls_to_chance(setting: str) -> list[Check]:
+    rules = {
+        "maml": ("MAML is above chance", checks.is_above_chance),
+        _CURES: ("MAML + the cures is at chance", checks.is_at_chance),
+    }
+    return [
+        Check(words, ((setting, method),), functools.partial(rule, _CHANCE))
+        for method, (words, rule) in rules.items()
+    ]
+
+
+def _beats_baselines(setting: str) -> list[Check]:
+    others = [name for name in _COLUMNS[setting] if name.split("+")[0] not in BACKBONES]
+    return [
+        *(beats(setting, _CURES, name) for name in ("maml", *others)),
+        *(beats(setting, f"{name}+cures", f"{name}+metamix") for name in BACKBONES),
+        beats(setting, "metamix+cures", "maml+metamix"),
+    ]
+
+
+_DEPTHS = ((_DEEP, "maml"), (_SHALLOW, "maml"))
+_ABLATION = (("dropout", "maml"), ("bins", "maml"), (_CURES, "dropout"), (_CURES, "bins"))
+# The ranges that §5.1 recommends.
+_RECOMMENDED = (
+    *(f"bins={count}" for count in (4, 8, 10)),
+    *(f"dropout={rate}" for rate in (0.1, 0.15, 0.2, 0.3)),
+)
+
+CLAIMS = (
+    Claim(
+        "Plain MAML memorises on non-mutually-exclusive tasks, and a deeper network more so.",
+        [
+            *_memorises("sinusoid_10", "hidden_code"),
+            *_memorises(_SHALLOW, "shuffled"),
+            *_memorises(_DEEP, "shuffled"),
+            Check("deep MAML does worse than shallow", _DEPTHS, checks.is_worse),
+            Check("deep MAML knows more before adaptation", _DEPTHS, checks.knows_more_beforehand),
+        ],
+    ),
+    Claim(
+        "Dropout and bins each help, and both together help most.",
+        [beats(setting, *pair) for setting in ("sinusoid_10", _SHALLOW) for pair in _ABLATION],
+    ),
+    Claim(
+        "They help all four backbones.",
+        [
+            *(beats(setting, f"{name}+cures", name) for setting in _COLUMNS for name in BACKBONES),
+            *(beats(setting, _CURES, "maml") for setting in (_DEEP, "drug_1", "pose_10")),
+        ],
+    ),
+    Claim(
+        "They beat MetaMix and the other baselines, and add to MetaMix.",
+        [check for setting in _COLUMNS for check in _beats_baselines(setting)],
+    ),
+    Claim(
+        "They bring accuracy before adaptation down to chance.",
+        [*_falls_to_chance(_SHALLOW), *_falls_to_chance(_DEEP)],
+    ),
+    Claim(
+        "They do no harm in the ordinary setting.",
+        [
+            Check(
+                "MAML + the cures is no worse than MAML",
+                (("ordinary_1", _CURES), ("ordinary_1", "maml")),
+                checks.is_no_worse,
+            )
+        ],
+    ),
+    Claim(
+        "They are robust to the number of bins and the dropout rate.",
+        [beats("sinusoid_10", method, "maml") for method in _RECOMMENDED],
+    ),
+)
+
+
+def outcome(study: Study, check: Check) -> Verdict | None:
+    """None until all of its cells have finished."""
+    records = [study.finished(*cell) for cell in check.cells]
+    return None if None in records else check.rule(*records)
+
+
+def verdict(study: Study, own: Sequence[Check]) -> Verdict:
+    outcomes = (outcome(study, check) for check in own)
+    return min(Verdict.UNDECIDED if found is None else found for found in outcomes)
+
+
+def verdict_in_words(study: Study, own: Sequence[Check]) -> str:
+    """The primary reading's, unless all checks hold under another."""
+    primary = verdict(study.under("primary"), own)
+    others = [
+        reading.label
+        for name, reading in READINGS.items()
+        if verdict(study.under(name), own) is Verdict.SEEN
+    ]
+    if primary is not Verdict.SEEN and others:
+        return f"seen only with {', or with '.join(others)}"
+    return primary.words

@@ -1,0 +1,141 @@
+"""Tables and verdicts as Markdown."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from experiments.benchmarks.activity import USEFUL_R2
+from experiments.reproduction import claims
+from experiments.reproduction.checks import Check, Verdict
+from experiments.reproduction.comparisons import Interval, before_adaptation, gain, score
+from experiments.reproduction.methods import METHODS, NOT_THE_PAPERS, READINGS
+from experiments.reproduction.records import Record
+from experiments.reproduction.study import Study
+from experiments.reproduction.tables import Panel, Row, Table
+
+METRICS = {"mse": "test MSE", "r2": "test R²", "accuracy": "test accuracy, %"}
+# Each measure's heading, and its entry.
+MEASURES: dict[str, tuple[str, Callable[[Record], str]]] = {
+    "median": ("median", lambda record: f"{np.median(record.scores):.3f}"),
+    "useful": (
+        f"assays above {USEFUL_R2}",
+        lambda record: f"{sum(r2 > USEFUL_R2 for r2 in record.scores)} of {len(record.scores)}",
+    ),
+    "before": (
+        "training tasks before adaptation",
+        lambda record: _with_intervals(before_adaptation(record), record.metric),
+    ),
+}
+LEGEND = (
+    "A score is followed by its 95% intervals over test tasks and, if it has several, over seeds. "
+    "A gain is over the plain backbone, on the same tasks, and is positive where the row is "
+    "better; its interval joins both kinds. The rate is the one that the search chose. Rows in "
+    "italics are not the paper's."
+)
+
+
+def unit_of(metric: str) -> int:
+    return 100 if metric == "accuracy" else 1
+
+
+def label_of(row: Row) -> str:
+    label = METHODS[row.method].label
+    return f"{READINGS[row.reading].label}: {label}" if row.reading else label
+
+
+def table_text(study: Study, table: Table, whole: bool = True) -> str:
+    """Unless `whole`, rows and panels that were not run are only named."""
+    blocks, absent = [f"### {table.title}"], []
+    for panel in table.panels:
+        if whole or any(_record(study, panel, row) for row in panel.rows):
+            blocks += _panel_text(study, table, panel, whole)
+        else:
+            absent.append(f"`{panel.setting}`")
+    if absent:
+        blocks.append(f"Not run: {', '.join(dict.fromkeys(absent))}.")
+    return "\n\n".join(blocks)
+
+
+def claims_text(study: Study) -> str:
+    summary = [
+        (f"{number}. {claim.words}", f"**{claims.verdict_in_words(study, claim.checks)}**")
+        for number, claim in enumerate(claims.CLAIMS, 1)
+    ]
+    evidence = [
+        (str(number), f"`{setting}`", *_evidence(study, claim.checks_in(setting)))
+        for number, claim in enumerate(claims.CLAIMS, 1)
+        for setting in claim.settings
+    ]
+    return "\n\n".join(
+        [
+            _grid(("claim", f"verdict at the `{study.budget}` budget"), summary),
+            _grid(("claim", "setting", "verdict", "its checks, in the primary reading"), evidence),
+        ]
+    )
+
+
+def _evidence(study: Study, checks: Sequence[Check]) -> tuple[str, str]:
+    """Names the checks that were not seen, and counts the rest."""
+    outcomes = [claims.outcome(study.under("primary"), check) for check in checks]
+    parts = []
+    for kind in (Verdict.SEEN, Verdict.UNDECIDED, None, Verdict.NOT_SEEN):
+        own = [check.words for check, found in zip(checks, outcomes, strict=True) if found is kind]
+        named = f" ({'; '.join(own)})" if kind is Verdict.NOT_SEEN and len(own) <= 3 else ""
+        if own:
+            parts.append(f"{len(own)} {'without results' if kind is None else kind.words}{named}")
+    return claims.verdict_in_words(study, checks), ", ".join(parts)
+
+
+def _record(study: Study, panel: Panel, row: Row) -> Record | None:
+    return study.under(row.reading).record(panel.setting, row.method)
+
+
+def _panel_text(study: Study, table: Table, panel: Panel, whole: bool) -> list[str]:
+    setting = study.settings.get(panel.setting)
+    records = {row: _record(study, panel, row) for row in panel.rows}
+    metric = next((record.metric for record in records.values() if record and record.metric), "")
+    measures = [MEASURES[name] for name in table.measures]
+    header = ["method", "paper", METRICS.get(metric, "ours"), *(name for name, _ in measures)]
+    header += ["gain", "rate"]
+    lines = []
+    for row, record in records.items():
+        if record or whole:
+            label = f"*{label_of(row)}*" if row.method in NOT_THE_PAPERS else label_of(row)
+            entries = ["failed" if record else "not run"]
+            if record and not record.failure:
+                entries = [_with_intervals(score(record), record.metric)]
+                entries += [entry(record) for _, entry in measures]
+                entries += [_gain(study, panel, row, record), f"{record.chosen or ''}"]
+            lines.append([label, row.published, *entries, *[""] * len(header)][: len(header)])
+    if not any(row.published for row in panel.rows):
+        header, *lines = ([line[0], *line[2:]] for line in (header, *lines))
+    title = setting.title if setting else "This budget has no stand-in for it."
+    blocks = [f"`{panel.setting}`: {title}", _grid(header, lines)]
+    if not whole and (absent := [label_of(row) for row, found in records.items() if not found]):
+        blocks.append(f"Not run: {'; '.join(absent)}.")
+    return blocks
+
+
+def _gain(study: Study, panel: Panel, row: Row, record: Record) -> str:
+    baseline = study.under(row.reading).finished(panel.setting, row.baseline)
+    if baseline is None or row.baseline == row.method:
+        return ""
+    found, unit = gain(record, baseline), unit_of(record.metric)
+    digits = _digits(unit * score(baseline).mean)
+    return f"{unit * found.mean:+.{digits}f} ± {unit * found.width:.{digits}f}".replace("-", "−")
+
+
+def _with_intervals(interval: Interval, metric: str) -> str:
+    values = [unit_of(metric) * value for value in interval if not math.isnan(value)]
+    digits = 1 if metric == "accuracy" else _digits(values[0])
+    return " ± ".join(f"{value:.{digits}f}" for value in values)
+
+
+def _digits(size: float) -> int:
+    return 3 if size < 1 else 2 if size < 10 else 1
+
+
+def _grid(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    first, *rest = (f"| {' | '.join(line)} |" for line in (header, *lines))
+    return "\n".join([first, "|---" * len(header) + "|", *rest])

@@ -1,0 +1,96 @@
+"""The tables' methods, and the readings of the paper that they run under."""
+
+from experiments.reproduction.cells import Method, Reading
+
+_CURES = ("dropout", "bins")
+BACKBONES = {"anil": "ANIL", "maml": "MAML", "meta_sgd": "Meta-SGD", "t_net": "T-Net"}
+BIN_COUNTS, DROPOUT_RATES = (2, 4, 8, 10, 15), (0.01, 0.05, 0.1, 0.15, 0.2, 0.3)
+
+
+def _on_each_backbone() -> dict[str, Method]:
+    additions = {
+        "": ("", ()),
+        "+metamix": (" + MetaMix", ("metamix",)),
+        "+cures": (" + the cures", _CURES),
+    }
+    return {
+        backbone + key: Method(
+            label + words, backbone, parts, repeated=backbone == "maml" and key != "+metamix"
+        )
+        for backbone, label in BACKBONES.items()
+        for key, (words, parts) in additions.items()
+    }
+
+
+def _maml_with(label: str, *regularizers: str, **flags: object) -> Method:
+    return Method(label, regularizers=regularizers, flags=flags)
+
+
+def _closed_form(label: str, backbone: str, *regularizers: str, **flags: object) -> Method:
+    return Method(label, backbone, regularizers, flags, searched="outer_learning_rate")
+
+
+_PAPERS = {
+    **_on_each_backbone(),
+    "dropout": _maml_with("MAML + dropout", "dropout")._replace(repeated=True),
+    "bins": _maml_with("MAML + bins", "bins")._replace(repeated=True),
+    "metamix+cures": _maml_with("MAML + MetaMix + the cures", *_CURES, "metamix"),
+    "cavia": Method("CAVIA", "cavia", searched="context_rate"),
+    "weight_decay": _maml_with("Weight decay", "weight_decay"),
+    "dropgrad": _maml_with("DropGrad", "dropgrad"),
+    "mr_maml": _maml_with("MR-MAML", "mr_weights"),
+    "meta_aug": _maml_with("Meta-Augmentation", "meta_aug"),
+    "meta_dropout": _maml_with("Meta-Dropout", "meta_dropout"),
+    "taml": _maml_with("TAML", "taml"),
+    "ifsl": _maml_with("IFSL", "ifsl"),
+    **{f"bins={n}": _maml_with(f"MAML + {n} bins", "bins", bins=n) for n in BIN_COUNTS},
+    **{
+        f"dropout={rate}": _maml_with(f"MAML + dropout {rate}", "dropout", dropout_rate=rate)
+        for rate in DROPOUT_RATES
+    },
+}
+# These never count for the paper. The tables set them in italics.
+NOT_THE_PAPERS = {
+    "slow_head": _maml_with("MAML, head's rate ÷ 5", head_rate_factor=0.2),
+    "bins_fast_head": _maml_with("MAML + bins, head's rate × 5", "bins", bins_keep_head_rate=True),
+    "code_dropout": _maml_with("MAML + dropout on the code", "dropout", dropout_sites="code"),
+    "swap": _maml_with("MAML + feature swap", "swap"),
+    "mlti": _maml_with("MAML + MLTI", "mlti"),
+    "mixture": _closed_form(
+        "Mixture of heads, as in sinusoid_best.cfg",
+        "mixture",
+        "swap",
+        "input_scale",
+        mixture_heads=64,
+        mixture_size=2,
+        width=128,
+        depth=3,
+        activation="silu",
+    ),
+    "protonet": _closed_form("ProtoNet", "protonet"),
+    "gp": _closed_form("Gaussian-process head", "gp"),
+    "hidden_code": _maml_with("MAML with no code (shortcut-free)", hide_code=True),
+    "shuffled": _maml_with("MAML with shuffled labels (shortcut-free)", labels="shuffled"),
+    "bayes": Method("Bayes limit", experiment="bayes_limit"),
+}
+METHODS = _PAPERS | NOT_THE_PAPERS
+
+# Every setting has these flags. The other readings each change one.
+PRIMARY_FLAGS = {
+    "dropout_sites": "hidden",
+    "dropout_per_row": False,
+    "bins": 5,
+    "bins_in_inner_loop": False,
+    "bins_keep_head_rate": False,
+    "step_weights": "annealed",
+}
+READINGS = {
+    "primary": Reading("the primary reading"),
+    "nearest": Reading("nearest test codes", {"test_code": "nearest"}, experiment="sinusoid"),
+    "features": Reading("dropout on the last layer", {"dropout_sites": "features"}, "dropout"),
+    "input": Reading("dropout on all inputs", {"dropout_sites": "input"}, "dropout", "sinusoid"),
+    "per_row": Reading("a mask for each row", {"dropout_per_row": True}, "dropout"),
+    "inner_bins": Reading("the bin loss in the inner loop", {"bins_in_inner_loop": True}, "bins"),
+    "last_step": Reading("the last step's loss alone", {"step_weights": "last"}),
+    "equal_steps": Reading("equal step weights", {"step_weights": "equal"}),
+}

@@ -1,0 +1,61 @@
+"""Writes tables and plots to a work directory, or into the project's manual."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from experiments.reproduction.markdown import LEGEND, claims_text, table_text
+from experiments.reproduction.methods import READINGS
+from experiments.reproduction.plots import table_plot
+from experiments.reproduction.study import Study
+from experiments.reproduction.tables import TABLES
+from metadeconf.errors import InputError, require
+from metadeconf.files import replacing
+
+_GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def write_pages(study: Study, names: Iterable[str], folder: Path) -> None:
+    """`NAME.md` and `NAME.png` for each table, and `claims.md`."""
+    heading = f"Budget: `{study.budget}`, with {READINGS[study.reading].label}. {LEGEND}"
+    for name in names:
+        stem = name if study.reading == "primary" else f"{name}-{study.reading}"
+        _write(folder / f"{stem}.md", f"{heading}\n\n{table_text(study, TABLES[name])}\n")
+        _plot(study, name, folder / f"{stem}.png")
+    _write(folder / "claims.md", claims_text(study) + "\n")
+
+
+def regenerated(study: Study, page: str) -> str:
+    """Fills what lies between `<!-- generated: NAME -->` and `<!-- end -->`."""
+    blocks = {"claims": claims_text(study), "legend": LEGEND}
+    blocks |= {name: table_text(study, table, whole=False) for name, table in TABLES.items()}
+
+    def filled(match: re.Match[str]) -> str:
+        require(match[2] in blocks, f"The page asks for {match[2]!r}, which is no table.")
+        return f"{match[1]}\n{blocks[match[2]]}\n\n{match[3]}"
+
+    return _GENERATED.sub(filled, page)
+
+
+def update_manual(study: Study, path: Path) -> None:
+    """Regenerates the page's tables, and the plots that it shows as `plots/NAME.png`."""
+    try:
+        page = path.read_text("utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read {path} ({error}); check --manual.") from error
+    require(_GENERATED.search(page), f"{path} has no generated tables; check --manual.")
+    _write(path, regenerated(study, page))
+    for name in TABLES:
+        if f"(plots/{name}.png)" in page:
+            _plot(study, name, path.parent / "plots" / f"{name}.png")
+
+
+def _write(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def _plot(study: Study, name: str, path: Path) -> None:
+    if figure := table_plot(study, TABLES[name]):
+        with replacing(path) as draft:
+            figure.savefig(draft, dpi=100)

@@ -1,0 +1,56 @@
+"""A table as a plot: each row's score and interval, with the paper's figure beside it."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from experiments.reproduction.comparisons import score
+from experiments.reproduction.markdown import METRICS, label_of, unit_of
+from experiments.reproduction.methods import NOT_THE_PAPERS
+from experiments.reproduction.records import Record
+from experiments.reproduction.study import Study
+from experiments.reproduction.tables import Row, Table
+
+
+def table_plot(study: Study, table: Table) -> Figure | None:
+    """None if no cell has finished."""
+    panels = []
+    for panel in table.panels:
+        found = {
+            row: study.under(row.reading).finished(panel.setting, row.method) for row in panel.rows
+        }
+        if records := {row: record for row, record in found.items() if record}:
+            panels.append((panel.setting, records))
+    if not panels:
+        return None
+    tallest = max(len(records) for _, records in panels)
+    figure = Figure(figsize=(6.4 * len(panels), 1.7 + 0.25 * tallest), layout="constrained")
+    grid = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, (setting, records) in zip(grid, panels, strict=True):
+        _draw(axes, records)
+        axes.set_title(study.settings[setting].title.split(". ")[0], fontsize=10, loc="right")
+    figure.suptitle(f"{table.title}, at the {study.budget} budget")
+    marks = {
+        label: handle
+        for axes in grid
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(marks.values(), marks.keys(), loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def _draw(axes: Axes, records: dict[Row, Record]) -> None:
+    for place, (row, record) in enumerate(records.items()):
+        found, unit = score(record), unit_of(record.metric)
+        colour, label = "C0", "ours, with a 95% interval over tasks and seeds"
+        if row.method in NOT_THE_PAPERS:
+            colour, label = "C2", "a row that the paper lacks"
+        mean, width = unit * found.mean, unit * found.width
+        axes.errorbar(mean, place, xerr=width, fmt="o", color=colour, label=label)
+        if row.published:
+            figure = float(row.published.split()[0].rstrip(";"))
+            axes.plot(figure, place, "x", color="C1", label="the paper, at its own budget")
+        axes.set_xlabel(METRICS[record.metric])
+    axes.set_yticks(range(len(records)), [label_of(row) for row in records], fontsize=9)
+    axes.set(xlim=(0, None), ylim=(len(records) - 0.5, -0.5))
+    axes.grid(axis="y", alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)

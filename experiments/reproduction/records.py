@@ -1,0 +1,46 @@
+"""A finished cell's result file. It is small enough to commit, and all that tables need."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from experiments.reproduction.cells import Cell
+from metadeconf.files import read_manifest, replacing
+
+FORMAT_VERSION = 1
+
+
+class Record(NamedTuple):
+    """What a cell measured, or why it failed.
+
+    Attributes:
+        search: Each value tried and its validation score, which is None where training diverged.
+        seeds: For each seed: its `test` mean, the audit's `verdict`, and its score on training
+            tasks `before` adaptation.
+        scores: Each test task's score, averaged over the seeds.
+        seconds: What its runs took, added up.
+    """
+
+    failure: str | None = None
+    metric: str = ""
+    search: Sequence[tuple[float, float | None]] = ()
+    chosen: float | None = None
+    seeds: Sequence[Mapping[str, Any]] = ()
+    scores: Sequence[float] = ()
+    seconds: float = 0.0
+
+
+def write_record(folder: Path, cell: Cell, record: Record) -> None:
+    fields = {"format_version": FORMAT_VERSION, "cell": cell._asdict(), **record._asdict()}
+    # A line for each field, and not for each score, keeps the files short.
+    lines = (f'"{name}": {json.dumps(value, allow_nan=False)}' for name, value in fields.items())
+    with replacing(folder / f"{cell.name}.json") as draft:
+        draft.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+
+def read_record(folder: Path, cell: Cell) -> Record | None:
+    path = folder / f"{cell.name}.json"
+    if not path.exists():
+        return None
+    return Record._make(read_manifest(path, FORMAT_VERSION, *Record._fields))

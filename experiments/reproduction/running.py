@@ -1,0 +1,126 @@
+"""Runs a cell through its ordinary experiment: the search, then the other seeds."""
+
+import importlib
+import json
+import math
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from experiments.reproduction.cells import Cell
+from experiments.reproduction.comparisons import sign_of
+from experiments.reproduction.records import Record
+from metadeconf.data.cache import digest
+from metadeconf.errors import DivergenceError
+
+Results = dict[str, Any]
+# From an experiment's name and its arguments to its results.json, or None if it diverged.
+Runner = Callable[[str, Sequence[str]], Results | None]
+
+
+class RunFailed(Exception):
+    pass
+
+
+def run_cell(cell: Cell, run: Runner) -> Record:
+    """A value that diverges under any seed gives way to the next best. Other faults fail the cell,
+    since they say nothing about the value."""
+    started = time.perf_counter()
+    try:
+        record = _searched(cell, run)
+    except RunFailed as error:
+        record = Record(failure=str(error))
+    return record._replace(seconds=round(time.perf_counter() - started))
+
+
+def _searched(cell: Cell, run: Runner) -> Record:
+    def under(value: float | None, seed: int) -> Results | None:
+        return run(cell.experiment, cell.arguments(value, seed))
+
+    values: Sequence[Any] = cell.values or [None]
+    firsts = {value: results for value in values if (results := under(value, 0))}
+    search = {value: _validation(firsts.get(value)) for value in cell.values}
+    ranked = sorted(
+        firsts, key=lambda value: -sign_of(firsts[value]["metric"]) * (search.get(value) or 0)
+    )
+    for value in ranked:
+        runs = [firsts[value]]
+        while len(runs) < cell.seeds and (results := under(value, len(runs))):
+            runs.append(results)
+        if len(runs) == cell.seeds:
+            return _record(runs)._replace(search=list(search.items()), chosen=value)
+        search[value] = None
+    raise RunFailed("Training diverged with every value of the search.")
+
+
+def _validation(results: Results | None) -> float | None:
+    return results and _rounded(results["validation"]["mean"], 5)  # type: ignore[return-value]
+
+
+def _record(runs: Sequence[Results]) -> Record:
+    scores = np.array([results["test_scores"] for results in runs], float).mean(0)
+    if not np.isfinite(scores).all():
+        raise RunFailed("Adaptation diverged on a test task.")
+    seeds = [
+        {
+            "test": _rounded(results["test"]["mean"], 5),
+            "verdict": results.get("verdict"),
+            "before": results["audit"]["train"]["before"] if "audit" in results else None,
+        }
+        for results in runs
+    ]
+    return Record(metric=runs[0]["metric"], seeds=seeds, scores=[_rounded(x, 3) for x in scores])
+
+
+def _rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}") if math.isfinite(value) else value
+
+
+class Processes:
+    """A `Runner` that gives each run its own process, folder and log.
+
+    Attributes:
+        stopped: Once set, no further run starts.
+    """
+
+    def __init__(self, folder: Path, machine_flags: Sequence[str]) -> None:
+        self._folder, self._machine_flags = folder, machine_flags
+        self.stopped = False
+        # Short runs would spend a fifth of their time on imports.
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["experiments.harness.launch"])
+
+    def __call__(self, experiment: str, arguments: Sequence[str]) -> Results | None:
+        if self.stopped:
+            raise KeyboardInterrupt
+        workdir = self._folder / f"{experiment}-{digest(*arguments)[:8]}"
+        results = workdir / "results.json"
+        if not results.exists():
+            whole = [*arguments, *self._machine_flags, f"--workdir={workdir}"]
+            self._folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with ProcessPoolExecutor(1, self._context) as pool:
+                    pool.submit(_run, experiment, whole, workdir.with_suffix(".log")).result()
+            except DivergenceError:
+                return None
+            except Exception as error:  # A killed process, too, must not stop the other cells.
+                raise RunFailed(str(error) or repr(error)) from error
+        return dict(json.loads(results.read_bytes()))
+
+
+def _run(experiment: str, arguments: Sequence[str], log: Path) -> None:
+    with log.open("a", encoding="utf-8") as file:
+        print("python -m", f"experiments.{experiment}", *arguments, file=file, flush=True)
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    try:
+        importlib.import_module(f"experiments.{experiment}").main(arguments)
+    except SystemExit as stop:  # The command has turned its error into a message.
+        print(stop.code, flush=True)
+        raise stop.__context__ or stop from None

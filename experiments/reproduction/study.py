@@ -1,0 +1,61 @@
+"""Finds the cell and the result that a table or a claim refers to."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from experiments.reproduction.budgets import BUDGETS
+from experiments.reproduction.cells import Cell, Setting, cell_of
+from experiments.reproduction.methods import METHODS, READINGS
+from experiments.reproduction.records import Record, read_record
+from experiments.reproduction.tables import Table
+
+
+class Study(NamedTuple):
+    """One budget's cells, whose result files are in a folder of that name under `results`."""
+
+    budget: str
+    results: Path
+    reading: str = "primary"
+
+    @property
+    def folder(self) -> Path:
+        return self.results / self.budget
+
+    @property
+    def settings(self) -> Mapping[str, Setting]:
+        return BUDGETS[self.budget]
+
+    def under(self, reading: str | None) -> "Study":
+        return self._replace(reading=reading or self.reading)
+
+    def cell(self, setting: str, method: str) -> Cell | None:
+        """None where this budget has no stand-in for the setting."""
+        if setting not in self.settings:
+            return None
+        return cell_of(self.settings[setting], METHODS[method], READINGS[self.reading])
+
+    def record(self, setting: str, method: str) -> Record | None:
+        cell = self.cell(setting, method)
+        return cell and read_record(self.folder, cell)
+
+    def finished(self, setting: str, method: str) -> Record | None:
+        record = self.record(setting, method)
+        return None if record is None or record.failure else record
+
+    def cells(self, tables: Iterable[Table], only_core: bool = False) -> dict[Cell, str]:
+        """Each cell once, with its name in words."""
+        found: dict[Cell, str] = {}
+        for table in tables:
+            own = [
+                (cell, f"{panel.setting}, {row.method}, {row.reading or self.reading}")
+                for panel in table.panels
+                for row in panel.rows
+                if (row.core or not only_core)
+                and (cell := self.under(row.reading).cell(panel.setting, row.method))
+            ]
+            if self.budget == "smoke":
+                own = [own[0], own[len(own) // 2], own[-1]]
+            for cell, label in own:
+                found.setdefault(cell, label)
+        return found

@@ -1,0 +1,160 @@
+"""The paper's tables and figures, and two of our own, as panels of rows."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from experiments.reproduction import published
+from experiments.reproduction.methods import BIN_COUNTS, DROPOUT_RATES, METHODS, READINGS
+
+
+class Row(NamedTuple):
+    """Names a cell within a panel's setting.
+
+    Attributes:
+        core: Whether the verdicts at the cpu budget call for it.
+    """
+
+    method: str
+    published: str = ""
+    core: bool = True
+    reading: str | None = None
+
+    @property
+    def baseline(self) -> str:
+        """Its own backbone if that is one of the paper's four, and otherwise plain MAML."""
+        backbone = self.method.split("+")[0]
+        return backbone if f"{backbone}+cures" in METHODS else "maml"
+
+
+class Panel(NamedTuple):
+    """One column of the paper's table."""
+
+    setting: str
+    rows: Sequence[Row]
+
+
+class Table(NamedTuple):
+    """`measures` name what stands after the test score, as in `markdown.MEASURES`."""
+
+    title: str
+    panels: Sequence[Panel]
+    measures: tuple[str, ...] = ()
+
+
+ABLATION = ("maml", "bins", "dropout", "maml+cures")
+_PAIR = ("maml", "maml+cures")
+_ALL = tuple(METHODS)
+_SINUSOIDS = ("sinusoid_5", "sinusoid_10")
+_IMAGES = ("omniglot_1", "omniglot_5", "miniimagenet_1", "miniimagenet_5")
+_CHEAP = {"sinusoid_10": "sinusoid", "omniglot_1": "omniglot"}
+
+
+def _panel(setting: str, methods: Iterable[str], core: Collection[str] = _ALL) -> Panel:
+    return Panel(setting, [Row(method, core=method in core) for method in methods])
+
+
+def _panels(
+    figures: Mapping[str, Sequence[str]],
+    settings: Sequence[str],
+    core: Mapping[str, Collection[str]],
+    ours: Sequence[str] = (),
+) -> list[Panel]:
+    """A panel for each column of `figures`, with `ours` below the paper's rows."""
+    rows = dict(figures) | dict.fromkeys(ours, ("",) * len(settings))
+    return [
+        Panel(name, [Row(key, row[place], key in core.get(name, ())) for key, row in rows.items()])
+        for place, name in enumerate(settings)
+    ]
+
+
+def _under_other_readings(setting: str, experiment: str) -> Panel:
+    """Leaves out the rows that a reading does not change."""
+    rows = [
+        Row(method, reading=name)
+        for name, reading in READINGS.items()
+        for method in ABLATION
+        if reading.experiment in (None, experiment)
+        and reading.regularizer in (None, *METHODS[method].regularizers)
+    ]
+    return Panel(setting, rows)
+
+
+_BINS = ("maml", *(f"bins={count}" for count in BIN_COUNTS))
+_RATES = ("maml", *(f"dropout={rate}" for rate in DROPOUT_RATES))
+
+TABLES = {
+    "table1": Table(
+        "Table 1: sinusoids",
+        _panels(
+            published.TABLE1,
+            _SINUSOIDS,
+            dict.fromkeys(_SINUSOIDS, _ALL),
+            ("code_dropout", "swap", "mixture", "hidden_code", "bayes"),
+        ),
+    ),
+    "table2": Table(
+        "Table 2: drug activity",
+        _panels(
+            published.TABLE2,
+            ("drug_1", "drug_2", "drug_3", "drug_4"),
+            {"drug_1": (*_PAIR, "gp")},
+            ("gp",),
+        ),
+        ("median", "useful"),
+    ),
+    "table3": Table(
+        "Table 3: pose",
+        _panels(published.TABLE3, ("pose_10", "pose_15"), {"pose_10": (*_PAIR, "gp")}, ("gp",)),
+    ),
+    "table4": Table(
+        "Table 4: images with fixed labels",
+        _panels(published.TABLE4, _IMAGES, {"omniglot_1": _ALL}, ("mlti", "protonet", "shuffled")),
+    ),
+    "table5": Table(
+        "Table 5: shallow against deep",
+        _panels(
+            published.TABLE5,
+            ("omniglot_1", "omniglot_deep"),
+            {"omniglot_1": _ALL, "omniglot_deep": _ALL},
+            ("shuffled",),
+        ),
+        ("before",),
+    ),
+    "table6": Table(
+        "Table 6: the ordinary setting",
+        _panels(published.TABLE6, ("ordinary_1", "ordinary_5"), {"ordinary_1": _PAIR}),
+    ),
+    "table7": Table(
+        "Table 7: with MetaMix, on images", _panels(published.TABLE7, _IMAGES, {"omniglot_1": _ALL})
+    ),
+    "table8": Table(
+        "Table 8: with MetaMix, on sinusoids",
+        _panels(published.TABLE8, _SINUSOIDS, dict.fromkeys(_SINUSOIDS, _ALL)),
+    ),
+    "figure3": Table(
+        "Figure 3: the ablation",
+        [
+            _panel("pose_10", ABLATION, _PAIR),
+            _panel("sinusoid_10", ABLATION),
+            _panel("miniimagenet_1", ABLATION, ()),
+            _panel("omniglot_1", ABLATION),
+        ],
+    ),
+    "figure5": Table(
+        "Figure 5: the number of bins and the dropout rate",
+        [
+            _panel("miniimagenet_1", _BINS, ()),
+            _panel("sinusoid_10", _BINS),
+            _panel("miniimagenet_1", _RATES, ()),
+            _panel("sinusoid_10", _RATES),
+        ],
+    ),
+    "head_rate": Table(
+        "Do bins only slow the head down?",
+        [_panel(name, ("maml", "slow_head", "bins", "bins_fast_head")) for name in _CHEAP],
+    ),
+    "readings": Table(
+        "The ablation under the other readings",
+        [_under_other_readings(*pair) for pair in _CHEAP.items()],
+    ),
+}
