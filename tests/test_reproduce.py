@@ -153,6 +153,7 @@ def fake_runs(monkeypatch):
             "validation": {"mean": mean},
             "test": {"mean": mean},
             "test_scores": [mean - 1, mean + 1],
+            "audit": {"train": {"before": {"mean": 0.5, "ci95": 0.1, "tasks": 2}}},
         }
 
     monkeypatch.setattr(running.Processes, "__call__", run)

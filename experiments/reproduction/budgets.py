@@ -82,7 +82,7 @@ def _paper() -> dict[str, Setting]:
 
 
 def _cpu() -> dict[str, Setting]:
-    sinusoid = _sized(_SINUSOID, "10,000 steps.", steps=10_000, validate_every=2_500)
+    sinusoid = _sized(_SINUSOID, "10,000 steps.", steps=10_000, validate_every=1_000)
     drug = _sized(_DRUG, "1,000 steps.", _searches(0.01, 1, 0.001), steps=1_000)
     drug = drug._replace(experiment="fsmol", seeds=3)
     pose = Setting(

@@ -4,7 +4,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from experiments.reproduction import published
-from experiments.reproduction.methods import BIN_COUNTS, DROPOUT_RATES, METHODS, READINGS
+from experiments.reproduction.methods import (
+    BACKBONES,
+    BIN_COUNTS,
+    DROPOUT_RATES,
+    METHODS,
+    READINGS,
+)
 
 
 class Row(NamedTuple):
@@ -23,7 +29,7 @@ class Row(NamedTuple):
     def baseline(self) -> str:
         """Its own backbone if that is one of the paper's four, and otherwise plain MAML."""
         backbone = self.method.split("+")[0]
-        return backbone if f"{backbone}+cures" in METHODS else "maml"
+        return backbone if backbone in BACKBONES else "maml"
 
 
 class Panel(NamedTuple):
