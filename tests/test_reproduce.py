@@ -57,7 +57,7 @@ def test_the_primary_reading_overrides_the_experiments_own_variants():
             assert flags.regularizers == parts
 
 
-def test_every_method_tries_as_many_values():
+def test_every_method_may_try_as_many_values():
     for budget in ("cpu", "paper"):
         cells = Study(budget, ROOT).cells(TABLES.values())
         sizes = {len(set(cell.values)) for cell in cells if cell.experiment != "bayes_limit"}
@@ -124,13 +124,31 @@ def runner(validation, diverges=(), metric="mse"):
 def test_the_search_chooses_on_validation_tasks(metric, chosen, first):
     record = run_cell(CELL, runner({1: 3, 2: 1, 3: 5}, metric=metric))
     assert (record.chosen, record.scores, len(record.seeds)) == (chosen, [first, 20], 2)
-    assert record.search == [(1, 3), (2, 1), (3, 5)]
+    assert record.search[-2:] == [(2, 1), (3, 5)]
 
 
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_value_that_diverges_under_any_seed_gives_way(seed):
-    record = run_cell(CELL, runner({1: 3, 2: 1, 3: 5}, diverges={(2, seed)}))
-    assert (record.chosen, record.search) == (1, [(1, 3), (2, None), (3, 5)])
+    record = run_cell(CELL, runner({1: 5, 2: 1, 3: 3}, diverges={(2, seed)}))
+    assert (record.chosen, record.search[-2:]) == (3, [(2, None), (3, 3)])
+
+
+@pytest.mark.parametrize(
+    ("best", "diverges", "tried"),
+    [
+        (4, [], [3, 4, 5]),
+        (5, [], [4, 5, 6]),
+        (7, [], [4, 5, 6, 7]),
+        (2, [], [1, 2, 3, 4, 5]),
+        (7, [3, 4, 5], [1, 2, 3, 4, 5]),
+    ],
+)
+def test_the_search_goes_on_until_both_neighbours_are_worse(best, diverges, tried):
+    cell = CELL._replace(values=tuple(range(1, 8)))
+    errors = {value: abs(value - best) for value in cell.values}
+    record = run_cell(cell, runner(errors, diverges={(value, 0) for value in diverges}))
+    assert [value for value, _ in record.search] == tried
+    assert record.chosen == (2 if diverges else best)
 
 
 def test_a_cell_fails_if_every_value_diverges():

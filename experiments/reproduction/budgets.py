@@ -6,13 +6,16 @@ from experiments.reproduction.cells import Setting
 from experiments.reproduction.methods import PRIMARY_FLAGS
 
 _FEW_STEPS = {"steps": 4, "validate_every": 4, "validation_tasks": 4, "test_tasks": 8}
+_RUNGS = range(-4, 5)
 
 
-def _searches(inner: float, context: float, outer: float) -> dict[str, tuple[float, ...]]:
-    """Every method tries three values of one rate: a third of these, these, and three times."""
+def _ladders(
+    inner: float, context: float = 1, outer: float = 0.001, ratio: float = 3
+) -> dict[str, tuple[float, ...]]:
+    """For each rate that a method may search, values around the one where the search starts."""
     middles = {"inner_learning_rate": inner, "context_rate": context, "outer_learning_rate": outer}
     return {
-        name: tuple(float(f"{middle * factor:.2g}") for factor in (1 / 3, 1, 3))
+        name: tuple(float(f"{middle * ratio**rung:.2g}") for rung in _RUNGS)
         for name, middle in middles.items()
     }
 
@@ -33,44 +36,42 @@ def _by_shots(setting: Setting, key: str, title: str, *counts: int) -> dict[str,
     }
 
 
-_SINUSOID = Setting(
-    "",
-    "sinusoid",
-    {"family": "paper", "test_code": "random", "queries": 20, "dropout_rate": 0.3, "bin_weight": 1},
-    _searches(0.03, 0.3, 0.003),
-    seeds=3,
-)
-_DRUG = Setting("", "drug", {}, {}, stands_for={"bins": ()}, added=("query_mixup",))
-_IMAGES = Setting("", "omniglot", {}, {}, stands_for={"metamix": ("channel_shuffle", "metamix")})
+def _sinusoids(steps: int) -> dict[str, Setting]:
+    flags = {"family": "paper", "test_code": "random", "queries": 20}
+    flags |= {"dropout_rate": 0.3, "bin_weight": 1, "steps": steps, "validate_every": 1_000}
+    setting = Setting(f"{steps:,} steps.", "sinusoid", flags, _ladders(0.03, 0.3, 0.003), seeds=3)
+    return _by_shots(setting, "sinusoid", "Sinusoids, {}-shot.", 5, 10)
 
 
-def _sized(setting: Setting, title: str, searches: Any = None, **flags: Any) -> Setting:
-    return setting._replace(
-        title=title, flags={**setting.flags, **flags}, searches=searches or setting.searches
-    )
+def _on_assays(setting: Setting) -> Setting:
+    """§5.2 uses no bins on assays, and Appendix D.3 adds query mixup to every method."""
+    return setting._replace(stands_for={"bins": ()}, added=("query_mixup",))
 
 
-def _full(setting: Setting, experiment: str, *rates: float) -> Setting:
-    flagfile = f"experiments/flagfiles/{experiment}_paper.cfg"
-    title = f"The settings are those of {experiment}_paper.cfg."
-    sized = _sized(setting, title, _searches(*rates, 0.001), flagfile=flagfile)
-    return sized._replace(experiment=experiment)
+def _on_classes(setting: Setting) -> Setting:
+    """For classes, MetaMix comes with its channel shuffle."""
+    return setting._replace(stands_for={"metamix": ("channel_shuffle", "metamix")})
+
+
+def _in_full(experiment: str, inner_rate: float) -> Setting:
+    name = f"{experiment}_paper.cfg"
+    flags = {"flagfile": f"experiments/flagfiles/{name}"}
+    return Setting(f"The settings are those of {name}.", experiment, flags, _ladders(inner_rate))
 
 
 def _paper() -> dict[str, Setting]:
-    sinusoid = _sized(_SINUSOID, "50,000 steps.", steps=50_000)
     # Appendix D.3 trains for 50 epochs, and for 60 with dropout.
-    drug = _full(_DRUG, "drug", 0.01, 1)._replace(flags_with={"dropout": {"steps": 30_000}})
-    pose = _full(Setting("", "pose", {}, {}), "pose", 0.01, 1)
-    omniglot, photos = _full(_IMAGES, "omniglot", 0.1, 1), _full(_IMAGES, "miniimagenet", 0.01, 1)
-    ordinary = _sized(photos, photos.title, labels="shuffled")
+    drug = _on_assays(_in_full("drug", 0.01))._replace(flags_with={"dropout": {"steps": 30_000}})
+    omniglot = _on_classes(_in_full("omniglot", 0.1))
+    photos = _on_classes(_in_full("miniimagenet", 0.01))
+    ordinary = photos._replace(flags={**photos.flags, "labels": "shuffled"})
     return {
-        **_by_shots(sinusoid, "sinusoid", "Sinusoids, {}-shot.", 5, 10),
+        **_sinusoids(50_000),
         **{
             f"drug_{group}": _varied(drug, f"pQSAR, group {group}.", group=group, steps=25_000)
             for group in (1, 2, 3, 4)
         },
-        **_by_shots(pose, "pose", "Pose, {}-shot.", 10, 15),
+        **_by_shots(_in_full("pose", 0.01), "pose", "Pose, {}-shot.", 10, 15),
         "omniglot_1": _varied(omniglot, "Omniglot, 20-way 1-shot."),
         "omniglot_5": _varied(
             omniglot, "Omniglot, 20-way 5-shot.", shots=5, queries=5, task_batch=6
@@ -82,37 +83,36 @@ def _paper() -> dict[str, Setting]:
 
 
 def _cpu() -> dict[str, Setting]:
-    sinusoid = _sized(_SINUSOID, "10,000 steps.", steps=10_000, validate_every=1_000)
-    drug = _sized(_DRUG, "1,000 steps.", _searches(0.01, 1, 0.001), steps=1_000)
-    drug = drug._replace(experiment="fsmol", seeds=3)
+    drug = _on_assays(Setting("1,000 steps.", "fsmol", {"steps": 1_000}, _ladders(0.01), seeds=3))
     pose = Setting(
         "600 steps, with 32 filters.",
         "coil100",
         {"steps": 600, "dropout_rate": 0.2, "bin_weight": 0.6},
-        _searches(0.05, 1, 0.002),
+        _ladders(0.05, outer=0.002),
     )
-    omniglot = _sized(
-        _IMAGES,
-        "1,000 steps on 100 training characters, with 32 filters.",
-        _searches(0.5, 10, 0.005),
-        steps=1_000,
-        train_classes=100,
-        filters=32,
-        test_inner_steps=5,
-        test_tasks=200,
-    )._replace(repeated_seeds=3)
-    photos = _sized(_IMAGES, "1,000 steps.", _searches(0.1, 1, 0.002), steps=1_000, queries=3)
-    photos = photos._replace(experiment="cifar_fs")
-    ordinary = _sized(photos, photos.title, labels="shuffled")._replace(repeated_seeds=3)
+    small = {"train_classes": 100, "filters": 32, "test_inner_steps": 5, "test_tasks": 200}
+    omniglot = _on_classes(
+        Setting(
+            "600 steps on 100 training characters, with 32 filters.",
+            "omniglot",
+            {"steps": 600, "validate_every": 100, **small},
+            # A factor of 3 in the rate moves accuracy by more than most methods do.
+            _ladders(1.5, 10, 0.005, ratio=2),
+            repeated_seeds=3,
+        )
+    )
+    deep = omniglot._replace(repeated_seeds=1)
+    photos = _on_classes(
+        Setting("1,000 steps.", "cifar_fs", {"steps": 1_000, "queries": 3}, _ladders(0.1, 1, 0.002))
+    )
+    ordinary = photos._replace(flags={**photos.flags, "labels": "shuffled"}, repeated_seeds=3)
     stand_in = "CIFAR-FS for miniImageNet"
     return {
-        **_by_shots(sinusoid, "sinusoid", "Sinusoids, {}-shot.", 5, 10),
+        **_sinusoids(10_000),
         "drug_1": _varied(drug, "FS-Mol for pQSAR, 16-shot."),
         **_by_shots(pose, "pose", "COIL-100 for pose, {}-shot.", 10, 15),
         **_by_shots(omniglot, "omniglot", "Omniglot, 20-way {}-shot, strided.", 1, 5),
-        "omniglot_deep": _varied(
-            omniglot, "Omniglot, 20-way 1-shot, deep.", network="deep"
-        )._replace(repeated_seeds=1),
+        "omniglot_deep": _varied(deep, "Omniglot, 20-way 1-shot, deep.", network="deep"),
         **_by_shots(photos, "miniimagenet", stand_in + ", 5-way {}-shot.", 1, 5),
         **_by_shots(ordinary, "ordinary", stand_in + ", shuffled labels, 5-way {}-shot.", 1, 5),
     }
@@ -125,7 +125,7 @@ def _smoke(setting: Setting) -> Setting:
     return setting._replace(
         title=f"{setting.title.split('. ')[0]}. 4 steps, which only show that it runs.",
         flags=flags,
-        searches={name: values[:1] for name, values in setting.searches.items()},
+        searches={name: (values[_RUNGS.index(0)],) for name, values in setting.searches.items()},
         seeds=1,
         repeated_seeds=1,
     )

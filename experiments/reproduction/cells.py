@@ -31,7 +31,7 @@ class Setting(NamedTuple):
 
     Attributes:
         title: Says all of that in words.
-        searches: The values to try, for each flag that a method may search.
+        searches: The values that may be tried, in rising order, for each flag that a method may search.
         stands_for: The regularizers that a method's own ones mean here.
         added: Regularizers that every method gets.
         flags_with: Further flags for the methods that have a regularizer.
@@ -63,7 +63,7 @@ class Reading(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """Runs each of `values` under seed 0, and the best on validation tasks under the other seeds.
+    """Searches `values` under seed 0, and runs the best on validation tasks under the other seeds.
 
     Attributes:
         flags: As they are written on a command line.

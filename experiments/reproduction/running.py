@@ -43,13 +43,12 @@ def _searched(cell: Cell, run: Runner) -> Record:
     def under(value: float | None, seed: int) -> Results | None:
         return run(cell.experiment, cell.arguments(value, seed))
 
-    values: Sequence[Any] = cell.values or [None]
-    firsts = {value: results for value in values if (results := under(value, 0))}
-    search = {value: _validation(firsts.get(value)) for value in cell.values}
-    ranked = sorted(
-        firsts, key=lambda value: -sign_of(firsts[value]["metric"]) * (search.get(value) or 0)
-    )
-    for value in ranked:
+    if not cell.values:
+        return _record([only]) if (only := under(None, 0)) else Record(failure="It diverged.")
+    tried = _climb(cell.values, lambda value: under(value, 0))
+    firsts = {value: results for value, results in tried.items() if results}
+    search = {value: _validation(tried[value]) for value in sorted(tried)}
+    for value in sorted(firsts, key=lambda value: -_merit(firsts[value])):
         runs = [firsts[value]]
         while len(runs) < cell.seeds and (results := under(value, len(runs))):
             runs.append(results)
@@ -59,8 +58,36 @@ def _searched(cell: Cell, run: Runner) -> Record:
     raise RunFailed("Training diverged with every value of the search.")
 
 
+def _climb(
+    values: Sequence[float], run: Callable[[float], Results | None]
+) -> dict[float, Results | None]:
+    """From the middle value, moves up or down for as long as validation tasks score better.
+
+    A fixed grid would leave some methods at its edge, since their best rates lie far apart.
+    """
+    tried: dict[float, Results | None] = {}
+
+    def merit_at(place: int) -> float:
+        if values[place] not in tried:
+            tried[values[place]] = run(values[place])
+        return _merit(tried[values[place]])
+
+    place = len(values) // 2
+    merit_at(place)
+    while place + 1 < len(values) and merit_at(place + 1) > merit_at(place):
+        place += 1
+    # Equal merits go down too, which leads out of rates that diverge.
+    while place > 0 and merit_at(place - 1) >= merit_at(place):
+        place -= 1
+    return tried
+
+
+def _merit(results: Results | None) -> float:
+    return sign_of(results["metric"]) * results["validation"]["mean"] if results else -math.inf
+
+
 def _validation(results: Results | None) -> float | None:
-    return results and _rounded(results["validation"]["mean"], 5)  # type: ignore[return-value]
+    return _rounded(results["validation"]["mean"], 5) if results else None
 
 
 def _record(runs: Sequence[Results]) -> Record:
