@@ -101,10 +101,14 @@ def _cpu() -> dict[str, Setting]:
             repeated_seeds=3,
         )
     )
-    deep = omniglot._replace(repeated_seeds=1)
-    photos = _on_classes(
-        Setting("1,000 steps.", "cifar_fs", {"steps": 1_000, "queries": 3}, _ladders(0.1, 1, 0.002))
+    deep = omniglot._replace(
+        title="1,200 steps, since it learns more slowly, on the same characters, with 32 filters.",
+        flags={**omniglot.flags, "steps": 1_200, "validate_every": 200},
+        searches=_ladders(0.5, 10, 0.005),
+        repeated_seeds=1,
     )
+    length = {"steps": 1_000, "validate_every": 250, "queries": 3}
+    photos = _on_classes(Setting("1,000 steps.", "cifar_fs", length, _ladders(0.1, 1, 0.002)))
     ordinary = photos._replace(flags={**photos.flags, "labels": "shuffled"}, repeated_seeds=3)
     stand_in = "CIFAR-FS for miniImageNet"
     return {

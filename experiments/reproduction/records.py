@@ -19,7 +19,7 @@ class Record(NamedTuple):
         seeds: For each seed: its `test` mean, the audit's `verdict`, and its score on training
             tasks `before` adaptation.
         scores: Each test task's score, averaged over the seeds.
-        seconds: What its runs took, added up.
+        seconds: How long it took, without the runs that had ended before a resume.
     """
 
     failure: str | None = None
