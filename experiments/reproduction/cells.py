@@ -31,7 +31,7 @@ class Setting(NamedTuple):
 
     Attributes:
         title: Says all of that in words.
-        searches: The values that may be tried, in rising order, for each flag that a method may search.
+        searches: For each flag that a method may search, the values to try, in rising order.
         stands_for: The regularizers that a method's own ones mean here.
         added: Regularizers that every method gets.
         flags_with: Further flags for the methods that have a regularizer.

@@ -1,7 +1,7 @@
 """The paper's claims, the cells that each rests on, and its verdict."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from experiments.reproduction import checks, published
@@ -11,7 +11,7 @@ from experiments.reproduction.study import Study
 
 _CHANCE = 1 / 20
 _SHALLOW, _DEEP, _CURES = "omniglot_1", "omniglot_deep", "maml+cures"
-_COLUMNS = {
+_COLUMNS: dict[str, Iterable[str]] = {
     "sinusoid_5": published.TABLE1,
     "sinusoid_10": published.TABLE1,
     _SHALLOW: published.TABLE4,
