@@ -5,6 +5,7 @@ python -m experiments.reproduce --table=table1 --budget=cpu --workdir=runs/paper
 Run the same command again to resume, and to try failed cells once more.
 """
 
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -56,8 +57,9 @@ def run_cells(study: Study, cells: Mapping[Cell, str], folder: Path, jobs: int) 
             for count, future in enumerate(as_completed(started), 1):
                 state = _state(future.result())
                 print(f"{count}/{len(cells)} {started[future]}: {state}", flush=True)
-        finally:
-            processes.stopped = True
+        except BaseException:
+            processes.stop()
+            raise
 
 
 def _state(record: Record | None) -> str:
@@ -95,6 +97,10 @@ def main(arguments: Sequence[str]) -> None:
             for cell, label in cells.items():
                 print(f"{cell.name} ({label}): {_state(records[cell])}\n   ", *cell.flags)
             return
+        require(
+            not flags.report_only or any(study.folder.glob("*.json")),
+            f"{study.folder} has no result files; check --results and --budget.",
+        )
         pages = _writable(workdir / flags.budget)
         due = {cell: cells[cell] for cell, found in records.items() if not found or found.failure}
         if not flags.report_only:
@@ -111,4 +117,5 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no run outlives this one.
     main(sys.argv[1:])

@@ -8,7 +8,7 @@ from scipy import stats
 
 from experiments.reproduction import checks
 from experiments.reproduction.checks import Verdict
-from experiments.reproduction.claims import CLAIMS, verdict_in_words
+from experiments.reproduction.claims import CLAIMS, readings_left_open, verdict_in_words
 from experiments.reproduction.comparisons import gain, score
 from experiments.reproduction.records import Record, write_record
 from experiments.reproduction.study import Study
@@ -50,13 +50,25 @@ BASELINE = record(0.499, 0.5, 0.501)
         ((0.499, 0.5, 0.501), "not seen", "seen"),
         ((0.4, 0.52, 0.64), "undecided", "undecided"),
         ((0.399, 0.4, 0.401), "not seen", "not seen"),
-        ((0.52,), "undecided", "seen"),  # One seed must lead by 5% of the baseline's score.
-        ((0.53,), "seen", "seen"),
+        ((0.52,), "undecided", "seen"),  # One seed must lead by 3 points.
+        ((0.535,), "seen", "seen"),
     ],
 )
 def test_the_rules_on_gains(means, better, no_worse):
     assert checks.is_better(record(*means), BASELINE).words == better
     assert checks.is_no_worse(record(*means), BASELINE).words == no_worse
+
+
+@pytest.mark.parametrize(("error", "expected"), [(1.91, "undecided"), (1.89, "seen")])
+def test_one_seeds_error_must_be_a_twentieth_lower(error, expected):
+    assert checks.is_better(record(error, metric="mse"), record(2, metric="mse")).words == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "expected"), [(0.54, "seen"), (0.52, "undecided"), (0.47, "not seen")]
+)
+def test_one_seed_has_its_allowance_before_adaptation_too(before, expected):
+    assert checks.knows_more_beforehand(record(0.5, before=before), BASELINE).words == expected
 
 
 def test_a_lower_error_is_better():
@@ -96,6 +108,9 @@ def test_a_claim_is_as_weak_as_its_weakest_check_and_names_a_reading_that_saves_
     assert after("primary", helped) == "undecided"
     assert after("primary", {"maml+cures": Record(failure="Out of memory.")}) == "undecided"
     assert after("primary", {"maml+cures": record(0.3)}) == "not seen"
+    left = readings_left_open(study, own)
+    assert "a mask for each row" in left
+    assert "no early stopping" not in left
     saved = {"dropout": record(0.4), "maml+cures": record(0.5)}
     assert after("per_row", saved) == "seen only with a mask for each row"
     assert after("primary", {"maml+cures": record(0.5)}) == "seen"

@@ -7,20 +7,25 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
+import metadeconf as md
 from experiments import reproduce, sinusoid
+from experiments.harness import learners
 from experiments.harness.launch import all_flags
+from experiments.harness.methods import DataFacts
 from experiments.reproduction import published, running
 from experiments.reproduction.budgets import BUDGETS
 from experiments.reproduction.cells import Cell
 from experiments.reproduction.claims import CLAIMS
 from experiments.reproduction.methods import METHODS, NOT_THE_PAPERS, READINGS
 from experiments.reproduction.pages import regenerated
-from experiments.reproduction.records import read_record
+from experiments.reproduction.records import Record, read_record, write_record
 from experiments.reproduction.running import RunFailed, run_cell
 from experiments.reproduction.study import Study
 from experiments.reproduction.tables import TABLES
+from metadeconf.errors import InputError
 
 COMMITTED = Study("cpu", ROOT / "docs" / "cells")
+REPORT = ["--table=table8", "--budget=cpu", f"--results={COMMITTED.results}", "--report_only"]
 
 
 def parsed(cell):
@@ -43,6 +48,19 @@ def test_every_declared_cells_flags_parse(budget):
     cells.discard(None)
     assert {parsed(cell).seed for cell in cells} == {1}
     assert len({cell.name for cell in cells}) == len(cells) > 200
+
+
+@pytest.mark.parametrize("reading", ["primary", "equal_steps"])
+def test_the_parts_of_every_cell_go_together(reading, monkeypatch):
+    monkeypatch.setattr(learners, "abstract_state", lambda *_: None)  # Tracing takes minutes.
+    model = md.models.mlp((4,))
+    for cell in COMMITTED.under(reading).cells(TABLES.values()):
+        flags = parsed(cell)
+        columns = {"fingerprint" if cell.experiment == "fsmol" else "code": range(4)}
+        facts = DataFacts(md.regression(), (4,), (0, 1), columns)
+        if "ways" in flags:
+            facts = DataFacts(md.classification(flags.ways), (4,), pretrained=lambda: model)
+        assert f"Method: {flags.backbone}" in learners.build_learner(flags, model, facts)[1]
 
 
 def test_the_primary_reading_overrides_the_experiments_own_variants():
@@ -71,7 +89,7 @@ def test_tables_and_readings_share_the_cells_that_they_do_not_change():
     assert COMMITTED.under("inner_bins").cell("sinusoid_10", "dropout") == cured
     assert COMMITTED.cell("sinusoid_10", "dropout=0.3") == cured
     others = {COMMITTED.under(name).cell("sinusoid_10", "maml+cures") for name in READINGS}
-    assert len(others) == len(READINGS)
+    assert len(others) == len(READINGS) - 1  # "last_state" reads the primary reading's runs.
 
 
 def test_claims_rest_on_core_cells_and_our_variants_never_count_for_the_paper():
@@ -156,6 +174,30 @@ def test_a_cell_fails_if_every_value_diverges():
     assert "diverged" in record.failure
 
 
+@pytest.mark.parametrize(("scores", "expected"), [([7.0, 9.0], [7, 9]), ([7.0, None], None)])
+def test_the_last_state_is_a_reading_of_the_same_runs(scores, expected, tmp_path):
+    def run(experiment, arguments):
+        best = {"test": {"mean": 2}, "test_scores": [1.0, 3.0]}
+        last = {"test": {"mean": 8}, "test_scores": scores}
+        run = {"metric": "mse", "validation": {"mean": 1}, "history": [{"step": 5}, {"step": 10}]}
+        return run | best | {"best_step": 5, "last": last}
+
+    study = Study("smoke", tmp_path)
+    cell = study.cell("sinusoid_5", "maml")
+    write_record(study.folder, cell, run_cell(cell, run))
+    best, last = (study.under(name).finished("sinusoid_5", "maml") for name in (None, "last_state"))
+    assert (best.scores, best.seeds[0]["step"]) == ([1, 3], 5)
+    assert (last and (last.scores, last.seeds[0]["step"])) == (expected and (expected, 10))
+
+
+def test_another_cells_file_is_refused(tmp_path):
+    other = CELL._replace(seeds=3)
+    write_record(tmp_path, CELL, Record())
+    (tmp_path / f"{CELL.name}.json").rename(tmp_path / f"{other.name}.json")
+    with pytest.raises(InputError, match="another cell's result"):
+        read_record(tmp_path, other)
+
+
 @pytest.fixture
 def fake_runs(monkeypatch):
     """Scores follow the regularizers' names, and MetaMix alone fails."""
@@ -212,7 +254,8 @@ def test_machines_split_the_cells_between_them(fake_runs, tmp_path):
         (["--table=table9"], "choose from all, table1"),
         (["--table=table1", "--budget=gpu"], "smoke|cpu|paper"),
         (["--table=table1", "--machine=2", "--machines=2"], "below --machines"),
-        (["--table=table1", "--report_only", "--manual=absent.md"], "check --manual"),
+        (["--table=table1", "--report_only"], "check --results"),
+        ([*REPORT, "--manual=absent.md"], "check --manual"),
     ],
 )
 def test_a_wrong_flag_gets_a_message(arguments, message, tmp_path):
@@ -241,3 +284,18 @@ def test_a_process_tells_divergence_from_other_faults(tmp_path):
     assert run("sinusoid", [*short, "--inner_learning_rate=1e9"]) is None
     with pytest.raises(RunFailed, match="Unknown regularizer"):
         run("sinusoid", ["--regularizers=dropot"])
+
+
+@pytest.mark.slow
+def test_the_last_state_scores_as_if_it_had_been_selected(tmp_path):
+    run = running.Processes(tmp_path, [])
+    # So large a rate makes the first state the best.
+    wild = ["--steps=6", "--regularizers=none", "--outer_learning_rate=0.3", "--test_tasks=12"]
+    stopped, whole = (run("sinusoid", [*wild, f"--validate_every={every}"]) for every in (1, 6))
+    assert stopped["best_step"] < 6
+    assert stopped["test_scores"] != whole["test_scores"]
+    assert stopped["last"] == whole["last"] == {name: whole[name] for name in whole["last"]}
+    next(tmp_path.glob("*/results.json")).write_text("{")
+    with pytest.raises(RunFailed, match="damaged"):
+        for every in (1, 6):
+            run("sinusoid", [*wild, f"--validate_every={every}"])

@@ -12,9 +12,10 @@ from absl import flags
 from metadeconf.errors import InputError, require, require_choice
 
 FLAGFILES = Path(__file__).parent.parent / "flagfiles"
-# These say where things are and run. They change only rounding, so a run may resume with others.
+# These say where things are and run, and what else is reported. They change only rounding, so a
+# run may resume with others.
 _PLACES = (
-    *("workdir", "data_dir", "download_url"),
+    *("workdir", "data_dir", "download_url", "test_last"),
     *("devices", "tasks_at_once", "remat", "distributed", "coordinator", "hosts", "host"),
 )
 
@@ -98,6 +99,7 @@ def define_run_flags(define: Flags) -> None:
     define.count("validate_every", "Outer steps between validations and checkpoints.")
     define.count("validation_tasks", "Tasks that select the state to test.")
     define.count("test_tasks", "Tasks on each side of the audit, and in the test unless of assays.")
+    define.switch("test_last", "Also test the state after the last step, with no early stopping.")
 
 
 def define_data_flags(define: Flags, tfds: bool = False) -> None:

@@ -47,4 +47,5 @@ def launch(
             seed=flags.seed,
             validation_tasks=flags.validation_tasks,
             test_tasks=flags.test_tasks,
+            test_last=flags.test_last,
         )

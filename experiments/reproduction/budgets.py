@@ -6,7 +6,7 @@ from experiments.reproduction.cells import Setting
 from experiments.reproduction.methods import PRIMARY_FLAGS
 
 _FEW_STEPS = {"steps": 4, "validate_every": 4, "validation_tasks": 4, "test_tasks": 8}
-_RUNGS = range(-4, 5)
+_RUNGS = range(-6, 7)
 
 
 def _ladders(
@@ -45,7 +45,8 @@ def _sinusoids(steps: int) -> dict[str, Setting]:
 
 def _on_assays(setting: Setting) -> Setting:
     """§5.2 uses no bins on assays, and Appendix D.3 adds query mixup to every method."""
-    return setting._replace(stands_for={"bins": ()}, added=("query_mixup",))
+    title = f"{setting.title} The cures are dropout alone, and the paper's rows have query mixup."
+    return setting._replace(title=title, stands_for={"bins": ()}, added=("query_mixup",))
 
 
 def _on_classes(setting: Setting) -> Setting:
@@ -56,7 +57,8 @@ def _on_classes(setting: Setting) -> Setting:
 def _in_full(experiment: str, inner_rate: float) -> Setting:
     name = f"{experiment}_paper.cfg"
     flags = {"flagfile": f"experiments/flagfiles/{name}"}
-    return Setting(f"The settings are those of {name}.", experiment, flags, _ladders(inner_rate))
+    title = f"The settings are those of {name}."
+    return Setting(title, experiment, flags, _ladders(inner_rate), seeds=3)
 
 
 def _paper() -> dict[str, Setting]:

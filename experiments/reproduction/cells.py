@@ -14,6 +14,7 @@ class Method(NamedTuple):
     Attributes:
         searched: The flag whose value is chosen on validation tasks.
         repeated: Whether it has three seeds even in a setting whose other methods have one.
+        takes_added: Whether it gets the regularizers that a setting adds.
         experiment: Runs in place of the setting's, once and with no search.
     """
 
@@ -23,6 +24,7 @@ class Method(NamedTuple):
     flags: Mapping[str, Any] = {}
     searched: str = "inner_learning_rate"
     repeated: bool = False
+    takes_added: bool = True
     experiment: str | None = None
 
 
@@ -33,7 +35,7 @@ class Setting(NamedTuple):
         title: Says all of that in words.
         searches: For each flag that a method may search, the values to try, in rising order.
         stands_for: The regularizers that a method's own ones mean here.
-        added: Regularizers that every method gets.
+        added: Regularizers that its methods get on top.
         flags_with: Further flags for the methods that have a regularizer.
     """
 
@@ -54,12 +56,14 @@ class Reading(NamedTuple):
     Attributes:
         regularizer: The one that it concerns, if it does not concern every method.
         experiment: Likewise.
+        last_state: Whether it takes the scores of the last step, and not of the best one.
     """
 
     label: str
     flags: Mapping[str, Any] = {}
     regularizer: str | None = None
     experiment: str | None = None
+    last_state: bool = False
 
 
 class Cell(NamedTuple):
@@ -95,7 +99,8 @@ def cell_of(setting: Setting, method: Method, reading: Reading) -> Cell:
     for name in parts:
         flags |= setting.flags_with.get(name, {})
     flags |= {"backbone": method.backbone}
-    flags |= {"regularizers": ",".join([*parts, *setting.added]) or "none", **read, **method.flags}
+    added = setting.added if method.takes_added else ()
+    flags |= {"regularizers": ",".join([*parts, *added]) or "none", **read, **method.flags}
     seeds = max(setting.seeds, setting.repeated_seeds if method.repeated and not read else 1)
     values = setting.searches[method.searched]
     return Cell(setting.experiment, _written(flags), method.searched, values, seeds)

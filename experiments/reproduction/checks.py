@@ -1,11 +1,16 @@
 """The rules that turn result files into verdicts."""
 
 import enum
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from experiments.reproduction.comparisons import Interval, before_adaptation, gain, score
+from experiments.reproduction.comparisons import (
+    Interval,
+    before_adaptation,
+    gain,
+    lead_before_adaptation,
+    score,
+)
 from experiments.reproduction.methods import METHODS
 from experiments.reproduction.records import Record
 
@@ -59,9 +64,8 @@ def is_memorized(record: Record) -> Verdict:
 
 
 def knows_more_beforehand(record: Record, other: Record) -> Verdict:
-    own, others = before_adaptation(record), before_adaptation(other)
-    lead = Interval(own.mean - others.mean, math.hypot(own.width, others.width), 0)
-    return _decide(lead, 0, NEGLIGIBLE_GAIN * others.mean)
+    lead = lead_before_adaptation(record, other)
+    return _decide(lead, 0, NEGLIGIBLE_GAIN * before_adaptation(other).mean)
 
 
 def is_above_chance(chance: float, record: Record) -> Verdict:

@@ -134,3 +134,12 @@ def verdict_in_words(study: Study, own: Sequence[Check]) -> str:
     if primary is not Verdict.SEEN and others:
         return f"seen only with {', or with '.join(others)}"
     return primary.words
+
+
+def readings_left_open(study: Study, own: Sequence[Check]) -> list[str]:
+    """Those under which the checks could all be seen, but for cells that have not been run."""
+    found = {
+        reading.label: {outcome(study.under(name), check) for check in own}
+        for name, reading in READINGS.items()
+    }
+    return [label for label, kinds in found.items() if kinds - {Verdict.SEEN} == {None}]

@@ -9,8 +9,9 @@ from scipy import stats
 from experiments.reproduction.records import Record
 from metadeconf.analysis.evaluation import Estimate
 
-# One seed shows no spread, so this share of the baseline's score stands in for the seeds' interval.
-ONE_SEED_ALLOWANCE = 0.05
+# One seed shows no spread. These stand in for the seeds' interval of a difference: in accuracy, and
+# otherwise as a share of the baseline's score.
+ONE_SEED_POINTS, ONE_SEED_SHARE = 0.03, 0.05
 
 
 class Interval(NamedTuple):
@@ -38,18 +39,35 @@ def score(record: Record) -> Interval:
 
 def before_adaptation(record: Record) -> Interval:
     """The score on training tasks."""
-    estimates = [Estimate.from_dict(seed["before"]) for seed in record.seeds]
-    means, widths, _ = np.transpose(estimates)
+    means, widths = _before(record)
     return Interval(means.mean(), widths.mean(), _over_seeds(means))
 
 
 def gain(record: Record, baseline: Record) -> Interval:
     """Positive where `record` is better. Tasks are paired; seeds are not."""
     differences = Estimate.of(np.subtract(record.scores, baseline.scores))
-    over_seeds = _over_seeds(_means(record), _means(baseline))
-    if math.isnan(over_seeds):
-        over_seeds = ONE_SEED_ALLOWANCE * score(baseline).mean
+    over_seeds = _between_seeds(record.metric, _means(record), _means(baseline))
     return Interval(sign_of(record.metric) * differences.mean, differences.ci95, over_seeds)
+
+
+def lead_before_adaptation(record: Record, other: Record) -> Interval:
+    """Positive where `record` is better. Nothing is paired."""
+    (means, widths), (other_means, other_widths) = _before(record), _before(other)
+    return Interval(
+        sign_of(record.metric) * (means.mean() - other_means.mean()),
+        math.hypot(widths.mean(), other_widths.mean()),
+        _between_seeds(record.metric, means, other_means),
+    )
+
+
+def _before(record: Record) -> np.ndarray:
+    """Each seed's mean, and each seed's interval."""
+    return np.transpose([Estimate.from_dict(seed["before"])[:2] for seed in record.seeds])
+
+
+def _between_seeds(metric: str, means: np.ndarray, baselines: np.ndarray) -> float:
+    allowance = ONE_SEED_POINTS if metric == "accuracy" else ONE_SEED_SHARE * baselines.mean()
+    return float(np.nan_to_num(_over_seeds(means, baselines), nan=allowance))
 
 
 def _means(record: Record) -> np.ndarray:

@@ -31,7 +31,8 @@ LEGEND = (
     "A score is followed by its 95% intervals over test tasks and, if it has several, over seeds. "
     "A gain is over the plain backbone, on the same tasks, and is positive where the row is "
     "better; its interval joins both kinds. The rate is the one that the search chose. Rows in "
-    "italics are not the paper's."
+    "italics are not the paper's. Where the paper's entry has several parts, they follow the order "
+    "of our columns."
 )
 
 
@@ -41,6 +42,8 @@ def unit_of(metric: str) -> int:
 
 def label_of(row: Row) -> str:
     label = METHODS[row.method].label
+    if row.against:
+        label += f", against {METHODS[row.against].label}"
     return f"{READINGS[row.reading].label}: {label}" if row.reading else label
 
 
@@ -84,7 +87,10 @@ def _evidence(study: Study, checks: Sequence[Check]) -> tuple[str, str]:
         named = f" ({'; '.join(own)})" if kind is Verdict.NOT_SEEN and len(own) <= 3 else ""
         if own:
             parts.append(f"{len(own)} {'without results' if kind is None else kind.words}{named}")
-    return claims.verdict_in_words(study, checks), ", ".join(parts)
+    words = claims.verdict_in_words(study, checks)
+    if None not in outcomes and (left := claims.readings_left_open(study, checks)):
+        words += f"; not run with {', or with '.join(left)}"
+    return words, ", ".join(parts)
 
 
 def _record(study: Study, panel: Panel, row: Row) -> Record | None:

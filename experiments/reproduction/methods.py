@@ -26,14 +26,20 @@ def _maml_with(label: str, *regularizers: str, **flags: object) -> Method:
     return Method(label, regularizers=regularizers, flags=flags)
 
 
+def _repeated(label: str, *regularizers: str, **flags: object) -> Method:
+    return _maml_with(label, *regularizers, **flags)._replace(repeated=True)
+
+
 def _closed_form(label: str, backbone: str, *regularizers: str, **flags: object) -> Method:
-    return Method(label, backbone, regularizers, flags, searched="outer_learning_rate")
+    """It has no inner steps to weigh or to tune, and its kernel cannot follow mixed rows."""
+    flags |= {"step_weights": "last"}
+    return Method(label, backbone, regularizers, flags, "outer_learning_rate", takes_added=False)
 
 
 _PAPERS = {
     **_on_each_backbone(),
-    "dropout": _maml_with("MAML + dropout", "dropout")._replace(repeated=True),
-    "bins": _maml_with("MAML + bins", "bins")._replace(repeated=True),
+    "dropout": _repeated("MAML + dropout", "dropout"),
+    "bins": _repeated("MAML + bins", "bins"),
     "metamix+cures": _maml_with("MAML + MetaMix + the cures", *_CURES, "metamix"),
     "cavia": Method("CAVIA", "cavia", searched="context_rate"),
     "weight_decay": _maml_with("Weight decay", "weight_decay"),
@@ -51,8 +57,8 @@ _PAPERS = {
 }
 # These never count for the paper. The tables set them in italics.
 NOT_THE_PAPERS = {
-    "slow_head": _maml_with("MAML, head's rate ÷ 5", head_rate_factor=0.2),
-    "bins_fast_head": _maml_with("MAML + bins, head's rate × 5", "bins", bins_keep_head_rate=True),
+    "slow_head": _repeated("MAML, head's rate ÷ 5", head_rate_factor=0.2),
+    "bins_fast_head": _repeated("MAML + bins, head's rate × 5", "bins", bins_keep_head_rate=True),
     "code_dropout": _maml_with("MAML + dropout on the code", "dropout", dropout_sites="code"),
     "swap": _maml_with("MAML + feature swap", "swap"),
     "mlti": _maml_with("MAML + MLTI", "mlti"),
@@ -86,6 +92,7 @@ PRIMARY_FLAGS = {
 }
 READINGS = {
     "primary": Reading("the primary reading"),
+    "last_state": Reading("no early stopping", last_state=True),
     "nearest": Reading("nearest test codes", {"test_code": "nearest"}, experiment="sinusoid"),
     "features": Reading("dropout on the last layer", {"dropout_sites": "features"}, "dropout"),
     "input": Reading("dropout on all inputs", {"dropout_sites": "input"}, "dropout", "sinusoid"),

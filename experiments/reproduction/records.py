@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from experiments.reproduction.cells import Cell
+from metadeconf.errors import require
 from metadeconf.files import read_manifest, replacing
 
 FORMAT_VERSION = 1
@@ -16,9 +17,10 @@ class Record(NamedTuple):
 
     Attributes:
         search: Each value tried and its validation score, which is None where training diverged.
-        seeds: For each seed: its `test` mean, the audit's `verdict`, and its score on training
-            tasks `before` adaptation.
+        seeds: For each seed: the `step` that was tested, its `test` mean, the audit's `verdict`,
+            and its score on training tasks `before` adaptation.
         scores: Each test task's score, averaged over the seeds.
+        last: `seeds` and `scores` after the last step, or a `failure`, where they differ.
         seconds: How long it took, without the runs that had ended before a resume.
     """
 
@@ -28,7 +30,12 @@ class Record(NamedTuple):
     chosen: float | None = None
     seeds: Sequence[Mapping[str, Any]] = ()
     scores: Sequence[float] = ()
+    last: Mapping[str, Any] = {}
     seconds: float = 0.0
+
+    @property
+    def at_last_step(self) -> "Record":
+        return self._replace(**self.last)
 
 
 def write_record(folder: Path, cell: Cell, record: Record) -> None:
@@ -43,4 +50,9 @@ def read_record(folder: Path, cell: Cell) -> Record | None:
     path = folder / f"{cell.name}.json"
     if not path.exists():
         return None
-    return Record._make(read_manifest(path, FORMAT_VERSION, *Record._fields))
+    stored, *fields = read_manifest(path, FORMAT_VERSION, "cell", *Record._fields)
+    require(
+        stored == json.loads(json.dumps(cell._asdict())),
+        f"{path} holds another cell's result; delete it, and run the cell again.",
+    )
+    return Record._make(fields)

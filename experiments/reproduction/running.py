@@ -91,22 +91,32 @@ def _validation(results: Results | None) -> float | None:
 
 
 def _record(runs: Sequence[Results]) -> Record:
-    scores = np.array([results["test_scores"] for results in runs], float).mean(0)
+    best = _tests(runs, [results.get("best_step") for results in runs])
+    last = best
+    if "last" in runs[0]:
+        steps = [results["history"][-1]["step"] for results in runs]
+        last = _tests([results["last"] for results in runs], steps)
+    return Record(metric=runs[0]["metric"], **best, last={} if last == best else last)
+
+
+def _tests(tests: Sequence[Results], steps: Sequence[int | None]) -> dict[str, Any]:
+    scores = np.array([results["test_scores"] for results in tests], float).mean(0)
     if not np.isfinite(scores).all():
-        raise RunFailed("Adaptation diverged on a test task.")
+        return {"failure": "Adaptation diverged on a test task."}
     seeds = [
         {
+            "step": step,
             "test": _rounded(results["test"]["mean"], 5),
             "verdict": results.get("verdict"),
             "before": results["audit"]["train"]["before"] if "audit" in results else None,
         }
-        for results in runs
+        for results, step in zip(tests, steps, strict=True)
     ]
-    return Record(metric=runs[0]["metric"], seeds=seeds, scores=[_rounded(x, 3) for x in scores])
+    return {"seeds": seeds, "scores": [_rounded(score, 3) for score in scores]}
 
 
 def _rounded(value: float, digits: int) -> float:
-    return float(f"{value:.{digits}g}") if math.isfinite(value) else value
+    return float(f"{value:.{digits}g}")
 
 
 class Processes:
@@ -128,17 +138,25 @@ class Processes:
             raise KeyboardInterrupt
         workdir = self._folder / f"{experiment}-{digest(*arguments)[:8]}"
         results = workdir / "results.json"
-        if not results.exists():
-            whole = [*arguments, *self._machine_flags, f"--workdir={workdir}"]
-            self._folder.mkdir(parents=True, exist_ok=True)
-            try:
+        whole = [*arguments, *self._machine_flags, "--test_last", f"--workdir={workdir}"]
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            if not results.exists():
                 with ProcessPoolExecutor(1, self._context) as pool:
                     pool.submit(_run, experiment, whole, workdir.with_suffix(".log")).result()
-            except DivergenceError:
-                return None
-            except Exception as error:  # A killed process, too, must not stop the other cells.
-                raise RunFailed(str(error) or repr(error)) from error
-        return dict(json.loads(results.read_bytes()))
+            return dict(json.loads(results.read_bytes()))
+        except DivergenceError:
+            return None
+        except json.JSONDecodeError as error:
+            raise RunFailed(f"{results.name} is damaged; delete it in {workdir.name}.") from error
+        except Exception as error:  # A killed process, too, must not stop the other cells.
+            raise RunFailed(str(error) or repr(error)) from error
+
+    def stop(self) -> None:
+        """Ends the runs under way, which resume from their checkpoints."""
+        self.stopped = True
+        for process in self._context.active_children():
+            process.terminate()
 
 
 def _run(experiment: str, arguments: Sequence[str], log: Path) -> None:

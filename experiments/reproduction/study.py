@@ -37,7 +37,8 @@ class Study(NamedTuple):
 
     def record(self, setting: str, method: str) -> Record | None:
         cell = self.cell(setting, method)
-        return cell and read_record(self.folder, cell)
+        record = cell and read_record(self.folder, cell)
+        return record.at_last_step if record and READINGS[self.reading].last_state else record
 
     def finished(self, setting: str, method: str) -> Record | None:
         record = self.record(setting, method)

@@ -18,18 +18,20 @@ class Row(NamedTuple):
 
     Attributes:
         core: Whether the verdicts at the cpu budget call for it.
+        against: The method that its gain is over, if not the usual one.
     """
 
     method: str
     published: str = ""
     core: bool = True
     reading: str | None = None
+    against: str | None = None
 
     @property
     def baseline(self) -> str:
-        """Its own backbone if that is one of the paper's four, and otherwise plain MAML."""
+        """Usually its own backbone if that is one of the paper's four, and otherwise plain MAML."""
         backbone = self.method.split("+")[0]
-        return backbone if backbone in BACKBONES else "maml"
+        return self.against or (backbone if backbone in BACKBONES else "maml")
 
 
 class Panel(NamedTuple):
@@ -87,6 +89,16 @@ def _under_other_readings(setting: str, experiment: str) -> Panel:
 
 _BINS = ("maml", *(f"bins={count}" for count in BIN_COUNTS))
 _RATES = ("maml", *(f"dropout={rate}" for rate in DROPOUT_RATES))
+_HEAD_RATES = (
+    *map(Row, ("maml", "slow_head", "bins", "bins_fast_head")),
+    Row("bins", against="slow_head"),
+)
+_DEPTHS = _panels(
+    published.TABLE5,
+    ("omniglot_1", "omniglot_deep"),
+    {"omniglot_1": _ALL, "omniglot_deep": _ALL},
+    ("shuffled",),
+)
 
 TABLES = {
     "table1": Table(
@@ -118,12 +130,10 @@ TABLES = {
     ),
     "table5": Table(
         "Table 5: shallow against deep",
-        _panels(
-            published.TABLE5,
-            ("omniglot_1", "omniglot_deep"),
-            {"omniglot_1": _ALL, "omniglot_deep": _ALL},
-            ("shuffled",),
-        ),
+        [
+            Panel(setting, [*rows, *(Row(method, reading="last_state") for method in _PAIR)])
+            for setting, rows in _DEPTHS
+        ],
         ("before",),
     ),
     "table6": Table(
@@ -157,7 +167,7 @@ TABLES = {
     ),
     "head_rate": Table(
         "Do bins only slow the head down?",
-        [_panel(name, ("maml", "slow_head", "bins", "bins_fast_head")) for name in _CHEAP],
+        [Panel(name, _HEAD_RATES) for name in _CHEAP],
     ),
     "readings": Table(
         "The ablation under the other readings",

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from metadeconf.analysis.audit import CONDITIONS, audit_metrics, report_of
+from metadeconf.analysis.audit import CONDITIONS, Report, audit_metrics, report_of
 from metadeconf.analysis.evaluation import Estimate, evaluate
 from metadeconf.analysis.plots import audit_bars, learning_curves
 from metadeconf.data.samplers import Sampler
@@ -77,12 +77,15 @@ def run(
     seed: int,
     validation_tasks: int,
     test_tasks: int,
+    test_last: bool = False,
 ) -> None:
+    """With `test_last`, the state after the last step is tested too."""
     learner, metric = benchmark.learner, benchmark.learner.objective.metric_name
-    validation_key, test_key, known_key, audit_key = EvaluationKeys.fixed()
     with workdir.claimed(benchmark.data_digest):
         print(f"{benchmark.description}\nWork directory: {workdir.path}", flush=True)
-        validation = benchmark.validation.sample(validation_key, validation_tasks)
+        validation = benchmark.validation.sample(
+            EvaluationKeys.fixed().validation, validation_tasks
+        )
         validate = functools.partial(evaluate, learner, episodes=validation)
         progress = train(
             learner, benchmark.train, validate, jax.random.key(seed), schedule, workdir
@@ -92,14 +95,9 @@ def run(
             save(workdir.model, best)
 
         print(f"Testing the state of step {best_step}, the best on validation tasks.", flush=True)
-        known = (benchmark.audit or benchmark.train).sample(known_key, test_tasks)
-        held_out = benchmark.test.sample(test_key, test_tasks)
-        metrics = audit_metrics(learner, best, audit_key, known, held_out)
-        report = report_of(learner.objective, *metrics)
-        text = f"Test {metric}: {report.test.after} (95% interval, {test_tasks} tasks)"
-        test = FinalTest(dict(zip(CONDITIONS, metrics[1], strict=True))["after"], {}, text)
-        if benchmark.final_test:
-            test = benchmark.final_test(best, test_key)
+        report, test = last = _tested(benchmark, best, test_tasks)
+        if test_last and int(progress.state.step) > best_step:
+            last = _tested(benchmark, jax.device_get(progress.state), test_tasks)
         if not is_first_host():
             return
 
@@ -117,8 +115,7 @@ def run(
         results = {
             "description": benchmark.description,
             "metric": metric,
-            "test": Estimate.of(test.scores)._asdict(),
-            **test.details,
+            **_entries(report, test),
             "validation": {
                 "mean": selected["validation"],
                 "ci95": selected["validation_ci95"],
@@ -126,14 +123,34 @@ def run(
             },
             "train_before": None if closed_form else report.train.before.mean,
             "train_after": report.train.after.mean,
-            "verdict": report.verdict,
             "best_step": best_step,
             "seconds_per_step": progress.seconds / schedule.steps,
-            "audit": report.to_dict(),
             "history": progress.history,
             "flags": workdir.settings,
-            "test_scores": test.scores.tolist(),
+            **({"last": _entries(*last)} if test_last else {}),
         }
         write_json(workdir.results, without_non_finite(results))
     print(f"\n{report}\n\n{test.text}")
     print(f"Results and plots are in {workdir.path}")
+
+
+def _tested(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, FinalTest]:
+    objective, keys = benchmark.learner.objective, EvaluationKeys.fixed()
+    known = (benchmark.audit or benchmark.train).sample(keys.known, tasks)
+    held_out = benchmark.test.sample(keys.test, tasks)
+    metrics = audit_metrics(benchmark.learner, state, keys.audit, known, held_out)
+    report = report_of(objective, *metrics)
+    if benchmark.final_test:
+        return report, benchmark.final_test(state, keys.test)
+    text = f"Test {objective.metric_name}: {report.test.after} (95% interval, {tasks} tasks)"
+    return report, FinalTest(dict(zip(CONDITIONS, metrics[1], strict=True))["after"], {}, text)
+
+
+def _entries(report: Report, test: FinalTest) -> dict[str, Any]:
+    return {
+        "test": Estimate.of(test.scores)._asdict(),
+        **test.details,
+        "verdict": report.verdict,
+        "audit": report.to_dict(),
+        "test_scores": test.scores.tolist(),
+    }
