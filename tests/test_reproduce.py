@@ -16,6 +16,7 @@ from experiments.reproduction import published, running
 from experiments.reproduction.budgets import BUDGETS
 from experiments.reproduction.cells import Cell
 from experiments.reproduction.claims import CLAIMS
+from experiments.reproduction.markdown import table_text
 from experiments.reproduction.methods import METHODS, NOT_THE_PAPERS, READINGS
 from experiments.reproduction.pages import regenerated
 from experiments.reproduction.records import Record, read_record, write_record
@@ -196,6 +197,27 @@ def test_another_cells_file_is_refused(tmp_path):
     (tmp_path / f"{CELL.name}.json").rename(tmp_path / f"{other.name}.json")
     with pytest.raises(InputError, match="another cell's result"):
         read_record(tmp_path, other)
+
+
+@pytest.mark.parametrize("edit", [{"seeds": [{}]}, {"scores": [1.0]}, {"last": {"x": 1}}])
+def test_an_edited_result_is_refused_and_a_reformatted_one_is_not(edit, tmp_path):
+    record = run_cell(CELL, runner({1: 3, 2: 1, 3: 5}))
+    write_record(tmp_path, CELL, record)
+    path = tmp_path / f"{CELL.name}.json"
+    fields = json.loads(path.read_bytes())
+    path.write_text(json.dumps(fields, indent=4, sort_keys=True), "utf-8")
+    assert read_record(tmp_path, CELL).scores == record.scores
+    path.write_text(json.dumps(fields | edit), "utf-8")
+    with pytest.raises(InputError, match="edited or damaged"):
+        read_record(tmp_path, CELL)
+
+
+@pytest.mark.parametrize(("errors", "marked"), [((3, 1, 5), False), ((3, 2, 1), True)])
+def test_a_table_marks_a_rate_at_the_end_of_its_search(errors, marked, tmp_path):
+    study = Study("smoke", tmp_path)
+    record = run_cell(CELL, runner(dict(zip(CELL.values, errors, strict=True))))
+    write_record(study.folder, study.cell("sinusoid_5", "maml"), record)
+    assert ("at the limit" in table_text(study, TABLES["table1"])) == marked
 
 
 @pytest.fixture

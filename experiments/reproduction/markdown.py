@@ -112,7 +112,7 @@ def _panel_text(study: Study, table: Table, panel: Panel, whole: bool) -> list[s
             if record and not record.failure:
                 entries = [_with_intervals(score(record), record.metric)]
                 entries += [entry(record) for _, entry in measures]
-                entries += [_gain(study, panel, row, record), f"{record.chosen or ''}"]
+                entries += [_gain(study, panel, row, record), _rate(record)]
             lines.append([label, row.published, *entries, *[""] * len(header)][: len(header)])
     if not any(row.published for row in panel.rows):
         header, *lines = ([line[0], *line[2:]] for line in (header, *lines))
@@ -130,6 +130,13 @@ def _gain(study: Study, panel: Panel, row: Row, record: Record) -> str:
     found, unit = gain(record, baseline), unit_of(record.metric)
     digits = _digits(unit * score(baseline).mean)
     return f"{unit * found.mean:+.{digits}f} ± {unit * found.width:.{digits}f}".replace("-", "−")
+
+
+def _rate(record: Record) -> str:
+    """A search that ends without a worse value on each side has run out of values."""
+    tried = [value for value, _ in record.search]
+    ran_out = len(tried) > 1 and record.chosen in (tried[0], tried[-1])
+    return f"{record.chosen or ''}{', at the limit' if ran_out else ''}"
 
 
 def _with_intervals(interval: Interval, metric: str) -> str:

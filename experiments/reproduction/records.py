@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from experiments.reproduction.cells import Cell
+from metadeconf.data.cache import digest
 from metadeconf.errors import require
 from metadeconf.files import read_manifest, replacing
 
@@ -40,6 +41,7 @@ class Record(NamedTuple):
 
 def write_record(folder: Path, cell: Cell, record: Record) -> None:
     fields = {"format_version": FORMAT_VERSION, "cell": cell._asdict(), **record._asdict()}
+    fields["checksum"] = _checksum(record)
     # A line for each field, and not for each score, keeps the files short.
     lines = (f'"{name}": {json.dumps(value, allow_nan=False)}' for name, value in fields.items())
     with replacing(folder / f"{cell.name}.json") as draft:
@@ -50,9 +52,20 @@ def read_record(folder: Path, cell: Cell) -> Record | None:
     path = folder / f"{cell.name}.json"
     if not path.exists():
         return None
-    stored, *fields = read_manifest(path, FORMAT_VERSION, "cell", *Record._fields)
+    stored, *fields, checksum = read_manifest(
+        path, FORMAT_VERSION, "cell", *Record._fields, "checksum"
+    )
+    record = Record._make(fields)
     require(
         stored == json.loads(json.dumps(cell._asdict())),
         f"{path} holds another cell's result; delete it, and run the cell again.",
     )
-    return Record._make(fields)
+    require(
+        checksum == _checksum(record),
+        f"{path} was edited or damaged; restore it, or delete it and run the cell again.",
+    )
+    return record
+
+
+def _checksum(record: Record) -> str:
+    return digest(json.dumps(record, sort_keys=True))[:8]
