@@ -5,6 +5,7 @@ python -m experiments.reproduce --table=table1 --budget=cpu --workdir=runs/paper
 Run the same command again to resume, and to try failed cells once more.
 """
 
+import contextlib
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -94,8 +95,9 @@ def main(arguments: Sequence[str]) -> None:
         cells = dict(list(every.items())[flags.machine :: flags.machines])
         records = {cell: read_record(study.folder, cell) for cell in cells}
         if flags.list:
-            for cell, label in cells.items():
-                print(f"{cell.name} ({label}): {_state(records[cell])}\n   ", *cell.flags)
+            with contextlib.suppress(BrokenPipeError):  # A reader such as `head` has had enough.
+                for cell, label in cells.items():
+                    print(f"{cell.name} ({label}): {_state(records[cell])}\n   ", *cell.flags)
             return
         require(
             not flags.report_only or any(study.folder.glob("*.json")),

@@ -78,10 +78,24 @@ def test_the_primary_reading_overrides_the_experiments_own_variants():
 
 def test_every_method_may_try_as_many_values():
     for budget in ("cpu", "paper"):
-        cells = Study(budget, ROOT).cells(TABLES.values())
+        study = Study(budget, ROOT)
+        cells = {study.cell(setting, method) for setting in study.settings for method in METHODS}
         sizes = {len(set(cell.values)) for cell in cells if cell.experiment != "bayes_limit"}
         assert len(sizes) == 1
         assert min(sizes) >= 3
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_the_customary_rate_is_the_published_protocols_and_changes_nothing_else(budget):
+    study = Study(budget, ROOT, "customary_rate")
+    for setting in study.settings:
+        cell = study.cell(setting, "maml+cures")
+        name = "sinusoid_yin_maml" if cell.experiment == "sinusoid" else f"{cell.experiment}_paper"
+        protocol = (ROOT / "experiments" / "flagfiles" / f"{name}.cfg").read_text("utf-8")
+        (rate,) = cell.values
+        assert f"--inner_learning_rate={rate}" in protocol.splitlines()
+        assert cell.flags == study.under("primary").cell(setting, "maml+cures").flags
+        assert study.cell(setting, "gp") == study.under("primary").cell(setting, "gp")
 
 
 def test_tables_and_readings_share_the_cells_that_they_do_not_change():

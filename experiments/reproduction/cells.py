@@ -57,6 +57,7 @@ class Reading(NamedTuple):
         regularizer: The one that it concerns, if it does not concern every method.
         experiment: Likewise.
         last_state: Whether it takes the scores of the last step, and not of the best one.
+        inner_rates: By experiment, an inner rate that takes the place of the search.
     """
 
     label: str
@@ -64,6 +65,7 @@ class Reading(NamedTuple):
     regularizer: str | None = None
     experiment: str | None = None
     last_state: bool = False
+    inner_rates: Mapping[str, float] = {}
 
 
 class Cell(NamedTuple):
@@ -103,6 +105,8 @@ def cell_of(setting: Setting, method: Method, reading: Reading) -> Cell:
     flags |= {"regularizers": ",".join([*parts, *added]) or "none", **read, **method.flags}
     seeds = max(setting.seeds, setting.repeated_seeds if method.repeated and not read else 1)
     values = setting.searches[method.searched]
+    if reading.inner_rates and method.searched == "inner_learning_rate":
+        values = (reading.inner_rates[setting.experiment],)
     return Cell(setting.experiment, _written(flags), method.searched, values, seeds)
 
 

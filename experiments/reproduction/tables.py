@@ -99,6 +99,10 @@ _DEPTHS = _panels(
     {"omniglot_1": _ALL, "omniglot_deep": _ALL},
     ("shuffled",),
 )
+_DEPTH_READINGS = (
+    *(Row(method, reading="last_state") for method in _PAIR),
+    *(Row(method, reading="customary_rate") for method in (*_PAIR, "shuffled")),
+)
 
 TABLES = {
     "table1": Table(
@@ -130,10 +134,7 @@ TABLES = {
     ),
     "table5": Table(
         "Table 5: shallow against deep",
-        [
-            Panel(setting, [*rows, *(Row(method, reading="last_state") for method in _PAIR)])
-            for setting, rows in _DEPTHS
-        ],
+        [Panel(setting, [*rows, *_DEPTH_READINGS]) for setting, rows in _DEPTHS],
         ("before",),
     ),
     "table6": Table(
