@@ -137,9 +137,11 @@ def verdict_in_words(study: Study, own: Sequence[Check]) -> str:
 
 
 def readings_left_open(study: Study, own: Sequence[Check]) -> list[str]:
-    """Those under which the checks could all be seen, but for cells that have not been run."""
+    """Those that could still save the checks, but for cells that have not been run."""
     found = {
         reading.label: {outcome(study.under(name), check) for check in own}
         for name, reading in READINGS.items()
     }
+    if {Verdict.SEEN} in found.values():
+        return []
     return [label for label, kinds in found.items() if kinds - {Verdict.SEEN} == {None}]

@@ -128,7 +128,7 @@ def _gain(study: Study, panel: Panel, row: Row, record: Record) -> str:
     if baseline is None or row.baseline == row.method:
         return ""
     found, unit = gain(record, baseline), unit_of(record.metric)
-    digits = _digits(unit * score(baseline).mean)
+    digits = _digits(score(baseline).mean, record.metric)
     return f"{unit * found.mean:+.{digits}f} ± {unit * found.width:.{digits}f}".replace("-", "−")
 
 
@@ -141,12 +141,12 @@ def _rate(record: Record) -> str:
 
 def _with_intervals(interval: Interval, metric: str) -> str:
     values = [unit_of(metric) * value for value in interval if not math.isnan(value)]
-    digits = 1 if metric == "accuracy" else _digits(values[0])
+    digits = _digits(interval.mean, metric)
     return " ± ".join(f"{value:.{digits}f}" for value in values)
 
 
-def _digits(size: float) -> int:
-    return 3 if size < 1 else 2 if size < 10 else 1
+def _digits(size: float, metric: str) -> int:
+    return 1 if metric == "accuracy" or size >= 10 else 2 if size >= 1 else 3
 
 
 def _grid(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

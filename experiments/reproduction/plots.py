@@ -23,7 +23,9 @@ def table_plot(study: Study, table: Table) -> Figure | None:
     if not panels:
         return None
     tallest = max(len(records) for _, records in panels)
-    figure = Figure(figsize=(6.4 * len(panels), 1.7 + 0.25 * tallest), layout="constrained")
+    longest = max(len(label_of(row)) for _, records in panels for row in records)
+    width = max(9, (3.6 + 0.065 * longest) * len(panels))  # In inches; the legend needs 9.
+    figure = Figure(figsize=(width, 1.7 + 0.25 * tallest), layout="constrained")
     grid = figure.subplots(1, len(panels), squeeze=False)[0]
     for axes, (setting, records) in zip(grid, panels, strict=True):
         _draw(axes, records)

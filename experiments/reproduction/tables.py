@@ -54,7 +54,8 @@ _PAIR = ("maml", "maml+cures")
 _ALL = tuple(METHODS)
 _SINUSOIDS = ("sinusoid_5", "sinusoid_10")
 _IMAGES = ("omniglot_1", "omniglot_5", "miniimagenet_1", "miniimagenet_5")
-_CHEAP = {"sinusoid_10": "sinusoid", "omniglot_1": "omniglot"}
+# Each setting's experiment, and its shortcut-free reference.
+_CHEAP = {"sinusoid_10": ("sinusoid", "hidden_code"), "omniglot_1": ("omniglot", "shuffled")}
 
 
 def _panel(setting: str, methods: Iterable[str], core: Collection[str] = _ALL) -> Panel:
@@ -75,7 +76,7 @@ def _panels(
     ]
 
 
-def _under_other_readings(setting: str, experiment: str) -> Panel:
+def _under_other_readings(setting: str, experiment: str, reference: str) -> Panel:
     """Leaves out the rows that a reading does not change."""
     rows = [
         Row(method, reading=name)
@@ -84,7 +85,7 @@ def _under_other_readings(setting: str, experiment: str) -> Panel:
         if reading.experiment in (None, experiment)
         and reading.regularizer in (None, *METHODS[method].regularizers)
     ]
-    return Panel(setting, rows)
+    return Panel(setting, [*rows, Row(reference, reading="customary_rate")])
 
 
 _BINS = ("maml", *(f"bins={count}" for count in BIN_COUNTS))
@@ -172,6 +173,6 @@ TABLES = {
     ),
     "readings": Table(
         "The ablation under the other readings",
-        [_under_other_readings(*pair) for pair in _CHEAP.items()],
+        [_under_other_readings(setting, *facts) for setting, facts in _CHEAP.items()],
     ),
 }
