@@ -104,7 +104,7 @@ def test_tables_and_readings_share_the_cells_that_they_do_not_change():
     assert COMMITTED.under("inner_bins").cell("sinusoid_10", "dropout") == cured
     assert COMMITTED.cell("sinusoid_10", "dropout=0.3") == cured
     others = {COMMITTED.under(name).cell("sinusoid_10", "maml+cures") for name in READINGS}
-    assert len(others) == len(READINGS) - 1  # "last_state" reads the primary reading's runs.
+    assert len(others) == len(READINGS) - 2  # "last_state" and "five_steps" leave it alone.
 
 
 def test_claims_rest_on_core_cells_and_our_variants_never_count_for_the_paper():

@@ -26,6 +26,7 @@ MEASURES: dict[str, tuple[str, Callable[[Record], str]]] = {
         "training tasks before adaptation",
         lambda record: _with_intervals(before_adaptation(record), record.metric),
     ),
+    "step": ("step tested", lambda record: ", ".join(str(seed["step"]) for seed in record.seeds)),
 }
 LEGEND = (
     "A score is followed by its 95% intervals over test tasks and, if it has several, over seeds. "

@@ -63,7 +63,7 @@ NOT_THE_PAPERS = {
     "swap": _maml_with("MAML + feature swap", "swap"),
     "mlti": _maml_with("MAML + MLTI", "mlti"),
     "mixture": _closed_form(
-        "Mixture of heads, as in sinusoid_best.cfg",
+        "Mixture of heads + swap + input scale",
         "mixture",
         "swap",
         "input_scale",
@@ -105,4 +105,8 @@ READINGS = {
     "inner_bins": Reading("the bin loss in the inner loop", {"bins_in_inner_loop": True}, "bins"),
     "last_step": Reading("the last step's loss alone", {"step_weights": "last"}),
     "equal_steps": Reading("equal step weights", {"step_weights": "equal"}),
+    "long_test": Reading("100 test steps", {"test_inner_steps": 100}, experiment="sinusoid"),
+    "five_steps": Reading(
+        "5 inner steps", {"inner_steps": 5, "test_inner_steps": 10}, experiment="omniglot"
+    ),
 }

@@ -136,7 +136,7 @@ TABLES = {
     "table5": Table(
         "Table 5: shallow against deep",
         [Panel(setting, [*rows, *_DEPTH_READINGS]) for setting, rows in _DEPTHS],
-        ("before",),
+        ("before", "step"),
     ),
     "table6": Table(
         "Table 6: the ordinary setting",
