@@ -3,7 +3,7 @@
 from typing import Any
 
 from experiments.reproduction.cells import Setting
-from experiments.reproduction.methods import PRIMARY_FLAGS
+from experiments.reproduction.methods import CUSTOMARY_RATES, PRIMARY_FLAGS
 
 _FEW_STEPS = {"steps": 4, "validate_every": 4, "validation_tasks": 4, "test_tasks": 8}
 _RUNGS = range(-6, 7)
@@ -54,18 +54,18 @@ def _on_classes(setting: Setting) -> Setting:
     return setting._replace(stands_for={"metamix": ("channel_shuffle", "metamix")})
 
 
-def _in_full(experiment: str, inner_rate: float) -> Setting:
+def _in_full(experiment: str) -> Setting:
     name = f"{experiment}_paper.cfg"
     flags = {"flagfile": f"experiments/flagfiles/{name}"}
     title = f"The settings are those of {name}."
-    return Setting(title, experiment, flags, _ladders(inner_rate), seeds=3)
+    return Setting(title, experiment, flags, _ladders(CUSTOMARY_RATES[experiment]), seeds=3)
 
 
 def _paper() -> dict[str, Setting]:
     # Appendix D.3 trains for 50 epochs, and for 60 with dropout.
-    drug = _on_assays(_in_full("drug", 0.01))._replace(flags_with={"dropout": {"steps": 30_000}})
-    omniglot = _on_classes(_in_full("omniglot", 0.1))
-    photos = _on_classes(_in_full("miniimagenet", 0.01))
+    drug = _on_assays(_in_full("drug"))._replace(flags_with={"dropout": {"steps": 30_000}})
+    omniglot = _on_classes(_in_full("omniglot"))
+    photos = _on_classes(_in_full("miniimagenet"))
     ordinary = photos._replace(flags={**photos.flags, "labels": "shuffled"})
     return {
         **_sinusoids(50_000),
@@ -73,7 +73,7 @@ def _paper() -> dict[str, Setting]:
             f"drug_{group}": _varied(drug, f"pQSAR, group {group}.", group=group, steps=25_000)
             for group in (1, 2, 3, 4)
         },
-        **_by_shots(_in_full("pose", 0.01), "pose", "Pose, {}-shot.", 10, 15),
+        **_by_shots(_in_full("pose"), "pose", "Pose, {}-shot.", 10, 15),
         "omniglot_1": _varied(omniglot, "Omniglot, 20-way 1-shot."),
         "omniglot_5": _varied(
             omniglot, "Omniglot, 20-way 5-shot.", shots=5, queries=5, task_batch=6

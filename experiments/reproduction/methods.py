@@ -91,13 +91,13 @@ PRIMARY_FLAGS = {
     "step_weights": "annealed",
 }
 # The paper gives an inner rate only for assays. The others are those of the work that it follows.
-_CUSTOMARY_RATES = {"omniglot": 0.1} | dict.fromkeys(
+CUSTOMARY_RATES = {"omniglot": 0.1} | dict.fromkeys(
     ("sinusoid", "drug", "fsmol", "pose", "coil100", "miniimagenet", "cifar_fs"), 0.01
 )
 READINGS = {
     "primary": Reading("the primary reading"),
     "last_state": Reading("no early stopping", last_state=True),
-    "customary_rate": Reading("the customary inner rate", inner_rates=_CUSTOMARY_RATES),
+    "customary_rate": Reading("the customary inner rate", inner_rates=CUSTOMARY_RATES),
     "nearest": Reading("nearest test codes", {"test_code": "nearest"}, experiment="sinusoid"),
     "features": Reading("dropout on the last layer", {"dropout_sites": "features"}, "dropout"),
     "input": Reading("dropout on all inputs", {"dropout_sites": "input"}, "dropout", "sinusoid"),
