@@ -12,11 +12,27 @@ from typing import Any
 
 from metadeconf.errors import InputError, require
 
+_HIDDEN = (".", "__MACOSX")
+
 
 def cache_folder() -> Path:
     import platformdirs  # The core runs with JAX's own packages alone.
 
-    return Path(os.environ.get("METADECONF_CACHE") or platformdirs.user_cache_dir("metadeconf"))
+    folder = os.environ.get("METADECONF_CACHE") or platformdirs.user_cache_dir("metadeconf")
+    return Path(folder).expanduser()
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """Follows links, but enters no folder twice. Skips hidden names, such as macOS adds."""
+    entered = {folder.resolve()}
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        found = [Path(parent, name) for name in sorted(folders) if not name.startswith(_HIDDEN)]
+        folders.clear()
+        for path in sorted(found, key=Path.is_symlink):  # A folder's own name beats a link's.
+            if path.resolve() not in entered:
+                entered.add(path.resolve())
+                folders.append(path.name)
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith(_HIDDEN))
 
 
 @contextlib.contextmanager

@@ -48,17 +48,17 @@ def test_a_truncated_archive_is_named_with_the_layout(tmp_path, kind, kept):
         contents(archive.parent)
 
 
-def test_a_cache_follows_its_files_and_settings(tmp_path):
+def test_a_cache_follows_its_files(tmp_path):
     calls = []
 
-    def read(setting):
+    def read():
         with reading(tmp_path, "") as source:
-            return source.cached("test", lambda: calls.append(1) or {"n": len(calls)}, setting)["n"]
+            return source.cached("test", lambda: calls.append(1) or {"n": len(calls)})["n"]
 
     write_files(tmp_path, {"a.txt": "one"})
-    assert [read(1), read(1), read(2)] == [1, 1, 2]
+    assert [read(), read()] == [1, 1]
     write_files(tmp_path, {"a.txt": "three"})
-    assert read(1) == 3
+    assert read() == 2
 
 
 def unpickled(content, name="data.pkl"):

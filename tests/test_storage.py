@@ -45,6 +45,13 @@ def test_format_1_has_these_names(state, folder):
     }
 
 
+def test_a_tilde_is_the_home_folder(state, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    md.save("~/state", state)
+    assert (tmp_path / "state" / "state.json").exists()
+    chex.assert_trees_all_equal(md.load("~/state", build()), state)
+
+
 def test_saving_never_overwrites(state, folder):
     with pytest.raises(md.InputError, match="in use"):
         md.save(folder, state)

@@ -195,6 +195,15 @@ def test_no_text_is_written_as_a_formula(tmp_path):
     assert {cell.data_type for cell in cells} == {"s"}
 
 
+def test_a_linked_folder_is_read_once(tmp_path):
+    for folder in ("elsewhere", "images/dog"):
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("L", (3, 3)).save(tmp_path / folder / "a.png")
+    for link, target in {"cat": "elsewhere", "alias": "images/dog", "dog/up": "images"}.items():
+        (tmp_path / "images" / link).symlink_to(tmp_path / target)
+    assert opened(tmp_path / "images").cells("file").tolist() == ["cat/a.png", "dog/a.png"]
+
+
 def test_images_of_any_size_and_mode_are_read_and_a_corrupt_one_is_named(tmp_path):
     for folder in ("cat", "dog/small"):
         (tmp_path / folder).mkdir(parents=True)

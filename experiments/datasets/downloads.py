@@ -19,7 +19,7 @@ _TIMEOUT_SECONDS = 60
 def data_folder(given: str | None, name: str) -> Path:
     """`--data_dir`, or else a subfolder of `$METADECONF_DATA` or of the user's cache."""
     root = os.environ.get("METADECONF_DATA") or cache_folder()
-    return (Path(given) if given else Path(root) / name).expanduser()
+    return Path(given) if given else Path(root, name).expanduser()
 
 
 def download_archive(url: str, path: Path) -> None:

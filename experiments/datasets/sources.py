@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gzip
-import os
 import re
 import sys
 import tarfile
@@ -15,6 +14,7 @@ from typing import IO, NamedTuple
 
 from metadeconf.data.cache import Arrays, cached_in, digest
 from metadeconf.errors import InputError, require
+from metadeconf.files import files_under
 
 # What reading a damaged archive can raise.
 ARCHIVE_ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, RuntimeError)
@@ -68,16 +68,16 @@ class Source:
 
     def __init__(self, place: Path, archives: contextlib.ExitStack) -> None:
         self.place, self._archives = place, archives
-        self._loose = list(_files_under(place)) if place.is_dir() else [place]
+        self._loose = list(filter(Path.is_file, files_under(place))) if place.is_dir() else [place]
 
-    def cached(self, name: str, compute: Callable[[], Arrays], *settings: object) -> Arrays:
-        """What `compute` gives, kept until a file or one of the `settings` changes."""
+    def cached(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
+        """What `compute` gives, kept until a file changes."""
         stamps = [
             (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             for path in self._loose
             for stat in (path.stat(),)
         ]
-        return cached_in(True, f"{name}-{digest(_RECIPE, stamps, settings)}", compute)
+        return cached_in(True, f"{name}-{digest(_RECIPE, stamps)}", compute)
 
     def find(self, pattern: str) -> dict[tuple[str, ...], File]:
         """The files whose paths end in `pattern`, in any letter case, by the pattern's groups.
@@ -149,16 +149,6 @@ def reading(place: Path, layout: str) -> Iterator[Source]:
             yield Source(place, archives)
     except InputError as error:
         raise InputError(f"{error}\nExpected: {layout}") from error
-
-
-def _files_under(folder: Path) -> Iterator[Path]:
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        seen.add(Path(parent).resolve())  # Links may lead in a circle.
-        unseen = (name for name in folders if Path(parent, name).resolve() not in seen)
-        folders[:] = sorted(name for name in unseen if not _LITTER.search(f"{name}/"))
-        paths = (Path(parent, name) for name in sorted(names) if not _LITTER.search(name))
-        yield from filter(Path.is_file, paths)
 
 
 def _require_end_mark(tar: tarfile.TarFile) -> None:

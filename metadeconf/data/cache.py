@@ -33,7 +33,8 @@ def digest(*sources: Any) -> str:
 def cached_in(place: CachePlace, name: str, compute: Callable[[], Arrays]) -> Arrays:
     if place is False:
         return compute()
-    return cached((cache_folder() if place is True else Path(place)) / f"{name}.npz", compute)
+    folder = cache_folder() if place is True else Path(place).expanduser()
+    return cached(folder / f"{name}.npz", compute)
 
 
 def cached(path: Path, compute: Callable[[], Arrays]) -> Arrays:

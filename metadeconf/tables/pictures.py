@@ -1,6 +1,5 @@
 """Lists a folder of images as a table, and decodes images to one size."""
 
-import os
 from pathlib import Path
 from typing import IO
 
@@ -10,6 +9,7 @@ from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from metadeconf.errors import InputError, require
+from metadeconf.files import files_under
 from metadeconf.tables.limits import check_limit
 from metadeconf.tables.table import Table, counted, listed
 
@@ -20,19 +20,15 @@ _FORMATS = ["PNG", "JPEG", "PPM", "BMP", "GIF", "TIFF", "WEBP"]
 _ENDINGS = {".png", ".jpg", ".jpeg", ".ppm", ".pgm", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
 # The usual ranges of images with more than 8 bits, whose files do not state one.
 _WHITES = (1, 255, 4095, 65535)
-_HIDDEN = (".", "__MACOSX")
 
 
 def list_images(folder: Path) -> Table:
     """A row for each image. Its class is the path of the folder that holds it."""
     images: list[str] = []
     others: list[str] = []
-    for place, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(_HIDDEN)]
-        for name in names:
-            if not name.startswith(_HIDDEN):
-                path = Path(place, name).relative_to(folder)
-                (images if path.suffix.lower() in _ENDINGS else others).append(path.as_posix())
+    for path in files_under(folder):
+        name = path.relative_to(folder).as_posix()
+        (images if path.suffix.lower() in _ENDINGS else others).append(name)
         check_limit(str(folder), "images", len(images) + len(others))
     require(
         images, f"{folder} holds no images; give a table, or a folder of images for each class."

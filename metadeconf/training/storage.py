@@ -30,7 +30,7 @@ def save(directory: str | os.PathLike[str], state: State) -> None:
     if not is_first_host():
         return
     alone = ocp.options.MultiprocessingOptions(active_processes={0}, barrier_sync_key_prefix="save")
-    folder = Path(directory).absolute()
+    folder = Path(directory).expanduser().absolute()
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} is in use; save to a new folder, or delete that one first.",
@@ -46,7 +46,7 @@ def load(directory: str | os.PathLike[str], learner: Learner) -> State:
     """Reads a state that `save` stored. `learner` must be built as the saved one was."""
     import orbax.checkpoint as ocp  # Slow to import.
 
-    folder = Path(directory).absolute()
+    folder = Path(directory).expanduser().absolute()
     row_shape, *rest = read_manifest(folder / MANIFEST, FORMAT_VERSION, *Signature._fields)
     like = abstract_state(learner, Signature(tuple(row_shape), *rest))
     try:
