@@ -17,7 +17,7 @@ from metadeconf.backbones.ridge import ridge
 from metadeconf.backbones.t_net import t_net
 from metadeconf.data.pretraining import pretrain
 from metadeconf.episodes import Episodes, Rows
-from metadeconf.errors import InputError
+from metadeconf.errors import DivergenceError, InputError
 from metadeconf.inference import adapt, predict, predict_distribution
 from metadeconf.initialization import init
 from metadeconf.objectives import classification, regression
@@ -45,6 +45,7 @@ from metadeconf.training.storage import load, save
 
 __all__ = [
     "Backbone",
+    "DivergenceError",
     "Episodes",
     "InnerLoop",
     "InputError",

@@ -13,7 +13,10 @@ from PIL import Image
 import metadeconf as md
 from experiments.datasets.planted import planted
 from metadeconf import auto
+from metadeconf.auto.methods import Method
+from metadeconf.auto.problem import load_problem
 from metadeconf.auto.search import Search
+from metadeconf.auto.settings import Settings
 from metadeconf.cli import main
 
 MARKUP = "<script>$x_</script>"
@@ -73,6 +76,7 @@ def test_the_results_are_of_held_out_tasks_and_a_rerun_repeats_them(fitted):
         "trees",
         "trees+drop",
     ]
+    assert not any(some["cut_short"] for some in results.candidates[:3])
     assert results.coverage.mean == pytest.approx(0.95, abs=0.05)
     # The mean of 10 rows misses by the variance within a task, and a tenth more.
     within = KNOWN[KNOWN.task.isin(results.splits["test"])].groupby("task").y.var().mean()
@@ -100,6 +104,27 @@ def test_the_audit_names_the_columns_and_keeps_their_text_as_text(fitted, capsys
     assert "&lt;script&gt;$x_" in page
     assert "<script" not in page
     assert page.count("src=") == page.count('src="data:image/png') == 4
+
+
+def test_a_named_reference_gets_most_of_the_time(tmp_path, monkeypatch):
+    shares = {}
+
+    def fit_none(self, method, seconds):
+        self.tried[method] = shares[str(method)] = seconds
+
+    monkeypatch.setattr(Search, "_fit", fit_none)
+    settings = Settings(task="task", target="y", minutes=100)
+    Search(load_problem(KNOWN, settings), settings, tmp_path, print).run(Method("trees"))
+    assert shares["trees"] > 3000 > shares["support"]
+
+
+def test_a_named_method_that_diverges_gets_advice_that_fit_can_follow(tmp_path, monkeypatch):
+    def diverge(*_):
+        raise md.DivergenceError("Lower --inner_learning_rate.")
+
+    monkeypatch.setattr("metadeconf.auto.candidates.train_network", diverge)
+    with pytest.raises(md.DivergenceError, match=r"^gp\+swap diverged.*another --method"):
+        auto.fit(KNOWN, workdir=tmp_path, **OPTIONS)
 
 
 def test_no_input_is_overwritten(fitted, tmp_path):
@@ -229,5 +254,7 @@ def test_with_no_time_one_meta_learner_is_cut_short_and_the_rest_are_named(tmp_p
     results = auto.fit(KNOWN, workdir=tmp_path, task="task", target="y", steps=99, minutes=1e-9)
     (learner,) = (some for some in results.candidates if not some["reference"])
     assert (learner["steps"], learner["cut_short"]) == (1, True)
+    marked = {some["method"] for some in results.candidates if some["cut_short"]}
+    assert marked == {"trees", "trees+drop", learner["method"]}
     assert "maml: not tried, for lack of time" in str(results)
     assert "does not beat a reference" in results.conclusion

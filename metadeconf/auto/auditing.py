@@ -11,6 +11,7 @@ from metadeconf.auto.results import NO_LEARNER, Results, aligned, wrapped
 from metadeconf.errors import InputError
 from metadeconf.files import replacing, without_non_finite, write_json
 from metadeconf.tables.table import listed
+from metadeconf.training.workdir import RESULTS
 
 _SHOWN_COLUMNS = 12
 _CONSTANT = 0.999
@@ -77,7 +78,7 @@ def audit(workdir: str | os.PathLike[str]) -> Audit:
     from metadeconf.auto.report import report_page  # Slow to import, and predict has no need.
 
     folder = fitted_folder(workdir)
-    results = Results.load(folder / "results.json")
+    results = Results.load(folder / RESULTS)
     reports = {method: Report.from_dict(stored) for method, stored in results.audits.items()}
     report = reports.pop(results.method)
     plain = reports.get("maml")

@@ -9,6 +9,7 @@ from metadeconf.analysis.evaluation import Estimate
 from metadeconf.auto.candidates import Candidate
 from metadeconf.auto.methods import Method
 from metadeconf.auto.problem import Problem
+from metadeconf.auto.references import Reference
 from metadeconf.auto.results import NO_LEARNER, Results, conclusion
 from metadeconf.auto.scoring import (
     audit_model,
@@ -42,6 +43,10 @@ def final_test(problem: Problem, search: Search, chosen: Candidate) -> Results:
 
     def record(method: Method, candidate: Candidate) -> dict[str, Any]:
         steps = candidate.history[-1]["step"] if candidate.history else 0
+        predictor = candidate.model.predictor
+        cut_short = (
+            predictor.cut_short if isinstance(predictor, Reference) else steps < search.steps
+        )
         return {
             "method": str(method),
             "reference": method.is_reference,
@@ -49,7 +54,7 @@ def final_test(problem: Problem, search: Search, chosen: Candidate) -> Results:
             "test": estimate(scores[method])._asdict(),
             "behind": lead(choice, method)._asdict(),
             "steps": steps,
-            "cut_short": 0 < steps < search.steps,
+            "cut_short": cut_short,
             "seconds": candidate.seconds,
             "history": candidate.history,
         }

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from metadeconf.errors import require
 from metadeconf.files import write_json
+from metadeconf.training.workdir import MODEL, RESULTS
 
 CANDIDATES, AUDIT, REPORT, _SOURCE = "candidates", "audit.json", "report.html", "source.json"
 OWN_NAMES = (CANDIDATES, AUDIT, REPORT, _SOURCE)
@@ -14,7 +15,7 @@ OWN_NAMES = (CANDIDATES, AUDIT, REPORT, _SOURCE)
 def fitted_folder(workdir: str | os.PathLike[str]) -> Path:
     folder = Path(workdir).expanduser()
     require(
-        (folder / "model" / "model.json").exists() and (folder / "results.json").exists(),
+        (folder / MODEL).exists() and (folder / RESULTS).exists(),
         f"{folder} holds no finished fit; run metadeconf fit with it as --workdir.",
     )
     return folder

@@ -20,6 +20,7 @@ from metadeconf.tables.pictures import CLASS
 from metadeconf.tables.reading import Source, open_table
 from metadeconf.tables.table import Table, counted, listed
 from metadeconf.tables.writing import writer_for
+from metadeconf.training.workdir import MODEL
 
 
 class DataWarning(UserWarning):
@@ -49,7 +50,7 @@ def predict(
     """
     folder = fitted_folder(workdir)
     write = None if out is None else _writer(Path(out).expanduser(), folder, support, query)
-    model = Model.load(folder / "model")
+    model = Model.load(folder / MODEL)
     inputs = [*model.schema.places, *filter(None, [model.task_column])]
     known = open_table(support, "The support set", [*inputs, model.target.name], decimal)
     asked = open_table(query, "The query set", inputs, decimal)

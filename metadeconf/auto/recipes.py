@@ -17,8 +17,10 @@ _WIDE_INPUTS = 256
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """All that it takes to build a learner again. It is stored, so that a model does not depend on
-    the defaults of the release that reads it.
+    """What is stored to build a learner again.
+
+    A stored model relies on this file's constants too, and on the methods' defaults. To change one,
+    add a field whose default is the present value.
 
     Attributes:
         widths: The hidden layers' units; or each block's filters, for images.

@@ -32,6 +32,7 @@ class Reference:
     Attributes:
         prior: The first guess if there are no `trees`: the mean label, or each class's share.
         weights, bits, distance: The correction's kernels; see `kernels`.
+        cut_short: Whether the trees were still growing when their time ran out.
     """
 
     prior: list[float]
@@ -40,6 +41,7 @@ class Reference:
     bits: int
     distance: float
     trees: Any = None
+    cut_short: bool = False
 
     @classmethod
     def load(cls, folder: Path, stored: dict[str, Any]) -> "Reference":
@@ -94,8 +96,10 @@ def _trees(problem: Problem, preparation: Preparation, seconds: float) -> Refere
     drawn = problem.tasks.sampler("train").sample(jax.random.key(problem.seed), count)
     training = map(preparation.apply, problem.batches(jax.device_get(drawn)))
     ways = problem.tasks.target.ways
-    trees = grow_trees(training, _validation(problem, preparation), ways, seconds)
-    guess = dataclasses.replace(_mean(problem, preparation, seconds), trees=trees)
+    trees, cut_short = grow_trees(training, _validation(problem, preparation), ways, seconds)
+    guess = dataclasses.replace(
+        _mean(problem, preparation, seconds), trees=trees, cut_short=cut_short
+    )
     return _corrected(guess, problem, preparation)
 
 

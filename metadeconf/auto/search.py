@@ -42,9 +42,9 @@ class Search:
 
     def run(self, named: Method | None) -> Candidate:
         """Fits the references, and `named` or else all methods that suit. Returns the choice."""
-        if named is not None and not named.is_reference:
-            self._fit(named, max(self._left * _NAMED_SHARE, _LEAST_SECONDS))
-        for method in dict.fromkeys([*self._references(), *filter(None, [named])]):
+        if named is not None:
+            self._fit_named(named)
+        for method in self._references():
             if method not in self.tried:
                 self._fit(method, max(self._left * _REFERENCE_SHARE, _LEAST_SECONDS))
         if named is not None:
@@ -110,6 +110,14 @@ class Search:
                 # The Tanimoto kernel is for bits, and a blend of two molecules has fractions.
                 if not (cure == "mlti" and self._problem.schema.bits):
                     yield leader.plus(cure), next(to_come)
+
+    def _fit_named(self, method: Method) -> None:
+        try:
+            self._fit(method, max(self._left * _NAMED_SHARE, _LEAST_SECONDS))
+        except DivergenceError as error:  # Its own advice names flags that `fit` lacks.
+            raise DivergenceError(
+                f"{method} diverged on this data; choose another --method, and a new --workdir."
+            ) from error
 
     def _try(self, method: Method, to_come: int) -> None:
         if method in self.tried:

@@ -6,7 +6,7 @@ from scipy import sparse
 from metadeconf.errors import require
 
 SPLITS = ("train", "validation", "test")
-LEAST_TASKS = 6
+LEAST_TO_SPLIT = 6
 _HELD_OUT_SHARE = 0.2
 
 

@@ -16,7 +16,7 @@ from metadeconf.auto.labels import (
     read_numbers,
 )
 from metadeconf.auto.settings import Settings
-from metadeconf.auto.splitting import LEAST_TASKS, SPLITS, linked_tasks, split_tasks
+from metadeconf.auto.splitting import LEAST_TO_SPLIT, SPLITS, linked_tasks, split_tasks
 from metadeconf.data.class_tasks import class_sampler
 from metadeconf.data.samplers import Sampler
 from metadeconf.episodes import Episodes
@@ -108,10 +108,10 @@ class GivenTasks(Tasks):
             values = read_numbers(table, cells)
             usable = usable & ~np.isnan(values)
         self._keep_large(table, np.where(usable, owners, -1), names, settings.shots, _SHOTS)
-        self._require(table, LEAST_TASKS, "give more, lower --shots, or check --task")
+        self._require(table, LEAST_TO_SPLIT, "give more, lower --shots, or check --task")
         self._linked = self._units(table, settings)
         self.scored_unit = "task" if settings.group is None else "group"
-        self.places = split_tasks(self._linked, LEAST_TASKS // 3, settings.seed)
+        self.places = split_tasks(self._linked, LEAST_TO_SPLIT // 3, settings.seed)
         name = str(cells.name)
         if classes is None:
             self.target = number_target(name, values[self.rows_in("train")])

@@ -14,24 +14,30 @@ _MOST_VALUES = 50_000_000
 
 def grow_trees(
     training: Iterable[Episodes], validation: Iterable[Episodes], ways: int | None, seconds: float
-) -> Any:
-    """Adds trees while they help on validation tasks. Returns a LightGBM booster."""
+) -> tuple[Any, bool]:
+    """Adds trees while they help on validation tasks.
+
+    Returns a LightGBM booster, and whether the time ran out first.
+    """
     import lightgbm  # Slow to import.
 
     deadline = time.monotonic() + seconds
+    cut_short = False
 
     def stop_in_time(progress: Any) -> None:
-        if time.monotonic() > deadline:
+        nonlocal cut_short
+        if cut_short := time.monotonic() > deadline:
             raise lightgbm.EarlyStopException(progress.iteration, progress.evaluation_result_list)
 
     objective = {"objective": "multiclass", "num_class": ways} if ways else {"objective": "l2"}
-    return lightgbm.train(
+    booster = lightgbm.train(
         {**objective, "verbosity": -1, "deterministic": True, "force_col_wise": True},
         lightgbm.Dataset(*_query_rows(training)),
         _MOST_ROUNDS,
         valid_sets=[lightgbm.Dataset(*_query_rows(validation))],
         callbacks=[lightgbm.early_stopping(_PATIENCE, verbose=False), stop_in_time],
     )
+    return booster, cut_short
 
 
 def parse_trees(text: str) -> Any:

@@ -12,6 +12,7 @@ from metadeconf.files import read_manifest, write_json
 from metadeconf.training.hosts import is_first_host
 
 FORMAT_VERSION = 1
+MODEL, RESULTS = "model", "results.json"
 
 
 class Workdir:
@@ -29,9 +30,9 @@ class Workdir:
         self.manifest = self.path / "run.json"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
-        self.model = self.path / "model"
+        self.model = self.path / MODEL
         self.plots = self.path / "plots"
-        self.results = self.path / "results.json"
+        self.results = self.path / RESULTS
         self._check()
 
     @contextlib.contextmanager
