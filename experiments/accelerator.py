@@ -38,7 +38,7 @@ def _backend() -> str:
 
 def main(arguments: Sequence[str]) -> None:
     define = Flags("accelerator")
-    define.text(
+    define.path(
         "out", "The folder for speed.json and speed_paper_batches.json.", "runs/accelerator"
     )
     define.switch("checks_only", "Time nothing.")

@@ -20,10 +20,10 @@ from experiments import sinusoid
 from experiments.datasets.sinusoids import FAMILIES, Family, curve
 from experiments.harness.flags import settings_of
 from experiments.harness.launch import all_flags
+from experiments.harness.run import EvaluationKeys
 from metadeconf.analysis.evaluation import Estimate
 from metadeconf.errors import require, short_errors
 from metadeconf.files import without_non_finite, write_json
-from metadeconf.training.run import EvaluationKeys
 from metadeconf.training.workdir import Workdir
 
 # Of the prior's points, only the likeliest add to the posterior mean.

@@ -18,7 +18,7 @@ from pyarrow import csv
 
 from experiments.datasets.planted import ROWS, planted
 from experiments.harness.flags import Flags
-from experiments.timing.processes import in_own_process
+from experiments.timing.processes import in_own_process, peak_bytes
 from metadeconf.auto.problem import load_problem
 from metadeconf.auto.settings import Settings
 from metadeconf.errors import require, require_choice, short_errors
@@ -35,7 +35,7 @@ def measure(label: str, *arguments: object) -> None:
     _, status, usage = os.wait4(process.pid, 0)
     require(status == 0, f"{' '.join(command)} failed.")
     seconds = time.perf_counter() - started
-    print(f"{label}: {seconds:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB", flush=True)
+    print(f"{label}: {seconds:.1f} s, {peak_bytes(usage) / 1e9:.2f} GB", flush=True)
 
 
 def small(folder: Path) -> None:

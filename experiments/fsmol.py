@@ -13,7 +13,7 @@ from experiments.datasets import fsmol
 from experiments.datasets.downloads import data_folder
 from experiments.harness.flags import Flags, define_data_flags
 from experiments.harness.launch import launch
-from metadeconf.training.run import Benchmark
+from experiments.harness.run import Benchmark
 
 
 def define_flags(define: Flags) -> None:

@@ -21,7 +21,7 @@ from experiments.datasets.downloads import data_folder
 from experiments.datasets.splits import Splits
 from experiments.harness.flags import Flags, define_data_flags
 from experiments.harness.launch import launch
-from metadeconf.training.run import Benchmark
+from experiments.harness.run import Benchmark
 
 NETWORKS: dict[str, Callable[[int], nn.Module]] = {
     "strided": functools.partial(md.models.convnet, downsample="stride"),

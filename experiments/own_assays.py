@@ -18,11 +18,11 @@ from metadeconf.tables.writing import writer_for
 
 def main(arguments: Sequence[str]) -> None:
     define = Flags("own_assays")
-    define.text("workdir", "Holds the file, and the fit.", "runs/own_assays")
-    define.text("data_dir", "FS-Mol's folder, as in experiments.fsmol.")
+    define.path("workdir", "Holds the file, and the fit.", "runs/own_assays")
+    define.path("data_dir", "FS-Mol's folder, as in experiments.fsmol.")
     define.text("method", "As in metadeconf fit.", "auto")
     define.count("shots", "Support compounds.", 16)
-    define.count("minutes", "As in metadeconf fit.")
+    define.number("minutes", "As in metadeconf fit.")
     with short_errors():
         flags = define.parse(arguments, __doc__)
         measured = exact(fsmol.measurements(data_folder(flags.data_dir, "fsmol")), {})

@@ -30,8 +30,8 @@ def define_flags() -> Flags:
     define = Flags("reproduce")
     define.words("table", f"all, or a comma list of {', '.join(TABLES)}.")
     define.choice("budget", "A few steps, two cores' worth, or the full settings.", list(BUDGETS))
-    define.text("workdir", "The folder for runs, tables and plots.", "runs/reproduce")
-    define.text("results", "The folder for the cells' result files; by default --workdir/cells.")
+    define.path("workdir", "The folder for runs, tables and plots.", "runs/reproduce")
+    define.path("results", "The folder for the cells' result files; by default --workdir/cells.")
     define.choice("reading", "How to read what the paper leaves open.", list(READINGS))
     define.switch("core", "Run only the cells that the verdicts call for.")
     define.count("jobs", "Cells to run at once, each on one device.", 1)
@@ -39,7 +39,7 @@ def define_flags() -> Flags:
     define.count("machine", "This one's place, from 0. It takes every --machines-th cell.", 0, 0)
     define.switch("list", "Show this machine's cells and their flags, and run none.")
     define.switch("report_only", "Write the tables from the result files, and run nothing.")
-    define.text("manual", "A page whose generated tables to bring up to date.")
+    define.path("manual", "A page whose generated tables to bring up to date.")
     return define
 
 
@@ -87,9 +87,9 @@ def _writable(folder: Path) -> Path:
 def main(arguments: Sequence[str]) -> None:
     with short_errors():
         flags = define_flags().parse(arguments, __doc__)
-        names, workdir = _table_names(flags), Path(flags.workdir).expanduser().absolute()
+        names, workdir = _table_names(flags), Path(flags.workdir).absolute()
         require(flags.machine < flags.machines, "Give a --machine below --machines.")
-        results = Path(flags.results or workdir / "cells").expanduser()
+        results = Path(flags.results or workdir / "cells")
         study = Study(flags.budget, results, flags.reading)
         every = study.cells([TABLES[name] for name in names], flags.core)
         cells = dict(list(every.items())[flags.machine :: flags.machines])

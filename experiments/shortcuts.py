@@ -79,7 +79,7 @@ STUDIES = {"audit": study_audit, "auto": study_auto}
 def main(arguments: Sequence[str]) -> None:
     define = Flags("shortcuts")
     define.choice("study", "What to measure.", list(STUDIES))
-    define.text(
+    define.path(
         "workdir", "Holds a folder for each fit, so that a study resumes.", "runs/shortcuts"
     )
     define.words("problems", "A comma list of FAMILY:EXTRA; all pairs if unset.")

@@ -69,7 +69,7 @@ def main(arguments: Sequence[str]) -> None:
     define.words("workloads", "A comma list.", ",".join(WORKLOADS))
     define.words("contenders", f"A comma list of {', '.join(CONTENDERS)}.", ",".join(COMPARED))
     define.switch("paper_batches", "Take as many tasks in a step as the paper does.")
-    define.text("out", "A JSON file for {workload: {contender: seconds per step}}.")
+    define.path("out", "A JSON file for {workload: {contender: seconds per step}}.")
     define.count("rounds", "Turns that each contender takes.", 3)
     define.number("seconds", "How long a turn is timed.", 2.0)
     with short_errors():

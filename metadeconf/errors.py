@@ -62,6 +62,10 @@ def require_share(name: str, value: object) -> None:
     )
 
 
+def require_fraction(name: str, value: object) -> None:
+    require(0 <= _as_float(value) <= 1, f"{name} is {value!r}; give a number from 0 to 1.")
+
+
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     require(value in choices, f"Unknown {name} {value!r}; choose from {', '.join(choices)}.")
 

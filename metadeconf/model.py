@@ -1,6 +1,6 @@
 """What the core asks of a model. `metadeconf.models` adapts Flax modules and functions to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -10,6 +10,11 @@ HIDDEN = "hidden"  # Stands for every site after the input.
 FEATURES = "features"
 
 Moments = tuple[jax.Array, jax.Array]
+
+
+def inner_sites(sites: Iterable[str]) -> list[str]:
+    """Those inside the model, or its features if it has none."""
+    return [site for site in sites if site not in (INPUT, FEATURES)] or [FEATURES]
 
 
 class Linear(NamedTuple):

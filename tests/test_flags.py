@@ -116,3 +116,9 @@ def test_only_bins_raise_the_heads_rate_by_their_number(regularizers, factor):
     flags = parse("sinusoid", f"--regularizers={regularizers}", *given)
     inner = sinusoid.build(flags).learner.inner
     assert inner.head_learning_rate == pytest.approx(factor * inner.learning_rate)
+
+
+def test_a_tilde_in_a_path_is_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    flags = parse("omniglot", "--workdir=~/run", "--data_dir=~/data")
+    assert (flags.workdir, flags.data_dir) == ("/home/me/run", "/home/me/data")

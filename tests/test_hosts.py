@@ -61,9 +61,9 @@ def test_after_a_host_is_killed_any_layout_ends_like_one_process(tmp_path, capfd
 
     with two_hosts(on_hosts) as hosts:
         assert [host.wait(timeout=400) for host in hosts] == [0, 0]
-    assert "Resuming from step" in capfd.readouterr().out
+    assert "Resuming from step" in capfd.readouterr().err
     sinusoid.main([*SHORT.split(), f"--workdir={on_devices}", "--devices=3"])
-    assert "Resuming from step" in capfd.readouterr().out
+    assert "Resuming from step" in capfd.readouterr().err
 
     sinusoid.main([*SHORT.split(), f"--workdir={alone}"])
     for workdir in (on_hosts, on_devices):

@@ -16,13 +16,13 @@ from experiments.datasets.assays import Assays, in_words
 from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
+from experiments.harness.run import Benchmark, FinalTest
 from metadeconf.analysis.evaluation import Estimate
 from metadeconf.data.cache import digest
 from metadeconf.data.molecules import BITS, unpacked
 from metadeconf.data.regression_tasks import TaskSampler
 from metadeconf.episodes import masked_mean
 from metadeconf.objectives import pearson
-from metadeconf.training.run import Benchmark, FinalTest
 
 NETWORK = md.models.mlp((500, 500), activation=nn.leaky_relu, batch_norm=True)
 USEFUL_R2 = 0.3
@@ -31,7 +31,7 @@ USEFUL_R2 = 0.3
 def define_activity_flags(define: Flags) -> None:
     define.switch("center_labels", "Subtract the support set's mean activity from a task's labels.")
     define.count("audit_queries", "The most query compounds in validation and the audit.", least=2)
-    define.count("test_draws", "How many support sets the test draws for each assay.")
+    define.count("test_support_sets", "How many support sets the test draws for each assay.")
 
 
 def activity_benchmark(flags: FlagValues, title: str, load: Callable[[], Assays]) -> Benchmark:
@@ -67,7 +67,9 @@ def activity_benchmark(flags: FlagValues, title: str, load: Callable[[], Assays]
         test=test,
         audit=known,
         data_digest=digest(assays.packed, assays.activities, assays.in_support, *in_split),
-        final_test=functools.partial(score_assays, learner, whole, flags.test_draws, assays.counts),
+        final_test=functools.partial(
+            score_assays, learner, whole, flags.test_support_sets, assays.counts
+        ),
     )
 
 

@@ -10,9 +10,9 @@ from experiments.datasets.poses import TURN, Poses
 from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
+from experiments.harness.run import Benchmark
 from metadeconf.data.cache import digest
 from metadeconf.tables.pictures import Shape
-from metadeconf.training.run import Benchmark
 
 
 def define_angle_flags(define: Flags) -> None:

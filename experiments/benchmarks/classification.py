@@ -13,10 +13,10 @@ from experiments.datasets.splits import Splits
 from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
+from experiments.harness.run import Benchmark
 from metadeconf.data.cache import digest
 from metadeconf.model import Model
 from metadeconf.tables.pictures import Shape
-from metadeconf.training.run import Benchmark
 
 
 def define_classification_flags(define: Flags) -> None:

@@ -1,6 +1,7 @@
 """The flags that every experiment has, and how flags are read."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,13 @@ _PLACES = (
     *("workdir", "data_dir", "download_url", "test_last"),
     *("devices", "tasks_at_once", "remat", "distributed", "coordinator", "hosts", "host"),
 )
+
+
+class _PathParser(flags.ArgumentParser[str]):
+    """Shells leave the ~ in `--name=~/folder` as it is."""
+
+    def parse(self, argument: str) -> str:
+        return os.path.expanduser(argument)  # noqa: PTH111 (Path raises on an unknown user.)
 
 
 class Flags:
@@ -51,6 +59,9 @@ class Flags:
 
     def text(self, name: str, text: str, default: str | None = None) -> None:
         flags.DEFINE_string(name, default, text, flag_values=self._values)
+
+    def path(self, name: str, text: str, default: str | None = None) -> None:
+        flags.DEFINE(_PathParser(), name, default, text, flag_values=self._values)
 
     def parse(self, arguments: Sequence[str], usage: str) -> flags.FlagValues:
         """Later flags override earlier ones. `--help` prints `usage` and the flags, and exits."""
@@ -90,7 +101,7 @@ def defaults_of(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def define_run_flags(define: Flags) -> None:
-    define.text("workdir", "The run's folder; by default one under runs/, named by the settings.")
+    define.path("workdir", "The run's folder; by default one under runs/, named by the settings.")
     define.count("seed", "Decides the initial weights and the training tasks.", 0, least=0)
     define.count("steps", "Outer steps.")
     define.count("shots", "Support examples (per class, for classification).")
@@ -103,7 +114,7 @@ def define_run_flags(define: Flags) -> None:
 
 
 def define_data_flags(define: Flags, tfds: bool = False) -> None:
-    define.text(
+    define.path(
         "data_dir",
         f"The data set's folder; by default {define.experiment}/ under $METADECONF_DATA, or else "
         "under the user's cache.",

@@ -9,10 +9,10 @@ from experiments.harness.flags import Flags, defaults_of, define_run_flags, sett
 from experiments.harness.learners import define_loop_flags
 from experiments.harness.machine import define_machine_flags, start_jax
 from experiments.harness.methods import define_method_flags
+from experiments.harness.run import Benchmark, run
 from metadeconf.data.cache import digest
 from metadeconf.errors import short_errors
 from metadeconf.training.loop import Schedule
-from metadeconf.training.run import Benchmark, run
 from metadeconf.training.workdir import Workdir
 
 
@@ -37,7 +37,7 @@ def launch(
         defaults = defaults_of(flags)
         # Leaving defaults out keeps the name when a release adds a flag.
         chosen = {flag: value for flag, value in settings.items() if value != defaults.get(flag)}
-        path = Path(flags.workdir or f"runs/{name}-{digest(chosen)[:8]}").expanduser()
+        path = Path(flags.workdir or f"runs/{name}-{digest(chosen)[:8]}")
         workdir = Workdir(path, settings, defaults)
         start_jax(flags)
         run(

@@ -18,6 +18,7 @@ from experiments.reproduction.comparisons import sign_of
 from experiments.reproduction.records import Record
 from metadeconf.data.cache import digest
 from metadeconf.errors import DivergenceError
+from metadeconf.training.workdir import RESULTS
 
 Results = dict[str, Any]
 # From an experiment's name and its arguments to its results.json, or None if it diverged.
@@ -137,7 +138,7 @@ class Processes:
         if self.stopped:
             raise KeyboardInterrupt
         workdir = self._folder / f"{experiment}-{digest(*arguments)[:8]}"
-        results = workdir / "results.json"
+        results = workdir / RESULTS
         whole = [*arguments, *self._machine_flags, "--test_last", f"--workdir={workdir}"]
         self._folder.mkdir(parents=True, exist_ok=True)
         try:

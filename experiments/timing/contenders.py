@@ -4,19 +4,18 @@ import importlib
 import importlib.util
 import math
 import resource
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import metadeconf as md
+from experiments.timing.processes import peak_bytes
 from experiments.timing.workloads import Workload
 from metadeconf.errors import require
 from metadeconf.unrolling import SECONDS_PER_DISPATCH
 
 _LOSS_TOLERANCE = 1e-3
 _PACING_SECONDS = 0.1
-_RESIDENT_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 class Contender(NamedTuple):
@@ -121,4 +120,4 @@ def take_turn(
 
 
 def _resident_peak() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RESIDENT_UNIT
+    return peak_bytes(resource.getrusage(resource.RUSAGE_SELF))

@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import multiprocessing
+import resource
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,3 +11,7 @@ from typing import Any
 def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def peak_bytes(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -19,10 +19,7 @@ from metadeconf.state import State
 
 
 class Estimate(NamedTuple):
-    """A mean over tasks, and the half-width of its 95% interval, 1.96·std/√tasks.
-
-    One task has no interval, so it gets NaN.
-    """
+    """A mean over tasks, and the half-width of its 95% interval."""
 
     mean: float
     ci95: float
@@ -30,6 +27,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Estimate":
+        """The half-width is 1.96·std/√tasks. One task has no interval, so it gets NaN."""
         with np.errstate(invalid="ignore", over="ignore"):
             spread = 1.96 * values.std() / np.sqrt(len(values)) if len(values) > 1 else np.nan
             return cls(float(values.mean()), float(spread), len(values))

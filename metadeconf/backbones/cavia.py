@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from metadeconf.contexts import Layout, Pass
 from metadeconf.errors import require_choice, require_count
-from metadeconf.model import FEATURES, INPUT, Linear
+from metadeconf.model import Linear, inner_sites
 from metadeconf.parts import Backbone
 from metadeconf.weights import HEAD, Named
 
@@ -27,8 +27,7 @@ class Cavia(Backbone):
             size = self.size or _APPENDED_SIZE
             rows = jax.random.normal(key, (size, shape[1]), layout.dtype) / (shape[0] + size) ** 0.5
             return {"layers": {first: rows}, "sites": {}}
-        inner_sites = [site for site in layout.sites if site not in (INPUT, FEATURES)]
-        site = self.site or (inner_sites or [FEATURES])[-1]
+        site = self.site or inner_sites(layout.sites)[-1]
         require_choice("CAVIA site", site, layout.sites)
         size = self.size or _MODULATING_SIZE
         maps = jax.random.normal(key, (size, 2, layout.sites[site][-1]), layout.dtype) / size**0.5

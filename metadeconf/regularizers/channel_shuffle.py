@@ -11,8 +11,13 @@ import numpy as np
 
 from metadeconf.contexts import Layout, Pass, Situation
 from metadeconf.episodes import Episodes, Rows
-from metadeconf.errors import require, require_choice, require_count, require_number
-from metadeconf.model import FEATURES, INPUT
+from metadeconf.errors import (
+    require,
+    require_choice,
+    require_count,
+    require_fraction,
+)
+from metadeconf.model import inner_sites
 from metadeconf.parts import Regularizer
 from metadeconf.regularizers.exchange import Exchange, as_sites, check_rows_first, draw_site
 from metadeconf.settings import Learner
@@ -43,8 +48,7 @@ class ChannelShuffle(Regularizer):
         use_key, site_key, cycle_key, range_key = jax.random.split(situation.key, 4)
         used = jax.random.bernoulli(use_key, self.chance)
         used &= situation.outer_step >= self.start_step
-        inner_sites = [site for site in situation.sites if site not in (INPUT, FEATURES)]
-        at = draw_site(site_key, self.sites or inner_sites or [FEATURES], situation)
+        at = draw_site(site_key, self.sites or inner_sites(situation.sites), situation)
         cycle = jax.random.permutation(cycle_key, task.support.y.shape[-1])
         successors = jnp.empty_like(cycle).at[cycle].set(jnp.roll(cycle, -1))
         partners = {role: _partners(rows, successors) for role, rows in task._asdict().items()}
@@ -75,8 +79,7 @@ def channel_shuffle(
         start_step: The outer step from which it acts. Its paper waits 2,000 to 5,000 steps.
         sites: The sites to draw from; by default those inside the model, or else "features".
     """
-    require_number("The chance of a shuffle", chance)
-    require(chance <= 1, f"The chance of a shuffle is {chance}; give a number from 0 to 1.")
+    require_fraction("The chance of a shuffle", chance)
     require_count("start_step", start_step, least=0)
     return ChannelShuffle(float(chance), start_step, as_sites(sites))
 

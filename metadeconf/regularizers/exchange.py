@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from metadeconf.contexts import Layout, Pass, Situation
 from metadeconf.episodes import Episodes, Rows
-from metadeconf.errors import require, require_choice, require_number
+from metadeconf.errors import require, require_choice, require_fraction, require_number
 from metadeconf.model import FEATURES, INPUT
 from metadeconf.pairing import mix, pair_rows
 from metadeconf.parts import Need, Regularizer
@@ -78,8 +78,7 @@ class Mixing(Regularizer, abc.ABC):
     def __post_init__(self) -> None:
         require_number("The concentration", self.concentration, positive=True)
         if self.share is not None:
-            require_number("share", self.share)
-            require(self.share <= 1, f"share is {self.share}; give a number from 0 to 1.")
+            require_fraction("share", self.share)
 
     @abc.abstractmethod
     def donors(self, task: Episodes) -> Rows:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def train(
         if progress.bins is not None:
             sampler = dataclasses.replace(sampler, bins=progress.bins)  # type: ignore[call-arg, type-var]
         if done := int(progress.state.step):
-            print(f"Resuming from step {done}.", flush=True)
+            print(f"Resuming from step {done}.", file=sys.stderr, flush=True)
         quiet = None if is_first_host() else True
         with (
             _tensorboard(workdir.tensorboard, progress) as writer,
