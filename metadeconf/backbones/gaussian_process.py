@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 
 from metadeconf.backbones.bayesian import FIRST_LOG_NOISE, Bayesian, BayesianHead, noise_variance
+from metadeconf.backbones.linear_algebra import whitener
 from metadeconf.columns import Columns, as_columns, check_columns, check_flat_rows
 from metadeconf.contexts import Layout
 from metadeconf.episodes import Rows
@@ -40,10 +40,10 @@ class KernelHead(BayesianHead):
         return total + scales[2] * tanimoto(*bits)
 
     def predictive(self, weights: Any, features: jax.Array, around: Surroundings) -> Gaussians:
-        own, known, mask, factor, residuals = weights
+        own, known, mask, root, residuals = weights
         asked = (features, around.inputs)
         between = mask[:, None] * self.kernel(own, known, asked)
-        explained = solve_triangular(factor, between, lower=True)
+        explained = root @ between
         prior = jax.vmap(lambda row: self.kernel(own, row, row)[0, 0])(
             jax.tree.map(lambda side: side[:, None], asked)
         )
@@ -88,9 +88,9 @@ class GaussianProcess(Bayesian):
         # Padding becomes independent of every other row.
         covariance = jnp.outer(mask, mask) * self.head.kernel(own, known, known)
         noise = noise_variance(own["log_noise"]) * jnp.eye(len(mask), dtype=covariance.dtype)
-        factor = jnp.linalg.cholesky(covariance + noise)
-        residuals = solve_triangular(factor, support.y - features @ own["mean"], lower=True)
-        return {HEAD: (own, known, mask, factor, residuals)}
+        root = whitener(covariance + noise)
+        residuals = root @ (support.y - features @ own["mean"])
+        return {HEAD: (own, known, mask, root, residuals)}
 
 
 def gaussian_process(

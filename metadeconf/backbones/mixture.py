@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 
 from metadeconf.backbones.bayesian import FIRST_LOG_NOISE, Bayesian, BayesianHead, noise_variance
+from metadeconf.backbones.linear_algebra import whitener
 from metadeconf.contexts import Layout
 from metadeconf.episodes import Rows
 from metadeconf.errors import require_count
@@ -85,8 +85,7 @@ def _bases(own: Any, features: jax.Array) -> jax.Array:
 def _posterior(y: jax.Array, noise: jax.Array, basis: jax.Array) -> Posterior:
     """The evidence leaves out the terms that all heads share."""
     identity = jnp.eye(basis.shape[-1], dtype=basis.dtype)
-    factor = jnp.linalg.cholesky(basis.T @ basis / noise + identity)
-    root = solve_triangular(factor, identity, lower=True)
+    root = whitener(basis.T @ basis / noise + identity)
     explained = root @ (basis.T @ y) / noise
-    log_evidence = jnp.square(explained).sum() / 2 - y.shape[-1] * jnp.log(jnp.diag(factor)).sum()
+    log_evidence = jnp.square(explained).sum() / 2 + y.shape[-1] * jnp.log(jnp.diag(root)).sum()
     return Posterior(root.T @ explained, root, log_evidence)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from metadeconf.backbones.closed_form import ClosedForm
+from metadeconf.backbones.linear_algebra import solve_symmetric
 from metadeconf.contexts import Layout
 from metadeconf.episodes import Rows
 from metadeconf.errors import require_number
@@ -42,9 +43,9 @@ class Ridge(ClosedForm):
         x, y = (jnp.sqrt(share)[:, None] * side for side in (_with_ones(features), support.y))
         ridge = jnp.exp(own["log_penalty"]) * jnp.eye(min(x.shape), dtype=x.dtype)
         if len(x) <= x.shape[1]:  # Both forms give the same weights; solve the smaller one.
-            weights = x.T @ jnp.linalg.solve(x @ x.T + ridge, y)
+            weights = x.T @ solve_symmetric(x @ x.T + ridge, y)
         else:
-            weights = jnp.linalg.solve(x.T @ x + ridge, x.T @ y)
+            weights = solve_symmetric(x.T @ x + ridge, x.T @ y)
         return {HEAD: jnp.exp(own.get("log_scale", 0.0)) * weights}
 
 

@@ -1,0 +1,48 @@
+"""Factors and solves that never hand the CPU's LAPACK a batch of matrices.
+
+jaxlib shares a batch among its thread pool, and waits for it on one of that pool's threads. Once
+every thread waits so, the process hangs; on two cores, two solves at once are enough. So under
+`vmap` these functions loop on a CPU, and so do their derivatives.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
+from jax.scipy.linalg import solve_triangular
+
+
+@jax.custom_jvp
+def whitener(matrix: jax.Array) -> jax.Array:
+    """The inverse `W` of the lower Cholesky factor, so that `W @ matrix @ W.T` is the identity."""
+    return _unbatched_on_cpu(_inverse_factor, matrix)
+
+
+@whitener.defjvp
+def _whitener_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """After Murray, "Differentiation of the Cholesky decomposition", 2016."""
+    root = whitener(*primals)
+    change = root @ (tangents[0] + tangents[0].T) @ root.T / 2
+    lower_half = jnp.tril(change) - jnp.eye(len(root), dtype=root.dtype) * change / 2
+    return root, -lower_half @ root
+
+
+def solve_symmetric(matrix: jax.Array, right: jax.Array) -> jax.Array:
+    """By LU, which survives where rounding leaves the matrix short of positive definite."""
+
+    def solver(_: object, side: jax.Array) -> jax.Array:
+        return _unbatched_on_cpu(jnp.linalg.solve, matrix, side)
+
+    return jax.lax.custom_linear_solve(matrix.dot, right, solver, symmetric=True)
+
+
+def _inverse_factor(matrix: jax.Array) -> jax.Array:
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True)
+
+
+def _unbatched_on_cpu(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    return jax.lax.platform_dependent(*arrays, cpu=sequential_vmap(function), default=function)
