@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import operator
 import os
 import shutil
 import uuid
@@ -57,7 +58,7 @@ def read_manifest(path: Path, known_version: int, *fields: str) -> list[Any]:
     """Reads fields of a JSON file that states its folder's `format_version`."""
     try:
         manifest = json.loads(path.read_bytes())
-        version = manifest["format_version"]
+        version = operator.index(manifest["format_version"])
         values = [manifest[field] for field in fields] if version == known_version else []
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(

@@ -65,6 +65,9 @@ def test_what_cannot_be_loaded_gets_a_message(folder):
     shutil.rmtree(folder / "arrays")
     with pytest.raises(md.InputError, match="damaged"):
         md.load(folder, build())
+    (folder / "state.json").write_text('{"format_version": "1"}')
+    with pytest.raises(md.InputError, match=r"Cannot read .*integer.*restore"):
+        md.load(folder, build())
     (folder / "state.json").write_text('{"format_version": 2}')
     with pytest.raises(md.InputError, match=r"format version 2.*upgrade"):
         md.load(folder, build())
