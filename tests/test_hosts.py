@@ -20,17 +20,33 @@ pytestmark = pytest.mark.slow
 # Five tasks divide evenly among neither two devices nor three.
 SHORT = "--family=amplitude --inner_steps=2 --steps=60 --validate_every=10 --task_batch=5"
 SHORT += " --validation_tasks=21 --test_tasks=21 --outer_optimizer=sgd --activation=silu"
+# Gloo gives hosts 30 s to connect. One that compiles what another has cached can lag by more.
+LATE = """
+import sys, time
+from experiments import sinusoid
+from metadeconf.training import loop
+
+def late_stepper(*arguments, on_time=loop.Stepper):
+    time.sleep(36)
+    return on_time(*arguments)
+
+loop.Stepper = late_stepper
+sinusoid.main(sys.argv[1:])
+"""
 
 
 @contextlib.contextmanager
-def two_hosts(workdir):
+def two_hosts(workdir, devices=1, second_is_late=False):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         together = f"--coordinator=127.0.0.1:{probe.getsockname()[1]} --hosts=2 {SHORT}".split()
-    command = [sys.executable, "-m", "experiments.sinusoid", *together, f"--workdir={workdir}"]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    hosts = [
-        subprocess.Popen([*command, f"--host={host}"], cwd=ROOT, env=environment) for host in (0, 1)
+    together += [f"--workdir={workdir}", f"--devices={devices}"]
+    usual = ["-m", "experiments.sinusoid"]
+    commands = [
+        [sys.executable, *program, *together, f"--host={host}"]
+        for host, program in enumerate([usual, ["-c", LATE] if second_is_late else usual])
     ]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    hosts = [subprocess.Popen(command, cwd=ROOT, env=environment) for command in commands]
     try:
         yield hosts
     finally:
@@ -59,7 +75,7 @@ def test_after_a_host_is_killed_any_layout_ends_like_one_process(tmp_path, capfd
         time.sleep(1)  # The other host must not spoil the checkpoints meanwhile.
     shutil.copytree(on_hosts, on_devices)
 
-    with two_hosts(on_hosts) as hosts:
+    with two_hosts(on_hosts, devices=2, second_is_late=True) as hosts:
         assert [host.wait(timeout=400) for host in hosts] == [0, 0]
     assert "Resuming from step" in capfd.readouterr().err
     sinusoid.main([*SHORT.split(), f"--workdir={on_devices}", "--devices=3"])

@@ -13,6 +13,7 @@ from absl.flags import FlagValues
 from experiments.harness.flags import Flags
 from metadeconf.errors import InputError, require
 from metadeconf.files import cache_folder
+from metadeconf.training.hosts import connect_hosts
 
 _CACHE_BYTES = 2**30
 # By default XLA ends the process when one CPU device waits 40 s for another, as in a long test.
@@ -52,6 +53,7 @@ def start_jax(flags: FlagValues) -> None:
             len(set(Counter(device.process_index for device in jax.devices()).values())) == 1,
             "The hosts have different numbers of devices; on CPUs, give all the same --devices.",
         )
+        connect_hosts(tuple(devices_for(flags.task_batch, flags.devices) or ()))
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

@@ -3,7 +3,10 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import multihost_utils
+
+from metadeconf.devices import Devices, device_count, sum_of_shares
 
 
 def is_first_host() -> bool:
@@ -15,3 +18,14 @@ def from_first_host(tree: Any) -> Any:
     if jax.process_count() == 1 or tree is None:
         return tree
     return multihost_utils.broadcast_one_to_all(tree)
+
+
+def connect_hosts(devices: Devices) -> None:
+    """Call this while the hosts are in step, as they are just after they have joined.
+
+    CPU devices connect at their first exchange, and wait only 30 s for each other then. Later, one
+    host may lag by more: it may have to compile a program, or decode data, that another has cached.
+    """
+    from_first_host(0)
+    ones = np.ones(device_count(devices))
+    jax.jit(lambda: sum_of_shares(devices, lambda _, one: one, None, ones))().block_until_ready()
