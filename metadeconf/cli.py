@@ -102,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--order", metavar="COLUMN", help="make the support set a task's earliest rows")
     flag("--group", metavar="COLUMN", help="keep tasks that share its value in one split")
     flag("--ways", type=int, metavar="N", help="without --task, the classes in a task (5)")
-    flag("--image-size", type=int, metavar="PIXELS", help="the side that images get (32)")
+    flag("--image-size", "--image_size", type=int, metavar="PIXELS", help="an image's side (32)")
     flag("--decimal", **decimal)
 
     flag = command("audit", _audit, "Tell whether the fitted model has memorised.")

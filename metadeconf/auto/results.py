@@ -92,8 +92,8 @@ class Results:
 def conclusion(learner: str, reference: str, lead: Estimate, lost_validation: bool) -> str:
     """`lead` is the meta-learner's over the reference on test tasks, paired."""
     gap = lead._replace(mean=abs(lead.mean))
-    detail = f"on test tasks, {learner} is {'ahead of' if lead.mean > 0 else 'behind'} the best "
-    detail += f"reference, {reference}, by {gap}"
+    detail = f"on test tasks, {learner} is {'ahead of' if lead.mean > 0 else 'behind'} "
+    detail += f"{reference}, the reference that validated best, by {gap}"
     if lost_validation:
         return f"Meta-learning does not beat a reference on validation tasks; {detail}."
     if not lead.low > 0:
