@@ -18,7 +18,7 @@ from experiments.harness.flags import Flags
 from experiments.reproduction.budgets import BUDGETS
 from experiments.reproduction.cells import Cell
 from experiments.reproduction.methods import READINGS
-from experiments.reproduction.pages import update_manual, write_pages
+from experiments.reproduction.pages import read_manual, update_manual, write_pages
 from experiments.reproduction.records import Record, read_record, write_record
 from experiments.reproduction.running import Processes, run_cell
 from experiments.reproduction.study import Study
@@ -103,6 +103,8 @@ def main(arguments: Sequence[str]) -> None:
             not flags.report_only or any(study.folder.glob("*.json")),
             f"{study.folder} has no result files; check --results and --budget.",
         )
+        if flags.manual:  # A wrong path should not wait for hours of training.
+            read_manual(Path(flags.manual))
         pages = _writable(workdir / flags.budget)
         due = {cell: cells[cell] for cell, found in records.items() if not found or found.failure}
         if not flags.report_only:

@@ -26,7 +26,6 @@ from experiments.reproduction.tables import TABLES
 from metadeconf.errors import InputError
 
 COMMITTED = Study("cpu", ROOT / "docs" / "cells")
-REPORT = ["--table=table8", "--budget=cpu", f"--results={COMMITTED.results}", "--report_only"]
 
 
 def parsed(cell):
@@ -291,13 +290,15 @@ def test_machines_split_the_cells_between_them(fake_runs, tmp_path):
         (["--table=table1", "--budget=gpu"], "smoke|cpu|paper"),
         (["--table=table1", "--machine=2", "--machines=2"], "below --machines"),
         (["--table=table1", "--report_only"], "check --results"),
-        ([*REPORT, "--manual=absent.md"], "check --manual"),
+        (["--table=head_rate", "--manual=absent.md"], "check --manual"),
+        (["--table=head_rate", f"--manual={__file__}"], "no generated tables"),
     ],
 )
-def test_a_wrong_flag_gets_a_message(arguments, message, tmp_path):
+def test_a_wrong_flag_gets_a_message_before_any_run(arguments, message, fake_runs, tmp_path):
     with pytest.raises(SystemExit) as stopped:
         reproduce.main([*arguments, f"--workdir={tmp_path}"])
     assert message in str(stopped.value)
+    assert not fake_runs
 
 
 @pytest.mark.slow

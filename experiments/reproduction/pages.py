@@ -37,13 +37,18 @@ def regenerated(study: Study, page: str) -> str:
     return _GENERATED.sub(filled, page)
 
 
-def update_manual(study: Study, path: Path) -> None:
-    """Regenerates the page's tables, and the plots that it shows as `plots/NAME.png`."""
+def read_manual(path: Path) -> str:
     try:
         page = path.read_text("utf-8")
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"Cannot read {path} ({error}); check --manual.") from error
     require(_GENERATED.search(page), f"{path} has no generated tables; check --manual.")
+    return page
+
+
+def update_manual(study: Study, path: Path) -> None:
+    """Regenerates the page's tables, and the plots that it shows as `plots/NAME.png`."""
+    page = read_manual(path)
     _write(path, regenerated(study, page))
     for name in TABLES:
         if f"(plots/{name}.png)" in page:
