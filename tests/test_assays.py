@@ -199,6 +199,7 @@ def test_fsmols_published_files_read_as_its_table_does(tmp_path):
         fsmol.load(loose, 4)
 
 
+@pytest.mark.slow
 def test_real_fsmol_assays_keep_to_their_folds(real_data, tmp_path):
     """A part of the file, since fingerprints for all take minutes."""
     header, *lines = gzip.decompress(real_data("fsmol/activities.csv.gz").read_bytes()).splitlines()

@@ -151,6 +151,7 @@ def test_an_unusable_query_gets_its_cause(fitted, query, message):
         auto.predict(fitted, support=SUPPORT, query=query)
 
 
+@pytest.mark.slow
 def test_a_moved_work_directory_predicts_in_a_new_process(fitted, tmp_path):
     shutil.copytree(fitted, tmp_path / "moved", ignore=shutil.ignore_patterns("candidates"))
     SUPPORT.to_csv(tmp_path / "s.csv", sep=";", decimal=",", index=False)
@@ -168,6 +169,7 @@ def test_a_method_that_cannot_work_leaves_the_folder_free(tmp_path, method):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_classes_keep_their_names_and_types(tmp_path):
     table = TABLE.assign(y=np.where(TABLE.y > 5000, 30, -1))
     auto.fit(table[:3000], workdir=tmp_path, task="task", target="y", method="trees")
@@ -178,6 +180,7 @@ def test_classes_keep_their_names_and_types(tmp_path):
         auto.predict(tmp_path, support=SUPPORT.assign(y="maybe"), query=QUERY)
 
 
+@pytest.mark.slow
 def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_path):
     smiles = [f"{'C' * carbons}{end}" for end in ("O", "N") for carbons in range(1, 9)]
     table = pd.DataFrame(
@@ -191,6 +194,7 @@ def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_pat
     np.testing.assert_allclose(made.prediction, [9.5, np.nan, 0], atol=2)
 
 
+@pytest.mark.slow
 def test_embeddings_of_new_classes_in_any_number(tmp_path):
     random = np.random.default_rng(0)
     centres = 3 * random.normal(size=(27, 8))

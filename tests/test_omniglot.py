@@ -129,6 +129,7 @@ def test_too_little_data_gets_a_message(archives, tmp_path, argument, message):
         )
 
 
+@pytest.mark.slow
 def test_the_real_archives_give_the_published_split(omniglot_folder):
     images, characters = omniglot.load(omniglot_folder, NOWHERE)
     chex.assert_shape(images, (32460, 28, 28, 1))
