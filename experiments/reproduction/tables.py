@@ -76,15 +76,19 @@ def _panels(
     ]
 
 
-def _under_other_readings(setting: str, experiment: str, reference: str) -> Panel:
+def _under_readings(experiment: str, methods: Sequence[str], core: bool = True) -> list[Row]:
     """Leaves out the rows that a reading does not change."""
-    rows = [
-        Row(method, reading=name)
+    return [
+        Row(method, core=core, reading=name)
         for name, reading in READINGS.items()
-        for method in ABLATION
+        for method in methods
         if reading.experiment in (None, experiment)
         and reading.regularizer in (None, *METHODS[method].regularizers)
     ]
+
+
+def _ablation_under_readings(setting: str, experiment: str, reference: str) -> Panel:
+    rows = _under_readings(experiment, ABLATION)
     return Panel(setting, [*rows, Row(reference, reading="customary_rate")])
 
 
@@ -172,7 +176,10 @@ TABLES = {
         [Panel(name, _HEAD_RATES) for name in _CHEAP],
     ),
     "readings": Table(
-        "The ablation under the other readings",
-        [_under_other_readings(setting, *facts) for setting, facts in _CHEAP.items()],
+        "The ablation and the ordinary setting under the other readings",
+        [
+            *(_ablation_under_readings(setting, *facts) for setting, facts in _CHEAP.items()),
+            Panel("ordinary_1", _under_readings("cifar_fs", _PAIR, core=False)),
+        ],
     ),
 }
