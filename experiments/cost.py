@@ -19,8 +19,8 @@ from pyarrow import csv
 from experiments.datasets.planted import ROWS, planted
 from experiments.harness.flags import Flags
 from experiments.timing.processes import in_own_process, peak_bytes
-from metadeconf.auto.problem import load_problem
-from metadeconf.auto.settings import Settings
+from metadeconf.auto.dataset.loading import load_dataset
+from metadeconf.auto.dataset.settings import Settings
 from metadeconf.errors import require, require_choice, short_errors
 
 _TASKS, _SHOTS = 200, 10
@@ -71,7 +71,7 @@ def _write_wide_table(file: Path, rows: int) -> None:
 def _loading_seconds(file: Path) -> float:
     """All that `fit` does before it fits the first method."""
     started = time.perf_counter()
-    load_problem(file, Settings(task="task", target="y"))
+    load_dataset(file, Settings(task="task", target="y"))
     return time.perf_counter() - started
 
 

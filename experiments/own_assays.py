@@ -12,8 +12,8 @@ from experiments.datasets.assays import exact
 from experiments.datasets.downloads import data_folder
 from experiments.harness.flags import Flags
 from metadeconf import auto
+from metadeconf.auto.io.writing import writer_for
 from metadeconf.errors import short_errors
-from metadeconf.tables.writing import writer_for
 
 
 def main(arguments: Sequence[str]) -> None:

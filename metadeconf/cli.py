@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from metadeconf import auto
+from metadeconf.auto.dataset.labels import OBJECTIVES
 from metadeconf.auto.folder import AUDIT, REPORT
-from metadeconf.auto.labels import OBJECTIVES
-from metadeconf.auto.methods import CURES
-from metadeconf.auto.recipes import BACKBONES
-from metadeconf.auto.references import REFERENCES
+from metadeconf.auto.io.reading import DECIMALS
+from metadeconf.auto.io.table import counted
+from metadeconf.auto.io.writing import writer_for
+from metadeconf.auto.predictors.methods import CURES
+from metadeconf.auto.predictors.recipes import BACKBONES
+from metadeconf.auto.predictors.references import REFERENCES
 from metadeconf.errors import require, short_errors
-from metadeconf.tables.reading import DECIMALS
-from metadeconf.tables.table import counted
-from metadeconf.tables.writing import writer_for
 
 _METHODS = (
     f"auto (the default); paper (dropout and bins); a backbone ({', '.join(BACKBONES)}) or a "

@@ -13,10 +13,10 @@ from PIL import Image
 import metadeconf as md
 from experiments.datasets.planted import planted
 from metadeconf import auto
-from metadeconf.auto.methods import Method
-from metadeconf.auto.problem import load_problem
-from metadeconf.auto.search import Search
-from metadeconf.auto.settings import Settings
+from metadeconf.auto.dataset.loading import load_dataset
+from metadeconf.auto.dataset.settings import Settings
+from metadeconf.auto.predictors.methods import Method
+from metadeconf.auto.selection.search import Search
 from metadeconf.cli import main
 
 MARKUP = "<script>$x_</script>"
@@ -91,7 +91,7 @@ def test_an_interrupted_fit_keeps_its_finished_candidates(fitted, tmp_path, monk
     copy = shutil.copytree(fitted, tmp_path / "run")
     (copy / "results.json").unlink()
     shutil.rmtree(copy / "model")
-    monkeypatch.delattr("metadeconf.auto.candidates.train_network")
+    monkeypatch.delattr("metadeconf.auto.selection.candidates.train_network")
     auto.fit(fitted.parent / "known.csv", workdir=copy, **OPTIONS)
     assert (copy / "results.json").read_text() == (fitted / "results.json").read_text()
 
@@ -114,7 +114,7 @@ def test_a_named_reference_gets_most_of_the_time(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Search, "_fit", fit_none)
     settings = Settings(task="task", target="y", minutes=100)
-    Search(load_problem(KNOWN, settings), settings, tmp_path, print).run(Method("trees"))
+    Search(load_dataset(KNOWN, settings), settings, tmp_path, print).run(Method("trees"))
     assert shares["trees"] > 3000 > shares["support"]
 
 
@@ -122,7 +122,7 @@ def test_a_named_method_that_diverges_gets_advice_that_fit_can_follow(tmp_path, 
     def diverge(*_):
         raise md.DivergenceError("Lower --inner_learning_rate.")
 
-    monkeypatch.setattr("metadeconf.auto.candidates.train_network", diverge)
+    monkeypatch.setattr("metadeconf.auto.selection.candidates.train_network", diverge)
     with pytest.raises(md.DivergenceError, match=r"^gp\+swap diverged.*another --method"):
         auto.fit(KNOWN, workdir=tmp_path, **OPTIONS)
 
@@ -254,7 +254,7 @@ def test_auto_picks_on_validation_tasks_and_cures_what_plain_maml_memorises(tmp_
 
 @pytest.mark.slow
 def test_with_no_time_one_meta_learner_is_cut_short_and_the_rest_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("metadeconf.auto.search._LEAST_SECONDS", 1e-9)
+    monkeypatch.setattr("metadeconf.auto.selection.search._LEAST_SECONDS", 1e-9)
     results = auto.fit(KNOWN, workdir=tmp_path, task="task", target="y", steps=99, minutes=1e-9)
     (learner,) = (some for some in results.candidates if not some["reference"])
     assert (learner["steps"], learner["cut_short"]) == (1, True)

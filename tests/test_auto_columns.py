@@ -6,12 +6,12 @@ import pytest
 from scipy import stats
 
 import metadeconf as md
-from metadeconf.auto.features import CategoryColumn, NumberColumn, recognise
-from metadeconf.auto.labels import holds_classes
-from metadeconf.auto.problem import load_problem
-from metadeconf.auto.scoring import estimate
-from metadeconf.auto.settings import Settings
-from metadeconf.tables.table import Table
+from metadeconf.auto.dataset.features import CategoryColumn, NumberColumn, recognise
+from metadeconf.auto.dataset.labels import holds_classes
+from metadeconf.auto.dataset.loading import load_dataset
+from metadeconf.auto.dataset.settings import Settings
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.selection.scoring import estimate
 
 AMOUNTS = [str(number) for number in range(990, 1010)]
 
@@ -66,7 +66,7 @@ def test_scores_count_tasks_groups_or_classes(roles, units):
     tasks = np.arange(480) // 12
     noise = np.random.default_rng(0).normal(size=(2, 480))
     frame = pd.DataFrame({"task": tasks, "pair": tasks // 2, "x": noise[0], "z": noise[1]})
-    trial = load_problem(frame, Settings(**roles)).trials["test"]
+    trial = load_dataset(frame, Settings(**roles)).trials["test"]
     means = trial.by_unit(trial.units * 1.0)
     assert len(means) == units
     np.testing.assert_allclose(means, np.unique(trial.units[trial.episodes.query.mask]))

@@ -15,15 +15,15 @@ import metadeconf as md
 from experiments.datasets.planted import planted
 from metadeconf import auto
 from metadeconf.analysis.evaluation import Estimate
-from metadeconf.auto import kernels
-from metadeconf.auto.draws import _distinct
-from metadeconf.auto.methods import Method
-from metadeconf.auto.preparation import Preparation
-from metadeconf.auto.problem import load_problem
-from metadeconf.auto.results import conclusion
-from metadeconf.auto.scoring import widening
-from metadeconf.auto.settings import Settings
-from metadeconf.auto.splitting import SPLITS, linked_tasks, split_tasks
+from metadeconf.auto.dataset.draws import _distinct
+from metadeconf.auto.dataset.loading import load_dataset
+from metadeconf.auto.dataset.settings import Settings
+from metadeconf.auto.dataset.splitting import SPLITS, linked_tasks, split_tasks
+from metadeconf.auto.predictors import kernels
+from metadeconf.auto.predictors.methods import Method
+from metadeconf.auto.predictors.preparation import Preparation
+from metadeconf.auto.selection.results import conclusion
+from metadeconf.auto.selection.scoring import widening
 
 DEFAULTS = {
     name: parameter.default
@@ -33,8 +33,8 @@ DEFAULTS = {
 TABLE = planted("linear", "nothing", tasks=20, seed=0)
 
 
-def problem_of(table, **options):
-    return load_problem(table, Settings(**DEFAULTS | {"task": "task", "target": "y"} | options))
+def dataset_of(table, **options):
+    return load_dataset(table, Settings(**DEFAULTS | {"task": "task", "target": "y"} | options))
 
 
 def test_a_draw_has_distinct_rows_and_each_row_is_as_likely():
@@ -64,11 +64,11 @@ def test_episodes_keep_to_their_task_and_split_and_order():
     days = pd.Timestamp(2024, 1, 1) + pd.to_timedelta(random.permutation(len(table)), "D")
     table["day"] = days.strftime("%d.%m.%Y")
     table["region"] = table.task.str[-1]
-    problem = problem_of(table, order="day", group="region", shots=4)
-    assert list(problem.schema.places) == ["x0", "x1", "x2"]
+    dataset = dataset_of(table, order="day", group="region", shots=4)
+    assert list(dataset.schema.places) == ["x0", "x1", "x2"]
     regions = []
     for split in SPLITS:
-        support, query = problem.trials[split].episodes
+        support, query = dataset.trials[split].episodes
         regions.append(set(table.region[support.x[:, 0]]))
         for known, asked, real in list(zip(support.x, query.x, query.mask, strict=True))[:30]:
             own = np.flatnonzero(table.task == table.task[known[0]])
@@ -79,17 +79,17 @@ def test_episodes_keep_to_their_task_and_split_and_order():
 
 
 def test_scale_and_column_order_do_not_matter_and_test_tasks_shape_nothing():
-    problem = problem_of(TABLE)
-    scaled = problem_of(
+    dataset = dataset_of(TABLE)
+    scaled = dataset_of(
         TABLE.assign(x0=TABLE.x0 * 1e-9, x1=TABLE.x1 + 1e9, y=TABLE.y * 1e20).iloc[:, ::-1]
     )
-    np.testing.assert_allclose(scaled.stored, problem.stored, atol=1e-5)
-    np.testing.assert_allclose(scaled.tasks.labels, problem.tasks.labels, atol=1e-5)
-    shift = 100 * ~problem.tasks.rows_in("train")
-    moved = problem_of(TABLE.assign(x0=TABLE.x0 + shift, y=TABLE.y + shift))
+    np.testing.assert_allclose(scaled.stored, dataset.stored, atol=1e-5)
+    np.testing.assert_allclose(scaled.tasks.labels, dataset.tasks.labels, atol=1e-5)
+    shift = 100 * ~dataset.tasks.rows_in("train")
+    moved = dataset_of(TABLE.assign(x0=TABLE.x0 + shift, y=TABLE.y + shift))
     assert (moved.schema.numbers, moved.tasks.target) == (
-        problem.schema.numbers,
-        problem.tasks.target,
+        dataset.schema.numbers,
+        dataset.tasks.target,
     )
 
 
@@ -100,8 +100,8 @@ def test_what_is_left_out_or_filled_in_is_counted():
     table["note"] = "sample " + table.note.astype(str) + table.index.astype(str)
     table.loc[[3, 4], "x0"], table.loc[5, "x0"] = None, "high"
     table.loc[6, "y"], table.loc[7, "task"], table.loc[8, "task"] = None, " ", "tiny"
-    problem = problem_of(table)
-    notes = " ".join(problem.notes)
+    dataset = dataset_of(table)
+    notes = " ".join(dataset.notes)
     for words in (
         "2 rows with no number",
         "1 row with a word in place of a number, taken as missing; first at row 5, column 'x0'",
@@ -112,8 +112,8 @@ def test_what_is_left_out_or_filled_in_is_counted():
         "--smiles): 'note'",
     ):
         assert words in notes
-    assert (problem.tasks.owners >= 0).sum() == 997
-    decoded = np.asarray(problem.schema.decode(problem.stored))[:, problem.schema.places["zip"]]
+    assert (dataset.tasks.owners >= 0).sum() == 997
+    decoded = np.asarray(dataset.schema.decode(dataset.stored))[:, dataset.schema.places["zip"]]
     np.testing.assert_array_equal(decoded, pd.get_dummies(table.zip))
 
 
@@ -133,7 +133,7 @@ def test_what_is_left_out_or_filled_in_is_counted():
 )
 def test_unusable_data_gets_its_cause(change, options, message):
     with pytest.raises(md.InputError, match=message):
-        problem_of(TABLE.assign(**change), **options)
+        dataset_of(TABLE.assign(**change), **options)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_unusable_data_gets_its_cause(change, options, message):
     ],
 )
 def test_identifying_columns_are_found(extra, idle, informative):
-    columns = problem_of(planted("bump", extra, tasks=20, seed=0)).identity.columns
+    columns = dataset_of(planted("bump", extra, tasks=20, seed=0)).identity.columns
     for kind, names in ((False, idle), (True, informative)):
         assert sorted(some.column for some in columns if some.informative == kind) == names
 
@@ -170,9 +170,9 @@ def test_preparation_uses_the_real_support_rows_and_is_undone():
 
 
 def test_drop_blanks_the_columns_that_only_name_a_task():
-    problem = problem_of(planted("linear", "noisy_id", tasks=40, seed=0))
-    batch = next(problem.batches(problem.trials["train"].episodes))
-    prepared = Preparation.of({"drop"}, problem.identity, problem.schema, None).apply(batch)
+    dataset = dataset_of(planted("linear", "noisy_id", tasks=40, seed=0))
+    batch = next(dataset.batches(dataset.trials["train"].episodes))
+    prepared = Preparation.of({"drop"}, dataset.identity, dataset.schema, None).apply(batch)
     for before, after in zip(batch, prepared, strict=True):
         np.testing.assert_array_equal(after.x[..., -3:], before.x[..., -3:])  # Sorted by name.
         assert before.x[..., :-3].all()

@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import metadeconf as md
-from metadeconf.tables import limits
-from metadeconf.tables.dates import as_days
-from metadeconf.tables.delimited import read_delimited
-from metadeconf.tables.numbers import as_numbers
-from metadeconf.tables.pictures import load_images
-from metadeconf.tables.reading import open_table
-from metadeconf.tables.table import Table
-from metadeconf.tables.text import as_names, as_text
-from metadeconf.tables.writing import writer_for
+from metadeconf.auto.io import limits
+from metadeconf.auto.io.dates import as_days
+from metadeconf.auto.io.delimited import read_delimited
+from metadeconf.auto.io.numbers import as_numbers
+from metadeconf.auto.io.pictures import load_images
+from metadeconf.auto.io.reading import open_table
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.io.text import as_names, as_text
+from metadeconf.auto.io.writing import writer_for
 
 CLEAN = pd.DataFrame({"site id": ["007", "Köln"], "value": [1234.5, np.nan]})
 TEXT = "site id,value\n007,1234.5\nKöln,\n"

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from experiments.datasets.sources import File
+from metadeconf.auto.io.delimited import read_delimited
+from metadeconf.auto.io.numbers import as_numbers
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.io.text import as_text
 from metadeconf.errors import require
-from metadeconf.tables.delimited import read_delimited
-from metadeconf.tables.numbers import as_numbers
-from metadeconf.tables.table import Table
-from metadeconf.tables.text import as_text
 
 
 def read_columns(file: File, columns: Sequence[str]) -> pd.DataFrame:

@@ -7,10 +7,10 @@ from typing import Any
 
 from metadeconf.analysis.audit import Report
 from metadeconf.auto.folder import AUDIT, REPORT, fitted_folder
-from metadeconf.auto.results import NO_LEARNER, Results, aligned, wrapped
+from metadeconf.auto.io.table import listed
+from metadeconf.auto.selection.results import NO_LEARNER, Results, aligned, wrapped
 from metadeconf.errors import InputError
 from metadeconf.files import replacing, without_non_finite, write_json
-from metadeconf.tables.table import listed
 from metadeconf.training.workdir import RESULTS
 
 _SHOWN_COLUMNS = 12
@@ -75,7 +75,7 @@ def audit(workdir: str | os.PathLike[str]) -> Audit:
 
     It writes `audit.json` and `report.html` there. It does not need the data.
     """
-    from metadeconf.auto.report import report_page  # Slow to import, and predict has no need.
+    from metadeconf.auto.report.page import report_page  # Slow to import, and predict has no need.
 
     folder = fitted_folder(workdir)
     results = Results.load(folder / RESULTS)

@@ -6,17 +6,17 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from metadeconf.auto.candidates import check_method
-from metadeconf.auto.final_test import final_test
+from metadeconf.auto.dataset.loading import load_dataset
+from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.folder import CANDIDATES, OWN_NAMES, record_source
-from metadeconf.auto.methods import Method
-from metadeconf.auto.problem import load_problem
-from metadeconf.auto.results import Results
-from metadeconf.auto.search import Search
-from metadeconf.auto.settings import Settings
+from metadeconf.auto.io.reading import Source
+from metadeconf.auto.predictors.methods import Method
+from metadeconf.auto.selection.candidates import check_method
+from metadeconf.auto.selection.final_test import final_test
+from metadeconf.auto.selection.results import Results
+from metadeconf.auto.selection.search import Search
 from metadeconf.data.cache import digest
 from metadeconf.errors import require
-from metadeconf.tables.reading import Source
 from metadeconf.training.workdir import Workdir
 
 
@@ -85,20 +85,20 @@ def fit(
     )
     named = None if str(method).lower() == "auto" else Method.named(method)
     folder = _free_or_resumable(Path(workdir).expanduser(), settings)
-    problem = load_problem(data, settings)
+    dataset = load_dataset(data, settings)
     if named:
-        check_method(named, problem)
-    tasks = problem.tasks
-    episodes = [rows.x for trial in problem.trials.values() for rows in trial.episodes]
-    fingerprint = digest(problem.stored, tasks.labels, tasks.owners, tasks.target, *episodes)
+        check_method(named, dataset)
+    tasks = dataset.tasks
+    episodes = [rows.x for trial in dataset.trials.values() for rows in trial.episodes]
+    fingerprint = digest(dataset.stored, tasks.labels, tasks.owners, tasks.target, *episodes)
     with folder.claimed(fingerprint):
         record_source(folder.path, data)
         if not folder.results.exists():
-            search = Search(problem, settings, folder.path / CANDIDATES, _say)
+            search = Search(dataset, settings, folder.path / CANDIDATES, _say)
             chosen = search.run(named)
             if not folder.model.exists():
                 chosen.model.save(folder.model)
-            final_test(problem, search, chosen).save(folder.results)
+            final_test(dataset, search, chosen).save(folder.results)
     return Results.load(folder.results)
 
 

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from metadeconf.auto.dataset.labels import class_values, read_classes
 from metadeconf.auto.folder import fitted_folder, recorded_sources
-from metadeconf.auto.labels import class_values, read_classes
-from metadeconf.auto.model import Model
-from metadeconf.auto.new_tasks import match_tasks, predict_rows
-from metadeconf.auto.predictors import Prediction
+from metadeconf.auto.io.limits import check_limit
+from metadeconf.auto.io.pictures import CLASS
+from metadeconf.auto.io.reading import Source, open_table
+from metadeconf.auto.io.table import Table, counted, listed
+from metadeconf.auto.io.writing import writer_for
+from metadeconf.auto.predictors.base import Prediction
+from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.new_tasks import match_tasks, predict_rows
 from metadeconf.errors import require
-from metadeconf.tables.limits import check_limit
-from metadeconf.tables.pictures import CLASS
-from metadeconf.tables.reading import Source, open_table
-from metadeconf.tables.table import Table, counted, listed
-from metadeconf.tables.writing import writer_for
 from metadeconf.training.workdir import MODEL
 
 

@@ -1,0 +1,1 @@
+"""Turns a table into tasks of numbers: roles, encodings, splits and episodes."""

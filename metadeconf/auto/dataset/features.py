@@ -1,0 +1,159 @@
+"""Input columns of numbers, dates and categories: how each is recognised and encoded."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from metadeconf.auto.io.dates import as_days, holds_dates
+from metadeconf.auto.io.limits import check_limit
+from metadeconf.auto.io.numbers import Numbers, as_numbers
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.io.text import as_codes, as_names, as_text, flags
+
+MOST_LEVELS = 256
+# Further from the centre than this many spreads, values grow as a logarithm.
+_LINEAR_REACH = 5
+_FAR = 50
+_MANY_VALUES = 10
+_PADDED_CODE = r"0\d+"
+
+
+@dataclasses.dataclass(frozen=True)
+class NumberColumn:
+    """Standardised. If it `has_gaps` in training, a second input says where it is empty."""
+
+    name: str
+    dates: bool
+    center: float
+    spread: float
+    has_gaps: bool
+
+    @property
+    def width(self) -> int:
+        return 1 + self.has_gaps
+
+    def read(self, table: Table) -> np.ndarray:
+        cells = table.cells(self.name)
+        parsed = (as_days if self.dates else as_numbers)(table, cells)
+        far = np.abs(parsed.values - self.center) > _FAR * self.spread
+        table.count(cells, far, "with a value far from those in training, perhaps in another unit")
+        return self.encoded(table, cells, parsed)
+
+    def encoded(self, table: Table, cells: pd.Series, parsed: Numbers) -> np.ndarray:
+        gaps, kind = np.isnan(parsed.values), "date" if self.dates else "number"
+        table.count(cells, gaps & ~parsed.words, f"with no {kind}, taken as missing")
+        table.count(cells, parsed.words, f"with a word in place of a {kind}, taken as missing")
+        scaled = np.where(gaps, 0, (parsed.values - self.center) / self.spread)
+        beyond = np.maximum(np.abs(scaled) - _LINEAR_REACH, 0)
+        tamed = np.clip(scaled, -_LINEAR_REACH, _LINEAR_REACH) + np.sign(scaled) * np.log1p(beyond)
+        return np.stack([tamed, gaps][: self.width], axis=1, dtype=np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class CategoryColumn:
+    """Stored as its place among `levels`, or -1, and one-hot for the model."""
+
+    name: str
+    levels: list[str]
+
+    @property
+    def width(self) -> int:
+        return len(self.levels)
+
+    def read(self, table: Table) -> np.ndarray:
+        cells = table.cells(self.name)
+        text = as_names(cells)
+        codes = pd.Index(self.levels).get_indexer(_folded(text))
+        empty = (text == "").to_numpy(bool)
+        table.count(cells, empty, "with no category, taken as none of the known ones")
+        unknown = "with a category that is unseen or rare in training, taken as none of the known"
+        table.count(cells, (codes < 0) & ~empty, f"{unknown} ones")
+        return codes[:, None].astype(np.float32)
+
+
+def recognise(
+    table: Table, name: str, training: np.ndarray, categorical: bool
+) -> tuple[NumberColumn | CategoryColumn, np.ndarray] | str:
+    """The column and its stored values, or the reason to leave it out.
+
+    Only the `training` rows decide its scale or its categories.
+    """
+    cells = table.cells(name)
+    parsed, dates = (None, False) if categorical else _as_quantity(table, cells)
+    if parsed is None:
+        return _category(table, cells, training)
+    known = parsed.values[training]
+    filled = known[~np.isnan(known)]
+    has_gaps = len(filled) < len(known)
+    if not len(filled) or (np.ptp(filled) == 0 and not has_gaps):
+        return "the same in all training rows"
+    # A few wild values should not flatten the rest, unless they are all that varies.
+    usual = np.clip(filled, *np.quantile(filled, [0.005, 0.995]))
+    spread = next((float(some.std()) for some in (usual, filled) if np.ptp(some)), 1.0)
+    column = NumberColumn(name, dates, float(usual.mean()), spread, has_gaps)
+    return column, column.encoded(table, cells, parsed)
+
+
+def _as_quantity(table: Table, cells: pd.Series) -> tuple[Numbers | None, bool]:
+    if holds_codes(cells):
+        return None, False
+    if (padded := padded_codes(cells)).any():
+        table.count(cells, padded, "with a leading zero, so the column is taken as categories")
+        return None, False
+    parsed = as_numbers(table, cells)
+    if parsed.prevail or _are_measurements(cells, parsed):
+        return parsed, False
+    return (as_days(table, cells), True) if holds_dates(cells) else (None, False)
+
+
+def _are_measurements(cells: pd.Series, parsed: Numbers) -> bool:
+    """Many different numbers, beside a few words such as "ND" that fill most rows."""
+    return pd.Series(parsed.values).nunique() > max(cells[parsed.words].nunique(), _MANY_VALUES)
+
+
+def holds_codes(cells: pd.Series) -> bool:
+    """Whether it is True and False, or a pandas category."""
+    return (
+        isinstance(cells.dtype, pd.CategoricalDtype) or pd.api.types.infer_dtype(cells) == "boolean"
+    )
+
+
+def padded_codes(cells: pd.Series) -> np.ndarray:
+    """Marks digits that start with a zero, unless a fraction or a shorter number belies them."""
+    if pd.api.types.is_numeric_dtype(cells):
+        return np.zeros(len(cells), bool)
+    text = as_text(cells)
+    padded = flags(text.str.fullmatch(_PADDED_CODE))
+    if not padded.any():
+        return padded
+    shorter = rf"\d{{1,{text[padded].str.len().min() - 1}}}"
+    return padded & (not text.str.fullmatch(rf"{shorter}|-?\d*[.,]\d+").any())
+
+
+def _category(table: Table, cells: pd.Series, training: np.ndarray) -> Any:
+    text = as_names(cells)
+    codes, names = as_codes(_folded(text))
+    check_limit(
+        f"The column {cells.name!r} of {table.name}",
+        "categories",
+        len(names),
+        "leave it out with --ignore, or name it in --smiles if it holds molecules",
+    )
+    if len(set(codes[training].tolist())) < 2:
+        return "the same in all training rows"
+    counts = np.bincount(codes[training & (codes >= 0)], minlength=len(names))
+    if np.count_nonzero(counts) > counts.sum() / 2 and np.count_nonzero(counts) > 1:
+        return "text that seldom repeats (if it holds molecules, name it in --smiles)"
+    if len(names) < text[text != ""].nunique():
+        table.notes.append(
+            f"{table.name}: categories of {cells.name!r} that differ only in letter case are one."
+        )
+    commonest = np.argsort(-counts, kind="stable")[: min(MOST_LEVELS, np.count_nonzero(counts))]
+    column = CategoryColumn(str(cells.name), [names[place] for place in sorted(commonest)])
+    return column, column.read(table)
+
+
+def _folded(text: pd.Series) -> pd.Series:
+    return text.str.lower()

@@ -1,0 +1,60 @@
+"""Writes a table in the format that its name ends in. No cell becomes a formula."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+
+from metadeconf.auto.io.workbooks import write_workbook
+from metadeconf.errors import InputError, require
+from metadeconf.files import replacing
+
+# A spreadsheet runs what starts so, unless it is a sign alone or a plain number.
+_FORMULA = r"\s*[=+\-@]\s*\S"
+_NUMBER = r"\s*[+-][\d., ']+(?:[eE][+-]?\d+)?%?\s*"
+
+
+def writer_for(path: Path) -> Callable[[pd.DataFrame], None]:
+    """Refuses an unknown format at once, before there is anything to write."""
+    endings = [ending for ending in _WRITERS if path.name.lower().endswith(ending)]
+    require(endings, f"Cannot tell a format from {path}; end its name in {', '.join(_WRITERS)}.")
+
+    def write(frame: pd.DataFrame) -> None:
+        try:
+            with replacing(path) as draft:
+                _WRITERS[endings[0]](frame, draft)
+        except OSError as error:
+            raise InputError(f"Cannot write {path} ({error}); choose another --out.") from error
+
+    return write
+
+
+def _text(frame: pd.DataFrame, path: Path, separator: str) -> None:
+    header = _inert(frame.columns.to_series()).tolist()
+    inert = pd.DataFrame({name: _inert(cells) for name, cells in frame.items()})
+    inert.to_csv(path, sep=separator, header=header, index=False)
+
+
+def _inert(cells: pd.Series) -> pd.Series:
+    if pd.api.types.is_numeric_dtype(cells) or pd.api.types.is_datetime64_any_dtype(cells):
+        return cells
+    text = cells.astype("string").fillna("")
+    return text.mask(text.str.match(_FORMULA) & ~text.str.fullmatch(_NUMBER), "'" + text)
+
+
+def _parquet(frame: pd.DataFrame, path: Path) -> None:
+    # A Parquet column has one type, and a sheet's column may have several.
+    mixed = [name for name, cells in frame.items() if "mixed" in pd.api.types.infer_dtype(cells)]
+    frame.astype(dict.fromkeys(mixed, "string")).to_parquet(path, index=False)
+
+
+_csv, _tsv = (functools.partial(_text, separator=separator) for separator in ",\t")
+_WRITERS: dict[str, Callable[[pd.DataFrame, Path], None]] = {
+    ".csv": _csv,
+    ".tsv": _tsv,
+    ".csv.gz": _csv,
+    ".tsv.gz": _tsv,
+    ".parquet": _parquet,
+    ".xlsx": write_workbook,
+}

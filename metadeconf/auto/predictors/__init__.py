@@ -1,0 +1,1 @@
+"""The methods that `fit` can try. Each can fit, predict, and store and load itself."""

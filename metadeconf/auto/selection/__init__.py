@@ -1,0 +1,1 @@
+"""Cross-validates the methods over tasks, then blends, calibrates and tests them."""
