@@ -19,7 +19,7 @@ from pyarrow import csv
 from experiments.datasets.planted import ROWS, planted
 from experiments.harness.flags import Flags
 from experiments.timing.processes import in_own_process, peak_bytes
-from metadeconf.auto.dataset.loading import load_dataset
+from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.errors import require, require_choice, short_errors
 
@@ -71,7 +71,8 @@ def _write_wide_table(file: Path, rows: int) -> None:
 def _loading_seconds(file: Path) -> float:
     """All that `fit` does before it fits the first method."""
     started = time.perf_counter()
-    load_dataset(file, Settings(task="task", target="y"))
+    settings = Settings(task="task", target="y")
+    load_dataset(open_data(file, settings), settings)
     return time.perf_counter() - started
 
 

@@ -15,6 +15,7 @@ from metadeconf.backbones.protonet import protonet
 from metadeconf.backbones.reptile import reptile
 from metadeconf.backbones.ridge import ridge
 from metadeconf.backbones.t_net import t_net
+from metadeconf.backbones.task_prior import task_prior
 from metadeconf.data.pretraining import pretrain
 from metadeconf.episodes import Episodes, Rows
 from metadeconf.errors import DivergenceError, InputError
@@ -100,5 +101,6 @@ __all__ = [
     "save",
     "t_net",
     "taml",
+    "task_prior",
     "weight_decay",
 ]

@@ -9,17 +9,15 @@ from typing import Any
 
 from metadeconf import auto
 from metadeconf.auto.dataset.labels import OBJECTIVES
-from metadeconf.auto.folder import AUDIT, REPORT
 from metadeconf.auto.io.reading import DECIMALS
 from metadeconf.auto.io.table import counted
 from metadeconf.auto.io.writing import writer_for
-from metadeconf.auto.predictors.methods import CURES
-from metadeconf.auto.predictors.recipes import BACKBONES
-from metadeconf.auto.predictors.references import REFERENCES
+from metadeconf.auto.predictors.methods import CURES, LEARNERS, REFERENCES
+from metadeconf.auto.storage import AUDIT, REPORT
 from metadeconf.errors import require, short_errors
 
 _METHODS = (
-    f"auto (the default); paper (dropout and bins); a backbone ({', '.join(BACKBONES)}) or a "
+    f"auto (the default, a blend); paper (dropout and bins); a meta-learner ({', '.join(LEARNERS)}) or a "
     f"reference ({', '.join(REFERENCES)}), with any cures after a + ({', '.join(CURES)})"
 )
 
@@ -32,8 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _fit(data: str, **options: Any) -> None:
     results = auto.fit(data, **options)
-    verdict = results.audits[results.method]["verdict"]
-    print(f"\n{results}\nVerdict: {verdict}. See why with: metadeconf audit {options['workdir']}")
+    print(
+        f"\n{results}\n\nFor plots and the audit's evidence: metadeconf audit {options['workdir']}"
+    )
 
 
 def _audit(workdir: str) -> None:
@@ -88,18 +87,24 @@ def _parser() -> argparse.ArgumentParser:
         "data", metavar="DATA", help="a CSV, TSV, Parquet, xlsx or npz file, or a folder of images"
     )
     flag("--workdir", required=True, metavar="DIR", help="where the model and the results go")
-    flag("--target", metavar="COLUMN", help="what to predict")
+    flag(
+        "--target",
+        metavar="COLUMNS",
+        help="what to predict: a column, or a comma list of numeric ones",
+    )
     flag("--task", metavar="COLUMN", help="each row's task; without it, classes are held out")
     flag("--shots", type=int, metavar="K", help="the labelled rows that a new task will have")
     flag("--smiles", metavar="COLUMN", help="a column of molecules")
     flag("--method", metavar="NAME", help=_METHODS)
-    flag("--minutes", type=float, metavar="BUDGET", help="the time for all methods (4)")
-    flag("--steps", type=int, metavar="N", help="outer steps; alone, they lift the time limit")
+    flag(
+        "--minutes", type=float, metavar="BUDGET", help="a time limit; by default the work is fixed"
+    )
+    flag("--steps", type=int, metavar="N", help="outer steps for each meta-learner")
     flag("--seed", type=int, metavar="S", help="decides the split and the weights (0)")
     flag("--objective", choices=OBJECTIVES, help="by default, told from the target's values")
     flag("--ignore", **columns, help="a comma list of columns that are not inputs")
     flag("--categorical", **columns, help="a comma list of columns whose numbers are codes")
-    flag("--order", metavar="COLUMN", help="make the support set a task's earliest rows")
+    flag("--order", metavar="COLUMN", help="the time; a task's earliest rows are its support set")
     flag("--group", metavar="COLUMN", help="keep tasks that share its value in one split")
     flag("--ways", type=int, metavar="N", help="without --task, the classes in a task (5)")
     flag("--image-size", "--image_size", type=int, metavar="PIXELS", help="an image's side (32)")

@@ -13,6 +13,10 @@ class InputError(ValueError):
     """A setting, array or file cannot be used."""
 
 
+class DamageError(InputError):
+    """A stored file is missing, or is not as it was written."""
+
+
 class ShapeError(InputError, AssertionError):
     """An array has the wrong shape. Like any chex failure, it is an `AssertionError` too."""
 

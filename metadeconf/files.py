@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import operator
 import os
 import shutil
 import uuid
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from metadeconf.errors import InputError, require
+from metadeconf.errors import DamageError, require
 
 _HIDDEN = (".", "__MACOSX")
 
@@ -54,22 +53,35 @@ def write_json(path: Path, content: Any) -> None:
         draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
+def format_version(path: Path, latest: int) -> int:
+    """That which a JSON file states for its folder. One that is later than `latest` is refused."""
+    (version,) = _read_fields(path, "format_version")
+    if type(version) is not int or version < 1:
+        raise _unreadable(path, "its format version is no positive integer")
+    require(
+        version <= latest,
+        f"{path.parent} has format version {version}, and this metadeconf reads up to version "
+        f"{latest}; upgrade metadeconf.",
+    )
+    return version
+
+
 def read_manifest(path: Path, known_version: int, *fields: str) -> list[Any]:
     """Reads fields of a JSON file that states its folder's `format_version`."""
+    format_version(path, known_version)
+    return _read_fields(path, *fields)
+
+
+def _read_fields(path: Path, *fields: str) -> list[Any]:
     try:
         manifest = json.loads(path.read_bytes())
-        version = operator.index(manifest["format_version"])
-        values = [manifest[field] for field in fields] if version == known_version else []
+        return [manifest[field] for field in fields]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"Cannot read {path} ({error}); restore the file, or name another folder."
-        ) from error
-    require(
-        version == known_version,
-        f"{path.parent} has format version {version}, and this metadeconf reads version "
-        f"{known_version}; upgrade metadeconf.",
-    )
-    return values
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: Path, cause: object) -> DamageError:
+    return DamageError(f"Cannot read {path} ({cause}); restore the file, or name another folder.")
 
 
 def without_non_finite(value: Any) -> Any:

@@ -108,6 +108,6 @@ def _intervals(
     if predictive is None:
         raise InputError(
             f"{learner.backbone.name} gives point predictions only; use predict, or for intervals "
-            "the backbone mixture or gaussian_process."
+            "the backbone task_prior, mixture or gaussian_process."
         )
     return jnp.stack([predictive.quantile((1 + side * level) / 2) for side in (-1, 1)], axis=-1)

@@ -43,6 +43,8 @@ METHODS = {
     "ridge": Case(md.ridge(), ways=3, not_adapted=BODY),
     "mixture": Case(md.mixture(3, 2), not_adapted=BODY),
     "gaussian_process": Case(md.gaussian_process(tanimoto=[0, 2]), not_adapted=BODY),
+    "task_prior": Case(md.task_prior(2, 2, time=[0]), not_adapted=BODY),
+    "task_prior for classes": Case(md.task_prior(2, 2), ways=3, not_adapted=BODY),
     "feature_swap": Case(regularizers=md.feature_swap([1]), pairs_tasks=True),
     "label_scale": Case(regularizers=md.label_scale()),
     "input_scale": Case(regularizers=md.input_scale()),

@@ -10,6 +10,7 @@ import pytest
 from helpers import KEY, make_episodes
 from hypothesis import given
 from hypothesis import strategies as st
+from metadeconf.auto.selection.results import conclusion
 
 import metadeconf as md
 from experiments.datasets.planted import planted
@@ -22,7 +23,6 @@ from metadeconf.auto.dataset.splitting import SPLITS, linked_tasks, split_tasks
 from metadeconf.auto.predictors import kernels
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.predictors.preparation import Preparation
-from metadeconf.auto.selection.results import conclusion
 from metadeconf.auto.selection.scoring import widening
 
 DEFAULTS = {

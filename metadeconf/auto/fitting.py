@@ -1,30 +1,32 @@
-"""`fit`: from a user's data to a work directory."""
+"""`fit`: from a user's data to a tested model."""
 
+import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from metadeconf.auto.dataset.loading import load_dataset
+from metadeconf.auto import storage
+from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
-from metadeconf.auto.folder import CANDIDATES, OWN_NAMES, record_source
 from metadeconf.auto.io.reading import Source
 from metadeconf.auto.predictors.methods import Method
-from metadeconf.auto.selection.candidates import check_method
+from metadeconf.auto.results import Results, load
+from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.final_test import final_test
-from metadeconf.auto.selection.results import Results
+from metadeconf.auto.selection.findings import BLEND, Findings, findings_from
+from metadeconf.auto.selection.model import Model
 from metadeconf.auto.selection.search import Search
-from metadeconf.data.cache import digest
-from metadeconf.errors import require
+from metadeconf.errors import DamageError, require
 from metadeconf.training.workdir import Workdir
 
 
 def fit(
     data: Source,
     *,
-    workdir: str | os.PathLike[str],
-    target: str | None = None,
+    workdir: str | os.PathLike[str] | None = None,
+    target: str | Iterable[str] | None = None,
     task: str | None = None,
     shots: int | None = None,
     smiles: str | None = None,
@@ -40,33 +42,39 @@ def fit(
     ways: int | None = None,
     image_size: int = 32,
     decimal: str | None = None,
+    verbose: bool = True,
 ) -> Results:
     """Fits a model that adapts to a new task, and scores it on tasks that it never saw.
 
-    The same call again resumes an interrupted fit, or returns a finished one's results.
+    The model that is returned has then been trained again on all tasks. With a `workdir`, the same
+    call again resumes an interrupted fit, mends a damaged one, or returns a finished one's results.
 
     Args:
         data: A DataFrame; a CSV, TSV, Parquet, xlsx or npz file; or a folder of images per class.
-        workdir: Where the model and the results go.
-        target: The column to predict.
+        workdir: Where the model and the results go. Without it, nothing is written.
+        target: The column to predict, or several columns of numbers.
         task: The column that names each row's task. Without it, whole classes are held out.
         shots: How many labelled rows a new task will have; per class, without `task`.
         smiles: A column of molecules.
-        method: "auto", or a name such as "maml", "paper" or "gp+swap".
-        steps: Outer steps for each meta-learner. Given alone, they lift the time limit.
+        method: "auto" for a blend of all that suit, or a name such as "prior" or "gp+swap".
+        steps: Outer steps for each meta-learner. By default they follow from the data's size.
         seed: Decides the split, the episodes and the initial weights.
         objective: "regression" or "classification", if the target's values would mislead.
         ignore: Columns that are not inputs.
         categorical: Columns whose numbers are codes, not amounts.
-        order: A column of numbers or dates. The support set is then a task's earliest rows.
+        order: A column of numbers or dates. The support set is then a task's earliest rows, and
+            the time is an input.
         group: A column. Tasks that share a value of it stay in one split.
-        minutes: The time for fitting all methods; 4 by default.
+        minutes: A time limit, with which the result depends on the machine. There is none by default.
         ways: Without `task`, the classes in a task; 5 by default.
         image_size: The side to which images are scaled.
         decimal: "point" or "comma", for a file that leaves its decimal mark in doubt.
+        verbose: Whether to name each method on standard error as it is fitted.
     """
     settings = Settings(
-        target=_name(target),
+        target=_name(target)
+        if isinstance(target, str) or not isinstance(target, Iterable)
+        else _names(target),
         task=_name(task),
         shots=shots,
         smiles=_name(smiles),
@@ -83,23 +91,37 @@ def fit(
         image_size=image_size,
         decimal=decimal,
     )
-    named = None if str(method).lower() == "auto" else Method.named(method)
-    folder = _free_or_resumable(Path(workdir).expanduser(), settings)
-    dataset = load_dataset(data, settings)
+    named = None if str(method).lower() in ("auto", BLEND) else Method.named(method)
+    folder = None if workdir is None else _free_or_resumable(Path(workdir).expanduser(), settings)
+    table = open_data(data, settings)
+    dataset = load_dataset(table, settings)
     if named:
-        check_method(named, dataset)
-    tasks = dataset.tasks
-    episodes = [rows.x for trial in dataset.trials.values() for rows in trial.episodes]
-    fingerprint = digest(dataset.stored, tasks.labels, tasks.owners, tasks.target, *episodes)
-    with folder.claimed(fingerprint):
-        record_source(folder.path, data)
-        if not folder.results.exists():
-            search = Search(dataset, settings, folder.path / CANDIDATES, _say)
-            chosen = search.run(named)
-            if not folder.model.exists():
-                chosen.model.save(folder.model)
-            final_test(dataset, search, chosen).save(folder.results)
-    return Results.load(folder.results)
+        named.check(dataset)
+    effort, say = Effort(dataset, settings, named is not None), _say if verbose else lambda _: None
+    if folder is None:
+        sources = [Path(data).expanduser().resolve()] if isinstance(data, str | os.PathLike) else []
+        return Results(*_fitted(effort, named, None, say), sources)
+    digest = storage.data_digest(dataset)
+    with folder.claimed(storage.earlier_digest(folder, table, dataset) or digest):
+        storage.record_source(folder.path, data)
+        with contextlib.suppress(DamageError):
+            return load(folder.path)
+        folder.record(digest)
+        storage.write_fit(
+            folder.path, *_fitted(effort, named, folder.path / storage.CANDIDATES, say)
+        )
+    return load(folder.path)
+
+
+def _fitted(
+    effort: Effort, named: Method | None, folder: Path | None, say: Callable[[str], None]
+) -> tuple[Findings, Model]:
+    search = Search(effort, folder, say)
+    model = search.choose(named)
+    say("Scoring on the test tasks.")
+    findings = final_test(search, model, named)
+    # As they are stored, so that results are the same with and without a work directory.
+    return findings_from(findings.to_dict()), search.refit(model)
 
 
 def _free_or_resumable(path: Path, settings: Settings) -> Workdir:
@@ -108,7 +130,7 @@ def _free_or_resumable(path: Path, settings: Settings) -> Workdir:
         for name, value in dataclasses.asdict(settings).items()
     }
     folder = Workdir(path, {"experiment": "metadeconf fit", **plain})
-    for name in () if folder.manifest.exists() else OWN_NAMES:
+    for name in () if folder.manifest.exists() else storage.OWN_NAMES:
         require(
             not (path / name).exists(),
             f"{path} holds {name}, which would be overwritten; choose another --workdir.",

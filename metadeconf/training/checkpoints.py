@@ -6,9 +6,9 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
-from metadeconf.errors import InputError
+from metadeconf.errors import DamageError
 from metadeconf.state import State
-from metadeconf.training.storage import from_named_arrays, named_arrays
+from metadeconf.training.storage import checksum, from_named_arrays, named_arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +42,10 @@ def open_checkpoints(folder: Path) -> ocp.CheckpointManager:
 
 
 def save_progress(manager: ocp.CheckpointManager, progress: Progress) -> None:
+    arrays = named_arrays(progress.arrays)
+    record = {"history": progress.history, "seconds": progress.seconds, "sha256": checksum(arrays)}
     items = ocp.args.Composite(
-        arrays=ocp.args.StandardSave(named_arrays(progress.arrays)),
-        record=ocp.args.JsonSave({"history": progress.history, "seconds": progress.seconds}),
+        arrays=ocp.args.StandardSave(arrays), record=ocp.args.JsonSave(record)
     )
     manager.save(int(progress.state.step), args=items)
 
@@ -56,10 +57,13 @@ def latest_progress(manager: ocp.CheckpointManager, fresh: Progress) -> Progress
         return fresh
     folder = Path(manager.directory) / str(step)
     items = ocp.args.Composite(arrays=ocp.args.StandardRestore(), record=ocp.args.JsonRestore())
+    damage = DamageError(
+        f"The checkpoint {folder} is damaged; delete it to resume from the one before."
+    )
     try:
         stored = manager.restore(step, args=items)
     except Exception as error:  # Orbax and TensorStore raise many types, bare Exception included.
-        raise InputError(
-            f"The checkpoint {folder} is damaged; delete it to resume from the one before."
-        ) from error
+        raise damage from error
+    if stored["record"].pop("sha256", None) not in (None, checksum(stored["arrays"])):
+        raise damage
     return Progress(**from_named_arrays(stored["arrays"], fresh.arrays, folder), **stored["record"])

@@ -33,15 +33,11 @@ from metadeconf.training.workdir import Workdir
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """How long a run trains, and how often it is validated and checkpointed.
-
-    It ends early once its outer steps have taken `seconds`.
-    """
+    """How long a run trains, and how often it is validated and checkpointed."""
 
     steps: int
     task_batch: int
     validate_every: int
-    seconds: float = math.inf
 
 
 def train(
@@ -69,10 +65,10 @@ def train(
                 total=schedule.steps, initial=done, unit="step", mininterval=1, disable=quiet
             ) as bar,
         ):
-            stepper = Stepper(learner, sampler, train_key, schedule.task_batch, bar)
-            while done < schedule.steps and (left := schedule.seconds - progress.seconds) > 0:
+            stepper = Stepper(learner, sampler, train_key, schedule.task_batch, bar.update)
+            while done < schedule.steps:
                 end = min(done + schedule.validate_every, schedule.steps)
-                state, means, seconds = stepper.advance(progress.state, end, left)
+                state, means, seconds = stepper.advance(progress.state, end)
                 done = int(state.step)
                 _stop_if_diverged(state, means, progress, workdir)
                 progress = _validated(learner, progress, state, means, seconds, validate(state))

@@ -3,13 +3,13 @@
 import functools
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from tqdm import tqdm
 
 from metadeconf.data.samplers import Sampler
 from metadeconf.devices import copied_to
@@ -21,19 +21,30 @@ from metadeconf.unrolling import SECONDS_PER_DISPATCH
 
 
 class Stepper:
-    """Takes outer steps in dispatches of any length. The result does not depend on the length."""
+    """Takes outer steps in dispatches of any length. The result does not depend on the length.
+
+    Args:
+        on_steps: Is told how many steps each dispatch took.
+        program: `take_steps` for this learner and these tasks, if several runs share one.
+    """
 
     def __init__(
-        self, learner: Learner, sampler: Sampler, key: jax.Array, tasks: int, bar: tqdm
+        self,
+        learner: Learner,
+        sampler: Sampler,
+        key: jax.Array,
+        tasks: int,
+        on_steps: Callable[[int], Any],
+        program: Callable[..., tuple[State, Info]] | None = None,
     ) -> None:
-        self._traced = jax.jit(functools.partial(_take_steps, learner, tasks))
-        self._compiled: Any = None
+        self._traced = jax.jit(functools.partial(take_steps, learner, tasks))
+        self._compiled: Any = program
         self._devices = learner.devices
         self._inputs = copied_to(learner.devices, (sampler, key))
-        self._bar = bar
+        self._on_steps = on_steps
         self._pace = math.inf  # Seconds per step.
 
-    def advance(self, state: State, end: int, limit: float) -> tuple[State, Info, float]:
+    def advance(self, state: State, end: int, limit: float = math.inf) -> tuple[State, Info, float]:
         """Steps until `end`, a non-finite value, or the `limit` in seconds.
 
         Returns the state, the mean infos and the seconds taken.
@@ -53,12 +64,12 @@ class Stepper:
             # Hosts must agree on the time, since it decides how many steps they take together.
             elapsed = float(from_first_host(time.perf_counter() - started))
             self._pace = elapsed / taken
-            self._bar.update(taken)
+            self._on_steps(taken)
             step, seconds = step + taken, seconds + elapsed
         return state, Info._make(float(total) / (step - first) for total in totals), seconds
 
 
-def _take_steps(
+def take_steps(
     learner: Learner,
     tasks: int,
     sampler: Sampler,

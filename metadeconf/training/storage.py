@@ -1,5 +1,6 @@
 """Saves and loads a state. It is Orbax arrays and JSON, so loading runs no code."""
 
+import hashlib
 import os
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.errors import InputError, require
+from metadeconf.errors import DamageError, require
 from metadeconf.files import read_manifest, replacing, write_json
 from metadeconf.initialization import abstract_state
 from metadeconf.settings import Learner
@@ -17,7 +18,7 @@ from metadeconf.training.hosts import is_first_host
 from metadeconf.weights import by_name
 
 FORMAT_VERSION = 1
-MANIFEST = "state.json"
+MANIFEST, _CHECKSUM = "state.json", "arrays.sha256"
 
 
 def save(directory: str | os.PathLike[str], state: State) -> None:
@@ -35,28 +36,46 @@ def save(directory: str | os.PathLike[str], state: State) -> None:
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} is in use; save to a new folder, or delete that one first.",
     )
+    arrays = named_arrays(state)
     with replacing(folder) as draft:
         manifest = {"format_version": FORMAT_VERSION, **state.signature._asdict()}
         write_json(draft / MANIFEST, manifest)
         with ocp.StandardCheckpointer(multiprocessing_options=alone) as checkpointer:
-            checkpointer.save(draft / "arrays", named_arrays(state))
+            checkpointer.save(draft / "arrays", arrays)
+        (draft / _CHECKSUM).write_bytes(checksum(arrays).encode())
 
 
 def load(directory: str | os.PathLike[str], learner: Learner) -> State:
     """Reads a state that `save` stored. `learner` must be built as the saved one was."""
+    folder = Path(directory).expanduser().absolute()
+    signature, arrays = read_state(folder)
+    return from_named_arrays(arrays, abstract_state(learner, signature), folder)
+
+
+def read_state(folder: Path) -> tuple[Signature, dict[str, np.ndarray]]:
+    """What `save` stored, without a learner. The first release wrote no checksum."""
     import orbax.checkpoint as ocp  # Slow to import.
 
-    folder = Path(directory).expanduser().absolute()
     row_shape, *rest = read_manifest(folder / MANIFEST, FORMAT_VERSION, *Signature._fields)
-    like = abstract_state(learner, Signature(tuple(row_shape), *rest))
+    damage = DamageError(f"The arrays in {folder} are damaged; restore them from a copy.")
     try:
         with ocp.StandardCheckpointer() as checkpointer:
-            arrays = checkpointer.restore(folder / "arrays")
+            arrays = checkpointer.restore(folder.absolute() / "arrays")
     except Exception as error:  # Orbax and TensorStore raise many types, bare Exception included.
-        raise InputError(
-            f"The arrays in {folder} are damaged; restore them from a copy."
-        ) from error
-    return from_named_arrays(arrays, like, folder)
+        raise damage from error
+    if (folder / _CHECKSUM).exists() and (folder / _CHECKSUM).read_bytes() != checksum(
+        arrays
+    ).encode():
+        raise damage
+    return Signature(tuple(row_shape), *rest), arrays
+
+
+def checksum(arrays: dict[str, np.ndarray]) -> str:
+    """Orbax's own checks do not cover the values of large arrays."""
+    state = hashlib.sha256()
+    for name in sorted(arrays):
+        state.update(name.encode() + np.asarray(arrays[name]).tobytes())
+    return state.hexdigest()
 
 
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:

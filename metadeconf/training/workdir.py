@@ -56,11 +56,21 @@ class Workdir:
             ) from error
         try:
             self._check(data_digest)
-            manifest = {"settings": self.settings, "data_digest": data_digest}
-            write_json(self.manifest, {"format_version": FORMAT_VERSION, **manifest})
+            self.record(data_digest)
             yield
         finally:
             lock.release()
+
+    @property
+    def data_digest(self) -> str | None:
+        """That which the folder has recorded, if a run has begun in it."""
+        if not self.manifest.exists():
+            return None
+        return str(*read_manifest(self.manifest, FORMAT_VERSION, "data_digest"))
+
+    def record(self, data_digest: str) -> None:
+        manifest = {"settings": self.settings, "data_digest": data_digest}
+        write_json(self.manifest, {"format_version": FORMAT_VERSION, **manifest})
 
     def _check(self, data_digest: str | None = None) -> None:
         if not self.manifest.exists():

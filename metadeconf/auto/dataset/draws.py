@@ -1,7 +1,9 @@
-"""Draws episodes whose inputs are row numbers, so that no table is copied to be sampled."""
+"""Draws episodes whose inputs are row numbers, so that no table is copied to be sampled.
+
+A sampler has the same shapes whichever tasks it draws from, so all folds share its programs.
+"""
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -9,8 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from metadeconf.data.samplers import PoolSampler, each_task
+from metadeconf.auto.dataset.batches import joined
+from metadeconf.data.class_tasks import ClassSampler
+from metadeconf.data.samplers import PoolSampler
 from metadeconf.episodes import Episodes, Rows
+from metadeconf.training.programs import run_compiled
+
+_DRAWN_AT_ONCE = 256
 
 
 class Trial(NamedTuple):
@@ -23,54 +30,88 @@ class Trial(NamedTuple):
     tasks: int
     units: np.ndarray
 
-    def by_unit(self, row_scores: np.ndarray) -> np.ndarray:
-        """Each unit's mean, in which every episode weighs the same."""
+    @property
+    def once_each(self) -> Episodes:
+        return jax.tree.map(lambda leaf: leaf[: self.tasks], self.episodes)
+
+    def shares(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each real query row: its weight, and its unit as a number from 0. A unit's weights
+        add up to 1, and within it every episode weighs the same."""
         mask = self.episodes.query.mask
-        shares = (mask / mask.sum(1, keepdims=True))[mask]
+        shares = (mask / np.maximum(mask.sum(1, keepdims=True), 1))[mask]
         _, units = np.unique(self.units[mask], return_inverse=True)
-        return np.bincount(units, shares * row_scores[mask]) / np.bincount(units, shares)
+        return shares / np.bincount(units, shares)[units], units
+
+    def by_unit(self, row_scores: np.ndarray) -> np.ndarray:
+        """Each unit's mean of scores `[episodes, rows]`."""
+        shares, units = self.shares()
+        return np.bincount(units, shares * row_scores[self.episodes.query.mask])
 
 
 class RowSampler(PoolSampler):
     """Its memory and time do not grow with the largest task, as `TaskSampler`'s do.
 
     Attributes:
-        rows: Each task's rows together, from `starts`. They are in random order, except that the
-            earliest `shots` come first if `ordered`, and are then always the support set.
+        rows: Each task's rows together, from `starts`. If they are `ordered`, a support set is a
+            run of them, and the queries come after it. Otherwise their order is random.
+        pool: Its first `pool_size` entries are the tasks to draw from.
+        late_share: The chance that an ordered support set starts at a random row, and not at the
+            first. That multiplies the situations that training sees.
     """
 
     rows: jax.Array
     labels: jax.Array
     starts: jax.Array
     sizes: jax.Array
+    pool: jax.Array
+    pool_size: jax.Array
+    late_share: jax.Array
     shots: int = struct.field(pytree_node=False)
     queries: int = struct.field(pytree_node=False)
     ordered: bool = struct.field(pytree_node=False)
 
-    def trial(self, key: jax.Array, episodes: int, most_tasks: int) -> tuple[Episodes, int]:
-        """Draws each task equally often, for at least `episodes` in all, and counts the tasks."""
-        order = np.random.default_rng(0).permutation(len(self.sizes))[:most_tasks]
-        places = np.tile(order, math.ceil(episodes / len(order)))
-        return jax.device_get(self._of_tasks(key, places)), len(order)
-
-    @jax.jit
-    def _of_tasks(self, key: jax.Array, tasks: jax.Array) -> Episodes:
-        return each_task(
-            lambda own, key, place: own._draw(key, tasks[place]), self, key, len(tasks)
-        )
+    def of_tasks(self, key: jax.Array, tasks: np.ndarray) -> Episodes:
+        """An episode of each of `tasks`, as NumPy arrays."""
+        places = np.arange(len(tasks) + -len(tasks) % _DRAWN_AT_ONCE).reshape(-1, _DRAWN_AT_ONCE)
+        parts = [
+            jax.device_get(run_compiled(_draw_each, (), self, key, tasks[some % len(tasks)], some))
+            for some in places
+        ]
+        return jax.tree.map(lambda leaf: leaf[: len(tasks)], joined(parts))
 
     def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
         task_key, row_key = jax.random.split(key)
-        return self._draw(row_key, jax.random.randint(task_key, (), 0, len(self.sizes)))
+        return self._draw(row_key, self.pool[jax.random.randint(task_key, (), 0, self.pool_size)])
 
     def _draw(self, key: jax.Array, task: jax.Array) -> Episodes:
-        fixed, count = self.shots * self.ordered, self.shots + self.queries
-        drawn = fixed + _distinct(key, self.sizes[task] - fixed, count - fixed)
-        mask = jnp.arange(count) < self.sizes[task]
+        fixed, count, skipped = self.shots * self.ordered, self.shots + self.queries, 0
+        if self.ordered:
+            late, share = jax.random.uniform(jax.random.fold_in(key, 3), (2,))
+            skipped = ((late < self.late_share) * share * (self.sizes[task] - fixed)).astype(int)
+        size = self.sizes[task] - skipped
+        drawn = fixed + _distinct(key, size - fixed, count - fixed)
+        mask = jnp.arange(count) < size
         places = jnp.where(mask, jnp.concatenate([jnp.arange(fixed), drawn]), 0)
-        rows = self.rows[self.starts[task] + places]
+        rows = self.rows[self.starts[task] + skipped + places]
         part = functools.partial(_part, Rows(rows, self.labels[rows], mask))
         return Episodes(part(slice(self.shots)), part(slice(self.shots, None)))
+
+
+class ClassesAmong(ClassSampler):
+    """Draws only the classes that are `allowed`."""
+
+    allowed: jax.Array
+
+    def _classes(self, key: jax.Array) -> jax.Array:
+        lottery = jnp.where(self.allowed, jax.random.uniform(key, self.allowed.shape), -1)
+        return jax.lax.top_k(lottery, self.ways)[1]
+
+
+def _draw_each(
+    sampler: RowSampler, key: jax.Array, tasks: jax.Array, places: jax.Array
+) -> Episodes:
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, places)
+    return jax.vmap(sampler._draw)(keys, tasks)
 
 
 def _part(rows: Rows, which: slice) -> Rows:
@@ -90,11 +131,12 @@ def _distinct(key: jax.Array, size: jax.Array, count: int) -> jax.Array:
     return ((picks + jax.random.randint(shift_key, (), 0, size)) % size)[jnp.argsort(lottery)]
 
 
-def arranged(tasks: np.ndarray, times: np.ndarray | None, shots: int, seed: int) -> np.ndarray:
-    """The rows of all tasks, in the order that `RowSampler` takes. Task -1 is left out."""
+def arranged(tasks: np.ndarray, times: np.ndarray | None, in_order: int, seed: int) -> np.ndarray:
+    """The rows of each task together: its earliest `in_order` by time, and then the others at
+    random. Task -1 is left out."""
     rows = np.flatnonzero(tasks >= 0)
     rows = rows[np.lexsort((rows if times is None else times[rows], tasks[rows]))]
     owners = tasks[rows]
-    early = np.arange(len(rows)) - np.searchsorted(owners, owners) < shots * (times is not None)
+    early = np.arange(len(rows)) - np.searchsorted(owners, owners) < in_order * (times is not None)
     lottery = np.where(early, -1, np.random.RandomState(seed).random_sample(len(rows)))
     return rows[np.lexsort((lottery, owners))]

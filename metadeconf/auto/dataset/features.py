@@ -1,11 +1,13 @@
 """Input columns of numbers, dates and categories: how each is recognised and encoded."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from metadeconf.auto.dataset.times import TimeColumn, time_column
 from metadeconf.auto.io.dates import as_days, holds_dates
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.numbers import Numbers, as_numbers
@@ -17,22 +19,29 @@ MOST_LEVELS = 256
 _LINEAR_REACH = 5
 _FAR = 50
 _MANY_VALUES = 10
+_LONG_TAIL_SKEW = 1.0
 _PADDED_CODE = r"0\d+"
 
 
 @dataclasses.dataclass(frozen=True)
 class NumberColumn:
-    """Standardised. If it `has_gaps` in training, a second input says where it is empty."""
+    """Standardised. If it `has_gaps` in training, a further input says where it is empty.
+
+    Attributes:
+        logarithm: For amounts with a long tail, whose logarithm is a further input: what is added
+            before it is taken, and its mean and standard deviation.
+    """
 
     name: str
     dates: bool
     center: float
     spread: float
     has_gaps: bool
+    logarithm: Sequence[float] = ()
 
     @property
     def width(self) -> int:
-        return 1 + self.has_gaps
+        return 1 + self.has_gaps + bool(self.logarithm)
 
     def read(self, table: Table) -> np.ndarray:
         cells = table.cells(self.name)
@@ -45,10 +54,12 @@ class NumberColumn:
         gaps, kind = np.isnan(parsed.values), "date" if self.dates else "number"
         table.count(cells, gaps & ~parsed.words, f"with no {kind}, taken as missing")
         table.count(cells, parsed.words, f"with a word in place of a {kind}, taken as missing")
-        scaled = np.where(gaps, 0, (parsed.values - self.center) / self.spread)
-        beyond = np.maximum(np.abs(scaled) - _LINEAR_REACH, 0)
-        tamed = np.clip(scaled, -_LINEAR_REACH, _LINEAR_REACH) + np.sign(scaled) * np.log1p(beyond)
-        return np.stack([tamed, gaps][: self.width], axis=1, dtype=np.float32)
+        scaled = [(parsed.values - self.center) / self.spread]
+        if self.logarithm:
+            floor, center, spread = self.logarithm
+            scaled.append((np.log(np.maximum(parsed.values, 0) + floor) - center) / spread)
+        inputs = [_tamed(np.where(gaps, 0, some)) for some in scaled]
+        return np.stack(inputs + [gaps] * self.has_gaps, axis=1, dtype=np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,27 +84,57 @@ class CategoryColumn:
         return codes[:, None].astype(np.float32)
 
 
+Column = NumberColumn | TimeColumn | CategoryColumn
+
+
 def recognise(
-    table: Table, name: str, training: np.ndarray, categorical: bool
-) -> tuple[NumberColumn | CategoryColumn, np.ndarray] | str:
+    table: Table, name: str, tasks: np.ndarray, training: np.ndarray, categorical: bool
+) -> tuple[Column, np.ndarray] | str:
     """The column and its stored values, or the reason to leave it out.
 
-    Only the `training` rows decide its scale or its categories.
+    `tasks` has each row's task, or -1. Only the `training` rows decide a column's scale.
     """
     cells = table.cells(name)
     parsed, dates = (None, False) if categorical else _as_quantity(table, cells)
     if parsed is None:
-        return _category(table, cells, training)
-    known = parsed.values[training]
-    filled = known[~np.isnan(known)]
-    has_gaps = len(filled) < len(known)
+        return _category(table, cells, tasks >= 0)
+    filled = parsed.values[training & ~np.isnan(parsed.values)]
+    if not len(filled) or np.ptp(filled) == 0:
+        filled = parsed.values[(tasks >= 0) & ~np.isnan(parsed.values)]
+        training = tasks >= 0
+    has_gaps = bool(np.isnan(parsed.values[tasks >= 0]).any())
     if not len(filled) or (np.ptp(filled) == 0 and not has_gaps):
         return "the same in all training rows"
+    if dates and np.ptp(filled):
+        times = time_column(name, dates, parsed.values[training], tasks[training], None)
+        times = dataclasses.replace(times, has_gaps=has_gaps)
+        return times, times.read(table)
     # A few wild values should not flatten the rest, unless they are all that varies.
     usual = np.clip(filled, *np.quantile(filled, [0.005, 0.995]))
     spread = next((float(some.std()) for some in (usual, filled) if np.ptp(some)), 1.0)
-    column = NumberColumn(name, dates, float(usual.mean()), spread, has_gaps)
+    column = NumberColumn(name, dates, float(usual.mean()), spread, has_gaps, _logarithm(usual))
     return column, column.encoded(table, cells, parsed)
+
+
+def untamed(inputs: np.ndarray) -> np.ndarray:
+    """Takes a `NumberColumn`'s input back to standard deviations."""
+    beyond = np.maximum(np.abs(inputs) - _LINEAR_REACH, 0)
+    return np.clip(inputs, -_LINEAR_REACH, _LINEAR_REACH) + np.sign(inputs) * np.expm1(beyond)
+
+
+def _tamed(scaled: np.ndarray) -> np.ndarray:
+    beyond = np.maximum(np.abs(scaled) - _LINEAR_REACH, 0)
+    return np.clip(scaled, -_LINEAR_REACH, _LINEAR_REACH) + np.sign(scaled) * np.log1p(beyond)
+
+
+def _logarithm(values: np.ndarray) -> list[float]:
+    if values.min() < 0 or len(pd.unique(values)) <= _MANY_VALUES:
+        return []
+    if np.mean(((values - values.mean()) / values.std()) ** 3) <= _LONG_TAIL_SKEW:
+        return []
+    floor = np.quantile(values[values > 0], 0.05)
+    logarithms = np.log(values + floor)
+    return [float(floor), float(logarithms.mean()), float(logarithms.std())]
 
 
 def _as_quantity(table: Table, cells: pd.Series) -> tuple[Numbers | None, bool]:

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from metadeconf.auto.dataset.batches import in_batches
+from metadeconf.auto.dataset.relevance import related_columns, task_signatures
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.episodes import Episodes
 
 # Several columns with this share of their variance between tasks name a task well.
-IDENTIFYING = 0.3
+IDENTIFYING, CONSTANT = 0.3, 0.999
 # Standard errors above chance, for a column's relation to the labels within tasks.
-_SIGNIFICANT = 4
+_SIGNIFICANT, _SIGNIFICANT_SLOPE = 4, 3
+_MOST_EXPLAINERS, _MOST_LABELS = 200, 10
 _ROUNDING = 1e-10
 
 
@@ -21,7 +23,7 @@ class Identifier:
     """
     Attributes:
         share: Of its variance, the part that lies between tasks.
-        informative: Whether it also goes with the labels within a task.
+        informative: Whether it also goes with the labels, within tasks or from task to task.
     """
 
     column: str
@@ -35,20 +37,27 @@ class Identity:
     Attributes:
         columns: Those that identify tasks, the strongest first.
         label_share: The share of the labels' variance that lies between tasks.
-        input_spreads, label_spread: Standard deviations within a task.
+        input_spreads, label_spreads: Standard deviations within a task.
     """
 
     columns: Sequence[Identifier] = ()
     label_share: float = 0.0
     input_spreads: Sequence[float] = ()
-    label_spread: float = 1.0
+    label_spreads: Sequence[float] = ()
 
-    def inputs(self, schema: Schema, informative: bool) -> list[int]:
-        """Those of one kind. A fingerprint is what a model is for, so no cure touches it."""
-        names = (some.column for some in self.columns if some.informative == informative)
-        return sorted(
-            place for name in names if name != schema.smiles for place in schema.places[name]
-        )
+    def idle(self, schema: Schema) -> list[str]:
+        """Those that only name a task."""
+        return [some.column for some in self._curable(schema) if not some.informative]
+
+    def shifting(self, schema: Schema) -> list[str]:
+        """Those that go with the labels, and vary within a task around a level of its own."""
+        columns = self._curable(schema)
+        return [some.column for some in columns if some.informative and some.share < CONSTANT]
+
+    def _curable(self, schema: Schema) -> list[Identifier]:
+        """A fingerprint is what a model is for, and times have cures of their own."""
+        exempt = [schema.smiles, *(column.name for column in schema.times)]
+        return [some for some in self.columns if some.column not in exempt]
 
 
 def measure_identity(
@@ -56,10 +65,10 @@ def measure_identity(
 ) -> Identity:
     """`episodes` has one draw of each training task."""
     parts = [
-        [part[:real] for part in _task_statistics(batch, ways)]
+        [part[:real] for part in _task_statistics(*_whole(batch, ways))]
         for batch, real in in_batches(schema, stored, episodes)
     ]
-    means, variances, sizes, scores, scored = map(np.concatenate, zip(*parts, strict=True))
+    means, variances, sizes, scores, scored, slopes = map(np.concatenate, zip(*parts, strict=True))
     within = variances.mean(0)
     # The means of small tasks differ even if all tasks are alike.
     between = np.maximum(means.var(0, ddof=1) - (variances / sizes).mean(0), 0)
@@ -69,27 +78,52 @@ def measure_identity(
         total = (between + within)[places].sum()
         return float(between[places].sum() / total) if total > _ROUNDING else 0.0
 
-    columns = []
-    for name, inputs in schema.places.items():
-        places = slice(inputs.start, inputs.stop)
+    def goes_with_labels(places: slice) -> bool:
+        """Within tasks: either each task has a slope of its own, or they share a slight one."""
         counts = scored[:, places].sum(1)
         by_task = scores[:, places].sum(1)[counts > 0] / counts[counts > 0]
         # By chance, a score is about χ² with one degree of freedom: mean 1, variance 2.
-        informative = (by_task - 1).sum() > _SIGNIFICANT * np.sqrt(2 * len(by_task))
-        if share(places) >= IDENTIFYING:
-            columns.append(Identifier(name, share(places), bool(informative)))
+        own = (by_task - 1).sum() > _SIGNIFICANT * np.sqrt(2 * len(by_task))
+        chance = np.sqrt(np.square(slopes[:, places]).sum(0))
+        return own or (np.abs(slopes[:, places].sum(0)) > _SIGNIFICANT_SLOPE * chance).any()
+
+    places = {name: slice(some.start, some.stop) for name, some in schema.places.items()}
+    shares = {name: share(some) for name, some in places.items() if share(some) >= IDENTIFYING}
+    doubtful = [name for name in shares if not goes_with_labels(places[name])]
+    if doubtful:
+        trusted = schema.inputs_of(name for name in places if name not in doubtful)
+        signatures = _signatures(schema, stored, episodes, ways, trusted)
+        related = related_columns({name: means[:, places[name]] for name in doubtful}, signatures)
+        doubtful = [name for name in doubtful if name not in related]
+    columns = [Identifier(name, share, name not in doubtful) for name, share in shares.items()]
     columns.sort(key=lambda column: -column.share)
-    spreads = np.sqrt(np.where(within > _ROUNDING, within, 1))
-    return Identity(
-        columns, share(slice(width, None)), spreads[:width].tolist(), float(spreads[-1])
-    )
+    spreads = np.sqrt(np.where(within > _ROUNDING, within, 1)).tolist()
+    return Identity(columns, share(slice(width, None)), spreads[:width], spreads[width:])
 
 
-def _task_statistics(batch: Episodes, ways: int | None) -> tuple[np.ndarray, ...]:
-    """For each task: the means and variances of its inputs and labels, its size, each input's
-    (size − 1)·r² with the labels, and whether that is defined."""
+def _whole(batch: Episodes, ways: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each task's support and query rows together. A missing label counts as the task's mean."""
     x, y, mask = (np.concatenate(sides, axis=1) for sides in list(zip(*batch, strict=True))[:3])
-    values = np.concatenate([x, np.eye(ways)[y] if ways else y], axis=-1, dtype=float)
+    y = np.eye(ways)[y] if ways else y
+    known = mask[..., None] & ~np.isnan(y)
+    level = y.sum(1, where=known, keepdims=True) / np.maximum(known.sum(1, keepdims=True), 1)
+    return x, np.where(known, y, level), mask
+
+
+def _signatures(
+    schema: Schema, stored: np.ndarray, episodes: Episodes, ways: int | None, inputs: list[int]
+) -> np.ndarray:
+    parts = []
+    for batch, real in in_batches(schema, stored, episodes):
+        x, y, mask = (part[:real] for part in _whole(batch, ways))
+        parts.append((x[..., inputs[:_MOST_EXPLAINERS]], y[..., :_MOST_LABELS], mask))
+    return task_signatures(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _task_statistics(x: np.ndarray, y: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each task: the means and variances of its inputs and labels, its size, each input's
+    (size − 1)·r² with the labels, whether that is defined, and √(size − 1)·r with the first."""
+    values = np.concatenate([x, y], axis=-1, dtype=float)
     real, width = mask[..., None], x.shape[-1]
     sizes = real.sum(1)
     means = (values * real).sum(1) / sizes
@@ -98,5 +132,5 @@ def _task_statistics(batch: Episodes, ways: int | None) -> tuple[np.ndarray, ...
     covariances = deviations[..., :width].mT @ deviations[..., width:] / (sizes[..., None] - 1)
     products = variances[:, :width] * variances[:, width:].sum(1, keepdims=True)
     scored = products > _ROUNDING**2
-    r2 = np.square(covariances).sum(-1) / np.where(scored, products, np.inf)
-    return means, variances, sizes, (sizes - 1) * r2, scored
+    scaled = covariances * np.sqrt((sizes - 1) / np.where(scored, products, np.inf))[..., None]
+    return means, variances, sizes, np.square(scaled).sum(-1), scored, scaled[..., 0]

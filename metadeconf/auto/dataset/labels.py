@@ -1,12 +1,14 @@
 """The target column: numbers in their own units, or classes by name."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from metadeconf.auto.dataset.features import holds_codes, padded_codes
+from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.numbers import as_numbers
 from metadeconf.auto.io.table import Table, listed
 from metadeconf.auto.io.text import NO_VALUE, as_codes, as_names, as_text, flags
@@ -24,6 +26,8 @@ class Target:
         ways: How many classes a task has, or None for numbers.
         classes: Their names, unless each task brings its own.
         center, spread: The mean and standard deviation of the training labels.
+        values: Each class's number, if they may be ratings or grades. Any after the last class's
+            are numbers that only a new task has.
     """
 
     name: str
@@ -31,6 +35,7 @@ class Target:
     classes: list[str] | None = None
     center: float = 0.0
     spread: float = 1.0
+    values: list[float] | None = None
 
     def read(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """The labels as the model takes them, and which rows have one."""
@@ -38,14 +43,33 @@ class Target:
         if self.classes is None:
             values = read_numbers(table, cells)
             return self.scaled(values), ~np.isnan(values)
+        if self.values is not None:
+            places = pd.Index(self.values).get_indexer(read_numbers(table, cells))
+            return np.maximum(places, 0), places >= 0
         codes, names = read_classes(table, cells)
         places = np.array([*map(self._place, names), -1])[codes]
         advice = f"the model was fitted on the classes {listed(self.classes)}"
         table.refuse(cells, (places < 0) & (codes >= 0), advice)
         return np.maximum(places, 0), codes >= 0
 
+    def with_values_in(self, table: Table) -> "Target":
+        """Adds the ratings that `table` has and training did not."""
+        if self.values is None:
+            return self
+        cells = table.cells(self.name)
+        numbers = as_numbers(table, cells).values
+        new = ~np.isnan(numbers) & ~np.isin(numbers, self.values)
+        table.count(
+            cells,
+            new,
+            f"with a label that is none of {listed(self.classes or [])}, which is used only by the "
+            "methods that take the labels as amounts, and is never predicted",
+        )
+        return dataclasses.replace(self, values=[*self.values, *np.unique(numbers[new]).tolist()])
+
     def scaled(self, values: np.ndarray) -> np.ndarray:
-        return np.nan_to_num((values - self.center) / self.spread)[:, None].astype(np.float32)
+        """`[rows, 1]`, which is NaN where a row has no label."""
+        return ((values - self.center) / self.spread)[:, None].astype(np.float32)
 
     def in_units(self, scaled: np.ndarray) -> np.ndarray:
         return scaled.astype(float) * self.spread + self.center
@@ -70,8 +94,9 @@ def holds_classes(table: Table, cells: pd.Series, objective: str | None) -> bool
         table.refuse(cells, padded_codes(cells), advice)
     numbered = 1 < len(distinct) <= _MOST_NUMBERED_CLASSES and (distinct % 1 == 0).all()
     if numbered:
+        kind = "classes" if len(distinct) == 2 else "classes that may be in order"
         table.notes.append(
-            f"{cells.name!r} has only {len(distinct)} whole numbers, which are taken as classes; "
+            f"{cells.name!r} has only {len(distinct)} whole numbers, which are taken as {kind}; "
             "--objective=regression would take them as amounts."
         )
     return bool(numbered)
@@ -105,8 +130,28 @@ def note_lookalikes(table: Table, cells: pd.Series, names: list[str]) -> None:
 
 
 def number_target(name: str, training: np.ndarray) -> Target:
-    require(np.ptp(training) > 0, f"{name!r} is the same in all training rows; choose another.")
+    training = training[~np.isnan(training)]
+    varies = len(training) and np.ptp(training) > 0
+    require(varies, f"{name!r} is the same in all training rows; choose another.")
     return Target(name, center=float(training.mean()), spread=float(training.std()))
+
+
+def class_target(name: str, classes: list[str], training: np.ndarray, may_order: bool) -> Target:
+    """`training` has those rows' classes. Three to ten classes that are numbers may be ratings."""
+    require(len(classes) > 1, f"{name!r} has one class only; choose another --target.")
+    check_limit(f"The column {name!r}", "classes", len(classes), "check --target")
+    values = pd.to_numeric(pd.Series(classes), errors="coerce").to_numpy(float)
+    distinct = np.isfinite(values).all() and len(set(values)) == len(values)
+    if not (may_order and distinct and 2 < len(values) <= _MOST_NUMBERED_CLASSES):
+        return Target(name, len(classes), classes)
+    center, spread = float(values[training].mean()), float(values[training].std() or 1)
+    return Target(name, len(classes), classes, center, spread, values.tolist())
+
+
+def read_labels(targets: Sequence[Target], table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """As `Target.read`. Several targets are numbers, and a row needs a label for one of them."""
+    labels, labelled = zip(*(target.read(table) for target in targets), strict=True)
+    return np.concatenate(labels, axis=-1), np.any(labelled, axis=0)
 
 
 def class_values(names: list[str], like: pd.Series) -> np.ndarray:

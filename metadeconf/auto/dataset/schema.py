@@ -4,32 +4,38 @@ import dataclasses
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.auto.dataset.features import CategoryColumn, NumberColumn, recognise
+from metadeconf.auto.dataset.features import CategoryColumn, Column, NumberColumn
+from metadeconf.auto.dataset.times import TimeColumn
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.pictures import load_images
 from metadeconf.auto.io.table import Table, header_key, listed
 from metadeconf.auto.io.text import as_text
-from metadeconf.data.molecules import BITS, fingerprints, unpacked
+from metadeconf.data.molecules import BITS, fingerprints
+from metadeconf.episodes import Episodes
 from metadeconf.errors import require
 
 _UNNAMED = r"Unnamed: \d+"
 # Fewer fingerprints are quick to compute, and would only litter the cache.
 _CACHED_ROWS = 10_000
+_KINDS: dict[str, type] = {
+    "times": TimeColumn,
+    "numbers": NumberColumn,
+    "categories": CategoryColumn,
+}
 
 
-# Hashed by identity, so that `decode` can be compiled for it.
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schema:
-    """Rows are stored compactly, and `decode` makes inputs of them. Both hold the numbers, then
-    the categories, then the fingerprint. Images come alone, and are stored as they are used."""
+    """Rows are stored compactly, and `inputs` makes inputs of them. Both hold the times, then the
+    numbers, the categories and the fingerprint. Images come alone, and are stored as they are used.
+    """
 
+    times: Sequence[TimeColumn] = ()
     numbers: Sequence[NumberColumn] = ()
     categories: Sequence[CategoryColumn] = ()
     smiles: str | None = None
@@ -38,13 +44,48 @@ class Schema:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schema":
-        numbers = [NumberColumn(**column) for column in stored["numbers"]]
-        categories = [CategoryColumn(**column) for column in stored["categories"]]
-        return cls(numbers, categories, stored["smiles"], stored["image_size"], stored["habits"])
+        columns = {name: [kind(**some) for some in stored[name]] for name, kind in _KINDS.items()}
+        return cls(**stored | columns)
+
+    # Equal schemas share their compiled programs.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schema) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    @functools.cached_property
+    def _text(self) -> str:
+        return repr(self)
 
     @property
-    def _columns(self) -> list[NumberColumn | CategoryColumn]:
-        return [*self.numbers, *self.categories]
+    def _columns(self) -> list[Column]:
+        return [*self.times, *self.numbers, *self.categories]
+
+    @property
+    def absolute_times(self) -> list[int]:
+        return [self.places[column.name][0] for column in self.times]
+
+    @property
+    def relative_times(self) -> list[int]:
+        return [place + 1 for place in self.absolute_times]
+
+    @property
+    def order(self) -> TimeColumn | None:
+        return next((column for column in self.times if column.orders), None)
+
+    def inputs_of(self, names: Iterable[str]) -> list[int]:
+        return sorted(place for name in names for place in self.places[name])
+
+    def stored_places(self, name: str) -> range:
+        """Where a column lies in the stored rows."""
+        start = sum(column.width for column in (*self.times, *self.numbers))
+        names = [column.name for column in self.categories]
+        if name in names:
+            return range(start + names.index(name), start + names.index(name) + 1)
+        if name == self.smiles:
+            return range(start + len(names), start + len(names) + BITS // 8)
+        return self.places[name]
 
     @functools.cached_property
     def places(self) -> dict[str, range]:
@@ -71,7 +112,8 @@ class Schema:
         """The stored rows, and which of them are usable."""
         if self.image_size:
             return load_images(table, self.image_size), np.ones(len(table), bool)
-        missing = [name for name in self.places if not table.has(name)]
+        optional = self.order and self.order.name
+        missing = [name for name in self.places if not table.has(name) and name != optional]
         require(
             not missing,
             f"{table.name} lacks the input columns {listed(missing)}; its columns are "
@@ -81,24 +123,60 @@ class Schema:
         columns = [column.read(table) for column in self._columns]
         return np.hstack([*columns, packed], dtype=np.float32), usable
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def decode(self, stored: jax.Array) -> jax.Array:
+    def varies(self, stored: np.ndarray) -> np.ndarray:
+        """Marks the inputs that some stored rows have anything to teach about."""
+        marks = np.ones(self.row_shape, bool)
+        for column in self.times:
+            gaps = slice(self.places[column.name][1] + 1, self.places[column.name].stop)
+            marks[gaps] = stored[:, gaps].any(0)
+        numbers = self.inputs_of(column.name for column in self.numbers)
+        marks[numbers] = np.ptp(stored, axis=0)[numbers] > 0
+        for category in self.categories:
+            codes = stored[:, self.stored_places(category.name).start]
+            marks[self.places[category.name]] = np.isin(np.arange(category.width), codes)
+        return marks
+
+    def inputs(self, stored: Any, episodes: Episodes) -> Episodes:
+        """Replaces the row numbers in `episodes` by inputs. It takes NumPy or JAX arrays."""
+        support, query = (stored[rows.x] for rows in episodes)
+        mask = episodes.support.mask
+        mask = np.ones(support.shape[:2], bool) if mask is None else mask
+
+        def with_times(rows: Any) -> Any:
+            if not self.times:
+                return rows
+            parts = []
+            for column, start in zip(self.times, self.absolute_times, strict=True):
+                own, known = (side[..., start : start + column.width] for side in (rows, support))
+                parts += [column.inputs(own, known, mask), own[..., 2:]]
+            parts.append(rows[..., sum(column.width for column in self.times) :])
+            return rows.__array_namespace__().concatenate(parts, axis=-1)
+
+        return Episodes._make(
+            rows._replace(x=self.decode(with_times(x)))
+            for rows, x in zip(episodes, (support, query), strict=True)
+        )
+
+    def decode(self, stored: Any) -> Any:
+        """Spreads out the categories and the fingerprint, and leaves the rest as it is."""
         if self.image_size:
             return stored
-        start = sum(column.width for column in self.numbers)
+        xp = stored.__array_namespace__()
+        start = sum(column.width for column in (*self.times, *self.numbers))
         widths = np.array([column.width for column in self.categories], int)
         owners = np.repeat(np.arange(len(widths)), widths)
         levels = np.arange(len(owners)) - (np.cumsum(widths) - widths)[owners]
-        packed = stored[..., start + len(widths) :].astype(jnp.uint8)
-        parts = [stored[..., :start], stored[..., start + owners] == levels, unpacked(packed)]
-        return jnp.concatenate(parts, axis=-1, dtype=jnp.float32)
+        bits = xp.unpackbits(stored[..., start + len(widths) :].astype(np.uint8), axis=-1)
+        parts = [stored[..., :start], stored[..., start + owners] == levels, bits]
+        return xp.concatenate(parts, axis=-1, dtype=np.float32)
 
     def __str__(self) -> str:
         if self.image_size:
             return f"images, at {self.image_size}×{self.image_size} in colour"
+        quantities: list[TimeColumn | NumberColumn] = [*self.times, *self.numbers]
         kinds = {
-            "numbers": [column.name for column in self.numbers if not column.dates],
-            "dates": [column.name for column in self.numbers if column.dates],
+            "numbers": [column.name for column in quantities if not column.dates],
+            "dates": [column.name for column in quantities if column.dates],
             "categories": [column.name for column in self.categories],
             "molecules": [self.smiles] if self.smiles else [],
         }
@@ -118,8 +196,7 @@ def read_molecules(table: Table, smiles: str | None) -> tuple[np.ndarray, np.nda
 def infer_schema(
     table: Table,
     names: Collection[str],
-    training: np.ndarray,
-    categorical: Collection[str],
+    recognise: Callable[[str], tuple[Column, np.ndarray] | str],
     smiles: str | None,
     packed: np.ndarray,
 ) -> tuple[Schema, np.ndarray]:
@@ -128,7 +205,7 @@ def infer_schema(
     for name in sorted(names, key=header_key):  # So that the file's order does not matter.
         if re.fullmatch(_UNNAMED, name):
             left_out["without a header"].append(name)
-        elif isinstance(read := recognise(table, name, training, name in categorical), str):
+        elif isinstance(read := recognise(name), str):
             left_out[read].append(name)
         else:
             found.append(read)
@@ -136,13 +213,12 @@ def infer_schema(
         f"Not an input, as it is {why}: {listed(some)}." for why, some in left_out.items()
     ]
     require(found or smiles, f"{table.name} has no column to predict from. {' '.join(table.notes)}")
-    found.sort(key=lambda pair: isinstance(pair[0], CategoryColumn))
-    schema = Schema(
-        [column for column, _ in found if isinstance(column, NumberColumn)],
-        [column for column, _ in found if isinstance(column, CategoryColumn)],
-        smiles,
-        habits=sorted(table.shown),
-    )
+    found.sort(key=lambda pair: list(_KINDS.values()).index(type(pair[0])))
+    columns: dict[str, Any] = {
+        name: [column for column, _ in found if isinstance(column, kind)]
+        for name, kind in _KINDS.items()
+    }
+    schema = Schema(**columns, smiles=smiles, habits=sorted(table.shown))
     check_limit(
         "With one for each category, the input", "inputs", schema.row_shape[0], "use --ignore"
     )

@@ -1,10 +1,10 @@
 """What the user asked `fit` for."""
 
 import dataclasses
+from collections.abc import Callable
 
 from metadeconf.errors import require, require_count, require_number
 
-DEFAULT_MINUTES = 4.0
 _MOST_SHOTS = 500
 _IMAGE_SIZES = range(16, 225)
 
@@ -13,7 +13,7 @@ _IMAGE_SIZES = range(16, 225)
 class Settings:
     """See `fit`."""
 
-    target: str | None = None
+    target: str | list[str] | None = None
     task: str | None = None
     shots: int | None = None
     smiles: str | None = None
@@ -50,11 +50,13 @@ class Settings:
 
     @property
     def roles(self) -> dict[str, str]:
-        """The columns that are named for a purpose."""
-        roles = ("target", "task", "smiles", "order", "group")
+        """The columns that are named for a purpose, other than the targets."""
+        roles = ("task", "smiles", "order", "group")
         return {role: getattr(self, role) for role in roles if getattr(self, role) is not None}
 
-    @property
-    def seconds(self) -> float:
-        """The time for training. Asking for steps alone lifts the limit."""
-        return 60 * (self.minutes or (float("inf") if self.steps else DEFAULT_MINUTES))
+    def targets(self, is_column: Callable[[str], bool]) -> list[str]:
+        """Commas separate the names, unless the whole text is a column's name."""
+        if not isinstance(self.target, str):
+            return self.target or []
+        parts = [name.strip() for name in self.target.split(",") if name.strip()]
+        return [self.target] if is_column(self.target) else parts

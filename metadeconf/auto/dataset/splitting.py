@@ -1,4 +1,4 @@
-"""Deals whole tasks, or whole groups of them, into training, validation and test tasks."""
+"""Deals whole tasks, or whole groups of them, into splits and into folds."""
 
 import numpy as np
 from scipy import sparse
@@ -8,6 +8,7 @@ from metadeconf.errors import require
 SPLITS = ("train", "validation", "test")
 LEAST_TO_SPLIT = 6
 _HELD_OUT_SHARE = 0.2
+_TRAINING_FOLDS = 3
 
 
 def linked_tasks(tasks: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -42,3 +43,22 @@ def split_tasks(units: np.ndarray, least: int, seed: int) -> np.ndarray:
         f"get {least} tasks; give more groups, or leave out --group.",
     )
     return places[units]
+
+
+def deal_folds(units: np.ndarray, places: np.ndarray, least: int, seed: int) -> np.ndarray:
+    """Each task's fold for cross-validation, or -1 for a test task.
+
+    Fold 0 is the validation split. The training split gives up to three more, of whole units and
+    of at least `least` tasks each.
+    """
+    folds = np.where(places == SPLITS.index("validation"), 0, -1)
+    training = places == SPLITS.index("train")
+    own, members, sizes = np.unique(units[training], return_inverse=True, return_counts=True)
+    count = max(min(_TRAINING_FOLDS, len(own) // least), 1)
+    order = np.random.RandomState(seed).permutation(len(own))
+    dealt, taken = np.zeros(len(own), int), np.zeros(count, int)
+    for unit in order[np.argsort(-sizes[order], kind="stable")]:
+        dealt[unit] = taken.argmin()
+        taken[dealt[unit]] += sizes[unit]
+    folds[training] = 1 + dealt[members]
+    return folds

@@ -1,14 +1,19 @@
 """Finds the tasks in a table: given by a column, or made from a pool of classes."""
 
 import abc
+import copy
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.auto.dataset.draws import RowSampler, Trial, arranged
+from metadeconf.auto.dataset.batches import padded
+from metadeconf.auto.dataset.draws import ClassesAmong, RowSampler, Trial, arranged
 from metadeconf.auto.dataset.labels import (
     Target,
+    class_target,
     holds_classes,
     note_lookalikes,
     number_target,
@@ -16,7 +21,13 @@ from metadeconf.auto.dataset.labels import (
     read_numbers,
 )
 from metadeconf.auto.dataset.settings import Settings
-from metadeconf.auto.dataset.splitting import LEAST_TO_SPLIT, SPLITS, linked_tasks, split_tasks
+from metadeconf.auto.dataset.splitting import (
+    LEAST_TO_SPLIT,
+    SPLITS,
+    deal_folds,
+    linked_tasks,
+    split_tasks,
+)
 from metadeconf.auto.io.dates import as_days, holds_dates
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.numbers import as_numbers
@@ -30,40 +41,57 @@ from metadeconf.errors import require
 _SHOTS, _QUERIES = 10, 32
 _WAYS, _CLASS_SHOTS, _CLASS_QUERIES = 5, 5, 5
 _EPISODES, _CLASS_EPISODES = 512, 200
-# Validation runs again and again, so it has fewer.
-_MOST_SCORED_TASKS = {"train": 1000, "validation": 1000, "test": 5000}
+_LATE_SHARE = 0.5
 
 
 class Tasks(abc.ABC):
-    """
+    """Methods that take `among` use the tasks, or the classes of a pool, that it marks.
+
     Attributes:
         labels: Each row's, as the model takes it; its class in the whole pool, for a pool.
         owners: Each row's task or class, as a place in `names`, or -1 if the row is not used.
-        places: Each of those names' place in `SPLITS`.
+        units: For each of those names, a number that it shares with those in its group.
+        places, folds: Each name's place in `SPLITS`, and its fold as `deal_folds` gives it.
         scored_unit: What `Trial.units` stand for.
+        times: Each row's value of the `--order` column, if there is one.
     """
 
     unit: str
     scored_unit: str
-    target: Target
+    targets: list[Target]
     shots: int
     labels: np.ndarray
     owners: np.ndarray
     names: list[str]
+    units: np.ndarray
     places: np.ndarray
+    folds: np.ndarray
+    times: np.ndarray | None = None
 
     @abc.abstractmethod
-    def sampler(self, split: str) -> Sampler:
-        """Its episodes have row numbers for inputs."""
+    def sampler(self, among: np.ndarray) -> Sampler:
+        """Draws training episodes, which have row numbers for inputs."""
 
     @abc.abstractmethod
-    def trial(self, split: str, key: jax.Array) -> Trial: ...
+    def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
+        """Some such episodes, as NumPy arrays with masks."""
 
-    def rows_in(self, split: str) -> np.ndarray:
-        return (self.owners >= 0) & (self.places[self.owners] == SPLITS.index(split))
+    @abc.abstractmethod
+    def trial(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> Trial:
+        """Draws each task equally often, and in the way that a new task is met."""
+
+    @property
+    def ways(self) -> int | None:
+        return self.targets[0].ways
+
+    def in_split(self, split: str) -> np.ndarray:
+        return self.places == SPLITS.index(split)
+
+    def rows_in(self, among: np.ndarray) -> np.ndarray:
+        return (self.owners >= 0) & among[self.owners]
 
     def names_in(self, split: str) -> list[str]:
-        return [self.names[place] for place in np.flatnonzero(self.places == SPLITS.index(split))]
+        return [self.names[place] for place in np.flatnonzero(self.in_split(split))]
 
     def _keep_large(
         self, table: Table, owners: np.ndarray, names: list[str], shots: int | None, usual: int
@@ -96,45 +124,84 @@ class GivenTasks(Tasks):
     unit = "task"
 
     def __init__(self, table: Table, settings: Settings, usable: np.ndarray) -> None:
-        cells, task_cells = (table.cells(settings.roles[role]) for role in ("target", "task"))
+        task_cells = table.cells(settings.roles["task"])
         owners, names = as_codes(as_names(task_cells))
         table.count(task_cells, owners < 0, "with no task, not used")
         note_lookalikes(table, task_cells, names)
+        columns = [table.cells(name) for name in settings.targets(table.has)]
         classes = None
-        if holds_classes(table, cells, settings.objective):
-            values, classes = read_classes(table, cells)
+        if len(columns) == 1 and holds_classes(table, columns[0], settings.objective):
+            values, classes = read_classes(table, columns[0])
             usable = usable & (values >= 0)
         else:
-            values = read_numbers(table, cells)
-            usable = usable & ~np.isnan(values)
+            values = np.stack([read_numbers(table, cells) for cells in columns], axis=1)
+            usable = usable & ~np.isnan(values).all(1)
         self._keep_large(table, np.where(usable, owners, -1), names, settings.shots, _SHOTS)
         self._require(table, LEAST_TO_SPLIT, "give more, lower --shots, or check --task")
-        self._linked = self._units(table, settings)
+        check_limit("A task", "support rows", len(columns) * self.shots, "lower --shots")
+        self.units = self._units(table, settings)
         self.scored_unit = "task" if settings.group is None else "group"
-        self.places = split_tasks(self._linked, LEAST_TO_SPLIT // 3, settings.seed)
-        name = str(cells.name)
+        self.places = split_tasks(self.units, LEAST_TO_SPLIT // 3, settings.seed)
+        self.folds = deal_folds(self.units, self.places, 1, settings.seed)
+        training = values[self.rows_in(self.folds >= 0)]
         if classes is None:
-            self.target = number_target(name, values[self.rows_in("train")])
-            self.labels = self.target.scaled(values)
+            self.targets = list(map(number_target, [cells.name for cells in columns], training.T))
+            self.labels = np.hstack(list(map(Target.scaled, self.targets, values.T)))
         else:
-            require(len(classes) > 1, f"{name!r} has one class only; choose another --target.")
-            check_limit(f"The column {name!r}", "classes", len(classes), "check --target")
-            self.target, self.labels = Target(name, len(classes), classes), np.maximum(values, 0)
-        times = None if settings.order is None else self._times(table, settings.order)
-        self._ordered = times is not None
-        self._rows = arranged(self.owners, times, self.shots, settings.seed)
+            may_order = settings.objective is None
+            self.targets = [class_target(str(columns[0].name), classes, training, may_order)]
+            self.labels = np.maximum(values, 0)
+        self.times = None if settings.order is None else self._times(table, settings.order)
+        self.rows = arranged(self.owners, self.times, len(table), settings.seed)
 
-    def sampler(self, split: str) -> RowSampler:
-        sizes = np.bincount(self.owners[self._rows])
-        kept = self.places == SPLITS.index(split)
-        arrays = (self._rows, self.labels, (sizes.cumsum() - sizes)[kept], sizes[kept])
-        rows, labels, starts, kept_sizes = map(jnp.asarray, arrays)
-        queries = int(min(_QUERIES, sizes.max() - self.shots))
-        return RowSampler(rows, labels, starts, kept_sizes, self.shots, queries, self._ordered)
+    def sampler(self, among: np.ndarray) -> RowSampler:
+        pool = np.resize(np.flatnonzero(among), len(among))
+        return self._whole.replace(pool=jnp.asarray(pool), pool_size=np.int32(among.sum()))
 
-    def trial(self, split: str, key: jax.Array) -> Trial:
-        episodes, tasks = self.sampler(split).trial(key, _EPISODES, _MOST_SCORED_TASKS[split])
-        return Trial(episodes, tasks, self._linked[self.owners[episodes.query.x]])
+    def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
+        return self._whole.of_tasks(key, np.resize(_shuffled(among), count))
+
+    def trial(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> Trial:
+        tasks = _shuffled(among)[:most_tasks]
+        from_the_start = self._whole.replace(late_share=np.float32(0))
+        episodes = from_the_start.of_tasks(key, np.tile(tasks, math.ceil(_EPISODES / len(tasks))))
+        return Trial(episodes, len(tasks), self.units[self.owners[episodes.query.x]])
+
+    def whole_tasks(self, among: np.ndarray, most_rows: int) -> Episodes:
+        """Every row of the tasks as a query, in pieces, beside its task's first support set.
+
+        If there are more than `most_rows`, whole tasks are left out.
+        """
+        sizes = np.bincount(self.owners[self.rows])
+        tasks = _shuffled(among)
+        starts, pieces = sizes.cumsum() - sizes, []
+        for task in tasks[sizes[tasks].cumsum() - sizes[tasks] < most_rows]:
+            rows = self.rows[starts[task] : starts[task] + sizes[task]][:most_rows]
+            cuts = range(_QUERIES, len(rows), _QUERIES)
+            pieces += [(rows[: self.shots], piece) for piece in np.split(rows, cuts)]
+        support, query = zip(*pieces, strict=True)
+        return Episodes(
+            padded(support, self.shots, self.labels), padded(query, _QUERIES, self.labels)
+        )
+
+    def with_rows(self, rows: np.ndarray) -> "GivenTasks":
+        """The same tasks, with their rows arranged otherwise."""
+        other = copy.copy(self)
+        other.rows, other._whole = rows, self._whole.replace(rows=jnp.asarray(rows))
+        return other
+
+    @functools.cached_property
+    def _whole(self) -> RowSampler:
+        sizes = np.bincount(self.owners[self.rows])
+        arrays = (self.rows, self.labels, sizes.cumsum() - sizes, sizes, np.arange(len(sizes)))
+        return RowSampler(
+            *map(jnp.asarray, arrays),
+            pool_size=np.int32(len(sizes)),
+            late_share=np.float32(_LATE_SHARE),
+            shots=self.shots,
+            queries=int(min(_QUERIES, sizes.max() - self.shots)),
+            ordered=self.times is not None,
+        )
 
     def _units(self, table: Table, settings: Settings) -> np.ndarray:
         if settings.group is None:
@@ -158,7 +225,8 @@ class ClassPool(Tasks):
     unit = scored_unit = "class"
 
     def __init__(self, table: Table, settings: Settings, usable: np.ndarray) -> None:
-        cells = table.cells(settings.roles["target"])
+        cells, *others = map(table.cells, settings.targets(table.has))
+        require(not others, "Several targets need a --task column.")
         require(
             table.folder or holds_classes(table, cells, settings.objective),
             f"{cells.name!r} holds numbers, so name the column of tasks with --task. If they "
@@ -170,10 +238,23 @@ class ClassPool(Tasks):
         remedy = "give more, or lower --shots or --ways. If a column names the tasks, give --task"
         self._require(table, len(SPLITS) * self._ways, remedy)
         check_limit("A task", "support rows", self._ways * self.shots, "lower --shots or --ways")
-        self.places = split_tasks(np.arange(len(self.names)), self._ways, settings.seed)
-        self.target, self.labels = Target(str(cells.name), self._ways), self.owners
+        self.units = np.arange(len(self.names))
+        self.places = split_tasks(self.units, self._ways, settings.seed)
+        self.folds = deal_folds(self.units, self.places, self._ways, settings.seed)
+        self.targets, self.labels = [Target(str(cells.name), self._ways)], self.owners
 
-    def sampler(self, split: str) -> Sampler:
+    def sampler(self, among: np.ndarray) -> Sampler:
+        return ClassesAmong(**vars(self._of_classes(self.places >= 0)), allowed=jnp.asarray(among))
+
+    def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
+        drawn = jax.device_get(self._of_classes(among).sample(key, count))
+        return Episodes._make(rows._replace(mask=np.ones(rows.y.shape, bool)) for rows in drawn)
+
+    def trial(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> Trial:
+        episodes = self.draw(among, key, _CLASS_EPISODES)
+        return Trial(episodes, _CLASS_EPISODES, self.owners[episodes.query.x])
+
+    def _of_classes(self, among: np.ndarray) -> Sampler:
         spare = np.bincount(self.owners[self.owners >= 0]).min() - self.shots
         return class_sampler(
             np.arange(len(self.owners)),
@@ -181,10 +262,9 @@ class ClassPool(Tasks):
             ways=self._ways,
             shots=self.shots,
             queries=int(min(_CLASS_QUERIES, spare)),
-            among=self.rows_in(split),
+            among=self.rows_in(among),
         )
 
-    def trial(self, split: str, key: jax.Array) -> Trial:
-        drawn = jax.device_get(self.sampler(split).sample(key, _CLASS_EPISODES))
-        whole = (rows._replace(mask=np.ones(rows.y.shape, bool)) for rows in drawn)
-        return Trial(Episodes._make(whole), _CLASS_EPISODES, self.owners[drawn.query.x])
+
+def _shuffled(among: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(among)[np.random.default_rng(0).permutation(among.sum())]

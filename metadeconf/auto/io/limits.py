@@ -10,6 +10,7 @@ MOST = {
     "cells": 200_000_000,
     "categories": 100_000,
     "classes": 1_000,
+    "targets": 20,
     "images": 500_000,
     "pixels": 80_000_000,
     "support rows": 2_000,

@@ -1,14 +1,147 @@
-"""A method's name: a backbone or a reference, and any cures, joined by +."""
+"""A method's name: a base and any cures, joined by +. It knows how such a method is trained."""
 
-from typing import NamedTuple
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from metadeconf.auto.predictors.preparation import PREPARATIONS
-from metadeconf.auto.predictors.recipes import BACKBONES, REGULARIZERS
-from metadeconf.auto.predictors.references import REFERENCES
+import numpy as np
+
+from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.predictors import boosting, mixed_model, references
+from metadeconf.auto.predictors.base import Predictor, Stage
+from metadeconf.auto.predictors.members import Separate
+from metadeconf.auto.predictors.networks import stage_steps, train_network
+from metadeconf.auto.predictors.preparation import PREPARATIONS, Preparation
+from metadeconf.auto.predictors.recipes import BACKBONES, REGULARIZERS, Recipe
+from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.errors import require, require_choice
 
 CURES = (*REGULARIZERS, *PREPARATIONS)
 _PAPER = "maml+dropout+bins"
+
+
+class Job(NamedTuple):
+    """All that one fit of a method is given. `foundation` is the predictor that it builds on."""
+
+    training: TrainingSet
+    regularizers: Sequence[str]
+    steps: int
+    foundation: Predictor | None = None
+
+
+class Base(abc.ABC):
+    """
+    Attributes:
+        recipe: That of its network, or None for a reference.
+        builds_on: The base that must be fitted first.
+        is_random: Whether several fits on the same tasks are worth averaging.
+        fills_classes: Whether it can predict a class that the support set lacks.
+    """
+
+    recipe: Recipe | None = None
+    builds_on: str | None = None
+    is_random: bool = True
+    fills_classes: bool = True
+
+    @abc.abstractmethod
+    def check(self, name: str, job: Job) -> None:
+        """Raises an error if the method does not suit the data."""
+
+    @abc.abstractmethod
+    def stages(self, steps: int) -> int: ...
+
+    @abc.abstractmethod
+    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
+        """Yields the stages that follow those that are `done`."""
+
+
+class _MetaLearner(Base):
+    recipe: Recipe
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.fills_classes = recipe, recipe.fills_classes
+
+    def check(self, name: str, job: Job) -> None:
+        self._architecture(job).learner()
+
+    def stages(self, steps: int) -> int:
+        return len(stage_steps(steps))
+
+    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
+        task_batch = self.recipe.tasks_in_a_step(job.training.dataset)
+        return train_network(self._architecture(job), task_batch, job.training, done)
+
+    def _architecture(self, job: Job) -> Any:
+        dataset, preparation = job.training.dataset, job.training.preparation
+        return self.recipe.architecture(job.regularizers, dataset, preparation, job.steps)
+
+
+class _WithTrees(_MetaLearner):
+    builds_on = "prior"
+
+    def __init__(self, grow: Callable[..., Iterator[Stage]]) -> None:
+        super().__init__(BACKBONES[self.builds_on])
+        self._grow = grow
+
+    def check(self, name: str, job: Job) -> None:
+        _require_tasks(name, job)
+        super().check(name, job)
+
+    def stages(self, steps: int) -> int:
+        return len(boosting.ROUNDS)
+
+    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
+        return self._grow(job.foundation, job.training, done)
+
+
+@dataclasses.dataclass
+class _Reference(Base):
+    fit: Callable[[TrainingSet], Stage]
+    is_random: bool = False
+    fills_classes: bool = False
+    needs_tasks: bool = False
+    most_inputs: float = np.inf
+
+    def check(self, name: str, job: Job) -> None:
+        if self.needs_tasks:
+            _require_tasks(name, job)
+        require(
+            job.training.dataset.schema.row_shape[0] <= self.most_inputs,
+            f"{name} takes at most {self.most_inputs} inputs; choose another.",
+        )
+
+    def stages(self, steps: int) -> int:
+        return 1
+
+    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
+        fits = [self.fit(job.training.of_target(one)) for one in job.training.preparation.targets]
+        whole = Separate([some.predictor for some in fits]) if len(fits) > 1 else fits[0].predictor
+        yield Stage(whole, cut_short=any(some.cut_short for some in fits))
+
+
+def _require_tasks(name: str, job: Job) -> None:
+    require(
+        job.training.dataset.task_column,
+        f"{name} cannot name classes that training never saw; choose another.",
+    )
+
+
+REFERENCES: dict[str, Base] = {
+    "mean": _Reference(references.fit_mean),
+    "support": _Reference(references.fit_support),
+    "mixed": _Reference(
+        lambda training: Stage(mixed_model.fit_mixed_model(training)),
+        fills_classes=True,
+        needs_tasks=True,
+        most_inputs=mixed_model.MOST_INPUTS,
+    ),
+    "trees": _Reference(references.fit_trees, is_random=True, fills_classes=True, needs_tasks=True),
+}
+LEARNERS: dict[str, Base] = {name: _MetaLearner(recipe) for name, recipe in BACKBONES.items()} | {
+    "boosted": _WithTrees(boosting.train_boosted),
+    "stacked": _WithTrees(boosting.train_stacked),
+}
 
 
 class Method(NamedTuple):
@@ -20,7 +153,7 @@ class Method(NamedTuple):
         """Cures alone are added to MAML."""
         words = [word.strip() for word in str(name).lower().replace("paper", _PAPER).split("+")]
         for word in words:
-            require_choice("method", word, ("paper", *BACKBONES, *REFERENCES, *CURES))
+            require_choice("method", word, ("paper", *LEARNERS, *REFERENCES, *CURES))
         bases = [word for word in words if word not in CURES] or ["maml"]
         require(len(bases) == 1, f"{name!r} joins {' and '.join(bases)}; keep one of them.")
         method = cls(bases[0], frozenset(words) - {bases[0]})
@@ -31,8 +164,20 @@ class Method(NamedTuple):
         return method
 
     @property
+    def kind(self) -> Base:
+        return (LEARNERS | REFERENCES)[self.base]
+
+    @property
     def is_reference(self) -> bool:
         return self.base in REFERENCES
+
+    @property
+    def gives_intervals(self) -> bool:
+        return bool(self.kind.recipe and self.kind.recipe.gives_intervals)
+
+    @property
+    def foundation(self) -> "Method | None":
+        return None if self.kind.builds_on is None else self._replace(base=self.kind.builds_on)
 
     @property
     def regularizers(self) -> list[str]:
@@ -41,6 +186,19 @@ class Method(NamedTuple):
     def plus(self, *cures: str) -> "Method":
         return Method(self.base, self.cures | set(cures))
 
+    def preparation(self, dataset: Dataset, among: np.ndarray) -> Preparation:
+        takes_mean = bool(self.kind.recipe and self.kind.recipe.takes_mean)
+        return Preparation.of(self.cures, dataset, among, takes_mean)
+
+    def check(self, dataset: Dataset) -> None:
+        """Raises an error if the method does not suit the data."""
+        among = dataset.tasks.in_split("validation")
+        training = TrainingSet(dataset, among, self.preparation(dataset, among), seed=0)
+        self.kind.check(self.base, Job(training, self.regularizers, steps=1))
+
     def __str__(self) -> str:
         words = [self.base, *(cure for cure in CURES if cure in self.cures)]
         return "+".join(words).replace(_PAPER, "paper")
+
+
+MAML, PAPER = Method("maml"), Method.named("paper")

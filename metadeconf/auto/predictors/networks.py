@@ -1,8 +1,9 @@
-"""A meta-learner as a predictor, and its training on a dataset."""
+"""A meta-learner as a predictor, and its training."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,66 +14,81 @@ from flax import linen as nn
 from flax import struct
 
 import metadeconf as md
-from metadeconf.analysis.evaluation import Estimate
-from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.schema import Schema
-from metadeconf.auto.predictors.base import LEVEL, Prediction
+from metadeconf.auto.predictors.architecture import Architecture, averaged_params, built
+from metadeconf.auto.predictors.base import LEVEL, Prediction, Stage
 from metadeconf.auto.predictors.preparation import Preparation
-from metadeconf.auto.predictors.recipes import Recipe
+from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.backbones.bayesian import Bayesian
 from metadeconf.backbones.closed_form import ClosedForm
 from metadeconf.data.samplers import Sampler
-from metadeconf.episodes import Episodes, Rows
-from metadeconf.errors import require
+from metadeconf.episodes import Episodes
+from metadeconf.errors import DivergenceError, require
+from metadeconf.initialization import abstract_state
 from metadeconf.spread import map_tasks
-from metadeconf.training.workdir import Workdir
+from metadeconf.state import Signature
+from metadeconf.training.programs import run_compiled
+from metadeconf.training.stepper import Stepper, take_steps
+from metadeconf.training.storage import from_named_arrays, named_arrays
 
-_TASK_BATCH, _IMAGE_TASK_BATCH = 8, 2
-_VALIDATIONS = 5
+# The shares of the steps at which a network is scored. With few tasks, the best comes very early.
+_STAGES = (0.04, 0.08, 0.15, 0.25, 0.4, 0.65, 1.0)
 _CLUSTERED_ROWS, _CLASSIFIER_STEPS = 5000, 200
 
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    recipe: Recipe
-    learner: md.Learner
-    state: md.State
+    """`weights` are a state's parameters and constants, by name."""
+
+    architecture: Architecture
+    signature: Signature
+    weights: dict[str, np.ndarray]
 
     @classmethod
-    def load(cls, folder: Path, stored: dict[str, Any]) -> "Network":
-        recipe = Recipe(**stored)
-        learner = recipe.learner()
-        return cls(recipe, learner, md.load(folder / "state", learner))
+    def from_dict(cls, stored: dict[str, Any]) -> "Network":
+        row_shape, *rest = stored["signature"]
+        signature = Signature(tuple(row_shape), *rest)
+        return cls(Architecture(**stored["architecture"]), signature, stored["weights"])
 
-    def save(self, folder: Path) -> dict[str, Any]:
-        md.save(folder / "state", self.state)
-        return dataclasses.asdict(self.recipe)
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"architecture": vars(self.architecture)}
 
-    def __call__(self, episodes: Episodes) -> Prediction:
-        return Prediction(*jax.device_get(_predict(self.learner, self.state, episodes)))
+    def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
+        learner = self.architecture.learner()
+        bounds = bounds and isinstance(learner.backbone, Bayesian) and not learner.objective.ways
+        made = run_compiled(_predict, (learner, self.signature, bounds), self.weights, episodes)
+        return Prediction(*jax.device_get(made))
 
     def with_ways(self, ways: int) -> "Network":
+        """For tasks that bring their own classes, and more of them than in training."""
+        backbone = self.architecture.learner().backbone
         require(
-            isinstance(self.learner.backbone, ClosedForm),
-            f"The support set has {ways} classes, and {self.recipe.backbone} was fitted for "
-            f"{self.recipe.ways}; fit with --ways={ways}, or with --method=protonet.",
+            isinstance(backbone, ClosedForm) and backbone.name != "task_prior",
+            f"The support set has {ways} classes, and {backbone.name} was fitted for "
+            f"{self.architecture.ways}; fit with --ways={ways}, or with --method=protonet.",
         )
-        recipe = dataclasses.replace(self.recipe, ways=ways)
-        state = self.state.replace(signature=self.state.signature._replace(outputs=ways))
-        return Network(recipe, recipe.learner(), state)
+        architecture = dataclasses.replace(self.architecture, ways=ways)
+        return Network(architecture, self.signature._replace(outputs=ways), self.weights)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _predict(learner: md.Learner, state: md.State, episodes: Episodes) -> tuple[jax.Array, ...]:
+def _predict(
+    learner: md.Learner, signature: Signature, bounds: bool, weights: Any, episodes: Episodes
+) -> tuple[jax.Array, ...]:
     def one_task(state: md.State, task: Episodes, key: jax.Array) -> tuple[jax.Array, ...]:
         inputs = (learner, md.adapt(learner, state, task.support), task.query.x)
         if learner.objective.ways:
             return (md.predict_distribution(*inputs),)
-        if isinstance(learner.backbone, Bayesian):
-            return md.predict(*inputs), md.predict_distribution(*inputs, level=LEVEL)[:, 0]
+        if bounds:
+            return md.predict(*inputs), md.predict_distribution(*inputs, level=LEVEL)
         return (md.predict(*inputs),)
 
+    like = _for_prediction(abstract_state(learner, signature))
+    state = from_named_arrays(weights, like, Path("The stored model"))
     return map_tasks(learner, one_task, state, episodes, jax.random.key(0))
+
+
+def _for_prediction(state: md.State) -> md.State:
+    return state.replace(step=None, optimizer_state=None)
 
 
 class _InputSampler(Sampler):
@@ -81,59 +97,84 @@ class _InputSampler(Sampler):
     draws: Sampler
     stored: jax.Array
     bins: jax.Array | None
+    preparation: Preparation
     schema: Schema = struct.field(pytree_node=False)
-    preparation: Preparation = struct.field(pytree_node=False)
 
     def sample(self, key: jax.Array, tasks: int) -> Episodes:
-        return self.preparation.apply(
-            Episodes._make(map(self._rows, self.draws.sample(key, tasks)))
-        )
+        drawn = self.draws.sample(key, tasks)
+        if self.bins is not None:
+            drawn = Episodes._make(rows._replace(bins=self.bins[rows.x]) for rows in drawn)
+        return self.preparation.apply(self.schema.inputs(self.stored, drawn))
 
-    def _rows(self, rows: Rows) -> Rows:
-        bins = None if self.bins is None else self.bins[rows.x]
-        return rows._replace(x=self.schema.decode(self.stored[rows.x]), bins=bins)
+
+def stage_steps(steps: int) -> list[int]:
+    return sorted({math.ceil(share * steps) for share in _STAGES})
 
 
 def train_network(
-    recipe: Recipe,
-    dataset: Dataset,
-    preparation: Preparation,
-    validate: Callable[[Network], Estimate],
-    workdir: Workdir,
-    seconds: float,
-) -> tuple[Network, list[dict[str, Any]], float]:
-    """The state that did best on validation tasks, a record of each validation, and the time that
-    the outer steps took, which `seconds` limits."""
-    from metadeconf.training.loop import Schedule, train  # Slow to import, and predict has no need.
+    architecture: Architecture, task_batch: int, training: TrainingSet, done: Sequence[Stage]
+) -> Iterator[Stage]:
+    """Yields the stages that follow those that are `done`.
 
-    learner = recipe.learner()
-    bins = _class_bins(recipe, dataset) if recipe.ways and "bins" in recipe.regularizers else None
-    draws, stored = dataset.tasks.sampler("train"), jnp.asarray(dataset.stored)
-    task_batch = _IMAGE_TASK_BATCH if recipe.images else _TASK_BATCH
-    progress = train(
-        learner,
-        _InputSampler(draws, stored, bins, dataset.schema, preparation),
-        lambda state: validate(Network(recipe, learner, state)),
-        jax.random.key(dataset.seed),
-        Schedule(recipe.steps, task_batch, -(-recipe.steps // _VALIDATIONS), seconds),
-        workdir,
+    Once the time has run out, or training has diverged, the last good stage is repeated.
+    """
+    learner, dataset = architecture.learner(), training.dataset
+    draws, bins = dataset.tasks.sampler(training.among), _class_bins(architecture, training)
+    sampler = jax.device_put(
+        _InputSampler(draws, dataset.stored_on_device, bins, training.preparation, dataset.schema)
     )
-    return Network(recipe, learner, progress.best), progress.history, progress.seconds
+    init_key, train_key = jax.random.split(training.key)
+    state = run_compiled(_first_state, (learner, task_batch), sampler, init_key)
+    last = done[-1] if done else None
+    if last and last.checkpoint:
+        state = from_named_arrays(last.checkpoint, state, Path("The checkpoint"))
+    program = functools.partial(run_compiled, take_steps, (learner, task_batch))
+    stepper = Stepper(
+        learner, sampler, train_key, task_batch, lambda _: training.check_in(), program
+    )
+    left = training.seconds
+    for end in stage_steps(architecture.outer["steps"])[len(done) :]:
+        if last is None or (last.checkpoint and left > 0):
+            state, _, seconds = stepper.advance(state, end, left)
+            left, checkpoint = left - seconds, named_arrays(state)
+            if all(np.isfinite(leaf).all() for leaf in checkpoint.values()):
+                weights = named_arrays(
+                    _for_prediction(state.replace(params=averaged_params(state)))
+                )
+                network = Network(architecture, state.signature, weights)
+                last = Stage(network, int(state.step), checkpoint=checkpoint)
+            elif last is None:
+                raise DivergenceError("The loss or its gradient is not finite.")
+            else:
+                last = last._replace(checkpoint=None)
+        yield last._replace(cut_short=last.steps < end and left <= 0)
 
 
-def _class_bins(recipe: Recipe, dataset: Dataset) -> jax.Array:
-    training = np.flatnonzero(dataset.tasks.rows_in("train"))
-    sampled = np.zeros(len(training), bool)
-    sampled[np.random.default_rng(dataset.seed).permutation(len(training))[:_CLUSTERED_ROWS]] = True
-    network = recipe.network()
+def _first_state(learner: md.Learner, tasks: int, sampler: Sampler, key: jax.Array) -> md.State:
+    # Only the shapes matter, and drawing real episodes would take longer to compile.
+    shapes = jax.eval_shape(lambda: sampler.sample(key, tasks))
+    return md.init(learner, key, jax.tree.map(jnp.ones_like, shapes))
+
+
+def _class_bins(architecture: Architecture, training: TrainingSet) -> jax.Array | None:
+    """Each row's cluster, which is its bin where the labels are classes."""
+    count = dict(architecture.regularizers).get("bins", {}).get("count")
+    if not (count and architecture.ways):
+        return None
+    dataset, network = training.dataset, built(architecture.network)
+    rows = np.flatnonzero(dataset.tasks.rows_in(training.among))
+    sampled = np.random.default_rng(training.seed).permutation(len(rows)) < _CLUSTERED_ROWS
+    images = dataset.schema.image_size
     found = md.data.cluster_bins(
-        network if recipe.images else nn.Sequential([dataset.schema.decode, network]),
-        jax.random.key(dataset.seed),
-        dataset.stored[training],
-        dataset.tasks.labels[training],
-        recipe.bins,
+        network if images else nn.Sequential([jnp.nan_to_num, dataset.schema.decode, network]),
+        training.key,
+        dataset.stored[rows],
+        dataset.tasks.labels[rows],
+        count,
         fit_on=sampled,
-        steps=min(_CLASSIFIER_STEPS, recipe.steps),
+        steps=min(_CLASSIFIER_STEPS, architecture.outer["steps"]),
         cache=False,
     )
-    return jnp.zeros(len(dataset.stored), jnp.int32).at[training].set(found)
+    bins = np.zeros(len(dataset.stored), np.int32)
+    bins[rows] = found
+    return jnp.asarray(bins)

@@ -1,110 +1,174 @@
-"""The meta-learners that `fit` can name, and the settings that it gives them."""
+"""The meta-learners that `fit` can name, and the settings that it gives them.
+
+A stored model holds its own `Architecture`, so anything here can be changed.
+"""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import optax
-
-import metadeconf as md
 from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.predictors.architecture import Architecture, Call, built
+from metadeconf.auto.predictors.preparation import Preparation
 from metadeconf.parts import Need
 
-BINS = 5
+_BINS = 5
 _WIDE_INPUTS = 256
+_IMAGE_TASK_BATCH, _FILTERS, _BLOCKS = 2, 32, 4
+# How many times the work of a closed-form step a step with second derivatives is.
+_UNROLLED_COST = 8
+
+
+class Inputs(NamedTuple):
+    """The prepared inputs that have a role. Each list is None if there are none."""
+
+    idle: list[int] | None = None
+    time: list[int] | None = None
+    fingerprint: list[int] | None = None
+    indicators: list[int] | None = None
+    spare: list[int] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """What is stored to build a learner again.
-
-    A stored model relies on this file's constants too, and on the methods' defaults. To change one,
-    add a field whose default is the present value.
-
+    """
     Attributes:
-        widths: The hidden layers' units; or each block's filters, for images.
-        swapped, fingerprint: Input columns.
+        steps, task_batch: The outer steps on a small table, and the tasks in each.
+        width, activation: Those of the two hidden layers, for a table of few inputs.
+        outer: The outer optimizer's settings, for such a table.
+        fills_classes: Whether it can predict a class that the support set lacks.
+        takes_mean: Whether it has inputs for a mean from trees.
     """
 
-    backbone: str
-    regularizers: Sequence[str]
-    ways: int | None
-    images: bool
-    widths: Sequence[int]
-    inner_steps: int
-    inner_rate: float
-    outer_rate: float
-    steps: int
-    swapped: Sequence[int]
-    fingerprint: Sequence[int]
-    bins: int = BINS
-    heads: int = 16
+    backbone: Callable[[Inputs], Call]
+    steps: int = 2000
+    task_batch: int = 8
+    width: int = 64
+    activation: str = "relu"
+    outer: tuple[tuple[str, float], ...] = ()
+    gives_intervals: bool = False
+    fills_classes: bool = True
+    takes_mean: bool = False
 
-    def network(self) -> Any:
-        if self.images:
-            return md.models.convnet(self.widths[0], blocks=len(self.widths))
-        return md.models.mlp(self.widths, first_bias_range=1.0)
+    def tasks_in_a_step(self, dataset: Dataset) -> int:
+        return _IMAGE_TASK_BATCH if dataset.schema.image_size else self.task_batch
 
-    def learner(self) -> md.Learner:
-        backbone = BACKBONES[self.backbone](self)
-        # The mean over M bins divides the head's rate by M.
-        head_rate = self.inner_rate * (self.bins if "bins" in self.regularizers else 1)
-        schedule = optax.cosine_decay_schedule(self.outer_rate, self.steps)
-        return md.learner(
-            self.network(),
-            md.classification(self.ways) if self.ways else md.regression(),
-            backbone=backbone,
-            regularizers=[REGULARIZERS[name](self) for name in self.regularizers],
-            optimizer=optax.chain(optax.clip_by_global_norm(10.0), optax.adam(schedule)),
-            inner=md.InnerLoop(
-                self.inner_steps,
-                self.inner_rate,
-                head_learning_rate=head_rate,
-                clip=10.0,
-                # Nobody tunes the inner rates here, so they are learned.
-                learn_rates=Need.UNROLLING not in backbone.lacks and self.backbone != "meta_sgd",
-            ),
+    def step_cost(self, dataset: Dataset) -> float:
+        """About how many multiplications the forward pass of an outer step takes."""
+        schema, copies = dataset.schema, len(dataset.tasks.targets)
+        support, query = (copies * rows.x.shape[1] for rows in dataset.trials["train"].episodes)
+        inputs, width = math.prod(schema.row_shape), self._width(dataset)
+        per_row = 330 * inputs if schema.image_size else (inputs + width) * width
+        if Need.INNER_STEPS in built(self.backbone(Inputs())).lacks:
+            per_row += 10 * support * (support + 10)
+        else:
+            per_row *= _UNROLLED_COST
+        return self.tasks_in_a_step(dataset) * (support + query) * per_row
+
+    def architecture(
+        self, regularizers: Sequence[str], dataset: Dataset, preparation: Preparation, steps: int
+    ) -> Architecture:
+        schema, ways = dataset.schema, preparation.ways
+        inputs = Inputs() if schema.image_size else _inputs(dataset, preparation)
+        backbone, wide = self.backbone(inputs), _is_wide(dataset)
+        # A step on the first layer grows with a row's squared length. A molecule sets some 50 bits.
+        length = len(schema.places) + 49 * bool(schema.bits)
+        rate = (0.3 if ways else 0.05) / max(1, length / 30)
+        inner = {
+            "steps": 2 if wide else 3,
+            "learning_rate": rate,
+            # The mean over M bins divides the head's rate by M.
+            "head_learning_rate": rate * (_BINS if "bins" in regularizers else 1),
+            "clip": 10.0,
+            # Nobody tunes the inner rates here, so they are learned.
+            "learn_rates": Need.UNROLLING not in built(backbone).lacks
+            and backbone[0] != "meta_sgd",
+        }
+        outer = _OUTER | dict(self.outer) | {"steps": steps}
+        outer["rate"] /= 3 if wide and not schema.image_size else 1
+        parts = [REGULARIZERS[name](inputs, ways) for name in regularizers]
+        return Architecture(
+            self._network(dataset, preparation), backbone, parts, inner, outer, ways
         )
 
+    def _width(self, dataset: Dataset) -> int:
+        return 2 * self.width if _is_wide(dataset) else self.width
 
-def recipe_for(backbone: str, regularizers: Sequence[str], dataset: Dataset, steps: int) -> Recipe:
-    schema, ways = dataset.schema, dataset.tasks.target.ways
-    width = math.prod(schema.row_shape)
-    images, wide = bool(schema.image_size), width > _WIDE_INPUTS
-    # A step on the first layer grows with a row's squared length. A molecule sets some 50 bits.
-    length = 0 if images else len(schema.numbers) + len(schema.categories) + 50 * bool(schema.bits)
-    return Recipe(
-        backbone=backbone,
-        regularizers=regularizers,
-        ways=ways,
-        images=images,
-        widths=[32] * 4 if images else [128, 128] if wide else [64, 64],
-        inner_steps=2 if wide else 3,
-        inner_rate=(0.3 if ways else 0.05) / max(1, length / 30),
-        outer_rate=1e-3 if wide and not images else 3e-3,
-        steps=steps,
-        swapped=dataset.identity.inputs(schema, informative=False),
-        fingerprint=list(range(width - schema.bits, width)),
+    def _network(self, dataset: Dataset, preparation: Preparation) -> Call:
+        if dataset.schema.image_size:
+            return "convnet", {"filters": _FILTERS, "blocks": _BLOCKS, "downsample": "stride"}
+        layers = {"widths": [self._width(dataset)] * 2, "activation": self.activation}
+        fixed = {"batch_norm": False, "first_bias_range": 1.0}
+        return "mlp", layers | fixed | {"spare": preparation.spare}
+
+
+def _is_wide(dataset: Dataset) -> bool:
+    return math.prod(dataset.schema.row_shape) > _WIDE_INPUTS
+
+
+def _inputs(dataset: Dataset, preparation: Preparation) -> Inputs:
+    schema, indicators = dataset.schema, preparation.indicators
+    places = (
+        preparation.places_of(schema.inputs_of(dataset.identity.idle(schema))),
+        preparation.places_of(schema.relative_times),
+        preparation.places_of(schema.inputs_of([schema.smiles] if schema.smiles else [])),
+        list(indicators),
+        list(range(indicators.stop, indicators.stop + preparation.spare)),
     )
+    return Inputs._make(some or None for some in places)
 
 
-BACKBONES: dict[str, Callable[[Recipe], md.Backbone]] = {
-    "maml": lambda _: md.maml(),
-    "anil": lambda _: md.anil(),
-    "meta_sgd": lambda _: md.meta_sgd(),
-    "t_net": lambda _: md.t_net(),
-    "ridge": lambda _: md.ridge(),
-    "protonet": lambda _: md.protonet(),
-    "gp": lambda recipe: md.gaussian_process(tanimoto=recipe.fingerprint or None),
-    "mixture": lambda recipe: md.mixture(recipe.heads),
+def _prior(inputs: Inputs) -> Call:
+    columns = {"time": inputs.time, "tanimoto": inputs.fingerprint, "outputs": inputs.indicators}
+    settings = {"components": 3, "rank": 8, "likelihood_weight": 0.5, "mean": inputs.spare}
+    return "task_prior", settings | columns
+
+
+def _fixed(name: str, **settings: Any) -> Callable[..., Call]:
+    return lambda *_: (name, settings)
+
+
+_OUTER = {"rate": 3e-3, "final_share": 0.0, "clip": 10.0, "decay": 0.0, "memory": 0.98}
+BACKBONES: dict[str, Recipe] = {
+    "prior": Recipe(
+        _prior,
+        steps=1000,
+        task_batch=16,
+        width=32,
+        activation="silu",
+        outer=(("rate", 1.5e-2), ("final_share", 0.3), ("clip", 2.0), ("decay", 0.15)),
+        gives_intervals=True,
+        takes_mean=True,
+    ),
+    "maml": Recipe(_fixed("maml")),
+    "anil": Recipe(_fixed("anil")),
+    "meta_sgd": Recipe(_fixed("meta_sgd")),
+    "t_net": Recipe(_fixed("t_net")),
+    "ridge": Recipe(_fixed("ridge", penalty=1.0), fills_classes=False),
+    "protonet": Recipe(_fixed("protonet"), fills_classes=False),
+    "gp": Recipe(
+        lambda inputs: (
+            "gaussian_process",
+            {"tanimoto": inputs.fingerprint, "likelihood_weight": 1.0},
+        ),
+        steps=3000,
+        gives_intervals=True,
+    ),
+    "mixture": Recipe(
+        _fixed("mixture", heads=16, size=4, likelihood_weight=1.0), steps=3000, gives_intervals=True
+    ),
 }
-REGULARIZERS: dict[str, Callable[[Recipe], md.Regularizer]] = {
-    "dropout": lambda _: md.query_dropout(0.1),
+REGULARIZERS: dict[str, Callable[[Inputs, int | None], Call]] = {
+    "dropout": _fixed("query_dropout", rate=0.1),
     # Labels are standardised, so nearly all lie in this range.
-    "bins": lambda recipe: md.bins(recipe.bins, 0.2, None if recipe.ways else (-2.5, 2.5)),
-    "swap": lambda recipe: md.feature_swap(recipe.swapped or None),
-    "label_scale": lambda _: md.label_scale(),
-    "mlti": lambda _: md.mlti(),
-    "metamix": lambda _: md.metamix(),
+    "bins": lambda _, ways: (
+        "bins",
+        {"count": _BINS, "weight": 0.2, "label_range": None if ways else [-2.5, 2.5]},
+    ),
+    "swap": lambda inputs, _: ("feature_swap", {"columns": inputs.idle}),
+    "label_scale": _fixed("label_scale"),
+    "mlti": _fixed("mlti"),
+    "metamix": _fixed("metamix"),
+    "noise": _fixed("input_noise", rate=0.1, deviation=0.15),
 }

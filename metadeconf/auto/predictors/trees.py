@@ -1,57 +1,83 @@
-"""Gradient-boosted trees on the rows of all training tasks together."""
+"""Gradient-boosted trees, from LightGBM."""
 
+import dataclasses
+import functools
 import time
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from metadeconf.episodes import Episodes
+from metadeconf.auto.predictors.training_set import TrainingSet
 
-_MOST_ROUNDS, _PATIENCE = 500, 20
-_MOST_VALUES = 50_000_000
+# Folds already run side by side, and one thread gives the same trees on any machine.
+_OPTIONS = {"verbosity": -1, "deterministic": True, "force_col_wise": True, "num_threads": 1}
+_PATIENCE = 20
 
 
-def grow_trees(
-    training: Iterable[Episodes], validation: Iterable[Episodes], ways: int | None, seconds: float
-) -> tuple[Any, bool]:
-    """Adds trees while they help on validation tasks.
+@dataclasses.dataclass(frozen=True)
+class Trees:
+    """`text` is LightGBM's own description of them, which holds no code."""
 
-    Returns a LightGBM booster, and whether the time ran out first.
+    text: str
+
+    def __call__(self, x: np.ndarray, raw: bool = True) -> np.ndarray:
+        """Maps `[tasks, rows, inputs]` to numbers or logits, or unless `raw` to probabilities."""
+        rows = np.asarray(x).reshape(-1, x.shape[-1])
+        return self._booster.predict(rows, raw_score=raw, num_threads=1).reshape(*x.shape[:2], -1)
+
+    @property
+    def rounds(self) -> int:
+        return self._booster.current_iteration()
+
+    def first(self, rounds: int) -> "Trees":
+        return Trees(self._booster.model_to_string(rounds))
+
+    @functools.cached_property
+    def _booster(self) -> Any:
+        import lightgbm  # Slow to import.
+
+        return lightgbm.Booster(model_str=self.text)
+
+
+def tree_rows(x: np.ndarray, y: np.ndarray, mask: np.ndarray, start: Any = None) -> Any:
+    """The real rows of some episodes, in which each episode weighs the same.
+
+    The trees add to `start`, which has numbers or logits.
     """
     import lightgbm  # Slow to import.
 
-    deadline = time.monotonic() + seconds
+    weights = (mask / np.maximum(mask.sum(1, keepdims=True), 1))[mask]
+    first = None if start is None else start[mask].squeeze()
+    return lightgbm.Dataset(
+        x[mask], y[mask].ravel(), weight=weights / weights.mean(), init_score=first
+    )
+
+
+def grow_trees(
+    training: TrainingSet, rows: Any, rounds: int, validation: Any = None, **options: Any
+) -> tuple[Trees, bool]:
+    """Adds up to `rounds` trees, and with `validation` rows only while they help on those.
+
+    Also returns whether the time ran out first.
+    """
+    import lightgbm  # Slow to import.
+
+    deadline, ways = time.monotonic() + training.seconds, training.preparation.ways
     cut_short = False
 
     def stop_in_time(progress: Any) -> None:
         nonlocal cut_short
+        training.check_in()
         if cut_short := time.monotonic() > deadline:
             raise lightgbm.EarlyStopException(progress.iteration, progress.evaluation_result_list)
 
     objective = {"objective": "multiclass", "num_class": ways} if ways else {"objective": "l2"}
+    patience = [] if validation is None else [lightgbm.early_stopping(_PATIENCE, verbose=False)]
     booster = lightgbm.train(
-        {**objective, "verbosity": -1, "deterministic": True, "force_col_wise": True},
-        lightgbm.Dataset(*_query_rows(training)),
-        _MOST_ROUNDS,
-        valid_sets=[lightgbm.Dataset(*_query_rows(validation))],
-        callbacks=[lightgbm.early_stopping(_PATIENCE, verbose=False), stop_in_time],
+        _OPTIONS | objective | options | {"seed": training.seed},
+        rows,
+        rounds,
+        valid_sets=None if validation is None else [validation],
+        callbacks=[*patience, stop_in_time],
     )
-    return booster, cut_short
-
-
-def parse_trees(text: str) -> Any:
-    import lightgbm  # Slow to import.
-
-    return lightgbm.Booster(model_str=text)
-
-
-def _query_rows(batches: Iterable[Episodes]) -> tuple[np.ndarray, np.ndarray]:
-    inputs, labels = [], []
-    for batch in batches:
-        x, y, mask = map(np.asarray, batch.query[:3])
-        inputs.append(x[mask])
-        labels.append(y[mask].ravel())
-        if sum(part.size for part in inputs) > _MOST_VALUES:
-            break
-    return np.concatenate(inputs), np.concatenate(labels)
+    return Trees(booster.model_to_string()), cut_short

@@ -1,112 +1,175 @@
-"""Scores the candidates on the test tasks, once the choice has been made."""
+"""Scores the chosen model and the candidates on the test tasks, once the choice has been made."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 
-from metadeconf.analysis.evaluation import Estimate
+from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.splitting import SPLITS
 from metadeconf.auto.io.table import counted, listed
-from metadeconf.auto.predictors.methods import Method
-from metadeconf.auto.predictors.references import Reference
-from metadeconf.auto.selection.candidates import Candidate
-from metadeconf.auto.selection.results import NO_LEARNER, Results, conclusion
-from metadeconf.auto.selection.scoring import (
-    audit_model,
-    coverage,
-    estimate,
-    objective_of,
-    predict_split,
-    task_scores,
-)
-from metadeconf.auto.selection.search import MAML, Search
+from metadeconf.auto.predictors.base import Prediction
+from metadeconf.auto.predictors.methods import MAML, Method
+from metadeconf.auto.selection import diagnostics, scoring
+from metadeconf.auto.selection.calibration import base_rates
+from metadeconf.auto.selection.ensembles import Blend
+from metadeconf.auto.selection.findings import BLEND, Findings, conclusion
+from metadeconf.auto.selection.memorization import audit_model
+from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.scoring import estimate
+from metadeconf.auto.selection.search import Search
+from metadeconf.episodes import Episodes
 
-_SAMPLED_ROWS = 400
+_UNTRAINED = {"chosen_step": 0, "steps": 0, "cut_short": False, "seconds": 0.0, "history": []}
 
 
-def final_test(dataset: Dataset, search: Search, chosen: Candidate) -> Results:
-    trial, target, choice = dataset.trials["test"], dataset.tasks.target, chosen.model.method
-    objective = objective_of(target)
-    predictions = {
-        method: predict_split(candidate.model, dataset, "test")
-        for method, candidate in search.tried.items()
-    }
-    scores = {
-        method: task_scores(made.values, trial, target) for method, made in predictions.items()
-    }
+def final_test(search: Search, model: Model, named: Method | None) -> Findings:
+    """`model` is what `search` chose, before it is trained on all tasks."""
+    dataset, workers = search.validation.dataset, search.validation.workers
+    tasks, trial, choice = dataset.tasks, dataset.trials["test"], str(named or BLEND)
+    models = {
+        str(some.method): dataclasses.replace(model, blend=Blend([some.ensemble]), undated=None)
+        for some in search.candidates
+    } | {choice: model}
 
-    def lead(one: Method, other: Method) -> Estimate:
-        error = np.vectorize(objective.error)
-        return estimate(error(scores[other]) - error(scores[one]))
+    def predict(name: str) -> Prediction:
+        return models[name].predict(dataset.stored, trial.episodes, bounds=name == choice)
 
-    def record(method: Method, candidate: Candidate) -> dict[str, Any]:
-        steps = candidate.history[-1]["step"] if candidate.history else 0
-        predictor = candidate.model.predictor
-        cut_short = (
-            predictor.cut_short if isinstance(predictor, Reference) else steps < search.steps
+    made = dict(zip(models, workers.map(predict, models), strict=True))
+    record = functools.partial(_record, search, made[choice].values)
+    records = [
+        record(
+            str(some.method), some.method.is_reference, some.values, made[str(some.method)].values
         )
-        return {
-            "method": str(method),
-            "reference": method.is_reference,
-            "validation": candidate.validation._asdict(),
-            "test": estimate(scores[method])._asdict(),
-            "behind": lead(choice, method)._asdict(),
-            "steps": steps,
-            "cut_short": cut_short,
-            "seconds": candidate.seconds,
-            "history": candidate.history,
-        }
-
-    words = NO_LEARNER
-    if not all(method.is_reference for method in search.tried):
-        learner = search.best(lambda method: not method.is_reference)
-        reference = search.best(lambda method: method.is_reference)
-        pair = learner.model.method, reference.model.method
-        words = conclusion(
-            str(pair[0]), str(pair[1]), lead(*pair), learner.error >= reference.error
-        )
-    values, bounds = predictions[choice]
-    audited = [method for method in dict.fromkeys([choice, MAML]) if method in search.tried]
-    return Results(
-        method=str(choice),
-        metric=objective.metric_name,
-        test=estimate(scores[choice]),
-        coverage=None if bounds is None else estimate(coverage(bounds, trial)),
-        unit=dataset.tasks.scored_unit,
-        conclusion=words,
-        candidates=[record(*item) for item in search.tried.items()],
+        | some.record
+        for some in search.candidates
+    ]
+    if named is None:
+        records.insert(0, record(BLEND, False, search.values, made[BLEND].values) | _UNTRAINED)
+    rivals = [
+        some for some in search.candidates if some.method.is_reference and some.method != named
+    ]
+    rival = str(min(rivals, key=lambda some: some.loss).method)
+    by_name, bounds = {some["method"]: some for some in records}, made[choice].bounds
+    audited = [name for name in dict.fromkeys([choice, str(MAML)]) if name in models]
+    reports = workers.map(lambda name: audit_model(models[name], dataset).to_dict(), audited)
+    return Findings(
+        method=choice,
+        metric=scoring.metric_name(tasks.targets),
+        test=estimate(scoring.metric_scores(made[choice].values, trial, tasks.targets)),
+        coverage=None if bounds is None else estimate(scoring.coverage(bounds, trial)),
+        unit=tasks.scored_unit,
+        conclusion=conclusion(by_name[choice], by_name[rival]),
+        candidates=records,
         passed={str(method): reason for method, reason in search.passed.items()},
-        data=describe(dataset),
+        data=_describe(dataset),
         notes=dataset.notes,
-        splits={split: dataset.tasks.names_in(split) for split in SPLITS},
+        splits={split: tasks.names_in(split) for split in SPLITS},
         identifying=[dataclasses.asdict(column) for column in dataset.identity.columns],
-        audits={
-            str(method): audit_model(search.tried[method].model, dataset).to_dict()
-            for method in audited
-        },
-        sample=[] if target.ways else _sample(dataset, values),
+        audits=dict(zip(audited, reports, strict=True)),
+        sample=[] if tasks.ways else diagnostics.sample(dataset, made[choice].values),
+        weights=model.blend.shares,
+        reference=rival,
+        scores=_class_scores(dataset, made[choice].values) if tasks.ways else {},
+        targets={} if tasks.ways else _target_scores(dataset, made[choice]),
+        plots=_plots(search, {name: models[name] for name in (choice, rival)}, made[choice]),
     )
 
 
-def describe(dataset: Dataset) -> str:
-    tasks, target = dataset.tasks, dataset.tasks.target
+def _record(
+    search: Search,
+    chosen: np.ndarray,
+    name: str,
+    is_reference: bool,
+    out_of_fold: np.ndarray,
+    values: np.ndarray,
+) -> dict[str, Any]:
+    dataset = search.validation.dataset
+    targets, trial = dataset.tasks.targets, dataset.trials["test"]
+
+    def compared(score: Any, sign: int = 1) -> dict[str, Any]:
+        own = score(values, trial, targets)
+        return {
+            "validation": estimate(score(out_of_fold, search.validation.trial, targets))._asdict(),
+            "test": estimate(own)._asdict(),
+            "behind": estimate(sign * (own - score(chosen, trial, targets)))._asdict(),
+        }
+
+    record = {"method": name, "reference": is_reference}
+    if not dataset.tasks.ways:
+        return record | compared(scoring.metric_scores)
+    more = {"log_loss": compared(scoring.losses), "auc": scoring.area_under_curve(values, trial)}
+    return record | compared(scoring.metric_scores, -1) | more
+
+
+def _class_scores(dataset: Dataset, chances: np.ndarray) -> dict[str, Any]:
+    tasks, trial = dataset.tasks, dataset.trials["test"]
+    rates = [1 / chances.shape[-1]] * chances.shape[-1]
+    if dataset.task_column:
+        rates = base_rates(tasks.labels[tasks.rows_in(tasks.folds >= 0)], chances.shape[-1])
+    rows = {
+        "log_loss": scoring.losses(chances, trial, tasks.targets),
+        "base_rate_log_loss": scoring.losses(
+            np.broadcast_to(rates, chances.shape), trial, tasks.targets
+        ),
+        "brier": scoring.brier_scores(chances, trial),
+    }
+    if ratings := tasks.targets[0].values:
+        misses = chances @ ratings - np.take(ratings, trial.episodes.query.y)
+        rows["expected_value_mse"] = trial.by_unit(np.square(misses))
+    scores = {name: estimate(some)._asdict() for name, some in rows.items()}
+    return scores | {"auc": scoring.area_under_curve(chances, trial)}
+
+
+def _target_scores(dataset: Dataset, made: Prediction) -> dict[str, Any]:
+    (support, query), tasks, units = dataset.trials["test"]
+    found = {}
+    for place, target in enumerate(dataset.tasks.targets):
+        own = np.s_[:, :, place : place + 1]
+        labelled = query._replace(y=query.y[own], mask=query.mask & ~np.isnan(query.y[..., place]))
+        trial = Trial(Episodes(support, labelled), tasks, units)
+        covered = None if made.bounds is None else scoring.coverage(made.bounds[own], trial)
+        found[target.name] = {
+            "test": estimate(scoring.metric_scores(made.values[own], trial, [target]))._asdict(),
+            "coverage": None if covered is None else estimate(covered)._asdict(),
+        }
+    return found
+
+
+def _plots(search: Search, models: dict[str, Model], made: Prediction) -> dict[str, Any]:
+    """`models` has the chosen one, and then the best reference."""
+    dataset, chosen = search.validation.dataset, next(iter(models.values()))
+    first_members = chosen.with_members(lambda ensemble: ensemble.members[:1])
+    measures = {
+        "shots": lambda: {
+            name: diagnostics.by_shots(some, dataset) for name, some in models.items()
+        },
+        "importance": lambda: (
+            diagnostics.importance(first_members, dataset) if dataset.task_column else {}
+        ),
+        "tasks": lambda: (
+            [] if dataset.tasks.ways else diagnostics.example_tasks(first_members, dataset, made)
+        ),
+        "reliability": lambda: diagnostics.reliability(dataset, made),
+    }
+    measured = search.validation.workers.map(lambda measure: measure(), measures.values())
+    return dict(zip(measures, measured, strict=True))
+
+
+def _describe(dataset: Dataset) -> str:
+    tasks, target = dataset.tasks, dataset.tasks.targets[0]
     sizes = " / ".join(f"{len(tasks.names_in(split)):,}" for split in SPLITS)
+    shots = counted(tasks.shots, "support row")
     if dataset.task_column is None:
-        aim = f"{target.ways}-way tasks, with {counted(tasks.shots, 'support row')} of each class"
+        aim = f"{target.ways}-way tasks, with {shots} of each class"
     else:
-        kind = f"one of {listed(target.classes)}" if target.classes else "a number"
-        aim = f"{target.name!r}, {kind}, from {counted(tasks.shots, 'support row')}"
+        numbers = "a number" if len(tasks.targets) == 1 else "numbers"
+        kind = f"one of {listed(target.classes)}" if target.classes else numbers
+        aim = f"{listed([some.name for some in tasks.targets])}, {kind}, from {shots}"
     return (
         f"{np.count_nonzero(tasks.owners >= 0):,} of {len(tasks.owners):,} rows are used, in "
         f"{counted(len(tasks.names), tasks.unit)}: {sizes} for training / validation / the test. "
         f"To predict: {aim}. Inputs: {dataset.schema}."
     )
-
-
-def _sample(dataset: Dataset, values: np.ndarray) -> list[list[float]]:
-    """Some pairs of a test label and its prediction, for the report's plot."""
-    query = dataset.trials["test"].episodes.query
-    pairs = dataset.tasks.target.in_units(np.concatenate([query.y, values], axis=-1)[query.mask])
-    return np.random.default_rng(0).permutation(pairs)[:_SAMPLED_ROWS].tolist()

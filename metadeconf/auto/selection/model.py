@@ -1,25 +1,28 @@
-"""A fitted model: from a table's rows to predictions, and its folder on disk."""
+"""A fitted model: from a table's rows to predictions."""
 
 import dataclasses
-from pathlib import Path
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from metadeconf.auto.dataset.batches import in_batches
 from metadeconf.auto.dataset.labels import Target
+from metadeconf.auto.dataset.reach import Reach
 from metadeconf.auto.dataset.schema import Schema
-from metadeconf.auto.predictors.base import Prediction, Predictor
-from metadeconf.auto.predictors.methods import Method
-from metadeconf.auto.predictors.networks import Network
-from metadeconf.auto.predictors.preparation import Preparation
-from metadeconf.auto.predictors.references import Reference
+from metadeconf.auto.predictors.base import Prediction
+from metadeconf.auto.predictors.members import Member
+from metadeconf.auto.selection.ensembles import Blend, Ensemble, Map, sides
 from metadeconf.episodes import Episodes
 from metadeconf.errors import InputError
-from metadeconf.files import read_manifest, replacing, write_json
 
-FORMAT_VERSION = 1
-_MANIFEST = "model.json"
+# This far outside the training period, as a share of it, the undated blend takes over in full.
+_FULLY_OUTSIDE = 0.1
+# Beyond the training range, a label may move this many of its standard deviations for each one of
+# an input's, whatever the model predicts.
+_UNKNOWN_SLOPE = 1.5
+_LEAST_WEIGHT = 1e-9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,67 +30,109 @@ class Model:
     """
     Attributes:
         task_column: None if tasks bring their own classes.
-        widening: Multiplies each side of an interval, so that it covers what it claims to.
+        undated: Predicts outside the training period. It reads only the time since a task's own
+            origin, and measures the labels from the support set's mean.
     """
 
-    method: Method
     schema: Schema
-    target: Target
+    targets: Sequence[Target]
     task_column: str | None
     shots: int
-    preparation: Preparation
-    predictor: Predictor
-    widening: float = 1.0
-
-    def predict(self, stored: np.ndarray, episodes: Episodes) -> Prediction:
-        """For episodes of row numbers. Numbers are on the scale of `Target.scaled`."""
-        parts = []
-        for batch, real in in_batches(self.schema, stored, episodes):
-            predicted = self.predictor(self.preparation.apply(batch))
-            parts.append(
-                [
-                    self.preparation.restore(part, batch)[:real]
-                    for part in predicted
-                    if part is not None
-                ]
-            )
-        values, *bounds = map(np.concatenate, zip(*parts, strict=True))
-        if not bounds:
-            return Prediction(values)
-        # A mixture's mean can lie outside its central interval, which is then stretched to it.
-        sides = np.clip(bounds[0] - values, [-np.inf, 0], [0, np.inf])
-        return Prediction(values, values + self.widening * sides)
-
-    def save(self, folder: Path) -> None:
-        with replacing(folder) as draft:
-            manifest = {
-                "format_version": FORMAT_VERSION,
-                "method": str(self.method),
-                "schema": dataclasses.asdict(self.schema),
-                "target": dataclasses.asdict(self.target),
-                "task_column": self.task_column,
-                "shots": self.shots,
-                "preparation": dataclasses.asdict(self.preparation),
-                "widening": self.widening,
-                "predictor": self.predictor.save(draft),
-            }
-            write_json(draft / _MANIFEST, manifest)
+    blend: Blend
+    undated: Blend | None = None
+    reach: Reach = dataclasses.field(default_factory=Reach)
 
     @classmethod
-    def load(cls, folder: Path) -> "Model":
-        names = [field.name for field in dataclasses.fields(cls)]
-        values = read_manifest(folder / _MANIFEST, FORMAT_VERSION, *names)
-        stored = dict(zip(names, values, strict=True))
-        try:
-            method = Method.named(stored["method"])
-            kind = Reference if method.is_reference else Network
-            built: dict[str, Any] = {
-                "method": method,
-                "schema": Schema.from_dict(stored["schema"]),
-                "target": Target(**stored["target"]),
-                "preparation": Preparation(**stored["preparation"]),
-                "predictor": kind.load(folder, stored["predictor"]),
-            }
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{folder / _MANIFEST} is damaged; restore it from a copy.") from error
+    def from_dict(cls, stored: dict[str, Any]) -> "Model":
+        built: dict[str, Any] = {
+            "schema": Schema.from_dict(stored["schema"]),
+            "targets": [Target(**target) for target in stored["targets"]],
+            "blend": Blend.from_dict(stored["blend"]),
+            "undated": stored["undated"] and Blend.from_dict(stored["undated"]),
+            "reach": Reach(**stored["reach"]),
+        }
         return cls(**stored | built)
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "schema": dataclasses.asdict(self.schema),
+            "targets": list(map(vars, self.targets)),
+            "blend": self.blend.to_dict(),
+            "undated": self.undated and self.undated.to_dict(),
+            "reach": vars(self.reach),
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model.from_dict, (self.to_dict(),)
+
+    def predict(
+        self, stored: np.ndarray, episodes: Episodes, bounds: bool = False, each: Map = map
+    ) -> Prediction:
+        """For episodes of row numbers. Numbers are on the scale of `Target.scaled`."""
+        one_batch = functools.partial(self._predict_batch, bounds, each)
+        return predict_in_batches(one_batch, self.schema, stored, episodes)
+
+    def undated_share(self, batch: Episodes) -> np.ndarray:
+        """For each query row: 0 within the training period, and 1 well outside it."""
+        outside = np.zeros(batch.query.x.shape[:2])
+        for column, place in zip(self.schema.times, self.schema.absolute_times, strict=True):
+            support, query = (rows.x[..., place] for rows in batch)
+            outside = np.maximum(outside, column.outside(support, batch.support.mask, query))
+        return np.minimum(outside / _FULLY_OUTSIDE, 1) * (self.undated is not None)
+
+    def with_members(self, change: Callable[[Ensemble], Sequence[Member]]) -> "Model":
+        undated = self.undated and self.undated.with_members(change)
+        return dataclasses.replace(self, blend=self.blend.with_members(change), undated=undated)
+
+    def with_ways(self, ways: int) -> "Model":
+        """For tasks that bring their own classes, and more of them than in training.
+
+        Methods that cannot take more classes leave the blend to the others.
+        """
+        kept, weights, refusal = [], [], None
+        for ensemble, (weight,) in zip(self.blend.ensembles, self.blend.weights, strict=True):
+            try:
+                members = [member.with_ways(ways) for member in ensemble.members]
+            except InputError as error:
+                refusal = error
+            else:
+                kept.append(dataclasses.replace(ensemble, members=members))
+                weights.append(weight + _LEAST_WEIGHT)
+        if refusal and not kept:
+            raise refusal
+        return dataclasses.replace(
+            self, blend=Blend(kept, [[some / sum(weights)] for some in weights])
+        )
+
+    def _predict_batch(self, bounds: bool, each: Map, batch: Episodes) -> Prediction:
+        made, share = self.blend(batch, bounds, each), self.undated_share(batch)[..., None]
+        if self.undated and share[batch.query.mask].any():
+            made = _mixed(made, self.undated(batch, bounds, each), share)
+        if made.bounds is None:
+            return made
+        unknown = _UNKNOWN_SLOPE * self.reach.excess(batch.query.x)[..., None, None]
+        widened = np.hypot(sides(made), unknown) * [-1, 1]
+        return Prediction(made.values, made.values[..., None] + widened)
+
+
+def predict_in_batches(
+    predict: Callable[[Episodes], Prediction],
+    schema: Schema,
+    stored: np.ndarray,
+    episodes: Episodes,
+) -> Prediction:
+    """Gives `predict` the inputs of episodes of row numbers."""
+    parts = [
+        [part[:real] for part in predict(batch) if part is not None]
+        for batch, real in in_batches(schema, stored, episodes)
+    ]
+    return Prediction(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _mixed(first: Prediction, second: Prediction, share: np.ndarray) -> Prediction:
+    values = (1 - share) * first.values + share * second.values
+    if first.bounds is None or second.bounds is None:
+        return Prediction(values)
+    return Prediction(
+        values, (1 - share[..., None]) * first.bounds + share[..., None] * second.bounds
+    )

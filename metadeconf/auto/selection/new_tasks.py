@@ -1,18 +1,34 @@
 """Matches query rows with their support sets, and packs tasks of any size into episodes."""
 
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
 import numpy as np
 import pandas as pd
+from scipy import special
 
+from metadeconf.auto.dataset.batches import in_batches, next_power_of_two, padded, rows_by_task
 from metadeconf.auto.io.table import Table, listed
 from metadeconf.auto.io.text import as_names
-from metadeconf.auto.predictors.base import Prediction
+from metadeconf.auto.predictors.base import LEVEL, Prediction
+from metadeconf.auto.selection.ensembles import MANY_SUPPORT_ROWS, sides
 from metadeconf.auto.selection.model import Model
-from metadeconf.episodes import Episodes, Rows
+from metadeconf.auto.selection.workers import Workers
+from metadeconf.episodes import Episodes
 from metadeconf.errors import require
 
-_MOST_QUERIES = 256
-# Support sets are padded to a power of this, since each size is compiled anew.
+_MOST_QUERIES, _MOST_PAIRS = 256, 20_000_000
+# Support sets are padded to the shots times a power of this, since each size is compiled anew.
 _SIZE_RATIO = 4
+
+
+class Strangeness(NamedTuple):
+    """How unlike training each query row is, as `Model.undated_share` and `Reach.excess` say."""
+
+    undated_share: np.ndarray
+    excess: np.ndarray
 
 
 def match_tasks(
@@ -43,45 +59,96 @@ def predict_rows(
     owners: np.ndarray,
     query: np.ndarray,
     askers: np.ndarray,
-) -> Prediction:
-    """One row for each of `query`, which is NaN where its task, in `askers`, is -1."""
-    supports = _rows_by_task(owners)
-    queries = _rows_by_task(askers)
-    require(queries, "No query row can be read; check the SMILES.")
-    length = min(max(map(len, queries.values())), _MOST_QUERIES)
-    most = max(len(supports.get(task, ())) for task in queries)
-    groups: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
-    for task, rows in queries.items():
-        known, size = supports.get(task, np.zeros(0, int)), max(most, 1)
-        while size // _SIZE_RATIO >= max(len(known), 2 * model.shots):
-            size //= _SIZE_RATIO
-        pieces = np.split(rows, range(length, len(rows), length))
-        groups.setdefault(size, []).extend((known, piece) for piece in pieces)
+) -> tuple[Prediction, Strangeness]:
+    """One row for each of `query`, which is NaN where its task, in `askers`, is -1.
 
+    Where a row's time is unknown, this averages over the times that it could be.
+    """
     stored = np.concatenate([query, support])
     # Query rows get labels of zero, which no predictor reads.
-    all_labels = np.concatenate([np.zeros((len(query), *labels.shape[1:]), labels.dtype), labels])
-    results: list[np.ndarray] = []
-    for size, tasks in groups.items():
-        episodes = Episodes(
-            _padded([known + len(query) for known, _ in tasks], size, all_labels),
-            _padded([piece for _, piece in tasks], length, all_labels),
+    labels = np.concatenate([np.zeros((len(query), *labels.shape[1:]), labels.dtype), labels])
+    batches = _packed(model, np.r_[np.full(len(query), -1), owners], askers, labels)
+    guesses: list[Any] = [None]
+    if order := model.schema.order:
+        place = model.schema.places[order.name][0]
+        stored[len(query) :, place], guesses = order.guesses(
+            support[:, place], owners, query[:, place], askers
         )
-        made = [part for part in model.predict(stored, episodes) if part is not None]
-        results = results or [np.full((len(query), part.shape[-1]), np.nan) for part in made]
-        for result, part in zip(results, made, strict=True):
-            result[episodes.query.x[episodes.query.mask]] = part[episodes.query.mask]
-    return Prediction(*results)
+    made = []
+    for times in guesses:
+        if times is not None:
+            stored[: len(query), place] = times
+        made.append(
+            Prediction(
+                *_by_row(
+                    batches,
+                    len(query),
+                    functools.partial(model.predict, stored, bounds=True, each=Workers().map),
+                )
+            )
+        )
+
+    def strangeness(episodes: Episodes) -> Iterable[np.ndarray]:
+        parts = [
+            (model.undated_share(batch)[:real], model.reach.excess(batch.query.x)[:real])
+            for batch, real in in_batches(model.schema, stored, episodes)
+        ]
+        return map(np.concatenate, zip(*parts, strict=True))
+
+    return _averaged(made), Strangeness(*_by_row(batches, len(query), strangeness))
 
 
-def _rows_by_task(tasks: np.ndarray) -> dict[int, np.ndarray]:
-    return {
-        task: rows for task, rows in pd.Series(tasks).groupby(tasks).indices.items() if task >= 0
-    }
+def _packed(
+    model: Model, owners: np.ndarray, askers: np.ndarray, labels: np.ndarray
+) -> list[Episodes]:
+    """The tasks in a few batches, each with support sets of about one size."""
+    supports, queries = rows_by_task(owners), rows_by_task(askers)
+    require(queries, "No query row can be read; check the SMILES.")
+    most = max(len(supports.get(task, ())) for task in queries)
+    groups = defaultdict(list)
+    for task, rows in queries.items():
+        known, size = supports.get(task, np.zeros(0, int)), model.shots
+        while size < len(known):
+            size *= _SIZE_RATIO
+        groups[min(size, max(most, model.shots)), len(known) > MANY_SUPPORT_ROWS].append(
+            (known, rows)
+        )
+    batches = []
+    for (size, many), tasks in groups.items():
+        # Each piece of a task's queries adapts anew, which a large support set makes slow.
+        longest = max(len(rows) for _, rows in tasks)
+        pairs = _MOST_PAIRS // (size * len(model.targets) ** 2)
+        length = max(
+            min(longest, pairs) if many else min(next_power_of_two(longest), _MOST_QUERIES), 1
+        )
+        pieces = [
+            (known, piece)
+            for known, rows in tasks
+            for piece in np.split(rows, range(length, len(rows), length))
+        ]
+        known, asked = zip(*pieces, strict=True)
+        batches.append(Episodes(padded(known, size, labels), padded(asked, length, labels)))
+    return batches
 
 
-def _padded(sets: list[np.ndarray], size: int, labels: np.ndarray) -> Rows:
-    mask = np.arange(size) < np.array([len(rows) for rows in sets])[:, None]
-    rows = np.zeros(mask.shape, int)
-    rows[mask] = np.concatenate(sets)
-    return Rows(rows, labels[rows], mask)
+def _by_row(
+    batches: list[Episodes], rows: int, measure: Callable[[Episodes], Iterable[Any]]
+) -> list[np.ndarray]:
+    """Puts each array `[tasks, rows, ...]` that `measure` gives back in the query's order."""
+    results: list[np.ndarray] = []
+    for episodes in batches:
+        parts, query = [part for part in measure(episodes) if part is not None], episodes.query
+        results = results or [np.full((rows, *part.shape[2:]), np.nan) for part in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[query.x[query.mask]] = part[query.mask]
+    return results
+
+
+def _averaged(guesses: list[Prediction]) -> Prediction:
+    """The intervals also take in how much the guesses differ."""
+    values = np.array([some.values for some in guesses])
+    if guesses[0].bounds is None:
+        return Prediction(values.mean(0))
+    variances = np.mean(np.square(list(map(sides, guesses))), axis=0)
+    variances += np.square(special.ndtri((1 + LEVEL) / 2)) * values.var(0)[..., None]
+    return Prediction(values.mean(0), values.mean(0)[..., None] + np.sqrt(variances) * [-1, 1])

@@ -1,43 +1,68 @@
-"""Scores a model on a dataset's fixed episodes, task by task."""
+"""Scores predictions on a trial's episodes, with a value for each task, group or class."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
 
-from metadeconf.analysis.audit import Report, report_of
 from metadeconf.analysis.evaluation import Estimate
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.dataset.labels import Target
-from metadeconf.auto.dataset.loading import Dataset
-from metadeconf.auto.predictors.base import LEVEL, Prediction
-from metadeconf.auto.selection.model import Model
-from metadeconf.episodes import Episodes, Rows
-from metadeconf.objectives import Objective, classification, regression
-
-# A few rows far outside a narrow interval should not widen all others without end.
-_MOST_WIDENING = 100
+from metadeconf.auto.predictors.base import LEAST_CHANCE, dense_labels
 
 
-def objective_of(target: Target) -> Objective:
-    return classification(target.ways) if target.ways else regression()
+def metric_name(targets: Sequence[Target]) -> str:
+    return "accuracy" if targets[0].ways else "mse" if len(targets) == 1 else "scaled mse"
 
 
-def predict_split(model: Model, dataset: Dataset, split: str) -> Prediction:
-    return model.predict(dataset.stored, dataset.trials[split].episodes)
+def metric_scores(values: np.ndarray, trial: Trial, targets: Sequence[Target]) -> np.ndarray:
+    """The accuracy, or the mean squared error in the labels' own units. The errors of several
+    targets are each divided by their labels' variance."""
+    y = trial.episodes.query.y
+    if targets[0].ways:
+        return trial.by_unit(np.where(np.isfinite(values).all(-1), values.argmax(-1) == y, np.nan))
+    scale = targets[0].spread ** 2 if len(targets) == 1 else 1
+    return scale * trial.by_unit(_over_targets(np.square(values - y, dtype=float), y))
 
 
-def task_scores(values: np.ndarray, trial: Trial, target: Target) -> np.ndarray:
-    """Each unit's accuracy, or its mean squared error in the labels' own units."""
-    query = trial.episodes.query
-    if target.ways:
-        rows = np.where(np.isfinite(values).all(-1), values.argmax(-1) == query.y, np.nan)
-    else:
-        rows = np.square((values - query.y)[..., 0].astype(float) * target.spread)
-    return trial.by_unit(rows)
+def losses(values: np.ndarray, trial: Trial, targets: Sequence[Target]) -> np.ndarray:
+    """What methods are chosen by: the squared error, or for classes the log loss."""
+    if not targets[0].ways:
+        return metric_scores(values, trial, targets)
+    chances = np.take_along_axis(values, trial.episodes.query.y[..., None], axis=-1)[..., 0]
+    return trial.by_unit(-np.log(np.maximum(chances, LEAST_CHANCE)))
+
+
+def brier_scores(chances: np.ndarray, trial: Trial) -> np.ndarray:
+    """Half the squared distance to the one-hot label, which for two classes is the usual score."""
+    labels = dense_labels(trial.episodes.query.y, chances.shape[-1])
+    return trial.by_unit(np.square(chances - labels).sum(-1) / 2)
+
+
+def area_under_curve(chances: np.ndarray, trial: Trial) -> float:
+    """The ROC curve's, over all rows. With more than two classes, the mean of each against the
+    rest. It is NaN if the rows have one class only."""
+    from sklearn.metrics import roc_auc_score  # Slow to import.
+
+    query, (shares, _) = trial.episodes.query, trial.shares()
+    y, chances = query.y[query.mask], np.nan_to_num(chances[query.mask])
+    if len(present := np.unique(y)) < 2:
+        return np.nan
+    return float(
+        np.mean([roc_auc_score(y == one, chances[:, one], sample_weight=shares) for one in present])
+    )
+
+
+def coverage(bounds: np.ndarray, trial: Trial) -> np.ndarray:
+    y = trial.episodes.query.y
+    return trial.by_unit(_over_targets((bounds[..., 0] <= y) & (y <= bounds[..., 1]), y))
 
 
 def estimate(scores: np.ndarray) -> Estimate:
     """With Student's interval, since a table may leave only a handful of test tasks."""
     count = len(scores)
+    if not count:
+        return Estimate(np.nan, np.nan, 0)
     with np.errstate(invalid="ignore", over="ignore"):
         error = scores.std() / np.sqrt(count - 1) if count > 1 else np.nan
         return Estimate(
@@ -45,41 +70,6 @@ def estimate(scores: np.ndarray) -> Estimate:
         )
 
 
-def coverage(bounds: np.ndarray, trial: Trial) -> np.ndarray:
-    y = trial.episodes.query.y[..., 0]
-    return trial.by_unit((bounds[..., 0] <= y) & (y <= bounds[..., 1]))
-
-
-def widening(values: np.ndarray, bounds: np.ndarray, query: Rows) -> float:
-    """The least factor on the intervals' sides with which they cover `LEVEL` of a task's labels."""
-    misses = (query.y - values)[..., 0]
-    sides = np.where(misses < 0, bounds[..., 0], bounds[..., 1]) - values[..., 0]
-    needed = np.abs(misses) / np.maximum(np.abs(sides), np.finfo(np.float32).tiny ** 0.5)
-    shares = query.mask / query.mask.sum(1, keepdims=True)
-    factor = np.quantile(needed, LEVEL, weights=shares, method="inverted_cdf")
-    return float(np.fmin(factor, _MOST_WIDENING))
-
-
-def audit_model(model: Model, dataset: Dataset) -> Report:
-    """As `memorization_report`. Validation and test tasks together are the held-out ones."""
-    target, known = dataset.tasks.target, dataset.trials["train"].episodes.query
-    labels = known.y[known.mask]
-    constant = (np.eye(target.ways)[labels] if target.ways else labels).mean(0)
-    train, *held_out = (
-        _conditions(model, dataset, trial, constant) for trial in dataset.trials.values()
-    )
-    return report_of(objective_of(target), train, np.concatenate(held_out, axis=1))
-
-
-def _conditions(model: Model, dataset: Dataset, trial: Trial, constant: np.ndarray) -> np.ndarray:
-    support, query = trial.episodes
-    draws, tasks = np.divmod(np.arange(len(query.x)), trial.tasks)
-    donors = draws * trial.tasks + (tasks + 1 + draws % (trial.tasks - 1)) % trial.tasks
-    supports = (
-        support._replace(mask=np.zeros_like(support.mask)),
-        support,
-        Rows(support.x[donors], support.y[donors], support.mask[donors]),
-    )
-    values = [model.predict(dataset.stored, Episodes(rows, query)).values for rows in supports]
-    values.append(np.broadcast_to(constant, values[0].shape))
-    return np.stack([task_scores(some, trial, dataset.tasks.target) for some in values])
+def _over_targets(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    known = ~np.isnan(y)
+    return np.where(known, scores, 0).sum(-1) / np.maximum(known.sum(-1), 1)

@@ -1,144 +1,139 @@
-"""Decides which methods to try, and shares the time among them. Only validation tasks count."""
+"""From a dataset to a model: cross-validates the methods, blends them, and trains on all tasks."""
 
-import math
-import statistics
+import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from metadeconf.auto.dataset.identifying import IDENTIFYING
-from metadeconf.auto.dataset.loading import Dataset
-from metadeconf.auto.dataset.settings import DEFAULT_MINUTES, Settings
-from metadeconf.auto.predictors.methods import Method
-from metadeconf.auto.selection.candidates import Candidate, fit_candidate
-from metadeconf.errors import DivergenceError, InputError
+import numpy as np
 
-_STEPS_PER_MINUTE = 1000
-_MOST_STEPS = 100_000
-# A method may overrun its equal share of the time that is left, since most need less.
-_OVERRUN = 1.5
-_NAMED_SHARE, _REFERENCE_SHARE = 0.8, 0.05
-# With less time for its steps than this, a method is not worth compiling.
-_LEAST_SECONDS = 3
-MAML, PAPER = Method("maml"), Method.named("paper")
+from metadeconf.auto.dataset.identifying import CONSTANT
+from metadeconf.auto.dataset.reach import Reach
+from metadeconf.auto.predictors.methods import MAML, PAPER, Method
+from metadeconf.auto.selection import plan
+from metadeconf.auto.selection.blending import blend_weights
+from metadeconf.auto.selection.calibration import widening
+from metadeconf.auto.selection.cross_validation import Candidate, CrossValidation
+from metadeconf.auto.selection.effort import Effort
+from metadeconf.auto.selection.ensembles import Blend, sides
+from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.training import Trainer
+from metadeconf.auto.selection.workers import Workers
+from metadeconf.errors import DivergenceError
+
+# Under a time limit, no method is begun after this share of it, to leave time for the refit.
+_SEARCH_SHARE = 0.6
+_UNDATED_METHODS = 2
 
 
 class Search:
     """
     Attributes:
-        tried: The candidates, in the order of their fitting.
+        candidates: The methods that were compared, in order.
         passed: Why each other method is not among them.
+        values: The chosen model's out-of-fold predictions.
     """
 
-    def __init__(
-        self, dataset: Dataset, settings: Settings, folder: Path, say: Callable[[str], None]
-    ) -> None:
-        self._dataset, self._folder, self._say = dataset, folder, say
-        self._end = time.monotonic() + settings.seconds
-        usual = math.ceil(_STEPS_PER_MINUTE * (settings.minutes or DEFAULT_MINUTES))
-        self.steps = settings.steps or min(usual, _MOST_STEPS)
-        self.tried: dict[Method, Candidate] = {}
+    def __init__(self, effort: Effort, folder: Path | None, say: Callable[[str], None]) -> None:
+        self._effort, self._dataset, self._say, workers = effort, effort.dataset, say, Workers()
+        self._deadline = time.monotonic() + _SEARCH_SHARE * effort.seconds
+        self.validation = CrossValidation(effort, workers, Trainer(effort, workers, folder), say)
+        self.candidates: list[Candidate] = []
         self.passed: dict[Method, str] = {}
+        self.values = np.zeros(0)
 
-    def run(self, named: Method | None) -> Candidate:
-        """Fits the references, and `named` or else all methods that suit. Returns the choice."""
-        if named is not None:
-            self._fit_named(named)
-        for method in self._references():
-            if method not in self.tried:
-                self._fit(method, max(self._left * _REFERENCE_SHARE, _LEAST_SECONDS))
-        if named is not None:
-            return self.tried[named]
-        for method, to_come in self._meta_learners():
-            self._try(method, to_come)
-        return self.best(lambda _: True)
-
-    def best(self, among: Callable[[Method], bool]) -> Candidate:
-        """The earliest of those that tie."""
-        kept = (candidate for method, candidate in self.tried.items() if among(method))
-        return min(kept, key=lambda candidate: candidate.error)
-
-    @property
-    def _left(self) -> float:
-        return self._end - time.monotonic()
-
-    def _references(self) -> list[Method]:
-        methods = [Method("mean"), Method("support")]
-        if self._dataset.task_column:
-            methods.append(Method("trees"))
-            if preparations := [rivals[0] for rivals in self._cures()]:
-                methods.append(Method("trees").plus(*preparations))
-        return methods
-
-    def _cures(self) -> list[tuple[str, ...]]:
-        """Rival cures for each fault in the data. The first of them suits the references too."""
-        identity, schema = self._dataset.identity, self._dataset.schema
-        called_for = {
-            ("drop", "swap"): identity.inputs(schema, informative=False),
-            ("center_inputs",): identity.inputs(schema, informative=True),
-            ("center",): identity.label_share >= IDENTIFYING
-            and not self._dataset.tasks.target.ways,
-        }
-        return [rivals for rivals, reason in called_for.items() if reason]
-
-    def _meta_learners(self) -> Iterator[tuple[Method, int]]:
-        """Each method to try, given how the earlier ones did, and about how many are to come."""
-        if self._dataset.tasks.target.ways:
-            quick, others, extras = "protonet", ["ridge", "maml"], ["mlti"]
+    def choose(self, named: Method | None) -> Model:
+        """A model whose members have seen no test task, and which no test task helped to choose."""
+        dataset, references = self._dataset, plan.references(self._dataset)
+        if named is None:
+            rounds = plan.meta_learners(self.validation)
+            first = next(rounds)
+            self._try([*first, *references], needed=[first[0], MAML, PAPER, *references])
+            for methods in rounds:
+                self._try(methods, needed=[])
         else:
-            quick, others, extras = "gp", ["mixture", "maml"], ["label_scale", "mlti"]
-        cures = self._cures()
-        to_come = iter(range(3 + sum(map(len, cures)) + len(others) + len(extras), 0, -1))
+            self._try([named, *references], needed=[named, *references])
+        chosen = self.candidates if named is None else [self._required(named)]
+        blend, self.values = self._blend(chosen)
+        tasks, identity = dataset.tasks, dataset.identity
+        constant = [some.column for some in identity.columns if some.share > CONSTANT]
+        batches = dataset.batches(self.validation.trial.episodes)
+        reach = Reach.of(dataset.schema, batches, [*constant, *identity.idle(dataset.schema)])
+        undated = (
+            self._undated(blend, named) if dataset.schema.times and dataset.task_column else None
+        )
+        return Model(
+            dataset.schema, tasks.targets, dataset.task_column, tasks.shots, blend, undated, reach
+        )
 
-        def best_of(base: str) -> Method:
-            found = [method for method in self.tried if method.base == base]
-            return self.best(found.__contains__).model.method if found else Method(base)
+    def refit(self, model: Model) -> Model:
+        """The same blend, of members that learn from all tasks."""
+        self._say("Training the chosen methods on all tasks.")
+        blends = [model.blend, *filter(None, [model.undated])]
+        methods = [Method.named(some.method) for blend in blends for some in blend.ensembles]
+        members = self.validation.refit(methods)
+        return model.with_members(lambda ensemble: members[Method.named(ensemble.method)])
 
-        # Cures are tried one by one on the quickest backbone, and the others get those that helped.
-        yield Method(quick), next(to_come)
-        yield MAML, next(to_come)
-        for rivals in cures:
-            so_far = best_of(quick)
-            for cure in rivals:
-                yield so_far.plus(cure), next(to_come)
-        for base in others:
-            yield Method(base, best_of(quick).cures), next(to_come)
-        yield PAPER, next(to_come)
-        for cure in extras:
-            if learners := [method for method in self.tried if not method.is_reference]:
-                leader = self.best(learners.__contains__).model.method
-                # The Tanimoto kernel is for bits, and a blend of two molecules has fractions.
-                if not (cure == "mlti" and self._dataset.schema.bits):
-                    yield leader.plus(cure), next(to_come)
+    def _try(self, methods: Sequence[Method], needed: Sequence[Method]) -> None:
+        known, validation = [some.method for some in self.candidates], self.validation
+        methods = [method for method in dict.fromkeys(methods) if method not in known]
+        # Under a time limit they take turns, so that those which come too late can be left out.
+        for some in [methods] if self._effort.settings.minutes is None else zip(methods):
+            if time.monotonic() < self._deadline or some[0] in needed:
+                validation.run(some)
+        for method in methods:
+            error = validation.failed.get(method)
+            if method in validation.tried:
+                self.candidates.append(validation.tried[method])
+            elif error is None:
+                self.passed[method] = "not tried, for lack of time"
+            else:
+                diverged = isinstance(error, DivergenceError)
+                self.passed[method] = "diverged" if diverged else f"failed: {error}"
 
-    def _fit_named(self, method: Method) -> None:
-        try:
-            self._fit(method, max(self._left * _NAMED_SHARE, _LEAST_SECONDS))
-        except DivergenceError as error:  # Its own advice names flags that `fit` lacks.
+    def _required(self, method: Method) -> Candidate:
+        error = self.validation.failed.get(method)
+        if isinstance(error, DivergenceError):
             raise DivergenceError(
                 f"{method} diverged on this data; choose another --method, and a new --workdir."
             ) from error
+        if error:
+            raise error
+        return self.validation.tried[method]
 
-    def _try(self, method: Method, to_come: int) -> None:
-        if method in self.tried:
-            return
-        begun = (self._folder / str(method)).exists()
-        # Compiling and validating cannot be cut short, and take about as long for each method.
-        overheads = [
-            some.seconds - some.step_seconds for some in self.tried.values() if some.history
-        ]
-        overhead = statistics.median(overheads or [0])
-        if overheads and not begun and self._left < overhead + _LEAST_SECONDS:
-            self.passed[method] = "not tried, for lack of time"
-            return
-        share = max(self._left * min(_OVERRUN / to_come, 1) - overhead, _LEAST_SECONDS)
-        try:
-            self._fit(method, share)
-        except DivergenceError:
-            self.passed[method] = "diverged"
-        except InputError as error:
-            self.passed[method] = f"failed: {error}"
+    def _blend(self, candidates: Sequence[Candidate]) -> tuple[Blend, np.ndarray]:
+        trial, ways = self.validation.trial, self._dataset.tasks.ways
+        weights = blend_weights([some.values for some in candidates], trial, ways)
+        values = np.sum(
+            [own * some.values for own, some in zip(weights, candidates, strict=True)], 0
+        )
+        ranked = sorted(
+            range(len(candidates)), key=lambda at: (-weights[at].sum(), candidates[at].loss)
+        )
+        source = next(
+            (at for at in ranked if candidates[at].method.gives_intervals and not ways), None
+        )
+        kept = [at for at in ranked if weights[at].any() or at == source]
+        blend = Blend([candidates[at].ensemble for at in kept], weights[kept].tolist())
+        if source is None:
+            return blend, values
+        own_sides = sides(self.validation.intervals(candidates[source]))
+        factors = widening(values, own_sides, trial.episodes.query)
+        return dataclasses.replace(
+            blend, interval_source=kept.index(source), widening=factors
+        ), values
 
-    def _fit(self, method: Method, seconds: float) -> None:
-        self._say(f"Fitting {method}.")
-        self.tried[method] = fit_candidate(method, self._dataset, self._folder, self.steps, seconds)
+    def _undated(self, blend: Blend, named: Method | None) -> Blend | None:
+        """The blend's leading methods again, as `Model.undated` needs them."""
+        leaders = [Method.named(name) for name in blend.shares]
+        if named is None:
+            leaders = [method.foundation or method for method in leaders if not method.is_reference]
+            leaders = [
+                *leaders,
+                *(some.method for some in self.candidates if some.method.base == "prior"),
+            ]
+            leaders = list({method.base: method for method in reversed(leaders)}.values())[::-1]
+        methods = [plan.undated(method, self._dataset) for method in leaders[:_UNDATED_METHODS]]
+        self.validation.run(methods)
+        fitted = [self.validation.tried[some] for some in methods if some in self.validation.tried]
+        return self._blend(fitted)[0] if fitted else None

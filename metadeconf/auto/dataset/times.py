@@ -1,0 +1,147 @@
+"""Columns of dates and the `--order` column, which are also measured from a task's support set."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from metadeconf.auto.io.dates import as_days
+from metadeconf.auto.io.numbers import as_numbers
+from metadeconf.auto.io.table import Table
+
+# An unknown time stands for these quantiles of the times that follow a support set.
+_HORIZONS = (0.1, 0.3, 0.5, 0.7, 0.9)
+_ROUNDING = 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class TimeColumn:
+    """It gives two inputs: the standardised time, and the time since the task's origin. If it
+    `has_gaps` in training, a third says where it is empty.
+
+    The origin is the support set's latest time if the column `orders` the rows, and otherwise its
+    mean time. The fields after `has_gaps` are in units of the standardised time.
+
+    Attributes:
+        within: The standard deviation within a task, which scales the time since the origin.
+        earliest, latest: The period of the training rows.
+        latest_start: The last time at which a support set began in training.
+        origin, span, horizons: A usual task's origin, the time that its support rows take up, and
+            some times from the origin to its other rows. They stand in for unknown times.
+    """
+
+    name: str
+    dates: bool
+    orders: bool
+    center: float
+    spread: float
+    has_gaps: bool
+    within: float
+    earliest: float
+    latest: float
+    latest_start: float
+    origin: float = 0.0
+    span: float = 0.0
+    horizons: Sequence[float] = ()
+
+    @property
+    def width(self) -> int:
+        return 2 + self.has_gaps
+
+    def read(self, table: Table) -> np.ndarray:
+        if not table.has(self.name):
+            table.notes.append(
+                f"{table.name} has no column {self.name!r}, so its times are unknown."
+            )
+            return self.encoded(np.full(len(table), np.nan))
+        cells = table.cells(self.name)
+        values = (as_days if self.dates else as_numbers)(table, cells).values
+        kind = "date" if self.dates else "number"
+        table.count(cells, np.isnan(values), f"with no {kind}, whose time is taken as unknown")
+        return self.encoded(values)
+
+    def encoded(self, values: np.ndarray) -> np.ndarray:
+        """The time in float32, or NaN, and what that rounding lost. Without the second, rows that
+        are seconds apart in a table of many years would look simultaneous."""
+        scaled = (values - self.center) / self.spread
+        rounded = scaled.astype(np.float32)
+        parts = [rounded, np.nan_to_num(scaled - rounded), np.isnan(values)]
+        return np.stack(parts[: self.width], axis=1, dtype=np.float32)
+
+    def inputs(self, stored: Any, support: Any, mask: Any) -> Any:
+        """Maps stored `[tasks, rows, 2]` to the two inputs, given the stored support rows."""
+        xp = stored.__array_namespace__()
+        known = mask & ~xp.isnan(support[..., 0])
+        dated = known.any(1, keepdims=True)
+        last = xp.where(known, support[..., 0], -np.inf).max(1, keepdims=True)
+        anchor = xp.where(dated, last, self.origin)
+        offsets = xp.where(known, support[..., 0] - anchor + support[..., 1], 0)
+        if self.orders:
+            origin = xp.where(known | ~dated, offsets, -np.inf).max(1, keepdims=True)
+        else:
+            origin = offsets.sum(1, keepdims=True) / xp.maximum(known.sum(1, keepdims=True), 1)
+        since = xp.nan_to_num(stored[..., 0] - anchor + stored[..., 1] - origin)
+        return xp.stack([anchor + origin + since, since / self.within], axis=-1)
+
+    def outside(self, support: np.ndarray, mask: np.ndarray, query: np.ndarray) -> np.ndarray:
+        """How far each query row or its task lies outside the training period, as a share of it.
+
+        So does a task that begins later than any in training did. All are `[tasks, rows]`.
+        """
+        first = np.where(mask, support, np.inf).min(1, keepdims=True)
+        last = np.where(mask, support, -np.inf).max(1, keepdims=True)
+        early, late = (
+            self.earliest - np.minimum(query, first),
+            np.maximum(query, last) - self.latest,
+        )
+        late_start = np.minimum(first, last) - self.latest_start
+        beyond = np.maximum(np.maximum(early, late), late_start) - _ROUNDING
+        return np.maximum(beyond, 0) / (self.latest - self.earliest)
+
+    def guesses(
+        self, support: np.ndarray, owners: np.ndarray, query: np.ndarray, askers: np.ndarray
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Fills in an order's unknown times: one guess for the support rows, and several that are
+        equally likely for the query rows. `owners` and `askers` have each row's task.
+
+        Support rows without a time are taken to be in order. If a task has no support row with a
+        time, its queries' own times say nothing about how far ahead they are.
+        """
+        by_task = pd.Series(support).groupby(owners)
+        latest = by_task.max()
+        origins = latest.fillna(self.origin)
+        later = by_task.cumcount(ascending=False) / np.maximum(by_task.transform("size") - 1, 1)
+        filled = np.where(
+            np.isnan(support), origins[owners].to_numpy() - self.span * later, support
+        )
+        unknown = np.isnan(query) | np.isin(askers, latest.index[latest.isna()])
+        starts = origins.reindex(askers, fill_value=self.origin).to_numpy()
+        horizons = self.horizons if unknown.any() else [0]
+        return filled, [np.where(unknown, starts + ahead, query) for ahead in horizons]
+
+
+def time_column(
+    name: str, dates: bool, values: np.ndarray, owners: np.ndarray, shots: int | None
+) -> TimeColumn:
+    """From the training rows' times and tasks. `shots` is given if the column orders the rows."""
+    center, spread = float(np.nanmean(values)), float(np.nanstd(values))
+    times = pd.Series((values - center) / spread)
+    by_task = times.groupby(owners)
+    within = float(np.sqrt(np.nan_to_num(by_task.var().mean()))) or 1.0
+    period = map(float, (times.min(), times.max(), (by_task.min() if shots else times).max()))
+    gaps = bool(times.isna().any())
+    column = TimeColumn(name, dates, shots is not None, center, spread, gaps, within, *period)  # type: ignore[arg-type]
+    if shots is None:
+        return column
+    early = by_task.rank(method="first") <= shots
+    support = times.where(early).groupby(owners)
+    ahead = (times - support.transform("max"))[~early]
+    shares = 1 / (by_task.transform("size")[~early] - shots)
+    return dataclasses.replace(
+        column,
+        origin=float(support.max().median()),
+        span=float((support.max() - support.min()).median()),
+        horizons=np.quantile(ahead, _HORIZONS, weights=shares, method="inverted_cdf").tolist(),
+    )

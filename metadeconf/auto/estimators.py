@@ -1,0 +1,197 @@
+"""`fit` and `predict` as scikit-learn estimators."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from sklearn import metrics
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from metadeconf.auto.fitting import fit
+from metadeconf.auto.io.limits import MOST
+from metadeconf.auto.io.text import as_names
+from metadeconf.errors import require
+
+# The columns that are added to X. They show in messages, and should not be a user's own.
+_TASK, _LABEL = "<groups>", "<y>"
+Support = tuple[Any, ...] | None
+
+
+class _FewShot(BaseEstimator):
+    _objective: ClassVar[str]
+
+    def __init__(
+        self,
+        shots: int | None = None,
+        *,
+        method: str = "auto",
+        order: str | int | None = None,
+        categorical: Sequence[str | int] = (),
+        smiles: str | None = None,
+        steps: int | None = None,
+        minutes: float | None = None,
+        random_state: int = 0,
+    ) -> None:
+        self.shots = shots
+        self.method = method
+        self.order = order
+        self.categorical = categorical
+        self.smiles = smiles
+        self.steps = steps
+        self.minutes = minutes
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Learns from the tasks that `groups` names, one for each row.
+
+        It keeps the rows, so that a task seen here needs no support set in `predict`.
+        """
+        require(groups is not None, "fit needs each row's task, as in fit(X, y, groups=sites).")
+        inputs, labels = self._inputs(X, groups, reset=True), self._first_labels(y)
+        self._known = _joined(inputs, labels)
+        options = self.get_params()
+        options["seed"] = options.pop("random_state")
+        roles: dict[str, Any] = {
+            "task": _TASK,
+            "target": list(labels),
+            "objective": self._objective,
+        }
+        self.results_ = fit(self._known, verbose=False, **roles, **options)
+        return self
+
+    def _predictions(self, X: Any, groups: Any, support: Support) -> pd.DataFrame:
+        check_is_fitted(self)
+        query, given = self._inputs(X, groups), self._known[:0]
+        if support is not None:
+            require(
+                isinstance(support, tuple | list) and len(support) in (2, 3),
+                "support must be (X, y, groups), or for a single task (X, y).",
+            )
+            require(
+                (len(support) == 3 and support[2] is not None) == (groups is not None),
+                "Name the tasks both in groups and in support=(X, y, groups), or in neither.",
+            )
+            x, y, tasks = (*support, None)[:3]
+            given = _joined(self._inputs(x, tasks), self._labels(y))
+        # A task's own support set is all that it is adapted to, even if fit saw the task too.
+        seen = self._known[self._known[_TASK].isin(set(query[_TASK]) - set(given[_TASK]))]
+        if self.order is not None and str(self.order) in seen:
+            seen = seen.sort_values(str(self.order), kind="stable")
+        seen = seen.groupby(_TASK).tail(MOST["support rows"] // len(self._label_names))
+        parts = [part for part in (seen, given) if len(part)] or [given]
+        made = self.results_.predict(support=pd.concat(parts, ignore_index=True), query=query)
+        return made.iloc[:, query.shape[1] :]
+
+    def _inputs(self, X: Any, groups: Any, reset: bool = False) -> pd.DataFrame:
+        X = X.toarray() if hasattr(X, "toarray") else X
+        require(np.ndim(X) == 2, "X must have a row for each example, and a column for each input.")
+        validate_data(self, X, reset=reset, skip_check_array=True)
+        frame = pd.DataFrame(X).infer_objects().reset_index(drop=True)
+        frame.columns = getattr(self, "feature_names_in_", list(map(str, range(frame.shape[1]))))
+        require(
+            groups is None or np.shape(groups) == (len(frame),),
+            f"groups has shape {list(np.shape(groups))}; give one task for each of {len(frame)} rows.",
+        )
+        # Without groups, all rows are one task that fit never saw.
+        tasks = "<the new task>" if groups is None else as_names(pd.Series(np.asarray(groups)))
+        return frame.assign(**{_TASK: tasks})
+
+    def _first_labels(self, y: Any) -> pd.DataFrame:
+        count = np.shape(y)[1] if np.ndim(y) == 2 else 1
+        self._label_names = (
+            [_LABEL] if count == 1 else [f"{_LABEL}{place}" for place in range(count)]
+        )
+        return self._labels(y)
+
+    def _labels(self, y: Any) -> pd.DataFrame:
+        labels = pd.DataFrame(np.asarray(y))
+        count = len(self._label_names)
+        require(labels.shape[1] == count, f"y has {labels.shape[1]} columns, and fit had {count}.")
+        return labels.set_axis(self._label_names, axis=1)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "results_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        return tags
+
+
+class FewShotRegressor(RegressorMixin, _FewShot):
+    """Predicts numbers for a new task from a few of its labelled rows.
+
+    The arguments are those of `auto.fit`, with `random_state` for its seed. Columns of an array are
+    named by their place. `y` may have several columns, with NaN where a label is missing. After
+    `fit`, `results_` holds the `Results`.
+    """
+
+    _objective = "regression"
+
+    def predict(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
+        """Predicts each row, after adapting to the rows of its task in `support=(X, y, groups)`."""
+        made = self._predictions(X, groups, support)
+        return self._shaped(made.filter(regex=r"(?<!_low)(?<!_high)$").to_numpy())
+
+    def predict_interval(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
+        """The ends of each prediction's 95% interval, on a last axis of two."""
+        made = self._predictions(X, groups, support)
+        ends = [made.filter(regex=f"_{end}$").to_numpy() for end in ("low", "high")]
+        require(ends[0].size, f"{self.method} gives no intervals; the default method does.")
+        return np.stack(list(map(self._shaped, ends)), axis=-1)
+
+    def score(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, support: Support = None
+    ) -> float:
+        """The R² of `predict`."""
+        return metrics.r2_score(y, self.predict(X, groups, support), sample_weight=sample_weight)
+
+    def _shaped(self, columns: np.ndarray) -> np.ndarray:
+        return columns[:, 0] if columns.shape[1] == 1 else columns
+
+
+class FewShotClassifier(ClassifierMixin, _FewShot):
+    """Predicts classes for a new task from a few of its labelled rows.
+
+    The arguments are as for `FewShotRegressor`. All tasks share the `classes_`.
+    """
+
+    _objective = "classification"
+
+    def predict_proba(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
+        """Each of the `classes_`' probability, after adapting to `support=(X, y, groups)`."""
+        made = self._predictions(X, groups, support)
+        return made[[f"probability_{place}" for place in range(len(self.classes_))]].to_numpy()
+
+    def predict(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
+        """The likeliest class of each row."""
+        likeliest = self.predict_proba(X, groups, support).argmax(1)
+        return self.classes_[likeliest]
+
+    def score(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, support: Support = None
+    ) -> float:
+        """The accuracy of `predict`."""
+        return metrics.accuracy_score(
+            y, self.predict(X, groups, support), sample_weight=sample_weight
+        )
+
+    def _first_labels(self, y: Any) -> pd.DataFrame:
+        require(np.ndim(y) == 1, "y must have one class for each row.")
+        self.classes_ = np.unique(np.asarray(y)[~pd.isna(np.asarray(y))])
+        return super()._first_labels(y)
+
+    def _labels(self, y: Any) -> pd.DataFrame:
+        """Classes go in by their places, so that no class's name is taken for a missing value."""
+        cells = super()._labels(y)[_LABEL]
+        places = pd.Index(self.classes_).get_indexer(cells)
+        unknown = cells[(places < 0) & cells.notna()].unique().tolist()
+        require(not unknown, f"y has the classes {unknown}, which fit did not see.")
+        return pd.DataFrame({_LABEL: np.where(places < 0, np.nan, places)})
+
+
+def _joined(inputs: pd.DataFrame, labels: pd.DataFrame) -> pd.DataFrame:
+    require(len(inputs) == len(labels), f"X has {len(inputs)} rows, and y has {len(labels)}.")
+    return pd.concat([inputs, labels], axis=1)

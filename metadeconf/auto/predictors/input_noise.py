@@ -1,0 +1,34 @@
+"""A regularizer for the task prior, which keeps its network from learning tasks by heart."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from metadeconf.contexts import Pass, Situation
+from metadeconf.episodes import Episodes
+from metadeconf.model import INPUT
+from metadeconf.parts import Regularizer
+
+
+@dataclasses.dataclass(frozen=True)
+class InputNoise(Regularizer):
+    """In each training task, drops some of the network's inputs and shifts all of them.
+
+    All rows of a task get the same, so their differences stay exact. The prior's linear mean and
+    its distances read the inputs directly, and get no noise.
+    """
+
+    rate: float
+    deviation: float
+
+    def plan(self, task: Episodes, situation: Situation) -> tuple[Any, Episodes]:
+        lottery, place = jax.random.uniform(situation.key, (2, *task.query.x.shape[1:]))
+        factors = (lottery >= self.rate) / (1 - self.rate)
+        return (factors, self.deviation * 12**0.5 * (place - 0.5)), task
+
+    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+        if site != INPUT or context.plan is None:
+            return values
+        factors, shifts = context.plan
+        return values * factors + shifts

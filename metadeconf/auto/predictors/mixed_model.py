@@ -1,0 +1,99 @@
+"""A reference: the linear mixed model, fitted by maximum likelihood.
+
+Every input has a fixed effect. Each task has a random intercept and, with `--order`, a random slope
+on the time, which may be correlated with it. Classes are regressed on one-hot labels. The algebra
+follows Bates, Mächler, Bolker and Walker, "Fitting linear mixed-effects models using lme4", 2015.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from scipy import optimize
+
+from metadeconf.auto.dataset.tasks import GivenTasks
+from metadeconf.auto.predictors.base import Prediction, as_chances, dense_labels
+from metadeconf.auto.predictors.training_set import TrainingSet
+from metadeconf.episodes import Episodes
+
+MOST_INPUTS = 500
+_MOST_VALUES = 10_000_000
+# As much weight as one row has, which settles the effects of inputs that repeat each other.
+_RIDGE = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class MixedModel:
+    """
+    Attributes:
+        fixed: `[inputs + 1, N]`, with the intercept last.
+        slopes: The inputs with a random slope.
+        factor: The random effects have the covariance `factor @ factor.T`, times the noise's.
+    """
+
+    fixed: np.ndarray
+    slopes: list[int]
+    factor: np.ndarray
+    ways: int | None
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "MixedModel":
+        return cls(**stored)
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
+        known, asked = (_with_ones(rows.x) for rows in episodes)
+        residuals = dense_labels(episodes.support.y, self.ways) - known @ self.fixed
+        design, new = (x[..., [-1, *self.slopes]] @ self.factor for x in (known, asked))
+        design = design * episodes.support.mask[..., None]
+        precision = design.mT @ design + np.eye(len(self.factor))
+        values = asked @ self.fixed + new @ np.linalg.solve(precision, design.mT @ residuals)
+        return Prediction(as_chances(values) if self.ways else values)
+
+
+def fit_mixed_model(training: TrainingSet) -> MixedModel:
+    dataset, preparation = training.dataset, training.preparation
+    schema, tasks = dataset.schema, dataset.tasks
+    assert isinstance(tasks, GivenTasks)
+    whole = tasks.whole_tasks(training.among, _MOST_VALUES // (schema.row_shape[0] + 20))
+    parts = [batch.query[:3] for batch in training.prepared(whole)]
+    x, y, mask = map(np.concatenate, zip(*parts, strict=True))
+    slopes = preparation.places_of([schema.places[schema.order.name][1]] if schema.order else [])
+    labels, owners = dense_labels(y[mask], preparation.ways), tasks.owners[whole.query.x[mask]]
+    return MixedModel(*maximum_likelihood(x[mask], labels, owners, slopes), preparation.ways)
+
+
+def maximum_likelihood(
+    x: np.ndarray, y: np.ndarray, owners: np.ndarray, slopes: list[int]
+) -> tuple[np.ndarray, list[int], np.ndarray]:
+    """The fields of a `MixedModel`, from rows and their tasks. The fixed effects and the noise have
+    closed forms, so only the factor is searched for."""
+    design, order = _with_ones(x), np.argsort(owners, kind="stable")
+    both, random = np.hstack([design, y])[order], design[order][:, [-1, *slopes]]
+    starts = np.unique(owners[order], return_index=True)[1]
+    crossed = np.stack([np.add.reduceat(some[:, None] * both, starts) for some in random.T], axis=1)
+    inputs, size = design.shape[1], random.shape[1]
+    own = crossed[..., [inputs - 1, *slopes]]
+    total = both.T @ both + np.diag(_RIDGE * (np.arange(both.shape[1]) < inputs - 1) + 1e-9)
+
+    def profile(entries: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        factor = np.zeros((size, size))
+        factor[np.tril_indices(size)] = entries
+        root = np.linalg.cholesky(factor.T @ own @ factor + np.eye(size))
+        explained = (np.linalg.inv(root) @ factor.T @ crossed).reshape(-1, both.shape[1])
+        left = total - explained.T @ explained
+        fixed = np.linalg.solve(left[:inputs, :inputs], left[:inputs, inputs:])
+        squares = np.trace(left[inputs:, inputs:] - left[inputs:, :inputs] @ fixed)
+        spread = 2 * np.log(np.diagonal(root, axis1=1, axis2=2)).sum() / len(x)
+        return np.log(max(squares, 1e-12)) + spread, fixed, factor
+
+    first = np.eye(size)[np.tril_indices(size)]
+    best = optimize.minimize(lambda some: profile(some)[0], first, method="Nelder-Mead").x
+    _, fixed, factor = profile(best)
+    return fixed, slopes, factor
+
+
+def _with_ones(x: np.ndarray) -> np.ndarray:
+    return np.concatenate([x, np.ones((*x.shape[:-1], 1))], axis=-1)

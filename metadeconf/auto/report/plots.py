@@ -1,0 +1,141 @@
+"""The report's plots. Users' text is never drawn into one, so it cannot be misread as markup."""
+
+from collections.abc import Callable
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from metadeconf.auto.predictors.base import LEVEL
+from metadeconf.auto.selection.findings import Findings
+
+_MODEL, _REFERENCE, _SUPPORT, _LABEL = "#2b6cb0", "#718096", "#dd6b20", "#1c2430"
+# Scores further apart than this factor get a logarithmic axis.
+_WIDE_RANGE = 20
+
+
+def example_tasks(results: Findings) -> Figure | None:
+    tasks = results.plots.get("tasks")
+    if not tasks:
+        return None
+    columns = min(len(tasks), 3)
+    lines = -(-len(tasks) // columns)
+    figure = Figure(figsize=(9, 0.8 + 2.3 * lines), layout="constrained")
+    for place, task in enumerate(tasks, start=1):
+        axes, shots = _tidy(figure.add_subplot(lines, columns, place)), task["shots"]
+        places, labels = np.array(task["places"]), np.array(task["labels"], float)
+        order = places[shots:].argsort()
+        asked = places[shots:][order]
+        if task["bounds"]:
+            ends = np.array(task["bounds"], float)[order].T
+            band = {
+                "color": _MODEL,
+                "alpha": 0.18,
+                "linewidth": 4,
+                "label": f"{LEVEL:.0%} interval",
+            }
+            axes.vlines(asked, *ends, **band)
+        axes.plot(
+            asked,
+            np.array(task["predictions"], float)[order],
+            ".-",
+            color=_MODEL,
+            label="prediction",
+        )
+        axes.plot(places[shots:], labels[shots:], ".", color=_LABEL, label="true label")
+        axes.plot(
+            places[:shots], labels[:shots], "D", color=_SUPPORT, markersize=5, label="support row"
+        )
+        axes.set_xticks([])
+    order = (
+        "in order of time" if tasks[0]["ordered"] else "from the lowest prediction to the highest"
+    )
+    figure.supxlabel(f"a task's rows, {order}", fontsize="medium")
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
+    )
+    return figure
+
+
+def error_by_shots(results: Findings) -> Figure | None:
+    curves = results.plots.get("shots")
+    if not curves:
+        return None
+    figure, axes = _single()
+    means: list[float] = []
+    for (name, points), colour in zip(curves.items(), (_MODEL, _REFERENCE), strict=True):
+        shots, mean, spread = (
+            np.array([some[field] for some in points], float) for field in ("shots", "mean", "ci95")
+        )
+        axes.plot(shots, mean, "o-", color=colour, label=name)
+        axes.fill_between(
+            shots,
+            np.maximum(mean - spread, mean / 3),
+            mean + spread,
+            color=colour,
+            alpha=0.15,
+            linewidth=0,
+        )
+        means.extend(mean)
+    low, high = np.nanmin(means), np.nanmax(means)
+    loss = "log loss" if results.metric == "accuracy" else results.metric
+    axes.set(xlabel="support rows", ylabel=f"test {loss}")
+    axes.set_yscale("log" if low > 0 and high > _WIDE_RANGE * low else "linear")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(frameon=False)
+    return figure
+
+
+def reliability(results: Findings) -> Figure | None:
+    if not results.plots.get("reliability"):
+        return None
+    figure, axes = _single()
+    claims, outcomes = np.array(results.plots["reliability"], float).T
+    axes.plot(claims, outcomes, "o-", color=_MODEL, clip_on=False)
+    if results.metric == "accuracy":
+        axes.axline((0, 0), slope=1, color=_REFERENCE, linestyle=":")
+        axes.set(
+            xlabel="predicted probability",
+            ylabel="how often the class came",
+            xlim=(0, 1),
+            ylim=(0, 1),
+        )
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+    else:
+        axes.axhline(LEVEL, color=_REFERENCE, linestyle=":")
+        lowest = min(np.nanmin(outcomes) - 0.02, 0.7)
+        axes.set(
+            xlabel="width of the interval", ylabel="how often it held the label", ylim=(lowest, 1)
+        )
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    return figure
+
+
+def labels_and_predictions(results: Findings) -> Figure | None:
+    if not results.sample:
+        return None
+    figure, axes = _single()
+    labels, predictions = np.array(results.sample, float).T
+    axes.scatter(predictions, labels, s=10, alpha=0.6, color=_MODEL)
+    axes.axline((labels.mean(), labels.mean()), slope=1, color=_REFERENCE, linestyle=":")
+    axes.set(xlabel="prediction", ylabel="true label")
+    return figure
+
+
+PLOTS: dict[str, Callable[[Findings], Figure | None]] = {
+    "tasks": example_tasks,
+    "shots": error_by_shots,
+    "reliability": reliability,
+    "sample": labels_and_predictions,
+}
+
+
+def _single() -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    return figure, _tidy(figure.add_subplot())
+
+
+def _tidy(axes: Axes) -> Axes:
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes

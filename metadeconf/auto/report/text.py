@@ -1,0 +1,186 @@
+"""The results in plain words: first the answer, and then the table behind it."""
+
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from metadeconf.analysis.evaluation import Estimate
+from metadeconf.auto.io.table import counted, listed
+from metadeconf.auto.predictors.base import LEVEL
+from metadeconf.auto.selection.findings import BLEND, Findings, is_clear, loss_of
+
+WIDTH = 96
+_MEMORISED = {
+    "adapts": "No. It reads a new task's support rows, and they make it better.",
+    "memorized": "Yes. It does better on its training tasks than it can on new ones, because it "
+    "knows them by heart.",
+    "no_adaptation_needed": "No. It solves new tasks even without their support rows.",
+    "not_learned": "No, but it has learned little: it is hardly better than a constant.",
+    "inconclusive": "The audit cannot tell. It found neither memorization nor a clear gain from "
+    "the support rows.",
+}
+_NEXT = {
+    "memorized": "Give more tasks.",
+    "not_learned": "Check that the inputs can predict the target at all. Then give more tasks, or "
+    "more --shots.",
+    "no_adaptation_needed": "One ordinary model may serve all of your tasks, so labelling rows of "
+    "each new one may not be worth it.",
+    "inconclusive": "More tasks, or more --shots, would show whether the support rows help.",
+}
+
+
+def answers(results: Findings) -> dict[str, str]:
+    """What a reader wants to know, by question."""
+    return {
+        "How good is it?": _how_good(results),
+        "Compared with what?": results.conclusion,
+        "How sure is it?": _how_sure(results),
+        "Has it memorised?": _memorised(results),
+        "What next?": " ".join(advice(results)),
+    }
+
+
+def advice(results: Findings) -> list[str]:
+    verdict = results.audits[results.method]["verdict"]
+    lines = [_NEXT[verdict]] if verdict in _NEXT else []
+    idle = [some["column"] for some in results.identifying if not some["informative"]]
+    if verdict == "memorized" and results.method != BLEND:
+        lines.insert(0, "Fit again without --method, so that the cures are tried.")
+    if verdict == "memorized" and idle:
+        lines.append(
+            f"Leave out with --ignore the columns that only name a task, among {listed(idle)}."
+        )
+    if verdict in ("memorized", "not_learned"):
+        return lines
+    use = "Use it on new tasks with metadeconf predict."
+    lead = results.reference and loss_of(results.candidate(results.reference), "behind")
+    if lead and lead.high < 0:
+        use = f"Prefer --method={results.reference}, which did clearly better on the test tasks."
+    elif lead and not is_clear(lead):
+        use += f" If you want something simpler, --method={results.reference} may do as well."
+    return [use, *lines]
+
+
+def method_table(results: Findings) -> list[list[str]]:
+    """The candidates under a header, the best on validation tasks first."""
+    classes = "log_loss" in results.candidates[0]
+    loss = "log loss" if classes else results.metric
+    rows = [
+        [
+            "method",
+            "weight",
+            f"validation {loss}",
+            f"test {loss}",
+            "behind by",
+            *["accuracy", "AUC"] * classes,
+        ]
+    ]
+    sign = -1 if loss == "accuracy" else 1
+    for some in sorted(
+        results.candidates, key=lambda some: sign * loss_of(some, "validation").mean
+    ):
+        name, share = some["method"], results.weights.get(some["method"])
+        marks = " (reference)" * some["reference"] + " (out of time)" * some["cut_short"]
+        behind = "chosen" if name == results.method else str(loss_of(some, "behind"))
+        scores = [f"{loss_of(some, 'validation').mean:.4g}", str(loss_of(some, "test")), behind]
+        more = (
+            [f"{Estimate.from_dict(some['test']).mean:.1%}", _auc(some["auc"])] if classes else []
+        )
+        rows.append([name + marks, f"{share:.0%}" if share else "", *scores, *more])
+    return rows
+
+
+def details(results: Findings) -> list[str]:
+    lines = [f"{method}: {reason}." for method, reason in results.passed.items()]
+    if results.weights:
+        what = (
+            "blends the methods that have a weight, and was" if results.method == BLEND else "was"
+        )
+        lines.append(f"The stored model {what} trained again on all tasks after the test.")
+    better = [some["method"] for some in results.candidates if loss_of(some, "behind").high < 0]
+    return lines + [f"Clearly better on the test: {', '.join(better)}."] * bool(better)
+
+
+def account(results: Findings) -> str:
+    notes = [f"Note: {note}" for note in results.notes]
+    table = aligned(method_table(results))
+    return "\n\n".join(
+        [answer_text(answers(results)), table, wrapped([*details(results), results.data, *notes])]
+    )
+
+
+def answer_text(by_question: dict[str, str]) -> str:
+    indent = max(map(len, by_question)) + 2
+    lines = [f"{question:<{indent}}{answer}" for question, answer in by_question.items()]
+    return wrapped(lines, " " * indent)
+
+
+def wrapped(paragraphs: list[str], indent: str = "") -> str:
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    return "\n".join(
+        textwrap.fill(text, WIDTH, subsequent_indent=indent, **options) for text in paragraphs
+    )
+
+
+def aligned(rows: list[list[str]]) -> str:
+    widths = np.max([list(map(len, row)) for row in rows], axis=0) + 2
+    return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _how_good(results: Findings) -> str:
+    test, scores = results.test, results.scores
+    opening = (
+        f"On {counted(test.tasks, results.unit)} that played no part in training or choosing it"
+    )
+    if results.metric != "accuracy":
+        errors = {
+            repr(name): Estimate.from_dict(some["test"]) for name, some in results.targets.items()
+        }
+        misses = [
+            f"{name} by about {_rounded(math.sqrt(error.mean))} (a mean squared error of {error})"
+            for name, error in (errors or {"a label": test}).items()
+        ]
+        return f"{opening}, it misses {' and '.join(misses)}."
+    text = f"{opening}, it names the right class for {test.mean:.1%} ± {test.ci95:.1%} of rows."
+    if scores:
+        text += f" Its AUC is {_auc(scores['auc'])}, where 0.5 is guessing and 1 is perfect."
+    if "expected_value_mse" in scores:
+        error = Estimate.from_dict(scores["expected_value_mse"])
+        text += f" Its expected value has a mean squared error of {error}."
+    return text
+
+
+def _how_sure(results: Findings) -> str:
+    margins = "Each ± is a 95% margin of error."
+    if results.coverage:
+        return (
+            f"Each prediction has a {LEVEL:.0%} interval, and those held {results.coverage.mean:.1%} "
+            f"± {results.coverage.ci95:.1%} of the test labels. {margins}"
+        )
+    if results.scores:
+        own, base = (
+            Estimate.from_dict(results.scores[name]) for name in ("log_loss", "base_rate_log_loss")
+        )
+        return (
+            f"Its probabilities are calibrated. Their log loss is {own}, where the base rates "
+            f"alone have {base.mean:.4g}; lower is better. {margins}"
+        )
+    return f"This method does not say how sure it is of a prediction; the default does. {margins}"
+
+
+def _memorised(results: Findings) -> str:
+    text, plain = _MEMORISED[results.audits[results.method]["verdict"]], results.audits.get("maml")
+    if plain and results.method != "maml":
+        memorises = plain["verdict"] == "memorized"
+        text += " Plain MAML does memorise these tasks." * memorises
+    return text
+
+
+def _auc(area: float | None) -> str:
+    return "undefined" if area is None else f"{area:.3f}"
+
+
+def _rounded(number: float) -> str:
+    return f"{float(f'{number:.3g}'):,g}"

@@ -1,0 +1,58 @@
+"""How much work a fit does. That follows from the data's size, and never from the machine."""
+
+import dataclasses
+import math
+
+from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.dataset.settings import Settings
+from metadeconf.auto.predictors.methods import Method
+from metadeconf.auto.predictors.recipes import BACKBONES
+
+# The multiplications that all fits of one method may take, in their forward passes.
+_WORK = 2.5e11
+_NAMED_WORK, _NAMED_STEPS = 4, 4000
+_LEAST_STEPS, _MOST_STEPS = 50, 100_000
+# With more tasks than the first, training goes on for longer. With more than the second, the
+# validation split alone is large enough to choose on.
+_MANY_TASKS, _PLENTY_OF_TASKS = 600, 2500
+_MOST_LENGTHENING = 4
+# Beyond this many minutes, more time also buys more steps.
+_USUAL_MINUTES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Effort:
+    """`named` is True if the user chose the method, which then gets more of the work."""
+
+    dataset: Dataset
+    settings: Settings
+    named: bool
+
+    @property
+    def folds(self) -> int:
+        """How many folds are held out in turn. It is also the size of a stored ensemble."""
+        every, prior = len(self.dataset.fold_trials), BACKBONES["prior"]
+        tasks = len(self.dataset.tasks.names)
+        costly = 2 * every * prior.steps * prior.step_cost(self.dataset) > _WORK
+        plenty = tasks > (_MANY_TASKS if costly else _PLENTY_OF_TASKS)
+        return 1 if plenty or self.dataset.schema.image_size else every
+
+    @property
+    def seconds(self) -> float:
+        return 60 * (self.settings.minutes or math.inf)
+
+    def steps(self, method: Method) -> int:
+        recipe = method.kind.recipe
+        if recipe is None or self.settings.steps:
+            return self.settings.steps or 0
+        usual = recipe.steps * min(
+            max(len(self.dataset.tasks.names) / _MANY_TASKS, 1), _MOST_LENGTHENING
+        )
+        affordable = _WORK / (2 * self.folds * recipe.step_cost(self.dataset))
+        if self.named:
+            usual, affordable = (
+                max(usual, _NAMED_STEPS * (not recipe.takes_mean)),
+                _NAMED_WORK * affordable,
+            )
+        longer = max((self.settings.minutes or 0) / _USUAL_MINUTES, 1)
+        return math.ceil(min(longer * max(min(usual, affordable), _LEAST_STEPS), _MOST_STEPS))

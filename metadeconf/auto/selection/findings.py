@@ -1,0 +1,102 @@
+"""What `fit` found, measured once on the test tasks and stored as JSON."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from metadeconf.analysis.evaluation import Estimate
+from metadeconf.analysis.verdict import LEAST_TASKS
+from metadeconf.files import format_version, read_manifest, without_non_finite, write_json
+
+FORMAT_VERSION = 2
+BLEND = "blend"
+_REFERENCE_NAMES = {
+    "mean": "the support set's average",
+    "support": "a model of the support set alone",
+    "mixed": "a linear mixed model",
+    "trees": "boosted trees",
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Findings:
+    """`docs/own-data.md` describes each field. Those with a default came with format 2."""
+
+    method: str
+    metric: str
+    test: Estimate
+    coverage: Estimate | None
+    unit: str
+    conclusion: str
+    candidates: list[dict[str, Any]]
+    passed: dict[str, str]
+    data: str
+    notes: list[str]
+    splits: dict[str, list[str]]
+    identifying: list[dict[str, Any]]
+    audits: dict[str, dict[str, Any]]
+    sample: list[list[float]]
+    weights: dict[str, float] = dataclasses.field(default_factory=dict)
+    reference: str | None = None
+    scores: dict[str, Any] = dataclasses.field(default_factory=dict)
+    targets: dict[str, Any] = dataclasses.field(default_factory=dict)
+    plots: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def candidate(self, method: str) -> dict[str, Any]:
+        return next(some for some in self.candidates if some["method"] == method)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, with None for a number that is not finite."""
+        fields = dataclasses.fields(self)
+        return without_non_finite({field.name: getattr(self, field.name) for field in fields})
+
+
+def findings_from(stored: dict[str, Any]) -> Findings:
+    estimates = {
+        name: stored[name] and Estimate.from_dict(stored[name]) for name in ("test", "coverage")
+    }
+    return Findings(**stored | estimates)
+
+
+def write_findings(path: Path, findings: Findings) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **findings.to_dict()})
+
+
+def read_findings(path: Path) -> Findings:
+    version, names = (
+        format_version(path, FORMAT_VERSION),
+        [some.name for some in dataclasses.fields(Findings)],
+    )
+    names = names[: names.index("weights")] if version == 1 else names
+    return findings_from(dict(zip(names, read_manifest(path, version, *names), strict=True)))
+
+
+def loss_of(candidate: dict[str, Any], field: str) -> Estimate:
+    """Its "validation", "test" or "behind" in the loss that methods are chosen by."""
+    return Estimate.from_dict(candidate.get("log_loss", candidate)[field])
+
+
+def is_clear(lead: Estimate) -> bool:
+    return lead.low > 0 and lead.tasks >= LEAST_TASKS
+
+
+def conclusion(chosen: dict[str, Any], reference: dict[str, Any]) -> str:
+    """Compares two candidates on the test tasks, and claims no more than their pairing shows."""
+    lead, scale = loss_of(reference, "behind"), loss_of(reference, "test").mean or 1.0
+    loss = "log loss" if "log_loss" in chosen else "squared error"
+    rival = f"{_REFERENCE_NAMES[reference['method'].split('+')[0]]} ({reference['method']})"
+    other = "other " * chosen["reference"]
+    text = (
+        f"Its {loss} is {_percent(abs(lead.mean) / scale)} {'lower' if lead.mean >= 0 else 'higher'} "
+        f"than that of {rival}, the best {other}method without meta-learning on validation tasks. "
+    )
+    margin = f"The margin of error is {_percent(lead.ci95 / scale)}"
+    if lead.tasks < LEAST_TASKS:
+        return text + "There are too few test tasks to trust that difference."
+    if is_clear(lead) or lead.high < 0:
+        return f"{text}{margin}, so it is clearly {'better' if lead.mean > 0 else 'worse'}."
+    return f"{text}{margin}, so the two may be equally good."
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share < 0.1 else f"{share:.0%}"

@@ -1,0 +1,55 @@
+"""Runs the memorization audit on a fitted model, as `memorization_report` does on a learner."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from metadeconf.analysis.audit import Report, report_of
+from metadeconf.auto.dataset.draws import Trial
+from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.predictors.base import dense_labels
+from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.scoring import brier_scores, metric_name, metric_scores
+from metadeconf.episodes import Episodes, Rows
+from metadeconf.objectives import classification, regression
+
+
+def audit_model(model: Model, dataset: Dataset) -> Report:
+    """Audits the members that were trained on the training split alone. Validation and test tasks
+    together are the held-out ones."""
+    model, tasks = model.with_members(lambda ensemble: ensemble.members[:1]), dataset.tasks
+    known = dataset.trials["train"].episodes.query
+    constant = np.nanmean(dense_labels(known.y[known.mask], tasks.ways), axis=0)
+    trials = list(dataset.trials.values())
+    made = [_conditions(model, dataset, trial, constant) for trial in trials]
+
+    def scored(score: Callable[..., np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        train, *held_out = (
+            np.stack([score(values, trial) for values in conditions])
+            for conditions, trial in zip(made, trials, strict=True)
+        )
+        return train, np.concatenate(held_out, axis=1)
+
+    objective = classification(tasks.ways) if tasks.ways else regression()
+    report = report_of(objective, *scored(lambda *pair: metric_scores(*pair, tasks.targets)))
+    if tasks.ways and dataset.task_column:
+        # Where one class is rare, no model is much more accurate than a constant, however good.
+        judged = report_of(regression(), *scored(brier_scores))
+        report = dataclasses.replace(report, verdict=judged.verdict, explanation=judged.explanation)
+    return dataclasses.replace(report, metric=metric_name(tasks.targets))
+
+
+def _conditions(
+    model: Model, dataset: Dataset, trial: Trial, constant: np.ndarray
+) -> list[np.ndarray]:
+    support, query = trial.episodes
+    draws, tasks = np.divmod(np.arange(len(query.x)), trial.tasks)
+    donors = draws * trial.tasks + (tasks + 1 + draws % (trial.tasks - 1)) % trial.tasks
+    supports = (
+        support._replace(mask=np.zeros_like(support.mask)),
+        support,
+        Rows(support.x[donors], support.y[donors], support.mask[donors]),
+    )
+    values = [model.predict(dataset.stored, Episodes(rows, query)).values for rows in supports]
+    return [*values, np.broadcast_to(constant, values[0].shape)]

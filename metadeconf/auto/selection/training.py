@@ -1,0 +1,80 @@
+"""Trains a method on some tasks, and keeps each stage in the work directory so that it resumes."""
+
+import contextlib
+import itertools
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from metadeconf.auto.io.archives import read_archive, write_archive
+from metadeconf.auto.predictors.base import Stage
+from metadeconf.auto.predictors.members import Member, restored, tagged
+from metadeconf.auto.predictors.methods import Job, Method
+from metadeconf.auto.predictors.training_set import TrainingSet
+from metadeconf.auto.selection.effort import Effort
+from metadeconf.auto.selection.workers import Workers
+from metadeconf.errors import DamageError
+
+# Under a time limit, the share of it that all folds of one method may train for.
+_NAMED_SHARE, _SHARE = 0.4, 0.06
+
+
+class Trained(NamedTuple):
+    """A member at one stage, and the time that it took to get there."""
+
+    member: Member
+    steps: int
+    cut_short: bool
+    seconds: float
+
+
+class Trainer:
+    """`folder` is None if nothing is to be kept."""
+
+    def __init__(self, effort: Effort, workers: Workers, folder: Path | None) -> None:
+        self._effort, self._workers, self._folder = effort, workers, folder
+
+    def train(
+        self,
+        method: Method,
+        among: np.ndarray,
+        seed: int,
+        foundation: Member | None,
+        stages: int | None = None,
+    ) -> list[Trained]:
+        """The first `stages`, or all. `seed` also tells this fit from the method's other ones."""
+        effort, dataset, started = self._effort, self._effort.dataset, time.monotonic()
+        steps, preparation = effort.steps(method), method.preparation(dataset, among)
+        stages = stages or method.kind.stages(steps)
+        share = (_NAMED_SHARE if effort.named else _SHARE) * min(
+            self._workers.count / effort.folds, 1
+        )
+        limits = (share * effort.seconds, self._workers.check_in)
+        training = TrainingSet(dataset, among, preparation, seed, *limits)
+        job = Job(training, method.regularizers, steps, foundation and foundation.predictor)
+        folder = self._folder and self._folder / str(method) / str(seed)
+        done = _kept_stages(folder)[:stages] if folder else []
+        before = done[-1][1] if done else 0.0
+        coming = method.kind.train(job, [stage for stage, _ in done])
+        for stage in itertools.islice(coming, stages - len(done)):
+            done.append((stage, before + time.monotonic() - started))
+            if folder:
+                record = stage._asdict() | {"predictor": tagged(stage.predictor)}
+                write_archive(folder / str(len(done)), {"stage": record, "seconds": done[-1][1]})
+        return [
+            Trained(Member(preparation, stage.predictor), stage.steps, stage.cut_short, seconds)
+            for stage, seconds in done
+        ]
+
+
+def _kept_stages(folder: Path) -> list[tuple[Stage, float]]:
+    """Those up to the first that is missing or damaged, from which training goes on."""
+    done: list[tuple[Stage, float]] = []
+    with contextlib.suppress(DamageError):
+        while (place := folder / str(len(done) + 1)).exists():
+            stored = read_archive(place)
+            stage = stored["stage"] | {"predictor": restored(stored["stage"]["predictor"])}
+            done.append((Stage(**stage), stored["seconds"]))
+    return done

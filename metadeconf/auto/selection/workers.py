@@ -1,0 +1,46 @@
+"""Runs folds and methods side by side, on all cores and devices."""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import TypeVar
+
+import jax
+import joblib
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+# Python's own share of the work runs on one core, so more threads would only take memory.
+_MOST_THREADS = 16
+
+
+class Workers:
+    """Threads are enough, since XLA, LightGBM and NumPy all release Python's lock."""
+
+    def __init__(self) -> None:
+        # A CPU's devices share its cores, so more than one would only compile everything again.
+        self._devices = jax.local_devices()[: 1 if jax.default_backend() == "cpu" else None]
+        self.count = max(min(joblib.cpu_count(), _MOST_THREADS), len(self._devices))
+        self._stopped = threading.Event()
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """The results in order. After an error or an interrupt, the other items stop soon."""
+
+        def run(place: int, item: Item) -> Result:
+            if len(self._devices) == 1:
+                return function(item)
+            with jax.default_device(self._devices[place % len(self._devices)]):
+                return function(item)
+
+        with ThreadPoolExecutor(self.count) as pool:
+            futures = [pool.submit(run, *pair) for pair in enumerate(items)]
+            try:
+                return [future.result() for future in futures]
+            except BaseException:
+                self._stopped.set()
+                pool.shutdown(cancel_futures=True)
+                raise
+
+    def check_in(self) -> None:
+        """Long items call this now and then."""
+        if self._stopped.is_set():
+            raise CancelledError

@@ -1,0 +1,85 @@
+"""The files of a fit, in a work directory or wherever its results were saved."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.io import archives
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.selection import format_1
+from metadeconf.auto.selection.findings import Findings, read_findings, write_findings
+from metadeconf.auto.selection.model import Model
+from metadeconf.data.cache import digest
+from metadeconf.errors import DamageError, require
+from metadeconf.files import format_version, write_json
+from metadeconf.training.workdir import MODEL, RESULTS, Workdir
+
+CANDIDATES, AUDIT, REPORT, _SOURCE = "candidates", "audit.json", "report.html", "source.json"
+OWN_NAMES = (CANDIDATES, AUDIT, REPORT, _SOURCE)
+_DIGEST_PREFIX = "format 2: "
+_REMEDY = "Run the same metadeconf fit again to rebuild it, or restore the folder from a copy."
+
+
+def write_fit(folder: Path, findings: Findings, model: Model) -> None:
+    """The results come last, since they mark a fit as finished."""
+    archives.write_archive(folder / MODEL, model.to_dict())
+    write_findings(folder / RESULTS, findings)
+
+
+def stored_findings(folder: Path) -> Findings:
+    if not (folder / RESULTS).exists():
+        raise DamageError(
+            f"{folder} holds no finished fit; run metadeconf fit with it as --workdir."
+        )
+    return read_findings(folder / RESULTS)
+
+
+def stored_model(folder: Path) -> Model:
+    if not (folder / MODEL).exists():
+        raise DamageError(f"{folder} has lost its {MODEL} folder. {_REMEDY}")
+    try:
+        if format_version(folder / MODEL / archives.MANIFEST, archives.FORMAT_VERSION) == 1:
+            return format_1.read_model(folder / MODEL)
+        return Model.from_dict(archives.read_archive(folder / MODEL))
+    except DamageError as error:
+        raise DamageError(f"{folder / MODEL} is damaged. {_REMEDY}") from error
+
+
+def data_digest(dataset: Dataset) -> str:
+    tasks = dataset.tasks
+    described = (dataset.schema, tasks.targets, tasks.names, tasks.units, tasks.times)
+    return _DIGEST_PREFIX + digest(dataset.stored, tasks.labels, tasks.owners, *described)
+
+
+def earlier_digest(folder: Workdir, table: Table, dataset: Dataset) -> str | None:
+    """If `folder` was begun in format 1, the digest that it has if it is of this very data."""
+    recorded = folder.data_digest
+    if recorded is None or recorded.startswith(_DIGEST_PREFIX):
+        return None
+    # Format 1 encoded the data otherwise, and any of its models says how.
+    for place in (folder.model, *sorted(folder.path.glob(f"{CANDIDATES}/*/{MODEL}"))):
+        with contextlib.suppress(DamageError):
+            return format_1.data_digest(format_1.read_model(place), table, dataset)
+    require(
+        not folder.results.exists(),
+        f"{folder.path} holds the results of an earlier release without its model; choose another "
+        "--workdir.",
+    )
+    return recorded
+
+
+def record_source(folder: Path, data: object) -> None:
+    """Remembers the training file, only so that `predict` never writes over it."""
+    if isinstance(data, str | os.PathLike):
+        write_json(folder / _SOURCE, str(Path(data).expanduser().resolve()))
+
+
+def recorded_sources(folder: Path) -> list[Path] | None:
+    """None if the record is damaged, so that any file could be the training file."""
+    record = folder / _SOURCE
+    try:
+        return [Path(json.loads(record.read_bytes()))] if record.exists() else []
+    except (OSError, ValueError, TypeError):
+        return None
