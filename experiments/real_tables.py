@@ -4,6 +4,7 @@ python -m experiments.real_tables --data_dir=DIR --workdir=runs/real_tables
 """
 
 import json
+import shutil
 import sys
 import time
 import warnings
@@ -11,28 +12,28 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import pandas as pd
 
 from experiments.benchmarks.rivals import RIVALS
 from experiments.datasets.downloads import data_folder
 from experiments.datasets.grouped_tables import GroupedTable, grouped_tables
 from experiments.harness.flags import Flags
+from experiments.timing.processes import in_own_process
 from metadeconf import auto
 from metadeconf.errors import require_choice, short_errors
 from metadeconf.files import write_json
 
 
-def study_rivals(table: GroupedTable) -> dict[str, Any]:
+def study_rivals(table: GroupedTable, folder: Path) -> dict[str, Any]:
     predictions = {name: rival(table) for name, rival in RIVALS.items()}
     return {name: table.error(made) for name, made in predictions.items() if made is not None}
 
 
-def study_fit(table: GroupedTable) -> dict[str, Any]:
+def study_fit(table: GroupedTable, folder: Path) -> dict[str, Any]:
     """Fits on the known tasks alone, and then predicts the new ones."""
-    jax.clear_caches()  # Compiled programs would otherwise use up the process's memory maps.
+    shutil.rmtree(folder, ignore_errors=True)  # A fit that resumes could not be timed.
     started = time.perf_counter()
-    results = auto.fit(table.train, **table.roles)
+    results = auto.fit(table.train, workdir=folder, verbose=False, **table.roles)
     seconds = time.perf_counter() - started
     with warnings.catch_warnings(action="ignore", category=auto.DataWarning):
         made = results.predict(support=table.support, query=table.query.drop(columns=table.target))
@@ -46,13 +47,13 @@ def study_fit(table: GroupedTable) -> dict[str, Any]:
     return scores | {"seconds": round(seconds), "MAML's audit": results.audits["maml"]["verdict"]}
 
 
-def study_shortcut(table: GroupedTable) -> dict[str, Any]:
+def study_shortcut(table: GroupedTable, folder: Path) -> dict[str, Any]:
     """The same, with a random code for each task among the inputs."""
-    scores = study_fit(table.with_shortcut())
+    scores = study_fit(table.with_shortcut(), folder)
     return {f"{name}, with a code": scores[name] for name in ("fit", "MAML's audit")}
 
 
-STUDIES: dict[str, Callable[[GroupedTable], dict[str, Any]]] = {
+STUDIES: dict[str, Callable[[GroupedTable, Path], dict[str, Any]]] = {
     "rivals": study_rivals,
     "fit": study_fit,
     "shortcut": study_shortcut,
@@ -72,7 +73,9 @@ def summary(scores: dict[str, dict[str, Any]]) -> pd.DataFrame:
 def main(arguments: Sequence[str]) -> None:
     define = Flags("real_tables")
     define.path("data_dir", "The folder of the tables; see docs/datasets.md.")
-    define.path("workdir", "Holds each finished score, so that a run resumes.", "runs/real_tables")
+    define.path(
+        "workdir", "Holds each fit and its score, so that a run resumes.", "runs/real_tables"
+    )
     define.words("tables", "A comma list of names; all tables if unset.")
     define.words("studies", f"A comma list of {', '.join(STUDIES)}.", "rivals,fit")
     with short_errors():
@@ -87,7 +90,9 @@ def main(arguments: Sequence[str]) -> None:
             for name in scores:
                 record = Path(flags.workdir, f"{name}-{study}.json")
                 if not record.exists():
-                    write_json(record, STUDIES[study](tables[name]))
+                    write_json(
+                        record, in_own_process(STUDIES[study], tables[name], record.with_suffix(""))
+                    )
                 scores[name] |= json.loads(record.read_bytes())
         print(summary(scores).to_string(float_format="{:.4g}".format, na_rep=""))
 

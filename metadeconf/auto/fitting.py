@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
 from metadeconf.auto import storage
 from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
@@ -116,12 +118,14 @@ def fit(
 def _fitted(
     effort: Effort, named: Method | None, folder: Path | None, say: Callable[[str], None]
 ) -> tuple[Findings, Model]:
-    search = Search(effort, folder, say)
-    model = search.choose(named)
-    say("Scoring on the test tasks.")
-    findings = final_test(search, model, named)
-    # As they are stored, so that results are the same with and without a work directory.
-    return findings_from(findings.to_dict()), search.refit(model)
+    # The folds fill the cores, and the threads of NumPy's BLAS would only spin beside them.
+    with threadpool_limits(1):
+        search = Search(effort, folder, say)
+        model = search.choose(named)
+        say("Scoring on the test tasks.")
+        findings = final_test(search, model, named)
+        # As they are stored, so that results are the same with and without a work directory.
+        return findings_from(findings.to_dict()), search.refit(model)
 
 
 def _free_or_resumable(path: Path, settings: Settings) -> Workdir:

@@ -14,6 +14,7 @@ import jax
 _MOST_PROGRAMS = 64
 # On a CPU these halve the time to compile small programs, and make them no slower.
 _CPU_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 1,
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_experimental_ynn_fusion_type": "",
 }

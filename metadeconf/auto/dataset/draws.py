@@ -1,7 +1,4 @@
-"""Draws episodes whose inputs are row numbers, so that no table is copied to be sampled.
-
-A sampler has the same shapes whichever tasks it draws from, so all folds share its programs.
-"""
+"""Draws episodes whose inputs are row numbers, so that no table is copied to be sampled."""
 
 import functools
 from typing import NamedTuple
@@ -12,8 +9,6 @@ import numpy as np
 from flax import struct
 
 from metadeconf.auto.dataset.batches import joined
-from metadeconf.data.class_tasks import ClassSampler
-from metadeconf.data.samplers import PoolSampler
 from metadeconf.episodes import Episodes, Rows
 from metadeconf.training.programs import run_compiled
 
@@ -48,13 +43,12 @@ class Trial(NamedTuple):
         return np.bincount(units, shares * row_scores[self.episodes.query.mask])
 
 
-class RowSampler(PoolSampler):
+class RowSampler(struct.PyTreeNode):
     """Its memory and time do not grow with the largest task, as `TaskSampler`'s do.
 
     Attributes:
         rows: Each task's rows together, from `starts`. If they are `ordered`, a support set is a
             run of them, and the queries come after it. Otherwise their order is random.
-        pool: Its first `pool_size` entries are the tasks to draw from.
         late_share: The chance that an ordered support set starts at a random row, and not at the
             first. That multiplies the situations that training sees.
     """
@@ -63,8 +57,6 @@ class RowSampler(PoolSampler):
     labels: jax.Array
     starts: jax.Array
     sizes: jax.Array
-    pool: jax.Array
-    pool_size: jax.Array
     late_share: jax.Array
     shots: int = struct.field(pytree_node=False)
     queries: int = struct.field(pytree_node=False)
@@ -79,10 +71,6 @@ class RowSampler(PoolSampler):
         ]
         return jax.tree.map(lambda leaf: leaf[: len(tasks)], joined(parts))
 
-    def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
-        task_key, row_key = jax.random.split(key)
-        return self._draw(row_key, self.pool[jax.random.randint(task_key, (), 0, self.pool_size)])
-
     def _draw(self, key: jax.Array, task: jax.Array) -> Episodes:
         fixed, count, skipped = self.shots * self.ordered, self.shots + self.queries, 0
         if self.ordered:
@@ -95,16 +83,6 @@ class RowSampler(PoolSampler):
         rows = self.rows[self.starts[task] + skipped + places]
         part = functools.partial(_part, Rows(rows, self.labels[rows], mask))
         return Episodes(part(slice(self.shots)), part(slice(self.shots, None)))
-
-
-class ClassesAmong(ClassSampler):
-    """Draws only the classes that are `allowed`."""
-
-    allowed: jax.Array
-
-    def _classes(self, key: jax.Array) -> jax.Array:
-        lottery = jnp.where(self.allowed, jax.random.uniform(key, self.allowed.shape), -1)
-        return jax.lax.top_k(lottery, self.ways)[1]
 
 
 def _draw_each(

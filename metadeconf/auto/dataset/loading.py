@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from metadeconf.errors import require
 
 # Validation runs again and again, so it has fewer.
 _MOST_SCORED_TASKS = {"train": 1000, "validation": 1000, "test": 5000}
+_TRAINING_KEYS = 1000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,6 +51,20 @@ class Dataset:
     @functools.cached_property
     def stored_on_device(self) -> jax.Array:
         return jnp.asarray(self.stored)
+
+    @functools.cached_property
+    def draws(self) -> Callable[[tuple[bool, ...], int, int], Episodes]:
+        """`Tasks.draw` for some tasks, a seed and a count. All methods share its results."""
+
+        @functools.lru_cache(maxsize=len(self.fold_trials))
+        def draw(among: tuple[bool, ...], seed: int, count: int) -> Episodes:
+            return self.tasks.draw(np.array(among), self.key(seed), count)
+
+        return draw
+
+    def key(self, seed: int) -> jax.Array:
+        """A key for training, which no trial has."""
+        return jax.random.fold_in(jax.random.key(self.seed), _TRAINING_KEYS + seed)
 
     def batches(self, episodes: Episodes) -> Iterator[Episodes]:
         """Episodes of row numbers, as inputs. The last batch is filled up with repeats."""

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.auto.dataset.batches import padded
-from metadeconf.auto.dataset.draws import ClassesAmong, RowSampler, Trial, arranged
+from metadeconf.auto.dataset.batches import joined, padded
+from metadeconf.auto.dataset.draws import RowSampler, Trial, arranged
 from metadeconf.auto.dataset.labels import (
     Target,
     class_target,
@@ -69,12 +69,8 @@ class Tasks(abc.ABC):
     times: np.ndarray | None = None
 
     @abc.abstractmethod
-    def sampler(self, among: np.ndarray) -> Sampler:
-        """Draws training episodes, which have row numbers for inputs."""
-
-    @abc.abstractmethod
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
-        """Some such episodes, as NumPy arrays with masks."""
+        """Training episodes, as NumPy arrays that have row numbers for inputs."""
 
     @abc.abstractmethod
     def trial(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> Trial:
@@ -154,10 +150,6 @@ class GivenTasks(Tasks):
         self.times = None if settings.order is None else self._times(table, settings.order)
         self.rows = arranged(self.owners, self.times, len(table), settings.seed)
 
-    def sampler(self, among: np.ndarray) -> RowSampler:
-        pool = np.resize(np.flatnonzero(among), len(among))
-        return self._whole.replace(pool=jnp.asarray(pool), pool_size=np.int32(among.sum()))
-
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
         return self._whole.of_tasks(key, np.resize(_shuffled(among), count))
 
@@ -193,10 +185,9 @@ class GivenTasks(Tasks):
     @functools.cached_property
     def _whole(self) -> RowSampler:
         sizes = np.bincount(self.owners[self.rows])
-        arrays = (self.rows, self.labels, sizes.cumsum() - sizes, sizes, np.arange(len(sizes)))
+        arrays = (self.rows, self.labels, sizes.cumsum() - sizes, sizes)
         return RowSampler(
             *map(jnp.asarray, arrays),
-            pool_size=np.int32(len(sizes)),
             late_share=np.float32(_LATE_SHARE),
             shots=self.shots,
             queries=int(min(_QUERIES, sizes.max() - self.shots)),
@@ -243,11 +234,15 @@ class ClassPool(Tasks):
         self.folds = deal_folds(self.units, self.places, self._ways, settings.seed)
         self.targets, self.labels = [Target(str(cells.name), self._ways)], self.owners
 
-    def sampler(self, among: np.ndarray) -> Sampler:
-        return ClassesAmong(**vars(self._of_classes(self.places >= 0)), allowed=jnp.asarray(among))
-
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
-        drawn = jax.device_get(self._of_classes(among).sample(key, count))
+        # In batches of one size, which is compiled once for these classes.
+        sampler, keys = self._of_classes(among), [key]
+        keys += [
+            jax.random.fold_in(key, start)
+            for start in range(_CLASS_EPISODES, count, _CLASS_EPISODES)
+        ]
+        drawn = joined([jax.device_get(sampler.sample(some, _CLASS_EPISODES)) for some in keys])
+        drawn = jax.tree.map(lambda leaf: leaf[:count], drawn)
         return Episodes._make(rows._replace(mask=np.ones(rows.y.shape, bool)) for rows in drawn)
 
     def trial(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> Trial:

@@ -95,8 +95,13 @@ def _optimizer(
     """Adam, whose rate falls to its `final_share`. Only the network's weights decay."""
     schedule = optax.cosine_decay_schedule(rate, steps, final_share)
     decayed = {"weights": True, "parts": False, "rates": False}
-    adam = optax.adamw(schedule, b2=0.99, weight_decay=decay, mask=decayed)
-    return optax.chain(optax.clip_by_global_norm(clip), adam, _averaging(memory))
+    return optax.chain(
+        # On one flat vector, these compile and run far more quickly than on each array.
+        optax.flatten(optax.chain(optax.clip_by_global_norm(clip), optax.scale_by_adam(b2=0.99))),
+        optax.add_decayed_weights(decay, decayed),
+        optax.scale_by_learning_rate(schedule),
+        _averaging(memory),
+    )
 
 
 def _averaging(memory: float) -> optax.GradientTransformation:

@@ -21,7 +21,7 @@ from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
 from metadeconf.episodes import Episodes
 
 ROUNDS = (10, 25, 60, 140)
-_OPTIONS = {"learning_rate": 0.06, "num_leaves": 20, "feature_fraction": 0.5, "max_bin": 63}
+_OPTIONS = {"learning_rate": 0.06, "num_leaves": 20, "feature_fraction": 0.5}
 _PASSES, _STACKED_ROWS, _MOST_ROWS = 2, 60_000, 200_000
 _FEWER_SHOTS_SHARE = 0.15
 _MOST_CENTRED_INPUTS = 100
@@ -73,6 +73,8 @@ class Stacked:
 def train_boosted(prior: Network, training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
     """What is left of a query's label after adaptation is the gradient of the process's likelihood
     with respect to its mean. So each stage fits trees to that, and adapts again."""
+    if len(done) == len(ROUNDS):
+        return
     ways, wanted = training.preparation.ways, min(_PASSES * training.rows, _MOST_ROWS)
     plain = training.episodes(wanted, least=256)
     repeats = plain.query.mask.sum() / training.rows
@@ -88,6 +90,8 @@ def train_boosted(prior: Network, training: TrainingSet, done: Sequence[Stage]) 
 
 
 def train_stacked(prior: Network, training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
+    if len(done) == len(ROUNDS):
+        return
     ways = training.preparation.ways
     support, query = training.episodes(min(max(training.rows, _STACKED_ROWS), _MOST_ROWS))
     (count, shots), random = support.mask.shape, np.random.default_rng(training.seed)

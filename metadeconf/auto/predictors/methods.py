@@ -11,7 +11,7 @@ from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors import boosting, mixed_model, references
 from metadeconf.auto.predictors.base import Predictor, Stage
 from metadeconf.auto.predictors.members import Separate
-from metadeconf.auto.predictors.networks import stage_steps, train_network
+from metadeconf.auto.predictors.networks import train_network
 from metadeconf.auto.predictors.preparation import PREPARATIONS, Preparation
 from metadeconf.auto.predictors.recipes import BACKBONES, REGULARIZERS, Recipe
 from metadeconf.auto.predictors.training_set import TrainingSet
@@ -49,9 +49,6 @@ class Base(abc.ABC):
         """Raises an error if the method does not suit the data."""
 
     @abc.abstractmethod
-    def stages(self, steps: int) -> int: ...
-
-    @abc.abstractmethod
     def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
         """Yields the stages that follow those that are `done`."""
 
@@ -64,9 +61,6 @@ class _MetaLearner(Base):
 
     def check(self, name: str, job: Job) -> None:
         self._architecture(job).learner()
-
-    def stages(self, steps: int) -> int:
-        return len(stage_steps(steps))
 
     def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
         task_batch = self.recipe.tasks_in_a_step(job.training.dataset)
@@ -88,9 +82,6 @@ class _WithTrees(_MetaLearner):
         _require_tasks(name, job)
         super().check(name, job)
 
-    def stages(self, steps: int) -> int:
-        return len(boosting.ROUNDS)
-
     def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
         return self._grow(job.foundation, job.training, done)
 
@@ -111,10 +102,9 @@ class _Reference(Base):
             f"{name} takes at most {self.most_inputs} inputs; choose another.",
         )
 
-    def stages(self, steps: int) -> int:
-        return 1
-
     def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
+        if done:
+            return
         fits = [self.fit(job.training.of_target(one)) for one in job.training.preparation.targets]
         whole = Separate([some.predictor for some in fits]) if len(fits) > 1 else fits[0].predictor
         yield Stage(whole, cut_short=any(some.cut_short for some in fits))

@@ -92,23 +92,23 @@ def _for_prediction(state: md.State) -> md.State:
 
 
 class _InputSampler(Sampler):
-    """Looks up the rows that `draws` names, and prepares them as prediction will."""
+    """Picks among episodes that were `drawn` before, and prepares them as prediction will.
 
-    draws: Sampler
+    Drawing rows inside the training loop would take longer to compile than all the rest of it.
+    """
+
+    drawn: Episodes
     stored: jax.Array
     bins: jax.Array | None
     preparation: Preparation
     schema: Schema = struct.field(pytree_node=False)
 
     def sample(self, key: jax.Array, tasks: int) -> Episodes:
-        drawn = self.draws.sample(key, tasks)
+        places = jax.random.bits(key, (tasks,)) % len(self.drawn.query.x)
+        drawn = jax.tree.map(lambda leaf: leaf[places], self.drawn)
         if self.bins is not None:
             drawn = Episodes._make(rows._replace(bins=self.bins[rows.x]) for rows in drawn)
         return self.preparation.apply(self.schema.inputs(self.stored, drawn))
-
-
-def stage_steps(steps: int) -> list[int]:
-    return sorted({math.ceil(share * steps) for share in _STAGES})
 
 
 def train_network(
@@ -118,10 +118,13 @@ def train_network(
 
     Once the time has run out, or training has diverged, the last good stage is repeated.
     """
+    ends = sorted({math.ceil(share * architecture.outer["steps"]) for share in _STAGES})
+    if len(done) == len(ends):
+        return
     learner, dataset = architecture.learner(), training.dataset
-    draws, bins = dataset.tasks.sampler(training.among), _class_bins(architecture, training)
+    drawn, bins = training.drawn(), _class_bins(architecture, training)
     sampler = jax.device_put(
-        _InputSampler(draws, dataset.stored_on_device, bins, training.preparation, dataset.schema)
+        _InputSampler(drawn, dataset.stored_on_device, bins, training.preparation, dataset.schema)
     )
     init_key, train_key = jax.random.split(training.key)
     state = run_compiled(_first_state, (learner, task_batch), sampler, init_key)
@@ -133,7 +136,7 @@ def train_network(
         learner, sampler, train_key, task_batch, lambda _: training.check_in(), program
     )
     left = training.seconds
-    for end in stage_steps(architecture.outer["steps"])[len(done) :]:
+    for end in ends[len(done) :]:
         if last is None or (last.checkpoint and left > 0):
             state, _, seconds = stepper.advance(state, end, left)
             left, checkpoint = left - seconds, named_arrays(state)

@@ -42,7 +42,7 @@ class Recipe:
     """
 
     backbone: Callable[[Inputs], Call]
-    steps: int = 2000
+    steps: int = 1500
     task_batch: int = 8
     width: int = 64
     activation: str = "relu"
@@ -152,7 +152,6 @@ BACKBONES: dict[str, Recipe] = {
             "gaussian_process",
             {"tanimoto": inputs.fingerprint, "likelihood_weight": 1.0},
         ),
-        steps=3000,
         gives_intervals=True,
     ),
     "mixture": Recipe(

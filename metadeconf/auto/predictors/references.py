@@ -18,7 +18,7 @@ from metadeconf.episodes import Episodes, Rows
 # A constant kernel of this weight gives the support set's mean, to seven digits.
 _ALL_BUT_INFINITE = 1e7
 _TUNING_ROWS, _MOST_TUNING_VALUES = 6000, 1_000_000
-_TREE_PASSES, _MOST_TREE_ROWS, _MOST_ROUNDS = 2, 400_000, 500
+_TREE_PASSES, _MOST_TREE_ROWS, _MOST_ROUNDS = 2, 400_000, 300
 
 
 @dataclasses.dataclass(frozen=True)

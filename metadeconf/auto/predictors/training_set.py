@@ -14,6 +14,7 @@ from metadeconf.episodes import Episodes
 
 _HELD_OUT_SHARE = 0.2
 _MOST_VALUES = 30_000_000
+_LEAST_DRAWN, _MOST_DRAWN = 8000, 60_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +36,17 @@ class TrainingSet:
 
     @property
     def key(self) -> jax.Array:
-        return jax.random.fold_in(jax.random.key(self.dataset.seed), self.seed)
+        return self.dataset.key(self.seed)
 
     @property
     def rows(self) -> int:
         return int(self.dataset.tasks.rows_in(self.among).sum())
+
+    def drawn(self) -> Episodes:
+        """Many episodes of row numbers. Their count is the same in every fold, and so are the
+        programs that read them."""
+        count = min(max(_LEAST_DRAWN, 4 * len(self.among)), _MOST_DRAWN)
+        return self.dataset.draws(tuple(self.among), self.seed, count)
 
     def prepared(self, episodes: Episodes) -> Iterator[Episodes]:
         """Episodes of row numbers as prepared inputs, in batches."""

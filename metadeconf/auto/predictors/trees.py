@@ -10,7 +10,13 @@ import numpy as np
 from metadeconf.auto.predictors.training_set import TrainingSet
 
 # Folds already run side by side, and one thread gives the same trees on any machine.
-_OPTIONS = {"verbosity": -1, "deterministic": True, "force_col_wise": True, "num_threads": 1}
+_OPTIONS = {
+    "verbosity": -1,
+    "deterministic": True,
+    "force_col_wise": True,
+    "num_threads": 1,
+    "max_bin": 63,
+}
 _PATIENCE = 20
 
 

@@ -23,6 +23,9 @@ from metadeconf.auto.selection.training import Trained, Trainer
 from metadeconf.auto.selection.workers import Workers
 from metadeconf.errors import DivergenceError, InputError
 
+# A fold stops once its held-out error has been clearly above its best for a few stages in a row.
+_LEAST_STAGES, _PATIENCE, _TOLERANCE = 4, 2, 0.01
+
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
@@ -116,7 +119,8 @@ class CrossValidation:
         (method, place), every = job, np.ones(len(self.dataset.tasks.names), bool)
         foundation = method.foundation and ready[method.foundation][place]
         seed, stages = len(self._folds) + place, self.tried[method].stages
-        return self._trainer.train(method, every, seed, foundation, stages)[-1].member
+        *_, last = itertools.islice(self._trainer.train(method, every, seed, foundation), stages)
+        return last.member
 
     def _fit_fold(self, job: tuple[int, Method]) -> list[tuple[Trained, np.ndarray]] | Exception:
         (fold, method), folds, foundation = job, self.dataset.tasks.folds, None
@@ -126,11 +130,26 @@ class CrossValidation:
             foundation = self.tried[method.foundation].ensemble.members[fold]
         if fold == 0:
             self._say(f"Fitting {method}.")
+        stages, errors = [], []
         try:
-            stages = self._trainer.train(method, (folds >= 0) & (folds != fold), fold, foundation)
+            for stage in self._trainer.train(
+                method, (folds >= 0) & (folds != fold), fold, foundation
+            ):
+                stages.append((stage, self._predict(fold, stage.member).values))
+                errors.append(self._plain_loss(method, fold, stages[-1][1]))
+                if _has_overfitted(errors):
+                    break
         except (DivergenceError, InputError) as error:
             return error
-        return [(stage, self._predict(fold, stage.member).values) for stage in stages]
+        return stages
+
+    def _plain_loss(self, method: Method, fold: int, values: np.ndarray) -> float:
+        """Before any calibration, so an ordered method's is its squared error."""
+        trial, targets = self._folds[fold], self.dataset.tasks.targets
+        if "ordered" not in method.cures:
+            return float(losses(values, trial, targets).mean())
+        ratings = targets[0].scaled(np.array(targets[0].values))[trial.episodes.query.y]
+        return float(trial.by_unit(np.square(values - ratings)[..., 0]).mean())
 
     def _predict(self, fold: int, member: Member, bounds: bool = False) -> Prediction:
         predict, episodes = functools.partial(member, bounds=bounds), self._folds[fold].episodes
@@ -140,8 +159,9 @@ class CrossValidation:
         if errors := [some for some in folds if isinstance(some, Exception)]:
             return errors[0]
         targets, options, history = self.dataset.tasks.targets, [], []
-        for count, stage in enumerate(zip(*folds, strict=True), start=1):
-            trained, parts = zip(*stage, strict=True)
+        # A fold that stopped early stays at its last stage.
+        for count in range(1, max(map(len, folds)) + 1):
+            trained, parts = zip(*(stages[:count][-1] for stages in folds), strict=True)
             values = np.concatenate(parts)
             if not np.isfinite(values).all():
                 continue
@@ -150,7 +170,7 @@ class CrossValidation:
             ensemble = Ensemble(str(method), [some.member for some in trained], calibration)
             loss = float(losses(values, self.trial, targets).mean())
             score = estimate(metric_scores(values, self.trial, targets))
-            steps = min(some.steps for some in trained)
+            steps = max(some.steps for some in trained)
             history.append({"step": steps, "validation": score.mean, "validation_ci95": score.ci95})
             options.append(Candidate(method, ensemble, values, loss, count, {"chosen_step": steps}))
         best = min(options, key=lambda option: option.loss, default=None)
@@ -158,7 +178,7 @@ class CrossValidation:
             return DivergenceError("No validation score was finite.")
         last = [stages[-1][0] for stages in folds]
         record = {
-            "steps": min(some.steps for some in last),
+            "steps": max(some.steps for some in last),
             "cut_short": any(some.cut_short for some in last),
             "seconds": sum(some.seconds for some in last),
             "history": [] if method.is_reference else history,
@@ -176,3 +196,8 @@ class CrossValidation:
             ranks = np.argsort(np.argsort(tasks.targets[0].values or [])).tolist()
         fills = bool(ranks) or method.kind.fills_classes
         return Calibration(rates, fills, ranks).fitted(values, self.trial)
+
+
+def _has_overfitted(errors: Sequence[float]) -> bool:
+    recent = errors[-_PATIENCE:]
+    return len(errors) >= _LEAST_STAGES and min(recent) > (1 + _TOLERANCE) * min(errors)

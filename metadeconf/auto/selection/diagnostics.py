@@ -29,14 +29,16 @@ def example_tasks(model: Model, dataset: Dataset, made: Prediction) -> list[dict
     """A few test tasks, for the first numeric target. Each row has a place: its rank in time if
     there is an order, and otherwise the rank of what is predicted for it."""
     trial, target, times = dataset.trials["test"], dataset.tasks.targets[0], dataset.tasks.times
-    support, query = jax.tree.map(
-        lambda leaf: leaf[: min(_SHOWN_TASKS, trial.tasks)], trial.episodes
-    )
-    fitted = (
-        model.predict(dataset.stored, Episodes(support, support)).values if times is None else None
-    )
+    support, query = _some_episodes(dataset).episodes
+    fitted = None
+    if times is None:  # In the usual shape, for which the programs are already compiled.
+        columns = np.arange(max(query.x.shape[1], support.x.shape[1])) % support.x.shape[1]
+        again = jax.tree.map(lambda leaf: leaf[:, columns], support)
+        fitted = model.predict(dataset.stored, Episodes(support, again)).values[
+            :, : support.x.shape[1]
+        ]
     shown = []
-    for task, real in enumerate(query.mask):
+    for task, real in enumerate(query.mask[: min(_SHOWN_TASKS, trial.tasks)]):
         rows, predicted = np.r_[support.x[task], query.x[task][real]], made.values[task][real, 0]
         keys = times[rows] if fitted is None else np.r_[fitted[task, :, 0], predicted]  # type: ignore[index]
         places, shots = keys.argsort(kind="stable").argsort(), support.x.shape[1]

@@ -29,8 +29,6 @@ def meta_learners(validation: CrossValidation) -> Iterator[list[Method]]:
         return
     drop, target = _dropping(dataset), dataset.tasks.targets[0]
     priors = [Method("prior").plus(*drop, "noise"), Method("prior").plus(*drop)]
-    if drop:  # The test for idle columns can miss a use that the prior finds.
-        priors.append(Method("prior").plus("noise"))
     # Centring is tried on the quickest backbone, and the others get it where it helped.
     quick = Method("protonet" if target.ways else "gp").plus(*drop)
     centred = [quick.plus(cure) for cure in _centring(dataset)]

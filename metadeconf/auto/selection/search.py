@@ -23,7 +23,7 @@ from metadeconf.errors import DivergenceError
 
 # Under a time limit, no method is begun after this share of it, to leave time for the refit.
 _SEARCH_SHARE = 0.6
-_UNDATED_METHODS = 2
+_LEADING = 0.3
 
 
 class Search:
@@ -125,15 +125,15 @@ class Search:
 
     def _undated(self, blend: Blend, named: Method | None) -> Blend | None:
         """The blend's leading methods again, as `Model.undated` needs them."""
-        leaders = [Method.named(name) for name in blend.shares]
+        leaders = [named]
         if named is None:
-            leaders = [method.foundation or method for method in leaders if not method.is_reference]
+            prior = self.validation.best(lambda method: method.base == "prior")
             leaders = [
-                *leaders,
-                *(some.method for some in self.candidates if some.method.base == "prior"),
+                Method.named(name) for name, share in blend.shares.items() if share > _LEADING
             ]
-            leaders = list({method.base: method for method in reversed(leaders)}.values())[::-1]
-        methods = [plan.undated(method, self._dataset) for method in leaders[:_UNDATED_METHODS]]
+            leaders = [some for some in leaders if not some.foundation and some.base != "prior"]
+            leaders.append(prior and prior.method)
+        methods = [plan.undated(method, self._dataset) for method in leaders if method]
         self.validation.run(methods)
         fitted = [self.validation.tried[some] for some in methods if some in self.validation.tried]
         return self._blend(fitted)[0] if fitted else None

@@ -1,8 +1,8 @@
 """Trains a method on some tasks, and keeps each stage in the work directory so that it resumes."""
 
 import contextlib
-import itertools
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,12 +42,10 @@ class Trainer:
         among: np.ndarray,
         seed: int,
         foundation: Member | None,
-        stages: int | None = None,
-    ) -> list[Trained]:
-        """The first `stages`, or all. `seed` also tells this fit from the method's other ones."""
+    ) -> Iterator[Trained]:
+        """Trains as far as its stages are asked for. `seed` also tells a method's fits apart."""
         effort, dataset, started = self._effort, self._effort.dataset, time.monotonic()
         steps, preparation = effort.steps(method), method.preparation(dataset, among)
-        stages = stages or method.kind.stages(steps)
         share = (_NAMED_SHARE if effort.named else _SHARE) * min(
             self._workers.count / effort.folds, 1
         )
@@ -55,18 +53,17 @@ class Trainer:
         training = TrainingSet(dataset, among, preparation, seed, *limits)
         job = Job(training, method.regularizers, steps, foundation and foundation.predictor)
         folder = self._folder and self._folder / str(method) / str(seed)
-        done = _kept_stages(folder)[:stages] if folder else []
-        before = done[-1][1] if done else 0.0
+        done = _kept_stages(folder) if folder else []
+        seconds = done[-1][1] if done else 0.0
+        for stage, taken in done:
+            yield Trained(Member(preparation, stage.predictor), stage.steps, stage.cut_short, taken)
         coming = method.kind.train(job, [stage for stage, _ in done])
-        for stage in itertools.islice(coming, stages - len(done)):
-            done.append((stage, before + time.monotonic() - started))
+        for count, stage in enumerate(coming, start=len(done) + 1):
+            taken = seconds + time.monotonic() - started
             if folder:
                 record = stage._asdict() | {"predictor": tagged(stage.predictor)}
-                write_archive(folder / str(len(done)), {"stage": record, "seconds": done[-1][1]})
-        return [
-            Trained(Member(preparation, stage.predictor), stage.steps, stage.cut_short, seconds)
-            for stage, seconds in done
-        ]
+                write_archive(folder / str(count), {"stage": record, "seconds": taken})
+            yield Trained(Member(preparation, stage.predictor), stage.steps, stage.cut_short, taken)
 
 
 def _kept_stages(folder: Path) -> list[tuple[Stage, float]]:

@@ -31,7 +31,8 @@ class Workers:
             with jax.default_device(self._devices[place % len(self._devices)]):
                 return function(item)
 
-        with ThreadPoolExecutor(self.count) as pool:
+        # One more than the cores, since a thread may be waiting for another to compile.
+        with ThreadPoolExecutor(self.count + 1) as pool:
             futures = [pool.submit(run, *pair) for pair in enumerate(items)]
             try:
                 return [future.result() for future in futures]
