@@ -8,7 +8,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
 from absl.flags import FlagValues
 
 from experiments.datasets.planted import FAMILIES, HARMLESS, SHORTCUTS, planted
@@ -37,8 +36,8 @@ def study_auto(flags: FlagValues, problems: list[list[str]]) -> None:
         errors = {
             some["method"]: _error(results, some["test"]["mean"]) for some in results.candidates
         }
-        chosen = errors[results.method]
-        text = f"{family}:{extra}: {results.method} has an error of {chosen:.4g}"
+        chosen, leader = errors.pop(results.method), next(iter(results.weights))
+        text = f"{family}:{extra}: the blend, led by {leader}, has an error of {chosen:.4g}"
         if extra in SHORTCUTS:
             removed = _error(results, _fit(flags, family, extra, "maml", removed=True).test.mean)
             closed = (errors["maml"] - chosen) / (errors["maml"] - removed)
@@ -46,7 +45,7 @@ def study_auto(flags: FlagValues, problems: list[list[str]]) -> None:
             text += f"{removed:.4g}: {closed:.0%} of the gap is closed"
         else:
             best = min(errors, key=errors.__getitem__)
-            text += f", {chosen / errors[best] - 1:.1%} above that of the best, {best}"
+            text += f", {chosen / errors[best] - 1:+.1%} from that of the best method, {best}"
         covered = f"; intervals cover {results.coverage.mean:.1%}" if results.coverage else ""
         print(f"{text}{covered}.", flush=True)
 
@@ -54,7 +53,6 @@ def study_auto(flags: FlagValues, problems: list[list[str]]) -> None:
 def _fit(
     flags: FlagValues, family: str, extra: str, method: str, removed: bool = False
 ) -> auto.Results:
-    jax.clear_caches()  # Compiled programs would otherwise use up the process's memory maps.
     seed = int(digest(family, extra, flags.seed), 16)
     table = planted(family, "nothing" if removed else extra, flags.tasks, seed)
     name = f"{family}-{extra}-{flags.seed}-{method}{'-removed' * removed}"
@@ -66,6 +64,7 @@ def _fit(
         method=method,
         shots=flags.shots,
         steps=flags.steps,
+        verbose=False,
     )
 
 

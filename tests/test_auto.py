@@ -1,6 +1,7 @@
 """`fit`, `audit` and `predict`, as a user runs them."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -13,10 +14,7 @@ from PIL import Image
 import metadeconf as md
 from experiments.datasets.planted import planted
 from metadeconf import auto
-from metadeconf.auto.dataset.loading import load_dataset
-from metadeconf.auto.dataset.settings import Settings
-from metadeconf.auto.predictors.methods import Method
-from metadeconf.auto.selection.search import Search
+from metadeconf.auto.predictors import recipes
 from metadeconf.cli import main
 
 MARKUP = "<script>$x_</script>"
@@ -75,6 +73,8 @@ def test_the_results_are_of_held_out_tasks_and_a_rerun_repeats_them(fitted):
         "support",
         "trees",
         "trees+drop",
+        "mixed",
+        "mixed+drop",
     ]
     assert not any(some["cut_short"] for some in results.candidates[:3])
     assert results.coverage.mean == pytest.approx(0.95, abs=0.05)
@@ -87,13 +87,67 @@ def test_the_results_are_of_held_out_tasks_and_a_rerun_repeats_them(fitted):
         auto.fit(KNOWN, workdir=fitted, **OPTIONS | {"steps": 5})
 
 
-def test_an_interrupted_fit_keeps_its_finished_candidates(fitted, tmp_path, monkeypatch):
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda run: (run / "results.json").unlink(), "holds no finished fit"),
+        (lambda run: shutil.rmtree(run / "model"), "has lost its model.*same metadeconf fit again"),
+        (
+            lambda run: flip_a_bit(run / "model/weights.npz"),
+            "is damaged.*same metadeconf fit again",
+        ),
+    ],
+)
+def test_a_damaged_fit_is_refused_and_the_same_command_mends_it(fitted, tmp_path, damage, message):
     copy = shutil.copytree(fitted, tmp_path / "run")
-    (copy / "results.json").unlink()
-    shutil.rmtree(copy / "model")
-    monkeypatch.delattr("metadeconf.auto.selection.candidates.train_network")
+    damage(copy)
+    # As if training had been interrupted, or a kept stage had been damaged too.
+    flip_a_bit(copy / "candidates/gp+swap/1/3/weights.npz")
+    with pytest.raises(md.InputError, match=message):
+        auto.predict(copy, support=SUPPORT, query=QUERY)
     auto.fit(fitted.parent / "known.csv", workdir=copy, **OPTIONS)
-    assert (copy / "results.json").read_text() == (fitted / "results.json").read_text()
+    assert (copy / "model/weights.npz").read_bytes() == (fitted / "model/weights.npz").read_bytes()
+    kept = "candidates/gp+swap/0/1/model.json"
+    assert (copy / kept).stat().st_mtime_ns == (fitted / kept).stat().st_mtime_ns
+
+
+def test_without_its_source_a_fit_predicts_but_overwrites_nothing(fitted, tmp_path):
+    copy = shutil.copytree(fitted, tmp_path / "run", ignore=shutil.ignore_patterns("candidates"))
+    (copy / "source.json").write_text("")
+    auto.predict(copy, support=SUPPORT, query=QUERY, out=tmp_path / "out.csv")
+    with pytest.raises(md.InputError, match=r"source\.json is damaged"):
+        auto.predict(copy, support=SUPPORT, query=QUERY, out=tmp_path / "out.csv")
+
+
+def test_a_fit_without_a_folder_is_the_same_and_can_be_saved(fitted, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = auto.fit(KNOWN, **OPTIONS)
+    assert list(tmp_path.iterdir()) == []
+    assert (results.test, results.audit().verdict) == (auto.load(fitted).test, "adapts")
+    results.save("saved")
+    expected = auto.predict(fitted, support=SUPPORT, query=QUERY)
+    for other in (results, auto.load("saved"), pickle.loads(pickle.dumps(results))):
+        pd.testing.assert_frame_equal(other.predict(support=SUPPORT, query=QUERY), expected)
+    with pytest.raises(md.InputError, match="in use"):
+        results.save("saved")
+
+
+def test_test_tasks_shape_the_stored_model_and_no_choice(fitted):
+    usual = auto.load(fitted)
+    held_out = KNOWN.task.isin(usual.splits["test"])
+    shifted = KNOWN.assign(y=KNOWN.y + 1000 * held_out)
+    changed = auto.fit(shifted, **OPTIONS)
+    for first, second in zip(usual.candidates, changed.candidates, strict=True):
+        assert first["validation"] == second["validation"]
+    linear = auto.fit(shifted, task="task", target="y", method="mixed+drop")
+    unadapted = linear.predict(support=SUPPORT[:0], query=QUERY).prediction
+    assert unadapted.mean() == pytest.approx(shifted.y.mean(), abs=10)
 
 
 def test_the_audit_names_the_columns_and_keeps_their_text_as_text(fitted, capsys):
@@ -103,26 +157,11 @@ def test_the_audit_names_the_columns_and_keeps_their_text_as_text(fitted, capsys
     page = (fitted / "report.html").read_text("utf-8")
     assert "&lt;script&gt;$x_" in page
     assert "<script" not in page
-    assert page.count("src=") == page.count('src="data:image/png') == 4
-
-
-def test_a_named_reference_gets_most_of_the_time(tmp_path, monkeypatch):
-    shares = {}
-
-    def fit_none(self, method, seconds):
-        self.tried[method] = shares[str(method)] = seconds
-
-    monkeypatch.setattr(Search, "_fit", fit_none)
-    settings = Settings(task="task", target="y", minutes=100)
-    Search(load_dataset(KNOWN, settings), settings, tmp_path, print).run(Method("trees"))
-    assert shares["trees"] > 3000 > shares["support"]
+    assert page.count("src=") == page.count('src="data:image/png') == 5
 
 
 def test_a_named_method_that_diverges_gets_advice_that_fit_can_follow(tmp_path, monkeypatch):
-    def diverge(*_):
-        raise md.DivergenceError("Lower --inner_learning_rate.")
-
-    monkeypatch.setattr("metadeconf.auto.selection.candidates.train_network", diverge)
+    monkeypatch.setitem(recipes._OUTER, "rate", 1e30)
     with pytest.raises(md.DivergenceError, match=r"^gp\+swap diverged.*another --method"):
         auto.fit(KNOWN, workdir=tmp_path, **OPTIONS)
 
@@ -232,33 +271,33 @@ def test_folders_of_images_with_the_papers_method(tmp_path):
 
 
 @pytest.mark.slow
-def test_auto_picks_on_validation_tasks_and_cures_what_plain_maml_memorises(tmp_path, monkeypatch):
-    offered, fit_one = set(), Search._try
-
-    def fit_only_a_few(search, method, to_come):
-        offered.add(str(method))
-        if str(method) in ("maml", "gp+drop"):
-            fit_one(search, method, to_come)
-
-    monkeypatch.setattr(Search, "_try", fit_only_a_few)
-    table, options = planted("wave", "id", tasks=100, seed=1), {"shots": 5, "steps": 800}
-    results = auto.fit(table, workdir=tmp_path, task="task", target="y", minutes=60, **options)
-    scores = {some["method"]: some for some in results.candidates}
-    assert {"paper", "gp", "gp+swap", "mixture+drop"} <= offered
-    assert {"mean", "support", "trees", "maml", "gp+drop"} <= scores.keys()
-    assert results.method == min(scores, key=lambda name: scores[name]["validation"]["mean"])
-    assert results.test.mean < 0.7 * scores["maml"]["test"]["mean"]
+def test_the_default_blends_on_validation_tasks_and_leaves_the_shortcut_alone(tmp_path):
+    results = auto.fit(KNOWN, workdir=tmp_path, task="task", target="y", steps=200)
+    scores = {some["method"]: some["validation"]["mean"] for some in results.candidates}
+    expected = {"maml", "paper", "mixed+drop", "trees", "prior+drop", "gp+drop", "mixture+drop"}
+    assert expected <= scores.keys()
+    assert {"stacked", "boosted"} <= {name.split("+")[0] for name in scores}
+    assert (results.method, results.passed) == ("blend", {})
+    assert scores["blend"] < 1.02 * min(scores.values())
+    assert sum(results.weights.values()) == pytest.approx(1)
+    assert all("drop" in name for name in results.weights if name != "support")
+    made, recoded = (
+        results.predict(support=SUPPORT.assign(code1=code), query=QUERY.assign(code1=code))
+        for code in (0, 2)
+    )
+    np.testing.assert_allclose(made.prediction, recoded.prediction)
+    # Three slopes from ten rows cannot do better than about 1.5 times the noise's variance of 100.
+    assert np.square(made.prediction - ANSWERS.y).mean() < 300
+    assert 0.85 < ANSWERS.y.between(made.prediction_low, made.prediction_high).mean() < 1
     found = auto.audit(tmp_path)
-    assert (found.verdict, found.plain_maml.verdict) == ("adapts", "memorized")
+    assert (found.verdict, found.plain_maml.metric) == ("adapts", "mse")
+    assert set(list(results.plots["importance"])[:3]) == {"x0", "x1", "x2"}
 
 
 @pytest.mark.slow
-def test_with_no_time_one_meta_learner_is_cut_short_and_the_rest_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("metadeconf.auto.selection.search._LEAST_SECONDS", 1e-9)
-    results = auto.fit(KNOWN, workdir=tmp_path, task="task", target="y", steps=99, minutes=1e-9)
-    (learner,) = (some for some in results.candidates if not some["reference"])
-    assert (learner["steps"], learner["cut_short"]) == (1, True)
-    marked = {some["method"] for some in results.candidates if some["cut_short"]}
-    assert marked == {"trees", "trees+drop", learner["method"]}
-    assert "maml: not tried, for lack of time" in str(results)
-    assert "does not beat a reference" in results.conclusion
+def test_with_no_time_the_needed_methods_are_cut_short_and_the_rest_are_named():
+    results = auto.fit(KNOWN, task="task", target="y", steps=200, minutes=1e-9)
+    learners = {some["method"]: some for some in results.candidates[1:] if not some["reference"]}
+    assert learners.keys() == {"prior+noise+drop", "maml", "paper"}
+    assert all((some["steps"], some["cut_short"]) == (1, True) for some in learners.values())
+    assert "gp+drop: not tried, for lack of time" in str(results)

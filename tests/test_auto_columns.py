@@ -8,7 +8,7 @@ from scipy import stats
 import metadeconf as md
 from metadeconf.auto.dataset.features import CategoryColumn, NumberColumn, recognise
 from metadeconf.auto.dataset.labels import holds_classes
-from metadeconf.auto.dataset.loading import load_dataset
+from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.selection.scoring import estimate
@@ -21,7 +21,9 @@ def table_of(cells):
 
 
 def recognised(cells, categorical=False):
-    return recognise(table_of(cells), "v", np.ones(len(cells), bool), categorical)[0]
+    return recognise(
+        table_of(cells), "v", np.zeros(len(cells), int), np.ones(len(cells), bool), categorical
+    )[0]
 
 
 @pytest.mark.parametrize(
@@ -49,6 +51,13 @@ def test_a_whole_float_is_one_category_however_it_was_saved():
     assert column.read(table_of([2.0, 1.0, np.nan])).ravel().tolist() == [1, 0, -1]
 
 
+def test_amounts_with_a_long_tail_get_their_logarithm_too():
+    amounts = np.exp(np.random.default_rng(0).normal(0, 2, 500))
+    logarithms = recognised(amounts).read(table_of(amounts))[:, 1]
+    assert np.corrcoef(logarithms, np.log(amounts))[0, 1] > 0.98
+    assert recognised(AMOUNTS).width == 1
+
+
 def test_a_value_in_another_unit_is_noted():
     recognised(AMOUNTS).read(table := table_of(["1000", "1000000"]))
     assert "1 row with a value far from those in training" in table.notes[0]
@@ -66,7 +75,8 @@ def test_scores_count_tasks_groups_or_classes(roles, units):
     tasks = np.arange(480) // 12
     noise = np.random.default_rng(0).normal(size=(2, 480))
     frame = pd.DataFrame({"task": tasks, "pair": tasks // 2, "x": noise[0], "z": noise[1]})
-    trial = load_dataset(frame, Settings(**roles)).trials["test"]
+    settings = Settings(**roles)
+    trial = load_dataset(open_data(frame, settings), settings).trials["test"]
     means = trial.by_unit(trial.units * 1.0)
     assert len(means) == units
     np.testing.assert_allclose(means, np.unique(trial.units[trial.episodes.query.mask]))

@@ -10,31 +10,30 @@ import pytest
 from helpers import KEY, make_episodes
 from hypothesis import given
 from hypothesis import strategies as st
-from metadeconf.auto.selection.results import conclusion
 
 import metadeconf as md
 from experiments.datasets.planted import planted
 from metadeconf import auto
-from metadeconf.analysis.evaluation import Estimate
 from metadeconf.auto.dataset.draws import _distinct
-from metadeconf.auto.dataset.loading import load_dataset
+from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.dataset.splitting import SPLITS, linked_tasks, split_tasks
 from metadeconf.auto.predictors import kernels
+from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.predictors.preparation import Preparation
-from metadeconf.auto.selection.scoring import widening
 
 DEFAULTS = {
     name: parameter.default
     for name, parameter in inspect.signature(auto.fit).parameters.items()
-    if name not in ("data", "workdir")
+    if name not in ("data", "workdir", "verbose")
 }
 TABLE = planted("linear", "nothing", tasks=20, seed=0)
 
 
 def dataset_of(table, **options):
-    return load_dataset(table, Settings(**DEFAULTS | {"task": "task", "target": "y"} | options))
+    settings = Settings(**DEFAULTS | {"task": "task", "target": "y"} | options)
+    return load_dataset(open_data(table, settings), settings)
 
 
 def test_a_draw_has_distinct_rows_and_each_row_is_as_likely():
@@ -65,7 +64,7 @@ def test_episodes_keep_to_their_task_and_split_and_order():
     table["day"] = days.strftime("%d.%m.%Y")
     table["region"] = table.task.str[-1]
     dataset = dataset_of(table, order="day", group="region", shots=4)
-    assert list(dataset.schema.places) == ["x0", "x1", "x2"]
+    assert list(dataset.schema.places) == ["day", "x0", "x1", "x2"]
     regions = []
     for split in SPLITS:
         support, query = dataset.trials[split].episodes
@@ -78,6 +77,30 @@ def test_episodes_keep_to_their_task_and_split_and_order():
     assert sum(map(len, regions)) == len(set.union(*regions)) == 10
 
 
+def test_an_ordered_training_episode_may_start_late_and_never_looks_back():
+    tasks = dataset_of(TABLE.assign(t=TABLE.index % 50), order="t", shots=4).tasks
+    support, query = tasks.draw(tasks.folds > 0, KEY, 600)
+    assert (np.diff(support.x) == 1).all()
+    assert ((query.x > support.x[:, -1:]) & (query.x // 50 == support.x[:, :1] // 50))[
+        query.mask
+    ].all()
+    assert query.mask.any(1).all()
+    assert (support.x[:, 0] % 50 > 0).mean() == pytest.approx(0.5, abs=0.07)
+    assert (tasks.folds[support.x // 50] > 0).all()
+
+
+def test_times_are_measured_from_the_last_support_row_to_the_second_in_a_long_table():
+    seconds = TABLE.index // 50 * 3e7 + TABLE.index % 50
+    dataset = dataset_of(TABLE.assign(t=seconds), order="t", shots=4)
+    episodes, order = dataset.trials["test"].once_each, dataset.schema.order
+    since = (
+        dataset.schema.inputs(dataset.stored, episodes).query.x[..., 1]
+        * order.within
+        * order.spread
+    )
+    np.testing.assert_allclose(since, episodes.query.x % 50 - 3, atol=0.01)
+
+
 def test_scale_and_column_order_do_not_matter_and_test_tasks_shape_nothing():
     dataset = dataset_of(TABLE)
     scaled = dataset_of(
@@ -85,11 +108,11 @@ def test_scale_and_column_order_do_not_matter_and_test_tasks_shape_nothing():
     )
     np.testing.assert_allclose(scaled.stored, dataset.stored, atol=1e-5)
     np.testing.assert_allclose(scaled.tasks.labels, dataset.tasks.labels, atol=1e-5)
-    shift = 100 * ~dataset.tasks.rows_in("train")
+    shift = 100 * dataset.tasks.rows_in(dataset.tasks.in_split("test"))
     moved = dataset_of(TABLE.assign(x0=TABLE.x0 + shift, y=TABLE.y + shift))
-    assert (moved.schema.numbers, moved.tasks.target) == (
+    assert (moved.schema.numbers, moved.tasks.targets) == (
         dataset.schema.numbers,
-        dataset.tasks.target,
+        dataset.tasks.targets,
     )
 
 
@@ -150,6 +173,14 @@ def test_identifying_columns_are_found(extra, idle, informative):
         assert sorted(some.column for some in columns if some.informative == kind) == names
 
 
+def test_flags_identify_tasks_only_once_there_are_enough_to_name_them():
+    table = planted("linear", "nothing", tasks=100, seed=0)
+    flags = np.random.default_rng(0).integers(2, size=(100, 8)).repeat(50, 0)
+    for count, idle in ((2, 0), (8, 4)):
+        dataset = dataset_of(table.join(pd.DataFrame(flags[:, :count]).add_prefix("flag")))
+        assert len(dataset.identity.idle(dataset.schema)) == idle
+
+
 def masked(episodes, shots):
     support, query = (rows._replace(mask=np.ones(rows.x.shape[:2], bool)) for rows in episodes)
     support.mask[:, shots:] = False
@@ -157,7 +188,9 @@ def masked(episodes, shots):
 
 
 def test_preparation_uses_the_real_support_rows_and_is_undone():
-    episodes, preparation = masked(make_episodes(), 3), Preparation([1], [2.0], 4.0)
+    episodes = masked(make_episodes(), 3)
+    columns = np.arange(3), np.array([1, 0.5, 1]), np.array([0, 1, 0])
+    preparation = Preparation(*columns, np.array([4.0]), 1.0, None, None, (0,), 0)
     (x, y, *_), query = episodes
     centred = preparation.apply(episodes).query
     expected = query.x.copy()
@@ -166,33 +199,32 @@ def test_preparation_uses_the_real_support_rows_and_is_undone():
     np.testing.assert_allclose(
         centred.y, (query.y - y[:, :3].mean(1, keepdims=True)) / 4, atol=1e-6
     )
-    np.testing.assert_allclose(preparation.restore(centred.y, episodes), query.y, atol=1e-6)
+    restored = preparation.restore(Prediction(centred.y), episodes).values
+    np.testing.assert_allclose(restored, query.y, atol=1e-6)
 
 
-def test_drop_blanks_the_columns_that_only_name_a_task():
-    dataset = dataset_of(planted("linear", "noisy_id", tasks=40, seed=0))
-    batch = next(dataset.batches(dataset.trials["train"].episodes))
-    prepared = Preparation.of({"drop"}, dataset.identity, dataset.schema, None).apply(batch)
-    for before, after in zip(batch, prepared, strict=True):
-        np.testing.assert_array_equal(after.x[..., -3:], before.x[..., -3:])  # Sorted by name.
-        assert before.x[..., :-3].all()
-        assert not after.x[..., :-3].any()
+def test_a_predictor_gets_no_column_that_only_names_a_task_and_no_category_it_never_saw():
+    table = planted("linear", "id", tasks=40, seed=0)
+    dataset = dataset_of(table)
+    batch, training = (
+        next(dataset.batches(dataset.trials["test"].episodes)),
+        dataset.tasks.folds > 0,
+    )
+    dropped, plain = (
+        Preparation.of(cures, dataset, training).apply(batch) for cures in (["drop"], [])
+    )
+    np.testing.assert_array_equal(dropped.query.x, batch.query.x[..., :3])
+    assert batch.query.x[..., 3:].any()
+    np.testing.assert_array_equal(plain.query.x, np.pad(dropped.query.x, ((0, 0), (0, 0), (0, 40))))
 
 
 def test_the_linear_kernel_gives_least_squares_on_the_real_rows():
     episodes = masked(make_episodes(support=9), 7)
-    fitted = kernels.ridge_fit([1e7, 1e7], kernels.grams(episodes, 0, 1.0), episodes.support.y)
+    fitted = kernels.ridge_values([1e7, 1e7], episodes, 0, 1.0, episodes.support.y)
     chex.assert_shape(fitted, (3, 5, 1))
     known, asked = (np.pad(rows.x[0], ((0, 0), (0, 1)), constant_values=1) for rows in episodes)
     weights = np.linalg.lstsq(known[:7], episodes.support.y[0, :7])[0]
     np.testing.assert_allclose(fitted[0], asked @ weights, atol=1e-4)
-
-
-def test_intervals_are_widened_to_their_level():
-    y = np.random.default_rng(0).normal(0, 3, (400, 50, 1))
-    bounds = np.broadcast_to([-1.96, 1.96], (400, 50, 2))
-    query = md.Rows(None, y, np.ones((400, 50), bool))
-    assert widening(np.zeros_like(y), bounds, query) == pytest.approx(3, rel=0.03)
 
 
 def test_method_names():
@@ -208,16 +240,3 @@ def test_method_names():
     ):
         with pytest.raises(md.InputError, match=message):
             Method.named(name)
-
-
-@pytest.mark.parametrize(
-    ("lead", "lost", "words"),
-    [
-        (Estimate(1, 0.5, 40), False, "Meta-learning beats"),
-        (Estimate(1, 2, 40), False, "does not clearly beat"),
-        (Estimate(1, 0.5, 4), False, "too few tasks"),
-        (Estimate(-1, 0.5, 40), True, "does not beat a reference .* is behind"),
-    ],
-)
-def test_the_conclusion_claims_no_more_than_was_shown(lead, lost, words):
-    assert pd.Series([conclusion("gp", "trees", lead, lost)]).str.contains(words).all()

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import chex
+import jax
 import pytest
 from helpers import KEY, make_episodes
 
@@ -50,6 +51,15 @@ def test_a_tilde_is_the_home_folder(state, tmp_path, monkeypatch):
     md.save("~/state", state)
     assert (tmp_path / "state" / "state.json").exists()
     chex.assert_trees_all_equal(md.load("~/state", build()), state)
+
+
+def test_a_changed_weight_is_noticed(state, folder, tmp_path):
+    other = state.replace(params=jax.tree.map(lambda leaf: leaf + 1e-6, state.params))
+    md.save(tmp_path / "other", other)
+    shutil.rmtree(folder / "arrays")
+    shutil.move(tmp_path / "other/arrays", folder)
+    with pytest.raises(md.InputError, match="damaged"):
+        md.load(folder, build())
 
 
 def test_saving_never_overwrites(state, folder):

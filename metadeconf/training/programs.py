@@ -62,5 +62,9 @@ def _compiler_options() -> dict[str, Any]:
             return False
         return True
 
-    names = _CPU_OPTIONS if jax.default_backend() == "cpu" else ()
+    # Whoever has turned optimisation off wants programs to compile more quickly still.
+    applies = jax.default_backend() == "cpu" and not jax.config.read(
+        "jax_disable_most_optimizations"
+    )
+    names = _CPU_OPTIONS if applies else ()
     return {name: _CPU_OPTIONS[name] for name in names if is_known(name)}

@@ -15,6 +15,7 @@ IDENTIFYING, CONSTANT = 0.3, 0.999
 # Standard errors above chance, for a column's relation to the labels within tasks.
 _SIGNIFICANT, _SIGNIFICANT_SLOPE = 4, 3
 _MOST_EXPLAINERS, _MOST_LABELS = 200, 10
+_TASKS_IN_A_GROUP = 4
 _ROUNDING = 1e-10
 
 
@@ -95,10 +96,29 @@ def measure_identity(
         signatures = _signatures(schema, stored, episodes, ways, trusted)
         related = related_columns({name: means[:, places[name]] for name in doubtful}, signatures)
         doubtful = [name for name in doubtful if name not in related]
+        harmless = _too_coarse(doubtful, schema, stored[episodes.support.x])
+        shares = {name: share for name, share in shares.items() if name not in harmless}
     columns = [Identifier(name, share, name not in doubtful) for name, share in shares.items()]
     columns.sort(key=lambda column: -column.share)
     spreads = np.sqrt(np.where(within > _ROUNDING, within, 1)).tolist()
     return Identity(columns, share(slice(width, None)), spreads[:width], spreads[width:])
+
+
+def _too_coarse(names: list[str], schema: Schema, stored: np.ndarray) -> list[str]:
+    """Flags and categories that even together leave the tasks in groups of several, and so cannot
+    name one. `stored` has some rows of each task."""
+    categories, kept, groups = {column.name for column in schema.categories}, [], []
+    for name in names:
+        values = stored[..., schema.stored_places(name).start]
+        usual = np.quantile(values, 0.5, axis=1, method="lower")
+        coarse = name in categories or len(np.unique(values)) <= 2
+        # A flag that marks one task names it, however few groups it makes.
+        shared = np.quantile(np.unique(usual, return_counts=True)[1], 0.25, method="lower") > 2
+        few = len(np.unique([*groups, usual], axis=1).T) * _TASKS_IN_A_GROUP <= len(stored)
+        if coarse and shared and few:
+            kept.append(name)
+            groups.append(usual)
+    return kept
 
 
 def _whole(batch: Episodes, ways: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

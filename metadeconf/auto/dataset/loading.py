@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,20 +49,19 @@ class Dataset:
     identity: Identity
     notes: list[str]
     seed: int
+    _shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def stored_on_device(self) -> jax.Array:
         return jnp.asarray(self.stored)
 
-    @functools.cached_property
-    def draws(self) -> Callable[[tuple[bool, ...], int, int], Episodes]:
-        """`Tasks.draw` for some tasks, a seed and a count. All methods share its results."""
-
-        @functools.lru_cache(maxsize=len(self.fold_trials))
-        def draw(among: tuple[bool, ...], seed: int, count: int) -> Episodes:
-            return self.tasks.draw(np.array(among), self.key(seed), count)
-
-        return draw
+    def shared(self, name: Hashable, compute: Callable[[], Any]) -> Any:
+        """Computes something once for all the methods and threads that ask for it by this name."""
+        lock, results = self._shared.setdefault(name, (threading.Lock(), []))
+        with lock:
+            if not results:
+                results.append(compute())
+        return results[0]
 
     def key(self, seed: int) -> jax.Array:
         """A key for training, which no trial has."""

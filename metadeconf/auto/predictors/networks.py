@@ -14,6 +14,7 @@ from flax import linen as nn
 from flax import struct
 
 import metadeconf as md
+from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.predictors.architecture import Architecture, averaged_params, built
 from metadeconf.auto.predictors.base import LEVEL, Prediction, Stage
@@ -122,7 +123,7 @@ def train_network(
     if len(done) == len(ends):
         return
     learner, dataset = architecture.learner(), training.dataset
-    drawn, bins = training.drawn(), _class_bins(architecture, training)
+    drawn, bins = training.drawn(), _class_bins(architecture, dataset)
     sampler = jax.device_put(
         _InputSampler(drawn, dataset.stored_on_device, bins, training.preparation, dataset.schema)
     )
@@ -159,25 +160,30 @@ def _first_state(learner: md.Learner, tasks: int, sampler: Sampler, key: jax.Arr
     return md.init(learner, key, jax.tree.map(jnp.ones_like, shapes))
 
 
-def _class_bins(architecture: Architecture, training: TrainingSet) -> jax.Array | None:
-    """Each row's cluster, which is its bin where the labels are classes."""
+def _class_bins(architecture: Architecture, dataset: Dataset) -> jax.Array | None:
+    """Each row's cluster, which is its bin where the labels are classes. The clusters are found
+    once for all folds, on the training split."""
     count = dict(architecture.regularizers).get("bins", {}).get("count")
     if not (count and architecture.ways):
         return None
-    dataset, network = training.dataset, built(architecture.network)
-    rows = np.flatnonzero(dataset.tasks.rows_in(training.among))
-    sampled = np.random.default_rng(training.seed).permutation(len(rows)) < _CLUSTERED_ROWS
-    images = dataset.schema.image_size
-    found = md.data.cluster_bins(
-        network if images else nn.Sequential([jnp.nan_to_num, dataset.schema.decode, network]),
-        training.key,
-        dataset.stored[rows],
-        dataset.tasks.labels[rows],
-        count,
-        fit_on=sampled,
-        steps=min(_CLASSIFIER_STEPS, architecture.outer["steps"]),
-        cache=False,
-    )
-    bins = np.zeros(len(dataset.stored), np.int32)
-    bins[rows] = found
-    return jnp.asarray(bins)
+
+    def cluster() -> jax.Array:
+        tasks, schema, network = dataset.tasks, dataset.schema, built(architecture.network)
+        rows = np.flatnonzero(tasks.rows_in(tasks.in_split("train")))
+        sampled = np.zeros(len(dataset.stored), bool)
+        sampled[np.random.default_rng(dataset.seed).permutation(rows)[:_CLUSTERED_ROWS]] = True
+        found = md.data.cluster_bins(
+            network
+            if schema.image_size
+            else nn.Sequential([jnp.nan_to_num, schema.decode, network]),
+            dataset.key(0),
+            dataset.stored,
+            tasks.labels,
+            count,
+            fit_on=sampled,
+            steps=min(_CLASSIFIER_STEPS, architecture.outer["steps"]),
+            cache=False,
+        )
+        return jnp.asarray(found)
+
+    return dataset.shared("bins", cluster)

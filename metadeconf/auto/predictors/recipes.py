@@ -152,6 +152,7 @@ BACKBONES: dict[str, Recipe] = {
             "gaussian_process",
             {"tanimoto": inputs.fingerprint, "likelihood_weight": 1.0},
         ),
+        steps=3000,
         gives_intervals=True,
     ),
     "mixture": Recipe(

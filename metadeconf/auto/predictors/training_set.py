@@ -46,7 +46,10 @@ class TrainingSet:
         """Many episodes of row numbers. Their count is the same in every fold, and so are the
         programs that read them."""
         count = min(max(_LEAST_DRAWN, 4 * len(self.among)), _MOST_DRAWN)
-        return self.dataset.draws(tuple(self.among), self.seed, count)
+        name = ("episodes", self.among.tobytes(), self.seed)
+        return self.dataset.shared(
+            name, lambda: self.dataset.tasks.draw(self.among, self.key, count)
+        )
 
     def prepared(self, episodes: Episodes) -> Iterator[Episodes]:
         """Episodes of row numbers as prepared inputs, in batches."""

@@ -18,13 +18,13 @@ from metadeconf.auto.selection.calibration import Calibration, base_rates
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.ensembles import Ensemble
 from metadeconf.auto.selection.model import predict_in_batches
-from metadeconf.auto.selection.scoring import estimate, losses, metric_scores
+from metadeconf.auto.selection.scoring import estimate, losses, metric_scores, typical_loss
 from metadeconf.auto.selection.training import Trained, Trainer
 from metadeconf.auto.selection.workers import Workers
 from metadeconf.errors import DivergenceError, InputError
 
 # A fold stops once its held-out error has been clearly above its best for a few stages in a row.
-_LEAST_STAGES, _PATIENCE, _TOLERANCE = 4, 2, 0.01
+_LEAST_STAGES, _PATIENCE, _TOLERANCE = 4, 2, 0.007
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +98,8 @@ class CrossValidation:
         return Prediction(*map(np.concatenate, zip(*made, strict=True)))
 
     def refit(self, methods: Sequence[Method]) -> dict[Method, list[Member]]:
-        """Trains candidates again on all tasks, as far as their chosen stages."""
+        """Trains candidates again on all tasks, as far as their chosen stages. Every other member
+        goes one stage further, since more tasks and an ensemble both put off overfitting."""
         foundations = list(dict.fromkeys(some.foundation for some in methods if some.foundation))
         first = list(
             dict.fromkeys([*foundations, *(some for some in methods if not some.foundation)])
@@ -118,7 +119,7 @@ class CrossValidation:
     def _fit_all(self, ready: dict[Method, list[Member]], job: tuple[Method, int]) -> Member:
         (method, place), every = job, np.ones(len(self.dataset.tasks.names), bool)
         foundation = method.foundation and ready[method.foundation][place]
-        seed, stages = len(self._folds) + place, self.tried[method].stages
+        seed, stages = len(self._folds) + place, self.tried[method].stages + place % 2
         *_, last = itertools.islice(self._trainer.train(method, every, seed, foundation), stages)
         return last.member
 
@@ -136,20 +137,14 @@ class CrossValidation:
                 method, (folds >= 0) & (folds != fold), fold, foundation
             ):
                 stages.append((stage, self._predict(fold, stage.member).values))
-                errors.append(self._plain_loss(method, fold, stages[-1][1]))
+                errors.append(
+                    typical_loss(stages[-1][1], self._folds[fold], self.dataset.tasks.targets)
+                )
                 if _has_overfitted(errors):
                     break
         except (DivergenceError, InputError) as error:
             return error
         return stages
-
-    def _plain_loss(self, method: Method, fold: int, values: np.ndarray) -> float:
-        """Before any calibration, so an ordered method's is its squared error."""
-        trial, targets = self._folds[fold], self.dataset.tasks.targets
-        if "ordered" not in method.cures:
-            return float(losses(values, trial, targets).mean())
-        ratings = targets[0].scaled(np.array(targets[0].values))[trial.episodes.query.y]
-        return float(trial.by_unit(np.square(values - ratings)[..., 0]).mean())
 
     def _predict(self, fold: int, member: Member, bounds: bool = False) -> Prediction:
         predict, episodes = functools.partial(member, bounds=bounds), self._folds[fold].episodes
@@ -173,7 +168,11 @@ class CrossValidation:
             steps = max(some.steps for some in trained)
             history.append({"step": steps, "validation": score.mean, "validation_ci95": score.ci95})
             options.append(Candidate(method, ensemble, values, loss, count, {"chosen_step": steps}))
-        best = min(options, key=lambda option: option.loss, default=None)
+        best = min(
+            options,
+            key=lambda option: typical_loss(option.values, self.trial, targets),
+            default=None,
+        )
         if best is None or not math.isfinite(best.loss):
             return DivergenceError("No validation score was finite.")
         last = [stages[-1][0] for stages in folds]

@@ -17,7 +17,7 @@ def references(dataset: Dataset) -> list[Method]:
     if dataset.task_column:
         methods += [Method("trees"), Method("trees").plus(*_dropping(dataset), *_centring(dataset))]
         if dataset.schema.row_shape[0] <= MOST_INPUTS:
-            methods.append(Method("mixed").plus(*_dropping(dataset)))
+            methods += [Method("mixed"), Method("mixed").plus(*_dropping(dataset))]
     return list(dict.fromkeys(methods))
 
 

@@ -33,6 +33,18 @@ def losses(values: np.ndarray, trial: Trial, targets: Sequence[Target]) -> np.nd
     return trial.by_unit(-np.log(np.maximum(chances, LEAST_CHANCE)))
 
 
+def typical_loss(values: np.ndarray, trial: Trial, targets: Sequence[Target]) -> float:
+    """What decides how long to train. For numbers it is the mean of each episode's root mean
+    squared error, since a few unlucky support sets would otherwise decide alone."""
+    if targets[0].ways and values.shape[-1] > 1:
+        return float(losses(values, trial, targets).mean())
+    _, y, mask, _ = trial.episodes.query
+    if ratings := targets[0].values:
+        y = targets[0].scaled(np.array(ratings))[y]
+    squares = _over_targets(np.square(values - y, dtype=float), y)
+    return float(np.sqrt(squares.mean(1, where=mask)).mean())
+
+
 def brier_scores(chances: np.ndarray, trial: Trial) -> np.ndarray:
     """Half the squared distance to the one-hot label, which for two classes is the usual score."""
     labels = dense_labels(trial.episodes.query.y, chances.shape[-1])

@@ -1,0 +1,211 @@
+"""Folds, blending, calibration and the mixed model, each against a plain route."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import optimize, special, stats
+
+import metadeconf as md
+from metadeconf.auto.dataset.draws import Trial
+from metadeconf.auto.dataset.relevance import related_columns, task_signatures
+from metadeconf.auto.dataset.splitting import deal_folds, split_tasks
+from metadeconf.auto.io.archives import read_archive, write_archive
+from metadeconf.auto.predictors.mixed_model import MixedModel, maximum_likelihood
+from metadeconf.auto.selection import blending
+from metadeconf.auto.selection.calibration import Calibration, widening
+from metadeconf.auto.selection.findings import conclusion
+from metadeconf.auto.selection.scoring import area_under_curve
+from metadeconf.auto.selection.workers import Workers
+
+SEEDS = st.integers(0, 999)
+
+
+def trial_of(y, support_y=None):
+    def rows(labels):
+        return md.Rows(None, labels, np.ones(labels.shape[:2], bool))
+
+    episodes = md.Episodes(rows(y if support_y is None else support_y), rows(y))
+    return Trial(episodes, len(y), np.indices(y.shape[:2])[0])
+
+
+@given(st.lists(st.integers(0, 14), min_size=10, max_size=60), SEEDS)
+def test_folds_keep_groups_whole_and_hold_every_task_but_the_test_tasks(groups, seed):
+    units = np.unique([*groups, *range(15, 45)], return_inverse=True)[1]
+    places = split_tasks(units, 2, seed)
+    folds = deal_folds(units, places, 1, seed)
+    assert pd.Series(folds).groupby(units).nunique().max() == 1
+    assert ((folds == -1) == (places == 2)).all()
+    assert ((folds == 0) == (places == 1)).all()
+    assert set(folds) == {-1, 0, 1, 2, 3}
+
+
+@given(SEEDS)
+def test_the_weights_are_no_worse_than_any_on_a_grid(seed):
+    random = np.random.default_rng(seed)
+    grid = np.array([(a, b, 20 - a - b) for a in range(21) for b in range(21 - a)]) / 20
+    misses, chances = (
+        random.normal(size=(30, 3)) @ random.normal(size=(3, 3)),
+        random.random((30, 3)),
+    )
+    shares = random.random(30)
+    for weights, loss in (
+        (blending._closest(misses, shares), lambda some: shares @ np.square(misses @ some)),
+        (blending._likeliest(chances, shares), lambda some: -shares @ np.log(chances @ some)),
+    ):
+        assert weights.min() >= 0
+        assert weights.sum() == pytest.approx(1)
+        assert loss(weights) <= min(map(loss, grid)) + 1e-6
+
+
+def test_each_target_weighs_methods_by_their_precision_and_leaves_out_a_bad_one():
+    random = np.random.default_rng(0)
+    y = random.normal(size=(200, 30, 2))
+    predictions = [y + random.normal(0, noise, y.shape) for noise in ([1, 2], [2, 1], 20)]
+    y[::3, :, 1] = np.nan
+    weights = blending.blend_weights(predictions, trial_of(y), None)
+    np.testing.assert_allclose(weights, [[0.8, 0.2], [0.2, 0.8], [0, 0]], atol=0.03)
+    assert not weights[2].any()
+
+
+def test_calibration_undoes_overconfidence():
+    random = np.random.default_rng(0)
+    logits = random.normal(size=(300, 40, 3)) + np.array([1, 0, -1])
+    y = (logits + random.gumbel(size=logits.shape)).argmax(-1)
+    trial, claimed = trial_of(y), special.softmax(2 * logits + [0, 1, 0], -1)
+    calibration = Calibration([0.6, 0.3, 0.1], True).fitted(claimed, trial)
+    misses = calibration(claimed, trial.episodes.support) - special.softmax(logits, -1)
+    assert np.abs(misses).mean() < 0.015
+
+
+def test_a_class_that_the_support_set_lacks_gets_the_rate_that_such_tasks_have():
+    random = np.random.default_rng(0)
+    support, y = (1 * (random.random((600, rows)) < 0.1) for rows in (5, 40))
+    share = np.broadcast_to(support.mean(1)[:, None], y.shape)
+    trial, blind = trial_of(y, support), np.stack([1 - share, share], axis=-1)
+    calibration = Calibration([0.9, 0.1], False).fitted(blind, trial)
+    np.testing.assert_allclose(calibration(blind, trial.episodes.support)[..., 1], 0.1, atol=0.03)
+
+
+def test_an_ordered_logit_is_recovered_whatever_the_order_of_the_names():
+    random = np.random.default_rng(0)
+    values, cuts, ranks = random.normal(size=(200, 40, 1)), np.array([-1, 0, 1.5]), [3, 0, 1, 2]
+    rank = (values + random.logistic(0, 0.4, values.shape) > cuts).sum(-1)
+    trial = trial_of(np.argsort(ranks)[rank])
+    calibration = Calibration([0.25] * 4, True, ranks).fitted(values, trial)
+    np.testing.assert_allclose(calibration.cuts, cuts, atol=0.08)
+    assert calibration.steepness == pytest.approx(2.5, rel=0.06)
+
+
+def test_intervals_are_widened_to_their_level_for_each_target():
+    y = np.random.default_rng(0).normal(0, [3, 0.5], (400, 50, 2))
+    y[::2, :, 1] = np.nan
+    sides = np.broadcast_to([-1.96, 1.96], (*y.shape, 2))
+    factors = widening(np.zeros_like(y), sides, trial_of(y).episodes.query)
+    assert factors == pytest.approx([3, 0.5], rel=0.03)
+
+
+def test_the_auc_is_the_share_of_pairs_in_the_right_order():
+    random = np.random.default_rng(0)
+    y = random.integers(2, size=(5, 8))
+    chance = special.expit(y + random.normal(size=y.shape))
+    expected = np.mean(
+        [up > down for up, down in itertools.product(chance[y == 1], chance[y == 0])]
+    )
+    found = area_under_curve(np.stack([1 - chance, chance], -1), trial_of(y))
+    assert found == pytest.approx(expected)
+
+
+def test_the_mixed_model_maximises_the_joint_normals_likelihood(monkeypatch):
+    monkeypatch.setattr("metadeconf.auto.predictors.mixed_model._RIDGE", 0)
+    random = np.random.default_rng(0)
+    x = random.normal(size=(15, 6, 2))
+    design = np.concatenate([x, np.ones((15, 6, 1))], axis=-1)
+    z = design[..., [2, 0]]
+    y = (
+        design @ [1, -2, 3]
+        + (z @ random.normal(size=(15, 2, 1)))[..., 0]
+        + random.normal(0, 0.5, (15, 6))
+    )
+
+    def covariance(free):
+        factor = np.array([[free[3], 0], [free[4], free[5]]])
+        return z @ factor @ factor.T @ z.mT + np.exp(free[6]) * np.eye(6)
+
+    def deviance(free):
+        residuals, joint = (y - design @ free[:3])[..., None], covariance(free)
+        return (residuals.mT @ np.linalg.solve(joint, residuals)).sum() + np.linalg.slogdet(joint)[
+            1
+        ].sum()
+
+    best = optimize.minimize(deviance, [0, 0, 0, 1, 0, 1, 0]).x
+    owners = np.arange(90) // 6
+    model = MixedModel(*maximum_likelihood(x.reshape(90, 2), y.reshape(90, 1), owners, [0]), None)
+    np.testing.assert_allclose(model.fixed[:, 0], best[:3], atol=1e-3)
+    joint, mean = covariance(best), design @ best[:3]
+    gain = joint[:, 4:, :3] @ np.linalg.inv(joint[:, :3, :3])
+    support = md.Rows(x[:, :4], y[:, :4, None], np.tile(np.arange(4) < 3, (15, 1)))
+    made = model(md.Episodes(support, md.Rows(x[:, 4:], None))).values
+    np.testing.assert_allclose(made, mean[:, 4:, None] + gain @ (y - mean)[:, :3, None], atol=3e-3)
+
+
+def test_a_column_that_sets_a_tasks_level_or_shape_is_told_from_random_codes():
+    random = np.random.default_rng(0)
+    level, slope, bend = random.normal(size=(3, 80, 1))
+    x = random.normal(size=(80, 30, 1))
+    y = (level + slope * x[..., 0] + bend**2 + random.normal(size=(80, 30)))[..., None]
+    columns = {f"code{number}": random.normal(size=(80, 1)) for number in range(400)}
+    columns |= {"level": level, "slope": slope, "bend": bend, "id": np.eye(80)}
+    related = related_columns(columns, task_signatures(x, y, np.ones((80, 30), bool)))
+    assert [name for name in related if "code" not in name] == ["level", "slope", "bend"]
+    assert len(related) - 3 <= stats.binom.ppf(0.999, 400, 0.02)
+
+
+@given(
+    st.sampled_from(["model.json", "weights.npz"]),
+    st.floats(0, 1, exclude_max=True),
+    st.integers(0, 7),
+)
+def test_no_flipped_bit_changes_an_archive_in_silence(tmp_path_factory, name, where, bit):
+    folder = tmp_path_factory.mktemp("archive") / "model"
+    write_archive(folder, {"weights": np.arange(500.0), "scale": [1.25] * 50})
+    content = bytearray((folder / name).read_bytes())
+    content[int(where * len(content))] ^= 1 << bit
+    (folder / name).write_bytes(content)
+    try:
+        stored = read_archive(folder)
+    except md.InputError:
+        return
+    assert (stored["weights"].tolist(), stored["scale"]) == (list(range(500)), [1.25] * 50)
+
+
+def test_an_error_in_one_worker_stops_the_others():
+    workers = Workers()
+
+    def work(item):
+        while item:  # It would never end, unless it were told to.
+            workers.check_in()
+        raise md.InputError("the first")
+
+    with pytest.raises(md.InputError, match="the first"):
+        workers.map(work, [0, 1, 1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("lead", "words"),
+    [
+        ((1, 0.5, 40), "25% lower than that of boosted trees .* clearly better"),
+        ((1, 2, 40), "may be equally good"),
+        ((1, 0.5, 4), "too few test tasks"),
+        ((-1, 0.5, 40), "25% higher .* clearly worse"),
+    ],
+)
+def test_the_conclusion_claims_no_more_than_was_shown(lead, words):
+    def score(*values):
+        return dict(zip(("mean", "ci95", "tasks"), values, strict=True))
+
+    reference = {"method": "trees+drop", "test": score(4, 1, 40), "behind": score(*lead)}
+    assert pd.Series([conclusion({"reference": False}, reference)]).str.contains(words).all()
