@@ -63,8 +63,7 @@ class _MetaLearner(Base):
         self._architecture(job).learner()
 
     def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
-        task_batch = self.recipe.tasks_in_a_step(job.training.dataset)
-        return train_network(self._architecture(job), task_batch, job.training, done)
+        return train_network(self._architecture(job), self.recipe, job.training, done)
 
     def _architecture(self, job: Job) -> Any:
         dataset, preparation = job.training.dataset, job.training.preparation

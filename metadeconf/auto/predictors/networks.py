@@ -19,6 +19,7 @@ from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.predictors.architecture import Architecture, averaged_params, built
 from metadeconf.auto.predictors.base import LEVEL, Prediction, Stage
 from metadeconf.auto.predictors.preparation import Preparation
+from metadeconf.auto.predictors.recipes import Recipe
 from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.backbones.bayesian import Bayesian
 from metadeconf.backbones.closed_form import ClosedForm
@@ -32,8 +33,6 @@ from metadeconf.training.programs import run_compiled
 from metadeconf.training.stepper import Stepper, take_steps
 from metadeconf.training.storage import from_named_arrays, named_arrays
 
-# The shares of the steps at which a network is scored. With few tasks, the best comes very early.
-_STAGES = (0.04, 0.08, 0.15, 0.25, 0.4, 0.65, 1.0)
 _CLUSTERED_ROWS, _CLASSIFIER_STEPS = 5000, 200
 
 
@@ -113,16 +112,17 @@ class _InputSampler(Sampler):
 
 
 def train_network(
-    architecture: Architecture, task_batch: int, training: TrainingSet, done: Sequence[Stage]
+    architecture: Architecture, recipe: Recipe, training: TrainingSet, done: Sequence[Stage]
 ) -> Iterator[Stage]:
     """Yields the stages that follow those that are `done`.
 
     Once the time has run out, or training has diverged, the last good stage is repeated.
     """
-    ends = sorted({math.ceil(share * architecture.outer["steps"]) for share in _STAGES})
+    ends = sorted({math.ceil(share * architecture.outer["steps"]) for share in recipe.stages})
     if len(done) == len(ends):
         return
     learner, dataset = architecture.learner(), training.dataset
+    task_batch = recipe.tasks_in_a_step(dataset)
     drawn, bins = training.drawn(), _class_bins(architecture, dataset)
     sampler = jax.device_put(
         _InputSampler(drawn, dataset.stored_on_device, bins, training.preparation, dataset.schema)

@@ -35,6 +35,7 @@ class Recipe:
     """
     Attributes:
         steps, task_batch: The outer steps on a small table, and the tasks in each.
+        stages: The shares of the steps at which it is scored.
         width, activation: Those of the two hidden layers, for a table of few inputs.
         outer: The outer optimizer's settings, for such a table.
         fills_classes: Whether it can predict a class that the support set lacks.
@@ -42,8 +43,9 @@ class Recipe:
     """
 
     backbone: Callable[[Inputs], Call]
-    steps: int = 1500
+    steps: int = 1200
     task_batch: int = 8
+    stages: tuple[float, ...] = (0.2, 0.4, 0.6, 0.8, 1.0)
     width: int = 64
     activation: str = "relu"
     outer: tuple[tuple[str, float], ...] = ()
@@ -129,6 +131,8 @@ def _fixed(name: str, **settings: Any) -> Callable[..., Call]:
     return lambda *_: (name, settings)
 
 
+# A closed-form backbone learns so quickly that, with few tasks, its best comes very early.
+_EARLY_STAGES = (0.04, 0.08, 0.15, 0.25, 0.4, 0.65, 1.0)
 _OUTER = {"rate": 3e-3, "final_share": 0.0, "clip": 10.0, "decay": 0.0, "memory": 0.98}
 BACKBONES: dict[str, Recipe] = {
     "prior": Recipe(
@@ -138,6 +142,7 @@ BACKBONES: dict[str, Recipe] = {
         width=32,
         activation="silu",
         outer=(("rate", 1.5e-2), ("final_share", 0.3), ("clip", 2.0), ("decay", 0.15)),
+        stages=_EARLY_STAGES,
         gives_intervals=True,
         takes_mean=True,
     ),
@@ -153,10 +158,14 @@ BACKBONES: dict[str, Recipe] = {
             {"tanimoto": inputs.fingerprint, "likelihood_weight": 1.0},
         ),
         steps=3000,
+        stages=_EARLY_STAGES,
         gives_intervals=True,
     ),
     "mixture": Recipe(
-        _fixed("mixture", heads=16, size=4, likelihood_weight=1.0), steps=3000, gives_intervals=True
+        _fixed("mixture", heads=16, size=4, likelihood_weight=1.0),
+        steps=3000,
+        stages=_EARLY_STAGES,
+        gives_intervals=True,
     ),
 }
 REGULARIZERS: dict[str, Callable[[Inputs, int | None], Call]] = {
