@@ -24,6 +24,7 @@ from metadeconf.auto.dataset.settings import Settings
 from metadeconf.errors import require, require_choice, short_errors
 
 _TASKS, _SHOTS = 200, 10
+_MOST_SUPPORT, _MANY_QUERIES = 2000, 10_000
 _MOST_ROWS, _COLUMNS = 1_000_000, 50
 
 
@@ -47,6 +48,25 @@ def small(folder: Path) -> None:
     _measure_fit(f"fit, {_TASKS} tasks of {ROWS} rows", folder / "known.csv")
     files = [f"--{name}={folder / name}.csv" for name in ("support", "query", "out")]
     measure("predict, 10 tasks", "predict", folder / "known", *files)
+    one_task = table.sample(_MOST_SUPPORT + _MANY_QUERIES, replace=True, random_state=0).assign(
+        task="new"
+    )
+    one_task[:_MOST_SUPPORT].to_csv(folder / "support.csv", index=False)
+    one_task[_MOST_SUPPORT:].to_csv(folder / "query.csv", index=False)
+    label = f"predict, {_MANY_QUERIES:,} queries on {_MOST_SUPPORT:,} support rows"
+    measure(label, "predict", folder / "known", *files)
+
+
+def scaling(folder: Path) -> None:
+    """Ten times the tasks and ten times the rows, beside `small`'s table."""
+    table = planted("wave", "code", 10 * _TASKS, seed=0)
+    repeated = pd.concat([table[: _TASKS * ROWS]] * 10)
+    for label, rows in (
+        (f"{10 * _TASKS:,} tasks of {ROWS}", table),
+        (f"{_TASKS} tasks of {10 * ROWS}", repeated),
+    ):
+        rows.to_csv(file := folder / f"{len(set(rows.task))}.csv", index=False)
+        _measure_fit(f"fit, {label} rows", file)
 
 
 def large(folder: Path) -> None:
@@ -76,7 +96,7 @@ def _loading_seconds(file: Path) -> float:
     return time.perf_counter() - started
 
 
-STUDIES = {"small": small, "large": large}
+STUDIES = {"small": small, "scaling": scaling, "large": large}
 
 
 def main(arguments: Sequence[str]) -> None:

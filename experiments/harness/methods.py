@@ -189,6 +189,7 @@ BACKBONES: dict[str, Builder] = {
         likelihood_weight="likelihood_weight",
     ),
     "gp": _gaussian_process,
+    "task_prior": _from_flags(md.task_prior),
 }
 REGULARIZERS: dict[str, Builder] = {
     "dropout": _dropout,
