@@ -17,8 +17,9 @@ from metadeconf.auto.storage import AUDIT, REPORT
 from metadeconf.errors import require, short_errors
 
 _METHODS = (
-    f"auto (the default, a blend); paper (dropout and bins); a meta-learner ({', '.join(LEARNERS)}) or a "
-    f"reference ({', '.join(REFERENCES)}), with any cures after a + ({', '.join(CURES)})"
+    f"auto (the default, a blend); paper (dropout and bins); a meta-learner "
+    f"({', '.join(LEARNERS)}) or a reference ({', '.join(REFERENCES)}), with any cures after a + "
+    f"({', '.join(CURES)})"
 )
 
 

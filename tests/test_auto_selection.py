@@ -69,6 +69,8 @@ def test_each_target_weighs_methods_by_their_precision_and_leaves_out_a_bad_one(
     weights = blending.blend_weights(predictions, trial_of(y), None)
     np.testing.assert_allclose(weights, [[0.8, 0.2], [0.2, 0.8], [0, 0]], atol=0.03)
     assert not weights[2].any()
+    favoured = blending.blend_weights(predictions, trial_of(y), None, favourites=[1])
+    np.testing.assert_allclose(favoured, 0.8 * weights + [[0], [0.2], [0]])
 
 
 def test_calibration_undoes_overconfidence():

@@ -1,7 +1,7 @@
 """What an earlier release stored must open, and predict as it did.
 
-The archive holds fits of 20 steps to a generated table, and what each predicted when it was stored.
-Never rebuild it. A new format gets a migration, and an archive of its own.
+Each archive holds fits of 20 steps to generated tables, and what they predicted when they were
+stored. Never rebuild one. A new format gets a migration, and an archive of its own.
 """
 
 import json
@@ -11,21 +11,49 @@ import pandas as pd
 import pytest
 from helpers import ROOT
 
+import metadeconf as md
 from metadeconf import auto
 
+pytestmark = pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
 
-@pytest.mark.parametrize("method", ["paper", "mixture", "gp", "trees"])
-def test_a_fit_in_format_1_predicts_and_audits_as_it_did(method, tmp_path):
-    shutil.unpack_archive(ROOT / "tests/fits_in_format_1.zip", tmp_path)
-    workdir = tmp_path / method
-    predicted = auto.predict(
-        workdir, support=tmp_path / "support.csv", query=tmp_path / "query.csv"
-    )
+
+def assert_predicts_as_it_did(workdir, inputs, expected):
+    predicted = auto.predict(workdir, support=inputs / "support.csv", query=inputs / "query.csv")
+    added = "^(prediction|probability|expected)"
     pd.testing.assert_frame_equal(
-        predicted.filter(like="prediction").reset_index(drop=True),
-        pd.read_csv(tmp_path / f"{method}.csv").filter(like="prediction"),
+        predicted.filter(regex=added).reset_index(drop=True).apply(pd.to_numeric),
+        pd.read_csv(expected).filter(regex=added),
         check_dtype=False,
         atol=1e-4,
     )
+
+
+@pytest.mark.parametrize(
+    ("version", "method"),
+    [
+        *((1, method) for method in ("paper", "mixture", "gp", "trees")),
+        *((2, method) for method in ("stacked", "boosted", "mixed")),
+    ],
+)
+def test_a_stored_fit_predicts_and_audits_as_it_did(version, method, tmp_path):
+    shutil.unpack_archive(ROOT / f"tests/fits_in_format_{version}.zip", tmp_path)
+    workdir = tmp_path / method
+    assert_predicts_as_it_did(workdir, tmp_path, tmp_path / f"{method}.csv")
     stored = json.loads((workdir / "results.json").read_text())
+    assert stored["format_version"] == version
     assert auto.audit(workdir).verdict == stored["audits"][stored["method"]]["verdict"]
+
+
+def test_a_work_directory_in_format_1_knows_its_data_and_is_saved_whole_in_format_2(tmp_path):
+    """This one has an order, dates and every cure that alters rows."""
+    shutil.unpack_archive(ROOT / "tests/work_directory_in_format_1.zip", tmp_path)
+    workdir, known = tmp_path / "fit", pd.read_csv(tmp_path / "known.csv")
+    options = {"task": "task", "target": "y", "order": "n", "shots": 4, "steps": 20}
+    options |= {"method": "gp+drop+center+center_inputs", "workdir": workdir}
+    before = (workdir / "results.json").read_bytes()
+    auto.fit(tmp_path / "known.csv", **options).save(tmp_path / "saved")
+    assert (workdir / "results.json").read_bytes() == before
+    for folder in (workdir, tmp_path / "saved"):
+        assert_predicts_as_it_did(folder, tmp_path, tmp_path / "predicted.csv")
+    with pytest.raises(md.InputError, match="other data"):
+        auto.fit(known.assign(x0=known.x0 + 0.1), **options)

@@ -1,5 +1,6 @@
 """`fit` and `predict` as scikit-learn estimators."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -7,7 +8,7 @@ import numpy as np
 import pandas as pd
 from sklearn import metrics
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
 from metadeconf.auto.fitting import fit
 from metadeconf.auto.io.limits import MOST
@@ -32,7 +33,7 @@ class _FewShot(BaseEstimator):
         smiles: str | None = None,
         steps: int | None = None,
         minutes: float | None = None,
-        random_state: int = 0,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.shots = shots
         self.method = method
@@ -52,7 +53,9 @@ class _FewShot(BaseEstimator):
         inputs, labels = self._inputs(X, groups, reset=True), self._first_labels(y)
         self._known = _joined(inputs, labels)
         options = self.get_params()
-        options["seed"] = options.pop("random_state")
+        seed = options.pop("random_state")
+        given = isinstance(seed, numbers.Integral)
+        options["seed"] = seed if given else check_random_state(seed).randint(2**31 - 1)
         roles: dict[str, Any] = {
             "task": _TASK,
             "target": list(labels),
@@ -92,7 +95,7 @@ class _FewShot(BaseEstimator):
         frame.columns = getattr(self, "feature_names_in_", list(map(str, range(frame.shape[1]))))
         require(
             groups is None or np.shape(groups) == (len(frame),),
-            f"groups has shape {list(np.shape(groups))}; give one task for each of {len(frame)} rows.",
+            f"groups has shape {list(np.shape(groups))}; give a task for each of X's rows.",
         )
         # Without groups, all rows are one task that fit never saw.
         tasks = "<the new task>" if groups is None else as_names(pd.Series(np.asarray(groups)))

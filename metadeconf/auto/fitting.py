@@ -67,7 +67,7 @@ def fit(
         order: A column of numbers or dates. The support set is then a task's earliest rows, and
             the time is an input.
         group: A column. Tasks that share a value of it stay in one split.
-        minutes: A time limit, with which the result depends on the machine. There is none by default.
+        minutes: A time limit, which makes the result depend on the machine; none by default.
         ways: Without `task`, the classes in a task; 5 by default.
         image_size: The side to which images are scaled.
         decimal: "point" or "comma", for a file that leaves its decimal mark in doubt.

@@ -63,4 +63,5 @@ def audit_of(results: Findings) -> Audit:
 def _behaviour(column: dict[str, Any]) -> str:
     if column["informative"]:
         return "goes with the labels"
-    return f"{'is constant' if column['share'] > CONSTANT else 'varies'} within a task, and shows no sign in the labels"
+    within = "is constant" if column["share"] > CONSTANT else "varies"
+    return f"{within} within a task, and shows no sign in the labels"

@@ -154,10 +154,10 @@ def _how_good(results: Findings) -> str:
 
 def _how_sure(results: Findings) -> str:
     margins = "Each ± is a 95% margin of error."
-    if results.coverage:
+    if held := results.coverage:
         return (
-            f"Each prediction has a {LEVEL:.0%} interval, and those held {results.coverage.mean:.1%} "
-            f"± {results.coverage.ci95:.1%} of the test labels. {margins}"
+            f"Each prediction has a {LEVEL:.0%} interval, and those held {held.mean:.1%} ± "
+            f"{held.ci95:.1%} of the test labels. {margins}"
         )
     if results.scores:
         own, base = (

@@ -13,11 +13,31 @@ from metadeconf.auto.dataset.draws import Trial
 _RESAMPLES, _MOST_ROWS = 30, 20_000
 # A method with less weight than this is not worth storing and running.
 _LEAST_WEIGHT = 0.05
+# The belief in the favourites, in tasks' worth of evidence.
+_FAVOUR = 50
 
 
-def blend_weights(predictions: Sequence[np.ndarray], trial: Trial, ways: int | None) -> np.ndarray:
+def blend_weights(
+    predictions: Sequence[np.ndarray],
+    trial: Trial,
+    ways: int | None,
+    favourites: Sequence[int] = (),
+) -> np.ndarray:
     """`[methods, targets]`, at least 0 and adding up to 1 for each target. They minimise the
-    squared error, or for classes the log loss."""
+    squared error, or for classes the log loss. The fewer the tasks, the further they are then moved
+    toward equal weights on the `favourites`."""
+    weights = _fitted_weights(predictions, trial, ways)
+    if favourites:
+        pull = _FAVOUR / (_FAVOUR + len(np.unique(trial.units)))
+        weights *= 1 - pull
+        weights[list(favourites)] += pull / len(favourites)
+    weights *= weights >= np.minimum(_LEAST_WEIGHT, weights.max(0))
+    return weights / weights.sum(0)
+
+
+def _fitted_weights(
+    predictions: Sequence[np.ndarray], trial: Trial, ways: int | None
+) -> np.ndarray:
     query, (shares, units) = trial.episodes.query, trial.shares()
     y, values = query.y[query.mask], np.stack([some[query.mask] for some in predictions], axis=-1)
     if ways:

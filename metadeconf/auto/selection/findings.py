@@ -85,10 +85,10 @@ def conclusion(chosen: dict[str, Any], reference: dict[str, Any]) -> str:
     lead, scale = loss_of(reference, "behind"), loss_of(reference, "test").mean or 1.0
     loss = "log loss" if "log_loss" in chosen else "squared error"
     rival = f"{_REFERENCE_NAMES[reference['method'].split('+')[0]]} ({reference['method']})"
-    other = "other " * chosen["reference"]
+    other, side = "other " * chosen["reference"], "lower" if lead.mean >= 0 else "higher"
     text = (
-        f"Its {loss} is {_percent(abs(lead.mean) / scale)} {'lower' if lead.mean >= 0 else 'higher'} "
-        f"than that of {rival}, the best {other}method without meta-learning on validation tasks. "
+        f"Its {loss} is {_percent(abs(lead.mean) / scale)} {side} than that of {rival}, the best "
+        f"{other}method without meta-learning on validation tasks. "
     )
     margin = f"The margin of error is {_percent(lead.ci95 / scale)}"
     if lead.tasks < LEAST_TASKS:

@@ -10,6 +10,8 @@ from metadeconf.auto.selection.cross_validation import CrossValidation
 
 # Trees are grown for each class, so they get slow with many.
 _MOST_BOOSTED_CLASSES = 10
+# With this share of the labels' variance between tasks, what varies within one is easily missed.
+_MOSTLY_LEVELS = 0.7
 
 
 def references(dataset: Dataset) -> list[Method]:
@@ -29,6 +31,8 @@ def meta_learners(validation: CrossValidation) -> Iterator[list[Method]]:
         return
     drop, target = _dropping(dataset), dataset.tasks.targets[0]
     priors = [Method("prior").plus(*drop, "noise"), Method("prior").plus(*drop)]
+    if not target.ways and dataset.identity.label_share >= _MOSTLY_LEVELS:
+        priors.append(Method("prior").plus(*drop, "center", "label_scale"))
     # Centring is tried on the quickest backbone, and the others get it where it helped.
     quick = Method("protonet" if target.ways else "gp").plus(*drop)
     centred = [quick.plus(cure) for cure in _centring(dataset)]

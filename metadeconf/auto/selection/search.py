@@ -17,6 +17,7 @@ from metadeconf.auto.selection.cross_validation import Candidate, CrossValidatio
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.ensembles import Blend, sides
 from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.scoring import typical_loss
 from metadeconf.auto.selection.training import Trainer
 from metadeconf.auto.selection.workers import Workers
 from metadeconf.errors import DivergenceError
@@ -24,6 +25,8 @@ from metadeconf.errors import DivergenceError
 # Under a time limit, no method is begun after this share of it, to leave time for the refit.
 _SEARCH_SHARE = 0.6
 _LEADING = 0.3
+# Factors on the least loss, within which a method contends with the best, or ties with it.
+_CONTENDING, _TIED = 1.25, 1.05
 
 
 class Search:
@@ -103,7 +106,8 @@ class Search:
 
     def _blend(self, candidates: Sequence[Candidate]) -> tuple[Blend, np.ndarray]:
         trial, ways = self.validation.trial, self._dataset.tasks.ways
-        weights = blend_weights([some.values for some in candidates], trial, ways)
+        predictions = [some.values for some in candidates]
+        weights = blend_weights(predictions, trial, ways, self._favourites(candidates))
         values = np.sum(
             [own * some.values for own, some in zip(weights, candidates, strict=True)], 0
         )
@@ -122,6 +126,22 @@ class Search:
         return dataclasses.replace(
             blend, interval_source=kept.index(source), widening=factors
         ), values
+
+    def _favourites(self, candidates: Sequence[Candidate]) -> list[int]:
+        """The places of the best priors, if they are about as good as any method.
+
+        A fold's prior is one network on 60% of the tasks. The stored one is an ensemble on all of
+        them, and gains far more from that than a reference does.
+        """
+        trial, targets = self.validation.trial, self._dataset.tasks.targets
+        least = min(some.loss for some in candidates)
+        typical = {
+            place: typical_loss(some.values, trial, targets)
+            for place, some in enumerate(candidates)
+            if (some.method.foundation or some.method).base == "prior"
+            and some.loss <= _CONTENDING * least
+        }
+        return [place for place, loss in typical.items() if loss <= _TIED * min(typical.values())]
 
     def _undated(self, blend: Blend, named: Method | None) -> Blend | None:
         """The blend's leading methods again, as `Model.undated` needs them."""
