@@ -97,6 +97,7 @@ def flip_a_bit(path):
     ("damage", "message"),
     [
         (lambda run: (run / "results.json").unlink(), "holds no finished fit"),
+        (lambda run: flip_a_bit(run / "results.json"), r"results\.json is damaged"),
         (lambda run: shutil.rmtree(run / "model"), "has lost its model.*same metadeconf fit again"),
         (
             lambda run: flip_a_bit(run / "model/weights.npz"),

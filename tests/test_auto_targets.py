@@ -94,10 +94,12 @@ def test_the_order_is_an_input_and_may_be_left_out_of_the_query():
         return table.assign(t=table.index % ROWS, y=table.y + table.index % ROWS / 2)
 
     results, new = (
-        auto.fit(growing(40, 0), order="t", method="prior", steps=200, **ROLES),
+        auto.fit(growing(40, 0), order="t", method="stacked", steps=200, **ROLES),
         growing(30, 1),
     )
-    assert error(predicted(results, new)) < 0.2
+    made, (support, query) = predicted(results, new), halves(new)
+    assert error(made) < 0.2
+    pd.testing.assert_frame_equal(results.predict(support=support[::-1], query=query), made)
     with pytest.warns(auto.DataWarning, match="no column 't', so its times are unknown"):
         untimed = predicted(results, new, without=["t"])
     neither = predicted(results, new.drop(columns="t"))
@@ -119,6 +121,9 @@ def test_rare_classes_get_probabilities_that_beat_the_base_rate(method):
     assert log_loss(positive, chance) < log_loss(positive, np.full(len(made), positive.mean()))
     assert results.scores["auc"] == pytest.approx(roc_auc_score(positive, chance), abs=0.12)
     assert "AUC" in str(results)
+    support, query = halves(tasks_of(rare, 200, 1))
+    reversed_rows = results.predict(support=support[::-1], query=query).probability_yes
+    assert np.isclose(reversed_rows, chance, atol=1e-4).mean() > 0.999
 
 
 def test_ratings_get_an_expected_value_and_a_new_rating_counts_as_a_number():
@@ -136,6 +141,9 @@ def test_ratings_get_an_expected_value_and_a_new_rating_counts_as_a_number():
     assert error(made, "expected_value") < 0.3
     assert (made.prediction == made.y).mean() > 0.65
     support, query = halves(new[:ROWS])
+    with pytest.warns(auto.DataWarning, match="1 row with .* far from them, not used"):
+        coded = results.predict(support=support.assign(y=[99, *support.y[1:]]), query=query)
+    pd.testing.assert_frame_equal(coded, results.predict(support=support[1:], query=query))
     with pytest.warns(auto.DataWarning, match="6 rows with a label that is none of"):
         higher = results.predict(support=support.assign(y=6), query=query)
     assert (
@@ -154,7 +162,7 @@ def test_several_targets_share_what_a_support_set_says():
     results = auto.fit(table, method="prior", steps=300, **ROLES | {"target": ["y", "z, in kg"]})
     assert results.targets["z, in kg"]["test"]["mean"] == pytest.approx(130, rel=0.5)
     support, query = halves(new)
-    made = results.predict(support=support.assign(y=np.nan), query=query)
+    made = results.predict(support=support.drop(columns="y"), query=query)
     assert error(made, "prediction_y") < 0.1 * new.y.var()
     assert (
         made["z, in kg"]
@@ -173,3 +181,15 @@ def test_a_reference_treats_each_of_several_targets_on_its_own():
     np.testing.assert_allclose(together.prediction_b, alone.prediction, atol=1e-5)
     with pytest.raises(md.InputError, match="must all be numbers"):
         auto.fit(table, target="a,b", objective="classification", **options)
+
+
+@pytest.mark.parametrize("method", ["trees", "mixed"])
+def test_a_target_that_one_task_has_is_fitted_and_the_account_says_what_it_cannot(method):
+    table = tasks_of(lambda x, own, noise: {"y": own + x, "z": x + noise}, 10, 0)
+    results = auto.fit(
+        table.assign(z=table.z.where(table.task == 0)), method=method, **ROLES | {"target": "y,z"}
+    )
+    text = " ".join(str(results).split())
+    assert "No test task has a label for 'z'" in text
+    assert "It cannot be told from fewer than 25 tasks" in text
+    assert not any(words in text for words in ("nan", "learly better", "not used", "simpler"))

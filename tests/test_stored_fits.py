@@ -1,6 +1,6 @@
 """What an earlier release stored must open, and predict as it did.
 
-Each archive holds fits of 20 steps to generated tables, and what they predicted when they were
+Each archive holds very short fits to generated tables, and what they predicted when they were
 stored. Never rebuild one. A new format gets a migration, and an archive of its own.
 """
 

@@ -47,7 +47,8 @@ class Estimate(NamedTuple):
 
     def __str__(self) -> str:
         # Rounding first shows 1600 as such, and not as 1.6e+03.
-        return f"{float(f'{self.mean:.4g}'):g} ± {float(f'{self.ci95:.2g}'):g}"
+        margin = f" ± {float(f'{self.ci95:.2g}'):g}" if self.tasks > 1 else ""
+        return f"{float(f'{self.mean:.4g}'):g}{margin}"
 
 
 def evaluate(

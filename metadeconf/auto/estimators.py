@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from sklearn import metrics
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
+from metadeconf.auto.dataset.labels import MOST_NUMBERED_CLASSES
 from metadeconf.auto.fitting import fit
 from metadeconf.auto.io.limits import MOST
 from metadeconf.auto.io.text import as_names
@@ -21,8 +22,6 @@ Support = tuple[Any, ...] | None
 
 
 class _FewShot(BaseEstimator):
-    _objective: ClassVar[str]
-
     def __init__(
         self,
         shots: int | None = None,
@@ -59,7 +58,7 @@ class _FewShot(BaseEstimator):
         roles: dict[str, Any] = {
             "task": _TASK,
             "target": list(labels),
-            "objective": self._objective,
+            "objective": self._objective(),
         }
         self.results_ = fit(self._known, verbose=False, **roles, **options)
         return self
@@ -101,6 +100,9 @@ class _FewShot(BaseEstimator):
         tasks = "<the new task>" if groups is None else as_names(pd.Series(np.asarray(groups)))
         return frame.assign(**{_TASK: tasks})
 
+    def _objective(self) -> str | None:
+        return "regression"
+
     def _first_labels(self, y: Any) -> pd.DataFrame:
         count = np.shape(y)[1] if np.ndim(y) == 2 else 1
         self._label_names = (
@@ -131,8 +133,6 @@ class FewShotRegressor(RegressorMixin, _FewShot):
     `fit`, `results_` holds the `Results`.
     """
 
-    _objective = "regression"
-
     def predict(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
         """Predicts each row, after adapting to the rows of its task in `support=(X, y, groups)`."""
         made = self._predictions(X, groups, support)
@@ -161,8 +161,6 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
     The arguments are as for `FewShotRegressor`. All tasks share the `classes_`.
     """
 
-    _objective = "classification"
-
     def predict_proba(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
         """Each of the `classes_`' probability, after adapting to `support=(X, y, groups)`."""
         made = self._predictions(X, groups, support)
@@ -180,6 +178,13 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
         return metrics.accuracy_score(
             y, self.predict(X, groups, support), sample_weight=sample_weight
         )
+
+    def _objective(self) -> str | None:
+        """A few numbers are left for `fit` to take as classes that may be in order."""
+        numbered = (
+            self.classes_.dtype.kind in "iuf" and 1 < len(self.classes_) <= MOST_NUMBERED_CLASSES
+        )
+        return None if numbered else "classification"
 
     def _first_labels(self, y: Any) -> pd.DataFrame:
         require(np.ndim(y) == 1, "y must have one class for each row.")

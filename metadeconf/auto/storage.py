@@ -14,12 +14,11 @@ from metadeconf.auto.selection.model import Model
 from metadeconf.data.cache import digest
 from metadeconf.errors import DamageError, require
 from metadeconf.files import format_version, write_json
-from metadeconf.training.workdir import MODEL, RESULTS, Workdir
+from metadeconf.training.workdir import MODEL, RESULTS, RUN, Workdir
 
 CANDIDATES, AUDIT, REPORT, _SOURCE = "candidates", "audit.json", "report.html", "source.json"
 OWN_NAMES = (CANDIDATES, AUDIT, REPORT, _SOURCE)
 _DIGEST_PREFIX = "format 2: "
-_REMEDY = "Run the same metadeconf fit again to rebuild it, or restore the folder from a copy."
 
 
 def write_fit(folder: Path, findings: Findings, model: Model) -> None:
@@ -33,18 +32,28 @@ def stored_findings(folder: Path) -> Findings:
         raise DamageError(
             f"{folder} holds no finished fit; run metadeconf fit with it as --workdir."
         )
-    return read_findings(folder / RESULTS)
+    try:
+        return read_findings(folder / RESULTS)
+    except DamageError as error:
+        raise _damage(folder, f"{folder / RESULTS} is damaged") from error
 
 
 def stored_model(folder: Path) -> Model:
     if not (folder / MODEL).exists():
-        raise DamageError(f"{folder} has lost its {MODEL} folder. {_REMEDY}")
+        raise _damage(folder, f"{folder} has lost its {MODEL} folder")
     try:
         if format_version(folder / MODEL / archives.MANIFEST, archives.FORMAT_VERSION) == 1:
             return format_1.read_model(folder / MODEL)
         return Model.from_dict(archives.read_archive(folder / MODEL))
     except DamageError as error:
-        raise DamageError(f"{folder / MODEL} is damaged. {_REMEDY}") from error
+        raise _damage(folder, f"{folder / MODEL} is damaged") from error
+
+
+def _damage(folder: Path, what: str) -> DamageError:
+    rebuild = "Run the same metadeconf fit again to rebuild it, or restore"
+    return DamageError(
+        f"{what}. {rebuild if (folder / RUN).exists() else 'Restore'} it from a copy."
+    )
 
 
 def data_digest(dataset: Dataset) -> str:

@@ -81,7 +81,7 @@ class PriorKernel:
             terms["time"] = amplitude * jnp.exp(-(lags * positive(params["log_decay"])).sum(-1))
         if self.tanimoto:
             terms["tanimoto"] = amplitude * tanimoto(first.bits, second.bits)
-        shared = 1.0
+        shared: jax.Array | float = 1.0
         if self.outputs:
             shared = dot(self._loadings(params, first), self._loadings(params, second).T)
         return {name: shared * term for name, term in terms.items()}

@@ -26,7 +26,7 @@ def run_compiled(
 ) -> Any:
     """Returns `function(*settings, *arguments)`. Equal settings share their programs."""
     leaves, structure = jax.tree.flatten(arguments)
-    types = (structure, *map(jax.typeof, leaves), jax.config.jax_default_device)
+    types = (structure, *map(jax.typeof, leaves), jax.default_device.value)
     with _LOOKUP:
         program = _program(function, settings, types)
     return program(*arguments)

@@ -12,7 +12,7 @@ from metadeconf.files import read_manifest, write_json
 from metadeconf.training.hosts import is_first_host
 
 FORMAT_VERSION = 1
-MODEL, RESULTS = "model", "results.json"
+MODEL, RESULTS, RUN = "model", "results.json", "run.json"
 
 
 class Workdir:
@@ -27,7 +27,7 @@ class Workdir:
         self._defaults = dict(defaults or {})
         self.path = path.absolute()
         self.settings = dict(settings)
-        self.manifest = self.path / "run.json"
+        self.manifest = self.path / RUN
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.model = self.path / MODEL

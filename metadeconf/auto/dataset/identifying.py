@@ -107,7 +107,8 @@ def measure_identity(
 def _too_coarse(names: list[str], schema: Schema, stored: np.ndarray) -> list[str]:
     """Flags and categories that even together leave the tasks in groups of several, and so cannot
     name one. `stored` has some rows of each task."""
-    categories, kept, groups = {column.name for column in schema.categories}, [], []
+    categories, kept = {column.name for column in schema.categories}, []
+    groups: list[np.ndarray] = []
     for name in names:
         values = stored[..., schema.stored_places(name).start]
         usual = np.quantile(values, 0.5, axis=1, method="lower")

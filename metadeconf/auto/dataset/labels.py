@@ -15,7 +15,7 @@ from metadeconf.auto.io.text import NO_VALUE, as_codes, as_names, as_text, flags
 from metadeconf.errors import require, require_choice
 
 OBJECTIVES = ("regression", "classification")
-_MOST_NUMBERED_CLASSES = 10
+MOST_NUMBERED_CLASSES = 10
 _UNLABELLED = "with no label, not used"
 
 
@@ -59,13 +59,13 @@ class Target:
         cells = table.cells(self.name)
         numbers = as_numbers(table, cells).values
         new = ~np.isnan(numbers) & ~np.isin(numbers, self.values)
-        table.count(
-            cells,
-            new,
-            f"with a label that is none of {listed(self.classes or [])}, which is used only by the "
-            "methods that take the labels as amounts, and is never predicted",
-        )
-        return dataclasses.replace(self, values=[*self.values, *np.unique(numbers[new]).tolist()])
+        # One step beyond the scale is a rating still. 99 is more likely a code for no answer.
+        step = np.diff(np.sort(self.values)).max()
+        near = new & (numbers >= min(self.values) - step) & (numbers <= max(self.values) + step)
+        unknown = f"with a label that is none of {listed(self.classes or [])}"
+        table.count(cells, near, f"{unknown}, which counts as a number and is never predicted")
+        table.count(cells, new & ~near, f"{unknown} and lies far from them, not used")
+        return dataclasses.replace(self, values=[*self.values, *np.unique(numbers[near]).tolist()])
 
     def scaled(self, values: np.ndarray) -> np.ndarray:
         """`[rows, 1]`, which is NaN where a row has no label."""
@@ -89,10 +89,10 @@ def holds_classes(table: Table, cells: pd.Series, objective: str | None) -> bool
     if holds_codes(cells) or not (parsed := as_numbers(table, cells)).prevail:
         return True
     distinct = np.unique(parsed.values[~np.isnan(parsed.values)])
-    if len(distinct) > _MOST_NUMBERED_CLASSES:
+    if len(distinct) > MOST_NUMBERED_CLASSES:
         advice = "a leading zero suggests a class; give --objective=regression or classification"
         table.refuse(cells, padded_codes(cells), advice)
-    numbered = 1 < len(distinct) <= _MOST_NUMBERED_CLASSES and (distinct % 1 == 0).all()
+    numbered = 1 < len(distinct) <= MOST_NUMBERED_CLASSES and (distinct % 1 == 0).all()
     if numbered:
         kind = "classes" if len(distinct) == 2 else "classes that may be in order"
         table.notes.append(
@@ -102,10 +102,11 @@ def holds_classes(table: Table, cells: pd.Series, objective: str | None) -> bool
     return bool(numbered)
 
 
-def read_numbers(table: Table, cells: pd.Series) -> np.ndarray:
+def read_numbers(table: Table, cells: pd.Series, alone: bool = True) -> np.ndarray:
+    """`alone` is False for one of several targets, whose row is used if it has another."""
     values, words = as_numbers(table, cells)
     table.refuse(cells, words, "a label must be a number; mend the cell, or empty it")
-    table.count(cells, np.isnan(values), _UNLABELLED)
+    table.count(cells, np.isnan(values), _UNLABELLED if alone else "with no label for this target")
     return values
 
 
@@ -142,7 +143,7 @@ def class_target(name: str, classes: list[str], training: np.ndarray, may_order:
     check_limit(f"The column {name!r}", "classes", len(classes), "check --target")
     values = pd.to_numeric(pd.Series(classes), errors="coerce").to_numpy(float)
     distinct = np.isfinite(values).all() and len(set(values)) == len(values)
-    if not (may_order and distinct and 2 < len(values) <= _MOST_NUMBERED_CLASSES):
+    if not (may_order and distinct and 2 < len(values) <= MOST_NUMBERED_CLASSES):
         return Target(name, len(classes), classes)
     center, spread = float(values[training].mean()), float(values[training].std() or 1)
     return Target(name, len(classes), classes, center, spread, values.tolist())
@@ -150,8 +151,17 @@ def class_target(name: str, classes: list[str], training: np.ndarray, may_order:
 
 def read_labels(targets: Sequence[Target], table: Table) -> tuple[np.ndarray, np.ndarray]:
     """As `Target.read`. Several targets are numbers, and a row needs a label for one of them."""
-    labels, labelled = zip(*(target.read(table) for target in targets), strict=True)
-    return np.concatenate(labels, axis=-1), np.any(labelled, axis=0)
+    if len(targets) == 1:
+        return targets[0].read(table)
+    names = [target.name for target in targets]
+    require(any(map(table.has, names)), f"{table.name} has none of the targets {listed(names)}.")
+    labels = np.full((len(table), len(targets)), np.nan, np.float32)
+    for place, target in enumerate(targets):
+        if table.has(target.name):
+            labels[:, [place]] = target.scaled(read_numbers(table, table.cells(target.name), False))
+        else:
+            table.notes.append(f"{table.name} has no column {target.name!r}, so no labels for it.")
+    return labels, np.isfinite(labels).sum(1) > 0
 
 
 def class_values(names: list[str], like: pd.Series) -> np.ndarray:

@@ -44,7 +44,9 @@ class Schema:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schema":
-        columns = {name: [kind(**some) for some in stored[name]] for name, kind in _KINDS.items()}
+        columns: dict[str, Any] = {
+            name: [kind(**some) for some in stored[name]] for name, kind in _KINDS.items()
+        }
         return cls(**stored | columns)
 
     # Equal schemas share their compiled programs.
@@ -63,6 +65,11 @@ class Schema:
         return [*self.times, *self.numbers, *self.categories]
 
     @property
+    def _quantities(self) -> int:
+        """How many inputs the times and the numbers give."""
+        return sum(column.width for column in self._columns[: len(self.times) + len(self.numbers)])
+
+    @property
     def absolute_times(self) -> list[int]:
         return [self.places[column.name][0] for column in self.times]
 
@@ -79,7 +86,7 @@ class Schema:
 
     def stored_places(self, name: str) -> range:
         """Where a column lies in the stored rows."""
-        start = sum(column.width for column in (*self.times, *self.numbers))
+        start = self._quantities
         names = [column.name for column in self.categories]
         if name in names:
             return range(start + names.index(name), start + names.index(name) + 1)
@@ -162,7 +169,7 @@ class Schema:
         if self.image_size:
             return stored
         xp = stored.__array_namespace__()
-        start = sum(column.width for column in (*self.times, *self.numbers))
+        start = self._quantities
         widths = np.array([column.width for column in self.categories], int)
         owners = np.repeat(np.arange(len(widths)), widths)
         levels = np.arange(len(owners)) - (np.cumsum(widths) - widths)[owners]

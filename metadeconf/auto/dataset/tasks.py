@@ -130,7 +130,9 @@ class GivenTasks(Tasks):
             values, classes = read_classes(table, columns[0])
             usable = usable & (values >= 0)
         else:
-            values = np.stack([read_numbers(table, cells) for cells in columns], axis=1)
+            values = np.stack(
+                [read_numbers(table, cells, len(columns) == 1) for cells in columns], axis=1
+            )
             usable = usable & ~np.isnan(values).all(1)
         self._keep_large(table, np.where(usable, owners, -1), names, settings.shots, _SHOTS)
         self._require(table, LEAST_TO_SPLIT, "give more, lower --shots, or check --task")
@@ -186,13 +188,10 @@ class GivenTasks(Tasks):
     def _whole(self) -> RowSampler:
         sizes = np.bincount(self.owners[self.rows])
         arrays = (self.rows, self.labels, sizes.cumsum() - sizes, sizes)
-        return RowSampler(
-            *map(jnp.asarray, arrays),
-            late_share=np.float32(_LATE_SHARE),
-            shots=self.shots,
-            queries=int(min(_QUERIES, sizes.max() - self.shots)),
-            ordered=self.times is not None,
-        )
+        rows, labels, starts, counts = map(jnp.asarray, arrays)
+        queries, ordered = int(min(_QUERIES, sizes.max() - self.shots)), self.times is not None
+        late_share = jnp.float32(_LATE_SHARE)
+        return RowSampler(rows, labels, starts, counts, late_share, self.shots, queries, ordered)
 
     def _units(self, table: Table, settings: Settings) -> np.ndarray:
         if settings.group is None:

@@ -29,16 +29,16 @@ def write_archive(folder: Path, content: dict[str, Any]) -> None:
     with replacing(folder) as draft:
         draft.mkdir()
         np.savez(draft / _ARRAYS, *arrays, allow_pickle=False)
-        checksum = _checksum(plain, (draft / _ARRAYS).read_bytes())
-        manifest = {"format_version": FORMAT_VERSION, "sha256": checksum, "content": plain}
+        digest = checksum(plain, (draft / _ARRAYS).read_bytes())
+        manifest = {"format_version": FORMAT_VERSION, "sha256": digest, "content": plain}
         write_json(draft / MANIFEST, manifest)
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def read_archive(folder: Path) -> dict[str, Any]:
-    checksum, plain = read_manifest(folder / MANIFEST, FORMAT_VERSION, "sha256", "content")
+    digest, plain = read_manifest(folder / MANIFEST, FORMAT_VERSION, "sha256", "content")
     packed = (folder / _ARRAYS).read_bytes() if (folder / _ARRAYS).is_file() else b""
-    if checksum != _checksum(plain, packed):
+    if digest != checksum(plain, packed):
         raise DamageError(f"{folder} is damaged, since it no longer matches its checksum.")
     with np.load(io.BytesIO(packed), allow_pickle=False) as arrays:
 
@@ -48,5 +48,5 @@ def read_archive(folder: Path) -> dict[str, Any]:
         return json.loads(json.dumps(plain), object_hook=put_back)
 
 
-def _checksum(plain: Any, packed: bytes) -> str:
+def checksum(plain: Any, packed: bytes = b"") -> str:
     return hashlib.sha256(json.dumps(plain).encode() + packed).hexdigest()

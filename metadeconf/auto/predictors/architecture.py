@@ -68,7 +68,7 @@ def built(call: Call) -> Any:
 class Average(NamedTuple):
     """A moving average of the parameters, which predicts better than the last ones."""
 
-    count: jax.Array
+    steps: jax.Array
     params: Any
 
 
@@ -107,9 +107,9 @@ def _optimizer(
 def _averaging(memory: float) -> optax.GradientTransformation:
     def update(updates: Any, average: Average, params: Any) -> tuple[Any, Average]:
         # The memory starts short, so that the random first weights are soon forgotten.
-        step_size = jnp.maximum(1 - memory, 5 / (average.count + 5))
+        step_size = jnp.maximum(1 - memory, 5 / (average.steps + 5))
         latest = optax.apply_updates(params, updates)
         mean = optax.incremental_update(latest, average.params, step_size)
-        return updates, Average(average.count + 1, mean)
+        return updates, Average(average.steps + 1, mean)
 
     return optax.GradientTransformation(lambda params: Average(jnp.int32(0), params), update)  # type: ignore[arg-type]

@@ -26,6 +26,7 @@ _PASSES, _STACKED_ROWS, _MOST_ROWS = 2, 60_000, 200_000
 _FEWER_SHOTS_SHARE = 0.15
 _MOST_CENTRED_INPUTS = 100
 _TASKS_AT_ONCE = 64
+_TIE = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,25 +47,30 @@ class Boosted:
 
 @dataclasses.dataclass(frozen=True)
 class Stacked:
-    """The trees were trained on support sets of at most `shots` rows."""
+    """The trees were trained on support sets of at most `shots` rows, in order if `ordered`."""
 
     prior: Network
     trees: Trees
     shots: int
+    ordered: bool
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Stacked":
-        return cls(Network.from_dict(stored["prior"]), Trees(stored["trees"]), stored["shots"])
+        built: dict[str, Any] = {
+            "prior": Network.from_dict(stored["prior"]),
+            "trees": Trees(stored["trees"]),
+        }
+        return cls(**stored | built)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"prior": self.prior.to_dict(), "trees": self.trees.text, "shots": self.shots}
+        return vars(self) | {"prior": self.prior.to_dict(), "trees": self.trees.text}
 
     def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
         values, ends = self.prior(episodes, bounds)
         ways, sizes = self.prior.architecture.ways, episodes.support.mask.sum(1)
         # More support rows than the trees ever saw leave the prior less to be corrected for.
         trust = ((sizes > 0) * self.shots / np.maximum(sizes, self.shots))[:, None, None]
-        change = trust * self.trees(_summaries(episodes, values, ways))
+        change = trust * self.trees(_summaries(episodes, values, ways, self.ordered))
         if ways:
             return Prediction(special.softmax(_scores(values, ways) + change, axis=-1))
         return Prediction(values + change, None if ends is None else ends + change[..., None])
@@ -99,11 +105,14 @@ def train_stacked(prior: Network, training: TrainingSet, done: Sequence[Stage]) 
     mask = support.mask & (np.arange(shots) >= hidden[:, None])
     episodes = Episodes(support._replace(mask=mask), query)
     values = _in_batches(prior, episodes)
-    rows = tree_rows(_summaries(episodes, values, ways), query.y, query.mask, _scores(values, ways))
+    ordered = training.dataset.schema.order is not None
+    rows = tree_rows(
+        _summaries(episodes, values, ways, ordered), query.y, query.mask, _scores(values, ways)
+    )
     options = _OPTIONS | {"min_data_in_leaf": 200}
     trees, cut_short = grow_trees(training, rows, ROUNDS[-1], **options)
     for rounds in ROUNDS[len(done) :]:
-        yield Stage(Stacked(prior, trees.first(rounds), shots), rounds, cut_short)
+        yield Stage(Stacked(prior, trees.first(rounds), shots, ordered), rounds, cut_short)
 
 
 def _with_means(episodes: Episodes, plain: Episodes, trees: Sequence[Trees]) -> Episodes:
@@ -130,17 +139,21 @@ def _scores(values: np.ndarray, ways: int | None) -> np.ndarray:
     return np.log(np.maximum(values, LEAST_CHANCE)) if ways else values
 
 
-def _summaries(episodes: Episodes, values: np.ndarray, ways: int | None) -> np.ndarray:
+def _summaries(
+    episodes: Episodes, values: np.ndarray, ways: int | None, ordered: bool
+) -> np.ndarray:
     """For each query row: its inputs, the prior's prediction, and how the support set compares."""
     (x, y, mask, _), asked = episodes.support, episodes.query.x
     y, real, tasks = dense_labels(y, ways), mask[..., None], np.arange(len(x))[:, None]
     sizes = real.sum(1, keepdims=True)
     shares = (real / np.maximum(sizes, 1)).mT
     mean = shares @ y
-    first = y[tasks, mask.argmax(1)[:, None]]
-    last = y[tasks, -1 - mask[:, ::-1].argmax(1)[:, None]]
+    first = y[tasks, mask.argmax(1)[:, None]] if ordered else mean
+    last = y[tasks, -1 - mask[:, ::-1].argmax(1)[:, None]] if ordered else mean
     distances = np.where(mask[:, None], squared_distances(asked, x), np.finfo(np.float32).max)
-    labels = [mean, last, y[tasks, distances.argmin(-1)]]
+    # Rows that tie for nearest all count, so that their order does not.
+    nearest = mask[:, None] & (distances <= distances.min(-1, keepdims=True) + _TIE)
+    labels = [mean, last, nearest @ y / np.maximum(nearest.sum(-1, keepdims=True), 1)]
     if not ways:
         labels += [np.where(real, y, mean).min(1, keepdims=True)]
         labels += [np.where(real, y, mean).max(1, keepdims=True)]

@@ -104,7 +104,8 @@ class _Reference(Base):
     def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
         if done:
             return
-        fits = [self.fit(job.training.of_target(one)) for one in job.training.preparation.targets]
+        each = map(job.training.of_target, job.training.preparation.targets)
+        fits = [(self.fit if some.among.any() else references.fit_mean)(some) for some in each]
         whole = Separate([some.predictor for some in fits]) if len(fits) > 1 else fits[0].predictor
         yield Stage(whole, cut_short=any(some.cut_short for some in fits))
 

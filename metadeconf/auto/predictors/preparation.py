@@ -84,7 +84,8 @@ class Preparation(struct.PyTreeNode):
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Preparation":
-        return cls(**stored | {"targets": tuple(stored["targets"])})
+        built: dict[str, Any] = {"targets": tuple(stored["targets"])}
+        return cls(**stored | built)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))

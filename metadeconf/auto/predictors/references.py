@@ -38,7 +38,8 @@ class Reference:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Reference":
-        return cls(**stored | {"trees": stored["trees"] and Trees(stored["trees"])})
+        built: dict[str, Any] = {"trees": stored["trees"] and Trees(stored["trees"])}
+        return cls(**stored | built)
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"trees": self.trees and self.trees.text}
@@ -74,10 +75,13 @@ def fit_support(training: TrainingSet) -> Stage:
 def fit_trees(training: TrainingSet) -> Stage:
     """Trees pooled over most training tasks, and that process on what they leave of the others."""
     most, others = training.split()
-    rows, validation = (
-        tree_rows(*some.episodes(min(_TREE_PASSES * some.rows, _MOST_TREE_ROWS)).query[:3])
+    queries = [
+        some.episodes(min(_TREE_PASSES * some.rows, _MOST_TREE_ROWS)).query
         for some in (most, others)
-    )
+    ]
+    if not all(query.mask.any() for query in queries):  # Of several targets, one may be rare.
+        return fit_support(training)
+    rows, validation = (tree_rows(*query[:3]) for query in queries)
     trees, cut_short = grow_trees(training, rows, _MOST_ROUNDS, validation)
     guess = dataclasses.replace(_mean(training), trees=trees)
     return Stage(_corrected(guess, others), cut_short=cut_short)
@@ -100,5 +104,6 @@ def _corrected(guess: Reference, training: TrainingSet) -> Reference:
     episodes = jax.tree.map(lambda leaf: leaf[:count], episodes)
     distance = kernels.typical_distance(episodes, guess.bits)
     kinds = kernels.grams(episodes, guess.bits, distance)
-    weights = kernels.tuned_weights(kinds, *map(guess.residuals, episodes), episodes.query.mask)
+    support, query = map(guess.residuals, episodes)
+    weights = kernels.tuned_weights(kinds, support, query, episodes.query.mask)
     return dataclasses.replace(guess, weights=weights, distance=distance)

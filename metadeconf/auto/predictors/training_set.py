@@ -76,4 +76,10 @@ class TrainingSet:
         return dataclasses.replace(self, among=rest), dataclasses.replace(self, among=held_out)
 
     def of_target(self, target: int) -> "TrainingSet":
-        return dataclasses.replace(self, preparation=self.preparation.replace(targets=(target,)))
+        """For one of several targets, and the tasks that have a label for it. There may be none."""
+        tasks, among = self.dataset.tasks, self.among
+        if len(self.preparation.targets) > 1:
+            labelled = tasks.owners[~np.isnan(tasks.labels[:, target])]
+            among = among & np.isin(np.arange(len(among)), labelled)
+        preparation = self.preparation.replace(targets=(target,))
+        return dataclasses.replace(self, among=among, preparation=preparation)

@@ -31,10 +31,6 @@ class Trees:
         rows = np.asarray(x).reshape(-1, x.shape[-1])
         return self._booster.predict(rows, raw_score=raw, num_threads=1).reshape(*x.shape[:2], -1)
 
-    @property
-    def rounds(self) -> int:
-        return self._booster.current_iteration()
-
     def first(self, rounds: int) -> "Trees":
         return Trees(self._booster.model_to_string(rounds))
 

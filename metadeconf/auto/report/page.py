@@ -23,7 +23,7 @@ _SHOWN_COLUMNS = 12
 def report_page(audit: Audit, results: Findings) -> str:
     figures = {name: plot(results) for name, plot in PLOTS.items()}
     figures["audit"] = audit_bars(audit.report)
-    figures["plain"] = audit.plain_maml and audit_bars(audit.plain_maml)
+    figures["plain"] = audit_bars(audit.plain_maml) if audit.plain_maml else None
     growth = list(results.plots.get("importance", {}).items())[:_SHOWN_COLUMNS]
     return _TEMPLATES.get_template("page.html").render(
         audit=audit,

@@ -1,6 +1,7 @@
 """The report's plots. Users' text is never drawn into one, so it cannot be misread as markup."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -29,7 +30,7 @@ def example_tasks(results: Findings) -> Figure | None:
         asked = places[shots:][order]
         if task["bounds"]:
             ends = np.array(task["bounds"], float)[order].T
-            band = {
+            band: dict[str, Any] = {
                 "color": _MODEL,
                 "alpha": 0.18,
                 "linewidth": 4,
@@ -48,10 +49,10 @@ def example_tasks(results: Findings) -> Figure | None:
             places[:shots], labels[:shots], "D", color=_SUPPORT, markersize=5, label="support row"
         )
         axes.set_xticks([])
-    order = (
+    sequence = (
         "in order of time" if tasks[0]["ordered"] else "from the lowest prediction to the highest"
     )
-    figure.supxlabel(f"a task's rows, {order}", fontsize="medium")
+    figure.supxlabel(f"a task's rows, {sequence}", fontsize="medium")
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
     )

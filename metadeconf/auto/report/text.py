@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from metadeconf.analysis.evaluation import Estimate
+from metadeconf.analysis.verdict import LEAST_TASKS
 from metadeconf.auto.io.table import counted, listed
 from metadeconf.auto.predictors.base import LEVEL
 from metadeconf.auto.selection.findings import BLEND, Findings, is_clear, loss_of
@@ -45,6 +46,8 @@ def answers(results: Findings) -> dict[str, str]:
 def advice(results: Findings) -> list[str]:
     verdict = results.audits[results.method]["verdict"]
     lines = [_NEXT[verdict]] if verdict in _NEXT else []
+    if _too_few_to_audit(results):
+        lines = ["Give more tasks, so that the scores and the audit can be trusted."]
     idle = [some["column"] for some in results.identifying if not some["informative"]]
     if verdict == "memorized" and results.method != BLEND:
         lines.insert(0, "Fit again without --method, so that the cures are tried.")
@@ -56,9 +59,9 @@ def advice(results: Findings) -> list[str]:
         return lines
     use = "Use it on new tasks with metadeconf predict."
     lead = results.reference and loss_of(results.candidate(results.reference), "behind")
-    if lead and lead.high < 0:
+    if lead and is_clear(lead) and lead.mean < 0:
         use = f"Prefer --method={results.reference}, which did clearly better on the test tasks."
-    elif lead and not is_clear(lead):
+    elif lead and not is_clear(lead) and results.method == BLEND:
         use += f" If you want something simpler, --method={results.reference} may do as well."
     return [use, *lines]
 
@@ -99,7 +102,8 @@ def details(results: Findings) -> list[str]:
             "blends the methods that have a weight, and was" if results.method == BLEND else "was"
         )
         lines.append(f"The stored model {what} trained again on all tasks after the test.")
-    better = [some["method"] for some in results.candidates if loss_of(some, "behind").high < 0]
+    gaps = {some["method"]: loss_of(some, "behind") for some in results.candidates}
+    better = [method for method, gap in gaps.items() if is_clear(gap) and gap.mean < 0]
     return lines + [f"Clearly better on the test: {', '.join(better)}."] * bool(better)
 
 
@@ -141,9 +145,15 @@ def _how_good(results: Findings) -> str:
         misses = [
             f"{name} by about {_rounded(math.sqrt(error.mean))} (a mean squared error of {error})"
             for name, error in (errors or {"a label": test}).items()
+            if error.tasks
         ]
-        return f"{opening}, it misses {' and '.join(misses)}."
-    text = f"{opening}, it names the right class for {test.mean:.1%} ± {test.ci95:.1%} of rows."
+        absent = [
+            f" No test task has a label for {name}."
+            for name, some in errors.items()
+            if not some.tasks
+        ]
+        return f"{opening}, it misses {' and '.join(misses)}.{''.join(absent)}"
+    text = f"{opening}, it names the right class for {_share(test)} of rows."
     if scores:
         text += f" Its AUC is {_auc(scores['auc'])}, where 0.5 is guessing and 1 is perfect."
     if "expected_value_mse" in scores:
@@ -156,26 +166,39 @@ def _how_sure(results: Findings) -> str:
     margins = "Each ± is a 95% margin of error."
     if held := results.coverage:
         return (
-            f"Each prediction has a {LEVEL:.0%} interval, and those held {held.mean:.1%} ± "
-            f"{held.ci95:.1%} of the test labels. {margins}"
+            f"Each prediction has a {LEVEL:.0%} interval, and those held {_share(held)} of the "
+            f"test labels. {margins}"
         )
     if results.scores:
         own, base = (
             Estimate.from_dict(results.scores[name]) for name in ("log_loss", "base_rate_log_loss")
         )
         return (
-            f"Its probabilities are calibrated. Their log loss is {own}, where the base rates "
+            f"Its probabilities have a log loss of {own}, where the base rates "
             f"alone have {base.mean:.4g}; lower is better. {margins}"
         )
     return f"This method does not say how sure it is of a prediction; the default does. {margins}"
 
 
+def _too_few_to_audit(results: Findings) -> bool:
+    audit = results.audits[results.method]
+    return min(audit[split]["after"]["tasks"] for split in ("train", "test")) < LEAST_TASKS
+
+
 def _memorised(results: Findings) -> str:
+    if _too_few_to_audit(results):
+        # Two fifths of all tasks are held out.
+        needed = counted(math.ceil(LEAST_TASKS / 0.4), results.unit)
+        return f"It cannot be told from fewer than {needed}."
     text, plain = _MEMORISED[results.audits[results.method]["verdict"]], results.audits.get("maml")
     if plain and results.method != "maml":
         memorises = plain["verdict"] == "memorized"
         text += " Plain MAML does memorise these tasks." * memorises
     return text
+
+
+def _share(share: Estimate) -> str:
+    return f"{share.mean:.1%}" + f" ± {share.ci95:.1%}" * (share.tasks > 1)
 
 
 def _auc(area: float | None) -> str:

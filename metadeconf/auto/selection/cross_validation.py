@@ -94,7 +94,7 @@ class CrossValidation:
     def intervals(self, candidate: Candidate) -> Prediction:
         """Its out-of-fold predictions again, with their bounds."""
         members = enumerate(candidate.ensemble.members)
-        made = self.workers.map(lambda pair: self._predict(*pair, bounds=True), members)
+        made = self.workers.map(lambda pair: self._predict(pair[0], pair[1], True), members)
         return Prediction(*map(np.concatenate, zip(*made, strict=True)))
 
     def refit(self, methods: Sequence[Method]) -> dict[Method, list[Member]]:
@@ -120,7 +120,12 @@ class CrossValidation:
         (method, place), every = job, np.ones(len(self.dataset.tasks.names), bool)
         foundation = method.foundation and ready[method.foundation][place]
         seed, stages = len(self._folds) + place, self.tried[method].stages + place % 2
-        *_, last = itertools.islice(self._trainer.train(method, every, seed, foundation), stages)
+        try:
+            *_, last = itertools.islice(
+                self._trainer.train(method, every, seed, foundation), stages
+            )
+        except DivergenceError:  # The other members still learn from all tasks.
+            return self.tried[method].ensemble.members[place]
         return last.member
 
     def _fit_fold(self, job: tuple[int, Method]) -> list[tuple[Trained, np.ndarray]] | Exception:

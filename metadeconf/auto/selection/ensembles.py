@@ -11,8 +11,10 @@ from metadeconf.auto.predictors.members import Member
 from metadeconf.auto.selection.calibration import Calibration
 from metadeconf.episodes import Episodes
 
-# Beyond this many support rows, members hardly differ and each is slow, so one stands for all.
-MANY_SUPPORT_ROWS = 256
+# Beyond this many support rows, predictors hardly differ and each is slow. So one member stands for
+# its ensemble, and the leading methods for their blend.
+MANY_SUPPORT_ROWS, _LEADERS = 256, 2
+LEAST_WEIGHT = 1e-9
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
@@ -33,8 +35,10 @@ class Ensemble:
         return {"method": self.method, "members": members, "calibration": calibration}
 
     def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
-        many = episodes.support.mask.sum(1).max() > MANY_SUPPORT_ROWS
-        made = [member(episodes, bounds) for member in self.members[: 1 if many else None]]
+        made = [
+            member(episodes, bounds)
+            for member in self.members[: 1 if _has_many(episodes) else None]
+        ]
         values = np.mean([some.values for some in made], axis=0)
         if self.calibration:
             return Prediction(self.calibration(values, episodes.support))
@@ -46,7 +50,7 @@ class Ensemble:
 class Blend:
     """
     Attributes:
-        weights: `[ensembles, targets]`; for classes, one column.
+        weights: `[ensembles, targets]`, the heaviest first; for classes, one column.
         interval_source: The place of the ensemble whose intervals are used, if there is one.
         widening: For each target, multiplies those intervals' sides so that they cover what they
             claim to.
@@ -59,7 +63,8 @@ class Blend:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Blend":
-        return cls(**stored | {"ensembles": list(map(Ensemble.from_dict, stored["ensembles"]))})
+        built: dict[str, Any] = {"ensembles": list(map(Ensemble.from_dict, stored["ensembles"]))}
+        return cls(**stored | built)
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"ensembles": [some.to_dict() for some in self.ensembles]}
@@ -72,9 +77,14 @@ class Blend:
 
     def __call__(self, episodes: Episodes, bounds: bool = False, each: Map = map) -> Prediction:
         source = self.interval_source if bounds else None
-        places = range(len(self.ensembles))
-        made = list(each(lambda place: self.ensembles[place](episodes, place == source), places))
-        values = np.sum([np.array(self.weights[at]) * made[at].values for at in places], axis=0)
+        weights = np.array(self.weights)
+        if _has_many(episodes):
+            weights = (weights + LEAST_WEIGHT) * (np.arange(len(weights)) < _LEADERS)[:, None]
+            weights /= weights.sum(0)
+        places = [place for place, own in enumerate(weights) if own.any() or place == source]
+        predictions = each(lambda place: self.ensembles[place](episodes, place == source), places)
+        made = dict(zip(places, predictions, strict=True))
+        values = np.sum([weights[place] * made[place].values for place in places], axis=0)
         if source is None:
             return Prediction(values)
         widened = np.array(self.widening)[:, None] * sides(made[source])
@@ -92,3 +102,7 @@ def sides(made: Prediction) -> np.ndarray:
     """
     assert made.bounds is not None
     return np.clip(made.bounds - made.values[..., None], [-np.inf, 0], [0, np.inf])
+
+
+def _has_many(episodes: Episodes) -> bool:
+    return episodes.support.mask.sum(1).max() > MANY_SUPPORT_ROWS

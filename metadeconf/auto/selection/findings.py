@@ -6,6 +6,8 @@ from typing import Any
 
 from metadeconf.analysis.evaluation import Estimate
 from metadeconf.analysis.verdict import LEAST_TASKS
+from metadeconf.auto.io.archives import checksum
+from metadeconf.errors import DamageError
 from metadeconf.files import format_version, read_manifest, without_non_finite, write_json
 
 FORMAT_VERSION = 2
@@ -52,14 +54,15 @@ class Findings:
 
 
 def findings_from(stored: dict[str, Any]) -> Findings:
-    estimates = {
+    estimates: dict[str, Any] = {
         name: stored[name] and Estimate.from_dict(stored[name]) for name in ("test", "coverage")
     }
     return Findings(**stored | estimates)
 
 
 def write_findings(path: Path, findings: Findings) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION, **findings.to_dict()})
+    fields = findings.to_dict()
+    write_json(path, {"format_version": FORMAT_VERSION, **fields, "sha256": checksum(fields)})
 
 
 def read_findings(path: Path) -> Findings:
@@ -67,8 +70,11 @@ def read_findings(path: Path) -> Findings:
         format_version(path, FORMAT_VERSION),
         [some.name for some in dataclasses.fields(Findings)],
     )
-    names = names[: names.index("weights")] if version == 1 else names
-    return findings_from(dict(zip(names, read_manifest(path, version, *names), strict=True)))
+    names = names[: names.index("weights")] if version == 1 else [*names, "sha256"]
+    fields = dict(zip(names, read_manifest(path, version, *names), strict=True))
+    if fields.pop("sha256", None) not in (None, checksum(fields)):
+        raise DamageError(f"{path} no longer matches its checksum.")
+    return findings_from(fields)
 
 
 def loss_of(candidate: dict[str, Any], field: str) -> Estimate:
@@ -77,7 +83,8 @@ def loss_of(candidate: dict[str, Any], field: str) -> Estimate:
 
 
 def is_clear(lead: Estimate) -> bool:
-    return lead.low > 0 and lead.tasks >= LEAST_TASKS
+    """Whether a difference, of either sign, can be trusted."""
+    return abs(lead.mean) > lead.ci95 and lead.tasks >= LEAST_TASKS
 
 
 def conclusion(chosen: dict[str, Any], reference: dict[str, Any]) -> str:
@@ -93,7 +100,7 @@ def conclusion(chosen: dict[str, Any], reference: dict[str, Any]) -> str:
     margin = f"The margin of error is {_percent(lead.ci95 / scale)}"
     if lead.tasks < LEAST_TASKS:
         return text + "There are too few test tasks to trust that difference."
-    if is_clear(lead) or lead.high < 0:
+    if is_clear(lead):
         return f"{text}{margin}, so it is clearly {'better' if lead.mean > 0 else 'worse'}."
     return f"{text}{margin}, so the two may be equally good."
 

@@ -1,6 +1,7 @@
 """Runs the memorization audit on a fitted model, as `memorization_report` does on a learner."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -32,7 +33,7 @@ def audit_model(model: Model, dataset: Dataset) -> Report:
         return train, np.concatenate(held_out, axis=1)
 
     objective = classification(tasks.ways) if tasks.ways else regression()
-    report = report_of(objective, *scored(lambda *pair: metric_scores(*pair, tasks.targets)))
+    report = report_of(objective, *scored(functools.partial(metric_scores, targets=tasks.targets)))
     if tasks.ways and dataset.task_column:
         # Where one class is rare, no model is much more accurate than a constant, however good.
         judged = report_of(regression(), *scored(brier_scores))

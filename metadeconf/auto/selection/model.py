@@ -13,7 +13,7 @@ from metadeconf.auto.dataset.reach import Reach
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.members import Member
-from metadeconf.auto.selection.ensembles import Blend, Ensemble, Map, sides
+from metadeconf.auto.selection.ensembles import LEAST_WEIGHT, Blend, Ensemble, Map, sides
 from metadeconf.episodes import Episodes
 from metadeconf.errors import InputError
 
@@ -22,7 +22,6 @@ _FULLY_OUTSIDE = 0.1
 # Beyond the training range, a label may move this many of its standard deviations for each one of
 # an input's, whatever the model predicts.
 _UNKNOWN_SLOPE = 1.5
-_LEAST_WEIGHT = 1e-9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +96,7 @@ class Model:
                 refusal = error
             else:
                 kept.append(dataclasses.replace(ensemble, members=members))
-                weights.append(weight + _LEAST_WEIGHT)
+                weights.append(weight + LEAST_WEIGHT)
         if refusal and not kept:
             raise refusal
         return dataclasses.replace(

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,26 +67,23 @@ def predict_rows(
     stored = np.concatenate([query, support])
     # Query rows get labels of zero, which no predictor reads.
     labels = np.concatenate([np.zeros((len(query), *labels.shape[1:]), labels.dtype), labels])
-    batches = _packed(model, np.r_[np.full(len(query), -1), owners], askers, labels)
-    guesses: list[Any] = [None]
+    column, times = None, np.zeros(len(support))
+    guesses: Sequence[np.ndarray | None] = [None]
     if order := model.schema.order:
-        place = model.schema.places[order.name][0]
-        stored[len(query) :, place], guesses = order.guesses(
-            support[:, place], owners, query[:, place], askers
-        )
-    made = []
-    for times in guesses:
-        if times is not None:
-            stored[: len(query), place] = times
-        made.append(
-            Prediction(
-                *_by_row(
-                    batches,
-                    len(query),
-                    functools.partial(model.predict, stored, bounds=True, each=Workers().map),
-                )
-            )
-        )
+        column = model.schema.places[order.name][0]
+        filled, guesses = order.guesses(support[:, column], owners, query[:, column], askers)
+        stored[len(query) :, column], times = filled, filled + support[:, column + 1].astype(float)
+    supports = {
+        task: len(query) + rows[np.argsort(times[rows], kind="stable")]
+        for task, rows in rows_by_task(owners).items()
+    }
+    batches, made = _packed(model, supports, rows_by_task(askers), labels), []
+    predict = functools.partial(model.predict, stored, bounds=True, each=Workers().map)
+    # The nearest guess comes last, so that no row counts as strange for a time it may not have.
+    for guess in reversed(guesses):
+        if guess is not None:
+            stored[: len(query), column] = guess
+        made.append(Prediction(*_by_row(batches, len(query), predict)))
 
     def strangeness(episodes: Episodes) -> Iterable[np.ndarray]:
         parts = [
@@ -99,10 +96,12 @@ def predict_rows(
 
 
 def _packed(
-    model: Model, owners: np.ndarray, askers: np.ndarray, labels: np.ndarray
+    model: Model,
+    supports: dict[int, np.ndarray],
+    queries: dict[int, np.ndarray],
+    labels: np.ndarray,
 ) -> list[Episodes]:
     """The tasks in a few batches, each with support sets of about one size."""
-    supports, queries = rows_by_task(owners), rows_by_task(askers)
     require(queries, "No query row can be read; check the SMILES.")
     most = max(len(supports.get(task, ())) for task in queries)
     groups = defaultdict(list)

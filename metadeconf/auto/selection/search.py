@@ -145,15 +145,13 @@ class Search:
 
     def _undated(self, blend: Blend, named: Method | None) -> Blend | None:
         """The blend's leading methods again, as `Model.undated` needs them."""
-        leaders = [named]
+        leaders = [named] if named else []
         if named is None:
-            prior = self.validation.best(lambda method: method.base == "prior")
-            leaders = [
-                Method.named(name) for name, share in blend.shares.items() if share > _LEADING
-            ]
-            leaders = [some for some in leaders if not some.foundation and some.base != "prior"]
-            leaders.append(prior and prior.method)
-        methods = [plan.undated(method, self._dataset) for method in leaders if method]
+            heavy = (Method.named(name) for name, share in blend.shares.items() if share > _LEADING)
+            leaders = [some for some in heavy if (some.foundation or some).base != "prior"]
+            if prior := self.validation.best(lambda method: method.base == "prior"):
+                leaders.append(prior.method)
+        methods = [plan.undated(method, self._dataset) for method in leaders]
         self.validation.run(methods)
         fitted = [self.validation.tried[some] for some in methods if some in self.validation.tried]
         return self._blend(fitted)[0] if fitted else None

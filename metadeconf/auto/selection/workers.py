@@ -8,7 +8,8 @@ from typing import TypeVar
 import jax
 import joblib
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 # Python's own share of the work runs on one core, so more threads would only take memory.
 _MOST_THREADS = 16
 
