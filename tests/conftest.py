@@ -37,6 +37,14 @@ def forget_compiled_programs():
 
 
 @pytest.fixture
+def one_reference():
+    from helpers import only_the_mean_as_reference  # JAX must be configured before it loads.
+
+    with only_the_mean_as_reference():
+        yield
+
+
+@pytest.fixture
 def float64():
     with jax.enable_x64():
         yield

@@ -3,6 +3,7 @@
 import io
 import json
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +78,13 @@ def build(episodes, *regularizers, model=None, ways=None, **options):
 def with_own(state, index, own):
     parts = [own if place == index else part for place, part in enumerate(state.params["parts"])]
     return state.replace(params=state.params | {"parts": parts})
+
+
+def only_the_mean_as_reference():
+    """For fits that test one named method, in which the trees would take most of the time."""
+    from metadeconf.auto.predictors.methods import Method
+
+    return mock.patch("metadeconf.auto.selection.plan.references", lambda _: [Method("mean")])
 
 
 def png(pixels):

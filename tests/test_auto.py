@@ -210,7 +210,7 @@ def test_a_method_that_cannot_work_leaves_the_folder_free(tmp_path, method):
 
 
 @pytest.mark.slow
-def test_classes_keep_their_names_and_types(tmp_path):
+def test_classes_keep_their_names_and_types(tmp_path, one_reference):
     table = TABLE.assign(y=np.where(TABLE.y > 5000, 30, -1))
     auto.fit(table[:3000], workdir=tmp_path, task="task", target="y", method="trees")
     made = auto.predict(tmp_path, support=table.loc[SUPPORT.index], query=QUERY)
@@ -221,7 +221,7 @@ def test_classes_keep_their_names_and_types(tmp_path):
 
 
 @pytest.mark.slow
-def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_path):
+def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_path, one_reference):
     smiles = [f"{'C' * carbons}{end}" for end in ("O", "N") for carbons in range(1, 9)]
     table = pd.DataFrame(
         [(task, text) for task in range(10) for text in smiles], columns=["t", "s"]
@@ -254,7 +254,7 @@ def test_embeddings_of_new_classes_in_any_number(tmp_path):
 
 
 @pytest.mark.slow
-def test_folders_of_images_with_the_papers_method(tmp_path):
+def test_folders_of_images_with_the_papers_method(tmp_path, one_reference):
     random = np.random.default_rng(0)
     patterns = random.integers(0, 200, (10, 4, 4, 3))
     for folder, classes in (("pool", range(8)), ("support", (8, 9)), ("query", (8, 9))):
@@ -273,7 +273,7 @@ def test_folders_of_images_with_the_papers_method(tmp_path):
 
 @pytest.mark.slow
 def test_the_default_blends_on_validation_tasks_and_leaves_the_shortcut_alone(tmp_path):
-    results = auto.fit(KNOWN, workdir=tmp_path, task="task", target="y", steps=200)
+    results = auto.fit(KNOWN, workdir=tmp_path, task="task", target="y", steps=150)
     scores = {some["method"]: some["validation"]["mean"] for some in results.candidates}
     expected = {"maml", "paper", "mixed+drop", "trees", "prior+drop", "gp+drop", "mixture+drop"}
     assert expected <= scores.keys()

@@ -181,6 +181,16 @@ def test_flags_identify_tasks_only_once_there_are_enough_to_name_them():
         assert len(dataset.identity.idle(dataset.schema)) == idle
 
 
+def test_a_date_that_only_names_a_task_is_idle_and_one_that_passes_is_kept():
+    days = np.random.default_rng(1).permutation(300)[TABLE.index // 50] * 10
+    opened, seen = (
+        pd.Timestamp(2020, 1, 1) + pd.to_timedelta(some, "D")
+        for some in (days, days + TABLE.index % 50)
+    )
+    dataset = dataset_of(TABLE.assign(opened=opened, seen=seen))
+    assert dataset.identity.idle(dataset.schema) == ["opened"]
+
+
 def masked(episodes, shots):
     support, query = (rows._replace(mask=np.ones(rows.x.shape[:2], bool)) for rows in episodes)
     support.mask[:, shots:] = False

@@ -3,25 +3,20 @@
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import only_the_mean_as_reference
 from scipy import special
 from sklearn.metrics import log_loss, roc_auc_score
 
 import metadeconf as md
 from metadeconf import auto
-from metadeconf.auto.predictors.methods import Method
 
 ROWS, SHOTS = 24, 6
 ROLES = {"task": "task", "target": "y", "shots": SHOTS}
 
-pytestmark = pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def few_references():
-    """These tests are about the named method, and the trees would take most of their time."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("metadeconf.auto.selection.plan.references", lambda _: [Method("mean")])
-        yield
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning"),
+    pytest.mark.usefixtures("one_reference"),
+]
 
 
 def tasks_of(label, count, seed):
@@ -66,7 +61,8 @@ def drifting(count, seed, later=0, restarts=True):
 
 @pytest.fixture(scope="module")
 def dated():
-    return auto.fit(drifting(60, 0), method="gp", steps=300, **ROLES)
+    with only_the_mean_as_reference():
+        return auto.fit(drifting(60, 0), method="gp", steps=300, **ROLES)
 
 
 @pytest.mark.parametrize("restarts", [True, False])
@@ -114,7 +110,7 @@ def test_rare_classes_get_probabilities_that_beat_the_base_rate(method):
     def rare(x, own, noise):
         return {"y": np.where(1.5 * x + own / 2 + 1.7 * noise > 3, "yes", "no")}
 
-    results = auto.fit(tasks_of(rare, 80, 0), method=method, steps=100, **ROLES)
+    results = auto.fit(tasks_of(rare, 80, 0), method=method, steps=60, **ROLES)
     made = predicted(results, tasks_of(rare, 200, 1))
     positive, chance = made.y == "yes", made.probability_yes
     assert chance[positive].min() > 1e-3

@@ -38,7 +38,7 @@ def test_a_new_task_needs_its_support_set_and_a_known_one_does_not(regressor):
     np.testing.assert_allclose(alone, regressor.predict(X[QUERY], **NEW)[:15])
 
 
-def test_it_clones_pickles_and_ends_a_pipeline(regressor):
+def test_it_clones_pickles_and_ends_a_pipeline(regressor, one_reference):
     expected = regressor.predict(X[QUERY], **NEW)
     np.testing.assert_array_equal(
         pickle.loads(pickle.dumps(regressor)).predict(X[QUERY], **NEW), expected
@@ -55,7 +55,7 @@ def test_it_clones_pickles_and_ends_a_pipeline(regressor):
     np.testing.assert_allclose(made, expected, atol=1e-3)
 
 
-def test_classes_keep_their_names_even_if_they_look_missing():
+def test_classes_keep_their_names_even_if_they_look_missing(one_reference):
     names = np.array(["NA", "EU"])[1 * (Y > 5)]
     model = auto.FewShotClassifier(5, method="mixed").fit(X[KNOWN], names[KNOWN], SITES[KNOWN])
     new = NEW | {"support": (X[SUPPORT], names[SUPPORT], SITES[SUPPORT])}

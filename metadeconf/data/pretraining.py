@@ -86,7 +86,9 @@ def pretrain(
         from tqdm import tqdm  # The core runs with JAX's own packages alone.
 
         trained = state
-        for step in tqdm(range(steps), desc="Training a classifier", leave=False, delay=5):
+        for step in tqdm(
+            range(steps), desc="Training a classifier", leave=False, delay=5, disable=None
+        ):
             draw_key, step_key = jax.random.split(jax.random.fold_in(train_key, step))
             trained, _ = meta_step(classifier, trained, step_key, _as_task(draw(draw_key)))
         result = learned(trained)

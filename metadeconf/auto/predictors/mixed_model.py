@@ -61,10 +61,9 @@ def fit_mixed_model(training: TrainingSet) -> MixedModel:
     parts = [batch.query[:3] for batch in training.prepared(whole)]
     x, y, mask = map(np.concatenate, zip(*parts, strict=True))
     # Beside a date, the time since the support set would only add that set's chance mean.
-    for column, place in zip(
-        schema.times, preparation.places_of(schema.absolute_times), strict=True
-    ):
-        x[..., place + 1] *= column.orders or not preparation.factors[place]
+    for column, start in zip(schema.times, schema.absolute_times, strict=True):
+        for place in preparation.places_of([start]):
+            x[..., place + 1] *= column.orders or not preparation.factors[place]
     slopes = preparation.places_of([schema.places[schema.order.name][1]] if schema.order else [])
     labels, owners = dense_labels(y[mask], preparation.ways), tasks.owners[whole.query.x[mask]]
     return MixedModel(*maximum_likelihood(x[mask], labels, owners, slopes), preparation.ways)

@@ -24,6 +24,7 @@ from metadeconf.errors import DivergenceError
 
 # Under a time limit, no method is begun after this share of it, to leave time for the refit.
 _SEARCH_SHARE = 0.6
+# A method with more weight than this is trained again for tasks outside the training period.
 _LEADING = 0.3
 # Factors on the least loss, within which a method contends with the best, or ties with it.
 _CONTENDING, _TIED = 1.25, 1.05
