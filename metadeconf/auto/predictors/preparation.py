@@ -109,7 +109,7 @@ class Preparation(struct.PyTreeNode):
             rows if rows.mask is not None else rows._replace(mask=xp.ones(rows.x.shape[:2], bool))
             for rows in episodes
         )
-        prepared = [rows._replace(x=self._inputs(rows.x, support)) for rows in (support, query)]
+        prepared = [support, query] if self.kept is None else self._inputs(support, query)
         if self.ways:  # A rating that training did not have is no class.
             prepared = [
                 rows._replace(
@@ -141,13 +141,16 @@ class Preparation(struct.PyTreeNode):
     def _spreads(self) -> Any:
         return self.label_spreads[np.array(self.targets)]
 
-    def _inputs(self, x: Any, support: Rows) -> Any:
-        if self.kept is None:
-            return x
-        centre = self.centred * _mean(support.x[..., self.kept], support.mask[..., None])
+    def _inputs(self, support: Rows, query: Rows) -> list[Rows]:
+        sides = [support, query]
+        if len(self.kept) < support.x.shape[-1]:
+            sides = [rows._replace(x=rows.x.take(self.kept, axis=-1)) for rows in sides]
+        if isinstance(self.factors, np.ndarray) and (self.factors * (1 - self.centred) == 1).all():
+            return sides  # Wide tables would spend much of their time on these empty passes.
+        centre = self.centred * _mean(sides[0].x, support.mask[..., None])
         # With no support rows there is no centre, and every row counts as being at it.
         factors = self.factors * (1 - self.centred * ~support.mask.any(1)[:, None, None])
-        return (x[..., self.kept] - centre) * factors
+        return [rows._replace(x=(rows.x - centre) * factors) for rows in sides]
 
     def _numbers(self, rows: Rows) -> tuple[Any, Any]:
         """The labels `[tasks, rows, targets]`, and which of them are known."""
