@@ -13,7 +13,7 @@ import metadeconf as md
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.dataset.relevance import related_columns, task_signatures
 from metadeconf.auto.dataset.splitting import deal_folds, split_tasks
-from metadeconf.auto.io.archives import read_archive, write_archive
+from metadeconf.auto.predictors.archives import read_archive, write_archive
 from metadeconf.auto.predictors.mixed_model import MixedModel, maximum_likelihood
 from metadeconf.auto.selection import blending
 from metadeconf.auto.selection.calibration import Calibration, widening

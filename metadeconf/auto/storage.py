@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from metadeconf.auto.dataset.loading import Dataset
-from metadeconf.auto.io import archives
 from metadeconf.auto.io.table import Table
+from metadeconf.auto.predictors import archives
 from metadeconf.auto.selection import format_1
 from metadeconf.auto.selection.findings import Findings, read_findings, write_findings
 from metadeconf.auto.selection.model import Model

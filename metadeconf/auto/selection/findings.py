@@ -6,7 +6,7 @@ from typing import Any
 
 from metadeconf.analysis.evaluation import Estimate
 from metadeconf.analysis.verdict import LEAST_TASKS
-from metadeconf.auto.io.archives import checksum
+from metadeconf.auto.predictors.archives import checksum
 from metadeconf.errors import DamageError
 from metadeconf.files import format_version, read_manifest, without_non_finite, write_json
 

@@ -10,9 +10,9 @@ from metadeconf.auto.dataset.labels import Target
 from metadeconf.auto.dataset.loading import Dataset, split_trials
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.dataset.tasks import GivenTasks
-from metadeconf.auto.io.archives import MANIFEST
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.predictors.architecture import Architecture
+from metadeconf.auto.predictors.archives import MANIFEST
 from metadeconf.auto.predictors.members import Member
 from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.preparation import Preparation

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metadeconf.auto.io.archives import read_archive, write_archive
+from metadeconf.auto.predictors.archives import read_archive, write_archive
 from metadeconf.auto.predictors.base import Stage
 from metadeconf.auto.predictors.members import Member, restored, tagged
 from metadeconf.auto.predictors.methods import Job, Method
