@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from metadeconf import auto
-from metadeconf.auto.dataset.labels import OBJECTIVES
+from metadeconf.auto.dataset.names import split_list
+from metadeconf.auto.dataset.target_kinds import OBJECTIVES
 from metadeconf.auto.io.reading import DECIMALS
 from metadeconf.auto.io.table import counted
 from metadeconf.auto.io.writing import writer_for
@@ -61,10 +62,6 @@ def _example(folder: str) -> None:
     print(f"Wrote {', '.join(map(str, files))}.")
 
 
-def _columns(text: str) -> list[str]:
-    return [name for name in text.split(",") if name.strip()]
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="metadeconf",
@@ -81,7 +78,9 @@ def _parser() -> argparse.ArgumentParser:
         return added.add_argument
 
     decimal: dict[str, Any] = {"choices": DECIMALS, "help": "the decimal mark, if it is in doubt"}
-    columns: dict[str, Any] = {"type": _columns, "action": "extend", "metavar": "COLUMNS"}
+    missing: dict[str, Any] = {"type": split_list, "action": "extend", "metavar": "VALUES"}
+    missing["help"] = "a comma list of values that stand for none, each alone or as COLUMN=VALUE"
+    columns: dict[str, Any] = {"type": split_list, "action": "extend", "metavar": "COLUMNS"}
 
     flag = command("fit", _fit, "Fit on many small tasks, and test on held-out ones.")
     flag(
@@ -93,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="COLUMNS",
         help="what to predict: a column, or a comma list of numeric ones",
     )
-    flag("--task", metavar="COLUMN", help="each row's task; without it, classes are held out")
+    flag("--task", metavar="COLUMNS", help="each row's task; without it, classes are held out")
     flag("--shots", type=int, metavar="K", help="the labelled rows that a new task will have")
     flag("--smiles", metavar="COLUMN", help="a column of molecules")
     flag("--method", metavar="NAME", help=_METHODS)
@@ -106,10 +105,11 @@ def _parser() -> argparse.ArgumentParser:
     flag("--ignore", **columns, help="a comma list of columns that are not inputs")
     flag("--categorical", **columns, help="a comma list of columns whose numbers are codes")
     flag("--order", metavar="COLUMN", help="the time; a task's earliest rows are its support set")
-    flag("--group", metavar="COLUMN", help="keep tasks that share its value in one split")
+    flag("--group", metavar="COLUMNS", help="keep tasks that share its value in one split")
     flag("--ways", type=int, metavar="N", help="without --task, the classes in a task (5)")
     flag("--image-size", "--image_size", type=int, metavar="PIXELS", help="an image's side (32)")
     flag("--decimal", **decimal)
+    flag("--missing", **missing)
 
     flag = command("audit", _audit, "Tell whether the fitted model has memorised.")
     flag("workdir", metavar="DIR", help="the work directory of a fit")
@@ -120,6 +120,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--query", required=True, metavar="FILE", help="the rows to predict")
     flag("--out", required=True, metavar="FILE", help="a CSV, TSV, Parquet or xlsx file to write")
     flag("--decimal", **decimal)
+    flag("--missing", **missing)
 
     flag = command("example", _example, "Write a small generated example.")
     flag("folder", metavar="DIR", help="where sensors.csv, support.csv and query.csv go")

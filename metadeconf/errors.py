@@ -1,12 +1,17 @@
 """Errors that the caller can mend. Each message gives the cause and the remedy."""
 
 import contextlib
+import errno
+import io
 import logging
 import math
 import numbers
 import sys
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class InputError(ValueError):
@@ -30,13 +35,31 @@ def short_errors() -> Iterator[None]:
     """For a command: ends with a message, and no traceback, on what the user can mend."""
     # Orbax warns through absl about every restore that has no target tree.
     logging.getLogger("absl").setLevel(logging.ERROR)
+    for stream in (sys.stdout, sys.stderr):  # Their encoding may lack ±, or a user's own letters.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
-        yield
+        with disk_errors(None):
+            yield
     except (InputError, DivergenceError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         print("\nInterrupted. Run the same command again to resume.", file=sys.stderr)
         sys.exit(130)
+
+
+@contextlib.contextmanager
+def disk_errors(folder: Path | None) -> Iterator[None]:
+    """Turns a full disk into a message, for work that can be resumed."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        raise InputError(
+            f"Cannot write to {folder or 'the disk'} ({error.strerror}); free some space, and run "
+            "the same command again to resume."
+        ) from error
 
 
 def require(condition: object, message: str) -> None:

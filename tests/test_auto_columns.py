@@ -7,9 +7,9 @@ from scipy import stats
 
 import metadeconf as md
 from metadeconf.auto.dataset.features import CategoryColumn, NumberColumn, recognise
-from metadeconf.auto.dataset.labels import holds_classes
 from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
+from metadeconf.auto.dataset.target_kinds import infer_labels
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.selection.scoring import estimate
 
@@ -43,7 +43,7 @@ def test_a_few_odd_cells_do_not_change_a_columns_kind(cells, kind):
 def test_a_leading_zero_among_many_labels_is_asked_about():
     table = table_of([f"{number:02}" for number in range(9, 30)])
     with pytest.raises(md.InputError, match=r"'09'.*--objective"):
-        holds_classes(table, table.cells("v"), None)
+        infer_labels(table, "v", None, np.ones(len(table), bool))
 
 
 def test_a_whole_float_is_one_category_however_it_was_saved():

@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import metadeconf as md
+from metadeconf.auto.dataset.names import as_names
+from metadeconf.auto.dataset.pictures import load_images
 from metadeconf.auto.io import limits
 from metadeconf.auto.io.dates import as_days
 from metadeconf.auto.io.delimited import read_delimited
 from metadeconf.auto.io.numbers import as_numbers
-from metadeconf.auto.io.pictures import load_images
 from metadeconf.auto.io.reading import open_table
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.io.text import as_names, as_text
+from metadeconf.auto.io.text import as_text
 from metadeconf.auto.io.writing import writer_for
 
 CLEAN = pd.DataFrame({"site id": ["007", "Köln"], "value": [1234.5, np.nan]})
@@ -104,7 +105,12 @@ def test_whatever_the_csv_module_writes_is_read_back(rows, separator):
         (b"site id,amount\na,1\n", "no column 'value'; its columns are 'site id', 'amount'"),
         (b"site id,value\na,1\n\nb", "Line 4 of t.csv is cut short"),
         (b"site id,value\na,1,5\n", "Line 2 .* 3 cells"),
-        (b'site id,value\na,"1\nb,2\n', "Line 2 "),
+        (b'site id,value\na,"1\n"b,c",2\nd,3\n', "Line 2 "),
+        (b'site id,value\na,"12', "Line 2 of t.csv is cut short"),
+        ("site id,value\nМосква,1\n".encode("cp1251"), "save it as UTF-8"),
+        ("site id,value\nΑθήνα,1\n".encode("cp1253"), "save it as UTF-8"),
+        ("site id,value\n東京,1\n".encode("shift_jis"), "save it as UTF-8"),
+        (b"site id,value\nK\xc3\xb6ln,1\n\xe9,2\n", "save it as UTF-8"),
         (b"site id,value,value\na,1,2\n", "2 columns named 'value'"),
     ],
 )
@@ -212,14 +218,14 @@ def test_images_of_any_size_and_mode_are_read_and_a_corrupt_one_is_named(tmp_pat
     for name in ("cat/notes.txt", "cat/._a.png"):
         (tmp_path / name).write_text("no image")
     table = opened(tmp_path)
-    images = load_images(table, 16)
+    images = load_images(table, 16, None)
     assert table.cells("class").tolist() == ["cat", "dog/small"]
     assert [np.unique(image).tolist() for image in images] == [[100], [255]]
     assert "1 file of other kinds" in table.notes[0]
     assert "1 row with an image that is not square" in table.notes[1]
     (tmp_path / "cat/bad.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(md.InputError, match=r"bad\.jpg is not a readable image"):
-        load_images(opened(tmp_path), 16)
+        load_images(opened(tmp_path), 16, None)
 
 
 def test_doubts_follow_the_habits_of_the_fitted_table():
@@ -254,7 +260,7 @@ def test_a_deep_image_keeps_its_range(tmp_path, dtype, white):
     Image.fromarray(np.linspace(0, white, 256).reshape(16, 16).astype(dtype)).save(
         tmp_path / "a.tif"
     )
-    grey = load_images(opened(tmp_path), 16)[0, :, :, 0]
+    grey = load_images(opened(tmp_path), 16, None)[0, :, :, 0]
     np.testing.assert_allclose(grey.ravel(), np.arange(256), atol=1)
 
 

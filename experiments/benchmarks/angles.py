@@ -11,8 +11,8 @@ from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
-from metadeconf.auto.io.pictures import Shape
 from metadeconf.data.cache import digest
+from metadeconf.data.images import Shape
 
 
 def define_angle_flags(define: Flags) -> None:

@@ -14,8 +14,8 @@ from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
-from metadeconf.auto.io.pictures import Shape
 from metadeconf.data.cache import digest
+from metadeconf.data.images import Shape
 from metadeconf.model import Model
 
 

@@ -10,10 +10,10 @@ from sklearn import metrics
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
-from metadeconf.auto.dataset.labels import MOST_NUMBERED_CLASSES
+from metadeconf.auto.dataset.names import as_names
+from metadeconf.auto.dataset.target_kinds import MOST_NUMBERED_CLASSES
 from metadeconf.auto.fitting import fit
 from metadeconf.auto.io.limits import MOST
-from metadeconf.auto.io.text import as_names
 from metadeconf.errors import require
 
 # The columns that are added to X. They show in messages, and should not be a user's own.

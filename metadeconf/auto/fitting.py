@@ -11,7 +11,8 @@ from threadpoolctl import threadpool_limits
 
 from metadeconf.auto import storage
 from metadeconf.auto.dataset.loading import load_dataset, open_data
-from metadeconf.auto.dataset.settings import Settings
+from metadeconf.auto.dataset.names import joined_list
+from metadeconf.auto.dataset.settings import Missing, Settings, listed_values
 from metadeconf.auto.io.reading import Source
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.results import Results, load
@@ -20,7 +21,7 @@ from metadeconf.auto.selection.final_test import final_test
 from metadeconf.auto.selection.findings import BLEND, Findings, findings_from
 from metadeconf.auto.selection.model import Model
 from metadeconf.auto.selection.search import Search
-from metadeconf.errors import DamageError, require
+from metadeconf.errors import DamageError, disk_errors, require
 from metadeconf.training.workdir import Workdir
 
 
@@ -29,7 +30,7 @@ def fit(
     *,
     workdir: str | os.PathLike[str] | None = None,
     target: str | Iterable[str] | None = None,
-    task: str | None = None,
+    task: str | Iterable[str] | None = None,
     shots: int | None = None,
     smiles: str | None = None,
     method: str = "auto",
@@ -39,11 +40,12 @@ def fit(
     ignore: str | Iterable[str] = (),
     categorical: str | Iterable[str] = (),
     order: str | None = None,
-    group: str | None = None,
+    group: str | Iterable[str] | None = None,
     minutes: float | None = None,
     ways: int | None = None,
     image_size: int = 32,
     decimal: str | None = None,
+    missing: Missing = None,
     verbose: bool = True,
 ) -> Results:
     """Fits a model that adapts to a new task, and scores it on tasks that it never saw.
@@ -55,7 +57,8 @@ def fit(
         data: A DataFrame; a CSV, TSV, Parquet, xlsx or npz file; or a folder of images per class.
         workdir: Where the model and the results go. Without it, nothing is written.
         target: The column to predict, or several columns of numbers.
-        task: The column that names each row's task. Without it, whole classes are held out.
+        task: The column that names each row's task, or several that do so together. Without it,
+            whole classes are held out.
         shots: How many labelled rows a new task will have; per class, without `task`.
         smiles: A column of molecules.
         method: "auto" for a blend of all that suit, or a name such as "prior" or "gp+swap".
@@ -66,18 +69,20 @@ def fit(
         categorical: Columns whose numbers are codes, not amounts.
         order: A column of numbers or dates. The support set is then a task's earliest rows, and
             the time is an input.
-        group: A column. Tasks that share a value of it stay in one split.
+        group: One or more columns. Tasks that share a value there stay in one split.
         minutes: A time limit, which makes the result depend on the machine; none by default.
         ways: Without `task`, the classes in a task; 5 by default.
         image_size: The side to which images are scaled.
         decimal: "point" or "comma", for a file that leaves its decimal mark in doubt.
+        missing: Values that stand for none, such as -999 or "glucose=0", beside the usual marks.
+            With it, no such code is guessed. If it is empty, marks such as NA are names too.
         verbose: Whether to name each method on standard error as it is fitted.
     """
     settings = Settings(
         target=_name(target)
         if isinstance(target, str) or not isinstance(target, Iterable)
         else _names(target),
-        task=_name(task),
+        task=_joined(task),
         shots=shots,
         smiles=_name(smiles),
         method=method,
@@ -87,11 +92,12 @@ def fit(
         ignore=_names(ignore),
         categorical=_names(categorical),
         order=_name(order),
-        group=_name(group),
+        group=_joined(group),
         minutes=minutes,
         ways=ways,
         image_size=image_size,
         decimal=decimal,
+        missing=listed_values(missing),
     )
     named = None if str(method).lower() in ("auto", BLEND) else Method.named(method)
     folder = None if workdir is None else _free_or_resumable(Path(workdir).expanduser(), settings)
@@ -104,7 +110,10 @@ def fit(
         sources = [Path(data).expanduser().resolve()] if isinstance(data, str | os.PathLike) else []
         return Results(*_fitted(effort, named, None, say), sources)
     digest = storage.data_digest(dataset)
-    with folder.claimed(storage.earlier_digest(folder, table, dataset) or digest):
+    with (
+        disk_errors(folder.path),
+        folder.claimed(storage.earlier_digest(folder, table, dataset) or digest),
+    ):
         storage.record_source(folder.path, data)
         with contextlib.suppress(DamageError):
             return load(folder.path)
@@ -144,6 +153,10 @@ def _free_or_resumable(path: Path, settings: Settings) -> Workdir:
 
 def _name(column: object) -> str | None:
     return None if column is None else str(column)
+
+
+def _joined(columns: object) -> str | None:
+    return joined_list(_names(columns)) if isinstance(columns, Iterable) else _name(columns)
 
 
 def _names(columns: str | Iterable[str]) -> list[str]:

@@ -10,15 +10,20 @@ import numpy as np
 import pandas as pd
 
 from metadeconf.auto.dataset.labels import Target, class_values, read_classes, read_labels
+from metadeconf.auto.dataset.names import split_list
+from metadeconf.auto.dataset.pictures import image_paths, pool_splits
+from metadeconf.auto.dataset.row_checks import summary_rows
+from metadeconf.auto.dataset.task_names import match_tasks
+from metadeconf.auto.dataset.typed_cells import with_numbers
 from metadeconf.auto.io.limits import check_limit
-from metadeconf.auto.io.pictures import CLASS
-from metadeconf.auto.io.reading import Source, open_table
+from metadeconf.auto.io.reading import CLASS, Source, open_table
 from metadeconf.auto.io.table import Table, counted, listed
-from metadeconf.auto.io.writing import writer_for
+from metadeconf.auto.io.writing import keeps_types, writer_for
 from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.members import Member
 from metadeconf.auto.selection.model import Model
-from metadeconf.auto.selection.new_tasks import Strangeness, match_tasks, predict_rows
+from metadeconf.auto.selection.new_tasks import Strangeness, predict_rows
+from metadeconf.data.images import common_whites
 from metadeconf.errors import require
 
 
@@ -32,28 +37,38 @@ def predict_table(
     query: Source,
     out: str | os.PathLike[str] | None,
     decimal: str | None,
+    missing: list[str] | None,
     fitted_on: list[Path] | None,
 ) -> pd.DataFrame:
     """See `auto.predict`. `fitted_on` is None if the training file is not known."""
     write = None if out is None else _writer(Path(out).expanduser(), fitted_on, support, query)
-    inputs = [*model.schema.places, *filter(None, [model.task_column])]
-    labels = [target.name for target in model.targets]
+    schema, task = model.schema, model.task_column
+    tasks = [task, *split_list(task)] if task else []
+    inputs, labels = [*schema.places, *schema.lists, *tasks], [some.name for some in model.targets]
     known = open_table(support, "The support set", [*inputs, *labels], decimal)
     asked = open_table(query, "The query set", inputs, decimal)
-    known.habits = asked.habits = model.schema.habits
+    known.habits = asked.habits = schema.habits
+    known.missing = asked.missing = (
+        schema.missing if missing is None else [*(schema.missing or ()), *missing]
+    )
     require(len(asked), f"{asked.name} has no rows to predict.")
+    if schema.image_size:
+        model = _for_images(model, known, asked)
+    given = asked.frame
     added = _new_columns(model, known, asked)
+    asked.frame = given  # Without a column for each entry of its lists.
     clashes = [name for name in added if name in asked.frame]
     require(not clashes, f"{asked.name} already has {listed(clashes)}; rename or remove them.")
     if asked.folder and (asked.frame[CLASS] == "").all():
         del asked.frame[CLASS]
     result = pd.concat([asked.frame, pd.DataFrame(added, index=asked.frame.index)], axis=1)
-    if isinstance(query, pd.DataFrame):
-        result.columns = [*query.columns, *added]
     for note in dict.fromkeys([*known.notes, *asked.notes]):
         warnings.warn(note, DataWarning, stacklevel=3)
     if write:
-        write(result.rename(columns=str))
+        typed = keeps_types(Path(out or "")) and not isinstance(query, pd.DataFrame)
+        write(result.assign(**with_numbers(asked, schema, tasks)) if typed else result)
+    if isinstance(query, pd.DataFrame):
+        return pd.concat([query, result[list(added)]], axis=1)
     return result
 
 
@@ -76,19 +91,24 @@ def _new_columns(model: Model, known: Table, asked: Table) -> dict[str, Any]:
     model = (
         _with_new_ratings(model, known) if model.task_column else _with_new_classes(model, known)
     )
-    labels, labelled = read_labels(model.targets, known)
-    (support, usable), (query, answerable) = map(model.schema.read, (known, asked))
     owners, askers, names = match_tasks(model.task_column, known, asked)
+    labels, labelled = read_labels(model.targets, known, owners >= 0)
+    if not model.targets[0].classes:
+        labelled &= ~summary_rows(known, owners, model.targets[0].in_units(labels[:, 0]))
+    (support, usable), (query, answerable) = map(model.schema.read, (known, asked))
     owners, askers = np.where(labelled & usable, owners, -1), np.where(answerable, askers, -1)
     sizes = np.bincount(owners[owners >= 0], minlength=len(names))
     wanted = np.unique(askers[askers >= 0])
     if len(wanted):
         most = sizes[wanted].max() * len(model.targets)
         check_limit(f"A task of {known.name}", "support rows", most)
+    unasked = [names[task] for task in np.setdiff1d(np.flatnonzero(sizes), wanted)]
     if unsupported := [names[task] for task in wanted if not sizes[task]]:
         asked.notes.append(
             f"{counted(len(unsupported), 'task')} with no support rows, predicted without "
             f"adaptation: {listed(unsupported)}."
+            + f" The support set has {listed(unasked)}, which the query lacks."
+            * bool(unasked)
         )
     classes = model.targets[0].classes
     if classes and model.task_column and model.blend.ensembles[0].calibration is None:
@@ -116,6 +136,20 @@ def _note_doubts(
     }
     for what, marked in doubts.items():
         asked.count(asked.frame.iloc[:, 0], used & marked, what)
+
+
+def _for_images(model: Model, known: Table, asked: Table) -> Model:
+    """A kind of deep image that training lacked gets its scale from the support set."""
+    paths, whites = [image_paths(table) for table in (asked, known)], model.schema.whites
+    pool_splits(known)
+    pool_splits(asked)
+    if whites is None:
+        return model
+    own, supported = map(common_whites, paths)
+    whites = own | supported | whites
+    if any(some[kind] > whites[kind] for some in (own, supported) for kind in some):
+        asked.notes.append("Some images are brighter than the model's white, and are clipped.")
+    return dataclasses.replace(model, schema=dataclasses.replace(model.schema, whites=whites))
 
 
 def _with_new_ratings(model: Model, known: Table) -> Model:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from metadeconf.auto import storage
+from metadeconf.auto.dataset.settings import Missing, listed_values
 from metadeconf.auto.io.reading import Source
 from metadeconf.auto.predicting import predict_table
 from metadeconf.auto.report.audit import Audit, audit_of
@@ -38,9 +39,12 @@ class Results(Findings):
         query: Source,
         out: Folder | None = None,
         decimal: str | None = None,
+        missing: Missing = None,
     ) -> pd.DataFrame:
         """Adapts to new tasks and labels their query rows, as `auto.predict` does."""
-        return predict_table(self._model, support, query, out, decimal, self._sources)
+        return predict_table(
+            self._model, support, query, out, decimal, listed_values(missing), self._sources
+        )
 
     def audit(self) -> Audit:
         """Tells whether the model has memorised its training tasks. It writes no file."""
@@ -82,6 +86,7 @@ def predict(
     query: Source,
     out: Folder | None = None,
     decimal: str | None = None,
+    missing: Missing = None,
 ) -> pd.DataFrame:
     """Returns the query's rows and columns, in order, with predictions added.
 
@@ -95,9 +100,12 @@ def predict(
         query: The rows to predict. They need no labels, and no task column if there is one task.
         out: Also write the result to this CSV, TSV, Parquet or xlsx file.
         decimal: As in `fit`.
+        missing: Further values that stand for none, beside those that `fit` was given.
     """
     results = load(workdir)
-    return predict_table(results._model, support, query, out, decimal, results._sources)
+    return predict_table(
+        results._model, support, query, out, decimal, listed_values(missing), results._sources
+    )
 
 
 def audit(workdir: Folder) -> Audit:

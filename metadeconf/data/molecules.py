@@ -1,8 +1,10 @@
 """Morgan fingerprints by RDKit, as packed bits."""
 
+import contextlib
 import importlib.util
-from collections.abc import Sequence
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +16,11 @@ from metadeconf.errors import require
 
 BITS, RADIUS = 1024, 2
 # Raise this when the same SMILES would give other arrays, so that old caches are not read.
-_RECIPE = 1
+_RECIPE = 2
 _CHUNK = 2000
+# RDKit would stop at a space or a foreign character, and give half a molecule. Only the extensions
+# of CXSMILES may follow a space.
+_WHOLE = re.compile(r"\s*[!-~]+(?:\s+\|[ -~]*\|(?: [ -~]*)?)?\s*")
 
 
 class Fingerprints(NamedTuple):
@@ -28,16 +33,24 @@ class Fingerprints(NamedTuple):
     compounds: np.ndarray
 
 
-def fingerprints(smiles: Sequence[str], cache: CachePlace = True) -> Fingerprints:
-    """Computes each distinct SMILES once, on all cores."""
+def fingerprints(
+    smiles: Sequence[str], cache: CachePlace = True, standard: bool = False
+) -> Fingerprints:
+    """Computes each distinct SMILES once, on all cores.
+
+    With `standard`, a fingerprint is that of the uncharged parent molecule, without its salts and
+    solvents, and it tells stereoisomers apart.
+    """
     require(
         importlib.util.find_spec("rdkit") and importlib.util.find_spec("joblib"),
         'Fingerprints need RDKit; install the drug extra (pip install ".[drug]" in a clone).',
     )
     places = {text: place for place, text in enumerate(sorted(set(smiles)))}
     distinct = list(places)
-    name = digest(_RECIPE, BITS, RADIUS, importlib.import_module("rdkit").__version__, distinct)
-    arrays = cached_in(cache, f"fingerprints-{name}", lambda: _in_parallel(distinct))
+    name = digest(
+        _RECIPE, BITS, RADIUS, standard, importlib.import_module("rdkit").__version__, distinct
+    )
+    arrays = cached_in(cache, f"fingerprints-{name}", lambda: _in_parallel(distinct, standard))
     rows = np.array([places[text] for text in smiles], int)
     return Fingerprints(arrays["packed"][rows], arrays["compounds"][rows])
 
@@ -46,30 +59,55 @@ def unpacked(packed: jax.Array) -> jax.Array:
     return jnp.unpackbits(packed, axis=-1).astype(jnp.float32)
 
 
-def _in_parallel(smiles: list[str]) -> Arrays:
+def _in_parallel(smiles: list[str], standard: bool) -> Arrays:
     import joblib
 
     chunks = [smiles[start : start + _CHUNK] for start in range(0, len(smiles) or 1, _CHUNK)]
     parallel = joblib.Parallel(min(len(chunks), joblib.cpu_count()), return_as="generator")
     parts = []
     with tqdm(desc="Fingerprints", total=len(smiles), unit="SMILES", leave=False, delay=2) as bar:
-        for part in parallel(map(joblib.delayed(_of_chunk), chunks)):
+        for part in parallel(joblib.delayed(_of_chunk)(chunk, standard) for chunk in chunks):
             parts.append(part)
             bar.update(len(part.packed))
     return Fingerprints(*map(np.concatenate, zip(*parts, strict=True)))._asdict()
 
 
-def _of_chunk(smiles: list[str]) -> Fingerprints:
+def _of_chunk(smiles: list[str], standard: bool) -> Fingerprints:
     from rdkit import Chem, rdBase
     from rdkit.Chem import rdFingerprintGenerator
 
-    generator = rdFingerprintGenerator.GetMorganGenerator(radius=RADIUS, fpSize=BITS)
+    generator = rdFingerprintGenerator.GetMorganGenerator(
+        radius=RADIUS, fpSize=BITS, includeChirality=standard
+    )
     packed, compounds = np.zeros((len(smiles), BITS // 8), np.uint8), [""] * len(smiles)
     with rdBase.BlockLogs():
+        parent = _parent_maker() if standard else lambda molecule: molecule
         for index, text in enumerate(smiles):
-            # RDKit would stop at a space or a foreign character, and give half a molecule.
-            whole = text.isascii() and len(text.split()) == 1
-            if whole and (molecule := Chem.MolFromSmiles(text)):
+            molecule = Chem.MolFromSmiles(text) if _WHOLE.fullmatch(text) else None
+            with contextlib.suppress(Chem.MolSanitizeException):
+                molecule = molecule and parent(molecule)
+            if molecule:
                 packed[index] = np.packbits(generator.GetFingerprintAsNumPy(molecule))
                 compounds[index] = digest(Chem.MolToSmiles(molecule))
     return Fingerprints(packed, np.array(compounds, str))
+
+
+def _parent_maker() -> Callable[[Any], Any]:
+    """The steps of RDKit's `ChargeParent`, which takes five times as long since it sets them up
+    anew for each molecule."""
+    from rdkit import Chem
+    from rdkit.Chem.MolStandardize import rdMolStandardize as steps
+
+    metals, groups, charges = steps.MetalDisconnector(), steps.Normalizer(), steps.Uncharger()
+    salts, largest = steps.FragmentRemover(), steps.LargestFragmentChooser(preferOrganic=True)
+
+    def parent(molecule: Any) -> Any:
+        molecule = groups.normalize(metals.Disconnect(molecule))
+        if len(Chem.GetMolFrags(molecule)) > 1:
+            # The largest fragment can be the counter-ion, so the known ones go first.
+            molecule = largest.choose(salts.remove(molecule))
+        Chem.SanitizeMol(molecule := charges.uncharge(molecule))
+        Chem.AssignStereochemistry(molecule, cleanIt=True, force=True)
+        return molecule
+
+    return parent

@@ -52,7 +52,8 @@ class Workdir:
             ) from None
         except OSError as error:
             raise InputError(
-                f"Cannot write to {self.path} ({error.strerror}); choose another --workdir."
+                f"Cannot write to {self.path} ({error.strerror}); mend that and run the same "
+                "command again to resume, or choose another --workdir."
             ) from error
         try:
             self._check(data_digest)

@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from metadeconf.auto.dataset.times import TimeColumn, time_column
-from metadeconf.auto.io.dates import as_days, holds_dates
+from metadeconf.auto.dataset.missing import MANY_VALUES
+from metadeconf.auto.dataset.names import as_codes, as_names, places_among, read_names, unnamed
+from metadeconf.auto.dataset.notation import Amounts, Notation, infer_notation
+from metadeconf.auto.dataset.times import TimeColumn, read_days, time_column
+from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
-from metadeconf.auto.io.numbers import Numbers, as_numbers
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.io.text import as_codes, as_names, as_text, flags
+from metadeconf.auto.io.text import as_text, flags
 
 MOST_LEVELS = 256
 # Further from the centre than this many spreads, values grow as a logarithm.
 _LINEAR_REACH = 5
 _FAR = 50
-_MANY_VALUES = 10
 _LONG_TAIL_SKEW = 1.0
 _PADDED_CODE = r"0\d+"
 
@@ -38,6 +39,7 @@ class NumberColumn:
     spread: float
     has_gaps: bool
     logarithm: Sequence[float] = ()
+    notation: Notation = dataclasses.field(default_factory=Notation)
 
     @property
     def width(self) -> int:
@@ -45,15 +47,16 @@ class NumberColumn:
 
     def read(self, table: Table) -> np.ndarray:
         cells = table.cells(self.name)
-        parsed = (as_days if self.dates else as_numbers)(table, cells)
+        parsed = (read_days if self.dates else self.notation.read)(table, cells)
         far = np.abs(parsed.values - self.center) > _FAR * self.spread
         table.count(cells, far, "with a value far from those in training, perhaps in another unit")
         return self.encoded(table, cells, parsed)
 
-    def encoded(self, table: Table, cells: pd.Series, parsed: Numbers) -> np.ndarray:
+    def encoded(self, table: Table, cells: pd.Series, parsed: Amounts) -> np.ndarray:
         gaps, kind = np.isnan(parsed.values), "date" if self.dates else "number"
         table.count(cells, gaps & ~parsed.words, f"with no {kind}, taken as missing")
         table.count(cells, parsed.words, f"with a word in place of a {kind}, taken as missing")
+        table.count(cells, parsed.bounded, "with a bound, taken as its value")
         scaled = [(parsed.values - self.center) / self.spread]
         if self.logarithm:
             floor, center, spread = self.logarithm
@@ -76,8 +79,9 @@ class CategoryColumn:
     def read(self, table: Table) -> np.ndarray:
         cells = table.cells(self.name)
         text = as_names(cells)
-        codes = pd.Index(self.levels).get_indexer(_folded(text))
-        empty = (text == "").to_numpy(bool)
+        places, distinct = pd.factorize(_folded(text))
+        codes = places_among(distinct.tolist(), self.levels)[places]
+        empty = (codes < 0) & unnamed(table, text)
         table.count(cells, empty, "with no category, taken as none of the known ones")
         unknown = "with a category that is unseen or rare in training, taken as none of the known"
         table.count(cells, (codes < 0) & ~empty, f"{unknown} ones")
@@ -95,9 +99,16 @@ def recognise(
     `tasks` has each row's task, or -1. Only the `training` rows decide a column's scale.
     """
     cells = table.cells(name)
-    parsed, dates = (None, False) if categorical else _as_quantity(table, cells)
-    if parsed is None:
+    if categorical or holds_codes(cells):
         return _category(table, cells, tasks >= 0)
+    if (padded := padded_codes(cells)).any():
+        table.count(cells, padded, "with a leading zero, so the column is taken as categories")
+        return _category(table, cells, tasks >= 0)
+    dates = holds_dates(cells)
+    found = (Notation(), read_days(table, cells)) if dates else infer_notation(table, cells)
+    if found is None:
+        return _category(table, cells, tasks >= 0)
+    notation, parsed = found
     filled = parsed.values[training & ~np.isnan(parsed.values)]
     if not len(filled) or np.ptp(filled) == 0:
         filled = parsed.values[(tasks >= 0) & ~np.isnan(parsed.values)]
@@ -112,7 +123,8 @@ def recognise(
     # A few wild values should not flatten the rest, unless they are all that varies.
     usual = np.clip(filled, *np.quantile(filled, [0.005, 0.995]))
     spread = next((float(some.std()) for some in (usual, filled) if np.ptp(some)), 1.0)
-    column = NumberColumn(name, dates, float(usual.mean()), spread, has_gaps, _logarithm(usual))
+    center, logarithm = float(usual.mean()), _logarithm(usual)
+    column = NumberColumn(name, dates, center, spread, has_gaps, logarithm, notation)
     return column, column.encoded(table, cells, parsed)
 
 
@@ -128,30 +140,14 @@ def _tamed(scaled: np.ndarray) -> np.ndarray:
 
 
 def _logarithm(values: np.ndarray) -> list[float]:
-    if values.min() < 0 or len(pd.unique(values)) <= _MANY_VALUES:
+    if values.min() < 0 or len(pd.unique(values)) <= MANY_VALUES:
         return []
-    if np.mean(((values - values.mean()) / values.std()) ** 3) <= _LONG_TAIL_SKEW:
+    scaled = (values - values.mean()) / values.std()
+    if np.mean(scaled * scaled * scaled) <= _LONG_TAIL_SKEW:
         return []
     floor = np.quantile(values[values > 0], 0.05)
     logarithms = np.log(values + floor)
     return [float(floor), float(logarithms.mean()), float(logarithms.std())]
-
-
-def _as_quantity(table: Table, cells: pd.Series) -> tuple[Numbers | None, bool]:
-    if holds_codes(cells):
-        return None, False
-    if (padded := padded_codes(cells)).any():
-        table.count(cells, padded, "with a leading zero, so the column is taken as categories")
-        return None, False
-    parsed = as_numbers(table, cells)
-    if parsed.prevail or _are_measurements(cells, parsed):
-        return parsed, False
-    return (as_days(table, cells), True) if holds_dates(cells) else (None, False)
-
-
-def _are_measurements(cells: pd.Series, parsed: Numbers) -> bool:
-    """Many different numbers, beside a few words such as "ND" that fill most rows."""
-    return pd.Series(parsed.values).nunique() > max(cells[parsed.words].nunique(), _MANY_VALUES)
 
 
 def holds_codes(cells: pd.Series) -> bool:
@@ -174,7 +170,7 @@ def padded_codes(cells: pd.Series) -> np.ndarray:
 
 
 def _category(table: Table, cells: pd.Series, training: np.ndarray) -> Any:
-    text = as_names(cells)
+    text = read_names(table, cells)
     codes, names = as_codes(_folded(text))
     check_limit(
         f"The column {cells.name!r} of {table.name}",

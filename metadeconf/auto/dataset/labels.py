@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from metadeconf.auto.dataset.features import holds_codes, padded_codes
-from metadeconf.auto.io.limits import check_limit
-from metadeconf.auto.io.numbers import as_numbers
+from metadeconf.auto.dataset.names import (
+    as_codes,
+    as_names,
+    note_lookalikes,
+    places_among,
+    read_names,
+    unnamed,
+)
+from metadeconf.auto.dataset.notation import Amounts, Notation
 from metadeconf.auto.io.table import Table, listed
-from metadeconf.auto.io.text import NO_VALUE, as_codes, as_names, as_text, flags
-from metadeconf.errors import require, require_choice
+from metadeconf.auto.io.text import as_text
+from metadeconf.errors import require
 
-OBJECTIVES = ("regression", "classification")
-MOST_NUMBERED_CLASSES = 10
-_UNLABELLED = "with no label, not used"
+UNLABELLED = "with no label, not used"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,28 +40,40 @@ class Target:
     center: float = 0.0
     spread: float = 1.0
     values: list[float] | None = None
+    notation: Notation = dataclasses.field(default_factory=Notation)
 
-    def read(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
-        """The labels as the model takes them, and which rows have one."""
+    def read(self, table: Table, owned: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The labels as the model takes them, and which rows have one.
+
+        `owned` marks the rows that belong to a task. The others, such as a row of units, may hold
+        anything.
+        """
         cells = table.cells(self.name)
         if self.classes is None:
-            values = read_numbers(table, cells)
+            values = self.numbers(table, owned)
             return self.scaled(values), ~np.isnan(values)
         if self.values is not None:
-            places = pd.Index(self.values).get_indexer(read_numbers(table, cells))
+            places = pd.Index(self.values).get_indexer(self.numbers(table, owned))
             return np.maximum(places, 0), places >= 0
-        codes, names = read_classes(table, cells)
-        places = np.array([*map(self._place, names), -1])[codes]
+        text = as_text(cells) if table.folder else as_names(cells)
+        codes, names = as_codes(text)
+        places = np.append(places_among(names, self.classes), -1)[codes]
+        unlabelled = (places < 0) & unnamed(table, text)
+        table.count(cells, unlabelled, UNLABELLED)
         advice = f"the model was fitted on the classes {listed(self.classes)}"
-        table.refuse(cells, (places < 0) & (codes >= 0), advice)
-        return np.maximum(places, 0), codes >= 0
+        table.refuse(cells, (places < 0) & ~unlabelled & owned, advice)
+        return np.maximum(places, 0), places >= 0
+
+    def numbers(self, table: Table, owned: np.ndarray, alone: bool = True) -> np.ndarray:
+        cells = table.cells(self.name)
+        return checked_labels(table, cells, self.notation.read(table, cells), owned, alone)
 
     def with_values_in(self, table: Table) -> "Target":
         """Adds the ratings that `table` has and training did not."""
         if self.values is None:
             return self
         cells = table.cells(self.name)
-        numbers = as_numbers(table, cells).values
+        numbers = self.notation.read(table, cells).values
         new = ~np.isnan(numbers) & ~np.isin(numbers, self.values)
         # One step beyond the scale is a rating still. 99 is more likely a code for no answer.
         step = np.diff(np.sort(self.values)).max()
@@ -74,91 +90,40 @@ class Target:
     def in_units(self, scaled: np.ndarray) -> np.ndarray:
         return scaled.astype(float) * self.spread + self.center
 
-    def _place(self, name: str) -> int:
-        known = self.classes or []
-        if name in known:
-            return known.index(name)
-        alike = [place for place, other in enumerate(known) if other.lower() == name.lower()]
-        return alike[0] if len(alike) == 1 else -1
 
-
-def holds_classes(table: Table, cells: pd.Series, objective: str | None) -> bool:
-    if objective is not None:
-        require_choice("objective", objective, OBJECTIVES)
-        return objective == "classification"
-    if holds_codes(cells) or not (parsed := as_numbers(table, cells)).prevail:
-        return True
-    distinct = np.unique(parsed.values[~np.isnan(parsed.values)])
-    if len(distinct) > MOST_NUMBERED_CLASSES:
-        advice = "a leading zero suggests a class; give --objective=regression or classification"
-        table.refuse(cells, padded_codes(cells), advice)
-    numbered = 1 < len(distinct) <= MOST_NUMBERED_CLASSES and (distinct % 1 == 0).all()
-    if numbered:
-        kind = "classes" if len(distinct) == 2 else "classes that may be in order"
-        table.notes.append(
-            f"{cells.name!r} has only {len(distinct)} whole numbers, which are taken as {kind}; "
-            "--objective=regression would take them as amounts."
-        )
-    return bool(numbered)
-
-
-def read_numbers(table: Table, cells: pd.Series, alone: bool = True) -> np.ndarray:
+def checked_labels(
+    table: Table, cells: pd.Series, amounts: Amounts, owned: np.ndarray, alone: bool
+) -> np.ndarray:
     """`alone` is False for one of several targets, whose row is used if it has another."""
-    values, words = as_numbers(table, cells)
-    table.refuse(cells, words, "a label must be a number; mend the cell, or empty it")
-    table.count(cells, np.isnan(values), _UNLABELLED if alone else "with no label for this target")
-    return values
+    remedy = "or list it in --missing to leave such rows out"
+    bounds = f"a label must be a number, and {amounts.bounded.sum():,} are only bounds"
+    table.refuse(cells, amounts.bounded & owned, f"{bounds}; write a number in its place, {remedy}")
+    table.refuse(cells, amounts.words & owned, f"a label must be a number; mend it, {remedy}")
+    unlabelled = np.isnan(amounts.values)
+    table.count(cells, unlabelled, UNLABELLED if alone else "with no label for this target")
+    return amounts.values
 
 
 def read_classes(table: Table, cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     """As `as_codes`. A folder's name is a class whatever it spells."""
-    text = as_text(cells) if table.folder else as_names(cells)
-    if table.folder is None:
-        text = text.mask(flags(text.str.lower().isin(NO_VALUE)), "")
-    codes, names = as_codes(text)
-    table.count(cells, codes < 0, _UNLABELLED)
-    note_lookalikes(table, cells, names)
+    codes, names = as_codes(as_text(cells) if table.folder else read_names(table, cells))
+    table.count(cells, codes < 0, UNLABELLED)
+    note_lookalikes(table, str(cells.name), names)
     return codes, names
 
 
-def note_lookalikes(table: Table, cells: pd.Series, names: list[str]) -> None:
-    alike = pd.Series(names, dtype=str)[lambda all_: all_.str.lower().duplicated(keep=False)]
-    if len(alike):
-        table.notes.append(
-            f"{table.name}: in {cells.name!r}, names that differ only in letter case are kept "
-            f"apart: {listed(sorted(alike, key=str.lower))}."
-        )
-
-
-def number_target(name: str, training: np.ndarray) -> Target:
-    training = training[~np.isnan(training)]
-    varies = len(training) and np.ptp(training) > 0
-    require(varies, f"{name!r} is the same in all training rows; choose another.")
-    return Target(name, center=float(training.mean()), spread=float(training.std()))
-
-
-def class_target(name: str, classes: list[str], training: np.ndarray, may_order: bool) -> Target:
-    """`training` has those rows' classes. Three to ten classes that are numbers may be ratings."""
-    require(len(classes) > 1, f"{name!r} has one class only; choose another --target.")
-    check_limit(f"The column {name!r}", "classes", len(classes), "check --target")
-    values = pd.to_numeric(pd.Series(classes), errors="coerce").to_numpy(float)
-    distinct = np.isfinite(values).all() and len(set(values)) == len(values)
-    if not (may_order and distinct and 2 < len(values) <= MOST_NUMBERED_CLASSES):
-        return Target(name, len(classes), classes)
-    center, spread = float(values[training].mean()), float(values[training].std() or 1)
-    return Target(name, len(classes), classes, center, spread, values.tolist())
-
-
-def read_labels(targets: Sequence[Target], table: Table) -> tuple[np.ndarray, np.ndarray]:
+def read_labels(
+    targets: Sequence[Target], table: Table, owned: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """As `Target.read`. Several targets are numbers, and a row needs a label for one of them."""
     if len(targets) == 1:
-        return targets[0].read(table)
+        return targets[0].read(table, owned)
     names = [target.name for target in targets]
     require(any(map(table.has, names)), f"{table.name} has none of the targets {listed(names)}.")
     labels = np.full((len(table), len(targets)), np.nan, np.float32)
     for place, target in enumerate(targets):
         if table.has(target.name):
-            labels[:, [place]] = target.scaled(read_numbers(table, table.cells(target.name), False))
+            labels[:, [place]] = target.scaled(target.numbers(table, owned, alone=False))
         else:
             table.notes.append(f"{table.name} has no column {target.name!r}, so no labels for it.")
     return labels, np.isfinite(labels).sum(1) > 0

@@ -12,8 +12,12 @@ import numpy as np
 
 from metadeconf.auto.dataset.batches import in_batches, joined
 from metadeconf.auto.dataset.draws import Trial
+from metadeconf.auto.dataset.embeddings import holds_lists, spread_lists
 from metadeconf.auto.dataset.features import Column, recognise
 from metadeconf.auto.dataset.identifying import Identity, measure_identity
+from metadeconf.auto.dataset.names import joined_list, named_columns
+from metadeconf.auto.dataset.pictures import check_room, image_paths, in_class_order, pool_splits
+from metadeconf.auto.dataset.row_checks import note_repeats
 from metadeconf.auto.dataset.schema import Schema, infer_schema, read_molecules
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.dataset.splitting import SPLITS
@@ -21,9 +25,9 @@ from metadeconf.auto.dataset.tasks import ClassPool, GivenTasks, Tasks
 from metadeconf.auto.dataset.times import time_column
 from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
-from metadeconf.auto.io.pictures import CLASS
-from metadeconf.auto.io.reading import Source, open_table
+from metadeconf.auto.io.reading import CLASS, Source, open_table
 from metadeconf.auto.io.table import Table
+from metadeconf.data.images import common_whites
 from metadeconf.episodes import Episodes
 from metadeconf.errors import require
 
@@ -73,15 +77,21 @@ class Dataset:
 
 
 def open_data(data: Source, settings: Settings) -> Table:
-    targets = [*settings.targets(lambda _: True), *settings.targets(lambda _: False)]
-    wanted = [*targets, *settings.roles.values(), *settings.ignore, *settings.categorical]
-    table = open_table(data, "The data", wanted, settings.decimal)
+    table = open_table(data, "The data", settings.wanted, settings.decimal)
+    table.missing = settings.missing
     require(len(table), f"{table.name} has a header but no rows; give a whole copy.")
     return table
 
 
-def load_dataset(table: Table, settings: Settings) -> Dataset:
+def read_dataset(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, Tasks]:
+    """The schema, the stored rows and the tasks."""
     schema, stored, tasks = (_from_images if table.folder else _from_columns)(table, settings)
+    note_repeats(table, stored, tasks.labels, tasks.owners, tasks.names)
+    return schema, stored, tasks
+
+
+def load_dataset(table: Table, settings: Settings) -> Dataset:
+    schema, stored, tasks = read_dataset(table, settings)
     trials = split_trials(tasks, settings.seed)
     key, most = jax.random.key(settings.seed), _MOST_SCORED_TASKS["validation"]
     fold_trials = [trials["validation"]] + [
@@ -92,7 +102,7 @@ def load_dataset(table: Table, settings: Settings) -> Dataset:
     if settings.task:
         once_each = joined([trial.once_each for trial in fold_trials])
         identity = measure_identity(schema, stored, once_each, tasks.ways)
-    task_column = str(table.cells(settings.task).name) if settings.task else None
+    task_column = joined_list(_columns(table, settings.task)) if settings.task else None
     return Dataset(
         schema,
         stored,
@@ -101,7 +111,7 @@ def load_dataset(table: Table, settings: Settings) -> Dataset:
         trials,
         fold_trials,
         identity,
-        list(table.notes),
+        list(dict.fromkeys(table.notes)),
         settings.seed,
     )
 
@@ -123,50 +133,66 @@ def _from_images(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, 
         f"{table.name} is a folder of images, whose subfolders are the classes; leave out "
         f"--{', --'.join(given)}.",
     )
+    check_room(table, settings.image_size)
+    whites = common_whites(image_paths(table))
+    pool_splits(table)
+    in_class_order(table)
     tasks = ClassPool(table, dataclasses.replace(settings, target=CLASS), np.ones(len(table), bool))
-    schema = Schema(image_size=settings.image_size)
+    schema = Schema(image_size=settings.image_size, whites=whites)
     return schema, schema.read(table)[0], tasks
 
 
 def _from_columns(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, Tasks]:
-    roles = {role: str(table.cells(name).name) for role, name in settings.roles.items()}
+    smiles, order = (name and table.column(name) for name in (settings.smiles, settings.order))
     ignored, categorical = (
-        {table.cells(name).name for name in names}
-        for names in (settings.ignore, settings.categorical)
+        set(map(table.column, names)) for names in (settings.ignore, settings.categorical)
     )
-    named = _checked_purposes(table, settings, roles)
-    packed, usable = read_molecules(table, roles.get("smiles"))
+    named = _checked_purposes(table, settings, smiles, order)
+    inputs, lists = set(table.frame.columns) - ignored - set(named), {}
+    for name in sorted(name for name in inputs - categorical if holds_lists(table.cells(name))):
+        entries = spread_lists(table, name)
+        inputs, lists[name] = inputs - {name} | set(entries), len(entries)
+    packed, usable = read_molecules(table, smiles)
     tasks = (GivenTasks if settings.task else ClassPool)(table, settings, usable)
     training = tasks.rows_in(tasks.folds >= 0)
 
     def read_column(name: str) -> tuple[Column, np.ndarray] | str:
-        if tasks.times is None or name != roles["order"]:
+        if tasks.times is None or name != order:
             return recognise(table, name, tasks.owners, training, name in categorical)
         times, dates = tasks.times[training], holds_dates(table.cells(name))
         if np.ptp(times) == 0:
             return "the same in all training rows"
-        order = time_column(name, dates, times, tasks.owners[training], tasks.shots)
-        return order, order.encoded(tasks.times)
+        column = time_column(name, dates, times, tasks.owners[training], tasks.shots)
+        column = dataclasses.replace(column, notation=tasks.time_notation)
+        return column, column.encoded(tasks.times)
 
-    if "order" in roles:
-        named.remove(roles["order"])
-    inputs = set(table.frame.columns) - ignored - set(named)
-    return *infer_schema(table, inputs, read_column, roles.get("smiles"), packed), tasks
+    schema, stored = infer_schema(table, inputs, read_column, smiles, packed)
+    return dataclasses.replace(schema, lists=lists), stored, tasks
 
 
-def _checked_purposes(table: Table, settings: Settings, roles: dict[str, str]) -> list[str]:
-    """The columns that the targets and the `roles` name, once for each purpose."""
-    targets = [str(table.cells(name).name) for name in settings.targets(table.has)]
+def _checked_purposes(
+    table: Table, settings: Settings, smiles: str | None, order: str | None
+) -> list[str]:
+    """The columns that have a purpose other than to be a plain input, once for each purpose."""
+    targets = list(map(table.column, settings.targets(table.has)))
     require(targets, "Name the column to predict with --target.")
     check_limit("--target", "targets", len(targets), "fit them in several runs")
     require(
         len(targets) == 1 or settings.objective in (None, "regression"),
         "Several targets must all be numbers; fit a target of classes on its own.",
     )
-    named = [*targets, *roles.values()]
-    for role, name in [*(("target", name) for name in targets), ("smiles", roles.get("smiles"))]:
+    named = [*targets, *_columns(table, settings.task), *_columns(table, settings.group)]
+    named += filter(None, [smiles])
+    for role, name in [*(("target", name) for name in targets), ("smiles", smiles)]:
         require(
-            named.count(name or "") < 2,
+            name is None or [*named, order].count(name) < 2,
             f"The --{role} column {name!r} has another purpose too; choose one.",
         )
+    for name in filter(None, [*named, order]):
+        advice = "holds lists, which can only be inputs; give each entry a column of its own"
+        require(not holds_lists(table.cells(name)), f"The column {name!r} {advice}.")
     return named
+
+
+def _columns(table: Table, names: str | None) -> list[str]:
+    return list(map(table.column, named_columns(names, table.has))) if names else []

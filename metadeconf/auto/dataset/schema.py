@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from metadeconf.auto.dataset.embeddings import spread_lists
 from metadeconf.auto.dataset.features import CategoryColumn, Column, NumberColumn
+from metadeconf.auto.dataset.notation import with_notation
+from metadeconf.auto.dataset.pictures import load_images
 from metadeconf.auto.dataset.times import TimeColumn
 from metadeconf.auto.io.limits import check_limit
-from metadeconf.auto.io.pictures import load_images
 from metadeconf.auto.io.table import Table, header_key, listed
 from metadeconf.auto.io.text import as_text
 from metadeconf.data.molecules import BITS, fingerprints
@@ -33,6 +35,12 @@ _KINDS: dict[str, type] = {
 class Schema:
     """Rows are stored compactly, and `inputs` makes inputs of them. Both hold the times, then the
     numbers, the categories and the fingerprint. Images come alone, and are stored as they are used.
+
+    Attributes:
+        habits, missing: As the fitted `Table` showed, or was told.
+        lists: The columns that hold a list in each cell, and the lists' length.
+        standard_molecules: Whether a fingerprint is the parent molecule's, with stereochemistry.
+        whites: The scale of deep images. With None, each image has its own.
     """
 
     times: Sequence[TimeColumn] = ()
@@ -41,11 +49,17 @@ class Schema:
     smiles: str | None = None
     image_size: int | None = None
     habits: Sequence[str] = ()
+    missing: Sequence[str] | None = None
+    lists: dict[str, int] = dataclasses.field(default_factory=dict)
+    standard_molecules: bool = False
+    whites: dict[str, float] | None = None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schema":
         columns: dict[str, Any] = {
-            name: [kind(**some) for some in stored[name]] for name, kind in _KINDS.items()
+            "times": [with_notation(TimeColumn, some) for some in stored["times"]],
+            "numbers": [with_notation(NumberColumn, some) for some in stored["numbers"]],
+            "categories": [CategoryColumn(**some) for some in stored["categories"]],
         }
         return cls(**stored | columns)
 
@@ -118,7 +132,10 @@ class Schema:
     def read(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """The stored rows, and which of them are usable."""
         if self.image_size:
-            return load_images(table, self.image_size), np.ones(len(table), bool)
+            return load_images(table, self.image_size, self.whites), np.ones(len(table), bool)
+        for name, length in self.lists.items():
+            if table.has(name):
+                spread_lists(table, name, length)
         optional = self.order and self.order.name
         missing = [name for name in self.places if not table.has(name) and name != optional]
         require(
@@ -126,7 +143,7 @@ class Schema:
             f"{table.name} lacks the input columns {listed(missing)}; its columns are "
             f"{listed(table.frame.columns)}.",
         )
-        packed, usable = read_molecules(table, self.smiles)
+        packed, usable = read_molecules(table, self.smiles, self.standard_molecules)
         columns = [column.read(table) for column in self._columns]
         return np.hstack([*columns, packed], dtype=np.float32), usable
 
@@ -190,12 +207,14 @@ class Schema:
         return "; ".join(f"{kind} {listed(names)}" for kind, names in kinds.items() if names)
 
 
-def read_molecules(table: Table, smiles: str | None) -> tuple[np.ndarray, np.ndarray]:
+def read_molecules(
+    table: Table, smiles: str | None, standard: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
     """Packed fingerprints, and which rows have one. Without a column, every row is usable."""
     if smiles is None:
         return np.zeros((len(table), 0), np.uint8), np.ones(len(table), bool)
     cells = table.cells(smiles)
-    packed, compounds = fingerprints(as_text(cells).tolist(), cache=len(cells) > _CACHED_ROWS)
+    packed, compounds = fingerprints(as_text(cells).tolist(), len(cells) > _CACHED_ROWS, standard)
     table.count(cells, compounds == "", "whose SMILES is empty or does not parse, not used")
     return packed, compounds != ""
 
@@ -225,7 +244,13 @@ def infer_schema(
         name: [column for column, _ in found if isinstance(column, kind)]
         for name, kind in _KINDS.items()
     }
-    schema = Schema(**columns, smiles=smiles, habits=sorted(table.shown))
+    schema = Schema(
+        **columns,
+        smiles=smiles,
+        habits=sorted(table.shown),
+        missing=table.missing,
+        standard_molecules=True,
+    )
     check_limit(
         "With one for each category, the input", "inputs", schema.row_shape[0], "use --ignore"
     )

@@ -1,10 +1,12 @@
 """What the user asked `fit` for."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from metadeconf.auto.dataset.names import named_columns, split_list
 from metadeconf.errors import require, require_count, require_number
 
+Missing = str | float | Iterable[str | float] | None
 _MOST_SHOTS = 500
 _IMAGE_SIZES = range(16, 225)
 
@@ -29,6 +31,7 @@ class Settings:
     ways: int | None = None
     image_size: int = 32
     decimal: str | None = None
+    missing: list[str] | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("shots", 1), ("steps", 1), ("ways", 2), ("seed", 0)):
@@ -54,9 +57,22 @@ class Settings:
         roles = ("task", "smiles", "order", "group")
         return {role: getattr(self, role) for role in roles if getattr(self, role) is not None}
 
+    @property
+    def wanted(self) -> list[str]:
+        """Every name that could be a column's, by which the header is found."""
+        given = [*self.targets(lambda _: True), *self.roles.values()]
+        parts = [part for text in given for part in split_list(text)]
+        return [*given, *parts, *self.ignore, *self.categorical]
+
     def targets(self, is_column: Callable[[str], bool]) -> list[str]:
-        """Commas separate the names, unless the whole text is a column's name."""
-        if not isinstance(self.target, str):
-            return self.target or []
-        parts = [name.strip() for name in self.target.split(",") if name.strip()]
-        return [self.target] if is_column(self.target) else parts
+        if isinstance(self.target, str):
+            return named_columns(self.target, is_column)
+        return self.target or []
+
+
+def listed_values(missing: Missing) -> list[str] | None:
+    """The values of `missing` as text. One text may be a comma list."""
+    if missing is None or isinstance(missing, str):
+        return None if missing is None else split_list(missing)
+    values = missing if isinstance(missing, Iterable) else [missing]
+    return [str(value).removesuffix(".0") for value in values]

@@ -11,15 +11,10 @@ import numpy as np
 
 from metadeconf.auto.dataset.batches import joined, padded
 from metadeconf.auto.dataset.draws import RowSampler, Trial, arranged
-from metadeconf.auto.dataset.labels import (
-    Target,
-    class_target,
-    holds_classes,
-    note_lookalikes,
-    number_target,
-    read_classes,
-    read_numbers,
-)
+from metadeconf.auto.dataset.labels import Target
+from metadeconf.auto.dataset.names import note_lookalikes
+from metadeconf.auto.dataset.notation import Notation, infer_notation
+from metadeconf.auto.dataset.row_checks import summary_rows
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.dataset.splitting import (
     LEAST_TO_SPLIT,
@@ -28,11 +23,12 @@ from metadeconf.auto.dataset.splitting import (
     linked_tasks,
     split_tasks,
 )
-from metadeconf.auto.io.dates import as_days, holds_dates
+from metadeconf.auto.dataset.target_kinds import infer_labels, refuse_unread_amounts
+from metadeconf.auto.dataset.task_names import read_groups, read_tasks
+from metadeconf.auto.dataset.times import read_days
+from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
-from metadeconf.auto.io.numbers import as_numbers
 from metadeconf.auto.io.table import Table, counted, listed
-from metadeconf.auto.io.text import as_codes, as_names
 from metadeconf.data.class_tasks import class_sampler
 from metadeconf.data.samplers import Sampler
 from metadeconf.episodes import Episodes
@@ -53,7 +49,7 @@ class Tasks(abc.ABC):
         units: For each of those names, a number that it shares with those in its group.
         places, folds: Each name's place in `SPLITS`, and its fold as `deal_folds` gives it.
         scored_unit: What `Trial.units` stand for.
-        times: Each row's value of the `--order` column, if there is one.
+        times, time_notation: Each row's value of any `--order` column, and how it is written.
     """
 
     unit: str
@@ -67,6 +63,7 @@ class Tasks(abc.ABC):
     places: np.ndarray
     folds: np.ndarray
     times: np.ndarray | None = None
+    time_notation = Notation()
 
     @abc.abstractmethod
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
@@ -115,25 +112,23 @@ class Tasks(abc.ABC):
 
 
 class GivenTasks(Tasks):
-    """A column names each row's task."""
+    """One or more columns name each row's task."""
 
     unit = "task"
 
     def __init__(self, table: Table, settings: Settings, usable: np.ndarray) -> None:
-        task_cells = table.cells(settings.roles["task"])
-        owners, names = as_codes(as_names(task_cells))
-        table.count(task_cells, owners < 0, "with no task, not used")
-        note_lookalikes(table, task_cells, names)
-        columns = [table.cells(name) for name in settings.targets(table.has)]
-        classes = None
-        if len(columns) == 1 and holds_classes(table, columns[0], settings.objective):
-            values, classes = read_classes(table, columns[0])
-            usable = usable & (values >= 0)
-        else:
-            values = np.stack(
-                [read_numbers(table, cells, len(columns) == 1) for cells in columns], axis=1
-            )
-            usable = usable & ~np.isnan(values).all(1)
+        owners, names = read_tasks(table, settings.roles["task"])
+        note_lookalikes(table, settings.roles["task"], names)
+        targets, owned = settings.targets(table.has), _in_real_tasks(owners)
+        columns = [
+            infer_labels(table, name, settings.objective, owned, len(targets) == 1)
+            for name in targets
+        ]
+        usable = usable & np.any([column.known for column in columns], axis=0)
+        if columns[0].classes is None:
+            usable &= ~summary_rows(table, owners, columns[0].values)
+        elif settings.objective is None:
+            refuse_unread_amounts(table, columns[0])
         self._keep_large(table, np.where(usable, owners, -1), names, settings.shots, _SHOTS)
         self._require(table, LEAST_TO_SPLIT, "give more, lower --shots, or check --task")
         check_limit("A task", "support rows", len(columns) * self.shots, "lower --shots")
@@ -141,14 +136,12 @@ class GivenTasks(Tasks):
         self.scored_unit = "task" if settings.group is None else "group"
         self.places = split_tasks(self.units, LEAST_TO_SPLIT // 3, settings.seed)
         self.folds = deal_folds(self.units, self.places, 1, settings.seed)
-        training = values[self.rows_in(self.folds >= 0)]
-        if classes is None:
-            self.targets = list(map(number_target, [cells.name for cells in columns], training.T))
-            self.labels = np.hstack(list(map(Target.scaled, self.targets, values.T)))
+        self.targets = [column.target(self.rows_in(self.folds >= 0)) for column in columns]
+        values = [column.values for column in columns]
+        if self.ways:
+            self.labels = np.maximum(values[0], 0)
         else:
-            may_order = settings.objective is None
-            self.targets = [class_target(str(columns[0].name), classes, training, may_order)]
-            self.labels = np.maximum(values, 0)
+            self.labels = np.hstack(list(map(Target.scaled, self.targets, values)))
         self.times = None if settings.order is None else self._times(table, settings.order)
         self.rows = arranged(self.owners, self.times, len(table), settings.seed)
 
@@ -196,14 +189,17 @@ class GivenTasks(Tasks):
     def _units(self, table: Table, settings: Settings) -> np.ndarray:
         if settings.group is None:
             return np.arange(len(self.names))
-        cells, used = table.cells(settings.group), self.owners >= 0
-        groups, _ = as_codes(as_names(cells).str.lower())
-        table.count(cells, used & (groups < 0), "with no group, which link their task to no other")
+        groups, used = read_groups(table, settings.group), self.owners >= 0
         return linked_tasks(self.owners[used], groups[used])
 
     def _times(self, table: Table, name: str) -> np.ndarray:
         cells = table.cells(name)
-        times = (as_days if holds_dates(cells) else as_numbers)(table, cells).values
+        if holds_dates(cells):
+            times = read_days(table, cells).values
+        elif found := infer_notation(table, cells):
+            self.time_notation, (times, _, _) = found
+        else:
+            times = self.time_notation.read(table, cells).values
         advice = "--order needs a number or a date, such as 2024-01-31, in every row"
         table.refuse(cells, np.isnan(times) & (self.owners >= 0), advice)
         return times
@@ -217,12 +213,14 @@ class ClassPool(Tasks):
     def __init__(self, table: Table, settings: Settings, usable: np.ndarray) -> None:
         cells, *others = map(table.cells, settings.targets(table.has))
         require(not others, "Several targets need a --task column.")
+        objective = "classification" if table.folder else settings.objective
+        labels = infer_labels(table, str(cells.name), objective, np.ones(len(table), bool))
         require(
-            table.folder or holds_classes(table, cells, settings.objective),
+            labels.classes is not None,
             f"{cells.name!r} holds numbers, so name the column of tasks with --task. If they "
             "stand for classes, give --objective=classification.",
         )
-        codes, names = read_classes(table, cells)
+        codes, names = labels.values, labels.classes or []
         self._keep_large(table, np.where(usable, codes, -1), names, settings.shots, _CLASS_SHOTS)
         self._ways = settings.ways or max(min(_WAYS, len(self.names) // 4), 2)
         remedy = "give more, or lower --shots or --ways. If a column names the tasks, give --task"
@@ -258,6 +256,12 @@ class ClassPool(Tasks):
             queries=int(min(_CLASS_QUERIES, spare)),
             among=self.rows_in(among),
         )
+
+
+def _in_real_tasks(owners: np.ndarray) -> np.ndarray:
+    """A row that is alone in its task is never used. It may be a footnote, or hold the units."""
+    several = (owners >= 0) & (np.bincount(owners + 1)[owners + 1] > 1)
+    return several if several.any() else owners >= 0
 
 
 def _shuffled(among: np.ndarray) -> np.ndarray:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from metadeconf.auto.dataset.missing import declared_missing
+from metadeconf.auto.dataset.notation import Amounts, Notation
 from metadeconf.auto.io.dates import as_days
-from metadeconf.auto.io.numbers import as_numbers
 from metadeconf.auto.io.table import Table
 
 # An unknown time stands for these quantiles of the times that follow a support set.
@@ -45,6 +46,7 @@ class TimeColumn:
     origin: float = 0.0
     span: float = 0.0
     horizons: Sequence[float] = ()
+    notation: Notation = dataclasses.field(default_factory=Notation)
 
     @property
     def width(self) -> int:
@@ -57,7 +59,7 @@ class TimeColumn:
             )
             return self.encoded(np.full(len(table), np.nan))
         cells = table.cells(self.name)
-        values = (as_days if self.dates else as_numbers)(table, cells).values
+        values = (read_days if self.dates else self.notation.read)(table, cells).values
         kind = "date" if self.dates else "number"
         table.count(cells, np.isnan(values), f"with no {kind}, whose time is taken as unknown")
         return self.encoded(values)
@@ -120,6 +122,12 @@ class TimeColumn:
         starts = origins.reindex(askers, fill_value=self.origin).to_numpy()
         horizons = self.horizons if unknown.any() else [0]
         return filled, [np.where(unknown, starts + ahead, query) for ahead in horizons]
+
+
+def read_days(table: Table, cells: pd.Series) -> Amounts:
+    values, words = as_days(table, cells)
+    declared = declared_missing(table, cells)
+    return Amounts(np.where(declared, np.nan, values), words & ~declared, np.zeros_like(words))
 
 
 def time_column(

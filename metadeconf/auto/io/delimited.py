@@ -1,126 +1,162 @@
-"""Reads CSV and TSV text. Every cell stays text."""
+"""Reads CSV, TSV and space-separated text. Arrow splits the rows, and every cell stays text."""
 
-import codecs
+import contextlib
 import csv
 import io
 import itertools
-from collections.abc import Collection, Iterator
-from typing import TextIO
+import re
+import statistics
+from collections.abc import Collection
+from typing import NamedTuple
 
-import charset_normalizer
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+from bs4.dammit import UnicodeDammit
+from pyarrow import csv as arrow_csv
 
-from metadeconf.auto.io.limits import check_limit, check_size
-from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, counted, header_fit, with_header
+from metadeconf.auto.io.limits import check_size
+from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_fit, under_header
 from metadeconf.errors import InputError, require
 
-_SEPARATORS = ",;\t|"
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-# Python's strings take ten times the memory of Arrow's, so few exist at a time.
-_CELLS_AT_ONCE = 500_000
+_SEPARATORS = ",;\t| "
+# No Western language has such words. They are another script, taken for Windows-1252.
+_GARBLED = re.compile(r"[^\x00-\x7f\xa0–—•…]{4}|\b[À-ÿ]{3}\b|[a-z][³¹¾¿][a-z]|Ã[¡-¿]")
+
+
+class _Rows(NamedTuple):
+    """By the line on which a row starts: its cells, their count, and the line breaks in them."""
+
+    cells: pd.DataFrame
+    widths: pd.Series
+    breaks: pd.Series
 
 
 def read_delimited(name: str, content: bytes, wanted: Collection[str]) -> Table:
     """The header is the first row that names the most of the `wanted` columns."""
-    lines = max(content.count(b"\n"), content.count(b"\r"))
-    check_limit(name, "rows", lines - MOST_TITLE_ROWS)
-    text, encoding = _decoded(name, content)
-    separator, titles, header = _header(name, text, wanted)
-    check_size(name, lines - MOST_TITLE_ROWS, len(header))
-    rows = _Rows(name, text, separator, titles, header)
-    stream, chunks = iter(rows), []
-    while chunk := list(itertools.islice(stream, _CELLS_AT_ONCE // len(header))):
-        chunks.append([pa.array(cells, pa.string()) for cells in zip(*chunk, strict=True)])
-    columns = [
-        pd.Series(pd.arrays.ArrowExtensionArray(pa.chunked_array(parts, pa.string())))
-        for parts in ([chunk[place] for chunk in chunks] for place in range(len(header)))
-    ]
+    content, notes = _as_utf_8(name, content)
+    head = list(itertools.islice(io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=""), 100))
+    separator, above, header, width = _header(name, head, wanted)
+    check_size(name, content.count(b"\n") - MOST_TITLE_ROWS, len(header))
+    content, spaced = content[len("".join(head[:above]).encode()) :], f"{separator} "
+    if separator == " " or spaced in head[above - 1] or f'{spaced}"'.encode() in content:
+        content = re.sub(f'(?m)("[^"]*")|(^|[{separator}]) +'.encode(), rb"\1\2", content)
+    rows = _split(content, separator, width, above, '"')
+    if b'"' in content and (line := _lone_quote(content, rows, separator, width)):
+        rows, quote = _split(content, separator, width, above, ""), f"Line {line} of {name}"
+        require(
+            rows.cells.shape[1] == width and '"' not in head[above - 1],
+            f'{quote} has a lone quote ("), which would swallow what follows; remove it.',
+        )
+        notes.append(f'{quote} has a lone quote ("), so all quotes in the file are taken as text.')
+    header = [""] * _has_row_names(rows, len(header), separator) + header
+    for _, extra in rows.cells.iloc[:, len(header) :].items():
+        for line in extra.index[extra.str.strip() != ""]:
+            raise InputError(
+                f"Line {line} of {name} has {rows.widths[line]} cells, and the header "
+                f"{len(header)}; put quotes around a cell that holds {separator!r}, or mend it."
+            )
+    table = under_header(name, rows.cells.iloc[:, : len(header)], header, notes)
+    table.usual_decimal = None if separator == ";" else "point"
+    first, last = table.frame.iloc[:, 0], rows.cells.index[-1]
+    short = rows.widths[first.index] < len(header)
+    tail = content[max(content.rfind(b"\n"), content.rfind(b"\r")) + 1 :]
+    footnote = rows.widths[last] == 1 and not re.fullmatch(rb"\w\S*", tail)
+    unclosed = content.count(b'"') % 2 and re.search(f'[{separator}]"[^"]+$'.encode(), tail)
     require(
-        rows.lines[-1:] != rows.short[-1:] or not rows.short or rows.ends_with_newline,
-        f"Line {max(rows.short, default=0)} of {name} is cut short; get a whole copy of the file.",
+        not (tail and short.get(last) and not footnote) and not unclosed,
+        f"Line {last} of {name} is cut short; get a whole copy of the file.",
     )
-    notes = [f"{name} was read as Windows-1252 text."] if encoding == "cp1252" else []
-    for found, what in (
-        (rows.short, "with too few cells, filled with empty ones"),
-        (rows.headers, "repeating the header, skipped"),
-    ):
-        if found:
-            notes.append(f"{name}: {counted(len(found), 'row')} {what}; first at row {found[0]}.")
-    usual = None if separator == ";" else "point"
-    return Table(name, with_header(columns, header, rows.lines), notes, usual_decimal=usual)
+    table.count(first, short, "with too few cells, filled with empty ones")
+    table.count(first, rows.breaks[first.index], "with a quoted cell that spans several lines")
+    return table
 
 
-def _decoded(name: str, content: bytes) -> tuple[TextIO, str]:
-    # A table of SMILES or codes looks like noise, so no amount of noise rules an encoding out.
-    matches = charset_normalizer.from_bytes(
-        content, cp_isolation=_ENCODINGS, threshold=1e9, preemptive_behaviour=False
+def _as_utf_8(name: str, content: bytes) -> tuple[bytes, list[str]]:
+    read = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
+    text, western = read.unicode_markup or "", read.original_encoding == "windows-1252"
+    require(
+        not _GARBLED.search(text) if western else (read.original_encoding or "utf")[:3] == "utf",
+        f"{name} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8.",
     )
-    # Valid UTF-8 is no accident, though a short file may look better in Windows-1252.
-    match = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
-    if match is None:
-        raise InputError(f"{name} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8.")
-    recoded = io.BytesIO(match.output().removeprefix(codecs.BOM_UTF8))
-    return io.TextIOWrapper(recoded, "utf-8", newline=""), match.encoding
+    return text.encode(), [f"{name} was read as Windows-1252 text."] * western
 
 
-def _header(name: str, text: TextIO, wanted: Collection[str]) -> tuple[str, int, list[str]]:
-    """The separator, the lines up to the header's end, and the header."""
-    head = list(itertools.islice(text, MOST_TITLE_ROWS))
-    text.seek(0)
+def _header(name: str, head: list[str], wanted: Collection[str]) -> tuple[str, int, list[str], int]:
+    """The separator, the lines up to the header's end, the header, and the rows' usual width."""
     options = []
     for separator in _SEPARATORS:
-        reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
-        try:
-            for cells in reader:
-                if any(cells):
-                    rank = (header_fit(cells, wanted), -reader.line_num, len(cells))
-                    options.append((rank, (separator, reader.line_num, cells)))
-        except csv.Error:  # The wrong separator can make one huge cell of a wide row.
-            continue
+        lines = [line.strip() for line in head] if separator == " " else head
+        reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True), []
+        with contextlib.suppress(csv.Error):  # The wrong separator can make one huge cell.
+            rows += ((reader.line_num, cells) for cells in reader if any(cells))
+        for place, (line, cells) in enumerate(rows[:MOST_TITLE_ROWS]):
+            width = statistics.mode([len(row) for _, row in rows[place + 1 :]] or [len(cells)])
+            named, filled = header_fit(cells, wanted)
+            rank = (named, separator != " " and filled > 1, width - len(cells) in (0, 1), -line)
+            options.append(((*rank, filled), (separator, line, cells, max(width, len(cells)))))
     require(options, f"{name} is empty, or is not a table; give a file with a header and rows.")
     return max(options, key=lambda option: option[0])[1]
 
 
-class _Rows:
-    """Yields rows as wide as the header, and keeps the line on which each one ended."""
+def _split(body: bytes, separator: str, width: int, above: int, quote: str) -> _Rows:
+    ragged: dict[int, list[str]] = {}
 
-    def __init__(
-        self, name: str, text: TextIO, separator: str, skipped: int, header: list[str]
-    ) -> None:
-        self._name, self._text, self._skipped, self._header = name, text, skipped, header
-        self._separator = separator
-        self.lines: list[int] = []
-        self.short: list[int] = []
-        self.headers: list[int] = []
-        self.ends_with_newline = True
-
-    def __iter__(self) -> Iterator[list[str]]:
-        width, line = len(self._header), self._skipped
-        reader = csv.reader(
-            self._body(), delimiter=self._separator, skipinitialspace=True, strict=True
+    def set_aside(row: arrow_csv.InvalidRow) -> str:
+        ragged[row.number] = next(
+            csv.reader([row.text], delimiter=separator, quotechar=quote or None)
         )
-        try:
-            for cells in reader:
-                end = self._skipped + reader.line_num
-                if any(map(str.strip, cells[width:])):
-                    raise csv.Error(f"it has {len(cells)} cells, and the header {width}")
-                line = end
-                if cells == self._header:
-                    self.headers.append(line)
-                elif any(map(str.strip, cells)):
-                    if len(cells) < width:
-                        self.short.append(line)
-                    self.lines.append(line)
-                    yield cells if len(cells) == width else (cells + [""] * width)[:width]
-        except csv.Error as error:
-            raise InputError(
-                f"Line {line + 1} of {self._name} is cut short or is not a row of the table: "
-                f"{error}. Mend or remove that line."
-            ) from None
+        return "skip"
 
-    def _body(self) -> Iterator[str]:
-        line = "\n"
-        for line in itertools.islice(self._text, self._skipped, None):
-            yield line
-        self.ends_with_newline = line.endswith(("\n", "\r"))
+    names, parsing = list(map(str, range(width))), arrow_csv.ParseOptions(delimiter=separator)
+    parsing.quote_char, parsing.invalid_row_handler = quote or False, set_aside
+    parsing.newlines_in_values, parsing.ignore_empty_lines = True, False
+    reading = arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=2**25)
+    as_text = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    read = arrow_csv.read_csv(pa.py_buffer(body or b"\n"), reading, parsing, as_text)
+    cells = read.to_pandas(types_mapper=pd.ArrowDtype)
+    cells.index = pd.RangeIndex(1, len(cells) + len(ragged) + 1).difference(list(ragged))
+    if ragged:
+        others = pd.DataFrame(itertools.zip_longest(*ragged.values()), columns=list(ragged)).T
+        cells = (
+            pd.concat([cells, others.rename(columns=str).astype(cells.dtypes.iloc[0])])
+            .sort_index()
+            .fillna("")
+        )
+    widths, breaks = pd.Series(width, cells.index), pd.Series(0, cells.index)
+    widths.loc[list(ragged)] = np.array(list(map(len, ragged.values())), int)
+    if body.count(b"\n", 0, -1) + 1 != len(cells):
+        breaks += sum(some.str.count("\r\n?|\n").to_numpy(int) for _, some in cells.items())
+    lines = cells.index + above + (breaks.cumsum() - breaks).to_numpy()
+    return _Rows._make(part.set_axis(lines) for part in (cells, widths, breaks))
+
+
+def _lone_quote(body: bytes, rows: _Rows, separator: str, width: int) -> int | None:
+    """The first line whose quote is a ditto or inch mark, and so has made one cell of several."""
+    unclosed = rows.cells.index[-1] if body.count(b'"') % 2 else None
+    number = rf"(?m)[{separator}]-?[\d.]+(?:[{separator}]|\r?$)"
+    for line, *cells in rows.cells[(rows.breaks > 0) | (rows.widths < width)].itertuples():
+        for cell in filter(None, cells):
+            first, *others = cell.splitlines()
+            swallowed = [*others[:-1], first + others[-1]] if others else []
+            whole = sum(text.count(separator) >= width - 1 for text in swallowed)
+            tabular = whole > 2 or cell[0] in f"{separator}\r\n" or re.search(number, cell)
+            if (
+                (tabular and 2 * whole > len(swallowed))
+                or cell == separator
+                or (line == unclosed and others)
+            ):
+                return line
+    return None
+
+
+def _has_row_names(rows: _Rows, named: int, separator: str) -> bool:
+    """R gives every row a name, and the header no cell above those."""
+    if rows.cells.shape[1] != named + 1 or (rows.widths == named).any():
+        return False
+    names, before, last = (
+        rows.cells.iloc[:, place][rows.cells["0"] != ""] for place in (0, -2, -1)
+    )
+    # Digits on both sides of the last comma are more likely one number that lacks its quotes.
+    split = separator == "," and (before + last).str.fullmatch(r"-?\d+").all()
+    return bool(names.is_unique and (last != "").any() and not split)

@@ -12,7 +12,6 @@ MOST = {
     "classes": 1_000,
     "targets": 20,
     "images": 500_000,
-    "pixels": 80_000_000,
     "support rows": 2_000,
 }
 

@@ -1,5 +1,6 @@
-"""Reads cells as numbers, with either decimal mark."""
+"""Reads cells as numbers. Babel says what fits each decimal mark, and Arrow reads the digits."""
 
+import contextlib
 import functools
 from numbers import Real
 from typing import NamedTuple
@@ -7,18 +8,19 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from babel.numbers import NumberFormatError, parse_decimal
 
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.io.text import NO_VALUE, as_text, flags
+from metadeconf.auto.io.text import as_text, flags, has_no_value
 
-_BLANKS = (*NO_VALUE, "none", "-", "--", "–", "—", "?", ".", "<na>")
-_EXPONENT = r"(?:[eE][+-]?\d+)?"
-_PLAIN = rf"[+-]?(?:\d+\.?\d*|\.\d+){_EXPONENT}"
+CURRENCIES = "$€£¥₹₩₽₺₪฿"
+# Each decimal mark, its mark between thousands, and the locales whose grouping it may have.
+_MARKS = {"point": (".", ",", ("en", "en_IN")), "comma": (",", ".", ("de",))}
 _EITHER_WAY = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
-# The decimal mark, and what may stand between thousands.
-_MARKS = {"point": (".", ", '"), "comma": (",", ". '")}
-_SAMPLED_ROWS = 1000
-_COMMA = "decimal comma"
+_COMMA, _SAMPLED_ROWS = "decimal comma", 1000
+# Takes away currency and percent signs, and gives the usual minus, space and apostrophe.
+_PLAINER = {"[\u00a0\u202f\u2009]": " ", "’": "'", "[−–]": "-", f" ?[{CURRENCIES}] ?| ?%$": ""}
+_PLAINER |= {r"^\((.+)\)$": r"-\1", r"^(\d.*\d|\d)-$": r"-\1"}
 
 
 class Numbers(NamedTuple):
@@ -36,88 +38,78 @@ def as_numbers(table: Table, cells: pd.Series) -> Numbers:
     if pd.api.types.is_numeric_dtype(cells):
         values = cells.to_numpy(float, na_value=np.nan)
         return Numbers(np.where(np.isinf(values), np.nan, values), np.isinf(values))
-    stored = np.zeros(len(cells), bool)
+    text, stored = as_text(cells), np.zeros(len(cells), bool)
     if cells.dtype == object:  # Real numbers among text have no decimal mark to read.
         stored = np.array([isinstance(cell, Real) for cell in cells], bool)
-    text = as_text(cells).mask(stored, "")
+        text = text.mask(stored, "")
     values = _parsed(table, cells, text)
     values[stored] = cells[stored].to_numpy(float)
-    words = np.isinf(values)
-    unread = np.isnan(values)
-    words[unread] = ~flags(text[unread].str.lower().isin(_BLANKS))
+    words, unread = np.isinf(values), np.isnan(values)
+    words[unread] = ~has_no_value(text[unread]) & flags(text[unread].str.lower() != "none")
     return Numbers(np.where(words, np.nan, values), words)
 
 
 def _parsed(table: Table, cells: pd.Series, text: pd.Series) -> np.ndarray:
-    plain = flags(text.str.fullmatch(_PLAIN))
+    head = text.head(_SAMPLED_ROWS)
+    evident = head[flags(head.str.contains(r"\d[.,]\d") & ~head.str.fullmatch(_EITHER_WAY))]
+    mark = table.decimal or (len(evident) and ("comma" if "," in evident.iloc[0] else "point"))
     # Most columns end here, and a million rows would be slow to take through the rest.
-    if (plain | flags(text == "")).all() and _settles_on_point(table, text[plain]):
-        return _floats(text.where(plain))
-    bare = _bare(text)
-    readings = {mark: _reading(bare, mark) for mark in _MARKS}
-    unsure = flags(bare.str.fullmatch(_EITHER_WAY))
-    mark = table.decimal
-    if mark is None and unsure.any():
-        marks = _marks_shown(readings) or _marks_in(table)
+    if mark == "point" or not text.str.contains(".", regex=False).any():
+        with contextlib.suppress(pa.ArrowInvalid):
+            values = _floats(text.str.replace(",", ".") if mark == "comma" else text)
+            table.shown |= {_COMMA} if mark == "comma" else set()
+            return values
+    codes, distinct = pd.factorize(text)
+    bare = _bare(pd.Series(distinct))
+    readings, unsure = _readings(bare), flags(bare.str.fullmatch(_EITHER_WAY))
+    marks = {table.decimal} if table.decimal else _marks_shown(readings)
+    if unsure.any():
+        marks = marks or _marks_in(table)
         if not (marks or _COMMA in table.habits or bare[unsure].str.contains(",").any()):
             marks = {table.usual_decimal} - {None}
-        table.refuse(
-            cells,
-            unsure & (len(marks) != 1),
-            "the mark could be a decimal one, or separate thousands; give --decimal=point or "
-            "--decimal=comma",
-        )
-        (mark,) = marks
-    if mark == "comma" or (mark is None and _marks_shown(readings) == {"comma"}):
-        table.shown.add(_COMMA)
-    first = readings.pop(mark or "point")
-    (other,) = readings.values()
-    return np.where(np.isnan(first), other, first) / np.where(flags(text.str.endswith("%")), 100, 1)
-
-
-def _settles_on_point(table: Table, plain: pd.Series) -> bool:
-    if table.decimal:
-        return table.decimal == "point"
-    dotted = plain.head(_SAMPLED_ROWS)[lambda some: some.str.contains(".", regex=False)]
-    if len(dotted):
-        return not dotted.str.fullmatch(_EITHER_WAY).all()
-    return not plain.str.contains(".", regex=False).any()
+        advice = "the mark could be a decimal one, or separate thousands; give --decimal=point"
+        table.refuse(cells, unsure[codes] & (len(marks) != 1), f"{advice} or --decimal=comma")
+    table.shown |= {_COMMA} if marks == {"comma"} else set()
+    first, other = reversed(readings.values()) if marks == {"comma"} else readings.values()
+    percent = flags(pd.Series(distinct).str.endswith("%"))
+    return (np.where(np.isnan(first), other, first) / np.where(percent, 100, 1))[codes]
 
 
 def _bare(text: pd.Series) -> pd.Series:
-    """Without currency and percent signs, and with the usual minus, space and apostrophe."""
-    for pattern, replacement in (
-        ("[\u00a0\u202f\u2009]", " "),
-        ("’", "'"),
-        ("[−–]", "-"),
-        (" ?[$€£¥] ?| ?%$", ""),
-        (r"^\((.+)\)$", r"-\1"),
-        (r"^(\d.*\d|\d)-$", r"-\1"),
-    ):
+    for pattern, replacement in _PLAINER.items():
         text = text.str.replace(pattern, replacement, regex=True)
     return text
 
 
-def _reading(text: pd.Series, mark: str) -> np.ndarray:
-    decimal, between = _MARKS[mark]
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{between}]\d{{3}})+)"
-    fits = text.str.fullmatch(rf"[+-]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+){_EXPONENT}")
-    digits = text.where(fits).str.replace(f"[{between}]", "", regex=True)
-    return _floats(digits.str.replace(decimal, "."))
+def _readings(text: pd.Series) -> dict[str, np.ndarray]:
+    """The values under each mark. Babel is slow, so it is asked once for each pattern of digits."""
+    patterns = text.str.extract(r"^[+-]?(?P<digits>[\d.,' ]*\d[.,]?)(?:[eE][+-]?\d+)?$").digits
+    codes, distinct = pd.factorize(patterns.str.replace(r"\B0|[1-9]", "1", regex=True))
+    readings = {}
+    for mark, (decimal, between, locales) in _MARKS.items():
+        grouped = [some.replace(" ", between).replace("'", between) for some in distinct]
+        fits = [any(_fits(some, locale) for locale in locales) for some in grouped]
+        digits = text.where(np.array([*fits, False])[codes], "").str.replace(
+            f"[{between} ']", "", regex=True
+        )
+        readings[mark] = _floats(digits.str.replace(decimal, "."))
+    return readings
+
+
+def _fits(text: str, locale: str) -> bool:
+    with contextlib.suppress(NumberFormatError, ArithmeticError):
+        return text.isascii() and parse_decimal(text, locale, strict=True) is not None
+    return False
 
 
 def _floats(text: pd.Series) -> np.ndarray:
-    return np.array(pa.array(text).cast(pa.float64()).to_numpy(zero_copy_only=False))
+    return np.array(pa.array(text.mask(text == "")).cast(pa.float64()).to_numpy(False))
 
 
 def _marks_shown(readings: dict[str, np.ndarray]) -> set[str | None]:
     """The marks that some cell needs in order to be a number."""
-    point, comma = (~np.isnan(readings[mark]) for mark in _MARKS)
-    return {
-        mark
-        for mark, only in zip(_MARKS, (point > comma, comma > point), strict=True)
-        if only.any()
-    }
+    read = {mark: ~np.isnan(values) for mark, values in readings.items()}
+    return {mark for mark, own in read.items() if (own & (read["point"] != read["comma"])).any()}
 
 
 @functools.lru_cache(maxsize=1)
@@ -125,10 +117,8 @@ def _marks_in(table: Table) -> set[str | None]:
     """Those that the table's columns of numbers show in their first rows."""
     marks: set[str | None] = set()
     for _, cells in table.frame.head(_SAMPLED_ROWS).items():
-        if pd.api.types.is_numeric_dtype(cells) or cells.dtype == object:
-            continue
-        bare = _bare(as_text(cells))
-        readings = {mark: _reading(bare, mark) for mark in _MARKS}
-        if np.isfinite(np.fmax(*readings.values())).sum() > (bare != "").sum() / 2:
-            marks |= _marks_shown(readings)
+        if cells.dtype != object and pd.api.types.is_string_dtype(cells):
+            readings = _readings(bare := _bare(as_text(cells)))
+            if np.isfinite(np.fmax(*readings.values())).sum() > (bare != "").sum() / 2:
+                marks |= _marks_shown(readings)
     return marks

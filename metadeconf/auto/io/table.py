@@ -1,7 +1,6 @@
 """A table from any source, which knows where its cells came from and what was done to them."""
 
 import dataclasses
-import functools
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from metadeconf.auto.io.text import as_text
 from metadeconf.errors import InputError, require
 
 MOST_TITLE_ROWS = 50
@@ -29,6 +29,8 @@ class Table:
         folder: For a folder of images, where the paths in the column "file" start.
         shown: The ways of writing that its cells have shown, such as "day first".
         habits: Those of the table that a model was fitted on, for cells that leave a doubt.
+        missing: The values that the user said stand for none, each alone or as COLUMN=VALUE.
+        uncomputed: For a column that has formulas with no stored value, the first such row.
     """
 
     name: str
@@ -39,11 +41,16 @@ class Table:
     folder: Path | None = None
     shown: set[str] = dataclasses.field(default_factory=set)
     habits: Collection[str] = ()
+    missing: Sequence[str] | None = None
+    uncomputed: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(len(self.frame.columns), f"{self.name} has no columns; give a table with a header.")
         for column, count in Counter(self.frame.columns).items():
             require(count == 1, f"{self.name} has {count} columns named {column!r}; keep one.")
+        self._by_key = defaultdict(list)
+        for column in self.frame.columns:
+            self._by_key[header_key(column)].append(column)
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -51,17 +58,26 @@ class Table:
     def has(self, name: str) -> bool:
         return header_key(name) in self._by_key
 
-    def cells(self, name: str) -> pd.Series:
-        """A column, whatever the letter case and spaces of its header."""
-        if name in self.frame:
-            return self.frame[name]
-        found = self._by_key.get(header_key(name), [])
-        require(
-            found,
-            f"{self.name} has no column {name!r}; its columns are {listed(self.frame.columns)}.",
-        )
+    def column(self, name: str) -> str:
+        """A column's header, whatever its letter case and spaces."""
+        found = [name] if name in self.frame else self._by_key.get(header_key(name), [])
+        if not found:
+            known = listed(self.frame.columns)
+            raise InputError(f"{self.name} has no column {name!r}; its columns are {known}.")
         require(len(found) == 1, f"{name!r} could be any of {listed(found)} in {self.name}.")
-        return self.frame[found[0]]
+        return found[0]
+
+    def cells(self, name: str) -> pd.Series:
+        cells = self.frame[self.column(name)]
+        if cells.name in self.uncomputed:
+            advice = "its formulas have no stored values; save the file from a spreadsheet program"
+            wrong = cells.index == self.uncomputed[str(cells.name)]
+            self.refuse(cells, wrong, f"{advice}, or leave the column out with --ignore")
+        return cells
+
+    def add(self, columns: pd.DataFrame) -> None:
+        self.frame = pd.concat([self.frame, columns], axis=1)
+        self.__post_init__()
 
     def refuse(self, cells: pd.Series, wrong: Any, advice: str) -> None:
         """Fails at the first cell that is marked `wrong`."""
@@ -77,15 +93,8 @@ class Table:
     def _first(self, cells: pd.Series, marked: Any) -> str:
         place = int(np.argmax(marked))
         value = cells.iloc[place]
-        shown = "" if pd.isna(value) else str(value)[:60]
+        shown = "" if pd.isna(value) is True else str(value)[:60]
         return f"row {cells.index[place]}, column {cells.name!r}, {shown!r}"
-
-    @functools.cached_property
-    def _by_key(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
-        for name in self.frame.columns:
-            found[header_key(name)].append(name)
-        return dict(found)
 
 
 def header_key(name: str) -> str:
@@ -93,20 +102,26 @@ def header_key(name: str) -> str:
     return "_".join(filter(None, words))
 
 
-def header_fit(cells: Sequence[str], wanted: Collection[str]) -> tuple[int, bool]:
-    """Ranks the rows that could be the header. A title names fewer columns, or has one cell."""
+def header_fit(cells: Sequence[str], wanted: Collection[str]) -> tuple[int, int]:
+    """Ranks the rows that could be the header: by the `wanted` names, and by all names."""
     keys = set(filter(None, map(header_key, cells)))
-    return len(keys & set(map(header_key, wanted))), len(keys) > 1
+    return len(keys & set(map(header_key, wanted))), len(keys)
 
 
-def with_header(columns: Sequence[pd.Series], header: Sequence[str], rows: Any) -> pd.DataFrame:
-    """A column without a header is named as pandas would, or left out if it is empty too."""
-    kept = [
-        column.rename(name if name.strip() else f"Unnamed: {place}")
-        for place, (name, column) in enumerate(zip(header, columns, strict=True))
-        if name.strip() or (column.notna() & (column != "")).any()
-    ]
-    return pd.concat(kept, axis=1).set_axis(rows) if kept else pd.DataFrame()
+def under_header(name: str, cells: pd.DataFrame, header: Sequence[str], notes: list[str]) -> Table:
+    """Leaves out empty rows and repeats of the header. A column without a header is named as
+    pandas would, or left out if it is empty too."""
+    empty, repeats = np.ones((2, len(cells)), bool)
+    columns = {}
+    for place, (title, (_, column)) in enumerate(zip(header, cells.items(), strict=True)):
+        empty[empty] = as_text(column[empty]) == ""
+        repeats[repeats] = as_text(column[repeats]).str.strip("\ufeff") == title.strip()
+        if title.strip() or (as_text(column) != "").any():
+            columns[place] = title if title.strip() else f"Unnamed: {place}"
+    frame = cells.iloc[:, list(columns)].set_axis(list(columns.values()), axis=1)
+    table = Table(name, frame[~(empty | repeats)], notes)
+    table.count(frame.iloc[:, 0], repeats, "repeating the header, skipped")
+    return table
 
 
 def listed(names: Collection[Any]) -> str:

@@ -1,10 +1,10 @@
-"""Reads cells as names."""
+"""Reads cells as text, and knows the marks that stand for no value."""
 
 import numpy as np
 import pandas as pd
 
-# Where a word could be a name, as "none" and "-" could, only these mean that there is none.
-NO_VALUE = ("", "na", "n/a", "nan", "null", "#n/a")
+# As R, pandas, SQL, SAS, Stata, SPSS and spreadsheets write them, and as people type them.
+_NO_VALUE = r"|n/?a|n\.a\.?|na[nt]|null|<na>|\\n|\.[a-z]?|\?+|-{1,3}|[–—]|#n/a|#[a-z/0]+!|#name\?"
 _EXACT_WHOLE_FLOATS = 2**53
 
 
@@ -19,15 +19,8 @@ def as_text(cells: pd.Series) -> pd.Series:
     return text
 
 
-def as_names(cells: pd.Series) -> pd.Series:
-    """As `as_text`. pandas saves 7 as 7.0 if its column has an empty cell, so they are one name."""
-    return as_text(cells).str.replace(r"^(-?\d+)\.0$", r"\1", regex=True).str.normalize("NFC")
-
-
-def as_codes(text: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """Each cell's place among the sorted distinct names, or -1 if it is empty; and those names."""
-    codes, names = pd.factorize(text.mask(text == ""), sort=True)
-    return codes, names.tolist()
+def has_no_value(text: pd.Series) -> np.ndarray:
+    return flags(text.str.lower().str.fullmatch(f"(?:{_NO_VALUE})"))
 
 
 def flags(marked: pd.Series) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from metadeconf.auto.io.workbooks import write_workbook
+from metadeconf.auto.io.workbooks import as_cell, write_workbook
 from metadeconf.errors import InputError, require
 from metadeconf.files import replacing
 
@@ -30,6 +30,10 @@ def writer_for(path: Path) -> Callable[[pd.DataFrame], None]:
     return write
 
 
+def keeps_types(path: Path) -> bool:
+    return path.suffix.lower() in (".xlsx", ".parquet")
+
+
 def _text(frame: pd.DataFrame, path: Path, separator: str) -> None:
     header = _inert(frame.columns.to_series()).tolist()
     inert = pd.DataFrame({name: _inert(cells) for name, cells in frame.items()})
@@ -39,7 +43,7 @@ def _text(frame: pd.DataFrame, path: Path, separator: str) -> None:
 def _inert(cells: pd.Series) -> pd.Series:
     if pd.api.types.is_numeric_dtype(cells) or pd.api.types.is_datetime64_any_dtype(cells):
         return cells
-    text = cells.astype("string").fillna("")
+    text = (cells.map(as_cell) if cells.dtype == object else cells).astype("string").fillna("")
     return text.mask(text.str.match(_FORMULA) & ~text.str.fullmatch(_NUMBER), "'" + text)
 
 

@@ -62,8 +62,12 @@ def data_digest(model: Model, table: Table, dataset: Dataset) -> str:
         isinstance(tasks, GivenTasks) and tasks.times is not None
     ):  # Only the support rows were kept in order.
         tasks = tasks.with_rows(arranged(tasks.owners, tasks.times, tasks.shots, dataset.seed))
-    labels = np.nan_to_num(target.read(table)[0]) if model.task_column else tasks.labels
-    described = repr(target).replace(", values=None)", ")").encode()
+    labels = (
+        np.nan_to_num(target.read(table, tasks.owners >= 0)[0])
+        if model.task_column
+        else tasks.labels
+    )
+    described = (repr(target).rpartition(", values=")[0] + ")").encode()
     episodes = [
         rows.x for trial in split_trials(tasks, dataset.seed).values() for rows in trial.episodes
     ]

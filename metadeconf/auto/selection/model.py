@@ -9,6 +9,7 @@ import numpy as np
 
 from metadeconf.auto.dataset.batches import in_batches
 from metadeconf.auto.dataset.labels import Target
+from metadeconf.auto.dataset.notation import with_notation
 from metadeconf.auto.dataset.reach import Reach
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.predictors.base import Prediction
@@ -28,7 +29,7 @@ _UNKNOWN_SLOPE = 1.5
 class Model:
     """
     Attributes:
-        task_column: None if tasks bring their own classes.
+        task_column: A name or a comma list of them, or None if tasks bring their own classes.
         undated: Predicts outside the training period. It reads only the time since a task's own
             origin, and measures the labels from the support set's mean.
     """
@@ -45,7 +46,7 @@ class Model:
     def from_dict(cls, stored: dict[str, Any]) -> "Model":
         built: dict[str, Any] = {
             "schema": Schema.from_dict(stored["schema"]),
-            "targets": [Target(**target) for target in stored["targets"]],
+            "targets": [with_notation(Target, target) for target in stored["targets"]],
             "blend": Blend.from_dict(stored["blend"]),
             "undated": stored["undated"] and Blend.from_dict(stored["undated"]),
             "reach": Reach(**stored["reach"]),
@@ -55,7 +56,7 @@ class Model:
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {
             "schema": dataclasses.asdict(self.schema),
-            "targets": list(map(vars, self.targets)),
+            "targets": list(map(dataclasses.asdict, self.targets)),
             "blend": self.blend.to_dict(),
             "undated": self.undated and self.undated.to_dict(),
             "reach": vars(self.reach),

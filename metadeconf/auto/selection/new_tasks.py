@@ -1,4 +1,4 @@
-"""Matches query rows with their support sets, and packs tasks of any size into episodes."""
+"""Packs new tasks of any size into episodes, and predicts their query rows."""
 
 import functools
 from collections import defaultdict
@@ -6,12 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy import special
 
 from metadeconf.auto.dataset.batches import in_batches, next_power_of_two, padded, rows_by_task
-from metadeconf.auto.io.table import Table, listed
-from metadeconf.auto.io.text import as_names
 from metadeconf.auto.predictors.base import LEVEL, Prediction
 from metadeconf.auto.selection.ensembles import MANY_SUPPORT_ROWS, sides
 from metadeconf.auto.selection.model import Model
@@ -29,27 +26,6 @@ class Strangeness(NamedTuple):
 
     undated_share: np.ndarray
     excess: np.ndarray
-
-
-def match_tasks(
-    column: str | None, known: Table, asked: Table
-) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Each support row's task and each query row's, as places among the names, which come last."""
-    named = [table for table in (known, asked) if column and table.has(column)]
-    texts = [as_names(table.cells(column or "")) for table in named]
-    if len(named) < 2:
-        names = texts[0].unique().tolist() if named else []
-        other = asked if known in named else known
-        require(
-            len(names) <= 1,
-            f"There are several tasks, {listed(names)}, and {other.name} has no column {column!r} "
-            "to say which its rows belong to; add it.",
-        )
-        return np.zeros(len(known), int), np.zeros(len(asked), int), names or ["the new task"]
-    codes, distinct = pd.factorize(pd.concat(texts))
-    unnamed = (texts[0] == "").to_numpy(bool)
-    known.count(known.cells(column or ""), unnamed, "with no task, not used")
-    return np.where(unnamed, -1, codes[: len(known)]), codes[len(known) :], distinct.tolist()
 
 
 def predict_rows(

@@ -1,0 +1,60 @@
+"""Spreads a column that holds a list of numbers in each cell into a column for each entry."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from metadeconf.auto.io.limits import check_size
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.io.text import as_text
+from metadeconf.errors import InputError
+
+# As pandas writes a list, or an array, into a CSV file.
+_WRITTEN_LIST = r"\[\s*[-+\d.]+(?:[eE][-+]?\d+)?(?:[\s,]+(?:[-+\d.eE]+|nan))+\s*\]"
+
+
+def holds_lists(cells: pd.Series) -> bool:
+    if cells.dtype == object and any(map(pd.api.types.is_list_like, cells)):
+        return True
+    if not pd.api.types.is_string_dtype(cells.dtype):
+        return False
+    text = as_text(cells.head(100))[lambda text: text != ""]
+    # A few different pairs are more likely bands, such as [0, 10].
+    return bool(
+        len(text)
+        and text.str.fullmatch(_WRITTEN_LIST).all()
+        and (text.nunique() > 10 or text.str.count(r"\d[\s,]").min() > 1)
+    )
+
+
+def spread_lists(table: Table, name: str, length: int | None = None) -> list[str]:
+    """Adds the columns NAME_0, NAME_1, ... to `table`, and gives their names. All lists must have
+    the `length`, which is by default the commonest one."""
+    cells = table.cells(name)
+    try:
+        lists = _as_lists(cells).cast(pa.large_list(pa.float64()))
+    except (pa.ArrowException, TypeError) as error:
+        raise InputError(
+            f"The column {name!r} of {table.name} holds something other than lists of numbers; "
+            "leave it out with --ignore, or give each entry a column of its own."
+        ) from error
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    width = length or int(np.bincount(lengths[lengths > 0], minlength=2)[1:].argmax() + 1)
+    advice = f"every list must have {width} entries, unless --ignore names the column in fit"
+    table.refuse(cells, (lengths > 0) & (lengths != width), advice)
+    check_size(table.name, len(table), table.frame.shape[1] - 1 + width)
+    values = np.full((len(cells), width), np.nan)
+    values[lengths > 0] = pc.list_flatten(lists).to_numpy().reshape(-1, width)
+    entries = pd.DataFrame(values, table.frame.index).add_prefix(f"{name}_")
+    table.add(entries)
+    return entries.columns.tolist()
+
+
+def _as_lists(cells: pd.Series) -> pa.ChunkedArray:
+    if any(map(pd.api.types.is_list_like, cells)):
+        return pa.chunked_array([pa.array(cells, from_pandas=True)])
+    text = as_text(cells).str.strip("[] \r\n")
+    return pa.chunked_array(
+        [pa.array(text.mask(text == "").str.split(r"[\s,]+", regex=True), from_pandas=True)]
+    )

@@ -1,0 +1,92 @@
+"""Values that stand for none: those that the user lists, and codes such as -999."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from metadeconf.auto.io.table import Table, header_key
+from metadeconf.auto.io.text import as_text, flags
+
+# With more different values than this, a column is a measurement and not a scale or a count of few.
+MANY_VALUES = 10
+# Surveys, weather services, well logs and 16-bit sensors write these.
+_CODE = re.compile(r"-[1-9]|-?(?:9+[789]|88+|77+)(?:\.9+|\.25)?|-1111+|-?3276[78]|65535")
+# How far a code lies from the real values, as a multiple of their range.
+_FAR, _APART = 3, 0.25
+_OFTEN = 3
+
+
+def declared_missing(table: Table, cells: pd.Series) -> np.ndarray:
+    """Marks the cells that `--missing` lists, for all columns or as COLUMN=VALUE."""
+    listed = []
+    for entry in table.missing or ():
+        column, equals, value = entry.partition("=")
+        if not (equals and table.has(column)):
+            listed.append(entry.lower())
+        elif header_key(column) == header_key(str(cells.name)):
+            listed.append(value.strip().lower())
+    if not listed:
+        return np.zeros(len(cells), bool)
+    codes, distinct = pd.factorize(as_text(cells))
+    text = pd.Series(distinct).str.lower().str.replace("−", "-")
+    # -999 also stands for -999.0 and -999,00, but not for the id -0999.
+    patterns = [
+        re.escape(value) + (r"0*" if "." in value else r"(?:[.,]0{1,2}|\.0{4,})?")
+        for value in listed
+    ]
+    pattern = "|".join(patterns).replace(r"\.", "[.,]").replace(r"\ ", " ")
+    return flags(text.str.fullmatch(f"(?:{pattern})"))[codes]
+
+
+def real_range(values: np.ndarray) -> list[float]:
+    """The least and the greatest of the values that do not look like codes."""
+    real = values[~np.isnan(values)]
+    while len(real) and (
+        ends := [end for end in (real.min(), real.max()) if _looks_like_code(end)]
+    ):
+        real = real[~np.isin(real, ends)]
+    return [float(real.min()), float(real.max())] if len(real) else []
+
+
+def missing_codes(values: np.ndarray, known_range: Sequence[float] = ()) -> list[float]:
+    """The values that look like a code, and could not be a measurement beside the others."""
+    ends = [*real_range(values), *known_range]
+    low, high = min(ends, default=0), max(ends, default=0)
+    outside, counts = np.unique(values[(values < low) | (values > high)], return_counts=True)
+    if low == high or not len(outside):
+        return []
+    real = pd.unique(values[(values >= low) & (values <= high)])
+    many, whole = len(real) > MANY_VALUES or len(known_range) > 0, (real % 1 == 0).all()
+    codes = []
+    for code, count in zip(outside.tolist(), counts, strict=True):
+        far = max(low - code, code - high) > _FAR * (high - low)
+        if code > 0:  # A lone 99 can be the tail of a count, and 99.99 one of a few prices.
+            sure = far and (count > 1 or code > 100) and (many or whole)
+        elif code < -9:
+            sure = far or low >= 0
+        else:  # In a count from 0, -1 is just the next number.
+            alone = low >= 0 and ((outside < 0) & (outside >= -9)).sum() <= 2
+            sure = alone and many and count >= _OFTEN and (code < -2 or low > 1 or not whole)
+        codes += [code] * bool(sure)
+    return codes
+
+
+def note_doubtful_codes(table: Table, cells: pd.Series, values: np.ndarray) -> None:
+    """Names an extreme value that repeats, and stands apart from a measurement's other values."""
+    for sign in (1, -1):
+        signed = sign * values
+        end = np.fmin.reduce(signed, initial=np.inf)
+        marked = signed == end
+        others = signed[signed > end] if marked.sum() >= _OFTEN else signed[:0]
+        if len(others) and len(pd.unique(others[:10_000])) > MANY_VALUES:
+            apart = others.min() - end > _APART * np.ptp(others)
+            if apart or (sign > 0 and end < 0 <= others.min()):
+                flag = f"--missing={cells.name}={sign * end:.10g}"
+                what = f"with one value that stands apart, used as it is ({flag} if it means none)"
+                table.count(cells, marked, what)
+
+
+def _looks_like_code(value: float) -> bool:
+    return bool(_CODE.fullmatch(f"{value:.7g}"))

@@ -1,0 +1,149 @@
+"""Columns of names, such as tasks, classes and categories, and when two spellings are one name."""
+
+import csv
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from metadeconf.auto.dataset.missing import declared_missing
+from metadeconf.auto.io.table import Table, listed
+from metadeconf.auto.io.text import as_text, flags, has_no_value
+
+TRUTHS = dict.fromkeys(("1", "true", "t", "yes", "y", "wahr", "vrai", "ja"), "1")
+TRUTHS |= dict.fromkeys(("0", "false", "f", "no", "n", "falsch", "faux", "nein"), "0")
+# Spellings that mean the same within one column. F and N need not.
+_TRUTH_STYLES = [{"1", "0", "true", "false", "yes", "no"}, {"y", "n", "yes", "no"}]
+_DITTO_MARKS = ['"', "''", "〃", "”"]
+# The case of a shorter name may be all that sets it apart, as with CO and Co.
+_LEAST_CASELESS = 3
+
+
+def as_names(cells: pd.Series) -> pd.Series:
+    """As `as_text`. pandas saves 7 as 7.0 if its column has an empty cell, so they are one name."""
+    codes, distinct = pd.factorize(as_text(cells))
+    names = distinct.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True).str.normalize("NFC")
+    return pd.Series(names.take(codes), cells.index, name=cells.name)
+
+
+def as_codes(text: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Each cell's place among the sorted distinct names, or -1 if it is empty; and those names."""
+    codes, names = pd.factorize(text.mask(text == ""), sort=True)
+    return codes, names.tolist()
+
+
+def read_names(table: Table, cells: pd.Series, ids: bool = False) -> pd.Series:
+    """Each name in its commonest spelling, and "" where a cell stands for no value."""
+    text = as_names(cells)
+    counts = text.mask(unnamed(table, text, ids), "").value_counts(sort=False).sort_index()
+    spellings = defaultdict(list)
+    for name in counts.sort_values(ascending=False, kind="stable").index:
+        spellings[_spelling_key(name)].append(name)
+    if any({key.lower() for key in spellings if key} <= words for words in _TRUTH_STYLES):
+        spellings = _grouped([name for some in spellings.values() for name in some], _truth)
+    if varied := [name for some in spellings.values() if len(some) > 1 for name in some]:
+        table.notes.append(
+            f"{table.name}: in {cells.name!r}, different spellings are taken as one name: "
+            f"{listed(varied)}."
+        )
+    usual = {name: some[0] for some in spellings.values() for name in some}
+    return text.map(usual).astype(text.dtype).fillna("")
+
+
+def unnamed(table: Table, text: pd.Series, ids: bool = False) -> np.ndarray:
+    """Marks the cells that stand for no value. The same marks can be names beside their like, as
+    "-" is beside "+", and "NA" beside "EU" among `ids`."""
+    codes, distinct = pd.factorize(text)
+    names = pd.Series(distinct, name=text.name)
+    marks = has_no_value(names) & flags(names != "")
+    others = names[~marks & flags(names != "")]
+    signs = flags(names.str.fullmatch("[-.?–—]+")) & (
+        len(others) < 2 or others.str.fullmatch(r"[-+*/=<>!,;:]+").any()
+    )
+    initials = flags(names.str.fullmatch("N[Aa]")) & (
+        ids and (others.empty or others.str.fullmatch("[A-Z][A-Za-z]").mean() > 0.5)
+    )
+    kept = marks & (signs | initials | (table.missing == []))
+    declared = declared_missing(table, names)
+    table.count(text, (kept & ~declared)[codes], "taken as a name, unless --missing lists it")
+    return ((marks & ~kept) | declared | flags(names == ""))[codes]
+
+
+def filled_down(table: Table, cells: pd.Series) -> pd.Series:
+    """For names that are written once, at the top of their rows, or carried on by ditto marks."""
+    text = as_names(cells)
+    if text[text != ""].is_unique and (text == "").mean() >= 0.5:
+        text = text.mask(text == "", _DITTO_MARKS[0])
+    carried = flags(text.isin(_DITTO_MARKS))
+    filled = text.mask(carried).ffill().fillna("")
+    table.count(cells, carried & flags(filled != ""), "given the name that stands above")
+    return filled
+
+
+def places_among(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
+    """Each name's place among the `known` ones, or -1. A name that is not there as it is may
+    match the one that it could be a re-saved form of, as 1 is of 001 and of True."""
+    key = _truth if all(name.lower() in TRUTHS for name in known) else _loose_key
+    places = {name: place for place, name in enumerate(known)}
+    alike = {key: some[0] for key, some in _grouped(known, key).items() if len(some) == 1}
+    found = (name if name in places else alike.get(key(name)) for name in names)
+    return np.array([-1 if name is None else places[name] for name in found], int)
+
+
+def note_lookalikes(table: Table, column: str, names: list[str]) -> None:
+    alike = pd.Series(names, dtype=str)[lambda all_: all_.str.lower().duplicated(keep=False)]
+    if len(alike):
+        table.notes.append(
+            f"{table.name}: in {column!r}, names that differ only in letter case are kept "
+            f"apart: {listed(sorted(alike, key=str.lower))}."
+        )
+
+
+def split_list(text: str) -> list[str]:
+    """The names in a comma list, where quotes protect a name that has a comma of its own."""
+    names = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
+    return [name.strip() for name in names if name.strip()]
+
+
+def named_columns(text: str, is_column: Callable[[str], bool]) -> list[str]:
+    """Commas separate the names, unless the whole text is a column's name."""
+    return [text] if is_column(text) else split_list(text) or [text]
+
+
+def joined_list(names: Sequence[str]) -> str:
+    """Undoes `split_list`. One name stays as it is."""
+    if len(names) == 1:
+        return names[0]
+    return ",".join(
+        '"{}"'.format(name.replace('"', '""')) if re.search('[,"]', name) else name
+        for name in names
+    )
+
+
+def _grouped(names: Sequence[str], key: Callable[[str], str]) -> defaultdict[str, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return groups
+
+
+def _spelling_key(name: str) -> str:
+    """The same for names that differ by a slip of typing. Mixed case, as in an id, is no slip."""
+    key = " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").split())
+    key = key.removesuffix(".") or key
+    styles = (key.lower(), key.upper(), key.capitalize(), key.title())
+    return key.lower() if len(key) >= _LEAST_CASELESS and key in styles else key
+
+
+def _loose_key(name: str) -> str:
+    key = _spelling_key(name).lower().removesuffix(" 00:00:00")
+    if number := re.fullmatch(r"\+?(-?)0*(\d+)(?:[.,](\d*?)0*)?", key):
+        return "{}{}.{}".format(*number.groups(""))
+    return key
+
+
+def _truth(name: str) -> str:
+    return TRUTHS.get(_spelling_key(name).lower(), name)

@@ -1,0 +1,110 @@
+"""Tells from a target column's cells whether it holds numbers, ratings or classes."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from metadeconf.auto.dataset.features import holds_codes, padded_codes
+from metadeconf.auto.dataset.labels import UNLABELLED, Target, checked_labels, read_classes
+from metadeconf.auto.dataset.names import as_codes, as_names
+from metadeconf.auto.dataset.notation import Amounts, Notation, infer_notation
+from metadeconf.auto.io.limits import check_limit
+from metadeconf.auto.io.table import Table
+from metadeconf.errors import require, require_choice
+
+OBJECTIVES = ("regression", "classification")
+MOST_NUMBERED_CLASSES = 10
+_SELDOM = 3
+
+
+class Labels(NamedTuple):
+    """A target column before the tasks are split.
+
+    Attributes:
+        values: Each row's number, or NaN; or its place among the `classes`, or -1.
+        numbers: What each class stands for, if they are all numbers.
+    """
+
+    name: str
+    values: np.ndarray
+    notation: Notation
+    classes: list[str] | None = None
+    numbers: list[float] | None = None
+
+    @property
+    def known(self) -> np.ndarray:
+        return ~np.isnan(self.values) if self.classes is None else self.values >= 0
+
+    def target(self, training: np.ndarray) -> Target:
+        """`training` marks the rows that decide its scale. Three or more numbers may be ratings."""
+        name, values = self.name, self.values[training & self.known]
+        if self.classes is None:
+            varies = len(values) and np.ptp(values) > 0
+            require(varies, f"{name!r} is the same in all training rows; choose another.")
+            scale = float(values.mean()), float(values.std())
+            return Target(name, None, None, *scale, notation=self.notation)
+        ways = len(self.classes)
+        require(ways > 1, f"{name!r} has one class only; choose another --target.")
+        check_limit(f"The column {name!r}", "classes", ways, "check --target")
+        if not self.numbers or ways == 2:
+            return Target(name, ways, self.classes)
+        ratings = np.take(self.numbers, values)
+        scale = float(ratings.mean()), float(ratings.std() or 1)
+        return Target(name, ways, self.classes, *scale, self.numbers, self.notation)
+
+
+def infer_labels(
+    table: Table, name: str, objective: str | None, owned: np.ndarray, alone: bool = True
+) -> Labels:
+    """Numbers or classes, as the `objective` says or else as the cells suggest.
+
+    `owned` is as in `Target.read`. `alone` is False for one of several targets, which are numbers.
+    """
+    cells, name = table.cells(name), table.column(name)
+    if objective is not None:
+        require_choice("objective", objective, OBJECTIVES)
+    numeric = objective == "regression" or not alone
+    named = objective == "classification" or (holds_codes(cells) and not numeric)
+    found = None if named else infer_notation(table, cells)
+    if found is None and not numeric:
+        codes, classes = read_classes(table, cells)
+        return Labels(name, codes, Notation(), classes)
+    notation, amounts = found or (Notation(), Notation().read(table, cells))
+    distinct = np.unique(amounts.values[~np.isnan(amounts.values) & owned])
+    if not numeric and 1 < len(distinct) <= MOST_NUMBERED_CLASSES and (distinct % 1 == 0).all():
+        kind = "classes" if len(distinct) == 2 else "classes that may be in order"
+        table.notes.append(
+            f"{name!r} has only {len(distinct)} whole numbers, which are taken as {kind}; "
+            "--objective=regression would take them as amounts."
+        )
+        return _numbered_classes(table, cells, notation, amounts, owned)
+    if not numeric and len(distinct) > MOST_NUMBERED_CLASSES and not holds_codes(cells):
+        advice = "a leading zero suggests a class; give --objective=regression or classification"
+        table.refuse(cells, padded_codes(cells), advice)
+    return Labels(name, checked_labels(table, cells, amounts, owned, alone), notation)
+
+
+def refuse_unread_amounts(table: Table, labels: Labels) -> None:
+    """Classes that are many, have digits and seldom repeat are amounts in some unknown notation."""
+    sizes = np.bincount(labels.values[labels.known])
+    digits = pd.Series(labels.classes, dtype=str).str.contains(r"\d").to_numpy()
+    if len(sizes) > MOST_NUMBERED_CLASSES and np.median(sizes) <= _SELDOM and digits.mean() > 0.5:
+        advice = (
+            f"this is not a number, and as classes, the {len(sizes):,} labels seldom repeat; write "
+            "plain numbers in one unit, or give --objective=classification"
+        )
+        table.refuse(table.cells(labels.name), labels.known & digits[labels.values], advice)
+
+
+def _numbered_classes(
+    table: Table, cells: pd.Series, notation: Notation, amounts: Amounts, owned: np.ndarray
+) -> Labels:
+    """Cells that are the same number are one class, and a word is a class of its own."""
+    text, unlabelled = as_names(cells), ~owned | (np.isnan(amounts.values) & ~amounts.words)
+    spelled = text.groupby(amounts.values).transform("first").mask(amounts.words, text)
+    codes, names = as_codes(spelled.mask(unlabelled, ""))
+    table.count(cells, unlabelled & owned, UNLABELLED)
+    numbers = pd.Series(amounts.values).groupby(codes).first().drop(-1, errors="ignore")
+    ratings = numbers.tolist() if numbers.notna().all() else None
+    return Labels(str(cells.name), codes, notation, names, ratings)

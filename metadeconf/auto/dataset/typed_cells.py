@@ -1,0 +1,43 @@
+"""Gives the cells of a text file their types, for an output format that has them."""
+
+import contextlib
+from collections.abc import Collection
+
+import numpy as np
+import pandas as pd
+
+from metadeconf.auto.dataset.schema import Schema
+from metadeconf.auto.io.numbers import as_numbers
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.io.text import as_text, flags
+from metadeconf.errors import InputError
+
+_NUMBER = "[-+−]?[0-9.,'’ \u00a0\u202f]*[0-9](?:[eE][-+]?[0-9]+)?"
+# As numbers these would change: a leading zero or plus, more digits than a float has, or 12E3.
+_ID = r"(?:0\d+|\+.*|-?\d{16,}|\d+[eE]\d+)"
+
+
+def with_numbers(table: Table, schema: Schema, tasks: Collection[str]) -> dict[str, pd.Series]:
+    """The columns of text that hold numbers, with those cells as numbers. Ids stay text."""
+    categories = [column.name for column in schema.categories]
+    names = {table.column(name) for name in (*tasks, *categories) if table.has(name)}
+    amounts = {table.column(name) for name in schema.places if table.has(name)} - names
+    typed = {}
+    for name, cells in table.frame.items():
+        if isinstance(cells.dtype, pd.ArrowDtype) and name not in names:
+            text = as_text(cells)
+            if name in amounts or not text.str.fullmatch(_ID).any():
+                # A column that the model does not read may leave its decimal mark in doubt.
+                with contextlib.suppress(InputError):
+                    typed[name] = _typed(table, cells, text, name in amounts)
+    return typed
+
+
+def _typed(table: Table, cells: pd.Series, text: pd.Series, is_input: bool) -> pd.Series:
+    parsed = as_numbers(table, cells)
+    bare = flags(text.str.fullmatch(_NUMBER)) & ~np.isnan(parsed.values)
+    if not (bare.any() and (is_input or parsed.prevail)):
+        return cells
+    numbers = pd.Series(parsed.values, cells.index).where(bare).convert_dtypes()
+    kept = parsed.words | (~bare & ~np.isnan(parsed.values))
+    return numbers.astype(object).mask(kept, cells) if kept.any() else numbers

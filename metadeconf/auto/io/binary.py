@@ -1,0 +1,72 @@
+"""Reads Parquet and npz files, once it is known that they do not unpack to more than the limits."""
+
+import math
+import zipfile
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import parquet
+
+from metadeconf.auto.io.limits import check_limit, check_size
+from metadeconf.auto.io.table import Table
+from metadeconf.errors import require
+
+# Whole numbers would become floats beside a missing one, and long ids would lose digits.
+_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+_BATCHES = 4000
+
+
+def read_parquet(path: Path, wanted: Collection[str]) -> Table:
+    with parquet.ParquetFile(path) as file:
+        name, about = f"Unpacked, {path}", file.metadata
+        check_size(str(path), about.num_rows, about.num_columns)
+        groups = map(about.row_group, range(about.num_row_groups))
+        chunks = [group.column(place) for group in groups for place in range(about.num_columns)]
+        check_limit(name, "cells", sum(chunk.num_values for chunk in chunks))
+        check_limit(name, "bytes", sum(chunk.total_uncompressed_size for chunk in chunks))
+        # Repeated text is stored once, so only reading it, a little at a time, tells its size.
+        text = list({some.path_in_schema for some in chunks if "BYTE_ARRAY" in some.physical_type})
+        size = 0
+        for batch in (
+            file.iter_batches(about.num_rows // _BATCHES + 1, None, text, False) if text else ()
+        ):
+            check_limit(name, "bytes", size := size + batch.get_total_buffer_size())
+        # pandas' notes would turn stored columns into an index, and hide them.
+        frame = file.read().to_pandas(ignore_metadata=True, types_mapper=_NULLABLE.get)
+    frame = frame.drop(columns="__index_level_0__", errors="ignore")
+    return Table(str(path), frame.set_axis(range(1, len(frame) + 1)))
+
+
+def read_arrays(path: Path, wanted: Collection[str]) -> Table:
+    """An array `[rows]` is a column, and an array `x` of `[rows, width]` is x_0, x_1, ..."""
+    with zipfile.ZipFile(path) as archive:
+        check_limit(f"Unpacked, {path}", "bytes", sum(some.file_size for some in archive.filelist))
+        shapes = {member: _shape(archive, member) for member in archive.namelist()}
+    rows = {shape[0] for shape in shapes.values()}
+    require(len(rows) == 1, f"The arrays of {path} need an entry for each row: {shapes}.")
+    check_size(str(path), *rows, sum(math.prod(shape[1:]) for shape in shapes.values()))
+    parts = []
+    with np.load(path, allow_pickle=False) as arrays:
+        for name, array in arrays.items():
+            block = array if array.ndim == 2 else array[:, None]
+            block = np.strings.decode(block, "utf-8") if block.dtype.kind == "S" else block
+            part = pd.DataFrame(block.astype(np.float32) if block.dtype == np.float16 else block)
+            parts.append(part.add_prefix(f"{name}_") if part.shape[1] > 1 else part[0].rename(name))
+    return Table(str(path), pd.concat(parts, axis=1))
+
+
+def _shape(archive: zipfile.ZipFile, member: str) -> tuple[int, ...]:
+    name, npy = f"{member} in {archive.filename}", np.lib.format
+    with archive.open(member) as file:
+        first = npy.read_magic(file)[0] == 1
+        shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
+    require(not dtype.hasobject, f"{name} holds Python objects; save text with .astype(str).")
+    require(
+        len(shape) in (1, 2) and dtype.kind in "biufSUMm",
+        f"{name} is {dtype} of shape {list(shape)}; give numbers or text, [rows] or [rows, width].",
+    )
+    check_limit(name, "bytes", math.prod(shape) * dtype.itemsize)
+    return shape

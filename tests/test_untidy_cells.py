@@ -1,0 +1,254 @@
+"""Cells as people type them give what their clean twins do, or a message that names the cause."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from plots import PLOTS, ROWS, SOME, STEP, Read, saved
+
+import metadeconf as md
+from metadeconf.auto.dataset.features import CategoryColumn
+
+SECONDS = (PLOTS.rain * 100).round().astype(int)
+DAYS = pd.Timestamp("2020-01-01") + pd.to_timedelta(SECONDS, unit="D")
+GRADES = pd.Series(np.where(PLOTS.rain > 5, "good", "poor"))
+RAIN = PLOTS.rain.astype(str)
+GERMAN = [
+    "Jan.",
+    "Feb.",
+    "März",
+    "Apr.",
+    "Mai",
+    "Juni",
+    "Juli",
+    "Aug.",
+    "Sept.",
+    "Okt.",
+    "Nov.",
+    "Dez.",
+]
+
+
+def clock(pattern, seconds=SECONDS):
+    return [pattern.format(h=s // 3600, m=s // 60 % 60, s=s % 60) for s in seconds]
+
+
+def assert_twins(tmp_path, column, messy, clean, **options):
+    read = Read(saved(tmp_path / "messy.csv", PLOTS.assign(**{column: messy})), **options)
+    read.assert_as(Read(PLOTS.assign(**{column: clean})))
+    return read
+
+
+@pytest.mark.parametrize("column", ["sun", "crop"])
+@pytest.mark.parametrize(
+    ("messy", "clean"),
+    [
+        (RAIN + " kg", PLOTS.rain),
+        (RAIN.str.replace(".", ",") + "°C", PLOTS.rain),
+        (RAIN + np.where(SOME, " MG/L", " mg/L"), PLOTS.rain),
+        ((RAIN + " kg").mask(SOME, (SECONDS * 10).astype(str) + "g"), PLOTS.rain),
+        ((RAIN + " m²").mask(SOME, RAIN), PLOTS.rain),
+        (RAIN.mask(SOME, RAIN + " mm"), PLOTS.rain),
+        ("CHF " + RAIN, PLOTS.rain),
+        ((RAIN + "k").mask(SOME, (SECONDS * 10).astype(str)), SECONDS * 10),
+        (RAIN.mask(SOME, RAIN.str.translate(str.maketrans("12345", "１２３４５"))), PLOTS.rain),
+        (clock("{h}:{m:02}:{s:02}"), SECONDS),
+        (clock("{m}:{s:02}"), SECONDS),
+        (clock("{m} min {s} s"), SECONDS),
+        (clock("PT{m}M{s}S"), SECONDS),
+        (pd.to_timedelta(SECONDS * 300, unit="s"), SECONDS * 300),
+        (
+            [text.removeprefix("0:") for text in clock("{h}:{m:02}:{s:02}", SECONDS * 7)],
+            SECONDS * 7,
+        ),
+        (
+            (pd.Timestamp(0) + pd.to_timedelta(SECONDS, unit="min")).dt.strftime("%I:%M %p"),
+            SECONDS * 60,
+        ),
+        *(
+            (PLOTS.rain.mask(SOME, code), PLOTS.rain.mask(SOME))
+            for code in (-999, -9, -1, 99, 9999.9)
+        ),
+        (
+            RAIN.mask(SOME, np.resize(["-99", "999", "#DIV/0!", ".a", r"\N"], len(SOME))),
+            PLOTS.rain.mask(SOME),
+        ),
+    ],
+)
+def test_amounts_in_any_notation(tmp_path, column, messy, clean):
+    assert_twins(tmp_path, column, messy, clean)
+
+
+@pytest.mark.parametrize(
+    ("messy", "clean"),
+    [
+        (RAIN.mask(PLOTS.rain < 3, "<3").mask(PLOTS.rain > 7, "≥ 7"), PLOTS.rain.clip(3, 7)),
+        (RAIN.mask(PLOTS.rain > 3, ">3") + " nM", PLOTS.rain.clip(0, 3)),
+        (RAIN.mask(PLOTS.rain > 8, "8+"), PLOTS.rain.clip(0, 8)),
+        (DAYS.dt.strftime("%d%b%Y").str.lower(), DAYS),
+        (
+            DAYS.dt.strftime("%d%b%y:00:00:00")
+            .str.upper()
+            .str.replace(r"(2\d):", r"20\1:", regex=True),
+            DAYS,
+        ),
+        (DAYS.dt.strftime("%a %b %d 00:00:00 %Y"), DAYS),
+        (DAYS.dt.strftime("%Y年%m月%d日"), DAYS),
+        ([f"{day.day}. {GERMAN[day.month - 1]} {day.year}" for day in DAYS], DAYS),
+        (DAYS.dt.to_period("Q").astype(str), DAYS.dt.to_period("Q").dt.start_time),
+        (DAYS.astype(str).mask(SOME, (SECONDS + 43831).astype(str)), DAYS),
+        (GRADES.mask(SOME, np.resize(["NA", "?", "."], len(SOME))), GRADES.mask(SOME)),
+        (GRADES.mask(SOME, " " + GRADES.str.upper() + "."), GRADES),
+        (
+            GRADES.map({"good": "yes", "poor": "no"}).mask(SOME, (GRADES == "good").astype(str)),
+            GRADES == "good",
+        ),
+    ],
+)
+def test_inputs_as_bounds_dates_and_categories(tmp_path, messy, clean):
+    assert_twins(tmp_path, "sun", messy, clean)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["10A", "10B", "11C"],
+        ["1st", "2nd", "3rd"],
+        ["<18", "18-65", ">65"],
+        ["1", "2", "3+"],
+        ["1:10", "1:20", "1:80"],
+        ["May", "June"],
+        ["1-2-3", "1-2-4"],
+        ["[0, 10]", "[10, 20]"],
+    ],
+)
+def test_names_with_digits_stay_categories(cells):
+    (column,) = Read(PLOTS.assign(sun=np.resize(cells, len(PLOTS)))).schema.categories
+    assert column == CategoryColumn("sun", sorted(cell.lower() for cell in cells))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.arange(120) % 100,
+        np.where(np.arange(120) == 5, 99, STEP),
+        np.resize([-1, 0, 1], 120),
+        np.resize([9.99, 19.99, 99.99], 120),
+        np.arange(120) * 20 - 999,
+    ],
+)
+def test_a_real_value_that_looks_like_a_code_is_kept(values):
+    (_, column) = Read(PLOTS.assign(sun=values)).schema.numbers
+    assert not column.has_gaps
+
+
+def test_a_doubtful_code_is_named_and_the_flag_settles_it(tmp_path):
+    zeroed, clean = PLOTS.crop.mask(SOME, 0), PLOTS.crop.mask(SOME)
+    assert "--missing=crop=0 " in Read(PLOTS.assign(crop=zeroed)).notes
+    assert_twins(tmp_path, "crop", zeroed, clean, missing=["Crop=0"])
+    assert_twins(tmp_path, "crop", PLOTS.crop.astype(str).mask(SOME, "ND"), clean, missing=["nd"])
+    coded = PLOTS.assign(crop=PLOTS.crop.mask(SOME, -999))
+    assert "'-999.0'" in Read(coded).notes
+    assert Read(coded, missing=[]).rows[1].size == len(PLOTS)
+
+
+@pytest.mark.parametrize(
+    ("messy", "clean"),
+    [
+        (GRADES.mask(SOME, np.resize([".", "?", "#NULL!", "-"], len(SOME))), GRADES.mask(SOME)),
+        (GRADES.mask(SOME, GRADES.str.title()), GRADES),
+        (GRADES.map({"good": "+", "poor": "-"}), GRADES),
+        (GRADES.map({"good": "<=50K", "poor": ">50K"}), GRADES),
+        (GRADES.map({"good": "NG", "poor": "OK"}).mask(SOME, "NA"), GRADES.mask(SOME)),
+        ((SECONDS % 5).mask(SOME, 99), (SECONDS % 5).mask(SOME)),
+        ((SECONDS % 5).astype(str) + " stars", SECONDS % 5),
+    ],
+)
+def test_classes_in_any_notation(tmp_path, messy, clean):
+    assert_twins(tmp_path, "crop", messy, clean)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (RAIN.mask(PLOTS.rain > 3, ">3"), r"'>3'.*only bounds.*--missing"),
+        ("<" + RAIN, "only bounds"),
+        (RAIN.mask(PLOTS.rain > 3, "ND"), r"'ND'.*must be a number"),
+        (RAIN + " ± 0.1", "seldom repeat.*--objective=classification"),
+        (RAIN + np.where(STEP % 2, " kg", " m"), "in one unit"),
+    ],
+)
+def test_amounts_that_cannot_be_read_never_become_classes(labels, message):
+    with pytest.raises(md.InputError, match=message):
+        Read(PLOTS.assign(crop=labels))
+
+
+@pytest.mark.parametrize(
+    ("messy", "clean"),
+    [
+        (
+            PLOTS["plot"].mask(SOME, np.resize(["NA", "null", "?"], len(SOME))),
+            PLOTS["plot"].mask(SOME),
+        ),
+        (PLOTS["plot"].mask(STEP > 0), PLOTS["plot"]),
+        (PLOTS["plot"].mask(STEP > 0, '"'), PLOTS["plot"]),
+        (PLOTS["plot"].mask(SOME, PLOTS["plot"].str.upper()), PLOTS["plot"]),
+    ],
+)
+def test_tasks_in_any_notation(tmp_path, messy, clean):
+    assert_twins(tmp_path, "plot", messy, clean)
+
+
+def test_namibia_is_a_task_and_ids_keep_their_case():
+    countries = ["AO", "BW", "NA", "ZA", "ZM", "ZW", "MW", "MZ", "KE", "TZ", "aB1x", "aB1X"]
+    read = Read(PLOTS.assign(plot=np.repeat(countries, ROWS)))
+    assert read.tasks.names == sorted(countries)
+    assert "10 rows taken as a name" in read.notes
+
+
+def test_tasks_without_a_group_are_not_linked():
+    farms = pd.Series(np.repeat(["east", "west", *["NA"] * 4], 2 * ROWS))
+    assert Read(PLOTS.assign(farm=farms), group="farm").tasks.units.tolist() == [
+        0,
+        0,
+        1,
+        1,
+        *range(2, 10),
+    ]
+
+
+def test_two_columns_name_a_task_together():
+    farm, pen = np.repeat(
+        [["1", "11", "1,1", "2"] * 3, [*["11"] * 4, *["1"] * 4, *["1,1"] * 4]], ROWS, axis=1
+    )
+    read = Read(PLOTS.drop(columns="plot").assign(farm=farm, pen=pen), task="farm,Pen")
+    assert np.bincount(read.tasks.owners).tolist() == [ROWS] * 12
+    assert list(read.schema.places) == ["rain", "sun"]
+
+
+@pytest.mark.parametrize(("summary", "word"), [("sum", "Total"), ("mean", "Average"), ("sum", "Σ")])
+def test_a_tasks_totals_are_not_trained_on(summary, word):
+    beds = PLOTS.assign(bed=[f"bed{step % 3}" for step in STEP])
+    totals = PLOTS.groupby("plot", as_index=False).agg(summary).round(2).assign(bed=word)
+    read = Read(pd.concat([beds, totals]).sort_values("plot", kind="stable"))
+    read.assert_as(Read(beds))
+    assert "12 rows with the total or the mean" in read.notes
+
+
+def test_a_row_that_is_only_called_total_is_used_and_named():
+    read = Read(PLOTS.assign(kind=np.where(STEP == ROWS - 1, "total", "part")))
+    assert len(read.rows[0]) == len(PLOTS)
+    assert "12 rows that may sum up others" in read.notes
+
+
+def test_repeated_rows_and_tasks_are_counted():
+    assert Read(PLOTS).notes == ""
+    assert "240 rows repeating another row" in Read(pd.concat([PLOTS] * 3)).notes
+    copied = pd.concat([PLOTS, PLOTS[:ROWS].assign(plot="copy")])
+    assert "if they are copies: 'copy', 'plot00'" in Read(copied).notes
+
+
+def test_the_order_may_be_the_only_input_and_have_a_unit():
+    growth = PLOTS[["plot", "crop"]].assign(week=STEP)
+    Read(growth.assign(week=[f"{step} wk" for step in STEP]), order="week").assert_as(
+        Read(growth, order="week")
+    )

@@ -1,0 +1,113 @@
+"""New tasks may be saved otherwise than the fitted table was, and are read as it was."""
+
+import errno
+import io
+import sys
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from helpers import only_the_mean_as_reference
+from plots import PLOTS, ROWS, SOME, STEP, saved
+
+from metadeconf import auto
+from metadeconf.auto.dataset.features import NumberColumn
+from metadeconf.auto.dataset.notation import Notation
+from metadeconf.auto.io.table import Table
+from metadeconf.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
+
+TABLE = PLOTS.assign(
+    farm=np.repeat(["north", "south"] * 6, ROWS),
+    plot=[f"{row // (2 * ROWS) + 1:03}" for row in PLOTS.index],
+    rain=PLOTS.rain.astype(str) + " mm",
+    roofed=PLOTS.rain < 3,
+    drained=(PLOTS.rain > 7).astype(int),
+    bed=[f"{int(rain) // 3:02}" for rain in PLOTS.rain],
+    łąka=list(PLOTS[["rain", "sun"]].to_numpy()),
+)
+SUPPORT, QUERY = (TABLE[: 2 * ROWS][(STEP[: 2 * ROWS] < 5) == early] for early in (True, False))
+OPTIONS = {"task": ["farm", "plot"], "target": "crop", "method": "mixed"}
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    with only_the_mean_as_reference():
+        auto.fit(TABLE, verbose=False, **OPTIONS).save(folder := tmp_path_factory.mktemp("fit"))
+    return auto.load(folder)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows: rows.assign(plot=1, farm=rows.farm.str.upper()),
+        lambda rows: rows.assign(roofed=rows.roofed.astype(int), bed=rows.bed.astype(int)),
+        lambda rows: rows.assign(drained=np.where(rows.drained, "TRUE", "FALSE")),
+        lambda rows: rows.assign(rain=[f"{rain / 10:.3f} cm" for rain in PLOTS.rain[rows.index]]),
+        lambda rows: rows.assign(rain=PLOTS.rain, sun=rows.sun.astype(str) + " h"),
+        lambda rows: rows.drop(columns="plot").set_index("farm"),
+    ],
+)
+def test_a_query_that_was_saved_otherwise_gets_the_same_predictions(fitted, change):
+    made = fitted.predict(support=SUPPORT, query=change(QUERY))
+    pd.testing.assert_frame_equal(made.iloc[:, :-1], change(QUERY))
+    expected = fitted.predict(support=SUPPORT, query=QUERY).prediction
+    np.testing.assert_allclose(made.prediction, expected, atol=1e-4)
+    np.testing.assert_allclose(made.prediction, QUERY.crop, atol=1)
+
+
+def test_codes_and_totals_in_a_support_set_are_not_adapted_to(fitted):
+    expected = fitted.predict(support=SUPPORT, query=QUERY).prediction
+    total = SUPPORT[:1].assign(bed="Total", crop=SUPPORT.crop[:5].sum())
+    littered = pd.concat(
+        [SUPPORT, total, SUPPORT[:1].assign(crop=-999), SUPPORT[-1:].assign(crop=0)]
+    )
+    made = fitted.predict(support=littered, query=QUERY, missing="crop=0")
+    np.testing.assert_allclose(made.prediction, expected, atol=1e-4)
+
+
+def test_a_text_query_keeps_its_ids_and_gets_its_numbers_in_a_sheet(fitted, tmp_path):
+    extra = {"n": 7, "price": "1,234.50", "zip": "01234", "card": "1" * 18, "remark": "=1+1"}
+    query = saved(tmp_path / "q.csv", QUERY.assign(**extra))
+    for name in ("out.xlsx", "out.parquet"):
+        fitted.predict(support=SUPPORT, query=query, out=tmp_path / name)
+    header, cells, *_ = openpyxl.load_workbook(tmp_path / "out.xlsx").active.rows
+    assert "f" not in {cell.data_type for cell in cells}
+    sheet = {name.value: cell.value for name, cell in zip(header, cells, strict=True)}
+    first = QUERY.iloc[0]
+    expected = extra | {"price": 1234.5, "plot": "001", "sun": first.sun, "rain": first.rain}
+    for row in (sheet, pd.read_parquet(tmp_path / "out.parquet").iloc[0]):
+        assert {name: row[name] for name in expected} == expected
+
+
+def test_formulas_in_a_query_are_kept_as_text(fitted, tmp_path):
+    QUERY.assign(twice="=C2*2").to_excel(tmp_path / "q.xlsx", index=False)
+    assert set(fitted.predict(support=SUPPORT, query=tmp_path / "q.xlsx").twice) == {"=C2*2"}
+
+
+def test_a_column_of_format_1_reads_bare_numbers_alone_and_takes_no_code():
+    column = NumberColumn("v", False, center=0, spread=1000, has_gaps=True, notation=Notation())
+    table = Table("t", pd.DataFrame({"v": ["-999", "<3", "5 mm", "2"]}))
+    np.testing.assert_allclose(column.read(table), [[-0.999, 0], [0, 1], [0, 1], [0.002, 0]])
+
+
+def test_a_full_disk_is_named_and_the_same_command_resumes_on_any_terminal(
+    tmp_path, monkeypatch, one_reference
+):
+    data = saved(tmp_path / "t.csv", PLOTS.assign(łąka=SOME * 1.5))
+    command = ["fit", str(data), "--task=plot", "--target=crop", "--method=mixed"]
+    command.append(f"--workdir={tmp_path / 'fit'}")
+
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(np, "savez", fail)
+        main(command)
+    assert "(No space left on device); free some space, and run the same" in stop.value.code
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    main(command)
+    terminal.seek(0)
+    assert r"\u0142\u0105ka" in terminal.read()
