@@ -11,11 +11,11 @@ from metadeconf import auto
 from metadeconf.auto.dataset.names import split_list
 from metadeconf.auto.dataset.target_kinds import OBJECTIVES
 from metadeconf.auto.io.reading import DECIMALS
-from metadeconf.auto.io.table import counted
 from metadeconf.auto.io.writing import writer_for
 from metadeconf.auto.predictors.methods import CURES, LEARNERS, REFERENCES
 from metadeconf.auto.storage import AUDIT, REPORT
 from metadeconf.errors import require, short_errors
+from metadeconf.phrases import counted
 
 _METHODS = (
     f"auto (the default, a blend); paper (dropout and bins); a meta-learner "

@@ -164,4 +164,4 @@ def _names(columns: str | Iterable[str]) -> list[str]:
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(f"{text}\n", end="", file=sys.stderr, flush=True)  # In one piece, since threads call this.

@@ -17,7 +17,7 @@ from metadeconf.auto.dataset.task_names import match_tasks
 from metadeconf.auto.dataset.typed_cells import with_numbers
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.reading import CLASS, Source, open_table
-from metadeconf.auto.io.table import Table, counted, listed
+from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.writing import keeps_types, writer_for
 from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.members import Member
@@ -25,6 +25,7 @@ from metadeconf.auto.selection.model import Model
 from metadeconf.auto.selection.new_tasks import Strangeness, predict_rows
 from metadeconf.data.images import common_whites
 from metadeconf.errors import require
+from metadeconf.phrases import counted, listed
 
 
 class DataWarning(UserWarning):

@@ -16,9 +16,10 @@ from metadeconf.auto.dataset.names import (
     unnamed,
 )
 from metadeconf.auto.dataset.notation import Amounts, Notation
-from metadeconf.auto.io.table import Table, listed
+from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text
 from metadeconf.errors import require
+from metadeconf.phrases import listed
 
 UNLABELLED = "with no label, not used"
 

@@ -57,17 +57,18 @@ class Notation:
     Attributes:
         unit: That of the values, which may be "". With None, only bare numbers are read.
         hours_first: Whether 8:30 is 8:30:00, and not 0:08:30.
-        known_range, codes: That of the real values in training, and the codes for none there.
+        known_range: That of the real values in training.
+        codes: Those for no value in training, or None if no number is to be taken for a code.
     """
 
     unit: str | None = None
     hours_first: bool = False
     known_range: Sequence[float] = ()
-    codes: Sequence[float] = ()
+    codes: Sequence[float] | None = None
 
     def read(self, table: Table, cells: pd.Series) -> Amounts:
         amounts = self._amounts(table, cells, _bare_numbers(table, cells))
-        if self.unit is None or table.missing is not None:
+        if self.codes is None or table.missing == []:
             return amounts
         codes = [*self.codes, *missing_codes(amounts.values, self.known_range)]
         return _without_codes(table, cells, amounts, codes)
@@ -126,8 +127,8 @@ def infer_notation(table: Table, cells: pd.Series) -> tuple[Notation, Amounts] |
         return None
     if notation.unit:
         table.notes.append(f"{table.name}: {cells.name!r} is read {_in_words(notation, cells)}.")
-    codes = [] if table.missing is not None else missing_codes(amounts.values)
-    amounts = _without_codes(table, cells, amounts, codes)
+    codes = missing_codes(amounts.values) if table.missing is None else None
+    amounts = _without_codes(table, cells, amounts, codes or [])
     note_doubtful_codes(table, cells, amounts.values)
     ends = [float(end.reduce(amounts.values)) for end in (np.fmin, np.fmax)]
     return dataclasses.replace(notation, known_range=ends, codes=codes), amounts

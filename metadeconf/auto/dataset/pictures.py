@@ -9,9 +9,10 @@ from tqdm import tqdm
 
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.reading import CLASS, FILE
-from metadeconf.auto.io.table import Table, listed
+from metadeconf.auto.io.table import Table
 from metadeconf.data.images import Whites, read_image
 from metadeconf.errors import require
+from metadeconf.phrases import listed
 
 _SPLIT = re.compile(
     r"(?i)(?:.*[-_ ]|meta)?(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?"

@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from metadeconf.auto.io.table import Table, listed
+from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, flags
+from metadeconf.phrases import listed
 
 _SUMMARY = (
     r"(?i)(?:.*[ :_-])?(?:(?:sub|grand ?)?tota(?:l|ls|le|al)|sum|summe|somme|gesamt|overall|all"

@@ -11,8 +11,9 @@ from metadeconf.auto.dataset.names import (
     places_among,
     read_names,
 )
-from metadeconf.auto.io.table import Table, listed
+from metadeconf.auto.io.table import Table
 from metadeconf.errors import require
+from metadeconf.phrases import listed
 
 
 def read_tasks(table: Table, task: str) -> tuple[np.ndarray, list[str]]:

@@ -63,10 +63,8 @@ def read_delimited(name: str, content: bytes, wanted: Collection[str]) -> Table:
     tail = content[max(content.rfind(b"\n"), content.rfind(b"\r")) + 1 :]
     footnote = rows.widths[last] == 1 and not re.fullmatch(rb"\w\S*", tail)
     unclosed = content.count(b'"') % 2 and re.search(f'[{separator}]"[^"]+$'.encode(), tail)
-    require(
-        not (tail and short.get(last) and not footnote) and not unclosed,
-        f"Line {last} of {name} is cut short; get a whole copy of the file.",
-    )
+    cut = unclosed or (tail and short.get(last) and not footnote)
+    require(not cut, f"Line {last} of {name} is cut short; get a whole copy of the file.")
     table.count(first, short, "with too few cells, filled with empty ones")
     table.count(first, rows.breaks[first.index], "with a quoted cell that spans several lines")
     return table
@@ -103,26 +101,22 @@ def _split(body: bytes, separator: str, width: int, above: int, quote: str) -> _
     ragged: dict[int, list[str]] = {}
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
-        ragged[row.number] = next(
-            csv.reader([row.text], delimiter=separator, quotechar=quote or None)
-        )
+        reader = csv.reader([row.text], delimiter=separator, quotechar=quote or None)
+        ragged[row.number] = next(reader)
         return "skip"
 
     names, parsing = list(map(str, range(width))), arrow_csv.ParseOptions(delimiter=separator)
     parsing.quote_char, parsing.invalid_row_handler = quote or False, set_aside
     parsing.newlines_in_values, parsing.ignore_empty_lines = True, False
     reading = arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=2**25)
-    as_text = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-    read = arrow_csv.read_csv(pa.py_buffer(body or b"\n"), reading, parsing, as_text)
+    converting = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    read = arrow_csv.read_csv(pa.py_buffer(body or b"\n"), reading, parsing, converting)
     cells = read.to_pandas(types_mapper=pd.ArrowDtype)
     cells.index = pd.RangeIndex(1, len(cells) + len(ragged) + 1).difference(list(ragged))
     if ragged:
         others = pd.DataFrame(itertools.zip_longest(*ragged.values()), columns=list(ragged)).T
-        cells = (
-            pd.concat([cells, others.rename(columns=str).astype(cells.dtypes.iloc[0])])
-            .sort_index()
-            .fillna("")
-        )
+        others = others.rename(columns=str).astype(cells.dtypes.iloc[0])
+        cells = pd.concat([cells, others]).sort_index().fillna("")
     widths, breaks = pd.Series(width, cells.index), pd.Series(0, cells.index)
     widths.loc[list(ragged)] = np.array(list(map(len, ragged.values())), int)
     if body.count(b"\n", 0, -1) + 1 != len(cells):
@@ -141,11 +135,8 @@ def _lone_quote(body: bytes, rows: _Rows, separator: str, width: int) -> int | N
             swallowed = [*others[:-1], first + others[-1]] if others else []
             whole = sum(text.count(separator) >= width - 1 for text in swallowed)
             tabular = whole > 2 or cell[0] in f"{separator}\r\n" or re.search(number, cell)
-            if (
-                (tabular and 2 * whole > len(swallowed))
-                or cell == separator
-                or (line == unclosed and others)
-            ):
+            has_rows = tabular and 2 * whole > len(swallowed)
+            if has_rows or cell == separator or (line == unclosed and others):
                 return line
     return None
 
@@ -154,9 +145,8 @@ def _has_row_names(rows: _Rows, named: int, separator: str) -> bool:
     """R gives every row a name, and the header no cell above those."""
     if rows.cells.shape[1] != named + 1 or (rows.widths == named).any():
         return False
-    names, before, last = (
-        rows.cells.iloc[:, place][rows.cells["0"] != ""] for place in (0, -2, -1)
-    )
+    cells = rows.cells[rows.cells["0"] != ""]
+    names, before, last = (cells.iloc[:, place] for place in (0, -2, -1))
     # Digits on both sides of the last comma are more likely one number that lacks its quotes.
     split = separator == "," and (before + last).str.fullmatch(r"-?\d+").all()
     return bool(names.is_unique and (last != "").any() and not split)

@@ -14,11 +14,12 @@ import pyarrow as pa
 from metadeconf.auto.io.binary import read_arrays, read_parquet
 from metadeconf.auto.io.delimited import read_delimited
 from metadeconf.auto.io.limits import check_limit, check_size
-from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, counted, header_key, listed
+from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_key
 from metadeconf.auto.io.workbooks import read_workbook
 from metadeconf.data.images import is_image
 from metadeconf.errors import InputError, require, require_choice
 from metadeconf.files import files_under
+from metadeconf.phrases import counted, listed
 
 Source: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 DECIMALS = ("point", "comma")

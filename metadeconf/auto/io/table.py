@@ -13,9 +13,9 @@ import pandas as pd
 
 from metadeconf.auto.io.text import as_text
 from metadeconf.errors import InputError, require
+from metadeconf.phrases import counted, listed
 
 MOST_TITLE_ROWS = 50
-_LISTED = 12
 
 
 @dataclasses.dataclass(eq=False)
@@ -122,12 +122,3 @@ def under_header(name: str, cells: pd.DataFrame, header: Sequence[str], notes: l
     table = Table(name, frame[~(empty | repeats)], notes)
     table.count(frame.iloc[:, 0], repeats, "repeating the header, skipped")
     return table
-
-
-def listed(names: Collection[Any]) -> str:
-    shown = ", ".join(repr(str(name)) for name in list(names)[:_LISTED])
-    return shown + (f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"

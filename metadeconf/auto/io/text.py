@@ -20,7 +20,11 @@ def as_text(cells: pd.Series) -> pd.Series:
 
 
 def has_no_value(text: pd.Series) -> np.ndarray:
-    return flags(text.str.lower().str.fullmatch(f"(?:{_NO_VALUE})"))
+    return matches(text, f"(?i)^(?:{_NO_VALUE})$")
+
+
+def matches(text: pd.Series, pattern: str) -> np.ndarray:
+    return flags(text.str.count(pattern) > 0)
 
 
 def flags(marked: pd.Series) -> np.ndarray:

@@ -20,6 +20,7 @@ from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_fit, under_h
 from metadeconf.errors import require
 
 _MOST_SHEET_ROWS = 1_048_575
+_FORMULA = re.compile(rb"[<:]f[ >]")
 
 
 def read_workbook(path: Path, wanted: Collection[str]) -> Table:
@@ -36,39 +37,30 @@ def read_workbook(path: Path, wanted: Collection[str]) -> Table:
                 options.append((header_fit(_as_header(cells), wanted), sheet, row))
         require(options, f"{path} is empty; give a workbook with a header and rows.")
         _, sheet, first = max(options, key=lambda option: option[0])
-        rows, width, doubtful = [], 0, set()
-        for row, stored in enumerate(sheet.rows):
-            rows.append(list(map(_as_shown, stored)))
-            check_size(str(path), row, width := max(width, len(stored)))
-            # A formula that gave "" has the type "str".
-            kinds = ((cell.data_type == "n", cell.value) for cell in stored)
-            doubtful |= {
-                (row, at)
-                for at, (number, value) in enumerate(kinds)
-                if number and (value is None or (stale and value == 0))
-            }
+        rows: list[Any] = []
+        for stored in sheet.rows:
+            check_size(str(path), len(rows), len(stored))
+            rows.append(stored)
         with sheet._get_source() as source:  # openpyxl's quick reader does not give merged cells.
             markup = source.read()
-        notes = [f"{path}: only the sheet {sheet.title!r} was read."] * (len(book.worksheets) > 1)
-    cells = pd.DataFrame(itertools.zip_longest(*rows), dtype=object).T
-    cells.index += 1
-    formulas = (
-        _formulas(path, sheet.title, doubtful)
-        if doubtful and re.search(rb"[<:]f[ >]", markup)
-        else {}
-    )
-    for place, formula in formulas.items():
-        cells.iat[place] = formula
+    check_size(str(path), len(rows) - first, max(map(len, rows)))
+    columns = itertools.zip_longest(*(map(_as_shown, stored) for stored in rows))
+    cells = pd.DataFrame(columns, dtype=object).T
+    uncomputed: dict[int, int] = {}
+    for row, place, formula in _formulas(path, sheet.title) if _FORMULA.search(markup) else ():
+        stored = rows[row][place]  # One that gave "" has the type "str".
+        if row >= first and stored.data_type == "n" and stored.value in (None, 0)[: 1 + stale]:
+            cells.iat[row, place] = formula
+            uncomputed.setdefault(place, row + 1)
     for merged in re.findall(rb'mergeCell ref="(\w+:\w+)"', markup):
         left, top, _, bottom = range_boundaries(merged.decode())
         cells.iloc[top:bottom, left - 1] = cells.iat[top - 1, left - 1]
-    header = _as_header(cells.loc[first])
+    notes = [f"{path}: only the sheet {sheet.title!r} was read."] * (len(book.worksheets) > 1)
+    header, cells.index = _as_header(cells.loc[first - 1]), cells.index + 1
     table = under_header(str(path), cells[first:], header, notes)
     # Whole numbers would become floats beside an empty cell, and long ids would lose digits.
     table.frame = table.frame.convert_dtypes()
-    table.uncomputed = {
-        header[at]: row + 1 for row, at in reversed(formulas) if row + 1 in table.frame.index
-    }
+    table.uncomputed = {header[place]: row for place, row in uncomputed.items()}
     return table
 
 
@@ -76,16 +68,12 @@ def _as_header(cells: Any) -> list[str]:
     return ["" if cell is None else str(cell) for cell in cells]
 
 
-def _formulas(path: Path, title: str, places: set[tuple[int, int]]) -> dict[tuple[int, int], str]:
-    """The text of the formulas that stand at some of these rows and columns."""
+def _formulas(path: Path, title: str) -> list[tuple[int, int, str]]:
+    """The row, the column and the text of each."""
     with contextlib.closing(openpyxl.load_workbook(path, read_only=True)) as book:
         book[title].reset_dimensions()
-        return {
-            (row, at): getattr(cell.value, "text", cell.value)
-            for row, cells in enumerate(book[title].rows)
-            for at, cell in enumerate(cells)
-            if cell.data_type == "f" and (row, at) in places
-        }
+        cells = (cell for row in book[title].rows for cell in row if cell.data_type == "f")
+        return [(at.row - 1, at.column - 1, getattr(at.value, "text", at.value)) for at in cells]
 
 
 def _as_shown(cell: Any) -> Any:
@@ -103,13 +91,9 @@ def as_cell(value: Any) -> Any:
 
 def write_workbook(frame: pd.DataFrame, path: Path) -> None:
     require(len(frame) <= _MOST_SHEET_ROWS, "A sheet cannot hold so many rows; write CSV instead.")
-    for row in (frame.columns, *(column for _, column in frame.items())):
-        require(
-            not any(
-                isinstance(value, str) and ILLEGAL_CHARACTERS_RE.search(value) for value in row
-            ),
-            "A cell holds a control character, which a sheet cannot; write CSV instead.",
-        )
+    rows = [tuple(frame.columns), *frame.astype(object).itertuples(index=False)]
+    illegal = any(ILLEGAL_CHARACTERS_RE.search(str(value)) for row in rows for value in row)
+    require(not illegal, "A cell holds a control character, which a sheet cannot; write CSV.")
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("predictions")
 
@@ -122,6 +106,6 @@ def write_workbook(frame: pd.DataFrame, path: Path) -> None:
         written.data_type = "s"  # Never a formula.
         return written
 
-    for row in itertools.chain([frame.columns], frame.astype(object).itertuples(index=False)):
+    for row in rows:
         sheet.append(list(map(cell, row)))
     book.save(path)

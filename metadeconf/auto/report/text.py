@@ -8,9 +8,9 @@ import numpy as np
 
 from metadeconf.analysis.evaluation import Estimate
 from metadeconf.analysis.verdict import LEAST_TASKS
-from metadeconf.auto.io.table import counted, listed
 from metadeconf.auto.predictors.base import LEVEL
 from metadeconf.auto.selection.findings import BLEND, Findings, is_clear, loss_of
+from metadeconf.phrases import counted, listed
 
 WIDTH = 96
 _MEMORISED = {

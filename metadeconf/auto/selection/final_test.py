@@ -9,7 +9,6 @@ import numpy as np
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.splitting import SPLITS
-from metadeconf.auto.io.table import counted, listed
 from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.methods import MAML, Method
 from metadeconf.auto.selection import diagnostics, scoring
@@ -21,6 +20,7 @@ from metadeconf.auto.selection.model import Model
 from metadeconf.auto.selection.scoring import estimate
 from metadeconf.auto.selection.search import Search
 from metadeconf.episodes import Episodes
+from metadeconf.phrases import counted, listed
 
 _UNTRAINED = {"chosen_step": 0, "steps": 0, "cut_short": False, "seconds": 0.0, "history": []}
 
