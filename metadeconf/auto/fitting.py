@@ -164,4 +164,6 @@ def _names(columns: str | Iterable[str]) -> list[str]:
 
 
 def _say(text: str) -> None:
-    print(f"{text}\n", end="", file=sys.stderr, flush=True)  # In one piece, since threads call this.
+    print(
+        f"{text}\n", end="", file=sys.stderr, flush=True
+    )  # In one piece, since threads call this.

@@ -1,6 +1,7 @@
 """Decodes image files to arrays of one size."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
@@ -65,7 +66,9 @@ def pixels(image: Image.Image, shape: Shape, whites: Whites | None = None) -> np
 def _opened(name: str, file: Path | IO[bytes]) -> Iterator[Image.Image]:
     too_large = f"{name} has more than the limit of {MOST_PIXELS:,} pixels; scale it down."
     try:
-        with Image.open(file, formats=_FORMATS) as image:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(file, formats=_FORMATS)
+        with image:
             require(image.width * image.height <= MOST_PIXELS, too_large)
             yield image
     except InputError:

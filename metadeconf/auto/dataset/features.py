@@ -20,8 +20,9 @@ MOST_LEVELS = 256
 # Further from the centre than this many spreads, values grow as a logarithm.
 _LINEAR_REACH = 5
 _FAR = 50
+_SAMPLED = 100_000
 _LONG_TAIL_SKEW = 1.0
-_PADDED_CODE = r"0\d+"
+_PADDED_CODE, _FRACTION = r"0\d+", r"-?\d*[.,]\d+"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +62,9 @@ class NumberColumn:
         if self.logarithm:
             floor, center, spread = self.logarithm
             scaled.append((np.log(np.maximum(parsed.values, 0) + floor) - center) / spread)
-        inputs = [_tamed(np.where(gaps, 0, some)) for some in scaled]
-        return np.stack(inputs + [gaps] * self.has_gaps, axis=1, dtype=np.float32)
+        return np.stack(
+            list(map(_tamed, scaled)) + [gaps] * self.has_gaps, axis=1, dtype=np.float32
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +123,10 @@ def recognise(
         times = dataclasses.replace(times, has_gaps=has_gaps)
         return times, times.read(table)
     # A few wild values should not flatten the rest, unless they are all that varies.
-    usual = np.clip(filled, *np.quantile(filled, [0.005, 0.995]))
+    sample = (
+        filled if len(filled) <= _SAMPLED else np.random.RandomState(0).choice(filled, _SAMPLED)
+    )
+    usual = np.clip(sample, *np.quantile(sample, [0.005, 0.995]))
     spread = next((float(some.std()) for some in (usual, filled) if np.ptp(some)), 1.0)
     center, logarithm = float(usual.mean()), _logarithm(usual)
     column = NumberColumn(name, dates, center, spread, has_gaps, logarithm, notation)
@@ -135,8 +140,12 @@ def untamed(inputs: np.ndarray) -> np.ndarray:
 
 
 def _tamed(scaled: np.ndarray) -> np.ndarray:
-    beyond = np.maximum(np.abs(scaled) - _LINEAR_REACH, 0)
-    return np.clip(scaled, -_LINEAR_REACH, _LINEAR_REACH) + np.sign(scaled) * np.log1p(beyond)
+    """NaN becomes 0."""
+    tamed, wild = scaled.astype(np.float32), (scaled > _LINEAR_REACH) | (scaled < -_LINEAR_REACH)
+    beyond = np.abs(scaled[wild]) - _LINEAR_REACH
+    tamed[wild] = np.sign(scaled[wild]) * (_LINEAR_REACH + np.log1p(beyond))
+    tamed[np.isnan(tamed)] = 0
+    return tamed
 
 
 def _logarithm(values: np.ndarray) -> list[float]:
@@ -159,14 +168,18 @@ def holds_codes(cells: pd.Series) -> bool:
 
 def padded_codes(cells: pd.Series) -> np.ndarray:
     """Marks digits that start with a zero, unless a fraction or a shorter number belies them."""
-    if pd.api.types.is_numeric_dtype(cells):
+    # Most columns of numbers show a fraction at once, and a long one is slow to search.
+    if (
+        pd.api.types.is_numeric_dtype(cells)
+        or as_text(cells.head(100)).str.fullmatch(_FRACTION).any()
+    ):
         return np.zeros(len(cells), bool)
     text = as_text(cells)
     padded = flags(text.str.fullmatch(_PADDED_CODE))
     if not padded.any():
         return padded
     shorter = rf"\d{{1,{text[padded].str.len().min() - 1}}}"
-    return padded & (not text.str.fullmatch(rf"{shorter}|-?\d*[.,]\d+").any())
+    return padded & (not text.str.fullmatch(f"(?:{shorter}|{_FRACTION})").any())
 
 
 def _category(table: Table, cells: pd.Series, training: np.ndarray) -> Any:

@@ -78,10 +78,13 @@ def note_doubtful_codes(table: Table, cells: pd.Series, values: np.ndarray) -> N
     for sign in (1, -1):
         signed = sign * values
         end = np.fmin.reduce(signed, initial=np.inf)
-        marked = signed == end
-        others = signed[signed > end] if marked.sum() >= _OFTEN else signed[:0]
-        if len(others) and len(pd.unique(others[:10_000])) > MANY_VALUES:
-            apart = others.min() - end > _APART * np.ptp(others)
+        marked, others = signed == end, signed[:0]
+        # A measurement's own extreme also repeats, where it is constant within a task.
+        if marked.sum() >= _OFTEN and end % 1 == 0:
+            others = signed[signed > end]
+        if len(pd.unique(others[:10_000])) > MANY_VALUES:
+            chosen = sign * end <= 0 or end % 100 == 0 or _looks_like_code(sign * end)
+            apart = others.min() - end > (_APART if chosen else 1) * np.ptp(others)
             if apart or (sign > 0 and end < 0 <= others.min()):
                 flag = f"--missing={cells.name}={sign * end:.10g}"
                 what = f"with one value that stands apart, used as it is ({flag} if it means none)"

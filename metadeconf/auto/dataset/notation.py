@@ -74,9 +74,10 @@ class Notation:
         return _without_codes(table, cells, amounts, codes)
 
     def _amounts(self, table: Table, cells: pd.Series, bare: Numbers) -> Amounts:
-        values, words, bounded = bare.values.copy(), bare.words.copy(), np.zeros(len(cells), bool)
-        if self.unit is None or not words.any():
-            return Amounts(values, words, bounded)
+        bounded = np.zeros(len(cells), bool)
+        if self.unit is None or not bare.words.any():
+            return Amounts(*bare, bounded)
+        values, words = bare.values.copy(), bare.words
         parts = _parts(cells[words])
         digits = as_text(cells).mask(words, "")  # The bare numbers may show the decimal mark.
         digits[words] = parts.number.to_numpy()
@@ -137,7 +138,8 @@ def infer_notation(table: Table, cells: pd.Series) -> tuple[Notation, Amounts] |
 def _bare_numbers(table: Table, cells: pd.Series) -> Numbers:
     declared = declared_missing(table, cells)
     values, words = as_numbers(table, cells)
-    return Numbers(np.where(declared, np.nan, values), words & ~declared)
+    values[declared] = np.nan
+    return Numbers(values, words & ~declared)
 
 
 def _without_codes(
@@ -146,7 +148,7 @@ def _without_codes(
     coded = np.isin(amounts.values, codes)
     what = "with a code for no value, taken as missing (give --missing= if it is real)"
     table.count(cells, coded, what)
-    return amounts._replace(values=np.where(coded, np.nan, amounts.values))
+    return amounts._replace(values=np.where(coded, np.nan, amounts.values)) if codes else amounts
 
 
 def _are_amounts(cells: pd.Series, bare: Numbers, amounts: Amounts) -> bool:

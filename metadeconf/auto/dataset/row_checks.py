@@ -34,9 +34,9 @@ def summary_rows(table: Table, owners: np.ndarray, labels: np.ndarray) -> np.nda
         eligible = end & (count > _LEAST_OTHERS)
         if (fits & end).sum() >= max(_LEAST_TASKS, _USUAL * eligible.sum()):
             found[rows[fits & end]] = True
-    first = table.frame.iloc[:, 0]
+    first, likeliest = table.frame.iloc[:, 0], rows[fits | ends[0] | ends[1]][:1000]
     for _, cells in table.frame.items():
-        if not _could_name_summaries(cells, rows[fits | ends[0] | ends[1]]):
+        if not _could_name_summaries(cells, likeliest):
             continue
         named = flags(as_text(cells.iloc[rows]).str.fullmatch(_SUMMARY))
         if np.bincount(tasks[named]).max() > 2:  # A task has few summaries.
@@ -53,7 +53,9 @@ def summary_rows(table: Table, owners: np.ndarray, labels: np.ndarray) -> np.nda
 def _could_name_summaries(cells: pd.Series, rows: np.ndarray) -> bool:
     if pd.api.types.is_numeric_dtype(cells):
         return False
-    return bool(as_text(cells.iloc[rows[:1000]]).str.fullmatch(_SUMMARY).any())
+    return bool(
+        as_text(cells.iloc[: rows.max(initial=0) + 1].iloc[rows]).str.fullmatch(_SUMMARY).any()
+    )
 
 
 def note_repeats(
@@ -61,9 +63,7 @@ def note_repeats(
 ) -> None:
     """Counts the rows and the tasks that copy others. They are kept, since they may be real."""
     rows = np.flatnonzero(owners >= 0)
-    parts = (part.reshape(len(part), -1) for part in (stored, labels))
-    first, second = (np.fromiter(map(hash, map(bytes, part)), np.int64) for part in parts)
-    hashes = pd.DataFrame({"task": owners[rows], "row": (first + 3 * second)[rows]})
+    hashes = pd.DataFrame({"task": owners, "row": _hashes(stored) + 3 * _hashes(labels)}).iloc[rows]
     repeated = np.zeros(len(owners), bool)
     repeated[rows] = hashes.duplicated()
     table.count(
@@ -78,3 +78,13 @@ def note_repeats(
             f"{table.name}: some tasks or classes have the very same rows as another, which "
             f"flatters the scores if they are copies: {listed(copies)}."
         )
+
+
+def _hashes(rows: np.ndarray) -> np.ndarray:
+    """Of a random projection, which is far quicker than hashing each row."""
+    flat = rows.reshape(len(rows), -1)
+    direction = np.random.default_rng(0).normal(size=flat.shape[1])
+    parts = np.array_split(flat, flat.size // 100_000 + 1)
+    # Unlike BLAS, einsum rounds a row in the same way wherever it stands.
+    sums = [np.einsum("ij,j", np.where(part == part, part, np.pi), direction) for part in parts]
+    return pd.util.hash_array(np.concatenate(sums))

@@ -5,6 +5,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from metadeconf.phrases import listed
 _UNNAMED = r"Unnamed: \d+"
 # Fewer fingerprints are quick to compute, and would only litter the cache.
 _CACHED_ROWS = 10_000
+# Arrow and NumPy release Python's lock, which pays for long columns.
+_READING_THREADS, _MANY_ROWS = 3, 20_000
 _KINDS: dict[str, type] = {
     "times": TimeColumn,
     "numbers": NumberColumn,
@@ -229,13 +232,19 @@ def infer_schema(
 ) -> tuple[Schema, np.ndarray]:
     """The schema for the columns `names`, beside any fingerprints, and the stored rows."""
     found, left_out = [], defaultdict(list)
-    for name in sorted(names, key=header_key):  # So that the file's order does not matter.
-        if re.fullmatch(_UNNAMED, name):
-            left_out["without a header"].append(name)
-        elif isinstance(read := recognise(name), str):
-            left_out[read].append(name)
-        else:
-            found.append(read)
+    ordered = sorted(names, key=header_key)  # So that the file's order does not matter.
+    earlier = len(table.notes)
+
+    def named_or_not(name: str) -> tuple[Column, np.ndarray] | str:
+        return "without a header" if re.fullmatch(_UNNAMED, name) else recognise(name)
+
+    with ThreadPoolExecutor(_READING_THREADS if len(table) > _MANY_ROWS else 1) as pool:
+        for name, read in zip(ordered, pool.map(named_or_not, ordered), strict=True):
+            if isinstance(read, str):
+                left_out[read].append(name)
+            else:
+                found.append(read)
+    table.notes[earlier:] = sorted(table.notes[earlier:])  # The threads add them in any order.
     table.notes += [
         f"Not an input, as it is {why}: {listed(some)}." for why, some in left_out.items()
     ]

@@ -15,7 +15,7 @@ import pyarrow as pa
 from bs4.dammit import UnicodeDammit
 from pyarrow import csv as arrow_csv
 
-from metadeconf.auto.io.limits import check_size
+from metadeconf.auto.io.limits import check_limit, check_size
 from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_fit, under_header
 from metadeconf.errors import InputError, require
 
@@ -37,9 +37,12 @@ def read_delimited(name: str, content: bytes, wanted: Collection[str]) -> Table:
     content, notes = _as_utf_8(name, content)
     head = list(itertools.islice(io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=""), 100))
     separator, above, header, width = _header(name, head, wanted)
-    check_size(name, content.count(b"\n") - MOST_TITLE_ROWS, len(header))
     content, spaced = content[len("".join(head[:above]).encode()) :], f"{separator} "
-    if separator == " " or spaced in head[above - 1] or f'{spaced}"'.encode() in content:
+    if (
+        separator == " "
+        or spaced in head[above - 1]
+        or (b'"' in content and f'{spaced}"'.encode() in content)
+    ):
         content = re.sub(f'(?m)("[^"]*")|(^|[{separator}]) +'.encode(), rb"\1\2", content)
     rows = _split(content, separator, width, above, '"')
     if b'"' in content and (line := _lone_quote(content, rows, separator, width)):
@@ -49,6 +52,7 @@ def read_delimited(name: str, content: bytes, wanted: Collection[str]) -> Table:
             f'{quote} has a lone quote ("), which would swallow what follows; remove it.',
         )
         notes.append(f'{quote} has a lone quote ("), so all quotes in the file are taken as text.')
+    check_size(name, len(rows.cells), len(header))
     header = [""] * _has_row_names(rows, len(header), separator) + header
     for _, extra in rows.cells.iloc[:, len(header) :].items():
         for line in extra.index[extra.str.strip() != ""]:
@@ -60,9 +64,9 @@ def read_delimited(name: str, content: bytes, wanted: Collection[str]) -> Table:
     table.usual_decimal = None if separator == ";" else "point"
     first, last = table.frame.iloc[:, 0], rows.cells.index[-1]
     short = rows.widths[first.index] < len(header)
-    tail = content[max(content.rfind(b"\n"), content.rfind(b"\r")) + 1 :]
+    tail = content[content.rfind(b"\n") + 1 :].rpartition(b"\r")[2]
     footnote = rows.widths[last] == 1 and not re.fullmatch(rb"\w\S*", tail)
-    unclosed = content.count(b'"') % 2 and re.search(f'[{separator}]"[^"]+$'.encode(), tail)
+    unclosed = re.search(f'[{separator}]"[^"]+$'.encode(), tail) and content.count(b'"') % 2
     cut = unclosed or (tail and short.get(last) and not footnote)
     require(not cut, f"Line {last} of {name} is cut short; get a whole copy of the file.")
     table.count(first, short, "with too few cells, filled with empty ones")
@@ -77,7 +81,8 @@ def _as_utf_8(name: str, content: bytes) -> tuple[bytes, list[str]]:
         not _GARBLED.search(text) if western else (read.original_encoding or "utf")[:3] == "utf",
         f"{name} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8.",
     )
-    return text.encode(), [f"{name} was read as Windows-1252 text."] * western
+    content = read.markup if read.original_encoding == "utf-8" else text.encode()
+    return content, [f"{name} was read as Windows-1252 text."] * western
 
 
 def _header(name: str, head: list[str], wanted: Collection[str]) -> tuple[str, int, list[str], int]:
@@ -91,6 +96,7 @@ def _header(name: str, head: list[str], wanted: Collection[str]) -> tuple[str, i
         for place, (line, cells) in enumerate(rows[:MOST_TITLE_ROWS]):
             width = statistics.mode([len(row) for _, row in rows[place + 1 :]] or [len(cells)])
             named, filled = header_fit(cells, wanted)
+            check_limit(name, "columns", len(cells) * bool(named))
             rank = (named, separator != " " and filled > 1, width - len(cells) in (0, 1), -line)
             options.append(((*rank, filled), (separator, line, cells, max(width, len(cells)))))
     require(options, f"{name} is empty, or is not a table; give a file with a header and rows.")
@@ -106,11 +112,19 @@ def _split(body: bytes, separator: str, width: int, above: int, quote: str) -> _
         return "skip"
 
     names, parsing = list(map(str, range(width))), arrow_csv.ParseOptions(delimiter=separator)
-    parsing.quote_char, parsing.invalid_row_handler = quote or False, set_aside
-    parsing.newlines_in_values, parsing.ignore_empty_lines = True, False
-    reading = arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=2**25)
+    parsing.quote_char, parsing.newlines_in_values = quote or False, b'"' in body
+    parsing.ignore_empty_lines, data = False, pa.py_buffer(body or b"\n")
+    reading = arrow_csv.ReadOptions(column_names=names, block_size=2**23)
     converting = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-    read = arrow_csv.read_csv(pa.py_buffer(body or b"\n"), reading, parsing, converting)
+    try:
+        read = arrow_csv.read_csv(data, reading, parsing, converting)
+    except pa.ArrowInvalid:  # Arrow numbers the rows of another width only on a single thread.
+        parsing.invalid_row_handler, reading.use_threads, reading.block_size = (
+            set_aside,
+            False,
+            2**26,
+        )
+        read = arrow_csv.read_csv(data, reading, parsing, converting)
     cells = read.to_pandas(types_mapper=pd.ArrowDtype)
     cells.index = pd.RangeIndex(1, len(cells) + len(ragged) + 1).difference(list(ragged))
     if ragged:
@@ -119,7 +133,7 @@ def _split(body: bytes, separator: str, width: int, above: int, quote: str) -> _
         cells = pd.concat([cells, others]).sort_index().fillna("")
     widths, breaks = pd.Series(width, cells.index), pd.Series(0, cells.index)
     widths.loc[list(ragged)] = np.array(list(map(len, ragged.values())), int)
-    if body.count(b"\n", 0, -1) + 1 != len(cells):
+    if b'"' in body and body.count(b"\n", 0, -1) + 1 != len(cells):
         breaks += sum(some.str.count("\r\n?|\n").to_numpy(int) for _, some in cells.items())
     lines = cells.index + above + (breaks.cumsum() - breaks).to_numpy()
     return _Rows._make(part.set_axis(lines) for part in (cells, widths, breaks))

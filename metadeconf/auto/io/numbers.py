@@ -46,7 +46,8 @@ def as_numbers(table: Table, cells: pd.Series) -> Numbers:
     values[stored] = cells[stored].to_numpy(float)
     words, unread = np.isinf(values), np.isnan(values)
     words[unread] = ~has_no_value(text[unread]) & flags(text[unread].str.lower() != "none")
-    return Numbers(np.where(words, np.nan, values), words)
+    values[words] = np.nan
+    return Numbers(values, words)
 
 
 def _parsed(table: Table, cells: pd.Series, text: pd.Series) -> np.ndarray:
@@ -103,7 +104,8 @@ def _fits(text: str, locale: str) -> bool:
 
 
 def _floats(text: pd.Series) -> np.ndarray:
-    return np.array(pa.array(text.mask(text == "")).cast(pa.float64()).to_numpy(False))
+    filled = text.mask(empty) if (empty := text == "").any() else text
+    return np.array(pa.array(filled).cast(pa.float64()).to_numpy(False))
 
 
 def _marks_shown(readings: dict[str, np.ndarray]) -> set[str | None]:

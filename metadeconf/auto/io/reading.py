@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -24,6 +25,7 @@ from metadeconf.phrases import counted, listed
 Source: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 DECIMALS = ("point", "comma")
 FILE, CLASS = "file", "class"
+_BEST_RATIO = 1032  # Of gzip.
 # What the readers of these formats raise on a damaged file. XML errors are SyntaxErrors.
 _DAMAGE = (OSError, ValueError, KeyError, EOFError, SyntaxError, zlib.error, zipfile.BadZipFile)
 
@@ -91,18 +93,16 @@ def _images(folder: Path) -> Table:
 
 
 def _text(path: Path, wanted: Collection[str]) -> Table:
-    packed, size, feeds, returns = path.suffix.lower() == ".gz", 0, 0, 0
-    with (gzip.open if packed else open)(path, "rb") as file:  # type: ignore[operator]
-        while part := file.read(
-            2**22
-        ):  # Nothing is kept until it is known to be within the limits.
-            size, feeds, returns = (
-                size + len(part),
-                feeds + part.count(10),
-                returns + part.count(13),
-            )
+    packed, size, lines = path.suffix.lower() == ".gz", 0, 0
+    if packed:  # Its last bytes state the size, which would take a while to count.
+        stated = int(np.fromfile(path, "<u4", offset=max(path.stat().st_size - 4, 0)).sum())
+        possible = stated < _BEST_RATIO * path.stat().st_size
+        check_limit(f"Unless it is cut short, {path}", "bytes", stated * possible)
+    with gzip.open(path) if packed else path.open("rb") as file:
+        while part := file.read(2**22):  # Nothing is kept until it is known to be within limits.
+            size, lines = size + len(part), lines + (part.count(b"\n") or part.count(b"\r"))
             check_limit(f"Unpacked, {path}", "bytes", size)
-            check_limit(str(path), "rows", max(feeds, returns) - MOST_TITLE_ROWS)
+            check_limit(str(path), "rows", lines - MOST_TITLE_ROWS)
         file.seek(0)
         return read_delimited(str(path), file.read(), wanted)
 

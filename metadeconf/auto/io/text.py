@@ -10,7 +10,8 @@ _EXACT_WHOLE_FLOATS = 2**53
 
 def as_text(cells: pd.Series) -> pd.Series:
     """Stripped text, with "" for an empty cell. A stored 7.0 is "7", as a sheet would show it."""
-    text = cells.astype("string[pyarrow]").fillna("").str.strip()
+    text = cells.astype("string[pyarrow]").str.strip()
+    text = text.fillna("") if text.hasnans else text
     if pd.api.types.is_float_dtype(cells):
         values = cells.to_numpy(float, na_value=np.nan)
         whole = (values == np.round(values)) & (np.abs(values) < _EXACT_WHOLE_FLOATS)

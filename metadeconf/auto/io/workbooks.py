@@ -34,7 +34,8 @@ def read_workbook(path: Path, wanted: Collection[str]) -> Table:
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # Some programs state them wrongly.
             for row, cells in enumerate(itertools.islice(sheet.values, MOST_TITLE_ROWS), start=1):
-                options.append((header_fit(_as_header(cells), wanted), sheet, row))
+                options.append((fit := header_fit(_as_header(cells), wanted), sheet, row))
+                check_limit(str(path), "columns", fit[1] * bool(fit[0]))
         require(options, f"{path} is empty; give a workbook with a header and rows.")
         _, sheet, first = max(options, key=lambda option: option[0])
         rows: list[Any] = []

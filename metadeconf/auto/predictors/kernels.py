@@ -18,7 +18,7 @@ _SWEEPS = 3
 
 def typical_distance(episodes: Episodes, bits: int) -> float:
     """The mean squared distance between a task's query rows and its support rows."""
-    support, query = (_flat(rows.x)[..., : -bits or None] for rows in episodes)
+    support, query = (_dense(rows.x, bits) for rows in episodes)
     real = episodes.query.mask[..., None] & episodes.support.mask[:, None]
     return float(squared_distances(query, support)[real].sum() / max(real.sum(), 1)) or 1.0
 
@@ -63,17 +63,18 @@ def tuned_weights(
 
 def _kernels(episodes: Episodes, bits: int, distance: float) -> Iterator[np.ndarray]:
     mask = episodes.support.mask
-    x = np.concatenate([_flat(rows.x) for rows in episodes], axis=1)
-    shots, width = mask.shape[1], x.shape[-1] - bits
+    x = np.concatenate([_dense(rows.x, bits) for rows in episodes], axis=1)
+    shots = mask.shape[1]
     yield np.ones((*x.shape[:2], shots))
-    if width:
+    if x.shape[-1]:
         shares = mask / np.maximum(mask.sum(1, keepdims=True), 1)
-        dense = x[..., :width] - shares[:, None] @ x[:, :shots, :width]
+        dense = x - shares[:, None] @ x[:, :shots]
         yield dense @ dense[:, :shots].mT / distance
         distances = squared_distances(dense, dense[:, :shots]) / distance
         yield from (np.exp(-distances / length) for length in _LENGTHS)
     if bits:
-        yield np.asarray(_tanimoto(x[..., width:], x[:, :shots, width:]))
+        support, query = (rows.x[..., -bits:] for rows in episodes)
+        yield np.concatenate([_tanimoto(side, support) for side in (support, query)], axis=1)
 
 
 def _real_pairs(episodes: Episodes) -> np.ndarray:
@@ -81,8 +82,10 @@ def _real_pairs(episodes: Episodes) -> np.ndarray:
     return np.pad(mask, ((0, 0), (0, queries)), constant_values=True)[..., None] & mask[:, None]
 
 
-def _flat(x: np.ndarray) -> np.ndarray:
-    return np.asarray(x, float).reshape(*x.shape[:2], -1) / (255 if holds_pixels(x, 2) else 1)
+def _dense(x: np.ndarray, bits: int) -> np.ndarray:
+    """The rows as flat floats, without the fingerprint."""
+    flat = np.asarray(x).reshape(*x.shape[:2], -1)[..., : -bits or None].astype(float)
+    return flat / 255 if holds_pixels(x, 2) else flat
 
 
 def squared_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
