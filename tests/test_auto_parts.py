@@ -110,10 +110,9 @@ def test_scale_and_column_order_do_not_matter_and_test_tasks_shape_nothing():
     np.testing.assert_allclose(scaled.tasks.labels, dataset.tasks.labels, atol=1e-5)
     shift = 100 * dataset.tasks.rows_in(dataset.tasks.in_split("test"))
     moved = dataset_of(TABLE.assign(x0=TABLE.x0 + shift, y=TABLE.y + shift))
-    assert (moved.schema.numbers, moved.tasks.targets) == (
-        dataset.schema.numbers,
-        dataset.tasks.targets,
-    )
+    used = ~shift.astype(bool)
+    np.testing.assert_array_equal(moved.stored[used], dataset.stored[used])
+    np.testing.assert_array_equal(moved.tasks.labels[used], dataset.tasks.labels[used])
 
 
 def test_what_is_left_out_or_filled_in_is_counted():

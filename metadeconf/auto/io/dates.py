@@ -53,7 +53,7 @@ def as_days(table: Table, cells: pd.Series) -> Numbers:
 def _days(text: pd.Series, day_first: bool) -> np.ndarray:
     text = text.str.replace(r"([A-Za-z]\d+):(\d\d:\d\d:)", r"\1 \2", regex=True)  # As SAS writes.
     quarters = matches(text, _QUARTER)
-    text[quarters] = pd.PeriodIndex(text[quarters], freq="Q").strftime("%Y-%m-01").astype(object)
+    text[quarters] = pd.PeriodIndex(text[quarters], freq="Q").start_time.strftime("%Y-%m-%d")
     times = pd.to_datetime(text, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
     days = np.array((times - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1), float)
     for place in np.flatnonzero(np.isnan(days) & ~matches(text, _YEAR_LAST)):

@@ -147,10 +147,18 @@ def _lone_quote(body: bytes, rows: _Rows, separator: str, width: int) -> int | N
         for cell in filter(None, cells):
             first, *others = cell.splitlines()
             swallowed = [*others[:-1], first + others[-1]] if others else []
-            whole = sum(text.count(separator) >= width - 1 for text in swallowed)
-            tabular = whole > 2 or cell[0] in f"{separator}\r\n" or re.search(number, cell)
+            whole = sum(text.count(separator) == width - 1 for text in swallowed)
+            tabular = (
+                (separator == "\t" and whole > 2)
+                or cell[0] in f"{separator}\r\n"
+                or re.search(number, cell)
+            )
             has_rows = tabular and 2 * whole > len(swallowed)
-            if has_rows or cell == separator or (line == unclosed and others):
+            if (
+                has_rows
+                or (cell == separator and rows.widths[line] < width)
+                or (line == unclosed and others)
+            ):
                 return line
     return None
 
