@@ -3,11 +3,15 @@
 from metadeconf import data, models
 from metadeconf.analysis.audit import Report, memorization_report
 from metadeconf.analysis.evaluation import evaluate
+from metadeconf.analysis.function_audit import audit_predictor
 from metadeconf.assembly import learner
 from metadeconf.backbones.anil import anil
 from metadeconf.backbones.cavia import cavia
+from metadeconf.backbones.closed_form import ClosedForm
 from metadeconf.backbones.gaussian_process import gaussian_process
 from metadeconf.backbones.imaml import imaml
+from metadeconf.backbones.in_context import in_context
+from metadeconf.backbones.linear_algebra import solve_symmetric, whitener
 from metadeconf.backbones.maml import maml
 from metadeconf.backbones.meta_sgd import meta_sgd
 from metadeconf.backbones.mixture import mixture
@@ -16,14 +20,20 @@ from metadeconf.backbones.reptile import reptile
 from metadeconf.backbones.ridge import ridge
 from metadeconf.backbones.t_net import t_net
 from metadeconf.backbones.task_prior import task_prior
+from metadeconf.contexts import Layout, Output, Pass, TaskContext
+from metadeconf.custom_objectives import model_objective, objective
 from metadeconf.data.pretraining import pretrain
-from metadeconf.episodes import Episodes, Rows
+from metadeconf.episodes import Episodes, Rows, label_weights, masked_mean
 from metadeconf.errors import DivergenceError, InputError
+from metadeconf.exporting import weights
+from metadeconf.head import Head, HeadContext
 from metadeconf.inference import adapt, predict, predict_distribution
 from metadeconf.initialization import init
-from metadeconf.objectives import classification, regression
+from metadeconf.model import Linear, Model, Taps
+from metadeconf.objectives import Objective, classification, regression
 from metadeconf.outer_loop import meta_loss, meta_step
 from metadeconf.parts import Backbone, Need, Regularizer
+from metadeconf.predictive import Gaussians
 from metadeconf.regularizers.bins import bins
 from metadeconf.regularizers.channel_shuffle import channel_shuffle
 from metadeconf.regularizers.dropgrad import dropgrad
@@ -40,25 +50,40 @@ from metadeconf.regularizers.scaling import input_scale, label_scale
 from metadeconf.regularizers.taml import taml
 from metadeconf.regularizers.weight_decay import weight_decay
 from metadeconf.settings import InnerLoop, Learner
-from metadeconf.state import State
+from metadeconf.state import Adapted, State
 from metadeconf.step_weights import annealed_weights
 from metadeconf.training.storage import load, save
+from metadeconf.training.train import train
 
 __all__ = [
+    "Adapted",
     "Backbone",
+    "ClosedForm",
     "DivergenceError",
     "Episodes",
+    "Gaussians",
+    "Head",
+    "HeadContext",
     "InnerLoop",
     "InputError",
+    "Layout",
     "Learner",
+    "Linear",
+    "Model",
     "Need",
+    "Objective",
+    "Output",
+    "Pass",
     "Regularizer",
     "Report",
     "Rows",
     "State",
+    "Taps",
+    "TaskContext",
     "adapt",
     "anil",
     "annealed_weights",
+    "audit_predictor",
     "bins",
     "cavia",
     "channel_shuffle",
@@ -70,14 +95,17 @@ __all__ = [
     "gaussian_process",
     "ifsl",
     "imaml",
+    "in_context",
     "init",
     "input_scale",
     "label_scale",
     "label_shift",
     "label_shuffle",
+    "label_weights",
     "learner",
     "load",
     "maml",
+    "masked_mean",
     "memorization_report",
     "meta_dropout",
     "meta_loss",
@@ -86,9 +114,11 @@ __all__ = [
     "metamix",
     "mixture",
     "mlti",
+    "model_objective",
     "models",
     "mr_activations",
     "mr_weights",
+    "objective",
     "predict",
     "predict_distribution",
     "pretrain",
@@ -99,8 +129,12 @@ __all__ = [
     "reptile",
     "ridge",
     "save",
+    "solve_symmetric",
     "t_net",
     "taml",
     "task_prior",
+    "train",
     "weight_decay",
+    "weights",
+    "whitener",
 ]

@@ -21,6 +21,7 @@ def learner(
     model: Any,
     objective: Objective,
     *,
+    head: bool = True,
     backbone: Backbone | None = None,
     regularizers: Iterable[Regularizer] | Regularizer = (),
     optimizer: optax.GradientTransformation | None = None,
@@ -33,9 +34,10 @@ def learner(
     """Bundles a model and a method into a frozen, hashable learner.
 
     Args:
-        model: Maps rows to features; the library adds the output layer. One of `models`, a Flax
-            Linen or NNX module, or a pair `(init(key, x), apply(weights, x))`.
-        objective: `regression()` or `classification(ways)`.
+        model: One of `models`, a Flax Linen or NNX module, a pair `(init(key, x), apply(weights,
+            x))`, or a `Model`.
+        objective: `regression()`, `classification(ways)`, `objective(loss)` or another `Objective`.
+        head: Whether the library adds the output layer. With False, the model gives the scores.
         backbone: What adapts and how; `maml()` by default.
         regularizers: Parts such as `query_dropout` and `bins`, which act in this order, except
             that those that mix labels come last.
@@ -61,6 +63,7 @@ def learner(
         tasks_at_once=tasks_at_once,
         devices=_checked_devices(devices),
         compute_dtype=_checked_dtype(compute_dtype),
+        adds_head=head,
     )
     _check_types(built)
     _check_heads(built)
@@ -96,11 +99,17 @@ def _checked_dtype(dtype: Any) -> Any:
 
 def _check_types(built: Learner) -> None:
     def expect(name: str, value: object, fits: bool, example: str) -> None:
-        remedy = "call it, to get" if callable(value) else "give"
+        remedy = "call it, to get" if callable(value) and name != "objective" else "give"
         require(fits, f"{name} is {value!r}; {remedy} a value such as {example}.")
 
     objective, optimizer = built.objective, built.optimizer
-    expect("objective", objective, hasattr(objective, "metric_name"), "md.regression()")
+    expect(
+        "objective",
+        objective,
+        isinstance(objective, Objective),
+        "md.regression() or md.objective(loss)",
+    )
+    expect("head", built.adds_head, isinstance(built.adds_head, bool), "True or False")
     expect("backbone", built.backbone, isinstance(built.backbone, Backbone), "md.maml()")
     expect("optimizer", optimizer, hasattr(optimizer, "update"), "optax.adam(1e-3)")
     expect("inner", built.inner, isinstance(built.inner, InnerLoop), "md.InnerLoop(steps=5)")
@@ -116,6 +125,16 @@ def _check_heads(built: Learner) -> None:
         len(names) <= 1,
         f"{' and '.join(names)} each bring a head, and a learner has only one; keep one of them.",
     )
+    if not built.adds_head:
+        require(
+            not names,
+            f"{''.join(names)} brings an output layer, and with head=False the model has its own; "
+            "leave it out, or end the model at its features.",
+        )
+        require(
+            built.inner.head_learning_rate is None,
+            "head_learning_rate is for the library's head, and head=False adds none; leave it out.",
+        )
 
 
 def _check_needs(built: Learner) -> None:
@@ -125,6 +144,7 @@ def _check_needs(built: Learner) -> None:
         ("first_order", inner.first_order, Need.UNROLLING),
         ("learn_rates", inner.learn_rates, Need.UNROLLING),
         ("An inner optimizer", inner.optimizer is not None, Need.INNER_STEPS),
+        ("An inner objective", inner.objective is not None, Need.INNER_STEPS),
         ("not_adapted", inner.not_adapted, Need.QUERY_LOSS),
     ]
     needs = [(name, need) for name, is_set, need in settings if is_set]

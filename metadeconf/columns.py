@@ -6,7 +6,6 @@ import numpy as np
 
 from metadeconf.contexts import Layout
 from metadeconf.errors import require, require_count
-from metadeconf.model import INPUT
 
 Columns = tuple[int, ...] | None
 
@@ -22,8 +21,8 @@ def as_columns(method: str, columns: Iterable[int] | int | None) -> Columns:
 
 
 def check_columns(method: str, columns: Columns, layout: Layout) -> None:
-    width = layout.sites[INPUT][-1]
     for column in columns or ():
+        width = layout.input_shape(method)[-1]
         require(
             column < width,
             f"{method} column {column} is not in the input; use columns 0 to {width - 1}.",
@@ -31,7 +30,7 @@ def check_columns(method: str, columns: Columns, layout: Layout) -> None:
 
 
 def check_flat_rows(method: str, layout: Layout) -> None:
-    shape = layout.sites[INPUT]
+    shape = layout.input_shape(method)
     require(
         len(shape) == 1,
         f"{method} acts on a table's columns, and these rows have shape {list(shape)}; "

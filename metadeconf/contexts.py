@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from metadeconf.episodes import Episodes
+from metadeconf.episodes import Episodes, is_array, is_float_array
 from metadeconf.errors import require
-from metadeconf.model import INPUT, Linear
+from metadeconf.model import INPUT, Linear, is_input
 from metadeconf.objectives import Objective
 from metadeconf.predictive import Gaussians
-from metadeconf.weights import HEAD, MODEL
+from metadeconf.weight_names import HEAD, MODEL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +59,14 @@ class Pass:
 
 class Output(NamedTuple):
     """What a pass computed: the head's grid `[rows, M, N]`, each linear layer's call, the
-    head's distribution if it has one, and the prediction `[rows, N]`."""
+    head's distribution if it has one, and the prediction `[rows, N]`. Any axes of tokens or
+    pixels follow the rows, but the distribution has a row for each label. Without the library's
+    head there is no grid."""
 
-    grid: jax.Array
+    grid: Any
     layers: Mapping[str, Linear]
     predictive: Gaussians | None
-    scores: jax.Array
+    scores: Any
 
 
 class Layout(NamedTuple):
@@ -75,6 +77,7 @@ class Layout(NamedTuple):
         sites: The shape of one row at each site, from "input" to "features".
         layers: The kernel shape of each linear layer, in the order of the calls.
         task: One example task.
+        label_axes: How many axes of tokens or pixels the labels have.
         rates: For a backbone, the inner rate of each weight that may adapt, by name.
     """
 
@@ -84,6 +87,7 @@ class Layout(NamedTuple):
     task: Episodes
     objective: Objective
     rates: Mapping[str, float]
+    label_axes: int = 0
 
     @property
     def dtype(self) -> Any:
@@ -91,10 +95,40 @@ class Layout(NamedTuple):
         return jnp.result_type(jnp.float32, *jax.tree.leaves(self.weights))
 
     def check_alterable(self, method: str, sites: Iterable[str]) -> None:
+        if INPUT in sites:
+            self.input_shape(method)
         require(
             INPUT not in sites or not jnp.issubdtype(self.task.query.x.dtype, jnp.integer),
             f"{method} cannot act on inputs that are integers; make them floats, or choose other "
             "sites.",
+        )
+
+    def input_shape(self, method: str) -> tuple[int, ...]:
+        require(
+            is_array(self.task.query.x),
+            f"{method} acts on inputs that are one array, and these are a pytree; choose a method "
+            "that acts at a site.",
+        )
+        return self.sites[INPUT]
+
+    def check_dense_labels(self, method: str, one_for_each_row: bool = False) -> None:
+        """Refuses labels that `method` could not alter, or mix between rows, by arithmetic."""
+        require(
+            all(is_float_array(rows.y) for rows in self.task),
+            f"{method} needs labels that are classes or one array of floats, in both the support "
+            "and the query set; give md.objective its ways, or choose another method.",
+        )
+        require(
+            not one_for_each_row or not (self.label_axes or self.objective.calls_model),
+            f"{method} pairs rows by their labels, so it takes neither a label per token or pixel "
+            "nor a loss that runs the model itself; choose another method.",
+        )
+
+    def check_inner_sites(self, method: str) -> None:
+        require(
+            any(not is_input(site) for site in self.sites),
+            f"{method} acts inside the model, which shows no place for it; mark one with "
+            "md.models.Site, or let the library add the head.",
         )
 
     def model_layers(self, method: str) -> list[str]:
@@ -108,7 +142,7 @@ class Layout(NamedTuple):
         return names
 
 
-class Situation(NamedTuple):
+class TaskContext(NamedTuple):
     """What a part may read to plan one training task.
 
     Attributes:

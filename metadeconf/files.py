@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -15,11 +16,27 @@ from metadeconf.errors import DamageError, require
 _HIDDEN = (".", "__MACOSX")
 
 
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Refuses an address such as gs://bucket, of which `Path` would make a local folder."""
+    require(
+        not re.match(r"[A-Za-z][A-Za-z\d+.-]+:/", os.fspath(path)),
+        f"{path} is no local path; mount that storage as a folder, or use a local one and copy it.",
+    )
+    return Path(path).expanduser()
+
+
+def require_free(folder: Path) -> None:
+    require(
+        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
+        f"{folder} is in use; save to a new folder, or delete that one first.",
+    )
+
+
 def cache_folder() -> Path:
     import platformdirs  # The core runs with JAX's own packages alone.
 
     folder = os.environ.get("METADECONF_CACHE") or platformdirs.user_cache_dir("metadeconf")
-    return Path(folder).expanduser()
+    return local_path(folder)
 
 
 def files_under(folder: Path) -> Iterator[Path]:
@@ -38,6 +55,7 @@ def files_under(folder: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path for a draft file or folder, and moves it to `path` if the block succeeds."""
+    path = path.resolve()  # A symbolic link stays, and what it points to is replaced.
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
     try:

@@ -3,20 +3,25 @@
 import abc
 import dataclasses
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from metadeconf.errors import InputError
 from metadeconf.model import Linear
 from metadeconf.objectives import Objective
 from metadeconf.predictive import Gaussians
-from metadeconf.weights import HEAD
+from metadeconf.weight_names import HEAD
 
 
-class Surroundings(NamedTuple):
+class HeadContext(NamedTuple):
     """What a head may use besides its weights: the model's constants, `Taps.linear`, and the
-    rows' inputs, as they were before any site."""
+    rows' inputs, as they were before any site.
+
+    A head sees each labelled token or pixel as a row.
+    """
 
     objective: Objective
     constants: Any
@@ -29,16 +34,18 @@ class Head(abc.ABC):
 
     # M, the rows of the grid.
     groups: int = 1
+    # Accelerators round products by default, which ruins kernels, solves and distances.
+    precision: str | None = "highest"
 
     def init(self, key: jax.Array, features: jax.ShapeDtypeStruct, outputs: int) -> Any:
         return None
 
     @abc.abstractmethod
-    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
+    def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
         """Maps `[rows, features]` to `[rows, M, N]`."""
 
     def predictive(
-        self, weights: Any, features: jax.Array, around: Surroundings
+        self, weights: Any, features: jax.Array, context: HeadContext
     ) -> Gaussians | None:
         """The distribution of the labels, for a regression head that has one."""
         return None
@@ -47,10 +54,22 @@ class Head(abc.ABC):
         """The grid's `label_scores`, if there is a quicker way when no part acts on the head."""
         return None
 
+    def as_linear(self, weights: Any) -> dict[str, jax.Array]:
+        """The `kernel` and `bias` of the dense layer that gives the same scores."""
+        raise InputError(
+            "This head is no single dense layer; export a function that calls md.predict with "
+            "jax.export."
+        )
+
+    def at_precision(self) -> AbstractContextManager[Any]:
+        return jax.default_matmul_precision(self.precision) if self.precision else nullcontext()
+
 
 @dataclasses.dataclass(frozen=True)
 class LinearHead(Head):
     groups: int = 1
+
+    precision = None
 
     def init(self, key: jax.Array, features: jax.ShapeDtypeStruct, outputs: int) -> Any:
         dtype = jnp.promote_types(features.dtype, jnp.float32)
@@ -60,15 +79,19 @@ class LinearHead(Head):
             "bias": jnp.zeros((self.groups, outputs), dtype),
         }
 
-    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
+    def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
         kernel, bias = weights["kernel"], weights["bias"]
         flat = features @ kernel + bias.reshape(-1)
-        flat = around.linear(Linear(HEAD, flat, kernel.shape, lambda other: features @ other))
+        flat = context.linear(Linear(HEAD, flat, kernel.shape, lambda other: features @ other))
         return flat.reshape(len(features), *bias.shape)
 
     def direct_scores(self, weights: Any, features: jax.Array) -> jax.Array:
+        layer = self.as_linear(weights)
+        return features @ layer["kernel"] + layer["bias"]
+
+    def as_linear(self, weights: Any) -> dict[str, jax.Array]:
         kernel, bias = weights["kernel"], weights["bias"]
-        return features @ label_scores(kernel.reshape(-1, *bias.shape)) + label_scores(bias)
+        return {"kernel": label_scores(kernel.reshape(-1, *bias.shape)), "bias": label_scores(bias)}
 
 
 def label_scores(grid: jax.Array) -> jax.Array:

@@ -38,10 +38,11 @@ def shaped_like(given: Any, result: Any, part: Part, hook: str) -> Any:
 
 
 def loss_term(result: Any, part: Part, hook: str, shape: tuple[int, ...] = ()) -> Any:
-    """`result`, which must be one number or an array of `shape`."""
+    """`result`, which must be one number, or have the first axes of `shape`."""
     found = None if result is None else list(jnp.shape(result))
     expected = "a number for each row" if shape else "one number"
     require(
-        found in ([], list(shape)), f"{part.name}.{hook} returned shape {found}; return {expected}."
+        found is not None and found == list(shape[: len(found)]),
+        f"{part.name}.{hook} returned shape {found}; return {expected}.",
     )
     return result

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from metadeconf.contexts import Output, Pass
-from metadeconf.episodes import Rows, network_inputs, real_rows
+from metadeconf.episodes import Rows
 from metadeconf.errors import InputError, require_count, require_share
+from metadeconf.fit_checks import checked_signature, fitted_rows
 from metadeconf.forward import forward
-from metadeconf.initialization import checked_signature
 from metadeconf.inner_loop import adapt_task
-from metadeconf.inputs import checked_inputs, checked_key, checked_rows, encode_rows
+from metadeconf.inputs import checked_key, encode_rows
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted, State
 
@@ -32,7 +32,7 @@ def adapt(
         steps: The inner loop's `test_steps` by default. 0 gives the model before adaptation.
     """
     signature = checked_signature(learner, state, State)
-    support = checked_rows(learner, support, signature, "support", ("rows",))
+    support = fitted_rows(learner, support, signature, "support", ("rows",))
     steps = learner.test_steps if steps is None else steps
     require_count("steps", steps, least=0)
     return _adapt(learner, state, support, key_or_default(key), steps)
@@ -42,6 +42,8 @@ def predict(
     learner: Learner, adapted: Adapted, x: Any, *, key: jax.Array | None = None, mask: Any = None
 ) -> jax.Array:
     """Scores inputs `[rows, ...]`: regression values or class logits, `[rows, N]`.
+
+    Any axes of tokens or pixels follow the rows. With `head=False`, it gives what the model does.
 
     Args:
         key: As in `adapt`.
@@ -78,21 +80,22 @@ def key_or_default(key: jax.Array | None) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
 def _adapt(learner: Learner, state: State, support: Rows, key: jax.Array, steps: int) -> Adapted:
-    return adapt_task(learner, state, encode_rows(learner, support), key, steps)
+    return adapt_task(
+        learner, state, encode_rows(learner.objective, support, learner.head.groups), key, steps
+    )
 
 
 def _checked(
     learner: Learner, adapted: Adapted, x: Any, mask: Any, key: jax.Array | None
 ) -> tuple[Rows, jax.Array]:
     signature = checked_signature(learner, adapted, Adapted)
-    x, mask = checked_inputs(x, mask, signature, "", ("rows",))
-    return Rows(x, None, mask), key_or_default(key)
+    return fitted_rows(learner, Rows(x, None, mask), signature, "", ("rows",)), key_or_default(key)
 
 
 def _output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> Output:
-    mask = real_rows(rows.x, rows.mask)
-    rows = Rows(network_inputs(rows.x, mask), None, mask)
-    return forward(learner, adapted, rows, Pass("query", False, key))
+    return forward(
+        learner, adapted, encode_rows(learner.objective, rows), Pass("query", False, key)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -104,10 +107,11 @@ def _predict(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> 
 def _intervals(
     learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array, level: float
 ) -> jax.Array:
-    predictive = _output(learner, adapted, rows, key).predictive
+    _, _, predictive, scores = _output(learner, adapted, rows, key)
     if predictive is None:
         raise InputError(
             f"{learner.backbone.name} gives point predictions only; use predict, or for intervals "
             "the backbone task_prior, mixture or gaussian_process."
         )
-    return jnp.stack([predictive.quantile((1 + side * level) / 2) for side in (-1, 1)], axis=-1)
+    ends = [predictive.quantile((1 + side * level) / 2) for side in (-1, 1)]
+    return jnp.stack(ends, axis=-1).reshape(*scores.shape, 2)

@@ -9,16 +9,25 @@ import jax.numpy as jnp
 import optax
 
 from metadeconf.contexts import Pass
-from metadeconf.episodes import Rows
-from metadeconf.forward import extract_features, fixed_body, for_part, forward, score_rows
+from metadeconf.episodes import Rows, by_label, label_weights
+from metadeconf.errors import require
+from metadeconf.forward import (
+    extract_features,
+    fixed_body,
+    for_part,
+    forward,
+    objective_score,
+    score_rows,
+)
 from metadeconf.hook_checks import shaped_like
 from metadeconf.inner_update import InnerUpdate, adaptable_weights
 from metadeconf.low_rank import empty_changes
+from metadeconf.objectives import label_mean
 from metadeconf.parts import Need
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted, State
 from metadeconf.unrolling import scan_steps
-from metadeconf.weights import Named
+from metadeconf.weight_names import Named
 
 
 class Adaptation:
@@ -30,7 +39,14 @@ class Adaptation:
         self._learner, self._support, self._context = learner, support, context
         params = state.params
         self.start = learner.backbone.start(params["parts"][0], adaptable_weights(learner, params))
-        self._initial = Adapted(params, state.constants, self.start, state.signature, plans=plans)
+        self._initial = Adapted(
+            params,
+            state.constants,
+            self.start,
+            state.signature,
+            classes=support.classes,
+            plans=plans,
+        )
         self._body = fixed_body(learner, self._initial, support, context)
 
     def run(
@@ -76,6 +92,12 @@ class Adaptation:
             loss = jax.vmap(lambda draw: one_draw(context.fold_in(draw)))(jnp.arange(draws)).mean()
         return loss + learner.backbone.inner_penalty(self.start, fast)
 
+    def plain_support_loss(self, fast: Named, context: Pass) -> jax.Array:
+        """The objective's own, without any part's terms."""
+        scores = self.support_scores(fast, context)
+        losses, _ = objective_score(self._learner, self._with(fast), self._support, context, scores)
+        return label_mean(losses, label_weights(self._support))
+
     def support_scores(self, fast: Named, context: Pass) -> jax.Array:
         return forward(self._learner, self._with(fast), self._support, context, self._body).scores
 
@@ -104,8 +126,17 @@ class Adaptation:
     def _solve(self, reads_support: bool) -> Named:
         learner, initial, support = self._learner, self._initial, self._support
         features = extract_features(learner, initial, support, self._context, self._body).values
-        seen = support._replace(mask=support.mask & reads_support)
-        return learner.backbone.solve(initial.params["parts"][0], features, seen)
+        require(
+            support.weights is None or support.weights.ndim < features.ndim,
+            f"{learner.backbone.name} solves for all of a row's targets together, so the support "
+            "mask cannot mark single targets; choose a backbone that takes gradient steps.",
+        )
+        features, rows = by_label(support, features)
+        if not reads_support:
+            mask, weights = jax.tree.map(jnp.zeros_like, (rows.mask, rows.weights))
+            rows = rows._replace(mask=mask, weights=weights)
+        with learner.head.at_precision():
+            return learner.backbone.solve(initial.params["parts"][0], features, rows)
 
     def _shaped(self, gradient: Named, context: Pass) -> Named:
         inner = self._learner.inner

@@ -10,7 +10,7 @@ import optax
 
 from metadeconf.low_rank import is_change
 from metadeconf.settings import InnerLoop, Learner
-from metadeconf.weights import HEAD, Named, by_name, in_model, is_under
+from metadeconf.weight_names import HEAD, Named, by_name, in_model, is_under
 
 # Too small to change a step, and large enough that its square is a normal float32.
 _ALMOST_ZERO = 1e-15

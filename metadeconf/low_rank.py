@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from metadeconf.episodes import Rows, masked_moments
-from metadeconf.model import Linear, Moments, Taps
+from metadeconf.episodes import Rows
+from metadeconf.model import Linear, plain_taps
 from metadeconf.parts import Backbone, Need, Regularizer
 from metadeconf.settings import Learner
 from metadeconf.state import Adapted
-from metadeconf.weights import MODEL, Named, by_name, is_under
+from metadeconf.weight_names import MODEL, Named, by_name, is_under
 
 # These hooks would need the adapted kernel, or its gradient, as a matrix.
 _BACKBONE_HOOKS = ("rates", "inner_penalty", "merge", "outer_loss", "at_weights")
@@ -126,7 +126,7 @@ def empty_changes(
     kernels: dict[str, Any] = {
         name: kernel
         for name, kernel in state.fast.items()
-        if kernel.ndim == 2 and 0 < len(support.x) <= len(kernel) and kernel is weights.get(name)
+        if kernel.ndim == 2 and 0 < len(support.mask) <= len(kernel) and kernel is weights.get(name)
     }
     if not (
         steps and _takes_plain_steps(learner) and any(is_under(name, [MODEL]) for name in kernels)
@@ -169,6 +169,7 @@ def _takes_plain_steps(learner: Learner) -> bool:
     return (
         inner.optimizer is None
         and inner.clip is None
+        and not learner.objective_for("support").calls_model
         and Need.UNROLLING not in learner.backbone.lacks
         and keeps(learner.backbone, Backbone, _BACKBONE_HOOKS)
         and all(keeps(part, Regularizer, _REGULARIZER_HOOKS) for part in learner.regularizers)
@@ -181,12 +182,8 @@ def _sole_operands(learner: Learner, state: Adapted, support: Rows) -> dict[str,
     A model may tie a kernel to another layer or transform it, which only its trace shows.
     """
 
-    def moments(values: jax.Array, axes: tuple[int, ...]) -> Moments:
-        return masked_moments(values, axes, support.mask)
-
     def run(weights: Any) -> Any:
-        key = jax.random.key(0)
-        taps = Taps(lambda _, values: values, lambda call: call.outputs, moments, key, True)
+        taps = plain_taps(support.mask, training=True)
         return learner.model.apply(weights[MODEL], state.constants, support.x, taps)
 
     weights = state.params["weights"]

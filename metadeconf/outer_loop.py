@@ -11,14 +11,16 @@ import optax
 from metadeconf.devices import on_every_device
 from metadeconf.episodes import Episodes, fill_padding, masked_mean
 from metadeconf.errors import require
+from metadeconf.fit_checks import fitted_episodes
 from metadeconf.hook_checks import loss_term
-from metadeconf.initialization import fitted_episodes
 from metadeconf.inputs import checked_key, encode_episodes
+from metadeconf.model import plain_taps
 from metadeconf.parts import LossAndMetric, Need
 from metadeconf.settings import Learner
 from metadeconf.spread import map_tasks, sum_chunks, together
 from metadeconf.state import State
 from metadeconf.task_loss import TrainingTask
+from metadeconf.weight_names import MODEL
 
 
 class Info(NamedTuple):
@@ -53,7 +55,7 @@ class _Batch:
     def __init__(self, learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> None:
         self._learner, self._state = learner, state
         batch_key, self._tasks_key = jax.random.split(key)
-        episodes = encode_episodes(learner, episodes)
+        episodes = encode_episodes(learner.objective, episodes, learner.head.groups)
         for index, part in enumerate(learner.regularizers):
             part_key = jax.random.fold_in(batch_key, index)
             episodes = part.rewrite_batch(part_key, episodes, learner.objective)
@@ -94,6 +96,18 @@ class _Batch:
         )
         return jnp.asarray(sum(terms, 0.0))
 
+    def updated_constants(self) -> Any:
+        """Gives a model that keeps state of its own, as spectral norm does, one training pass."""
+        state, model = self._state, self._learner.model
+        if not jax.tree.leaves(state.constants):
+            return state.constants
+        support, query = jax.tree.map(lambda leaf: leaf[jnp.argmax(self.taught)], self._episodes)
+        rows = query if len(query.mask) else support
+        taps = plain_taps(rows.mask, self._tasks_key, training=True)
+        return model.updated_constants(
+            state.params["weights"][MODEL], state.constants, rows.x, taps
+        )
+
     def _totals(self, state: State, tasks: Episodes, keys: jax.Array) -> tuple[Any, Any, Any]:
         """Differentiating chunk by chunk frees each one's activations before the next starts."""
         taught, scored = self._taught(tasks), self._scored(tasks)
@@ -123,6 +137,11 @@ class _Batch:
         return self._taught(tasks) & tasks.query.mask.any(axis=1)
 
 
+def _typed_like(new: Any, old: jax.Array) -> jax.Array:
+    """Some optimizers put a Python number in their state, which would compile the step again."""
+    return jnp.asarray(new, old.dtype) if jax.typeof(new).weak_type else new
+
+
 def _divided(totals: Any, counted: jax.Array) -> Any:
     count = jnp.maximum(counted.sum(), 1)
     return jax.tree.map(lambda total: total / count.astype(total.dtype), totals)
@@ -144,13 +163,19 @@ def _meta_step(
     loss, gradient = optax.tree.add(
         (loss, gradient), jax.value_and_grad(batch.penalty)(state.params)
     )
-    updates, optimizer_state = learner.optimizer.update(
-        gradient, state.optimizer_state, state.params
+    updates, optimizer_state = optax.with_extra_args_support(learner.optimizer).update(
+        gradient,
+        state.optimizer_state,
+        state.params,
+        value=loss,
+        grad=gradient,
+        value_fn=lambda params: _meta_loss(learner, state.replace(params=params), key, episodes),
     )
     updated = state.replace(
         step=state.step + 1,
         params=optax.apply_updates(state.params, updates),
-        optimizer_state=optimizer_state,
+        constants=batch.updated_constants(),
+        optimizer_state=jax.tree.map(_typed_like, optimizer_state, state.optimizer_state),
     )
     info = Info(loss, metric, optax.tree.norm(gradient))
     return on_every_device(learner.devices, (updated, info))

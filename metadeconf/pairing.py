@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from metadeconf.episodes import Episodes
+from metadeconf.episodes import Episodes, length
 from metadeconf.errors import require
 
 
@@ -17,7 +17,7 @@ def pair_rows(key: jax.Array, receivers: jax.Array, donors: jax.Array) -> jax.Ar
 def other_tasks(key: jax.Array, episodes: Episodes, method: str) -> Episodes:
     """Puts another real task in each real task's place, unless there is only one."""
     require(
-        len(episodes.query.x) > 1,
+        length(episodes.query.x) > 1,
         f"{method} pairs the tasks of a batch, and this one has a single task; give at least 2.",
     )
     real = episodes.support.mask.any(axis=1) | episodes.query.mask.any(axis=1)
@@ -29,9 +29,16 @@ def other_tasks(key: jax.Array, episodes: Episodes, method: str) -> Episodes:
 
 def task_keys(key: jax.Array, episodes: Episodes) -> jax.Array:
     """A key for each task, which depends only on its place in the batch."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(episodes.query.x)))
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(length(episodes.query.x)))
 
 
 def mix(share: jax.Array, own: jax.Array, other: jax.Array) -> jax.Array:
     share = share.astype(jnp.result_type(own, 0.0))
     return share * own + (1 - share) * other
+
+
+def check_whole_rows(method: str, task: Episodes) -> None:
+    require(
+        all(rows.weights is None or rows.weights.ndim == rows.mask.ndim for rows in task),
+        f"{method} mixes the labels of two rows, so the mask must mark whole rows, not targets.",
+    )

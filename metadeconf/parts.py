@@ -2,7 +2,7 @@
 
 A method is a frozen dataclass that overrides the hooks it needs. Hooks are pure functions. `own`
 is what the part's `init` returned, which the outer loop learns. Rows reach a hook with dense
-targets, a boolean mask, and one-hot bin labels if the caller gave any.
+targets, a boolean mask, and any weights and one-hot bin labels that the caller gave.
 """
 
 import enum
@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 
-from metadeconf.contexts import Layout, Output, Pass, Situation
+from metadeconf.contexts import Layout, Output, Pass, TaskContext
 from metadeconf.episodes import Episodes, Rows
 from metadeconf.head import Head
 from metadeconf.model import Linear
 from metadeconf.objectives import Objective
-from metadeconf.weights import Named, overlay
+from metadeconf.weight_names import Named, overlay
 
 if TYPE_CHECKING:
     from metadeconf.settings import Learner
@@ -66,7 +66,7 @@ class Part:
         return layer.outputs
 
     def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
-        """Adds a value per row to a pass's loss."""
+        """Adds a value for each row, or for each label, to a pass's loss."""
         return 0.0
 
 
@@ -82,7 +82,10 @@ class Backbone(Part):
         return adaptable
 
     def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
-        """The adapted fast weights, for a backbone that lacks inner steps."""
+        """The adapted fast weights, for a backbone that lacks inner steps.
+
+        Each labelled token or pixel comes as a row of its own.
+        """
         raise NotImplementedError
 
     def rates(self, own: Any, rates: Named) -> Named:
@@ -137,7 +140,7 @@ class Regularizer(Part):
         """Rewrites one training task's rows."""
         return task
 
-    def plan(self, task: Episodes, situation: Situation) -> tuple[Any, Episodes]:
+    def plan(self, task: Episodes, context: TaskContext) -> tuple[Any, Episodes]:
         """After all rewrites, draws what holds for a whole training task, and labels to match."""
         return None, task
 

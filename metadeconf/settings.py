@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
@@ -22,7 +23,8 @@ class InnerLoop:
 
     Attributes:
         steps: Gradient steps on the support set in meta-training.
-        learning_rate: The size of those steps; 0.01 unless there is an `optimizer`.
+        learning_rate: The size of those steps; 0.01 unless there is an `optimizer`. It may be
+            traced, so a sweep can build the learner under `jax.vmap`.
         first_order: Treat inner gradients as constants in the meta-gradient.
         test_steps: Steps in `adapt` and evaluation; `steps` by default.
         step_weights: The multi-step loss: a weight for the query loss after each step, or a
@@ -37,6 +39,8 @@ class InnerLoop:
         learn_rates: Meta-learn a rate for each weight array and step.
         not_adapted: Layers or modules of the model that are meta-learned but never adapted, by
             their paths, such as "encoder" or "decoder/Conv_0". `*` matches anything.
+        objective: The loss of the inner steps, if it is not the learner's. It gets the labels as
+            the learner's objective encodes them, so classes are one-hot.
     """
 
     steps: int = 5
@@ -51,6 +55,7 @@ class InnerLoop:
     optimizer: optax.GradientTransformation | None = None
     learn_rates: bool = False
     not_adapted: Sequence[str] = ()
+    objective: Objective | None = None
 
     def __post_init__(self) -> None:
         require_count("The inner loop's steps", self.steps, least=0)
@@ -60,6 +65,11 @@ class InnerLoop:
             require_number("clip", self.clip, positive=True)
         names = [self.not_adapted] if isinstance(self.not_adapted, str) else self.not_adapted
         object.__setattr__(self, "not_adapted", tuple(names))
+        require(
+            self.objective is None or isinstance(self.objective, Objective),
+            f"The inner objective is {self.objective!r}; make one with md.objective or "
+            "md.model_objective.",
+        )
         self._settle_rates()
         self._settle_step_weights()
 
@@ -78,9 +88,10 @@ class InnerLoop:
             return
         if self.learning_rate is None:
             object.__setattr__(self, "learning_rate", 0.01)
-        require_number("The inner learning_rate", self.learning_rate)
-        if self.head_learning_rate is not None:
-            require_number("head_learning_rate", self.head_learning_rate)
+        for name in ("learning_rate", "head_learning_rate"):
+            rate = getattr(self, name)
+            if rate is not None and not (isinstance(rate, jax.core.Tracer) and rate.shape == ()):
+                require_number(f"The inner {name}", rate)
 
     def _settle_step_weights(self) -> None:
         if self.step_weights is not None:
@@ -122,6 +133,7 @@ class Learner:
     tasks_at_once: int | None
     devices: Devices = None
     compute_dtype: Any = None
+    adds_head: bool = True
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -139,6 +151,10 @@ class Learner:
     @property
     def test_steps(self) -> int:
         return self.train_steps if self.inner.test_steps is None else self.inner.test_steps
+
+    def objective_for(self, role: str) -> Objective:
+        """That of the "support" rows, or of the "query" rows."""
+        return (role == "support" and self.inner.objective) or self.objective
 
     def regularizers_with(self, params: Any) -> Iterator[tuple[int, Regularizer, Any]]:
         """Each regularizer's place among the parts, itself, and its own parameters."""

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from metadeconf.devices import device_count, in_shares, on_every_device, padded_to, sum_of_shares
-from metadeconf.episodes import Episodes
+from metadeconf.episodes import Episodes, length
 from metadeconf.pairing import task_keys
 from metadeconf.settings import Learner
 
@@ -34,7 +34,7 @@ def map_tasks(
 
     chunks = _chunked(learner, episodes, key)
     stacked = on_every_device(learner.devices, in_shares(learner.devices, in_turn, common, chunks))
-    tasks = len(episodes.query.x)
+    tasks = length(episodes.query.x)
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:tasks], stacked)
 
 
@@ -59,7 +59,7 @@ def sum_chunks(
 
     tasks, keys = _chunked(learner, episodes, key)
     chunks, size = keys.shape[:2]
-    real = (jnp.arange(chunks * size) < len(episodes.query.x)).reshape(chunks, size, 1)
+    real = (jnp.arange(chunks * size) < length(episodes.query.x)).reshape(chunks, size, 1)
     tasks = Episodes._make(rows._replace(mask=rows.mask & real) for rows in tasks)
     return sum_of_shares(learner.devices, in_turn, common, (tasks, keys))
 
@@ -76,7 +76,7 @@ def together(
 def _chunked(learner: Learner, episodes: Episodes, key: jax.Array) -> tuple[Episodes, jax.Array]:
     """Tasks and their keys as `[chunks, size, ...]`, with as many chunks for each device."""
     devices = device_count(learner.devices)
-    share = math.ceil(len(episodes.query.x) / devices)
+    share = math.ceil(length(episodes.query.x) / devices)
     turns = math.ceil(share / (learner.tasks_at_once or _default_at_once(learner, episodes)))
     chunks, size = devices * turns, math.ceil(share / turns)
     keyed = padded_to(chunks * size, (episodes, task_keys(key, episodes)))
@@ -85,7 +85,7 @@ def _chunked(learner: Learner, episodes: Episodes, key: jax.Array) -> tuple[Epis
 
 def _default_at_once(learner: Learner, episodes: Episodes) -> int:
     # One image task fills a CPU's cores, and several at once overflow its caches.
-    images = episodes.support.x.ndim >= 5
+    images = any(leaf.ndim >= 5 for leaf in jax.tree.leaves(episodes.support.x))
     platform = learner.devices[0].platform if learner.devices else jax.default_backend()
     return 1 if images and platform == "cpu" else _TASKS_AT_ONCE
 

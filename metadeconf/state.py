@@ -1,19 +1,12 @@
 """The arrays that training and adaptation produce."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from flax import struct
 
-from metadeconf.model import Moments
-
-
-class Signature(NamedTuple):
-    """The data that a state was built for: one row of inputs, and N, the outputs per row."""
-
-    row_shape: tuple[int, ...]
-    dtype: str
-    outputs: int
+from metadeconf.episodes import Moments
+from metadeconf.signature import Signature
 
 
 class State(struct.PyTreeNode):
@@ -41,6 +34,7 @@ class Adapted(struct.PyTreeNode):
     signature: Signature = struct.field(pytree_node=False)
     # None makes batch norm measure the rows that it is given.
     moments: tuple[Moments, ...] | None = None
+    classes: jax.Array | None = None
     # For training passes only; see `Pass`.
     plans: tuple[Any, ...] | None = None
     support_sites: Any = None

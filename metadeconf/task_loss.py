@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.contexts import Pass, Situation
-from metadeconf.episodes import Episodes, masked_mean
+from metadeconf.contexts import Pass, TaskContext
+from metadeconf.episodes import Episodes
 from metadeconf.errors import require
 from metadeconf.forward import fixed_body, score_rows
 from metadeconf.hook_checks import loss_term
@@ -15,7 +15,7 @@ from metadeconf.inner_loop import Adaptation
 from metadeconf.parts import LossAndMetric, Need
 from metadeconf.settings import Learner
 from metadeconf.state import State
-from metadeconf.weights import Named
+from metadeconf.weight_names import Named
 
 # Inner steps fold in their number, so other passes count from where no step will.
 _BEFORE, _AFTER = 2**20, 2**20 + 1
@@ -33,9 +33,8 @@ class TrainingTask:
 
     def initial_loss(self) -> jax.Array:
         """The objective's loss on the support set, before adaptation."""
-        support = self._task.support
-        scores = self._support_scores(self._adaptation.start, _BEFORE)
-        return masked_mean(self._learner.objective.loss(scores, support.y), support.mask)
+        adaptation = self._adaptation
+        return adaptation.plain_support_loss(adaptation.start, self._context.fold_in(_BEFORE))
 
     def outer_loss(self) -> LossAndMetric:
         """The outer loss (Eqs. 4 and 6), and the query metric after the last step."""
@@ -106,8 +105,8 @@ def _prepared(
         require(isinstance(task, Episodes), f"{part.name}.rewrite_task must return md.Episodes.")
     plans: tuple[Any, ...] = ()
     for index, part in enumerate(parts, start=len(parts)):
-        situation = Situation(jax.random.fold_in(key, index), state.step, state.sites, plans)
-        planned = part.plan(task, situation)
+        context = TaskContext(jax.random.fold_in(key, index), state.step, state.sites, plans)
+        planned = part.plan(task, context)
         require(
             isinstance(planned, tuple) and isinstance(planned[-1], Episodes),
             f"{part.name}.plan must return a pair: its plan, and the task.",

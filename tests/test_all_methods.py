@@ -12,7 +12,7 @@ from helpers import KEY, adapted_scores, make_episodes, take
 
 import metadeconf as md
 from metadeconf.parts import Backbone
-from metadeconf.weights import by_name, is_under
+from metadeconf.weight_names import by_name, is_under
 
 MODEL = md.models.mlp((6, 4), activation=jax.nn.tanh, first_bias_range=1.0)
 BODY, FIRST_LAYER = ("model",), ("model/Dense_0",)
@@ -45,6 +45,7 @@ METHODS = {
     "gaussian_process": Case(md.gaussian_process(tanimoto=[0, 2]), not_adapted=BODY),
     "task_prior": Case(md.task_prior(2, 2, time=[0]), not_adapted=BODY),
     "task_prior for classes": Case(md.task_prior(2, 2), ways=3, not_adapted=BODY),
+    "in_context": Case(md.in_context(4, 1, 2), not_adapted=BODY),
     "feature_swap": Case(regularizers=md.feature_swap([1]), pairs_tasks=True),
     "label_scale": Case(regularizers=md.label_scale()),
     "input_scale": Case(regularizers=md.input_scale()),

@@ -6,6 +6,7 @@ import optax
 import pytest
 from flax import linen as nn
 from helpers import KEY, adapted_scores, make_episodes, take, with_head
+from scipy import stats
 
 import metadeconf as md
 from metadeconf.analysis.verdict import Skills, judge, skill
@@ -80,7 +81,7 @@ def test_the_scores_match_a_plain_loop():
         constant = ((episodes.query.y - train.query.y.mean()) ** 2).mean(axis=(1, 2))
         expected = [errors(episodes, *how) for how in (((0, 1), 0), ((0, 1), 2), ((1, 0), 2))]
         for estimate, values in zip(scores, [*expected, constant], strict=True):
-            interval = 1.96 * np.std(values) / np.sqrt(2)
+            interval = stats.t.ppf(0.975, 1) * stats.sem(values)
             assert estimate == pytest.approx((np.mean(values), interval, 2), rel=1e-3)
     assert report.verdict == "inconclusive"
     assert "too few tasks" in report.explanation

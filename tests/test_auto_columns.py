@@ -6,12 +6,12 @@ import pytest
 from scipy import stats
 
 import metadeconf as md
+from metadeconf.analysis.evaluation import Estimate
 from metadeconf.auto.dataset.features import CategoryColumn, NumberColumn, recognise
 from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.dataset.target_kinds import infer_labels
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.selection.scoring import estimate
 
 AMOUNTS = [str(number) for number in range(990, 1010)]
 
@@ -84,6 +84,6 @@ def test_scores_count_tasks_groups_or_classes(roles, units):
 
 def test_the_interval_is_students():
     scores = np.array([1.0, 2.0, 4.0])
-    found = estimate(scores)
+    found = Estimate.of(scores)
     expected = stats.ttest_1samp(scores, 0).confidence_interval()
     assert (found.low, found.high) == pytest.approx(tuple(expected))

@@ -20,7 +20,7 @@ from helpers import (
 from reference import dense, descend, features, mse, network
 
 import metadeconf as md
-from metadeconf.weights import overlay
+from metadeconf.weight_names import overlay
 
 EPISODES = make_episodes(tasks=1, support=6)
 TASK = SUPPORT, QUERY = take(EPISODES, 0)

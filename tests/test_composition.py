@@ -11,7 +11,7 @@ from flax import nnx
 from helpers import KEY, adapted_scores, build, make_episodes, take
 
 import metadeconf as md
-from metadeconf.weights import by_name
+from metadeconf.weight_names import by_name
 
 
 class OwnLinen(nn.Module):

@@ -31,6 +31,6 @@ def test_links_and_flagfiles_exist(page):
 
 
 def test_every_public_name_is_in_the_reference():
-    text = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("api.md", "methods.md"))
+    text = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("api.md", "methods.md", "architecture.md"))
     names = [*md.__all__, *md.models.__all__, *md.data.__all__]
     assert [name for name in names if not re.search(rf"`(\w+\.)*{name}\b", text)] == []

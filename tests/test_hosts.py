@@ -26,11 +26,11 @@ import sys, time
 from experiments import sinusoid
 from metadeconf.training import loop
 
-def late_stepper(*arguments, on_time=loop.Stepper):
+def late_stepper(*arguments, on_time=loop.CompiledStepper):
     time.sleep(36)
     return on_time(*arguments)
 
-loop.Stepper = late_stepper
+loop.CompiledStepper = late_stepper
 sinusoid.main(sys.argv[1:])
 """
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from reference import cross_entropy, dense, hidden, mse
 
 import metadeconf as md
-from metadeconf.contexts import Pass, Situation
+from metadeconf.contexts import Pass, TaskContext
 from metadeconf.inputs import encode_episodes
 
 SITES = ("input", "layer1", "features")
@@ -26,7 +26,7 @@ def encoded_task(episodes, ways=None):
 
 
 def plan_of(part, task, key, step=0, earlier=()):
-    return part.plan(task, Situation(key, step, SITES, earlier))
+    return part.plan(task, TaskContext(key, step, SITES, earlier))
 
 
 @pytest.mark.parametrize("method", [md.metamix, md.query_mixup])

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import KEY, ROOT, adapted_scores, make_episodes, take
+from scipy import stats
 
 import metadeconf as md
 
@@ -95,7 +96,7 @@ def test_a_batch_equals_a_loop_over_adapt_and_predict(transductive):
     tasks = [take(EPISODES, index) for index in (4, 2, 0, 1, 3)]
     errors = [np.mean((adapted_scores(learner, state, task) - task.query.y) ** 2) for task in tasks]
     assert md.meta_loss(learner, state, KEY, EPISODES) == pytest.approx(np.mean(errors), rel=1e-5)
-    expected = (np.mean(errors), 1.96 * np.std(errors) / np.sqrt(5), 5)
+    expected = (np.mean(errors), stats.t.ppf(0.975, 4) * stats.sem(errors), 5)
     assert md.evaluate(learner, state, EPISODES) == pytest.approx(expected, rel=1e-4)
 
 

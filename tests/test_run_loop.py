@@ -1,29 +1,22 @@
 """Whole runs, through the sinusoid experiment."""
 
-import functools
 import json
 import os
-import shutil
 import struct
 import subprocess
 import sys
 import time
 
-import chex
 import filelock
-import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from helpers import KEY, ROOT, make_episodes
+from helpers import ROOT
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
 import metadeconf as md
 from experiments import sinusoid
-from metadeconf.data.samplers import Sampler
-from metadeconf.errors import DivergenceError
-from metadeconf.training.loop import Schedule, train
 from metadeconf.training.workdir import Workdir
 
 SHORT = [
@@ -144,69 +137,6 @@ def test_a_folder_that_is_not_free_is_refused(tmp_path):
     workdir.manifest.unlink()
     with pytest.raises(md.InputError, match=r"holds results\.json but no run\.json"):
         Workdir(tmp_path, {})
-
-
-class Repeater(Sampler):
-    """Serves the same tasks at each step, but NaN for a share of the keys."""
-
-    episodes: md.Episodes
-    bins: jax.Array
-    nan_share: float = 0.0
-
-    def sample(self, key, tasks):
-        spoil = jax.numpy.where(jax.random.uniform(key) < self.nan_share, np.nan, 0)
-        support, query = self.episodes
-        return md.Episodes(support, query._replace(y=query.y + spoil, bins=self.bins))
-
-
-EPISODES = make_episodes()
-SAMPLER = Repeater(EPISODES, np.zeros((3, 5), "i4"))
-LEARNER = md.learner(md.models.mlp(()), md.regression(), regularizers=md.bins(2))
-
-
-def train_in(folder, steps, sampler=SAMPLER, validation=EPISODES):
-    workdir = Workdir(folder, {})
-    with workdir.claimed(""):
-        validate = functools.partial(md.evaluate, LEARNER, episodes=validation)
-        return train(LEARNER, sampler, validate, KEY, Schedule(steps, 3, 2), workdir)
-
-
-def test_the_best_state_is_chosen_on_validation_tasks(tmp_path):
-    # Training drives predictions up, and so away from the validation labels.
-    up, down = (
-        EPISODES._replace(query=EPISODES.query._replace(y=EPISODES.query.y + shift))
-        for shift in (50, -50)
-    )
-    progress = train_in(tmp_path, 6, SAMPLER.replace(episodes=up), validation=down)
-    assert (progress.best.step, progress.state.step) == (2, 6)
-    assert md.evaluate(LEARNER, progress.best, down).mean == progress.history[0]["validation"]
-
-
-def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
-    good = train_in(tmp_path, 4)
-    with pytest.raises(DivergenceError, match=r"at step 5.*step 4 is kept.*Lower --inner"):
-        train_in(tmp_path, 100, SAMPLER.replace(nan_share=1.0))
-    chex.assert_trees_all_equal(train_in(tmp_path, 4).state, good.state)
-
-
-def test_resuming_keeps_the_bins_and_survives_damage(tmp_path):
-    whole = train_in(tmp_path, 6)
-    # As a kill leaves them: a checkpoint half written, and an old one half deleted.
-    (tmp_path / "checkpoints" / "8.orbax-checkpoint-tmp" / "arrays").mkdir(parents=True)
-    (tmp_path / "checkpoints" / "2" / "record").mkdir(parents=True)
-    shutil.rmtree(tmp_path / "checkpoints" / "6" / "arrays")
-    with pytest.raises(md.InputError, match="damaged; delete it"):
-        train_in(tmp_path, 6)
-    shutil.rmtree(tmp_path / "checkpoints" / "6")
-    resumed = train_in(tmp_path, 6, SAMPLER.replace(bins=SAMPLER.bins + 1))
-    chex.assert_trees_all_equal(resumed.arrays, whole.arrays)
-    assert resumed.history == whole.history
-
-
-def test_a_run_with_no_finite_validation_score_fails(tmp_path):
-    spoiled = EPISODES._replace(support=EPISODES.support._replace(y=EPISODES.support.y * np.nan))
-    with pytest.raises(DivergenceError, match="No validation score was finite"):
-        train_in(tmp_path, 2, validation=spoiled)
 
 
 def test_a_run_from_before_a_flag_existed_resumes_at_its_default(tmp_path):

@@ -78,6 +78,6 @@ def test_what_cannot_be_loaded_gets_a_message(folder):
     (folder / "state.json").write_text('{"format_version": "1"}')
     with pytest.raises(md.InputError, match=r"Cannot read .*integer.*restore"):
         md.load(folder, build())
-    (folder / "state.json").write_text('{"format_version": 2}')
-    with pytest.raises(md.InputError, match=r"format version 2.*upgrade"):
+    (folder / "state.json").write_text('{"format_version": 3}')
+    with pytest.raises(md.InputError, match=r"format version 3.*upgrade"):
         md.load(folder, build())

@@ -108,7 +108,7 @@ def score_assays(
 @functools.partial(jax.jit, static_argnums=0)
 def _score(learner: md.Learner, state: md.State, task: md.Episodes) -> jax.Array:
     """r, the MSE, and 1 if r is undefined."""
-    x, y, mask, _ = task.query
+    x, y, mask, *_ = task.query
     predicted = md.predict(learner, md.adapt(learner, state, task.support), x, mask=mask)
     constant = [pearson(values, values, mask)[0] == 0 for values in (predicted, y)]
     mse = masked_mean((predicted - y) ** 2, mask)[0]

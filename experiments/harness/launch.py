@@ -1,7 +1,6 @@
 """Runs an experiment from its command line."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from absl.flags import FlagValues
 
@@ -12,6 +11,7 @@ from experiments.harness.methods import define_method_flags
 from experiments.harness.run import Benchmark, run
 from metadeconf.data.cache import digest
 from metadeconf.errors import short_errors
+from metadeconf.files import local_path
 from metadeconf.training.loop import Schedule
 from metadeconf.training.workdir import Workdir
 
@@ -37,7 +37,7 @@ def launch(
         defaults = defaults_of(flags)
         # Leaving defaults out keeps the name when a release adds a flag.
         chosen = {flag: value for flag, value in settings.items() if value != defaults.get(flag)}
-        path = Path(flags.workdir or f"runs/{name}-{digest(chosen)[:8]}")
+        path = local_path(flags.workdir or f"runs/{name}-{digest(chosen)[:8]}")
         workdir = Workdir(path, settings, defaults)
         start_jax(flags)
         run(

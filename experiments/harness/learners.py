@@ -12,9 +12,9 @@ from experiments.harness.flags import Flags
 from experiments.harness.machine import devices_for
 from experiments.harness.methods import BACKBONES, REGULARIZERS, DataFacts, Method
 from metadeconf.errors import InputError, require, require_choice
-from metadeconf.initialization import abstract_state
+from metadeconf.first_state import abstract_state
 from metadeconf.parts import Need
-from metadeconf.state import Signature
+from metadeconf.signature import Signature
 from metadeconf.step_weights import StepWeights
 
 _INNER_OPTIMIZERS: dict[str, Callable[[float], optax.GradientTransformation]] = {
@@ -77,7 +77,7 @@ def build_learner(flags: FlagValues, model: Any, facts: DataFacts) -> tuple[md.L
         compute_dtype="bfloat16" if flags.bfloat16 else None,
     )
     # A method that does not fit the model should fail before any data is fetched.
-    abstract_state(learner, Signature(facts.row_shape, "float32", facts.objective.ways or 1))
+    abstract_state(learner, Signature.plain(facts.row_shape, "float32", facts.objective.ways or 1))
     added = " and ".join(map(_in_words, regularizers, regularizers.values())) or "no regularizer"
     return learner, f"Method: {_in_words(flags.backbone, backbone)} with {added}."
 

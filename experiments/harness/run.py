@@ -1,7 +1,6 @@
 """A whole experiment: train, select, test, audit, and write the results."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from metadeconf.analysis.audit import CONDITIONS, Report, audit_metrics, report_of
-from metadeconf.analysis.evaluation import Estimate, evaluate
+from metadeconf.analysis.evaluation import Estimate
 from metadeconf.analysis.plots import audit_bars, learning_curves
 from metadeconf.data.samplers import Sampler
 from metadeconf.files import replacing, without_non_finite, write_json
@@ -18,7 +17,7 @@ from metadeconf.parts import Need
 from metadeconf.settings import Learner
 from metadeconf.state import State
 from metadeconf.training.hosts import is_first_host
-from metadeconf.training.loop import Schedule, train
+from metadeconf.training.loop import Schedule, Training
 from metadeconf.training.storage import save
 from metadeconf.training.workdir import Workdir
 
@@ -86,10 +85,8 @@ def run(
         validation = benchmark.validation.sample(
             EvaluationKeys.fixed().validation, validation_tasks
         )
-        validate = functools.partial(evaluate, learner, episodes=validation)
-        progress = train(
-            learner, benchmark.train, validate, jax.random.key(seed), schedule, workdir
-        )
+        training = Training(learner, benchmark.train, jax.random.key(seed), schedule)
+        progress = training.run(validation, workdir)
         best, best_step = jax.device_get(progress.best), int(progress.best.step)
         if not workdir.model.exists():
             save(workdir.model, best)
@@ -138,7 +135,10 @@ def _tested(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, Fin
     objective, keys = benchmark.learner.objective, EvaluationKeys.fixed()
     known = (benchmark.audit or benchmark.train).sample(keys.known, tasks)
     held_out = benchmark.test.sample(keys.test, tasks)
-    metrics = audit_metrics(benchmark.learner, state, keys.audit, known, held_out)
+    metrics = [
+        some[..., 0]
+        for some in audit_metrics(benchmark.learner, state, keys.audit, known, held_out)
+    ]
     report = report_of(objective, *metrics)
     if benchmark.final_test:
         return report, benchmark.final_test(state, keys.test)

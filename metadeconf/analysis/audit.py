@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 import textwrap
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.analysis.evaluation import Estimate, scorable_tasks, task_metrics
+from metadeconf.analysis.constant import best_constant, constant_scores
+from metadeconf.analysis.evaluation import Estimate, metric_and_error, scorable_tasks, task_metrics
 from metadeconf.analysis.verdict import Skills, judge, skill
-from metadeconf.episodes import Episodes, masked_mean
-from metadeconf.initialization import fitted_episodes
+from metadeconf.episodes import Episodes, Rows, length
+from metadeconf.fit_checks import fitted_episodes
+from metadeconf.inference import adapt, predict
 from metadeconf.inputs import checked_key, encode_episodes
 from metadeconf.objectives import Objective
 from metadeconf.settings import Learner
@@ -33,7 +35,8 @@ class Scores(NamedTuple):
         before: Without adaptation. Batch norm gets no statistics from the task's support set.
         after: After adapting on the task's own support set.
         swapped: After adapting on another task's support set.
-        constant: Of always predicting the training tasks' mean label or commonest class.
+        constant: Of always predicting the training tasks' mean label or commonest class, or
+            whatever constant has the least loss there.
     """
 
     before: Estimate
@@ -47,7 +50,7 @@ class Report:
     """The result of `memorization_report`. Print it for a table and the verdict.
 
     Attributes:
-        metric: "mse", "r2" or "accuracy".
+        metric: Its name, such as "mse" or "accuracy".
         train: Scores on training tasks.
         test: Scores on held-out tasks.
         verdict: "memorized", "adapts", "no_adaptation_needed", "not_learned" or "inconclusive".
@@ -105,8 +108,9 @@ def memorization_report(
         train_episodes: Tasks that the state was trained on.
         test_episodes: Held-out tasks.
     """
-    metrics = audit_metrics(learner, state, key, train_episodes, test_episodes)
-    return report_of(learner.objective, *metrics)
+    measured = audit_metrics(learner, state, key, train_episodes, test_episodes)
+    train, test = (some[..., 0] for some in measured)
+    return report_of(learner.objective, train, test, [some[..., 1] for some in measured])
 
 
 def audit_metrics(
@@ -116,12 +120,13 @@ def audit_metrics(
     train_episodes: Episodes,
     test_episodes: Episodes,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """What `report_of` takes."""
+    """For training and held-out tasks, each `metric_and_error`: `[conditions, tasks, 2]`."""
     train, test = (
         scorable_tasks(fitted_episodes(learner, state, episodes))
         for episodes in (train_episodes, test_episodes)
     )
-    constant = _mean_target(learner, train)
+    queries = _encoded_queries(learner, train)
+    constant = best_constant(learner.objective, queries, _row_of_scores(learner, state, train))
     train_key, test_key = jax.random.split(checked_key(key))
     return (
         _measure(learner, state, train_key, train, constant),
@@ -129,31 +134,37 @@ def audit_metrics(
     )
 
 
-def report_of(objective: Objective, train: np.ndarray, test: np.ndarray) -> Report:
-    """From each task's metric under the `CONDITIONS`, `[conditions, tasks]`."""
+def report_of(
+    objective: Objective, train: np.ndarray, test: np.ndarray, errors: Sequence[np.ndarray] = ()
+) -> Report:
+    """From each task's metric under the `CONDITIONS`, `[conditions, tasks]`, and its `errors` if
+    they do not follow from that."""
+    errors = errors or [objective.error(metrics) for metrics in (train, test)]
+    # Skill needs an error of 0 to be perfect. Where one can be negative, the least one stands in.
+    least = min(np.min(some, initial=0, where=np.isfinite(some)) for some in errors)
 
-    def skills(metrics: np.ndarray) -> Skills:
-        *errors, constant = np.vectorize(objective.error)(metrics)
-        return Skills._make(skill(values, constant) for values in errors)
+    def skills(errors: np.ndarray) -> Skills:
+        *conditions, constant = errors - least
+        return Skills._make(skill(values, constant) for values in conditions)
 
     known, held_out = (Scores._make(map(Estimate.of, metrics)) for metrics in (train, test))
-    return Report(objective.metric_name, known, held_out, *judge(skills(train), skills(test)))
+    return Report(objective.metric_name, known, held_out, *judge(*map(skills, errors)))
 
 
 def _measure(
-    learner: Learner, state: State, key: jax.Array, episodes: Episodes, constant: jax.Array
+    learner: Learner, state: State, key: jax.Array, episodes: Episodes, constant: Any
 ) -> np.ndarray:
     swap_key, score_key = jax.random.split(key)
-    donors = _other_tasks(len(episodes.query.x), swap_key)
+    donors = other_tasks(length(episodes.query.x), swap_key)
     # Queries go to their donors, so that one adaptation serves two conditions.
     own, received = np.arange(len(donors)), np.argsort(donors)
     (before,) = task_metrics(learner, state, episodes, [received], score_key, 0)
     after, swapped = task_metrics(learner, state, episodes, [own, received], score_key, None)
-    reference = _constant_metrics(learner, episodes, constant)
+    reference = _constant_metrics(learner, state, episodes, constant)
     return np.stack([before[donors], after, swapped[donors], np.asarray(reference, float)])
 
 
-def _other_tasks(count: int, key: jax.Array) -> np.ndarray:
+def other_tasks(count: int, key: jax.Array) -> np.ndarray:
     """Each task's neighbour in a random cycle, so that no task gets itself."""
     order = np.asarray(jax.random.permutation(key, count))
     donors = np.empty_like(order)
@@ -162,13 +173,29 @@ def _other_tasks(count: int, key: jax.Array) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _mean_target(learner: Learner, episodes: Episodes) -> jax.Array:
-    query = encode_episodes(learner, episodes).query
-    return jax.vmap(masked_mean)(query.y, query.mask).mean(0)
+def _encoded_queries(learner: Learner, episodes: Episodes) -> Rows:
+    return encode_episodes(learner.objective, episodes).query
+
+
+def _row_of_scores(learner: Learner, state: State, episodes: Episodes) -> Any:
+    """The shapes of one query row's scores."""
+    y = episodes.query.y
+    if not learner.objective.takes_any_labels:
+        return jax.ShapeDtypeStruct((*y.shape[2:], *filter(None, [learner.objective.ways])), float)
+
+    def first_row(state: State, episodes: Episodes) -> Any:
+        support, query = jax.tree.map(lambda leaf: leaf[0], episodes)
+        scores = predict(learner, adapt(learner, state, support, steps=0), query.x)
+        return jax.tree.map(lambda leaf: leaf[0], scores)
+
+    return jax.eval_shape(first_row, state, episodes)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _constant_metrics(learner: Learner, episodes: Episodes, constant: jax.Array) -> jax.Array:
-    query = encode_episodes(learner, episodes).query
-    scores = jnp.broadcast_to(constant, query.y.shape)
-    return jax.vmap(learner.objective.metric)(scores, query.y, query.mask)
+def _constant_metrics(
+    learner: Learner, state: State, episodes: Episodes, constant: Any
+) -> jax.Array:
+    objective, like = learner.objective, _row_of_scores(learner, state, episodes)
+    queries = _encoded_queries(learner, episodes)
+    scores = constant_scores(objective, queries, like, constant)
+    return jax.vmap(functools.partial(metric_and_error, objective))(scores, queries)

@@ -5,14 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from metadeconf.episodes import Episodes, Rows
+from metadeconf.contexts import Pass
+from metadeconf.episodes import Episodes, Rows, label_weights, length
 from metadeconf.errors import require
-from metadeconf.inference import adapt, key_or_default, predict
-from metadeconf.initialization import fitted_episodes
+from metadeconf.fit_checks import fitted_episodes
+from metadeconf.forward import forward, objective_score
+from metadeconf.inference import adapt, key_or_default
 from metadeconf.inputs import encode_rows
+from metadeconf.objectives import Objective, Score, label_mean
 from metadeconf.settings import Learner
 from metadeconf.spread import map_tasks
 from metadeconf.state import State
@@ -27,10 +31,14 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Estimate":
-        """The half-width is 1.96·std/√tasks. One task has no interval, so it gets NaN."""
+        """With Student's interval. One task has none, so it gets NaN."""
+        from scipy import special  # Slow to import.
+
+        count = len(values)
         with np.errstate(invalid="ignore", over="ignore"):
-            spread = 1.96 * values.std() / np.sqrt(len(values)) if len(values) > 1 else np.nan
-            return cls(float(values.mean()), float(spread), len(values))
+            error = values.std(ddof=1) / np.sqrt(count) if count > 1 else np.nan
+            mean = values.mean() if count else np.nan
+            return cls(float(mean), float(special.stdtrit(count - 1, 0.975) * error), count)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Estimate":
@@ -63,18 +71,36 @@ def evaluate(
 
     Tasks without query rows are left out.
     """
+    return Estimate.of(metrics_and_errors(learner, state, episodes, key, steps)[0])
+
+
+def metrics_and_errors(
+    learner: Learner,
+    state: State,
+    episodes: Episodes,
+    key: jax.Array | None = None,
+    steps: int | None = None,
+) -> np.ndarray:
+    """`[2, tasks]`, as `metric_and_error` gives them."""
     episodes = scorable_tasks(fitted_episodes(learner, state, episodes))
-    own = np.arange(len(episodes.query.x))
-    (metrics,) = task_metrics(learner, state, episodes, [own], key_or_default(key), steps)
-    return Estimate.of(metrics)
+    own = np.arange(length(episodes.query.x))
+    return task_metrics(learner, state, episodes, [own], key_or_default(key), steps)[0].T
+
+
+def metric_and_error(objective: Objective, score: Score, rows: Rows) -> jax.Array:
+    """One task's metric, and what says whether it is better than another: lower is."""
+    if objective.judged_by_loss:
+        return jnp.stack([score.metric, label_mean(score.losses, label_weights(rows))])
+    return jnp.stack([score.metric, objective.error(score.metric)])
 
 
 def scorable_tasks(episodes: Episodes) -> Episodes:
     mask = episodes.query.mask
     if not getattr(mask, "is_fully_addressable", True):
         mask = multihost_utils.process_allgather(mask, tiled=True)
-    real = np.ones(episodes.query.x.shape[:2], bool) if mask is None else np.asarray(mask, bool)
-    kept = real.any(axis=1)
+    shape = jax.tree.leaves(episodes.query.x)[0].shape[:2]
+    real = np.ones(shape, bool) if mask is None else np.asarray(mask, bool)
+    kept = real.any(axis=tuple(range(1, real.ndim)))
     require(kept.any(), "No task has a query row; give some, or check the query mask.")
     return episodes if kept.all() else jax.tree.map(lambda leaf: leaf[kept], episodes)
 
@@ -87,9 +113,10 @@ def task_metrics(
     key: jax.Array,
     steps: int | None,
 ) -> np.ndarray:
-    """Adapts once to each task t, and scores the query set of task `scored[s][t]`: `[s, t]`."""
+    """Adapts once to each task t, and gives the `metric_and_error` of the query set of task
+    `scored[s][t]`: `[s, t, 2]`."""
     metrics = _task_metrics(learner, state, episodes, np.transpose(scored), key, steps)
-    return np.asarray(metrics, np.float64).T
+    return np.asarray(metrics, np.float64).swapaxes(0, 1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 5))
@@ -107,9 +134,10 @@ def _task_metrics(
         adapted = adapt(learner, state, task.support, key=adapt_key, steps=steps)
 
         def score(place: jax.Array) -> jax.Array:
-            query = encode_rows(learner, jax.tree.map(lambda leaf: leaf[place], queries))
-            scores = predict(learner, adapted, query.x, key=predict_key, mask=query.mask)
-            return learner.objective.metric(scores, query.y, query.mask)
+            query = encode_rows(learner.objective, jax.tree.map(lambda leaf: leaf[place], queries))
+            given = (learner, adapted, query, Pass("query", False, predict_key))
+            scored = objective_score(*given, forward(*given).scores)
+            return metric_and_error(learner.objective, scored, query)
 
         return jax.lax.map(score, task.query.x)
 

@@ -22,6 +22,7 @@ from metadeconf.auto.selection.findings import BLEND, Findings, findings_from
 from metadeconf.auto.selection.model import Model
 from metadeconf.auto.selection.search import Search
 from metadeconf.errors import DamageError, disk_errors, require
+from metadeconf.files import local_path
 from metadeconf.training.workdir import Workdir
 
 
@@ -100,7 +101,7 @@ def fit(
         missing=listed_values(missing),
     )
     named = None if str(method).lower() in ("auto", BLEND) else Method.named(method)
-    folder = None if workdir is None else _free_or_resumable(Path(workdir).expanduser(), settings)
+    folder = None if workdir is None else _free_or_resumable(local_path(workdir), settings)
     table = open_data(data, settings)
     dataset = load_dataset(table, settings)
     if named:

@@ -25,6 +25,7 @@ from metadeconf.auto.selection.model import Model
 from metadeconf.auto.selection.new_tasks import Strangeness, predict_rows
 from metadeconf.data.images import common_whites
 from metadeconf.errors import require
+from metadeconf.files import local_path
 from metadeconf.phrases import counted, listed
 
 
@@ -42,7 +43,7 @@ def predict_table(
     fitted_on: list[Path] | None,
 ) -> pd.DataFrame:
     """See `auto.predict`. `fitted_on` is None if the training file is not known."""
-    write = None if out is None else _writer(Path(out).expanduser(), fitted_on, support, query)
+    write = None if out is None else _writer(local_path(out), fitted_on, support, query)
     schema, task = model.schema, model.task_column
     tasks = [task, *split_list(task)] if task else []
     inputs, labels = [*schema.places, *schema.lists, *tasks], [some.name for some in model.targets]

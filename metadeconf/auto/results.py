@@ -14,8 +14,8 @@ from metadeconf.auto.report.audit import Audit, audit_of
 from metadeconf.auto.report.text import account
 from metadeconf.auto.selection.findings import Findings
 from metadeconf.auto.selection.model import Model
-from metadeconf.errors import InputError, require
-from metadeconf.files import replacing, without_non_finite, write_json
+from metadeconf.errors import InputError
+from metadeconf.files import local_path, replacing, require_free, without_non_finite, write_json
 
 Folder = str | os.PathLike[str]
 
@@ -52,11 +52,8 @@ class Results(Findings):
 
     def save(self, folder: Folder) -> None:
         """Stores the fit in a new or empty folder, for `auto.load`, `predict` and `audit`."""
-        path = Path(folder).expanduser().absolute()
-        require(
-            not path.exists() or (path.is_dir() and not any(path.iterdir())),
-            f"{path} is in use; save to a new folder, or delete that one first.",
-        )
+        path = local_path(folder).absolute()
+        require_free(path)
         try:
             with replacing(path) as draft:
                 storage.write_fit(draft, self, self._model)
@@ -74,7 +71,7 @@ class Results(Findings):
 
 def load(folder: Folder) -> Results:
     """Opens a work directory, or a folder that `Results.save` wrote. It runs no code from it."""
-    path = Path(folder).expanduser()
+    path = local_path(folder)
     findings = storage.stored_findings(path)
     return Results(findings, storage.stored_model(path), storage.recorded_sources(path))
 
@@ -115,7 +112,7 @@ def audit(workdir: Folder) -> Audit:
     """
     from metadeconf.auto.report.page import report_page  # Slow to import, and predict has no need.
 
-    folder = Path(workdir).expanduser()
+    folder = local_path(workdir)
     findings = storage.stored_findings(folder)
     found = audit_of(findings)
     page = report_page(found, findings)

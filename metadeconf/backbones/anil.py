@@ -3,12 +3,21 @@
 import dataclasses
 from typing import Any
 
+from metadeconf.errors import require
 from metadeconf.parts import Backbone
-from metadeconf.weights import HEAD, Named, is_under
+from metadeconf.settings import Learner
+from metadeconf.weight_names import HEAD, Named, is_under
 
 
 @dataclasses.dataclass(frozen=True)
 class Anil(Backbone):
+    def check(self, learner: Learner) -> None:
+        require(
+            learner.adds_head,
+            "anil adapts the library's head, and head=False adds none; name the other layers in "
+            "InnerLoop(not_adapted=...).",
+        )
+
     def start(self, own: Any, adaptable: Named) -> Named:
         return {name: weight for name, weight in adaptable.items() if is_under(name, [HEAD])}
 

@@ -12,7 +12,7 @@ from metadeconf.backbones.closed_form import ClosedForm
 from metadeconf.contexts import Output, Pass
 from metadeconf.episodes import Rows
 from metadeconf.errors import require, require_number
-from metadeconf.head import Head, Surroundings
+from metadeconf.head import Head, HeadContext
 from metadeconf.predictive import Gaussians
 from metadeconf.settings import Learner
 
@@ -23,10 +23,10 @@ FIRST_LOG_NOISE = math.log(0.25)
 
 class BayesianHead(Head):
     @abc.abstractmethod
-    def predictive(self, weights: Any, features: jax.Array, around: Surroundings) -> Gaussians: ...
+    def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians: ...
 
-    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
-        return self.predictive(weights, features, around).mean()[:, None]
+    def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
+        return self.predictive(weights, features, context).mean()[:, None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,18 @@ class Bayesian(ClosedForm):
 
     def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array:
         assert output.predictive is not None
-        return -self.likelihood_weight * output.predictive.log_density(rows.y) / rows.y.shape[-1]
+        require(
+            rows.weights is None or rows.weights.ndim < rows.y.ndim,
+            f"{self.name} models a row's targets together, so the mask cannot mark single ones.",
+        )
+        *places, targets = rows.y.shape
+        densities = output.predictive.log_density(rows.y.reshape(-1, targets)).reshape(places)
+        return -self.likelihood_weight * densities / targets
+
+
+def precisions(support: Rows) -> jax.Array | float:
+    """A row's weight divides its noise, so a weight of 2 counts as the row twice."""
+    return 1.0 if support.weights is None else jnp.where(support.mask, support.weights, 1.0)
 
 
 def noise_variance(log_noise: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from metadeconf.contexts import Layout, Pass
 from metadeconf.errors import require_choice, require_count
 from metadeconf.model import Linear, inner_sites
 from metadeconf.parts import Backbone
-from metadeconf.weights import HEAD, Named
+from metadeconf.weight_names import HEAD, Named
 
 _APPENDED_SIZE, _MODULATING_SIZE = 5, 100
 
@@ -27,6 +27,8 @@ class Cavia(Backbone):
             size = self.size or _APPENDED_SIZE
             rows = jax.random.normal(key, (size, shape[1]), layout.dtype) / (shape[0] + size) ** 0.5
             return {"layers": {first: rows}, "sites": {}}
+        if self.site is None:
+            layout.check_inner_sites(self.name)
         site = self.site or inner_sites(layout.sites)[-1]
         require_choice("CAVIA site", site, layout.sites)
         size = self.size or _MODULATING_SIZE

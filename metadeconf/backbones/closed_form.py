@@ -3,11 +3,12 @@
 from typing import Any
 
 from metadeconf.parts import Backbone, Need
-from metadeconf.weights import Named
+from metadeconf.weight_names import Named
 
 
 class ClosedForm(Backbone):
-    """Its `solve` returns `{HEAD: weights}`, for its own `head` to apply."""
+    """A backbone that takes no inner steps. Its `solve` returns `{"head": weights}`, which its own
+    `head` then applies."""
 
     lacks = frozenset({Need.INNER_STEPS, Need.UNROLLING})
     works_by = "solves for its head in closed form"

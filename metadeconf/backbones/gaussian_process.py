@@ -10,18 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.backbones.bayesian import FIRST_LOG_NOISE, Bayesian, BayesianHead, noise_variance
+from metadeconf.backbones.bayesian import (
+    FIRST_LOG_NOISE,
+    Bayesian,
+    BayesianHead,
+    noise_variance,
+    precisions,
+)
 from metadeconf.backbones.linear_algebra import whitener
 from metadeconf.columns import Columns, as_columns, check_columns, check_flat_rows
 from metadeconf.contexts import Layout
 from metadeconf.episodes import Rows
 from metadeconf.errors import require
-from metadeconf.head import Surroundings
+from metadeconf.head import HeadContext
 from metadeconf.model import FEATURES
 from metadeconf.parts import Backbone
 from metadeconf.predictive import Gaussians
 from metadeconf.settings import Learner
-from metadeconf.weights import HEAD, Named
+from metadeconf.weight_names import HEAD, Named
 
 # A row's learned features, and its inputs.
 Points = tuple[jax.Array, jax.Array]
@@ -39,9 +45,9 @@ class KernelHead(BayesianHead):
         bits = (x[:, np.array(self.tanimoto)].astype(total.dtype) for _, x in (first, second))
         return total + scales[2] * tanimoto(*bits)
 
-    def predictive(self, weights: Any, features: jax.Array, around: Surroundings) -> Gaussians:
+    def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
         own, known, mask, root, residuals = weights
-        asked = (features, around.inputs)
+        asked = (features, context.inputs)
         between = mask[:, None] * self.kernel(own, known, asked)
         explained = root @ between
         prior = jax.vmap(lambda row: self.kernel(own, row, row)[0, 0])(
@@ -75,10 +81,11 @@ class GaussianProcess(Bayesian):
     def init(self, key: jax.Array, layout: Layout) -> Any:
         if self.tanimoto:
             check_flat_rows("The Tanimoto kernel", layout)
+            require(not layout.label_axes, "The Tanimoto kernel needs one label for each row.")
             check_columns("Tanimoto", self.tanimoto, layout)
         targets = layout.task.query.y.shape[-1]
         return {
-            "mean": jnp.zeros((*layout.sites[FEATURES], targets), layout.dtype),
+            "mean": jnp.zeros((layout.sites[FEATURES][-1], targets), layout.dtype),
             "log_scales": jnp.zeros(3 if self.tanimoto else 2, layout.dtype),
             "log_noise": jnp.array(FIRST_LOG_NOISE, layout.dtype),
         }
@@ -88,6 +95,7 @@ class GaussianProcess(Bayesian):
         # Padding becomes independent of every other row.
         covariance = jnp.outer(mask, mask) * self.head.kernel(own, known, known)
         noise = noise_variance(own["log_noise"]) * jnp.eye(len(mask), dtype=covariance.dtype)
+        noise /= precisions(support)
         root = whitener(covariance + noise)
         residuals = root @ (support.y - features @ own["mean"])
         return {HEAD: (own, known, mask, root, residuals)}
@@ -109,6 +117,6 @@ def gaussian_process(
 
 def tanimoto(first: jax.Array, second: jax.Array) -> jax.Array:
     """Shared bits over all bits, for each pair of rows; 0 for two empty ones."""
-    shared = first @ second.T
+    shared = jnp.matmul(first, second.T, precision="highest")
     either = jnp.square(first).sum(-1)[:, None] + jnp.square(second).sum(-1) - shared
     return shared / jnp.where(either > 0, either, 1)

@@ -10,7 +10,7 @@ from jax.scipy.sparse.linalg import cg
 
 from metadeconf.errors import require_count, require_number
 from metadeconf.parts import Backbone, LossAndMetric, Need
-from metadeconf.weights import Named
+from metadeconf.weight_names import Named
 
 
 @dataclasses.dataclass(frozen=True)

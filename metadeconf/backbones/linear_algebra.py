@@ -5,6 +5,7 @@ every thread waits so, the process hangs; on two cores, two solves at once are e
 `vmap` these functions loop on a CPU, and so do their derivatives.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -25,9 +26,10 @@ def _whitener_jvp(
 ) -> tuple[jax.Array, jax.Array]:
     """After Murray, "Differentiation of the Cholesky decomposition", 2016."""
     root = whitener(*primals)
-    change = root @ (tangents[0] + tangents[0].T) @ root.T / 2
-    lower_half = jnp.tril(change) - jnp.eye(len(root), dtype=root.dtype) * change / 2
-    return root, -lower_half @ root
+    with jax.default_matmul_precision("highest"):
+        change = root @ (tangents[0] + tangents[0].T) @ root.T / 2
+        lower_half = jnp.tril(change) - jnp.eye(len(root), dtype=root.dtype) * change / 2
+        return root, -lower_half @ root
 
 
 def solve_symmetric(matrix: jax.Array, right: jax.Array) -> jax.Array:
@@ -36,7 +38,8 @@ def solve_symmetric(matrix: jax.Array, right: jax.Array) -> jax.Array:
     def solver(_: object, side: jax.Array) -> jax.Array:
         return _unbatched_on_cpu(jnp.linalg.solve, matrix, side)
 
-    return jax.lax.custom_linear_solve(matrix.dot, right, solver, symmetric=True)
+    product = functools.partial(matrix.dot, precision="highest")
+    return jax.lax.custom_linear_solve(product, right, solver, symmetric=True)
 
 
 def _inverse_factor(matrix: jax.Array) -> jax.Array:

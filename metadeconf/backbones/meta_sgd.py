@@ -9,7 +9,7 @@ from metadeconf.contexts import Layout
 from metadeconf.errors import require
 from metadeconf.parts import Backbone
 from metadeconf.settings import Learner
-from metadeconf.weights import Named, by_name
+from metadeconf.weight_names import Named, by_name
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,16 +8,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from metadeconf.backbones.bayesian import FIRST_LOG_NOISE, Bayesian, BayesianHead, noise_variance
+from metadeconf.backbones.bayesian import (
+    FIRST_LOG_NOISE,
+    Bayesian,
+    BayesianHead,
+    noise_variance,
+    precisions,
+)
 from metadeconf.backbones.linear_algebra import whitener
 from metadeconf.contexts import Layout
 from metadeconf.episodes import Rows
 from metadeconf.errors import require_count
-from metadeconf.head import Surroundings
+from metadeconf.head import HeadContext
 from metadeconf.model import FEATURES
 from metadeconf.parts import Backbone
 from metadeconf.predictive import Gaussians
-from metadeconf.weights import HEAD, Named
+from metadeconf.weight_names import HEAD, Named
 
 
 class Posterior(NamedTuple):
@@ -29,7 +35,7 @@ class Posterior(NamedTuple):
 
 
 class MixtureHead(BayesianHead):
-    def predictive(self, weights: Any, features: jax.Array, around: Surroundings) -> Gaussians:
+    def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
         own, posterior = weights
         bases = _bases(own, features)
         spread = jnp.einsum("ked,rkd->rke", posterior.root, bases)
@@ -48,7 +54,7 @@ class Mixture(Bayesian):
     head = MixtureHead()
 
     def init(self, key: jax.Array, layout: Layout) -> Any:
-        (width,) = layout.sites[FEATURES]
+        width = layout.sites[FEATURES][-1]
         draw = jax.nn.initializers.lecun_normal(in_axis=0, out_axis=(1, 2))
         return {
             "kernel": draw(key, (width, self.heads, self.size), layout.dtype),
@@ -59,7 +65,11 @@ class Mixture(Bayesian):
 
     def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
         bases = jnp.where(support.mask[:, None, None], _bases(own, features), 0)
-        fit = functools.partial(_posterior, support.y, noise_variance(own["log_noise"]))
+        y = support.y
+        if support.weights is not None:
+            factors = jnp.sqrt(precisions(support))[:, None]
+            bases, y = bases * factors[..., None], y * factors
+        fit = functools.partial(_posterior, y, noise_variance(own["log_noise"]))
         return {HEAD: (own, jax.vmap(fit, in_axes=1)(bases))}
 
 

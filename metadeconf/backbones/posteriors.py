@@ -40,7 +40,7 @@ def given_numbers(
 def given_classes(
     covariance: jax.Array, mean: jax.Array, y: jax.Array, mask: jax.Array
 ) -> Posterior:
-    """`mean` has the prior's logits and `y` one-hot labels, both `[rows, ways]`.
+    """`mean` has the prior's logits and `y` one-hot labels, both `[rows, ways]`. `mask` may weigh.
 
     All classes share one bound on a row's curvature, so that one factor serves them all. With two
     classes the bound is exact, and these are Newton's steps.
@@ -48,7 +48,7 @@ def given_classes(
     moved = jnp.zeros_like(mean)
     for _ in range(_NEWTON_STEPS):
         chances = jax.nn.softmax(mean + moved)
-        spread = mask * jnp.sqrt(2 * (chances * (1 - chances)).max(-1) + 1e-6)
+        spread = jnp.sqrt(mask * 1.0) * jnp.sqrt(2 * (chances * (1 - chances)).max(-1) + 1e-6)
         identity = jnp.eye(len(mask), dtype=covariance.dtype)
         factor = whitener(identity + jnp.outer(spread, spread) * covariance)
         root = factor * spread

@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from metadeconf.backbones.closed_form import ClosedForm
-from metadeconf.episodes import Rows
+from metadeconf.episodes import Rows, label_weights
 from metadeconf.errors import require
-from metadeconf.head import Head, Surroundings
+from metadeconf.head import Head, HeadContext
 from metadeconf.parts import Backbone
 from metadeconf.settings import Learner
-from metadeconf.weights import HEAD, Named
+from metadeconf.weight_names import HEAD, Named
 
 # A class without support rows scores this far below the rest: never chosen, yet of finite loss.
 _ABSENT_MARGIN = 30
 
 
 class PrototypeHead(Head):
-    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
+    def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
         prototypes, present = weights
         logits = -jnp.square(features[:, None] - prototypes).sum(-1)
         floor = jax.lax.stop_gradient(logits.min(-1, keepdims=True)) - _ABSENT_MARGIN
@@ -38,7 +38,7 @@ class Protonet(ClosedForm):
         )
 
     def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
-        members = support.y * support.mask[:, None]
+        members = support.y * label_weights(support)[:, None]
         sizes = members.sum(0)
         return {HEAD: (members.T @ features / jnp.where(sizes > 0, sizes, 1)[:, None], sizes > 0)}
 

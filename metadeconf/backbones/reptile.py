@@ -7,7 +7,7 @@ import jax
 import optax
 
 from metadeconf.parts import Backbone, LossAndMetric, Need
-from metadeconf.weights import Named
+from metadeconf.weight_names import Named
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,19 +11,22 @@ import jax.numpy as jnp
 from metadeconf.backbones.closed_form import ClosedForm
 from metadeconf.backbones.linear_algebra import solve_symmetric
 from metadeconf.contexts import Layout
-from metadeconf.episodes import Rows
+from metadeconf.episodes import Rows, label_weights
 from metadeconf.errors import require_number
-from metadeconf.head import Head, Surroundings
+from metadeconf.head import Head, HeadContext
 from metadeconf.parts import Backbone
-from metadeconf.weights import HEAD, Named
+from metadeconf.weight_names import HEAD, Named
 
 # Fits of one-hot labels lie in about [0, 1], which is too flat for logits.
 _FIRST_LOGIT_SCALE = 10
 
 
 class RidgeHead(Head):
-    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
+    def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
         return (_with_ones(features) @ weights)[:, None]
+
+    def as_linear(self, weights: Any) -> dict[str, jax.Array]:
+        return {"kernel": weights[:-1], "bias": weights[-1]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +42,8 @@ class Ridge(ClosedForm):
         return {name: jnp.array(math.log(first), layout.dtype) for name, first in firsts.items()}
 
     def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
-        share = support.mask.astype(features.dtype) / jnp.maximum(support.mask.sum(), 1)
+        counts = label_weights(support).astype(features.dtype)
+        share = counts / jnp.where(counts.any(), counts.sum(), 1)
         x, y = (jnp.sqrt(share)[:, None] * side for side in (_with_ones(features), support.y))
         ridge = jnp.exp(own["log_penalty"]) * jnp.eye(min(x.shape), dtype=x.dtype)
         if len(x) <= x.shape[1]:  # Both forms give the same weights; solve the smaller one.

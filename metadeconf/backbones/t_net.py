@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from metadeconf.contexts import Layout, Pass
 from metadeconf.model import Linear
 from metadeconf.parts import Backbone
-from metadeconf.weights import Named
+from metadeconf.weight_names import Named
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,22 +13,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.backbones.bayesian import FIRST_LOG_NOISE, Bayesian, noise_variance
+from metadeconf.backbones.bayesian import FIRST_LOG_NOISE, Bayesian, noise_variance, precisions
 from metadeconf.backbones.posteriors import Posterior, given_classes, given_numbers
 from metadeconf.backbones.prior_kernel import LOG_PACE, Points, PriorKernel, dot, positive
 from metadeconf.columns import Columns, as_columns, check_columns, check_flat_rows
 from metadeconf.contexts import Layout, Output, Pass
-from metadeconf.episodes import Rows, masked_mean
+from metadeconf.episodes import Rows, is_array, label_weights, masked_mean
 from metadeconf.errors import require, require_count
-from metadeconf.head import Head, Surroundings
+from metadeconf.head import Head, HeadContext
 from metadeconf.model import FEATURES
 from metadeconf.parts import Backbone
 from metadeconf.predictive import Gaussians
 from metadeconf.settings import Learner
-from metadeconf.weights import HEAD, Named
+from metadeconf.weight_names import HEAD, Named
 
 # With more inputs than this, the linear mean is scaled down, so that a step moves it no further.
 _FEW_INPUTS = 30
+# A class that a task lacks starts with a logit this much lower.
+_ABSENT_MARGIN = 30
 
 
 class Prior(NamedTuple):
@@ -86,10 +88,10 @@ class PriorHead(Head):
         )
         return sum(weighted, jnp.zeros((), scales.dtype))
 
-    def latent(self, weights: Any, features: jax.Array, around: Surroundings) -> Gaussians:
+    def latent(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
         """The distribution of the labels, or for classes of the logits."""
         params, known, context, posterior = weights
-        points, means, noise = self.prior(params, features, around.inputs, context)
+        points, means, noise = self.prior(params, features, context.inputs, context)
         between = self.weighted(params, self.kernel.terms(params["kernel"], known, points))
         variances = self.weighted(params, self.kernel.diagonals(params["kernel"], points))
         left = jnp.maximum(variances - jnp.square(dot(posterior.root, between)).sum(1), 0)
@@ -100,13 +102,13 @@ class PriorHead(Head):
         )
 
     def predictive(
-        self, weights: Any, features: jax.Array, around: Surroundings
+        self, weights: Any, features: jax.Array, context: HeadContext
     ) -> Gaussians | None:
-        return None if around.objective.ways else self.latent(weights, features, around)
+        return None if context.objective.ways else self.latent(weights, features, context)
 
-    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
-        latent = self.latent(weights, features, around)
-        if not around.objective.ways:
+    def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
+        latent = self.latent(weights, features, context)
+        if not context.objective.ways:
             return latent.mean()[:, None]
         # MacKay's approximation of the mean probability, for the difference of two logits.
         logits = latent.means / jnp.sqrt(1 + math.pi / 4 * latent.variances)[..., None]
@@ -136,8 +138,11 @@ class TaskPrior(Bayesian):
     def init(self, key: jax.Array, layout: Layout) -> Any:
         x, outputs = layout.task.query.x, layout.task.query.y.shape[-1]
         self._check_columns(layout, outputs)
-        (width,), count, dtype = layout.sites[FEATURES], self.components, layout.dtype
-        _, linear, plain = self.head.inputs(np.zeros((0, width)), x)
+        width, count, dtype = layout.sites[FEATURES][-1], self.components, layout.dtype
+        features = np.zeros((0, width))
+        _, linear, plain = self.head.inputs(
+            features, x if is_array(x) and not layout.label_axes else features
+        )
         basis_key, offsets_key = jax.random.split(key)
         # The components start as a calm, a usual and a wild kind of task.
         log_scales = jnp.asarray(np.linspace(-1, 1, count) * (count > 1) / LOG_PACE, dtype)
@@ -159,15 +164,16 @@ class TaskPrior(Bayesian):
         return params
 
     def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
-        head, (x, y, mask, _) = self.head, support
-        context = masked_mean(head.linear_inputs(features, x), mask)
+        head, (x, y, mask, *_), weights = self.head, support, label_weights(support)
+        context = masked_mean(head.linear_inputs(features, x), weights)
         points, means, noise = head.prior(own, features, x, context)
         covariances = head.weighted(own, self.kernel.terms(own["kernel"], points, points))
 
         def condition(covariance: jax.Array, mean: jax.Array, noise: Any) -> Posterior:
             if noise is None:
-                return given_classes(covariance, mean, y, mask)
-            return given_numbers(covariance, mean, y, mask, noise)
+                absent = 0 if support.classes is None else ~support.classes
+                return given_classes(covariance, mean - _ABSENT_MARGIN * absent, y, weights)
+            return given_numbers(covariance, mean, y, mask, noise / precisions(support))
 
         return {HEAD: (own, points, context, jax.vmap(condition)(covariances, means, noise))}
 
@@ -180,6 +186,9 @@ class TaskPrior(Bayesian):
             if columns:
                 check_flat_rows(f"{self.name}'s {role}", layout)
                 check_columns(f"{self.name}'s {role}", columns, layout)
+                require(
+                    not layout.label_axes, f"{self.name}'s {role} needs one label for each row."
+                )
                 require(
                     jnp.issubdtype(layout.task.query.x.dtype, jnp.floating),
                     f"{self.name}'s {role} reads input columns, so make the inputs floats.",

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.files import cache_folder, replacing
+from metadeconf.files import cache_folder, local_path, replacing
 
 Arrays = dict[str, np.ndarray]
 # A folder, True for the user's cache folder, or False for none.
@@ -33,7 +33,7 @@ def digest(*sources: Any) -> str:
 def cached_in(place: CachePlace, name: str, compute: Callable[[], Arrays]) -> Arrays:
     if place is False:
         return compute()
-    folder = cache_folder() if place is True else Path(place).expanduser()
+    folder = cache_folder() if place is True else local_path(place)
     return cached(folder / f"{name}.npz", compute)
 
 

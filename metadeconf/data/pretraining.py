@@ -16,16 +16,17 @@ from metadeconf.forward import flattened
 from metadeconf.inference import adapt
 from metadeconf.initialization import init
 from metadeconf.inputs import checked_key
-from metadeconf.model import Model, Taps
+from metadeconf.model import Model, plain_taps
+from metadeconf.models.layers import norms_of_training
 from metadeconf.models.pretrained import Classes, Pretrained
 from metadeconf.objectives import classification
 from metadeconf.outer_loop import meta_loss, meta_step
 from metadeconf.settings import InnerLoop
 from metadeconf.state import State
-from metadeconf.weights import HEAD, MODEL, by_name, overlay
+from metadeconf.weight_names import HEAD, MODEL, by_name, overlay
 
 # Raise this when the same arguments would give other weights, so that old caches are not read.
-_RECIPE = 1
+_RECIPE = 2
 _BATCH = 128
 _LEARNING_RATE = 1e-2
 
@@ -72,6 +73,11 @@ def pretrain(
     batch = draw(init_key)
     state = init(classifier, init_key, _as_task(batch))
 
+    inputs = network_inputs(jnp.asarray(batch.x), real_rows(batch.x, None))
+    norms = norms_of_training(
+        classifier.model, state.params["weights"][MODEL], state.constants, inputs
+    )
+
     def learned(state: State) -> dict[str, Any]:
         weights = state.params["weights"]
         kernel, bias = weights[HEAD]["kernel"], weights[HEAD]["bias"][0]
@@ -92,7 +98,7 @@ def pretrain(
             draw_key, step_key = jax.random.split(jax.random.fold_in(train_key, step))
             trained, _ = meta_step(classifier, trained, step_key, _as_task(draw(draw_key)))
         result = learned(trained)
-        features = features_of(Pretrained(classifier.model, result), x, chosen)
+        features = features_of(Pretrained(classifier.model, result, norms), x, chosen)
         sums = jax.ops.segment_sum(features, classes, len(names))
         result["classes"] = result["classes"]._replace(means=sums / np.bincount(classes)[:, None])
         return jax.device_get(by_name(result))
@@ -101,7 +107,7 @@ def pretrain(
     first_loss = meta_loss(classifier, state, init_key, _as_task(batch))
     name = digest(_RECIPE, x, chosen, classes, steps, first_loss, jax.random.key_data(key))
     arrays = cached_in(cache, f"classifier-{name}", compute)
-    return Pretrained(classifier.model, overlay(jax.eval_shape(learned, state), arrays))
+    return Pretrained(classifier.model, overlay(jax.eval_shape(learned, state), arrays), norms)
 
 
 def features_of(extractor: Any, x: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -109,15 +115,8 @@ def features_of(extractor: Any, x: np.ndarray, chosen: np.ndarray) -> np.ndarray
 
     @jax.jit
     def run(constants: Any, rows: jax.Array) -> jax.Array:
-        taps = Taps(
-            site=lambda name, values: values,
-            linear=lambda layer: layer.outputs,
-            moments=_never_measured,
-            key=jax.random.key(0),
-            training=False,
-        )
         inputs = network_inputs(rows, real_rows(rows, None))
-        return flattened(extractor.apply({}, constants, inputs, taps), len(rows))
+        return flattened(extractor.apply({}, constants, inputs, plain_taps(len(rows))), len(rows))
 
     batches = np.split(chosen, range(_BATCH, len(chosen), _BATCH))
     features = np.concatenate([run(extractor.learned, x[rows]) for rows in batches])
@@ -126,10 +125,6 @@ def features_of(extractor: Any, x: np.ndarray, chosen: np.ndarray) -> np.ndarray
         "The classifier's features are not finite; check x for NaN and scale it to about ±1.",
     )
     return features
-
-
-def _never_measured(values: jax.Array, axes: tuple[int, ...]) -> Any:
-    raise AssertionError("A pretrained model brings its own batch norm statistics.")
 
 
 def _as_task(batch: Rows) -> Episodes:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,17 @@ from metadeconf.errors import ShapeError, require, require_count
 
 
 class Sampler(struct.PyTreeNode):
-    """A pytree, so that `jit` takes its arrays as arguments and does not compile them in."""
+    """Draws batches of tasks. A subclass declares its arrays as fields, and defines `sample`.
+
+    Attributes:
+        traceable: Set it to True if `sample` is pure JAX code, whose draw depends on the key alone.
+            `train` then compiles it into its loop. Otherwise it is called for each step.
+    """
+
+    traceable: ClassVar[bool] = False
 
     def sample(self, key: jax.Array, tasks: int) -> Episodes:
+        """Draws that many tasks."""
         raise NotImplementedError
 
     def on_batch(
@@ -33,6 +41,8 @@ class Sampler(struct.PyTreeNode):
 
 class PoolSampler(Sampler):
     """Draws each task on its own, so that each device can draw its share of a batch."""
+
+    traceable = True
 
     @functools.partial(jax.jit, static_argnames="tasks")
     def sample(self, key: jax.Array, tasks: int) -> Episodes:

@@ -1,8 +1,8 @@
 """Networks that map rows to features, and layers for a user's own Flax modules."""
 
-from metadeconf.models.adapters import from_flax, frozen
+from metadeconf.models.adapters import from_flax, frozen, lora
 from metadeconf.models.convolution import fast_conv
 from metadeconf.models.layers import Site
 from metadeconf.models.networks import convnet, encoder_decoder, mlp
 
-__all__ = ["Site", "convnet", "encoder_decoder", "fast_conv", "from_flax", "frozen", "mlp"]
+__all__ = ["Site", "convnet", "encoder_decoder", "fast_conv", "from_flax", "frozen", "lora", "mlp"]

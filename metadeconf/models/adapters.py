@@ -1,60 +1,85 @@
-"""Picks the adapter for whatever the user passes as a model."""
+"""Picks the adapter for whatever the user passes as a model, and wraps models in others."""
 
-import dataclasses
-import inspect
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 from flax import linen as nn
 from flax import nnx
 
-from metadeconf.errors import InputError, require
-from metadeconf.model import Model, Taps
+from metadeconf.errors import require, require_count
+from metadeconf.model import Model
+from metadeconf.models.call_arguments import CallArguments
+from metadeconf.models.function_adapter import FunctionModel
 from metadeconf.models.linen_adapter import LinenModel
+from metadeconf.models.lora_model import Lora
 from metadeconf.models.nnx_adapter import NnxModel
 from metadeconf.models.pretrained import Frozen
 
 
-@dataclasses.dataclass(frozen=True)
-class FunctionModel:
-    init_weights: Callable[[jax.Array, jax.Array], Any]
-    apply_weights: Callable[[Any, jax.Array], jax.Array]
+def from_flax(
+    module: nn.Module | nnx.Module,
+    *,
+    variables: Any = None,
+    at_test: Mapping[str, Any] | None = None,
+    **call_arguments: Any,
+) -> Model:
+    """Wraps a module that has trained variables, or whose `__call__` takes more than the rows.
 
-    def init(self, x: jax.Array, taps: Taps) -> tuple[Any, Any]:
-        return self.init_weights(taps.key, x), None
-
-    def apply(self, weights: Any, constants: Any, x: jax.Array, taps: Taps) -> jax.Array:
-        return self.apply_weights(weights, x)
-
-
-def from_flax(module: nn.Module | nnx.Module, **call_arguments: Any) -> Model:
-    """Wraps a module whose `__call__` takes more than the rows: `from_flax(net, train=True)`."""
+    Args:
+        variables: The weights to start from: what a Linen module's `apply` takes, or an NNX state.
+            By default they are a bound or an NNX module's own, or else drawn from the key.
+        at_test: Arguments that replace some of the others at test time. Switches such as `train`
+            and `deterministic` are turned without it.
+        call_arguments: As in `from_flax(net, train=True)`. A key or `nnx.Rngs` among them is drawn
+            anew for each pass.
+    """
     require(
         isinstance(module, nn.Module | nnx.Module) and callable(module),
         f"The model is {module!r}; give an instance of a Flax Linen or NNX module, such as "
         "md.models.mlp((40, 40)), or a pair (init(key, x), apply(weights, x)).",
     )
-    try:
-        inspect.signature(type(module).__call__).bind(module, "rows", **call_arguments)
-    except TypeError as error:
-        raise InputError(
-            f"{type(module).__name__} cannot be called on rows ({error}); give its further "
-            "arguments as in md.models.from_flax(module, train=True)."
-        ) from error
+    arguments = CallArguments.of(module, call_arguments, at_test)
     if isinstance(module, nn.Module):
-        return LinenModel(module, call_arguments)
-    return NnxModel(module, call_arguments)
+        return LinenModel(module, variables, arguments)
+    return NnxModel(module, variables, arguments)
 
 
 def frozen(model: Any) -> Model:
-    """A model that keeps its first weights, such as an NNX module that you trained before."""
+    """A model that keeps its first weights and any running averages, and always runs as at test
+    time. Only the library's head learns."""
     return Frozen(as_model(model))
 
 
+def lora(
+    model: Any,
+    rank: int = 4,
+    *,
+    layers: str | Iterable[str] | None = None,
+    whole: str | Iterable[str] = (),
+) -> Model:
+    """Keeps a model's weights, and learns a low-rank change of its dense kernels in both loops.
+
+    Args:
+        rank: That of each change, which starts at zero.
+        layers: Layers, modules or single weights, by their paths, in which `*` matches anything.
+            By default every dense layer is changed, those of attention included.
+        whole: Those that learn all of their weights, such as the model's own output layer.
+    """
+    require_count("rank", rank)
+    return Lora(as_model(model), rank, None if layers is None else _paths(layers), _paths(whole))
+
+
 def as_model(model: Any) -> Model:
-    if isinstance(model, LinenModel | NnxModel | Frozen):
+    if isinstance(model, Model):
         return model
     if isinstance(model, tuple | list) and len(model) == 2 and all(map(callable, model)):
+        require(
+            getattr(getattr(model[0], "__self__", None), "scope", None) is None,
+            "A bound module's init would draw its variables anew; give the module itself.",
+        )
         return FunctionModel(*model)
     return from_flax(model)
+
+
+def _paths(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

@@ -9,7 +9,8 @@ from flax import linen as nn
 from flax.linen import dtypes as linen_dtypes
 from flax.nnx.nn import dtypes as nnx_dtypes
 
-from metadeconf.model import Taps
+from metadeconf.episodes import Moments, length
+from metadeconf.model import Model, Taps, plain_taps
 from metadeconf.models.pooling import PooledBatchNorm, max_pool
 
 
@@ -23,7 +24,7 @@ class Site(nn.Module):
         return x
 
 
-def dense_inputs(layer: Any, inputs: jax.Array, *_: Any, **__: Any) -> jax.Array | None:
+def dense_inputs(layer: Any, inputs: jax.Array) -> jax.Array | None:
     """The inputs of a Linen or NNX dense call, unless the layer has a product of its own."""
     usual = (
         layer.dot_general in (None, jax.lax.dot_general)
@@ -43,11 +44,15 @@ def uses_running_average(layer: Any, use_running_average: bool | None = None, **
     return bool(layer.use_running_average if use_running_average is None else use_running_average)
 
 
-def task_batch_norm(layer: Any, x: jax.Array, scale: Any, bias: Any, taps: Taps) -> jax.Array:
+def task_batch_norm(
+    layer: Any, name: str, x: jax.Array, scale: Any, bias: Any, mask: Any, taps: Taps
+) -> jax.Array:
     """What `layer` computes, but with the task's statistics, which leave padding out."""
     kept = feature_axes(layer, x)
     given, x = x.dtype, x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    mean, variance = taps.moments(x, tuple(axis for axis in range(x.ndim) if axis not in kept))
+    mean, variance = taps.moments(
+        name, x, tuple(axis for axis in range(x.ndim) if axis not in kept), mask
+    )
     factor = jax.lax.rsqrt(variance + layer.epsilon)
     if scale is not None:
         factor *= scale.reshape(mean.shape)
@@ -58,3 +63,15 @@ def task_batch_norm(layer: Any, x: jax.Array, scale: Any, bias: Any, taps: Taps)
         normalised += bias.reshape(mean.shape)
     learned = [weight for weight in (scale, bias) if weight is not None]
     return normalised.astype(jnp.result_type(given, 0.0, *learned))
+
+
+def norms_of_training(model: Model, weights: Any, constants: Any, x: Any) -> list[str]:
+    """The batch norm layers that take a task's statistics in training, in the order of calls."""
+    found, plain = [], plain_taps(length(x), training=True)
+
+    def moments(name: str, *given: Any) -> Moments:
+        found.append(name)
+        return plain.moments(name, *given)
+
+    jax.eval_shape(lambda: model.apply(weights, constants, x, plain._replace(moments=moments)))
+    return found

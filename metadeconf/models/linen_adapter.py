@@ -2,74 +2,155 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import flax
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
+from flax import traverse_util
 
-from metadeconf.model import Linear, Taps
+from metadeconf.episodes import Moments, length
+from metadeconf.errors import InputError, require
+from metadeconf.model import Linear, Model, Taps, plain_taps
+from metadeconf.models.call_arguments import CallArguments, modes_for_testing
 from metadeconf.models.convolution import fast_conv
 from metadeconf.models.layers import (
     Site,
     dense_inputs,
     feature_axes,
+    norms_of_training,
     task_batch_norm,
     uses_running_average,
 )
-from metadeconf.weights import in_model
+from metadeconf.weight_names import by_name, in_model, overlay
 
 # Names the copy of a layer that runs another kernel, which is no layer of the model.
 _TWIN = "metadeconf_twin"
+_PARAMS, _STATISTICS = "params", "batch_stats"
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class LinenModel:
-    module: nn.Module
-    call_arguments: Mapping[str, Any]
+class LinenModel(Model):
+    """Without `variables`, the module is initialised from the key."""
 
-    def init(self, x: jax.Array, taps: Taps) -> tuple[Any, Any]:
-        with nn.intercept_methods(functools.partial(_intercept, taps)):
-            variables = dict(self.module.init(taps.key, x, **self.call_arguments))
-        return variables.pop("params", {}), variables
+    def __init__(self, module: nn.Module, variables: Any, arguments: CallArguments) -> None:
+        if module.scope is not None:
+            module, bound = module.unbind()
+            variables = bound if variables is None else variables
+        require(
+            variables is not None or not _holds_bound_module(module),
+            f"{type(module).__name__} holds a module that is bound to variables, which Flax would "
+            "draw anew; put them in the whole module's variables, and give those to from_flax.",
+        )
+        require(
+            variables is None or (isinstance(variables, Mapping) and _PARAMS in variables),
+            "variables must be all that module.apply takes, such as {'params': params}.",
+        )
+        self._variables = variables and flax.core.unfreeze(flax.core.freeze(variables))
+        self._module, self._arguments = module, arguments
+        modes = modes_for_testing(vars(module))
+        self._tested = module.clone(**modes) if modes else module
+        self._task_norms: list[str] | None = None if modes or arguments.at_test else []
 
-    def apply(self, weights: Any, constants: Any, x: jax.Array, taps: Taps) -> Any:
-        # Flax serves every stream that is not named, "dropout" included, from "params".
-        with nn.intercept_methods(functools.partial(_intercept, taps)):
-            return self.module.apply(
-                {"params": weights, **constants}, x, rngs=taps.key, **self.call_arguments
-            )
+    def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
+        if (given := self._variables) is None:
+            arguments = self._arguments.for_pass(taps._replace(training=True))
+            with nn.intercept_methods(functools.partial(_intercept, taps, ())):
+                given = self._module.init(taps.key, x, **arguments)
+        constants = dict(given)
+        weights = constants.pop(_PARAMS, {})
+        self._arguments.check_test_mode(
+            type(self._module).__name__,
+            lambda key: self.apply(weights, constants, x, plain_taps(length(x), key)),
+        )
+        return weights, constants
+
+    def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
+        return self._run(weights, constants, x, taps)[0]
+
+    def updated_constants(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
+        return overlay(constants, by_name(self._run(weights, constants, x, taps)[1]))
+
+    def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
+        flat = traverse_util.flatten_dict({_PARAMS: weights, **constants})
+        for layer, moments in statistics.items():
+            for name, values in zip(("mean", "var"), moments, strict=True):
+                path = (_STATISTICS, *filter(None, layer.split("/")), name)
+                flat[path] = jnp.atleast_1d(values.squeeze())
+        return {_PARAMS: {}} | traverse_util.unflatten_dict(flat)
+
+    def _run(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, Any]:
+        taps = taps._replace(frozen=taps.frozen and _STATISTICS in constants)
+        task_norms = () if taps.training else self._norms_of_training(weights, constants, x)
+        module = self._module if taps.training else self._tested
+        variables, arguments = {_PARAMS: weights, **constants}, self._arguments.for_pass(taps)
+        try:
+            # Flax serves every stream that is not named, "dropout" included, from "params".
+            with nn.intercept_methods(functools.partial(_intercept, taps, task_norms)):
+                return module.apply(variables, x, rngs=taps.key, mutable=[*constants], **arguments)
+        except (flax.errors.ScopeParamShapeError, flax.errors.ScopeParamNotFoundError) as error:
+            raise InputError(
+                f"The variables do not fit the module or the inputs: {error}"
+            ) from error
+
+    def _norms_of_training(self, weights: Any, constants: Any, x: Any) -> list[str]:
+        """Batch norm layers that take a task's statistics in training do so at test time too."""
+        if self._task_norms is None:
+            self._task_norms = norms_of_training(self, weights, constants, x)
+        return self._task_norms
 
 
-def _intercept(taps: Taps, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _holds_bound_module(module: nn.Module) -> bool:
+    fields = (field.name for field in dataclasses.fields(module) if field.name != "parent")
+    held = jax.tree.leaves([getattr(module, name) for name in fields])
+    parts = [part for part in held if isinstance(part, nn.Module)]
+    return any(part.scope is not None or _holds_bound_module(part) for part in parts)
+
+
+def _intercept(
+    taps: Taps,
+    task_norms: Collection[str],
+    call: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    context: Any,
+) -> Any:
     layer = context.module  # A bound layer is this pass's own copy, so it may be changed.
     if context.method_name != "__call__":
         return call(*args, **kwargs)
+    # A subclass's own method runs as it is, and comes here again when it calls its parent's.
+    owner, path = context.orig_method.func.__qualname__.rpartition(".")[0], "/".join(layer.path)
     if isinstance(layer, Site):
-        return taps.site("/".join(layer.path), call(*args, **kwargs))
+        return taps.site(path, call(*args, **kwargs))
     if type(layer) in (nn.Dense, nn.Conv) and layer.name != _TWIN:
         if type(layer) is nn.Conv and layer.conv_general_dilated is None:
             object.__setattr__(layer, "conv_general_dilated", fast_conv)
-        return taps.linear(_linear(layer, call(*args, **kwargs), args, kwargs))
-    if isinstance(layer, nn.Dropout) and not taps.training:
+        inputs = taps.before_linear(in_model(layer.path), args[0] if args else kwargs["inputs"])
+        return taps.linear(_linear(layer, inputs, call(inputs)))
+    if isinstance(layer, nn.Dropout) and owner == "Dropout" and not taps.training:
         return args[0] if args else kwargs["inputs"]
     if isinstance(layer, nn.MultiHeadDotProductAttention) and not taps.training:
         object.__setattr__(layer, "dropout_rate", 0.0)
-    if isinstance(layer, nn.BatchNorm) and not uses_running_average(layer, *args[1:], **kwargs):
+    if isinstance(layer, nn.BatchNorm) and owner in ("BatchNorm", "PooledBatchNorm"):
         x = args[0] if args else kwargs["x"]
-        like = ([x.shape[axis] for axis in feature_axes(layer, x)], layer.param_dtype)
-        scale = layer.param("scale", layer.scale_init, *like) if layer.use_scale else None
-        bias = layer.param("bias", layer.bias_init, *like) if layer.use_bias else None
-        return task_batch_norm(layer, x, scale, bias, taps)
+        if taps.frozen:
+            object.__setattr__(layer, "use_running_average", None)
+            return call(x, use_running_average=True)
+        if path in task_norms or not uses_running_average(layer, *args[1:], **kwargs):
+            like = ([x.shape[axis] for axis in feature_axes(layer, x)], layer.param_dtype)
+            scale = layer.param("scale", layer.scale_init, *like) if layer.use_scale else None
+            bias = layer.param("bias", layer.bias_init, *like) if layer.use_bias else None
+            return task_batch_norm(layer, path, x, scale, bias, kwargs.get("mask"), taps)
     return call(*args, **kwargs)
 
 
-def _linear(layer: Any, outputs: jax.Array, args: Any, kwargs: Any) -> Linear:
+def _linear(layer: Any, inputs: jax.Array, outputs: jax.Array) -> Linear:
     def with_kernel(kernel: jax.Array) -> jax.Array:
         twin = layer.clone(name=_TWIN, use_bias=False)
-        return twin.apply({"params": {"kernel": kernel}}, *args, **kwargs)
+        return twin.apply({_PARAMS: {"kernel": kernel}}, inputs)
 
-    kernel = nn.unbox(layer.get_variable("params", "kernel"))
-    inputs = dense_inputs(layer, *args, **kwargs) if type(layer) is nn.Dense else None
-    bias = nn.unbox(layer.get_variable("params", "bias")) if layer.use_bias else None
-    return Linear(in_model(layer.path), outputs, kernel.shape, with_kernel, inputs, bias)
+    kernel = nn.unbox(layer.get_variable(_PARAMS, "kernel"))
+    plain = dense_inputs(layer, inputs) if type(layer) is nn.Dense else None
+    bias = nn.unbox(layer.get_variable(_PARAMS, "bias")) if layer.use_bias else None
+    return Linear(in_model(layer.path), outputs, kernel.shape, with_kernel, plain, bias)

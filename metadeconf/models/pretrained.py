@@ -1,23 +1,27 @@
 """Models whose weights neither loop changes. They are kept among a state's constants."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from metadeconf.episodes import Moments
 from metadeconf.model import Model, Taps
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Frozen:
+class Frozen(Model):
     model: Model
 
-    def init(self, x: jax.Array, taps: Taps) -> tuple[Any, Any]:
+    def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
         return {}, {"model": self.model.init(x, taps)}
 
-    def apply(self, weights: Any, constants: Any, x: jax.Array, taps: Taps) -> jax.Array:
-        kept_weights, kept_constants = constants["model"]
-        return self.model.apply(kept_weights, kept_constants, x, taps._replace(training=False))
+    def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
+        return self.model.apply(*constants["model"], x, taps._replace(training=False, frozen=True))
+
+    def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
+        return self.model.export(*constants["model"], statistics)
 
 
 class Classes(NamedTuple):
@@ -33,14 +37,21 @@ class Classes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pretrained(Frozen):
-    """What `pretrain` returns. `learned` has "model", batch norm's "moments" and "classes"."""
+    """What `pretrain` returns. `learned` has "model", batch norm's "moments" and "classes".
+    `norms` names the layer of each of those moments."""
 
     learned: dict[str, Any]
+    norms: Sequence[str]
 
-    def init(self, x: jax.Array, taps: Taps) -> tuple[Any, Any]:
+    def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
         return {}, self.learned
 
-    def apply(self, weights: Any, constants: Any, x: jax.Array, taps: Taps) -> jax.Array:
+    def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
         stored = iter(constants["moments"])
-        fixed = taps._replace(moments=lambda values, axes: next(stored))
-        return super().apply(weights, constants, x, fixed)
+        fixed = taps._replace(moments=lambda *_: next(stored), training=False)
+        return self.model.apply(*constants["model"], x, fixed)
+
+    def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
+        return super().export(
+            weights, constants, dict(zip(self.norms, constants["moments"], strict=True))
+        )

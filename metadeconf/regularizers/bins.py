@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from metadeconf.contexts import Layout, Output, Pass, Situation
+from metadeconf.contexts import Layout, Output, Pass, TaskContext
 from metadeconf.episodes import Episodes, Rows
 from metadeconf.errors import InputError, require, require_count, require_number
 from metadeconf.head import Head, LinearHead, bin_scores
@@ -40,9 +40,11 @@ class Bins(Regularizer):
         )
 
     def init(self, key: jax.Array, layout: Layout) -> None:
+        if self.label_range is not None:
+            layout.check_dense_labels(self.name)
         self.targets(layout.task.query)  # Missing bin labels fail here, before any training.
 
-    def plan(self, task: Episodes, situation: Situation) -> tuple[Any, Episodes]:
+    def plan(self, task: Episodes, context: TaskContext) -> tuple[Any, Episodes]:
         # A later part that mixes labels must mix the rows' bins, not bin the mixed labels.
         if self.label_range is None:
             return None, task

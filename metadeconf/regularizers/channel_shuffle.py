@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.contexts import Layout, Pass, Situation
+from metadeconf.contexts import Layout, Pass, TaskContext
 from metadeconf.episodes import Episodes, Rows
 from metadeconf.errors import (
     require,
@@ -39,16 +39,19 @@ class ChannelShuffle(Regularizer):
         )
 
     def init(self, key: jax.Array, layout: Layout) -> None:
+        layout.check_dense_labels(self.name, one_for_each_row=True)
+        if self.sites is None:
+            layout.check_inner_sites(self.name)
         for site in self.sites or ():
             require_choice("channel_shuffle site", site, layout.sites)
 
-    def plan(self, task: Episodes, situation: Situation) -> tuple[Any, Episodes]:
-        if not (len(task.support.x) and len(task.query.x)):
+    def plan(self, task: Episodes, context: TaskContext) -> tuple[Any, Episodes]:
+        if not (len(task.support.mask) and len(task.query.mask)):
             return None, task
-        use_key, site_key, cycle_key, range_key = jax.random.split(situation.key, 4)
+        use_key, site_key, cycle_key, range_key = jax.random.split(context.key, 4)
         used = jax.random.bernoulli(use_key, self.chance)
-        used &= situation.outer_step >= self.start_step
-        at = draw_site(site_key, self.sites or inner_sites(situation.sites), situation)
+        used &= context.outer_step >= self.start_step
+        at = draw_site(site_key, self.sites or inner_sites(context.sites), context)
         cycle = jax.random.permutation(cycle_key, task.support.y.shape[-1])
         successors = jnp.empty_like(cycle).at[cycle].set(jnp.roll(cycle, -1))
         partners = {role: _partners(rows, successors) for role, rows in task._asdict().items()}

@@ -10,7 +10,7 @@ import optax
 from metadeconf.contexts import Pass
 from metadeconf.errors import require_choice, require_share
 from metadeconf.parts import Need, Regularizer
-from metadeconf.weights import Named
+from metadeconf.weight_names import Named
 
 
 def _binary(key: jax.Array, like: jax.Array, rate: float) -> jax.Array:

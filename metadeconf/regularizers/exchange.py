@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from metadeconf.contexts import Layout, Pass, Situation
-from metadeconf.episodes import Episodes, Rows
+from metadeconf.contexts import Layout, Pass, TaskContext
+from metadeconf.episodes import Episodes, Rows, is_float_array
 from metadeconf.errors import require, require_choice, require_fraction, require_number
-from metadeconf.model import FEATURES, INPUT
-from metadeconf.pairing import mix, pair_rows
+from metadeconf.model import FEATURES, is_input
+from metadeconf.pairing import check_whole_rows, mix, pair_rows
 from metadeconf.parts import Need, Regularizer
 
 
@@ -30,7 +30,7 @@ class Exchange(NamedTuple):
     share: Any
 
 
-def draw_site(key: jax.Array, sites: Sequence[str], situation: Situation) -> dict[str, jax.Array]:
+def draw_site(key: jax.Array, sites: Sequence[str], context: TaskContext) -> dict[str, jax.Array]:
     """Picks one of `sites`, unless an earlier exchange has a site, which all then share.
 
     MetaMix follows Channel Shuffle so in their paper. It also keeps the labels of two mixing
@@ -38,7 +38,7 @@ def draw_site(key: jax.Array, sites: Sequence[str], situation: Situation) -> dic
     """
     pick = jax.random.randint(key, (), 0, len(sites))
     at = {site: pick == index for index, site in enumerate(sites)}
-    for plan in situation.earlier_plans:
+    for plan in context.earlier_plans:
         if isinstance(plan, Exchange):
             taken = jnp.stack(list(plan.at.values())).any()
             at = {
@@ -92,12 +92,16 @@ class Mixing(Regularizer, abc.ABC):
         for site in self.sites or ():
             require_choice(f"{self.name} site", site, layout.sites)
         layout.check_alterable(self.name, self.sites or ())
+        layout.check_dense_labels(self.name, one_for_each_row=True)
+        if self.sites is None and not is_float_array(layout.task.query.x):
+            layout.check_inner_sites(self.name)
 
-    def plan(self, task: Episodes, situation: Situation) -> tuple[Any, Episodes]:
+    def plan(self, task: Episodes, context: TaskContext) -> tuple[Any, Episodes]:
         query, donors = task.query, self.donors(task)
-        if not len(donors.x):
+        if not len(donors.mask):
             return None, task
-        site_key, share_key, partner_key = jax.random.split(situation.key, 3)
+        check_whole_rows(self.name, task)
+        site_key, share_key, partner_key = jax.random.split(context.key, 3)
         drawn = jax.random.beta(share_key, self.concentration, self.concentration)
         share = jnp.where(donors.mask.any(), drawn if self.share is None else self.share, 1)
         partners = pair_rows(partner_key, query.mask, donors.mask)
@@ -108,7 +112,7 @@ class Mixing(Regularizer, abc.ABC):
                 f"{self.name} mixes bin labels too; give the support rows their Rows.bins.",
             )
             query = query._replace(bins=mix(share, query.bins, donors.bins[partners]))
-        at = draw_site(site_key, self.sites or _usual_sites(query.x, situation.sites), situation)
+        at = draw_site(site_key, self.sites or _usual_sites(query.x, context.sites), context)
         return Exchange(at, {"query": partners}, share), task._replace(query=query)
 
     def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
@@ -117,11 +121,16 @@ class Mixing(Regularizer, abc.ABC):
             return values
         check_rows_first(site, values, plan.partners["query"])
         others = self.donor_values(site, values, context)[plan.partners["query"]]
+        require(
+            others.shape == values.shape,
+            f"{self.name} mixes rows of shapes {list(values.shape[1:])} and "
+            f"{list(others.shape[1:])} at site {site}; pad them to one size.",
+        )
         return mix(jnp.where(plan.at[site], plan.share, 1), values, others)
 
 
-def _usual_sites(x: jax.Array, sites: Sequence[str]) -> list[str]:
+def _usual_sites(x: Any, sites: Sequence[str]) -> list[str]:
     """As in MetaMix's code: for images the input of each block, and otherwise every site."""
-    mixable = [site for site in sites if site != INPUT or jnp.issubdtype(x.dtype, jnp.floating)]
-    images = x.ndim >= 4
+    mixable = [site for site in sites if not is_input(site) or is_float_array(x)]
+    images = any(leaf.ndim >= 4 for leaf in jax.tree.leaves(x))
     return [site for site in mixable if site != FEATURES or not images] or [FEATURES]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from metadeconf.errors import require, require_count
-from metadeconf.head import Head, Surroundings
+from metadeconf.head import Head, HeadContext
 from metadeconf.models.pretrained import Pretrained
 from metadeconf.parts import Regularizer
 from metadeconf.settings import Learner
@@ -31,14 +31,14 @@ class SlicedHead(Head):
             "bias": jnp.zeros((self.slices, outputs), dtype),
         }
 
-    def apply(self, weights: Any, features: jax.Array, around: Surroundings) -> jax.Array:
+    def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
         views = [features]
         if self.class_wise:
-            views.append(around.constants["classes"].expected_features(features))
+            views.append(context.constants["classes"].expected_features(features))
         shape = (len(features), self.slices, features.shape[1] // self.slices)
         sliced = jnp.concatenate([view.reshape(shape) for view in views], axis=-1)
         members = jnp.einsum("rsf,sfn->rsn", sliced, weights["kernel"]) + weights["bias"]
-        return around.objective.average(members)[:, None]
+        return context.objective.average(members)[:, None]
 
 
 @dataclasses.dataclass(frozen=True)

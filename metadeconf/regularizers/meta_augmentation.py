@@ -5,6 +5,7 @@ import dataclasses
 
 import jax
 
+from metadeconf.contexts import Layout
 from metadeconf.episodes import Episodes
 from metadeconf.errors import require, require_number
 from metadeconf.parts import Regularizer
@@ -21,9 +22,12 @@ class LabelShift(Regularizer):
             not learner.objective.ways, "Class labels cannot be shifted; use label_shuffle instead."
         )
 
+    def init(self, key: jax.Array, layout: Layout) -> None:
+        layout.check_dense_labels(self.name)
+
     def rewrite_task(self, key: jax.Array, task: Episodes) -> Episodes:
         y = task.support.y
-        shift = jax.random.uniform(key, y.shape[-1:], y.dtype, -self.limit, self.limit)
+        shift = jax.random.uniform(key, y.shape[1:][-1:], y.dtype, -self.limit, self.limit)
 
         def shifted(y: jax.Array) -> jax.Array:
             return y + shift if self.period is None else (y + shift) % self.period
@@ -38,9 +42,13 @@ class LabelShuffle(Regularizer):
             learner.objective.ways, "Regression has no classes to shuffle; use label_shift instead."
         )
 
+    def init(self, key: jax.Array, layout: Layout) -> None:
+        layout.check_dense_labels(self.name)
+
     def rewrite_task(self, key: jax.Array, task: Episodes) -> Episodes:
         order = jax.random.permutation(key, task.support.y.shape[-1])
-        return Episodes._make(rows._replace(y=rows.y[:, order]) for rows in task)
+        classes = None if task.support.classes is None else task.support.classes[order]
+        return Episodes._make(rows._replace(y=rows.y[..., order], classes=classes) for rows in task)
 
 
 def label_shift(limit: float = 1.0, *, period: float | None = None) -> Regularizer:

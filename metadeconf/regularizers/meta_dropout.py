@@ -12,7 +12,7 @@ from metadeconf.errors import require, require_count
 from metadeconf.model import Linear
 from metadeconf.parts import Need, Regularizer
 from metadeconf.settings import Learner
-from metadeconf.weights import HEAD
+from metadeconf.weight_names import HEAD
 
 _FIRST_DEVIATION = 0.02
 

@@ -12,7 +12,7 @@ from metadeconf.episodes import Episodes, Rows
 from metadeconf.errors import require_number
 from metadeconf.model import INPUT
 from metadeconf.objectives import Objective
-from metadeconf.pairing import mix, other_tasks, pair_rows, task_keys
+from metadeconf.pairing import check_whole_rows, mix, other_tasks, pair_rows, task_keys
 from metadeconf.parts import Regularizer
 
 
@@ -22,8 +22,10 @@ class Mlti(Regularizer):
 
     def init(self, key: jax.Array, layout: Layout) -> None:
         layout.check_alterable(self.name, [INPUT])
+        layout.check_dense_labels(self.name, one_for_each_row=True)
 
     def rewrite_batch(self, key: jax.Array, episodes: Episodes, objective: Objective) -> Episodes:
+        check_whole_rows(self.name, episodes)
         task_key, mix_key = jax.random.split(key)
         partners = other_tasks(task_key, episodes, self.name)
         blend = functools.partial(self._blend, objective.ways)

@@ -13,7 +13,7 @@ from metadeconf.episodes import Rows
 from metadeconf.errors import require, require_count, require_number
 from metadeconf.model import Linear
 from metadeconf.parts import Need, Regularizer
-from metadeconf.weights import by_name, is_under, overlay
+from metadeconf.weight_names import by_name, is_under, overlay
 
 
 def kl_to_unit_normal(mean: jax.Array, deviation: jax.Array) -> jax.Array:
@@ -106,7 +106,7 @@ class MrActivations(StochasticEncoder):
             return 0.0
         (layer,) = (output.layers[name] for name in own if own[name])
         divergence = kl_to_unit_normal(layer.outputs, _code_deviation(own, layer))
-        return self.weight * divergence.reshape(len(rows.x), -1).mean(1)
+        return self.weight * divergence.reshape(len(rows.mask), -1).mean(1)
 
 
 def mr_weights(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from metadeconf.columns import Columns, as_columns, check_columns, column_mask
 from metadeconf.contexts import Layout, Pass
 from metadeconf.errors import require, require_choice, require_share
-from metadeconf.model import HIDDEN, INPUT
+from metadeconf.model import HIDDEN, INPUT, is_input
 from metadeconf.parts import Need, Regularizer
 
 
@@ -27,10 +27,12 @@ class QueryDropout(Regularizer):
         for site in self.sites:
             require_choice("dropout site", site, (HIDDEN, *layout.sites))
         layout.check_alterable(self.name, self.sites)
+        if HIDDEN in self.sites:
+            layout.check_inner_sites(self.name)
         check_columns("Dropout", self.columns, layout)
 
     def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
-        chosen = site in self.sites or (HIDDEN in self.sites and site != INPUT)
+        chosen = site in self.sites or (HIDDEN in self.sites and not is_input(site))
         if not (chosen and context.trains_on_query and self.rate):
             return values
         shape = values.shape if self.per_row else values.shape[1:]

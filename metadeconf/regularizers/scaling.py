@@ -25,6 +25,9 @@ class LabelScale(Regularizer):
             not learner.objective.ways, "Class labels cannot be scaled; use label_shuffle instead."
         )
 
+    def init(self, key: jax.Array, layout: Layout) -> None:
+        layout.check_dense_labels(self.name)
+
     def rewrite_task(self, key: jax.Array, task: Episodes) -> Episodes:
         factors = _factors(key, self.limit, task.support.y)
         return Episodes._make(rows._replace(y=rows.y * factors) for rows in task)
@@ -72,4 +75,4 @@ def _checked(limit: float) -> float:
 
 def _factors(key: jax.Array, limit: float, values: jax.Array) -> jax.Array:
     reach = math.log(limit)
-    return jnp.exp(jax.random.uniform(key, values.shape[-1:], values.dtype, -reach, reach))
+    return jnp.exp(jax.random.uniform(key, values.shape[1:][-1:], values.dtype, -reach, reach))

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from metadeconf.episodes import Rows, masked_mean
+from metadeconf.episodes import Rows, label_weights, masked_mean
 from metadeconf.errors import require, require_choice, require_number
+from metadeconf.objectives import label_mean
 from metadeconf.parts import Need, Regularizer
 from metadeconf.settings import Learner
 
@@ -38,6 +39,11 @@ class Taml(Regularizer):
 
     def check(self, learner: Learner) -> None:
         require(
+            self.measure not in INEQUALITIES or not learner.objective_for("support").calls_model,
+            "taml compares tasks' losses by their ratios, which a loss that runs the model itself "
+            "need not have; leave it out.",
+        )
+        require(
             learner.objective.ways or self.measure in INEQUALITIES,
             'Regression has no class entropy for taml; use a measure such as "theil".',
         )
@@ -51,7 +57,7 @@ class Taml(Regularizer):
     ) -> jax.Array | float:
         def entropy(logits: jax.Array) -> jax.Array:
             per_row = optax.softmax_cross_entropy(logits, jax.nn.softmax(logits))
-            return masked_mean(per_row, support.mask)
+            return label_mean(per_row, label_weights(support))
 
         if self.measure in INEQUALITIES:
             return 0.0

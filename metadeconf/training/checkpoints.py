@@ -1,37 +1,12 @@
 """Orbax checkpoints of a run in progress."""
 
-import dataclasses
 from pathlib import Path
-from typing import Any
 
 import orbax.checkpoint as ocp
 
 from metadeconf.errors import DamageError
-from metadeconf.state import State
+from metadeconf.training.progress import Progress
 from metadeconf.training.storage import checksum, from_named_arrays, named_arrays
-
-
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """All that a run needs to go on. The step decides the keys, and so the episodes to come.
-
-    Attributes:
-        best: The state that did best on validation tasks.
-        bins: The training pool's bin labels, if it has any, since another machine may cluster
-            the same images differently.
-        history: One record for each validation.
-        seconds: The time spent in outer steps.
-    """
-
-    state: State
-    best: State
-    bins: Any
-    history: list[dict[str, Any]]
-    seconds: float
-
-    @property
-    def arrays(self) -> dict[str, Any]:
-        return {"state": self.state, "best": self.best, "bins": self.bins}
 
 
 def open_checkpoints(folder: Path) -> ocp.CheckpointManager:

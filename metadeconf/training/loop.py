@@ -1,141 +1,175 @@
-"""The training loop: outer steps, selection on validation tasks, checkpoints and logs."""
+"""The training loop: outer steps, selection on validation tasks, and a progress bar."""
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import sys
+import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
-from metadeconf.analysis.evaluation import Estimate
-from metadeconf.data.samplers import Sampler
-from metadeconf.errors import DivergenceError
+from metadeconf.analysis.evaluation import Estimate, metrics_and_errors
+from metadeconf.episodes import Episodes
+from metadeconf.errors import DivergenceError, require
 from metadeconf.initialization import init
 from metadeconf.outer_loop import Info
 from metadeconf.settings import Learner
 from metadeconf.state import State
-from metadeconf.training.checkpoints import (
-    Progress,
-    latest_progress,
-    open_checkpoints,
-    save_progress,
-)
+from metadeconf.training.batches import host_batches, is_traceable
 from metadeconf.training.hosts import from_first_host, is_first_host
-from metadeconf.training.stepper import Stepper
+from metadeconf.training.progress import Progress
+from metadeconf.training.stepper import CompiledStepper, HostStepper, Stepper
 from metadeconf.training.workdir import Workdir
+
+_AFRESH = "and start again in a new work directory"
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """How long a run trains, and how often it is validated and checkpointed."""
+    """How long a run trains, and how often it is validated and checkpointed.
+
+    Attributes:
+        patience: Stop after this many validations without a new best.
+    """
 
     steps: int
     task_batch: int
     validate_every: int
+    patience: int | None = None
 
 
-def train(
-    learner: Learner,
-    sampler: Sampler,
-    validate: Callable[[State], Estimate],
-    key: jax.Array,
-    schedule: Schedule,
-    workdir: Workdir,
-) -> Progress:
-    """Trains from the last checkpoint in `workdir`, or from the start, to the schedule's end."""
-    init_key, train_key = jax.random.split(key)
-    state = init(learner, init_key, sampler.sample(init_key, schedule.task_batch))
-    fresh = Progress(state, state, from_first_host(getattr(sampler, "bins", None)), [], 0.0)
-    with open_checkpoints(workdir.checkpoints) as checkpoints:
-        progress = latest_progress(checkpoints, fresh)
-        if progress.bins is not None:
-            sampler = dataclasses.replace(sampler, bins=progress.bins)  # type: ignore[call-arg, type-var]
-        if done := int(progress.state.step):
-            print(f"Resuming from step {done}.", file=sys.stderr, flush=True)
-        quiet = None if is_first_host() else True
-        with (
-            _tensorboard(workdir.tensorboard, progress) as writer,
-            tqdm(
-                total=schedule.steps, initial=done, unit="step", mininterval=1, disable=quiet
-            ) as bar,
-        ):
-            stepper = Stepper(learner, sampler, train_key, schedule.task_batch, bar.update)
-            while done < schedule.steps:
-                end = min(done + schedule.validate_every, schedule.steps)
-                state, means, seconds = stepper.advance(progress.state, end)
-                done = int(state.step)
-                _stop_if_diverged(state, means, progress, workdir)
-                progress = _validated(learner, progress, state, means, seconds, validate(state))
-                save_progress(checkpoints, progress)
-                record = progress.history[-1]
-                _log(writer, record)
-                bar.set_postfix(loss=record["loss"], validation=record["validation"])
-    if not any(math.isfinite(record["validation"]) for record in progress.history):
-        raise DivergenceError(
-            "No validation score was finite, so adaptation diverges on held-out tasks. Lower "
-            "--inner_learning_rate or --test_inner_steps, or set --inner_clip, and start again in "
-            "a new --workdir."
+class Training:
+    """One run on a sampler or an iterable of episodes.
+
+    Attributes:
+        example: A training batch.
+        first: The state before any step.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        source: Any,
+        key: jax.Array,
+        schedule: Schedule,
+        first: State | None = None,
+    ) -> None:
+        self._learner, self._source, self._schedule = learner, source, schedule
+        init_key, self._key = jax.random.split(key)
+        self._batches: Iterator[Episodes] | None = None
+        if is_traceable(source):
+            self.example = source.sample(init_key, schedule.task_batch)
+        else:
+            batches = host_batches(source, self._key, schedule.task_batch)
+            self.example = next(batches, None)
+            require(
+                self.example is not None, "batches holds no episodes; a generator may be used up."
+            )
+            self._batches = itertools.chain([self.example], batches)
+        self.first = init(learner, init_key, self.example) if first is None else first
+
+    def run(
+        self, validation: Episodes | None, workdir: Workdir | None, verbose: bool = True
+    ) -> Progress:
+        """Trains from any checkpoint in `workdir`, or from the start, to the schedule's end."""
+        bins = (
+            from_first_host(getattr(self._source, "bins", None)) if self._batches is None else None
         )
-    return progress
+        schedule, start = self._schedule, int(self.first.step)
+        with _journal(workdir, Progress(self.first, self.first, bins, [], 0.0)) as (progress, keep):
+            done, quiet = int(progress.state.step), None if verbose and is_first_host() else True
+            if done > start and verbose:
+                print(f"Resuming from step {done}.", file=sys.stderr, flush=True)
+            with tqdm(
+                total=schedule.steps, initial=done, unit="step", mininterval=1, disable=quiet
+            ) as bar:
+                stepper = self._stepper(progress, done - start, bar.update)
+                while done < schedule.steps and not self._has_stalled(progress):
+                    end = min(done + schedule.validate_every, schedule.steps)
+                    state, means, seconds = stepper.advance(progress.state, end)
+                    if int(state.step) == done:
+                        warnings.warn(f"The batches ran out after step {done}.", stacklevel=3)
+                        break
+                    done = int(state.step)
+                    _stop_if_diverged(state, means, progress, workdir)
+                    progress = self._validated(progress, state, means, seconds, validation)
+                    keep(progress)
+                    record = progress.history[-1]
+                    bar.set_postfix(
+                        {name: record[name] for name in ("loss", "validation") if name in record}
+                    )
+        if (
+            validation is not None
+            and progress.history
+            and math.isinf(min(map(self._error, progress.history)))
+        ):
+            raise DivergenceError(
+                "No validation score was finite, so adaptation diverges on held-out tasks. Lower "
+                f"the inner learning rate or the test steps, or clip the gradients, {_AFRESH}."
+            )
+        return progress
+
+    def _stepper(self, progress: Progress, taken: int, on_steps: Callable[[int], Any]) -> Stepper:
+        if (
+            self._batches is not None
+        ):  # Those that an earlier run took are drawn again, and skipped.
+            batches = itertools.islice(self._batches, taken, None)
+            return HostStepper(self._learner, batches, self._key, on_steps)
+        sampler = (
+            self._source if progress.bins is None else self._source.replace(bins=progress.bins)
+        )
+        return CompiledStepper(
+            self._learner, sampler, self._key, self._schedule.task_batch, on_steps
+        )
+
+    def _validated(
+        self,
+        progress: Progress,
+        state: State,
+        means: Info,
+        seconds: float,
+        validation: Episodes | None,
+    ) -> Progress:
+        record = {"step": int(state.step), "loss": means.loss, "train": means.metric}
+        record["gradient_norm"], history = means.gradient_norm, [*progress.history, record]
+        if validation is not None:
+            metrics, errors = metrics_and_errors(self._learner, state, validation)
+            record["validation"], record["validation_ci95"], _ = Estimate.of(metrics)
+            if self._learner.objective.judged_by_loss:
+                record["validation_loss"] = float(errors.mean())
+        is_best = validation is None or min(history, key=self._error) is record
+        best = state if is_best else progress.best
+        return Progress(state, best, progress.bins, history, progress.seconds + seconds)
+
+    def _error(self, record: dict[str, Any]) -> float:
+        error = record.get("validation_loss", self._learner.objective.error(record["validation"]))
+        return error if math.isfinite(error) else math.inf
+
+    def _has_stalled(self, progress: Progress) -> bool:
+        since = sum(record["step"] > int(progress.best.step) for record in progress.history)
+        return since >= (self._schedule.patience or math.inf)
 
 
-def _stop_if_diverged(state: State, means: Info, good: Progress, workdir: Workdir) -> None:
+def _journal(workdir: Workdir | None, fresh: Progress) -> Any:
+    if workdir is None:
+        return contextlib.nullcontext((fresh, lambda _: None))
+    from metadeconf.training.journal import journal  # Orbax is slow to import.
+
+    return journal(workdir, fresh)
+
+
+def _stop_if_diverged(state: State, means: Info, good: Progress, workdir: Workdir | None) -> None:
     if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((means, state.params))):
         return
-    kept = "There is no checkpoint yet."
-    if step := int(good.state.step):
-        kept = f"The checkpoint of step {step} is kept in {workdir.checkpoints}."
+    kept = ""
+    if workdir and good.history:
+        kept = f" The checkpoint of step {int(good.state.step)} is kept in {workdir.checkpoints}."
     raise DivergenceError(
-        f"The loss or its gradient is not finite at step {int(state.step)}. {kept} Lower "
-        "--inner_learning_rate or --outer_learning_rate, or set --inner_clip, and start again "
-        "in a new --workdir."
+        f"The loss or its gradient is not finite at step {int(state.step)}.{kept} Lower the inner "
+        f"or the outer learning rate, or clip the inner gradients{f', {_AFRESH}' * bool(workdir)}."
     )
-
-
-def _validated(
-    learner: Learner,
-    progress: Progress,
-    state: State,
-    means: Info,
-    seconds: float,
-    score: Estimate,
-) -> Progress:
-    record = {
-        "step": int(state.step),
-        "loss": means.loss,
-        "train": means.metric,
-        "gradient_norm": means.gradient_norm,
-        "validation": score.mean,
-        "validation_ci95": score.ci95,
-    }
-    history = [*progress.history, record]
-
-    def error(record: dict[str, Any]) -> float:
-        return np.nan_to_num(learner.objective.error(record["validation"]), nan=math.inf)
-
-    best = state if min(history, key=error) is record else progress.best
-    return Progress(state, best, progress.bins, history, progress.seconds + seconds)
-
-
-@contextlib.contextmanager
-def _tensorboard(folder: Path, progress: Progress) -> Iterator[SummaryWriter]:
-    """Rewrites the log from the checkpoint, since a kill may have cut it short."""
-    for stale in folder.glob("events.out.tfevents.*") if is_first_host() else ():
-        stale.unlink()
-    with SummaryWriter(str(folder), write_to_disk=is_first_host()) as writer:
-        for record in progress.history:
-            _log(writer, record)
-        yield writer
-
-
-def _log(writer: SummaryWriter, record: dict[str, Any]) -> None:
-    for name, value in record.items():
-        if name != "step":
-            writer.add_scalar(name, value, record["step"])
-    writer.flush()

@@ -9,16 +9,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metadeconf.episodes import Episodes
 from metadeconf.errors import DamageError, require
-from metadeconf.files import read_manifest, replacing, write_json
-from metadeconf.initialization import abstract_state
+from metadeconf.files import (
+    format_version,
+    local_path,
+    read_manifest,
+    replacing,
+    require_free,
+    write_json,
+)
+from metadeconf.first_state import abstract_state
+from metadeconf.fit_checks import checked_episodes
 from metadeconf.settings import Learner
-from metadeconf.state import Signature, State
+from metadeconf.signature import Signature
+from metadeconf.state import State
 from metadeconf.training.hosts import is_first_host
-from metadeconf.weights import by_name
+from metadeconf.weight_names import by_name
 
-FORMAT_VERSION = 1
+# Format 1 has one array of inputs and one label for each row, and is still written for those.
+FORMAT_VERSION = 2
 MANIFEST, _CHECKSUM = "state.json", "arrays.sha256"
+_MOMENTS = "constants.moments."
 
 
 def save(directory: str | os.PathLike[str], state: State) -> None:
@@ -31,32 +43,47 @@ def save(directory: str | os.PathLike[str], state: State) -> None:
     if not is_first_host():
         return
     alone = ocp.options.MultiprocessingOptions(active_processes={0}, barrier_sync_key_prefix="save")
-    folder = Path(directory).expanduser().absolute()
-    require(
-        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
-        f"{folder} is in use; save to a new folder, or delete that one first.",
-    )
+    folder = local_path(directory).absolute()
+    require_free(folder)
     arrays = named_arrays(state)
     with replacing(folder) as draft:
-        manifest = {"format_version": FORMAT_VERSION, **state.signature._asdict()}
-        write_json(draft / MANIFEST, manifest)
+        plain = state.signature.as_plain()
+        version = {"format_version": 1 if plain else FORMAT_VERSION}
+        write_json(draft / MANIFEST, version | (plain or state.signature.to_dict()))
         with ocp.StandardCheckpointer(multiprocessing_options=alone) as checkpointer:
             checkpointer.save(draft / "arrays", arrays)
         (draft / _CHECKSUM).write_bytes(checksum(arrays).encode())
 
 
-def load(directory: str | os.PathLike[str], learner: Learner) -> State:
-    """Reads a state that `save` stored. `learner` must be built as the saved one was."""
-    folder = Path(directory).expanduser().absolute()
-    signature, arrays = read_state(folder)
-    return from_named_arrays(arrays, abstract_state(learner, signature), folder)
+def load(
+    directory: str | os.PathLike[str], learner: Learner, *, episodes: Episodes | None = None
+) -> State:
+    """Reads a state that `save` stored. `learner` must be built as the saved one was.
+
+    Args:
+        episodes: An example batch. It is needed only if the data's pytree has classes of your own.
+    """
+    folder = local_path(directory).absolute()
+    if episodes is None:
+        signature = read_signature(folder)
+    else:
+        format_version(folder / MANIFEST, FORMAT_VERSION)
+        signature = Signature.of(learner.objective, checked_episodes(learner, episodes, None).query)
+    return from_named_arrays(read_arrays(folder), abstract_state(learner, signature), folder)
 
 
-def read_state(folder: Path) -> tuple[Signature, dict[str, np.ndarray]]:
-    """What `save` stored, without a learner. The first release wrote no checksum."""
+def read_signature(folder: Path) -> Signature:
+    path = folder / MANIFEST
+    if format_version(path, FORMAT_VERSION) == 1:
+        return Signature.plain(*read_manifest(path, 1, "row_shape", "dtype", "outputs"))
+    stored = read_manifest(path, FORMAT_VERSION, *Signature._fields)
+    return Signature.from_dict(dict(zip(Signature._fields, stored, strict=True)))
+
+
+def read_arrays(folder: Path) -> dict[str, np.ndarray]:
+    """The first release wrote no checksum."""
     import orbax.checkpoint as ocp  # Slow to import.
 
-    row_shape, *rest = read_manifest(folder / MANIFEST, FORMAT_VERSION, *Signature._fields)
     damage = DamageError(f"The arrays in {folder} are damaged; restore them from a copy.")
     try:
         with ocp.StandardCheckpointer() as checkpointer:
@@ -67,7 +94,7 @@ def read_state(folder: Path) -> tuple[Signature, dict[str, np.ndarray]]:
         arrays
     ).encode():
         raise damage
-    return Signature(tuple(row_shape), *rest), arrays
+    return arrays
 
 
 def checksum(arrays: dict[str, np.ndarray]) -> str:
@@ -80,20 +107,54 @@ def checksum(arrays: dict[str, np.ndarray]) -> str:
 
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
     """Host arrays named by their paths, which any machine can read whatever its devices."""
-    return {name: np.asarray(leaf) for name, leaf in by_name(tree, ".").items()}
+    return {name: np.asarray(_as_data(leaf)) for name, leaf in by_name(tree, ".").items()}
 
 
 def from_named_arrays(arrays: dict[str, np.ndarray], like: Any, source: Path) -> Any:
     expected = by_name(like, ".")
+    shapes = {
+        name: jax.eval_shape(_as_data, leaf) if _is_key(leaf) else leaf
+        for name, leaf in expected.items()
+    }
+    arrays = _with_constants_moved(arrays, expected)
     for name in sorted(expected.keys() | arrays.keys()):
         stored, needed = (
-            list(side[name].shape) if name in side else "absent" for side in (arrays, expected)
+            list(side[name].shape) if name in side else "absent" for side in (arrays, shapes)
         )
         require(
             stored == needed,
             f"{source} does not fit this learner: {name} is {stored} there and {needed} here. "
             "Build the learner with the model, regularizers and optimizer that it was saved with.",
         )
-    return jax.tree.unflatten(
-        jax.tree.structure(like), [jnp.asarray(arrays[name]) for name in expected]
+    leaves = (
+        jax.random.wrap_key_data(arrays[name], dtype=leaf.dtype)
+        if _is_key(leaf)
+        else jnp.asarray(arrays[name])
+        for name, leaf in expected.items()
     )
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _with_constants_moved(
+    arrays: dict[str, np.ndarray], expected: dict[str, Any]
+) -> dict[str, np.ndarray]:
+    """The first release kept a function pair's running averages among its weights, with their
+    optimizer state and rates. It also kept moments for a frozen module that has its own."""
+    arrays = dict(arrays)
+    for name in expected.keys() - arrays.keys():
+        path = name.replace("constants.", "model.", 1)
+        if (moved := arrays.get(f"params.weights.{path}")) is not None:
+            spellings = (path, path.replace(".", "/"))
+            arrays = {key: some for key, some in arrays.items() if not key.endswith(spellings)}
+            arrays[name] = moved
+    if not any(name.startswith(_MOMENTS) for name in expected):
+        arrays = {name: some for name, some in arrays.items() if not name.startswith(_MOMENTS)}
+    return arrays
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+
+
+def _as_data(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf

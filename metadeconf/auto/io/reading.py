@@ -19,7 +19,7 @@ from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_key
 from metadeconf.auto.io.workbooks import read_workbook
 from metadeconf.data.images import is_image
 from metadeconf.errors import InputError, require, require_choice
-from metadeconf.files import files_under
+from metadeconf.files import files_under, local_path
 from metadeconf.phrases import counted, listed
 
 Source: TypeAlias = pd.DataFrame | str | os.PathLike[str]
@@ -39,7 +39,7 @@ def open_table(source: Source, role: str, wanted: Collection[str], decimal: str 
         f"{role} is a {type(source).__name__}; give a pandas DataFrame or a path.",
     )
     is_frame = isinstance(source, pd.DataFrame)
-    table = _frame(source, role, wanted) if is_frame else _file(Path(source).expanduser(), wanted)
+    table = _frame(source, role, wanted) if is_frame else _file(local_path(source), wanted)
     table.decimal = decimal
     return table
 

@@ -32,7 +32,7 @@ def write_archive(folder: Path, content: dict[str, Any]) -> None:
         digest = checksum(plain, (draft / _ARRAYS).read_bytes())
         manifest = {"format_version": FORMAT_VERSION, "sha256": digest, "content": plain}
         write_json(draft / MANIFEST, manifest)
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(folder.resolve(), ignore_errors=True)
 
 
 def read_archive(folder: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from metadeconf.contexts import Pass, Situation
+from metadeconf.contexts import Pass, TaskContext
 from metadeconf.episodes import Episodes
 from metadeconf.model import INPUT
 from metadeconf.parts import Regularizer
@@ -22,8 +22,8 @@ class InputNoise(Regularizer):
     rate: float
     deviation: float
 
-    def plan(self, task: Episodes, situation: Situation) -> tuple[Any, Episodes]:
-        lottery, place = jax.random.uniform(situation.key, (2, *task.query.x.shape[1:]))
+    def plan(self, task: Episodes, context: TaskContext) -> tuple[Any, Episodes]:
+        lottery, place = jax.random.uniform(context.key, (2, *task.query.x.shape[1:]))
         factors = (lottery >= self.rate) / (1 - self.rate)
         return (factors, self.deviation * 12**0.5 * (place - 0.5)), task
 

@@ -53,7 +53,7 @@ class Separate:
         count, values = len(self.predictors), []
         for target, predictor in enumerate(self.predictors):
             own = np.s_[:, target::count]
-            sides = (Rows(x[own][..., :-count], y[own], mask[own]) for x, y, mask, _ in episodes)
+            sides = (Rows(x[own][..., :-count], y[own], mask[own]) for x, y, mask, *_ in episodes)
             values.append(predictor(Episodes._make(sides)).values)
         return Prediction(np.stack(values, axis=2).reshape(*episodes.query.x.shape[:2], 1))
 

@@ -26,11 +26,11 @@ from metadeconf.backbones.closed_form import ClosedForm
 from metadeconf.data.samplers import Sampler
 from metadeconf.episodes import Episodes
 from metadeconf.errors import DivergenceError, require
-from metadeconf.initialization import abstract_state
+from metadeconf.first_state import abstract_state
+from metadeconf.signature import Signature
 from metadeconf.spread import map_tasks
-from metadeconf.state import Signature
 from metadeconf.training.programs import run_compiled
-from metadeconf.training.stepper import Stepper, take_steps
+from metadeconf.training.stepper import CompiledStepper, take_steps
 from metadeconf.training.storage import from_named_arrays, named_arrays
 
 _CLUSTERED_ROWS, _CLASSIFIER_STEPS = 5000, 200
@@ -46,12 +46,12 @@ class Network:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Network":
-        row_shape, *rest = stored["signature"]
-        signature = Signature(tuple(row_shape), *rest)
+        signature = Signature.plain(*stored["signature"])
         return cls(Architecture(**stored["architecture"]), signature, stored["weights"])
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"architecture": vars(self.architecture)}
+        signature = list((self.signature.as_plain() or {}).values())
+        return vars(self) | {"architecture": vars(self.architecture), "signature": signature}
 
     def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
         learner = self.architecture.learner()
@@ -68,7 +68,7 @@ class Network:
             f"{self.architecture.ways}; fit with --ways={ways}, or with --method=protonet.",
         )
         architecture = dataclasses.replace(self.architecture, ways=ways)
-        return Network(architecture, self.signature._replace(outputs=ways), self.weights)
+        return Network(architecture, self.signature, self.weights)
 
 
 def _predict(
@@ -133,7 +133,7 @@ def train_network(
     if last and last.checkpoint:
         state = from_named_arrays(last.checkpoint, state, Path("The checkpoint"))
     program = functools.partial(run_compiled, take_steps, (learner, task_batch))
-    stepper = Stepper(
+    stepper = CompiledStepper(
         learner, sampler, train_key, task_batch, lambda _: training.check_in(), program
     )
     left = training.seconds

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from metadeconf.analysis.evaluation import Estimate
 from metadeconf.auto.dataset.batches import joined
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.predictors.base import Prediction
@@ -18,7 +19,7 @@ from metadeconf.auto.selection.calibration import Calibration, base_rates
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.ensembles import Ensemble
 from metadeconf.auto.selection.model import predict_in_batches
-from metadeconf.auto.selection.scoring import estimate, losses, metric_scores, typical_loss
+from metadeconf.auto.selection.scoring import losses, metric_scores, typical_loss
 from metadeconf.auto.selection.training import Trained, Trainer
 from metadeconf.auto.selection.workers import Workers
 from metadeconf.errors import DivergenceError, InputError
@@ -169,7 +170,7 @@ class CrossValidation:
                 values = calibration(values, self.trial.episodes.support)
             ensemble = Ensemble(str(method), [some.member for some in trained], calibration)
             loss = float(losses(values, self.trial, targets).mean())
-            score = estimate(metric_scores(values, self.trial, targets))
+            score = Estimate.of(metric_scores(values, self.trial, targets))
             steps = max(some.steps for some in trained)
             history.append({"step": steps, "validation": score.mean, "validation_ci95": score.ci95})
             options.append(Candidate(method, ensemble, values, loss, count, {"chosen_step": steps}))

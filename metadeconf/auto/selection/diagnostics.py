@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from metadeconf.analysis.evaluation import Estimate
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.base import Prediction, dense_labels
 from metadeconf.auto.selection.model import Model
-from metadeconf.auto.selection.scoring import estimate, losses
+from metadeconf.auto.selection.scoring import losses
 from metadeconf.episodes import Episodes
 
 _EPISODES, _SHOWN_TASKS, _SAMPLED_ROWS = 256, 6, 400
@@ -65,7 +66,7 @@ def by_shots(model: Model, dataset: Dataset) -> list[dict[str, Any]]:
     for count in sorted({*counts, *[0] * bool(dataset.task_column)}):
         fewer = Episodes(support._replace(mask=support.mask & (from_the_end < count)), query)
         scores = losses(model.predict(dataset.stored, fewer).values, trial, dataset.tasks.targets)
-        points.append({"shots": count, **estimate(scores)._asdict()})
+        points.append({"shots": count, **Estimate.of(scores)._asdict()})
     return points
 
 

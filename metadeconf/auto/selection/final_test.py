@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from metadeconf.analysis.evaluation import Estimate
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.splitting import SPLITS
@@ -17,7 +18,6 @@ from metadeconf.auto.selection.ensembles import Blend
 from metadeconf.auto.selection.findings import BLEND, Findings, conclusion
 from metadeconf.auto.selection.memorization import audit_model
 from metadeconf.auto.selection.model import Model
-from metadeconf.auto.selection.scoring import estimate
 from metadeconf.auto.selection.search import Search
 from metadeconf.episodes import Episodes
 from metadeconf.phrases import counted, listed
@@ -58,8 +58,8 @@ def final_test(search: Search, model: Model, named: Method | None) -> Findings:
     return Findings(
         method=choice,
         metric=scoring.metric_name(tasks.targets),
-        test=estimate(scoring.metric_scores(made[choice].values, trial, tasks.targets)),
-        coverage=None if bounds is None else estimate(scoring.coverage(bounds, trial)),
+        test=Estimate.of(scoring.metric_scores(made[choice].values, trial, tasks.targets)),
+        coverage=None if bounds is None else Estimate.of(scoring.coverage(bounds, trial)),
         unit=tasks.scored_unit,
         conclusion=conclusion(by_name[choice], by_name[rival]),
         candidates=records,
@@ -92,9 +92,11 @@ def _record(
     def compared(score: Any, sign: int = 1) -> dict[str, Any]:
         own = score(values, trial, targets)
         return {
-            "validation": estimate(score(out_of_fold, search.validation.trial, targets))._asdict(),
-            "test": estimate(own)._asdict(),
-            "behind": estimate(sign * (own - score(chosen, trial, targets)))._asdict(),
+            "validation": Estimate.of(
+                score(out_of_fold, search.validation.trial, targets)
+            )._asdict(),
+            "test": Estimate.of(own)._asdict(),
+            "behind": Estimate.of(sign * (own - score(chosen, trial, targets)))._asdict(),
         }
 
     record = {"method": name, "reference": is_reference}
@@ -119,7 +121,7 @@ def _class_scores(dataset: Dataset, chances: np.ndarray) -> dict[str, Any]:
     if ratings := tasks.targets[0].values:
         misses = chances @ ratings - np.take(ratings, trial.episodes.query.y)
         rows["expected_value_mse"] = trial.by_unit(np.square(misses))
-    scores = {name: estimate(some)._asdict() for name, some in rows.items()}
+    scores = {name: Estimate.of(some)._asdict() for name, some in rows.items()}
     return scores | {"auc": scoring.area_under_curve(chances, trial)}
 
 
@@ -132,8 +134,8 @@ def _target_scores(dataset: Dataset, made: Prediction) -> dict[str, Any]:
         trial = Trial(Episodes(support, labelled), tasks, units)
         covered = None if made.bounds is None else scoring.coverage(made.bounds[own], trial)
         found[target.name] = {
-            "test": estimate(scoring.metric_scores(made.values[own], trial, [target]))._asdict(),
-            "coverage": None if covered is None else estimate(covered)._asdict(),
+            "test": Estimate.of(scoring.metric_scores(made.values[own], trial, [target]))._asdict(),
+            "coverage": None if covered is None else Estimate.of(covered)._asdict(),
         }
     return found
 

@@ -22,7 +22,7 @@ from metadeconf.auto.selection.model import Model
 from metadeconf.data.cache import digest
 from metadeconf.errors import DamageError
 from metadeconf.files import read_manifest
-from metadeconf.training.storage import read_state
+from metadeconf.training.storage import read_arrays, read_signature
 
 _FIELDS = (
     "method",
@@ -123,7 +123,7 @@ def _network(folder: Path, recipe: dict[str, Any]) -> Network:
         "decay": 0.0,
         "memory": 0.0,
     }
-    signature, arrays = read_state(folder / "state")
+    signature, arrays = read_signature(folder / "state"), read_arrays(folder / "state")
     weights = {
         key: some for key, some in arrays.items() if key.startswith(("params.", "constants."))
     }

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special
 
-from metadeconf.analysis.evaluation import Estimate
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.dataset.labels import Target
 from metadeconf.auto.predictors.base import LEAST_CHANCE, dense_labels
@@ -38,7 +36,7 @@ def typical_loss(values: np.ndarray, trial: Trial, targets: Sequence[Target]) ->
     squared error, since a few unlucky support sets would otherwise decide alone."""
     if targets[0].ways and values.shape[-1] > 1:
         return float(losses(values, trial, targets).mean())
-    _, y, mask, _ = trial.episodes.query
+    _, y, mask, *_ = trial.episodes.query
     if ratings := targets[0].values:
         y = targets[0].scaled(np.array(ratings))[y]
     squares = _over_targets(np.square(values - y, dtype=float), y)
@@ -68,18 +66,6 @@ def area_under_curve(chances: np.ndarray, trial: Trial) -> float:
 def coverage(bounds: np.ndarray, trial: Trial) -> np.ndarray:
     y = trial.episodes.query.y
     return trial.by_unit(_over_targets((bounds[..., 0] <= y) & (y <= bounds[..., 1]), y))
-
-
-def estimate(scores: np.ndarray) -> Estimate:
-    """With Student's interval, since a table may leave only a handful of test tasks."""
-    count = len(scores)
-    if not count:
-        return Estimate(np.nan, np.nan, 0)
-    with np.errstate(invalid="ignore", over="ignore"):
-        error = scores.std() / np.sqrt(count - 1) if count > 1 else np.nan
-        return Estimate(
-            float(scores.mean()), float(special.stdtrit(count - 1, 0.975) * error), count
-        )
 
 
 def _over_targets(scores: np.ndarray, y: np.ndarray) -> np.ndarray:

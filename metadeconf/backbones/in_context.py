@@ -1,0 +1,104 @@
+"""In-context learning: Garg, Tsipras, Liang and Valiant, "What can transformers learn in-context?",
+NeurIPS 2022. Queries attend to the support rows alone, as in Müller et al., "Transformers can do
+Bayesian inference", ICLR 2022."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from metadeconf.backbones.closed_form import ClosedForm
+from metadeconf.contexts import Layout
+from metadeconf.episodes import Rows, label_weights
+from metadeconf.errors import require, require_count
+from metadeconf.head import Head, HeadContext
+from metadeconf.model import FEATURES
+from metadeconf.parts import Backbone
+from metadeconf.weight_names import HEAD, Named
+
+
+class _Block(nn.Module):
+    width: int
+    heads: int
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array, weights: jax.Array) -> jax.Array:
+        """The first tokens are the support rows, with these `weights`. All tokens read those."""
+        parts = nn.DenseGeneral((3, self.heads, self.width // self.heads))(nn.LayerNorm()(tokens))
+        queries, keys, values = parts[:, 0], parts[: len(weights), 1], parts[: len(weights), 2]
+        logits = jnp.einsum("qhd,khd->hqk", queries, keys) / queries.shape[-1] ** 0.5
+        # Attention may go to no row at all, which an empty support set needs.
+        logits = jnp.pad(logits + jnp.log(weights), ((0, 0), (0, 0), (0, 1)))
+        read = jnp.einsum("hqk,khd->qhd", jax.nn.softmax(logits)[..., :-1], values)
+        tokens += nn.DenseGeneral(self.width, (-2, -1))(read)
+        gates, inputs = jnp.split(nn.Dense(4 * self.width)(nn.LayerNorm()(tokens)), 2, axis=-1)
+        return tokens + nn.Dense(self.width)(nn.silu(gates) * inputs)
+
+
+class _Transformer(nn.Module):
+    width: int
+    layers: int
+    heads: int
+
+    @nn.compact
+    def __call__(
+        self, known: jax.Array, y: jax.Array, weights: jax.Array, asked: jax.Array
+    ) -> jax.Array:
+        marked = jnp.pad(y, ((0, 0), (0, 1)), constant_values=1)  # Tells a label of 0 from none.
+        labels = jnp.pad(marked, ((0, len(asked)), (0, 0)))
+        embedded = nn.Dense(self.width)(jnp.concatenate([known, asked]))
+        # The product lets one step of attention sum up labels times features, as a gradient does.
+        scale, shift = jnp.split(nn.Dense(2 * self.width, use_bias=False)(labels), 2, axis=-1)
+        tokens = embedded * (1 + scale) + shift
+        for _ in range(self.layers):
+            tokens = _Block(self.width, self.heads)(tokens, weights)
+        return nn.Dense(y.shape[-1], kernel_init=nn.initializers.normal(0.01))(tokens[len(known) :])
+
+
+@dataclasses.dataclass(frozen=True)
+class InContextHead(Head):
+    transformer: _Transformer
+
+    precision = None
+
+    def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
+        params, *support = weights
+        return self.transformer.apply({"params": params}, *support, features)[:, None]  # type: ignore[call-overload]
+
+
+@dataclasses.dataclass(frozen=True)
+class InContext(ClosedForm):
+    transformer: _Transformer
+
+    works_by = "reads the support set in one pass"
+
+    @property
+    def head(self) -> Head:
+        return InContextHead(self.transformer)
+
+    def init(self, key: jax.Array, layout: Layout) -> Any:
+        features = jnp.zeros((1, layout.sites[FEATURES][-1]), layout.dtype)
+        y = jnp.zeros((1, layout.task.query.y.shape[-1]), layout.dtype)
+        return self.transformer.init(key, features, y, jnp.ones(1), features)["params"]
+
+    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+        return {HEAD: (own, features, support.y, label_weights(support).astype(features.dtype))}
+
+
+def in_context(width: int = 32, layers: int = 3, heads: int = 4) -> Backbone:
+    """Adapts by attention: a small transformer reads the support rows' features and labels.
+
+    The order of the rows does not matter, and no query row sees another. With `models.mlp(())` as
+    the model, it reads the inputs themselves. It needs many tasks, and memorises few.
+
+    Args:
+        width: The size of a token, which `heads` must divide.
+        layers: How many blocks of attention and a gated dense network it has.
+        heads: The attention heads in each block.
+    """
+    for name, count in (("width", width), ("layers", layers), ("heads", heads)):
+        require_count(name, count)
+    require(width % heads == 0, f"{heads} heads do not divide a width of {width}.")
+    return InContext(_Transformer(width, layers, heads))

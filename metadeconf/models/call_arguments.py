@@ -1,0 +1,99 @@
+"""The further arguments of a module's call, which differ between training and testing."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from metadeconf.dataflow import draws_randomness
+from metadeconf.errors import InputError, require
+from metadeconf.model import Taps
+
+# The usual names of a module's mode, and the value of each at test time.
+TEST_MODES = dict.fromkeys(("train", "training", "is_train", "is_training"), False)
+TEST_MODES |= dict.fromkeys(("deterministic", "inference", "eval", "is_eval", "eval_mode"), True)
+_STREAMS = "rngs"
+
+
+@dataclasses.dataclass(frozen=True)
+class CallArguments:
+    """`at_test` replaces some of those `in_training`. It is `stated` if the user gave it."""
+
+    in_training: Mapping[str, Any]
+    at_test: Mapping[str, Any]
+    stated: bool
+
+    @classmethod
+    def of(
+        cls, module: Any, given: Mapping[str, Any], at_test: Mapping[str, Any] | None
+    ) -> "CallArguments":
+        signature = inspect.signature(type(module).__call__)
+        if isinstance(module, nnx.Module) and _STREAMS in signature.parameters:
+            given = {_STREAMS: nnx.Rngs(0), **given}
+        try:
+            signature.bind(module, "rows", **given)
+            signature.bind(module, "rows", **{**given, **(at_test or {})})
+        except TypeError as error:
+            raise InputError(
+                f"{type(module).__name__} cannot be called on rows ({error}); give its further "
+                "arguments as in md.models.from_flax(module, train=True)."
+            ) from error
+        defaults = {name: some.default for name, some in signature.parameters.items()}
+        return cls(
+            given,
+            modes_for_testing(defaults | dict(given)) | dict(at_test or {}),
+            at_test is not None,
+        )
+
+    def for_pass(self, taps: Taps) -> dict[str, Any]:
+        """Keys among them are drawn anew, or every pass would have the same noise."""
+        arguments = {**self.in_training, **({} if taps.training else self.at_test)}
+        return {
+            name: _redrawn(name, value, taps.key, place)
+            for place, (name, value) in enumerate(arguments.items())
+        }
+
+    def check_test_mode(self, name: str, run_at_test: Callable[[jax.Array], Any]) -> None:
+        """Refuses a module that stays random under a switch whose meaning is not known."""
+        switches = [key for key, value in self.in_training.items() if isinstance(value, bool)]
+        if self.stated or not (unknown := [key for key in switches if key not in TEST_MODES]):
+            return
+        require(
+            not draws_randomness(jax.make_jaxpr(run_at_test)(jax.random.key(0)).jaxpr),
+            f"{name} is still random at test time, and {' or '.join(unknown)} may be the cause; "
+            f"give its value for testing, as in from_flax(..., at_test={{{unknown[0]!r}: "
+            f"{not self.in_training[unknown[0]]}}}), or at_test={{}} to keep the noise.",
+        )
+
+
+def modes_for_testing(settings: Mapping[str, Any]) -> dict[str, bool]:
+    """The changes that put a call's arguments, or a module's attributes, in test mode."""
+    return {name: mode for name, mode in TEST_MODES.items() if settings.get(name) is (not mode)}
+
+
+def reseed(node: Any, key: jax.Array) -> None:
+    """Gives each of an NNX object's random streams a key of its own."""
+    streams = [some for _, some in nnx.iter_graph(node) if isinstance(some, nnx.RngKey)]
+    for place, stream in enumerate(streams):
+        stream.set_value(_keys(jax.random.fold_in(key, place), stream[...].shape))
+
+
+def _redrawn(name: str, value: Any, key: jax.Array, place: int) -> Any:
+    dtype, stream = getattr(value, "dtype", None), 2**20 + place
+    if isinstance(value, nnx.Rngs | nnx.RngStream):
+        reseed(value := nnx.clone(value), jax.random.fold_in(key, stream))
+    elif isinstance(value, jax.Array) and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return _keys(jax.random.fold_in(key, stream), value.shape)
+    elif dtype == jnp.uint32 and value.shape == (2,) and ("key" in name or "rng" in name):
+        return jax.random.key_data(jax.random.fold_in(key, stream))
+    return value
+
+
+def _keys(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Layers under `nnx.scan` or `nnx.vmap` have a stack of keys."""
+    key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+    return jax.random.split(key, shape) if shape else key

@@ -1,0 +1,73 @@
+"""Runs a pair of plain functions as a model."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from metadeconf.episodes import Moments
+from metadeconf.errors import require
+from metadeconf.model import Model, Taps
+from metadeconf.weight_names import by_name, overlay
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionModel(Model):
+    """Of what `init_weights` gives, integers and Flax's other collections are constants."""
+
+    init_weights: Callable[[jax.Array, Any], Any]
+    apply_weights: Callable[..., Any]
+
+    def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
+        collections = {"batch_stats"}
+
+        def watch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            result = call(*args, **kwargs)
+            if context.module.scope is not None:
+                collections.update(set(context.module.scope.root.variables()) - {"params"})
+            return result
+
+        with nn.intercept_methods(watch):
+            tree = self.init_weights(taps.key, x)
+        named = by_name(tree)
+        for name, leaf in named.items():
+            require(
+                isinstance(leaf, int | float) or hasattr(leaf, "dtype"),
+                f"init returned {leaf!r} at {name}; return arrays alone, and keep the rest in a "
+                "closure, as with equinox.partition.",
+            )
+        learned = {
+            name
+            for name, leaf in named.items()
+            if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+            and collections.isdisjoint(name.split("/"))
+        }
+        if len(learned) == len(named):
+            return tree, None
+        return overlay(tree, dict.fromkeys(named.keys() - learned)), overlay(
+            tree, dict.fromkeys(learned)
+        )
+
+    def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
+        offered = {"key": taps.key, "training": taps.training}
+        parameters = list(inspect.signature(self.apply_weights).parameters.values())[2:]
+        asked = [
+            some.name for some in parameters if some.name in offered and some.default is some.empty
+        ]
+        return self.apply_weights(
+            self.export(weights, constants, {}), x, **{name: offered[name] for name in asked}
+        )
+
+    def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
+        if constants is None:
+            return weights
+        return jax.tree.map(
+            lambda weight, constant: constant if weight is None else weight,
+            weights,
+            constants,
+            is_leaf=lambda leaf: leaf is None,
+        )

@@ -1,0 +1,42 @@
+"""Training batches that come from Python: an iterable of episodes, or a sampler that NumPy runs."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+
+from metadeconf.episodes import Episodes
+from metadeconf.errors import require
+
+
+def step_keys(key: jax.Array, step: Any) -> jax.Array:
+    """The key that draws an outer step's tasks, and the one that the step takes."""
+    return jax.random.split(jax.random.fold_in(key, step))
+
+
+def is_traceable(source: Any) -> bool:
+    return getattr(source, "traceable", False) is True
+
+
+def host_batches(source: Any, key: jax.Array, tasks: int) -> Iterator[Episodes]:
+    """The batch of each outer step, from the first."""
+    if hasattr(source, "sample") and not isinstance(source, Iterable):
+        return (source.sample(step_keys(key, step)[0], tasks) for step in itertools.count())
+    require(
+        isinstance(source, Iterable) and not isinstance(source, Episodes),
+        f"batches is a {type(source).__name__}; give a sampler, or an iterable of md.Episodes, "
+        "such as [episodes] for a single batch.",
+    )
+    return _repeated(source)
+
+
+def _repeated(source: Iterable[Episodes]) -> Iterator[Episodes]:
+    """A list or a data set starts again at its end. A generator then yields nothing more."""
+    while True:
+        empty = True
+        for batch in source:
+            empty = False
+            yield batch
+        if empty:
+            return

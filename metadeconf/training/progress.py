@@ -1,0 +1,29 @@
+"""How far a run has come."""
+
+import dataclasses
+from typing import Any
+
+from metadeconf.state import State
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """All that a run needs to go on. The step decides the keys, and so the episodes to come.
+
+    Attributes:
+        best: The state that did best on validation tasks, or without those the latest.
+        bins: The training pool's bin labels, if it has any, since another machine may cluster
+            the same images differently.
+        history: One record for each validation.
+        seconds: The time spent in outer steps.
+    """
+
+    state: State
+    best: State
+    bins: Any
+    history: list[dict[str, Any]]
+    seconds: float
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        return {"state": self.state, "best": self.best, "bins": self.bins}

@@ -1,0 +1,115 @@
+"""`train`, the public way into the training loop."""
+
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import optax
+
+from metadeconf.episodes import Episodes
+from metadeconf.errors import disk_errors, require, require_count
+from metadeconf.files import local_path
+from metadeconf.fit_checks import fitted_episodes
+from metadeconf.inputs import checked_key
+from metadeconf.outer_loop import meta_step
+from metadeconf.settings import Learner
+from metadeconf.state import State
+
+if TYPE_CHECKING:
+    from metadeconf.training.loop import Training
+
+_VALIDATION_TASKS = 200
+# Another machine rounds differently.
+_SAME_RUN = 1e-3
+
+
+def train(
+    learner: Learner,
+    batches: Any,
+    *,
+    key: jax.Array,
+    steps: int,
+    workdir: str | os.PathLike[str] | None = None,
+    validation: Any = None,
+    task_batch: int = 16,
+    validate_every: int = 100,
+    patience: int | None = None,
+    state: State | None = None,
+    verbose: bool = True,
+) -> State:
+    """Meta-trains, and returns the state that did best on `validation`, or without it the last.
+
+    It raises `DivergenceError` if the loss stops being finite.
+
+    Args:
+        batches: A sampler, or any iterable of `Episodes`. A list or a data set starts again at its
+            end. If a generator ends, so does training, with a warning.
+        key: Decides the initial weights, a sampler's tasks, and all noise.
+        steps: The outer step at which to stop.
+        workdir: A folder for checkpoints and a TensorBoard log. The same call then resumes bit for
+            bit, as long as `batches` gives the same ones from its start. `steps` may be raised.
+        validation: Held-out `Episodes`, or a sampler, of which 200 tasks are taken.
+        task_batch: The tasks that a sampler draws for each step.
+        validate_every: The steps between validations, and between checkpoints.
+        patience: Stop after this many validations without a new best.
+        state: Go on from this state, and not from a new one.
+        verbose: Whether to show a progress bar on a terminal.
+    """
+    # The core runs with JAX's own packages alone.
+    from metadeconf.training.loop import Schedule, Training
+    from metadeconf.training.workdir import Workdir
+
+    for name, count in {
+        "steps": steps,
+        "task_batch": task_batch,
+        "validate_every": validate_every,
+    }.items():
+        require_count(name, count)
+    if patience is not None:
+        require_count("patience", patience)
+        require(validation is not None, "patience needs validation tasks to judge by.")
+    schedule = Schedule(steps, task_batch, validate_every, patience)
+    training = Training(learner, batches, checked_key(key), schedule, state)
+    require(
+        steps > int(training.first.step),
+        f"The state is at step {int(training.first.step)} already; steps says where to stop.",
+    )
+    if hasattr(validation, "sample"):
+        validation = validation.sample(jax.random.key(0), _VALIDATION_TASKS)
+    if validation is not None:
+        validation = fitted_episodes(learner, training.first, validation)
+    if workdir is None:
+        return training.run(validation, None, verbose).best
+    settings = {"experiment": "md.train", "key": jax.random.key_data(key).tolist()}
+    folder = Workdir(local_path(workdir), settings | {"validated": validation is not None})
+    probe = _probe(learner, training, validation)
+    recorded = folder.data_digest or json.dumps(probe)
+    require(
+        len(earlier := json.loads(recorded)) == len(probe)
+        and np.allclose(earlier, probe, _SAME_RUN, 1e-7, True),
+        f"{folder.path} holds a run whose first steps went otherwise, so its learner or data "
+        "differ. Repeat those, with any generator seeded, or choose another workdir.",
+    )
+    with disk_errors(folder.path), folder.claimed(recorded):
+        best = training.run(validation, folder, verbose).best
+    require(
+        int(best.step) <= steps,
+        f"{folder.path} has gone on to step {int(best.step)}; give at least as many steps.",
+    )
+    return best
+
+
+def _probe(learner: Learner, training: "Training", validation: Episodes | None) -> list[float]:
+    """Numbers that tell runs apart. A learner holds functions, so only what it does can say."""
+    state, numbers = training.first, []
+    for step in range(2):
+        state, info = meta_step(learner, state, jax.random.key(step), training.example)
+        numbers += [*info, optax.tree.norm(optax.tree.sub(state.params, training.first.params))]
+    numbers += [
+        abs(leaf.astype(float)).mean()
+        for leaf in map(np.asarray, jax.tree.leaves(validation))
+        if leaf.size
+    ]
+    return list(map(float, numbers))

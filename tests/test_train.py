@@ -1,0 +1,126 @@
+"""`md.train`, on samplers and on iterables."""
+
+import itertools
+import shutil
+
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+from helpers import KEY, make_episodes
+
+import metadeconf as md
+from metadeconf.training.loop import Schedule, Training
+from metadeconf.training.workdir import Workdir
+
+EPISODES = make_episodes(bins=2)
+LEARNER = md.learner(
+    md.models.mlp(()), md.regression(), regularizers=md.bins(2), optimizer=optax.sgd(0.01)
+)
+OPTIONS = {"key": KEY, "task_batch": 3, "validate_every": 2}
+
+
+def shifted(shift):
+    return EPISODES._replace(query=EPISODES.query._replace(y=EPISODES.query.y + shift))
+
+
+def batches():
+    return (make_episodes(seed=seed, bins=2) for seed in itertools.count())
+
+
+class Repeater(md.data.Sampler):
+    """Serves the same tasks at each step, but NaN for a share of the keys."""
+
+    bins: jax.Array
+    nan_share: float = 0.0
+
+    traceable = True
+
+    def sample(self, key, tasks):
+        spoil = jax.numpy.where(jax.random.uniform(key) < self.nan_share, np.nan, 0)
+        return EPISODES._replace(query=shifted(spoil).query._replace(bins=self.bins))
+
+
+SAMPLER = Repeater(np.zeros((3, 5), "i4"))
+
+
+def test_it_takes_the_steps_of_a_plain_loop_from_any_source():
+    class WithNumpy(md.data.Sampler):
+        def sample(self, key, tasks, drawn=batches()):  # noqa: B008
+            return next(drawn)
+
+    first = expected = md.init(LEARNER, KEY, EPISODES)
+    for batch in itertools.islice(batches(), 5):
+        expected, _ = md.meta_step(LEARNER, expected, KEY, batch)
+    for source in (batches(), list(itertools.islice(batches(), 5)), WithNumpy()):
+        chex.assert_trees_all_equal(
+            md.train(LEARNER, source, steps=5, state=first, **OPTIONS), expected
+        )
+
+
+def test_a_list_starts_again_and_a_generator_that_ends_stops_the_run():
+    assert md.train(LEARNER, [EPISODES], steps=5, **OPTIONS).step == 5
+    with pytest.warns(UserWarning, match="ran out after step 3"):
+        assert md.train(LEARNER, iter([EPISODES] * 3), steps=5, **OPTIONS).step == 3
+    with pytest.raises(md.InputError, match=r"\[episodes\] for a single batch"):
+        md.train(LEARNER, EPISODES, steps=5, **OPTIONS)
+
+
+def test_the_best_state_on_validation_tasks_is_returned_and_patience_stops_the_run():
+    # Training drives predictions up, and so away from the validation labels.
+    taken = itertools.count()
+    rising = (shifted(50) for _ in taken)
+    best = md.train(LEARNER, rising, steps=99, validation=shifted(-50), patience=2, **OPTIONS)
+    assert (best.step, next(taken)) == (2, 6)
+
+
+def test_a_metric_of_unknown_direction_does_not_choose_the_state():
+    objective = md.objective(optax.squared_error, lambda scores, y: -optax.squared_error(scores, y))
+    learner = md.learner(md.models.mlp(()), objective, inner=md.InnerLoop(0))
+    assert md.train(learner, [shifted(50)], steps=4, validation=shifted(50), **OPTIONS).step == 4
+
+
+def test_a_run_on_a_generator_resumes_bit_for_bit_and_knows_its_learner_and_data(tmp_path):
+    md.train(LEARNER, batches(), steps=4, workdir=tmp_path, **OPTIONS)
+    resumed = md.train(LEARNER, batches(), steps=7, workdir=tmp_path, **OPTIONS)
+    chex.assert_trees_all_equal(resumed, md.train(LEARNER, batches(), steps=7, **OPTIONS))
+    assert list((tmp_path / "tensorboard").glob("events.*"))
+    faster = md.learner(
+        LEARNER.model, md.regression(), regularizers=md.bins(2), optimizer=optax.sgd(0.02)
+    )
+    for learner, source in ((faster, batches()), (LEARNER, [shifted(1)])):
+        with pytest.raises(md.InputError, match="its learner or data differ"):
+            md.train(learner, source, steps=9, workdir=tmp_path, **OPTIONS)
+
+
+def train_in(folder, steps, sampler=SAMPLER):
+    workdir = Workdir(folder, {})
+    with workdir.claimed(""):
+        return Training(LEARNER, sampler, KEY, Schedule(steps, 3, 2)).run(EPISODES, workdir)
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
+    good = train_in(tmp_path, 4)
+    with pytest.raises(md.DivergenceError, match=r"at step 5.*step 4 is kept.*Lower the inner"):
+        train_in(tmp_path, 100, SAMPLER.replace(nan_share=1.0))
+    chex.assert_trees_all_equal(train_in(tmp_path, 4).state, good.state)
+
+
+def test_resuming_keeps_the_bins_and_survives_damage(tmp_path):
+    whole = train_in(tmp_path, 6)
+    # As a kill leaves them: a checkpoint half written, and an old one half deleted.
+    (tmp_path / "checkpoints" / "8.orbax-checkpoint-tmp" / "arrays").mkdir(parents=True)
+    (tmp_path / "checkpoints" / "2" / "record").mkdir(parents=True)
+    shutil.rmtree(tmp_path / "checkpoints" / "6" / "arrays")
+    with pytest.raises(md.InputError, match="damaged; delete it"):
+        train_in(tmp_path, 6)
+    shutil.rmtree(tmp_path / "checkpoints" / "6")
+    resumed = train_in(tmp_path, 6, SAMPLER.replace(bins=SAMPLER.bins + 1))
+    chex.assert_trees_all_equal(resumed.arrays, whole.arrays)
+    assert resumed.history == whole.history
+
+
+def test_a_run_with_no_finite_validation_score_fails():
+    with pytest.raises(md.DivergenceError, match="No validation score was finite"):
+        md.train(LEARNER, [EPISODES], steps=2, validation=shifted(np.nan), **OPTIONS)
