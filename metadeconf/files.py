@@ -12,7 +12,7 @@ from typing import Any
 
 from metadeconf.errors import DamageError, require
 
-_HIDDEN = (".", "__MACOSX")
+_HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 def cache_folder() -> Path:

@@ -49,6 +49,11 @@ def assert_twins(tmp_path, column, messy, clean, **options):
         ((RAIN + " m²").mask(SOME, RAIN), PLOTS.rain),
         (RAIN.mask(SOME, RAIN + " mm"), PLOTS.rain),
         ("CHF " + RAIN, PLOTS.rain),
+        (RAIN + np.where(SOME, " gr", " g"), PLOTS.rain),
+        (RAIN + np.where(SOME, " ML", " ml"), PLOTS.rain),
+        (RAIN.mask(SOME, RAIN + "K"), PLOTS.rain),
+        (RAIN.mask(SOME, RAIN + "%"), PLOTS.rain),
+        ((RAIN + "%").mask(SOME, RAIN), PLOTS.rain / 100),
         ((RAIN + "k").mask(SOME, (SECONDS * 10).astype(str)), SECONDS * 10),
         (RAIN.mask(SOME, RAIN.str.translate(str.maketrans("12345", "１２３４５"))), PLOTS.rain),
         (clock("{h}:{m:02}:{s:02}"), SECONDS),
@@ -66,7 +71,7 @@ def assert_twins(tmp_path, column, messy, clean, **options):
         ),
         *(
             (PLOTS.rain.mask(SOME, code), PLOTS.rain.mask(SOME))
-            for code in (-999, -9, -1, 99, 9999.9)
+            for code in (-999, -9, 99, 9999.9, 1e20)
         ),
         (
             RAIN.mask(SOME, np.resize(["-99", "999", "#DIV/0!", ".a", r"\N"], len(SOME))),
@@ -92,6 +97,8 @@ def test_amounts_in_any_notation(tmp_path, column, messy, clean):
             DAYS,
         ),
         (DAYS.dt.strftime("%a %b %d 00:00:00 %Y"), DAYS),
+        (DAYS.astype(str).mask(SOME, "9999-12-31"), DAYS.mask(SOME)),
+        (DAYS.dt.to_period("W"), DAYS.dt.to_period("W").dt.start_time),
         (DAYS.dt.strftime("%Y年%m月%d日"), DAYS),
         ([f"{day.day}. {GERMAN[day.month - 1]} {day.year}" for day in DAYS], DAYS),
         (DAYS.dt.to_period("Q").astype(str), DAYS.dt.to_period("Q").dt.start_time),
@@ -115,7 +122,8 @@ def test_inputs_as_bounds_dates_and_categories(tmp_path, messy, clean):
         ["1st", "2nd", "3rd"],
         ["<18", "18-65", ">65"],
         ["1", "2", "3+"],
-        ["1:10", "1:20", "1:80"],
+        ["1:10", "1:20", "1:40"],
+        ["PEN1", "PEN2"],
         ["May", "June"],
         ["1-2-3", "1-2-4"],
         ["[0, 10]", "[10, 20]"],
@@ -132,6 +140,9 @@ def test_names_with_digits_stay_categories(cells):
         np.arange(120) % 100,
         np.where(np.arange(120) == 5, 99, STEP),
         np.resize([-1, 0, 1], 120),
+        np.resize([0, 1, 2, 5, 10, 88], 120),
+        np.where(SOME, -2, PLOTS.crop - 22),
+        np.where(np.arange(120) == 5, -97, SECONDS * 3),
         np.resize([9.99, 19.99, 99.99], 120),
         np.arange(120) * 20 - 999,
     ],
@@ -146,6 +157,7 @@ def test_a_doubtful_code_is_named_and_the_flag_settles_it(tmp_path):
     assert "--missing=crop=0 " in Read(PLOTS.assign(crop=zeroed)).notes
     assert_twins(tmp_path, "crop", zeroed, clean, missing=["Crop=0"])
     assert_twins(tmp_path, "crop", PLOTS.crop.astype(str).mask(SOME, "ND"), clean, missing=["nd"])
+    assert "--missing=sun=-1 " in Read(PLOTS.assign(sun=PLOTS.sun.mask(SOME, -1))).notes
     coded = PLOTS.assign(crop=PLOTS.crop.mask(SOME, -999))
     assert "'-999.0'" in Read(coded).notes
     assert Read(coded, missing=[]).rows[1].size == len(PLOTS)
@@ -203,6 +215,22 @@ def test_namibia_is_a_task_and_ids_keep_their_case():
     read = Read(PLOTS.assign(plot=np.repeat(countries, ROWS)))
     assert read.tasks.names == sorted(countries)
     assert "10 rows taken as a name" in read.notes
+
+
+def test_genotypes_keep_their_case_and_nat_is_a_name():
+    kinds = ["AABB", "AaBb", "Aabb", "Nat", "aabb"]
+    assert Read(PLOTS.assign(crop=np.resize(kinds, 120))).tasks.targets[0].classes == kinds
+
+
+def test_an_outer_and_an_inner_name_may_each_be_written_once():
+    farms, pens = np.divmod(PLOTS.index // ROWS, 3)
+    once = PLOTS.assign(farm=farms.where(PLOTS.index % (3 * ROWS) == 0), plot=pens.where(STEP == 0))
+    assert np.bincount(Read(once, task="farm,plot").tasks.owners).tolist() == [ROWS] * 12
+
+
+def test_a_centre_point_at_the_end_of_each_task_is_no_summary():
+    x = np.resize([0, -2, -1, 1, 2, -3, 3, -4, 4, 0], 120)
+    assert len(Read(PLOTS.assign(sun=x, crop=30.5 + x)).rows[0]) == 120
 
 
 def test_tasks_without_a_group_are_not_linked():

@@ -112,6 +112,12 @@ def test_with_quotes_typed_at_random_no_row_goes_missing_uncounted(remarks, sepa
         assert len(table) == len(remarks) or "spans several lines" in " ".join(table.notes)
 
 
+def test_a_quoted_address_of_two_lines_is_one_cell():
+    text = 'name,value,remark\na,1,"Deliver to\nFlat 2,14,High St"\nb,2,flow_m³s\n'
+    table = read_delimited("t.csv", text.encode("cp1252"), ["name"])
+    assert table.cells("remark").tolist() == ["Deliver to\nFlat 2,14,High St", "flow_m³s"]
+
+
 def test_merged_cells_name_all_of_their_rows(tmp_path):
     clean = PLOTS.assign(soil=np.repeat(["clay", "sand", "loam"] * 8, 5))
     clean.set_index(["plot", "soil", "rain"]).to_excel(tmp_path / "t.xlsx", merge_cells=True)
@@ -140,6 +146,7 @@ def test_formulas_give_their_stored_values(tmp_path):
     book = openpyxl.Workbook()
     for row in (["a", "b"], ["=1+1", 5], [None, 6]):
         book.active.append(row)
+    book.active.merge_cells("H7:J9")
     book.save(path := tmp_path / "t.xlsx")
     with_sheet_text(path, b"<v />", b"<v>2</v>")
     assert open_table(path, "", ["a"], None).cells("a").tolist() == [2, pd.NA]

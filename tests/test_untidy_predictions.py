@@ -68,6 +68,16 @@ def test_codes_and_totals_in_a_support_set_are_not_adapted_to(fitted):
     np.testing.assert_allclose(made.prediction, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("cell", ["-3", "99", "7 lb", "-999", "50%"])
+def test_a_cell_is_read_alike_whatever_stands_beside_it(cell):
+    notation = Notation("", known_range=[0.5, 9], codes=[])
+    tables = [
+        Table("t", pd.DataFrame({"v": [cell, *rest]})) for rest in ([], [cell] * 5, ["8 kg", "100"])
+    ]
+    first, *others = (notation.read(table, table.cells("v")).values[0] for table in tables)
+    np.testing.assert_array_equal(others, first)
+
+
 def test_a_text_query_keeps_its_ids_and_gets_its_numbers_in_a_sheet(fitted, tmp_path):
     extra = {"n": 7, "price": "1,234.50", "zip": "01234", "card": "1" * 18, "remark": "=1+1"}
     query = saved(tmp_path / "q.csv", QUERY.assign(**extra))

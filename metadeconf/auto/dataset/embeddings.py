@@ -15,7 +15,11 @@ _WRITTEN_LIST = r"\[\s*[-+\d.]+(?:[eE][-+]?\d+)?(?:[\s,]+(?:[-+\d.eE]+|nan))+\s*
 
 
 def holds_lists(cells: pd.Series) -> bool:
-    if cells.dtype == object and any(map(pd.api.types.is_list_like, cells)):
+    if (
+        cells.dtype.kind == "O"
+        and not pd.api.types.is_string_dtype(cells)
+        and any(map(pd.api.types.is_list_like, cells))
+    ):
         return True
     if not pd.api.types.is_string_dtype(cells.dtype):
         return False

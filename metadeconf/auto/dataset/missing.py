@@ -11,8 +11,11 @@ from metadeconf.auto.io.text import as_text, flags
 
 # With more different values than this, a column is a measurement and not a scale or a count of few.
 MANY_VALUES = 10
-# Surveys, weather services, well logs and 16-bit sensors write these.
-_CODE = re.compile(r"-[1-9]|-?(?:9+[789]|88+|77+)(?:\.9+|\.25)?|-1111+|-?3276[78]|65535")
+# Surveys, weather services, well logs, 16-bit sensors and netCDF files write these.
+_CODE = re.compile(
+    r"-[1-9]|-?(?:9+[789]|88+|77+)(?:\.9+|\.25)?|-1111+|-?3276[78]|65535"
+    r"|-?(?:1e\+[23]\d|9\.96921e\+36|3\.40282\de\+38)"
+)
 # How far a code lies from the real values, as a multiple of their range.
 _FAR, _APART = 3, 0.25
 _OFTEN = 3
@@ -50,27 +53,40 @@ def real_range(values: np.ndarray) -> list[float]:
     return [float(real.min()), float(real.max())] if len(real) else []
 
 
-def missing_codes(values: np.ndarray, known_range: Sequence[float] = ()) -> list[float]:
-    """The values that look like a code, and could not be a measurement beside the others."""
-    ends = [*real_range(values), *known_range]
-    low, high = min(ends, default=0), max(ends, default=0)
+def plain_codes(values: np.ndarray, known_range: Sequence[float]) -> list[float]:
+    """The codes that a single cell shows to be such, beside the range of the real values."""
+    low, high = known_range
+    outside = np.unique(values[(values < low) | (values > high)]).tolist()
+    return [
+        code
+        for code in filter(_looks_like_code, outside)
+        if (_gap(code, low, high) > _FAR and not -9 <= code <= 100) or (code <= -99 and low >= 0)
+    ]
+
+
+def missing_codes(values: np.ndarray) -> list[float]:
+    """Those, and the ones that it takes a whole column to tell from a measurement."""
+    low, high = real_range(values) or (0, 0)
     outside, counts = np.unique(values[(values < low) | (values > high)], return_counts=True)
     if low == high or not len(outside):
         return []
-    real = pd.unique(values[(values >= low) & (values <= high)])
-    many, whole = len(real) > MANY_VALUES or len(known_range) > 0, (real % 1 == 0).all()
-    codes = []
+    real, codes = (
+        pd.unique(values[(values >= low) & (values <= high)]),
+        plain_codes(values, (low, high)),
+    )
+    many, scale = len(real) > MANY_VALUES, (real % 1 == 0).all() and np.ptp(real) < len(real) + 2
     for code, count in zip(outside.tolist(), counts, strict=True):
-        far = max(low - code, code - high) > _FAR * (high - low)
-        if code > 0:  # A lone 99 can be the tail of a count, and 99.99 one of a few prices.
-            sure = far and (count > 1 or code > 100) and (many or whole)
-        elif code < -9:
-            sure = far or low >= 0
-        else:  # In a count from 0, -1 is just the next number.
-            alone = low >= 0 and ((outside < 0) & (outside >= -9)).sum() <= 2
-            sure = alone and many and count >= _OFTEN and (code < -2 or low > 1 or not whole)
-        codes += [code] * bool(sure)
+        gap = _gap(code, low, high)
+        # A lone 99 can be the tail of a count, and 88 the largest of a few doses.
+        repeats_afar = count > 1 and gap > _FAR and (many or scale)
+        below_zero = count >= _OFTEN and code <= -7 and low >= 0 and (code < -9 or gap > 1)
+        codes += [code] * bool(code not in codes and (repeats_afar or below_zero))
     return codes
+
+
+def _gap(value: float, low: float, high: float) -> float:
+    """How far outside a range a value lies, as a multiple of it."""
+    return max(low - value, value - high) / (high - low) if high > low else 0
 
 
 def note_doubtful_codes(table: Table, cells: pd.Series, values: np.ndarray) -> None:

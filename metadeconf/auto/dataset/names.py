@@ -43,6 +43,8 @@ def read_names(table: Table, cells: pd.Series, ids: bool = False) -> pd.Series:
     spellings = defaultdict(list)
     for name in counts.sort_values(ascending=False, kind="stable").index:
         spellings[_spelling_key(name)].append(name)
+    if len({key.lower() for key in spellings}) < len(spellings):  # Case means something here.
+        spellings = _grouped([name for some in spellings.values() for name in some], _tidied)
     if any({key.lower() for key in spellings if key} <= words for words in _TRUTH_STYLES):
         spellings = _grouped([name for some in spellings.values() for name in some], _truth)
     if varied := [name for some in spellings.values() if len(some) > 1 for name in some]:
@@ -73,11 +75,18 @@ def unnamed(table: Table, text: pd.Series, ids: bool = False) -> np.ndarray:
     return ((marks & ~kept) | declared | flags(names == ""))[codes]
 
 
-def filled_down(table: Table, cells: pd.Series) -> pd.Series:
-    """For names that are written once, at the top of their rows, or carried on by ditto marks."""
+def written_once(cells: pd.Series, outer: Sequence[pd.Series] = ()) -> bool:
+    """Whether each name stands only at the top of its rows, within the `outer` columns' names."""
     text = as_names(cells)
-    if text[text != ""].is_unique and (text == "").mean() >= 0.5:
-        text = text.mask(text == "", _DITTO_MARKS[0])
+    named = flags(text != "")
+    keys = pd.DataFrame({place: some.to_numpy() for place, some in enumerate([*outer, text])})
+    return bool(0 < 2 * named.sum() <= len(text) and not keys[named].duplicated().any())
+
+
+def filled_down(table: Table, cells: pd.Series, fill_empty: bool) -> pd.Series:
+    """Gives ditto marks, and empty cells if `fill_empty`, the name that stands above."""
+    text = as_names(cells)
+    text = text.mask(text == "", _DITTO_MARKS[0]) if fill_empty else text
     carried = flags(text.isin(_DITTO_MARKS))
     filled = text.mask(carried).ffill().fillna("")
     table.count(cells, carried & flags(filled != ""), "given the name that stands above")
@@ -131,10 +140,14 @@ def _grouped(names: Sequence[str], key: Callable[[str], str]) -> defaultdict[str
     return groups
 
 
+def _tidied(name: str) -> str:
+    key = " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").split())
+    return key.removesuffix(".") or key
+
+
 def _spelling_key(name: str) -> str:
     """The same for names that differ by a slip of typing. Mixed case, as in an id, is no slip."""
-    key = " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").split())
-    key = key.removesuffix(".") or key
+    key = _tidied(name)
     styles = (key.lower(), key.upper(), key.capitalize(), key.title())
     return key.lower() if len(key) >= _LEAST_CASELESS and key in styles else key
 

@@ -1,14 +1,12 @@
-"""How a column writes its amounts: with a unit, as durations or bounds, or with codes for none."""
+"""How a column writes its amounts: with a unit, as durations or bounds, or with codes for none.
 
-import contextlib
+`infer_notation` looks at a whole column, once. `Notation.read` then decides each cell on its own.
+"""
+
 import dataclasses
-import functools
-import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import babel.numbers
 import numpy as np
 import pandas as pd
 
@@ -17,29 +15,21 @@ from metadeconf.auto.dataset.missing import (
     declared_missing,
     missing_codes,
     note_doubtful_codes,
+    plain_codes,
     real_range,
 )
 from metadeconf.auto.dataset.names import TRUTHS
+from metadeconf.auto.dataset.units import SECONDS, conversion, parts_of, seconds_of, spelled_alike
 from metadeconf.auto.io.numbers import CURRENCIES, Numbers, as_numbers
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, flags
+from metadeconf.phrases import listed
 
-_AMOUNT = re.compile(
-    rf"(?P<bound>[<>]=?|[≤≥~≈])? ?(?:(?P<currency>[A-Z]{{3}}|R\$) ?)?"
-    rf"(?P<number>[-+−(]?[{CURRENCIES}]?(?:[\d.,'’ ]*\d)(?:[eE][+-]?\d+)?(?: ?[%{CURRENCIES}])?\)?)"
-    r"(?P<more>\+)? ?(?P<unit>(?:[°‰/′″\"']|[^\W\d_])"
-    r"(?:[^\s\d]|\^-?\d){0,14}(?: [^\s\d]{1,8})?[23]?)?"
-)
-_TIME_UNIT = r"[\d.]+ ?(?:d|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?) ?"
-_DURATION = (
-    r"-?(?:\d+ days?,? )?\d+(?::[0-5]\d){1,2}(?:[.,]\d+)?(?: ?[AaPp][Mm])?"
-    rf"|PT?\d[\dTDHMS.]*[DHMS]|(?:{_TIME_UNIT}){{2,}}"
-)
-_PLAIN_UNIT = r"[°/]?[^\W\d]+(?:\^-?\d)?(?:[/ ][^\W\d]+(?:\^-?\d)?)*"
-_MULTIPLES = {"": 1.0, "k": 1e3, "K": 1e3, "M": 1e6, "mn": 1e6, "B": 1e9, "bn": 1e9}
-_SECONDS, _HOUR = "s", 3600
+_PERCENT, _HOUR, _SAMPLED_ROWS = "%", 3600, 1000
 # Fewer cells than this that share a unit suggest names, such as 12A and 12B.
 _SHARED_UNIT = 0.9
+# 1.2k carries on from bare numbers that reach a tenth of it. Beside 293, 297K is no multiple.
+_REACH = 10
 
 
 class Amounts(NamedTuple):
@@ -57,7 +47,7 @@ class Notation:
     Attributes:
         unit: That of the values, which may be "". With None, only bare numbers are read.
         hours_first: Whether 8:30 is 8:30:00, and not 0:08:30.
-        known_range: That of the real values in training.
+        known_range: That of the real values in training. It settles cells of two readings.
         codes: Those for no value in training, or None if no number is to be taken for a code.
     """
 
@@ -67,40 +57,59 @@ class Notation:
     codes: Sequence[float] | None = None
 
     def read(self, table: Table, cells: pd.Series) -> Amounts:
-        amounts = self._amounts(table, cells, _bare_numbers(table, cells))
+        amounts = self.amounts(table, cells, _bare_numbers(table, cells))
         if self.codes is None or table.missing == []:
             return amounts
-        codes = [*self.codes, *missing_codes(amounts.values, self.known_range)]
+        codes = [*self.codes, *plain_codes(amounts.values, self.known_range)]
         return _without_codes(table, cells, amounts, codes)
 
-    def _amounts(self, table: Table, cells: pd.Series, bare: Numbers) -> Amounts:
-        bounded = np.zeros(len(cells), bool)
-        if self.unit is None or not bare.words.any():
-            return Amounts(*bare, bounded)
-        values, words = bare.values.copy(), bare.words
-        parts = _parts(cells[words])
-        digits = as_text(cells).mask(words, "")  # The bare numbers may show the decimal mark.
-        digits[words] = parts.number.to_numpy()
-        numbers = as_numbers(table, digits).values[words]
-        codes, units = pd.factorize(parts.unit)
-        factors, offsets = np.array([_conversion(unit, self.unit) for unit in units])[codes].T
+    def amounts(self, table: Table, cells: pd.Series, bare: Numbers) -> Amounts:
+        """With any codes still among them."""
+        values, words, bounded = *bare, np.zeros(len(cells), bool)
+        if self.unit is None:
+            return Amounts(values, words, bounded)
+        if (percent := _in_percent(cells)).any() or self.unit == _PERCENT:
+            other = values / 100 if self.unit == _PERCENT else values * 100
+            values = np.where(
+                percent != (self.unit == _PERCENT), self._likelier(values, other), values
+            )
+        if words.any():
+            parts, values = parts_of(cells[words]), values.copy()
+            digits = as_text(cells).mask(words, "")  # The bare numbers may show the decimal mark.
+            digits[words] = parts.number.to_numpy()
+            values[words] = self._in_own_unit(as_numbers(table, digits).values[words], parts)
+            bounded[words] = parts.bounded & ~np.isnan(values[words])
+        return Amounts(values, words & np.isnan(values), bounded)
+
+    def _in_own_unit(self, numbers: np.ndarray, parts: pd.DataFrame) -> np.ndarray:
+        own, (codes, units) = self.unit or "", pd.factorize(parts.unit)
+        factors, offsets = np.array([conversion(unit, own) for unit in units])[codes].T
+        alike = np.array([spelled_alike(unit, own) for unit in units])[codes]
         read = numbers * factors + offsets
-        if self.unit == "" and len(self.known_range):
-            read = np.where(np.isnan(read), self._if_usual(numbers, parts.unit), read)
+        read = np.where(alike, self._likelier(numbers, read), read)
+        if not own:  # Any unit is that of the bare numbers, if the sizes agree.
+            read = np.where(np.isnan(read) & self._is_usual(numbers), numbers, read)
+            multiplied = numbers * parts.multiple.to_numpy()
+            reach = _REACH * max(map(abs, self.known_range), default=np.inf)
+            read = np.where(np.abs(multiplied) <= reach, multiplied, read)
         if parts.duration.any():
-            seconds = _seconds(parts.text[parts.duration], self.hours_first)
-            read[parts.duration] = seconds * _conversion(_SECONDS, self.unit)[0]
+            seconds = seconds_of(parts.text[parts.duration], self.hours_first)
+            seconds *= conversion(SECONDS, own)[0]
+            # A spreadsheet saves 8:30 as 8:30:00.
+            padded = flags(parts.text[parts.duration].str.fullmatch(r"\d+:\d\d:00"))
+            read[parts.duration] = np.where(padded, self._likelier(seconds, seconds / 60), seconds)
         if list(self.known_range) == [0, 1]:
             truths = parts.text.str.lower().map(TRUTHS).to_numpy(float, na_value=np.nan)
             read = np.where(np.isnan(read), truths, read)
-        values[words], bounded[words] = read, parts.bounded & ~np.isnan(read)
-        return Amounts(values, words & np.isnan(values), bounded)
+        return read
 
-    def _if_usual(self, numbers: np.ndarray, units: pd.Series) -> np.ndarray:
-        """Where training had bare numbers, one unit is taken as theirs if the sizes agree."""
-        low, high = self.known_range
-        near = (numbers >= low - (high - low) / 2) & (numbers <= high + (high - low) / 2)
-        return np.where(near & (units[near].nunique() == 1), numbers, np.nan)
+    def _likelier(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.where(~self._is_usual(first) & self._is_usual(second), second, first)
+
+    def _is_usual(self, values: np.ndarray) -> np.ndarray:
+        low, high = self.known_range or (np.nan, np.nan)
+        least = max(low - (high - low) / 2, low / 3 if low > 0 else -np.inf)
+        return (values >= least) & (values <= high + (high - low) / 2)
 
 
 def with_notation(kind: type, stored: dict[str, Any]) -> Any:
@@ -113,21 +122,22 @@ def infer_notation(table: Table, cells: pd.Series) -> tuple[Notation, Amounts] |
 
     It adds notes to the table only in the first case.
     """
-    bare = _bare_numbers(table, cells)
-    known_range = real_range(bare.values)
-    notation: Notation | None = Notation("", known_range=known_range)
+    bare, percent = _bare_numbers(table, cells), _in_percent(cells)
+    count = int(np.count_nonzero(~np.isnan(bare.values)))
+    unit = _PERCENT if percent.sum() > count / 2 else ""
+    own = bare.values[percent == bool(unit)] if percent.any() else bare.values
+    notation: Notation | None = Notation(unit, known_range=real_range(own))
     if notation and bare.words.any():
-        count, words = np.count_nonzero(~np.isnan(bare.values)), as_text(cells[bare.words])
+        words = as_text(cells[bare.words])
         # Looking for units in a long column of names, dates or prose would be slow.
-        hopeful = count or _parts(words[:: len(words) // 1000 + 1]).amount.any()
-        notation = _with_unit(notation, _parts(words), count) if hopeful else None
+        hopeful = count or parts_of(words[:: len(words) // _SAMPLED_ROWS + 1]).amount.any()
+        notation = _with_unit(notation, parts_of(words), count) if hopeful else None
     if notation is None:
         return None
-    amounts = notation._amounts(table, cells, bare)
+    amounts = notation.amounts(table, cells, bare)
     if not _are_amounts(cells, bare, amounts):
         return None
-    if notation.unit:
-        table.notes.append(f"{table.name}: {cells.name!r} is read {_in_words(notation, cells)}.")
+    _note_units(table, cells, notation, bare.words & ~amounts.words)
     codes = missing_codes(amounts.values) if table.missing is None else None
     amounts = _without_codes(table, cells, amounts, codes or [])
     note_doubtful_codes(table, cells, amounts.values)
@@ -140,6 +150,17 @@ def _bare_numbers(table: Table, cells: pd.Series) -> Numbers:
     values, words = as_numbers(table, cells)
     values[declared] = np.nan
     return Numbers(values, words & ~declared)
+
+
+def _in_percent(cells: pd.Series) -> np.ndarray:
+    if pd.api.types.is_numeric_dtype(cells):
+        return np.zeros(len(cells), bool)
+    text = (
+        cells
+        if isinstance(cells.dtype, pd.ArrowDtype) and pd.api.types.is_string_dtype(cells)
+        else as_text(cells)
+    )
+    return flags(text.str.endswith(_PERCENT))
 
 
 def _without_codes(
@@ -156,10 +177,10 @@ def _are_amounts(cells: pd.Series, bare: Numbers, amounts: Amounts) -> bool:
     read = ~np.isnan(amounts.values)
     if not bare.words.any():
         return bool(read.any())
-    if as_text(cells[read | amounts.words]).nunique() <= MANY_VALUES:
-        # A few different cells with a bound or a word among them are bands, such as "<18".
-        clean = not (amounts.bounded.any() or amounts.words.any())
-        return clean or (bare.prevail and not amounts.bounded.any())
+    if len(distinct := as_text(cells[read | amounts.words]).unique()) <= MANY_VALUES:
+        # A few different cells are names if they hold a word, a band such as <18, or a ratio.
+        named = amounts.bounded.any() or any(some.count(":") == 1 for some in distinct)
+        return not named and (bare.prevail or not amounts.words.any())
     different = len(pd.unique(amounts.values[read]))
     measured = different > max(cells[amounts.words].nunique(), MANY_VALUES)
     return measured or read.sum() > amounts.words.sum()
@@ -167,86 +188,48 @@ def _are_amounts(cells: pd.Series, bare: Numbers, amounts: Amounts) -> bool:
 
 def _with_unit(notation: Notation, parts: pd.DataFrame, bare: int) -> Notation | None:
     """`parts` are of the cells that are no bare numbers. None if their units cannot be one."""
-    units = parts.unit[parts.unit != ""].value_counts()
     if parts.duration.sum() > bare:
         clocks = parts.text[parts.duration]
         long, short = (clocks[clocks.str.count(":") == count] for count in (2, 1))
-        hours = len(long) and np.median(_seconds(long, False)) >= _HOUR
-        hours_first = hours and not (_seconds(short, True) > 24 * _HOUR).any()
-        return dataclasses.replace(notation, unit=_SECONDS, hours_first=bool(hours_first))
-    multiples = set(units.index) <= set(_MULTIPLES) and (bare or list(units.index) != ["K"])
-    if units.sum() <= bare or (multiples and (bare or len(units) > 1 or "k" in units)):
-        return notation
-    fitting = units[[np.isfinite(_conversion(unit, units.index[0])[0]) for unit in units.index]]
-    if fitting.sum() < _SHARED_UNIT * units.sum():
-        return None
-    return dataclasses.replace(notation, unit=units.index[0])
-
-
-def _in_words(notation: Notation, cells: pd.Series) -> str:
-    colons = as_text(cells).str.count(":")
-    if notation.unit != _SECONDS or not (colons == 1).any():
-        return "in seconds" if notation.unit == _SECONDS else f"in {notation.unit}"
-    if notation.hours_first:
-        return "in seconds, with 1:30 as an hour and a half"
-    doubt = "" if (colons == 2).any() else " (or in minutes, if that is an hour and a half)"
-    return f"in seconds, with 1:30 as 90{doubt}"
-
-
-def _parts(cells: pd.Series) -> pd.DataFrame:
-    """For each cell: its `text`, `number` and `unit`, and whether it is `bounded`, a `duration`, or
-    an `amount` of any kind."""
-    codes, distinct = pd.factorize(as_text(cells))
-    # Normalising would make 102 of 10².
-    raised = (re.sub("[⁰¹²³⁴-⁹⁻]+", r"^\g<0>", some) for some in distinct)
-    text = pd.Series([unicodedata.normalize("NFKC", some) for some in raised], dtype=object)
-    found = text.str.replace("^−", "^-").str.extract(rf"^(?:{_AMOUNT.pattern})$").fillna("")
-    duration = flags(text.str.fullmatch(_DURATION))
-    amount = ~duration & flags(found.currency.isin({"", "R$", *babel.numbers.list_currencies()}))
-    columns = {
-        "text": text,
-        "number": found.number.where(amount, ""),
-        "unit": (found.currency + found.unit).where(amount, ""),
-        "bounded": flags(found.bound + found.more != ""),
-        "duration": duration,
-        "amount": duration | (amount & flags(found.number != "")),
-    }
-    return pd.DataFrame(columns).iloc[codes].reset_index(drop=True)
-
-
-def _seconds(text: pd.Series, hours_first: bool) -> np.ndarray:
-    codes, distinct = pd.factorize(text)
-    spans = pd.Series(distinct, dtype=object)
-    clock = pd.to_datetime(
-        spans.where(spans.str.contains("[AaPp][Mm]$")), format="mixed", errors="coerce"
+        hours = len(long) and np.median(seconds_of(long, False)) >= _HOUR
+        hours_first = hours and not (seconds_of(short, True) > 24 * _HOUR).any()
+        return Notation(SECONDS, bool(hours_first))
+    units = parts.unit[parts.unit != ""].value_counts()
+    numbers = pd.to_numeric(
+        parts.number.str.strip(CURRENCIES).str.replace(",", "."), errors="coerce"
     )
-    for pattern, respelled in {
-        r"(?<=\d),(?=\d)": ".",
-        r"(hr|min|sec)s\b": r"\1",
-        r"^(-?)(\d+:\d\d)(\.\d+)?$": r"\1\2:00" if hours_first else r"\g<1>0:\2\3",
-    }.items():
-        spans = spans.str.replace(pattern, respelled, regex=True)
-    read = pd.to_timedelta(spans.where(clock.isna()), errors="coerce").dt.total_seconds()
-    return read.fillna((clock - clock.dt.normalize()).dt.total_seconds()).to_numpy(float)[codes]
+    if (
+        len(units)
+        and parts.multiple.count() == units.sum()
+        and (bare or list(units.index) != ["K"])
+    ):
+        reach = _REACH * max(map(abs, notation.known_range), default=np.inf)
+        if (numbers * parts.multiple).abs().min() <= reach:
+            return Notation("")
+    if units.sum() <= bare:
+        return notation
+    own = units.index[0]
+    fitting = [
+        spelled_alike(unit, own) or np.isfinite(conversion(unit, own)[0]) for unit in units.index
+    ]
+    if units[fitting].sum() < _SHARED_UNIT * units.sum():
+        return None
+    return Notation(own, known_range=real_range(numbers[parts.unit == own].to_numpy(float)))
 
 
-@functools.lru_cache(maxsize=1024)
-def _conversion(unit: str, wanted: str) -> tuple[float, float]:
-    """The factor, or NaN, and the offset from `unit` to the `wanted` one. No unit is that one."""
-    if unit in ("", wanted):
-        return 1, 0
-    if unit in _MULTIPLES and wanted in _MULTIPLES:
-        return _MULTIPLES[unit] / _MULTIPLES[wanted], 0
-    # Pint works out what it parses, so it gets names and small powers alone.
-    if wanted and all(re.fullmatch(_PLAIN_UNIT, some) for some in (unit, wanted)):
-        with contextlib.suppress(Exception):  # Its parser raises many kinds of error.
-            zero, one = _unit_registry().Quantity(np.array([0.0, 1.0]), unit).to(wanted).magnitude
-            return one - zero, zero
-    return (1, 0) if unit.lower().rstrip("s.") == wanted.lower().rstrip("s.") != "" else (np.nan, 0)
-
-
-@functools.cache
-def _unit_registry() -> Any:
-    import pint  # Slow to import, and only a column that mixes units needs it.
-
-    return pint.UnitRegistry()
+def _note_units(table: Table, cells: pd.Series, notation: Notation, dressed: np.ndarray) -> None:
+    """`dressed` marks the amounts that are no bare numbers."""
+    if pd.api.types.is_numeric_dtype(cells):
+        return
+    sample, said = as_text(cells.head(_SAMPLED_ROWS)), f"{table.name}: {cells.name!r}"
+    if len(signs := sorted(set(CURRENCIES) & set(sample.str.cat()))) > 1:
+        table.notes.append(f"{said} has the currencies {listed(signs)}, which are not converted.")
+    if notation.unit == SECONDS:
+        example = "an hour and a half" if notation.hours_first else "90"
+        short = (sample.str.count(":") == 1).any()
+        table.notes.append(f"{said} is read in seconds{f', with 1:30 as {example}' * int(short)}.")
+    elif dressed.any():
+        units, other = parts_of(cells[dressed]).unit, np.zeros(len(cells), bool)
+        other[dressed] = ~units.isin(["", notation.unit])
+        table.notes += [f"{said} is read in {notation.unit}."] * bool(notation.unit)
+        table.count(cells, other, "with another unit or a multiple, read on the column's own scale")

@@ -9,7 +9,7 @@ from metadeconf.phrases import listed
 
 _SUMMARY = (
     r"(?i)(?:.*[ :_-])?(?:(?:sub|grand ?)?tota(?:l|ls|le|al)|sum|summe|somme|gesamt|overall|all"
-    r"|mean|average|avg|mittelwert|moyenne|median|итого|合计|合計)(?:[ :._-].*)?"
+    r"|mean|average|avg|mittelwert|moyenne|median|ø|итого|合计|合計)(?:[ :._-].*)?"
 )
 _LEAST_OTHERS, _LEAST_TASKS, _USUAL = 3, 5, 0.8
 # What rounding may change: a share of a sum, and of the standard deviation around a mean.
@@ -19,8 +19,8 @@ _SUM_ROUNDING, _MEAN_ROUNDING = 0.002, 0.03
 def summary_rows(table: Table, owners: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Marks rows whose label is the sum or the mean of the other labels of their task.
 
-    That can be chance, so the row must also say "Total" or the like, or stand at the same end of
-    nearly every task. `owners` has each row's task, or -1.
+    That can be chance, so the row must also say "Total" or the like, or be a sum at the same end
+    of nearly every task. `owners` has each row's task, or -1.
     """
     rows = np.flatnonzero((owners >= 0) & ~np.isnan(labels))
     tasks, y = owners[rows], labels[rows].astype(float)
@@ -32,8 +32,8 @@ def summary_rows(table: Table, owners: np.ndarray, labels: np.ndarray) -> np.nda
     ends = [by_task.cumcount(ascending=first).to_numpy() == 0 for first in (True, False)]
     for end in ends:
         eligible = end & (count > _LEAST_OTHERS)
-        if (fits & end).sum() >= max(_LEAST_TASKS, _USUAL * eligible.sum()):
-            found[rows[fits & end]] = True
+        if (is_sum & eligible).sum() >= max(_LEAST_TASKS, _USUAL * eligible.sum()):
+            found[rows[is_sum & eligible]] = True
     first, likeliest = table.frame.iloc[:, 0], rows[fits | ends[0] | ends[1]][:1000]
     for _, cells in table.frame.items():
         if not _could_name_summaries(cells, likeliest):

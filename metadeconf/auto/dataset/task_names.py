@@ -10,6 +10,7 @@ from metadeconf.auto.dataset.names import (
     named_columns,
     places_among,
     read_names,
+    written_once,
 )
 from metadeconf.auto.io.table import Table
 from metadeconf.errors import require
@@ -23,8 +24,10 @@ def read_tasks(table: Table, task: str) -> tuple[np.ndarray, list[str]]:
     return as_codes(_joined(parts))
 
 
-def read_groups(table: Table, group: str) -> np.ndarray:
-    parts = _parts(table, named_columns(group, table.has))
+def read_groups(table: Table, group: str, task: str) -> np.ndarray:
+    """An empty cell has no group, unless the tasks too are named once, above their rows."""
+    outermost = table.cells(named_columns(task, table.has)[0])
+    parts = _parts(table, named_columns(group, table.has), written_once(outermost))
     _count_unnamed(table, parts, "with no group, which link their task to no other")
     return as_codes(_joined(parts).str.lower())[0]
 
@@ -61,12 +64,17 @@ def match_tasks(
     return owners, codes[len(known) :], names.tolist()
 
 
-def _parts(table: Table, columns: list[str]) -> pd.DataFrame:
-    parts = {
-        name: read_names(table, filled_down(table, table.cells(name)), ids=True).array
-        for name in columns
-    }
-    return pd.DataFrame(parts, pd.RangeIndex(len(table)))
+def _parts(table: Table, columns: list[str], may_fill: bool = True) -> pd.DataFrame:
+    parts: dict[str, pd.Series] = {}
+    for name in columns:
+        cells = table.cells(name)
+        fill = (
+            may_fill
+            and (cells.isna() | (cells == "")).any()
+            and written_once(cells, [*parts.values()])
+        )
+        parts[name] = read_names(table, filled_down(table, cells, bool(fill)), ids=True)
+    return pd.DataFrame({name: some.array for name, some in parts.items()}, range(len(table)))
 
 
 def _joined(parts: pd.DataFrame) -> pd.Series:

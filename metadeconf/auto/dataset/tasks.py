@@ -190,7 +190,7 @@ class GivenTasks(Tasks):
     def _units(self, table: Table, settings: Settings) -> np.ndarray:
         if settings.group is None:
             return np.arange(len(self.names))
-        groups, used = read_groups(table, settings.group), self.owners >= 0
+        groups, used = read_groups(table, settings.group, settings.roles["task"]), self.owners >= 0
         return linked_tasks(self.owners[used], groups[used])
 
     def _times(self, table: Table, name: str) -> np.ndarray:

@@ -47,7 +47,7 @@ def read_arrays(path: Path, wanted: Collection[str]) -> Table:
         shapes = {member: _shape(archive, member) for member in archive.namelist()}
     rows = {shape[0] for shape in shapes.values()}
     require(len(rows) == 1, f"The arrays of {path} need an entry for each row: {shapes}.")
-    check_size(str(path), *rows, sum(math.prod(shape[1:]) for shape in shapes.values()))
+    check_size(str(path), rows.pop(), sum(math.prod(shape[1:]) for shape in shapes.values()))
     parts = []
     with np.load(path, allow_pickle=False) as arrays:
         for name, array in arrays.items():

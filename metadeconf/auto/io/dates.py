@@ -13,7 +13,7 @@ _QUARTER, _MONTH = r"^\d{4}-?[Qq][1-4]$", r"[A-Za-zÀ-я]{3,}\.?"
 # The libraries would also make a date of "3", "May" and "1-2-3".
 _DATE = rf"{_YEAR_LAST}|{_YEAR_FIRST}|{_QUARTER}|{_MONTH}.*[12]\d{{3}}|\d.?{_MONTH}.?\d\d"
 _LANGUAGES = ["en", "de", "fr", "es", "it", "pt", "nl", "sv", "pl", "ru", "tr", "zh", "ja", "ko"]
-_MONTHS, _SAMPLED_ROWS = 12, 25
+_MONTHS, _SAMPLED_ROWS, _MOST_DAYS = 12, 25, 300_000  # 9999-12-31 is a code for no date.
 # A spreadsheet counts days from 1899, and shows that count in a cell that has lost its format.
 _SERIAL, _SERIAL_1970 = r"^[2-6]\d{4}(?:\.\d+)?$", 25569
 
@@ -52,14 +52,15 @@ def as_days(table: Table, cells: pd.Series) -> Numbers:
 
 def _days(text: pd.Series, day_first: bool) -> np.ndarray:
     text = text.str.replace(r"([A-Za-z]\d+):(\d\d:\d\d:)", r"\1 \2", regex=True)  # As SAS writes.
+    text = text.str.replace(r"^(\d{4}-\d\d-\d\d)/.*", r"\1", regex=True)  # A period's start.
     quarters = matches(text, _QUARTER)
     text[quarters] = pd.PeriodIndex(text[quarters], freq="Q").start_time.strftime("%Y-%m-%d")
     times = pd.to_datetime(text, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
-    days = np.array((times - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1), float)
+    days = (times.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
     for place in np.flatnonzero(np.isnan(days) & ~matches(text, _YEAR_LAST)):
         import dateparser  # Slow to import.
 
         strict = {"STRICT_PARSING": True, "PARSERS": ["absolute-time"]}
         time = dateparser.parse(text.iloc[place], languages=_LANGUAGES, settings=strict)
         days[place] = pd.Timestamp(time).timestamp() / 86_400 if time else np.nan
-    return days
+    return np.where(np.abs(days) < _MOST_DAYS, days, np.nan)

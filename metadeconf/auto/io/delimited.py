@@ -21,7 +21,7 @@ from metadeconf.errors import InputError, require
 
 _SEPARATORS = ",;\t| "
 # No Western language has such words. They are another script, taken for Windows-1252.
-_GARBLED = re.compile(r"[^\x00-\x7f\xa0–—•…]{4}|\b[À-ÿ]{3}\b|[a-z][³¹¾¿][a-z]|Ã[¡-¿]")
+_GARBLED = re.compile(r"[^\x00-\x7f\xa0–—•…]{4}|\b[À-ÿ]{3}\b|[a-ln-z][³¹¾¿][a-z]|Ã[¡-¿]")
 
 
 class _Rows(NamedTuple):
@@ -90,7 +90,8 @@ def _header(name: str, head: list[str], wanted: Collection[str]) -> tuple[str, i
     options = []
     for separator in _SEPARATORS:
         lines = [line.strip() for line in head] if separator == " " else head
-        reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True), []
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        rows: list[tuple[int, list[str]]] = []
         with contextlib.suppress(csv.Error):  # The wrong separator can make one huge cell.
             rows += ((reader.line_num, cells) for cells in reader if any(cells))
         for place, (line, cells) in enumerate(rows[:MOST_TITLE_ROWS]):
@@ -148,11 +149,8 @@ def _lone_quote(body: bytes, rows: _Rows, separator: str, width: int) -> int | N
             first, *others = cell.splitlines()
             swallowed = [*others[:-1], first + others[-1]] if others else []
             whole = sum(text.count(separator) == width - 1 for text in swallowed)
-            tabular = (
-                (separator == "\t" and whole > 2)
-                or cell[0] in f"{separator}\r\n"
-                or re.search(number, cell)
-            )
+            tabular = whole > 1 and (separator == "\t" or re.search(number, cell))
+            tabular = tabular or cell[0] in f"{separator}\r\n"
             has_rows = tabular and 2 * whole > len(swallowed)
             if (
                 has_rows

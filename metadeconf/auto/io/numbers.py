@@ -1,7 +1,6 @@
 """Reads cells as numbers. Babel says what fits each decimal mark, and Arrow reads the digits."""
 
 import contextlib
-import functools
 from numbers import Real
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ CURRENCIES = "$€£¥₹₩₽₺₪฿"
 # Each decimal mark, its mark between thousands, and the locales whose grouping it may have.
 _MARKS = {"point": (".", ",", ("en", "en_IN")), "comma": (",", ".", ("de",))}
 _EITHER_WAY = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
-_COMMA, _SAMPLED_ROWS = "decimal comma", 1000
+_SAMPLED_ROWS = 1000
 # Takes away currency and percent signs, and gives the usual minus, space and apostrophe.
 _PLAINER = {"[\u00a0\u202f\u2009]": " ", "’": "'", "[−–]": "-", f" ?[{CURRENCIES}] ?| ?%$": ""}
 _PLAINER |= {r"^\((.+)\)$": r"-\1", r"^(\d.*\d|\d)-$": r"-\1"}
@@ -58,19 +57,23 @@ def _parsed(table: Table, cells: pd.Series, text: pd.Series) -> np.ndarray:
     if mark == "point" or not text.str.contains(".", regex=False).any():
         with contextlib.suppress(pa.ArrowInvalid):
             values = _floats(text.str.replace(",", ".") if mark == "comma" else text)
-            table.shown |= {_COMMA} if mark == "comma" else set()
+            table.shown |= {f"decimal {mark}"} if mark else set()
             return values
     codes, distinct = pd.factorize(text)
     bare = _bare(pd.Series(distinct))
     readings, unsure = _readings(bare), flags(bare.str.fullmatch(_EITHER_WAY))
     marks = {table.decimal} if table.decimal else _marks_shown(readings)
     if unsure.any():
-        marks = marks or _marks_in(table)
-        if not (marks or _COMMA in table.habits or bare[unsure].str.contains(",").any()):
+        table.marks = _marks_in(table) if table.marks is None and not marks else table.marks
+        marks = marks or table.marks or set()
+        # Beside 850, 1.234 is as likely a thousand and more.
+        thousands = bare[unsure].str.contains(",").any() or bare.str.fullmatch(r"\d{3}").any()
+        habitual = "decimal point" in table.habits or not thousands
+        if not marks and "decimal comma" not in table.habits and habitual:
             marks = {table.usual_decimal} - {None}
         advice = "the mark could be a decimal one, or separate thousands; give --decimal=point"
         table.refuse(cells, unsure[codes] & (len(marks) != 1), f"{advice} or --decimal=comma")
-    table.shown |= {_COMMA} if marks == {"comma"} else set()
+    table.shown |= {f"decimal {mark}" for mark in marks if len(marks) == 1}
     first, other = reversed(readings.values()) if marks == {"comma"} else readings.values()
     percent = flags(pd.Series(distinct).str.endswith("%"))
     return (np.where(np.isnan(first), other, first) / np.where(percent, 100, 1))[codes]
@@ -114,7 +117,6 @@ def _marks_shown(readings: dict[str, np.ndarray]) -> set[str | None]:
     return {mark for mark, own in read.items() if (own & (read["point"] != read["comma"])).any()}
 
 
-@functools.lru_cache(maxsize=1)
 def _marks_in(table: Table) -> set[str | None]:
     """Those that the table's columns of numbers show in their first rows."""
     marks: set[str | None] = set()

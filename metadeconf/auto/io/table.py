@@ -30,6 +30,7 @@ class Table:
         shown: The ways of writing that its cells have shown, such as "day first".
         habits: Those of the table that a model was fitted on, for cells that leave a doubt.
         missing: The values that the user said stand for none, each alone or as COLUMN=VALUE.
+        marks: The decimal marks that its columns show, once that has been needed.
         uncomputed: For a column that has formulas with no stored value, the first such row.
     """
 
@@ -42,6 +43,7 @@ class Table:
     shown: set[str] = dataclasses.field(default_factory=set)
     habits: Collection[str] = ()
     missing: Sequence[str] | None = None
+    marks: set[str | None] | None = None
     uncomputed: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:

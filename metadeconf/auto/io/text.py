@@ -4,12 +4,15 @@ import numpy as np
 import pandas as pd
 
 # As R, pandas, SQL, SAS, Stata, SPSS and spreadsheets write them, and as people type them.
-_NO_VALUE = r"|n/?a|n\.a\.?|na[nt]|null|<na>|\\n|\.[a-z]?|\?+|-{1,3}|[–—]|#n/a|#[a-z/0]+!|#name\?"
+_NO_VALUE = r"|n/?a|n\.a\.?|(?-i:NaN|nan|NAN|NaT)|null|<na>|\\n|"
+_NO_VALUE += r"\.[a-z]?|\?+|-{1,3}|[–—]|#n/a|#[a-z/0]+!|#name\?"
 _EXACT_WHOLE_FLOATS = 2**53
 
 
 def as_text(cells: pd.Series) -> pd.Series:
     """Stripped text, with "" for an empty cell. A stored 7.0 is "7", as a sheet would show it."""
+    if pd.api.types.infer_dtype(cells) == "bytes":
+        cells = cells.str.decode("utf-8", "backslashreplace")
     text = cells.astype("string[pyarrow]").str.strip()
     text = text.fillna("") if text.hasnans else text
     if pd.api.types.is_float_dtype(cells):

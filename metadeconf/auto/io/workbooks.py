@@ -55,7 +55,8 @@ def read_workbook(path: Path, wanted: Collection[str]) -> Table:
             uncomputed.setdefault(place, row + 1)
     for merged in re.findall(rb'mergeCell ref="(\w+:\w+)"', markup):
         left, top, _, bottom = range_boundaries(merged.decode())
-        cells.iloc[top:bottom, left - 1] = cells.iat[top - 1, left - 1]
+        if top <= len(cells) and left <= cells.shape[1]:
+            cells.iloc[top:bottom, left - 1] = cells.iat[top - 1, left - 1]
     notes = [f"{path}: only the sheet {sheet.title!r} was read."] * (len(book.worksheets) > 1)
     header, cells.index = _as_header(cells.loc[first - 1]), cells.index + 1
     table = under_header(str(path), cells[first:], header, notes)

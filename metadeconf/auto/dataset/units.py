@@ -1,0 +1,94 @@
+"""Splits cells such as "<3 mg" or "0:02:12" into their parts. Pint and pandas convert those."""
+
+import contextlib
+import functools
+import re
+import unicodedata
+from typing import Any
+
+import babel.numbers
+import numpy as np
+import pandas as pd
+
+from metadeconf.auto.io.numbers import CURRENCIES
+from metadeconf.auto.io.text import as_text, flags
+
+SECONDS = "s"
+_AMOUNT = (
+    r"^(?P<bound>[<>]=?|[≤≥~≈])? ?(?:(?P<currency>[A-Z]{3}(?= )|R\$) ?)?"
+    rf"(?P<number>[-+−(]?[{CURRENCIES}]?(?:[\d.,'’ ]*\d)(?:[eE][+-]?\d+)?(?: ?[%{CURRENCIES}])?\)?)"
+    r"(?P<more>\+)?(?P<gap> ?)(?P<unit>(?:[°‰/′″\"']|[^\W\d_])"
+    r"(?:[^\s\d]|\^-?\d){0,14}(?: [^\s\d]{1,8})?[23]?)?$"
+)
+_TIME_UNIT = r"[\d.]+ ?(?:d|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?) ?"
+_DURATION = (
+    r"-?(?:\d+ days?,? )?\d+(?::[0-5]\d){1,2}(?:[.,]\d+)?(?: ?[AaPp][Mm])?"
+    rf"|PT?\d[\dTDHMS.]*[DHMS]|(?:{_TIME_UNIT}){{2,}}"
+)
+_PLAIN_UNIT = r"[°/]?[^\W\d]+(?:\^-?\d)?(?:[/ ][^\W\d]+(?:\^-?\d)?)*"
+_MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6, "mn": 1e6, "B": 1e9, "bn": 1e9}
+# Pint would take these for grains, coulombs and farads.
+_EVERYDAY = {"gr": "g", "C": "°C", "F": "°F"}
+
+
+def parts_of(cells: pd.Series) -> pd.DataFrame:
+    """For each cell: its `text`, `number` and `unit`; the `multiple` that its unit may be, or NaN;
+    and whether it is `bounded`, a `duration`, or an `amount` of any kind."""
+    codes, distinct = pd.factorize(as_text(cells))
+    # Normalising would make 102 of 10².
+    raised = (re.sub("[⁰¹²³⁴-⁹⁻]+", r"^\g<0>", some) for some in distinct)
+    text = pd.Series([unicodedata.normalize("NFKC", some) for some in raised], dtype=object)
+    found = text.str.replace("^−", "^-").str.extract(_AMOUNT).fillna("")
+    duration = flags(text.str.fullmatch(_DURATION))
+    amount = ~duration & flags(found.currency.isin({"", "R$", *babel.numbers.list_currencies()}))
+    columns = {
+        "text": text,
+        "number": found.number.where(amount, ""),
+        "unit": (found.currency + found.unit).where(amount, ""),
+        "multiple": (found.gap + found.unit).where(amount).map(_MULTIPLES).astype(float),
+        "bounded": flags(found.bound + found.more != ""),
+        "duration": duration,
+        "amount": duration | (amount & flags(found.number != "")),
+    }
+    return pd.DataFrame(columns).iloc[codes].reset_index(drop=True)
+
+
+def seconds_of(text: pd.Series, hours_first: bool) -> np.ndarray:
+    """Of durations. `hours_first` says whether 8:30 is 8:30:00, and not 0:08:30."""
+    codes, distinct = pd.factorize(text)
+    spans = pd.Series(distinct, dtype=object)
+    times_of_day = spans.where(spans.str.contains("[AaPp][Mm]$"))
+    clock = pd.to_datetime(times_of_day, format="mixed", errors="coerce")
+    for pattern, respelled in {
+        r"(?<=\d),(?=\d)": ".",
+        r"(hr|min|sec)s\b": r"\1",
+        r"^(-?)(\d+:\d\d)(\.\d+)?$": r"\1\2:00" if hours_first else r"\g<1>0:\2\3",
+    }.items():
+        spans = spans.str.replace(pattern, respelled, regex=True)
+    read = pd.to_timedelta(spans.where(clock.isna()), errors="coerce").dt.total_seconds()
+    return read.fillna((clock - clock.dt.normalize()).dt.total_seconds()).to_numpy(float)[codes]
+
+
+def spelled_alike(unit: str, other: str) -> bool:
+    return unit.lower().rstrip("s.") == other.lower().rstrip("s.") != ""
+
+
+@functools.lru_cache(maxsize=1024)
+def conversion(unit: str, wanted: str) -> tuple[float, float]:
+    """The factor, or NaN, and the offset from `unit` to the `wanted` one. No unit is that one."""
+    unit, wanted = (_EVERYDAY.get(some, some) for some in (unit, wanted))
+    if unit in ("", wanted):
+        return 1, 0
+    # Pint works out what it parses, so it gets names and small powers alone.
+    if all(re.fullmatch(_PLAIN_UNIT, some) for some in (unit, wanted)):
+        with contextlib.suppress(Exception):  # Its parser raises many kinds of error.
+            zero, one = _registry().Quantity(np.array([0.0, 1.0]), unit).to(wanted).magnitude
+            return one - zero, zero
+    return np.nan, 0
+
+
+@functools.cache
+def _registry() -> Any:
+    import pint  # Slow to import, and only a column that mixes units needs it.
+
+    return pint.UnitRegistry()
