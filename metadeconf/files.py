@@ -13,7 +13,7 @@ from typing import Any
 
 from metadeconf.errors import DamageError, require
 
-_HIDDEN = (".", "__MACOSX")
+_HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:

@@ -87,6 +87,7 @@ def _init_network(
     sites: dict[str, tuple[int, ...]] = {}
     layers: dict[str, tuple[int, ...]] = {}
     visited: list[str] = []
+    output_layer = survey(learner, signature.inputs).output_layer
 
     def record(name: str, values: jax.Array) -> jax.Array:
         sites[name] = values.shape[1:]
@@ -101,8 +102,7 @@ def _init_network(
         return layer.outputs
 
     def before_linear(name: str, inputs: jax.Array) -> jax.Array:
-        is_output = name == survey(learner, signature.inputs).output_layer
-        return record(FEATURES, inputs) if is_output else inputs
+        return record(FEATURES, inputs) if name == output_layer else inputs
 
     taps = plain_taps(rows.mask, model_key)
     model, constants = learner.model.init(through_input_sites(rows.x, record), taps)

@@ -119,7 +119,8 @@ class Run:
         if learner.compute_dtype is not None:
             leaves, structure = jax.tree.flatten(x)
             pairs = zip(leaves, exact, strict=True)
-            x = structure.unflatten(leaf if ids else self._narrowed(leaf) for leaf, ids in pairs)
+            narrow = [leaf if ids else self._narrowed(leaf) for leaf, ids in pairs]
+            x = jax.tree.unflatten(structure, narrow)
         weights, constants = self._narrowed((self.weights[MODEL], self._adapted.constants))
         values = learner.model.apply(weights, constants, x, taps)
         if learner.adds_head:
@@ -271,5 +272,5 @@ def score_rows(
         if jnp.shape(loss_term(term, part, "row_loss", places)) in ((), losses.shape):
             losses += term
         else:
-            others.append(label_mean(term, weights))
+            others.append(label_mean(jnp.asarray(term), weights))
     return sum(others, label_mean(losses, weights)), metric

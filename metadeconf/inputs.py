@@ -120,7 +120,8 @@ def encode_rows(objective: Objective, rows: Rows, bin_count: int = 1) -> Rows:
 
     y = None if rows.y is None else objective.encode(jax.tree.map(filled, rows.y))
     bins = None if rows.bins is None or bin_count == 1 else one_hot(filled(rows.bins), bin_count)
-    if bins is not None and is_array(y) and bins.ndim < y.ndim:  # Each label has its row's bin.
+    if bins is not None and isinstance(y, jax.Array) and bins.ndim < y.ndim:
+        # Each label has its row's bin.
         bins = jnp.expand_dims(bins, range(bins.ndim - 1, y.ndim - 1))
         bins = jnp.broadcast_to(bins, (*y.shape[:-1], bin_count))
     return Rows(network_inputs(rows.x, mask), y, mask, bins, rows.classes, weights)
@@ -160,7 +161,7 @@ def _as_arrays(name: str, tree: Any) -> Any:
         return _as_array(name, tree)
     require(jax.tree.leaves(tree), f"{name} holds no array.")
     arrays = [_as_array(f"{name}/{path}", leaf) for path, leaf in by_name(tree).items()]
-    return jax.tree.structure(tree).unflatten(arrays)
+    return jax.tree.unflatten(jax.tree.structure(tree), arrays)
 
 
 def _as_array(name: str, value: Any) -> Any:
@@ -184,9 +185,9 @@ def _leading(name: str, x: Any, axes: Sequence[str]) -> tuple[int, ...]:
             advice = f"[{names}, features, ...]; for one feature, pass x[..., None]"
             check_shape(name, x, (*[None] * len(axes), None, ...), advice)
         return leading
-    leading = leading if len(leading) == len(axes) else (None,) * len(axes)
+    shape = leading if len(leading) == len(axes) else (None,) * len(axes)
     for path, leaf in by_name(x).items():
-        check_shape(f"{name}/{path}", leaf, (*leading, ...), f"[{names}, ...] in every array")
+        check_shape(f"{name}/{path}", leaf, (*shape, ...), f"[{names}, ...] in every array")
     return leading
 
 

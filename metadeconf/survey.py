@@ -36,14 +36,14 @@ def survey(learner: Learner, inputs: Outline) -> Survey:
         met.append((name, values))
         return values
 
-    def run(x: Any, variables: Any) -> Any:
+    def run(x: Any, weights: Any, constants: Any) -> Any:
         taps = plain_taps(_ROWS)._replace(
             site=lambda _, values: record(None, values), before_linear=record
         )
-        return model.apply(*variables, x, taps)
+        return model.apply(weights, constants, x, taps)
 
     variables = jax.eval_shape(lambda x: model.init(x, plain_taps(_ROWS)), x)
-    trace = jax.make_jaxpr(run)(x, variables).jaxpr
+    trace = jax.make_jaxpr(run)(x, *variables).jaxpr
     leaves = enumerate(jax.tree.leaves(x))
     exact = (
         jnp.issubdtype(leaf.dtype, jnp.floating) and reads_as_ids(trace, at) for at, leaf in leaves

@@ -114,7 +114,7 @@ def test_a_weight_of_two_counts_as_the_row_twice(name):
     repeated = jax.tree.map(lambda leaf: leaf.repeat(counts, 1), episodes)
     built = build(episodes, ways=case.ways, backbone=case.backbone)
     assert md.meta_loss(*built, KEY, weighted) == pytest.approx(
-        md.meta_loss(*built, KEY, repeated), rel=1e-4
+        float(md.meta_loss(*built, KEY, repeated)), rel=1e-4
     )
 
 
@@ -126,7 +126,7 @@ def test_a_mask_may_mark_single_targets():
     )
     built = build(episodes)
     scores = jax.vmap(lambda task: adapted_scores(*built, task))(episodes)
-    expected = np.square(scores - episodes.query.y).mean((1, 2), where=known).mean()
+    expected = np.square(scores - episodes.query.y).mean((1, 2), where=known).mean().item()
     assert md.evaluate(*built, masked).mean == pytest.approx(expected, rel=1e-5)
     assert md.meta_loss(*built, KEY, masked) == pytest.approx(expected, rel=1e-5)
 

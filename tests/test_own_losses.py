@@ -83,7 +83,7 @@ def test_a_metric_is_what_its_name_says():
         )
         assert objective.metric_name == name
         assert md.evaluate(*pair, EPISODES).mean == pytest.approx(
-            np.mean(abs(misses) ** power), rel=1e-5
+            float(np.mean(abs(misses) ** power)), rel=1e-5
         )
 
 
@@ -129,7 +129,7 @@ def test_a_sweep_of_inner_rates_is_one_vmap():
         return md.meta_step(learner, md.init(learner, KEY, EPISODES), KEY, EPISODES)[1].loss
 
     swept = jax.vmap(loss_at)(jnp.array([0.3, 0.1]))
-    assert swept[0] != swept[1] == pytest.approx(loss_at(0.1), rel=1e-5)
+    assert swept[0] != swept[1] == pytest.approx(float(loss_at(0.1)), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -96,4 +96,4 @@ def main(path: str, counts: Sequence[int] = TASK_COUNTS, steps: int = 2000) -> N
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:2] or ["in_context.png"])
+    main(sys.argv[1] if sys.argv[1:] else "in_context.png")

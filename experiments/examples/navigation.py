@@ -27,7 +27,7 @@ class MeanAction(nn.Module):
         return nn.Dense(2, kernel_init=nn.initializers.normal(0.01))(hidden)
 
 
-def roll_out(policy: Policy, rows: md.Rows, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+def roll_out(policy: Policy, rows: md.Rows, key: jax.Array) -> tuple[jax.Array, ...]:
     """Each action's log density and reward, `[time, rows]`. No gradient passes the environment."""
 
     def move(position: jax.Array, noise: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:

@@ -40,7 +40,8 @@ def equations(seed: int, tasks: int = 8) -> Iterator[md.Episodes]:
     """A row is a time, and its "label" is the equation that must hold then."""
     random = np.random.default_rng(seed)
     while True:
-        k, f = (random.uniform(*ends, (tasks, 1, 1)).repeat(12, 1) for ends in ((0.5, 2), (-2, 2)))
+        k = random.uniform(0.5, 2, (tasks, 1, 1)).repeat(12, 1)
+        f = random.uniform(-2, 2, (tasks, 1, 1)).repeat(12, 1)
         times = random.uniform(0, 1, (2, tasks, 12, 1))
         yield md.Episodes(*(md.Rows(t, {"k": k, "f": f}) for t in times))
 

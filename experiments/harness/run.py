@@ -135,15 +135,13 @@ def _tested(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, Fin
     objective, keys = benchmark.learner.objective, EvaluationKeys.fixed()
     known = (benchmark.audit or benchmark.train).sample(keys.known, tasks)
     held_out = benchmark.test.sample(keys.test, tasks)
-    metrics = [
-        some[..., 0]
-        for some in audit_metrics(benchmark.learner, state, keys.audit, known, held_out)
-    ]
-    report = report_of(objective, *metrics)
+    metrics = audit_metrics(benchmark.learner, state, keys.audit, known, held_out)
+    train, test = (some[..., 0] for some in metrics)
+    report = report_of(objective, train, test)
     if benchmark.final_test:
         return report, benchmark.final_test(state, keys.test)
     text = f"Test {objective.metric_name}: {report.test.after} (95% interval, {tasks} tasks)"
-    return report, FinalTest(dict(zip(CONDITIONS, metrics[1], strict=True))["after"], {}, text)
+    return report, FinalTest(dict(zip(CONDITIONS, test, strict=True))["after"], {}, text)
 
 
 def _entries(report: Report, test: FinalTest) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def audit_predictor(
         like = jax.ShapeDtypeStruct(after.shape[2:], after.dtype)
         constant = best_constant(objective, queries, like) if constant is None else constant
 
-        def score(scores: jax.Array, rows: Rows) -> Any:
+        def score(scores: Any, rows: Rows) -> Any:
             return objective.score(among_classes(scores, rows.classes), rows, lambda _: None, None)
 
         conditions = [jax.vmap(score)(scores, queries) for scores in (before, after, swapped)]

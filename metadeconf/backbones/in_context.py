@@ -65,7 +65,8 @@ class InContextHead(Head):
 
     def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
         params, *support = weights
-        return self.transformer.apply({"params": params}, *support, features)[:, None]  # type: ignore[call-overload]
+        scores: Any = self.transformer.apply({"params": params}, *support, features)
+        return scores[:, None]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -57,8 +57,8 @@ class PriorHead(Head):
         direct, linear, _ = self.inputs(features, x)
         return _take(direct, linear) / math.sqrt(max(len(linear) / _FEW_INPUTS, 1))
 
-    def prior(self, params: Any, features: jax.Array, x: jax.Array, context: jax.Array) -> Prior:
-        """`context` is the support set's mean of the `linear_inputs`."""
+    def prior(self, params: Any, features: jax.Array, x: jax.Array, summary: jax.Array) -> Prior:
+        """`summary` is the support set's mean of the `linear_inputs`."""
         direct, _, plain = self.inputs(features, x)
         direct = direct.astype(features.dtype)
         learned = dot(features, params["basis"])
@@ -67,7 +67,7 @@ class PriorHead(Head):
         points = Points(
             _take(direct, plain), learned, amplitude, *(_take(direct, some) for some in roles)
         )
-        mean = dot(features, params["mean"]) + dot(context, params["context"])
+        mean = dot(features, params["mean"]) + dot(summary, params["context"])
         mean += dot(self.linear_inputs(features, x), params["linear"])
         mean += _take(direct, self.mean) if self.mean else 0
         means = mean + params["intercepts"][:, None] + dot(learned, params["offsets"])
@@ -90,8 +90,8 @@ class PriorHead(Head):
 
     def latent(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
         """The distribution of the labels, or for classes of the logits."""
-        params, known, context, posterior = weights
-        points, means, noise = self.prior(params, features, context.inputs, context)
+        params, known, summary, posterior = weights
+        points, means, noise = self.prior(params, features, context.inputs, summary)
         between = self.weighted(params, self.kernel.terms(params["kernel"], known, points))
         variances = self.weighted(params, self.kernel.diagonals(params["kernel"], points))
         left = jnp.maximum(variances - jnp.square(dot(posterior.root, between)).sum(1), 0)
@@ -165,8 +165,8 @@ class TaskPrior(Bayesian):
 
     def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
         head, (x, y, mask, *_), weights = self.head, support, label_weights(support)
-        context = masked_mean(head.linear_inputs(features, x), weights)
-        points, means, noise = head.prior(own, features, x, context)
+        summary = masked_mean(head.linear_inputs(features, x), weights)
+        points, means, noise = head.prior(own, features, x, summary)
         covariances = head.weighted(own, self.kernel.terms(own["kernel"], points, points))
 
         def condition(covariance: jax.Array, mean: jax.Array, noise: Any) -> Posterior:
@@ -175,7 +175,7 @@ class TaskPrior(Bayesian):
                 return given_classes(covariance, mean - _ABSENT_MARGIN * absent, y, weights)
             return given_numbers(covariance, mean, y, mask, noise / precisions(support))
 
-        return {HEAD: (own, points, context, jax.vmap(condition)(covariances, means, noise))}
+        return {HEAD: (own, points, summary, jax.vmap(condition)(covariances, means, noise))}
 
     def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> Any:
         # For classes, the objective's own loss is the likelihood.

@@ -70,7 +70,7 @@ class CallArguments:
         )
 
 
-def modes_for_testing(settings: Mapping[str, Any]) -> dict[str, bool]:
+def modes_for_testing(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The changes that put a call's arguments, or a module's attributes, in test mode."""
     return {name: mode for name, mode in TEST_MODES.items() if settings.get(name) is (not mode)}
 
@@ -86,7 +86,7 @@ def _redrawn(name: str, value: Any, key: jax.Array, place: int) -> Any:
     dtype, stream = getattr(value, "dtype", None), 2**20 + place
     if isinstance(value, nnx.Rngs | nnx.RngStream):
         reseed(value := nnx.clone(value), jax.random.fold_in(key, stream))
-    elif isinstance(value, jax.Array) and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    elif isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         return _keys(jax.random.fold_in(key, stream), value.shape)
     elif dtype == jnp.uint32 and value.shape == (2,) and ("key" in name or "rng" in name):
         return jax.random.key_data(jax.random.fold_in(key, stream))

@@ -97,10 +97,11 @@ def _stop_noise(node: Any) -> None:
         node.dropout_rate = 0.0
 
 
-def _route(layer: Any, stock: type, run: Callable[..., jax.Array]) -> None:
+def _route(layer: Any, stock: Any, run: Callable[..., jax.Array]) -> None:
     """Sends the `stock` class's calls through `run(layer, call, ...)`. A wrapper would move the
     layer's variables to other paths, by which weight norm and its like find them."""
-    object.__setattr__(layer, "__class__", _routed_class(type(layer), stock))
+    kind: Any = type(layer)
+    object.__setattr__(layer, "__class__", _routed_class(kind, stock))
     layer.metadeconf_run = lambda *args, **kwargs: run(*args, **kwargs)
 
 

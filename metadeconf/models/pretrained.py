@@ -18,10 +18,12 @@ class Frozen(Model):
         return {}, {"model": self.model.init(x, taps)}
 
     def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
-        return self.model.apply(*constants["model"], x, taps._replace(training=False, frozen=True))
+        kept, its_constants = constants["model"]
+        return self.model.apply(kept, its_constants, x, taps._replace(training=False, frozen=True))
 
     def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
-        return self.model.export(*constants["model"], statistics)
+        kept, its_constants = constants["model"]
+        return self.model.export(kept, its_constants, statistics)
 
 
 class Classes(NamedTuple):
@@ -49,7 +51,8 @@ class Pretrained(Frozen):
     def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
         stored = iter(constants["moments"])
         fixed = taps._replace(moments=lambda *_: next(stored), training=False)
-        return self.model.apply(*constants["model"], x, fixed)
+        kept, its_constants = constants["model"]
+        return self.model.apply(kept, its_constants, x, fixed)
 
     def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
         return super().export(

@@ -127,7 +127,7 @@ def from_named_arrays(arrays: dict[str, np.ndarray], like: Any, source: Path) ->
             "Build the learner with the model, regularizers and optimizer that it was saved with.",
         )
     leaves = (
-        jax.random.wrap_key_data(arrays[name], dtype=leaf.dtype)
+        jax.random.wrap_key_data(jnp.asarray(arrays[name]), dtype=leaf.dtype)
         if _is_key(leaf)
         else jnp.asarray(arrays[name])
         for name, leaf in expected.items()
