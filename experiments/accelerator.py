@@ -16,7 +16,7 @@ from experiments.harness.flags import Flags
 from experiments.timing import device_checks
 from experiments.timing.contenders import PYTORCH_PEERS
 from experiments.timing.processes import in_own_process
-from metadeconf.errors import require, short_errors
+from metadeconf.base.errors import require, short_errors
 
 # The two after the first are the other schedule and the other convolution, to choose between.
 _CONTENDERS = ("metadeconf", "one_task_at_a_time", "own_convolution", "bfloat16", *PYTORCH_PEERS)

@@ -21,9 +21,9 @@ from experiments.datasets.sinusoids import FAMILIES, Family, curve
 from experiments.harness.flags import settings_of
 from experiments.harness.launch import all_flags
 from experiments.harness.run import EvaluationKeys
-from metadeconf.analysis.evaluation import Estimate
-from metadeconf.errors import require, short_errors
-from metadeconf.files import without_non_finite, write_json
+from metadeconf.audit.evaluation import Estimate
+from metadeconf.base.errors import require, short_errors
+from metadeconf.data.files import without_non_finite, write_json
 from metadeconf.training.workdir import Workdir
 
 # Of the prior's points, only the likeliest add to the posterior mean.

@@ -21,7 +21,7 @@ from experiments.harness.flags import Flags
 from experiments.timing.processes import in_own_process, peak_bytes
 from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
-from metadeconf.errors import require, require_choice, short_errors
+from metadeconf.base.errors import require, require_choice, short_errors
 
 _TASKS, _SHOTS = 200, 10
 _MOST_SUPPORT, _MANY_QUERIES = 2000, 10_000

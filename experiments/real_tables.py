@@ -20,8 +20,8 @@ from experiments.datasets.grouped_tables import GroupedTable, grouped_tables
 from experiments.harness.flags import Flags
 from experiments.timing.processes import in_own_process
 from metadeconf import auto
-from metadeconf.errors import require_choice, short_errors
-from metadeconf.files import write_json
+from metadeconf.base.errors import require_choice, short_errors
+from metadeconf.data.files import write_json
 
 
 def study_rivals(table: GroupedTable, folder: Path) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from experiments.reproduction.records import Record, read_record, write_record
 from experiments.reproduction.running import Processes, run_cell
 from experiments.reproduction.study import Study
 from experiments.reproduction.tables import TABLES
-from metadeconf.errors import InputError, require, require_choice, short_errors
+from metadeconf.base.errors import InputError, require, require_choice, short_errors
 
 
 def define_flags() -> Flags:

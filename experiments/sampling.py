@@ -16,9 +16,9 @@ import metadeconf as md
 from experiments.harness.flags import experiment_named
 from experiments.harness.launch import all_flags
 from experiments.harness.machine import start_jax
+from metadeconf._engine.speed.devices import copied_to
+from metadeconf.base.errors import short_errors
 from metadeconf.data.samplers import Sampler
-from metadeconf.devices import copied_to
-from metadeconf.errors import short_errors
 
 _REPEATS = 9
 

@@ -11,7 +11,7 @@ from experiments.harness.flags import Flags
 from experiments.timing.contenders import Contender, take_turn
 from experiments.timing.processes import in_own_process
 from experiments.timing.workloads import WORKLOADS, Workload
-from metadeconf.errors import require_choice, short_errors
+from metadeconf.base.errors import require_choice, short_errors
 
 _GROWTH = 10
 

@@ -13,8 +13,8 @@ from absl.flags import FlagValues
 from experiments.datasets.planted import FAMILIES, HARMLESS, SHORTCUTS, planted
 from experiments.harness.flags import Flags
 from metadeconf import auto
+from metadeconf.base.errors import require_choice, short_errors
 from metadeconf.data.cache import digest
-from metadeconf.errors import require_choice, short_errors
 
 
 def study_audit(flags: FlagValues, problems: list[list[str]]) -> None:

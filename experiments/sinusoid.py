@@ -21,7 +21,7 @@ from experiments.harness.launch import launch
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
-from metadeconf.errors import require, require_choice
+from metadeconf.base.errors import require, require_choice
 
 _EVALUATION_QUERIES = 100
 _ENCODER_OUTPUTS = 5

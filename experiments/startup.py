@@ -14,7 +14,7 @@ from unittest import mock
 
 from experiments.harness.flags import experiment_named
 from experiments.timing.processes import in_own_process
-from metadeconf.errors import short_errors
+from metadeconf.base.errors import short_errors
 
 
 class _Stepped(Exception):

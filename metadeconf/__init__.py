@@ -1,10 +1,14 @@
 """Meta-learning in JAX that detects and cures task memorization."""
 
 from metadeconf import data, models
-from metadeconf.analysis.audit import Report, memorization_report
-from metadeconf.analysis.evaluation import evaluate
-from metadeconf.analysis.function_audit import audit_predictor
-from metadeconf.assembly import learner
+from metadeconf._engine.assembly import learner
+from metadeconf._engine.exporting import weights
+from metadeconf._engine.inference import adapt, predict, predict_distribution
+from metadeconf._engine.initialization import init
+from metadeconf._engine.outer_loop import meta_loss, meta_step
+from metadeconf.audit.any_predictor import audit_predictor
+from metadeconf.audit.evaluation import evaluate
+from metadeconf.audit.report import Report, memorization_report
 from metadeconf.backbones.anil import anil
 from metadeconf.backbones.cavia import cavia
 from metadeconf.backbones.closed_form import ClosedForm
@@ -20,20 +24,19 @@ from metadeconf.backbones.reptile import reptile
 from metadeconf.backbones.ridge import ridge
 from metadeconf.backbones.t_net import t_net
 from metadeconf.backbones.task_prior import task_prior
-from metadeconf.contexts import Layout, Output, Pass, TaskContext
-from metadeconf.custom_objectives import model_objective, objective
+from metadeconf.base.contexts import Layout, Output, Pass, TaskContext
+from metadeconf.base.custom_objectives import model_objective, objective
+from metadeconf.base.episodes import Episodes, Rows, label_weights, masked_mean
+from metadeconf.base.errors import DivergenceError, InputError
+from metadeconf.base.head import Head, HeadContext
+from metadeconf.base.learner import InnerLoop, Learner
+from metadeconf.base.model import Linear, Model, Taps
+from metadeconf.base.objectives import Objective, classification, regression
+from metadeconf.base.parts import Backbone, Need, Regularizer
+from metadeconf.base.predictive import Gaussians
+from metadeconf.base.state import Adapted, State
+from metadeconf.base.step_weights import annealed_weights
 from metadeconf.data.pretraining import pretrain
-from metadeconf.episodes import Episodes, Rows, label_weights, masked_mean
-from metadeconf.errors import DivergenceError, InputError
-from metadeconf.exporting import weights
-from metadeconf.head import Head, HeadContext
-from metadeconf.inference import adapt, predict, predict_distribution
-from metadeconf.initialization import init
-from metadeconf.model import Linear, Model, Taps
-from metadeconf.objectives import Objective, classification, regression
-from metadeconf.outer_loop import meta_loss, meta_step
-from metadeconf.parts import Backbone, Need, Regularizer
-from metadeconf.predictive import Gaussians
 from metadeconf.regularizers.bins import bins
 from metadeconf.regularizers.channel_shuffle import channel_shuffle
 from metadeconf.regularizers.dropgrad import dropgrad
@@ -49,9 +52,6 @@ from metadeconf.regularizers.query_mixup import query_mixup
 from metadeconf.regularizers.scaling import input_scale, label_scale
 from metadeconf.regularizers.taml import taml
 from metadeconf.regularizers.weight_decay import weight_decay
-from metadeconf.settings import InnerLoop, Learner
-from metadeconf.state import Adapted, State
-from metadeconf.step_weights import annealed_weights
 from metadeconf.training.storage import load, save
 from metadeconf.training.train import train
 

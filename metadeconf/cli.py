@@ -14,8 +14,8 @@ from metadeconf.auto.io.reading import DECIMALS
 from metadeconf.auto.io.writing import writer_for
 from metadeconf.auto.predictors.methods import CURES, LEARNERS, REFERENCES
 from metadeconf.auto.storage import AUDIT, REPORT
-from metadeconf.errors import require, short_errors
-from metadeconf.phrases import counted
+from metadeconf.base.errors import require, short_errors
+from metadeconf.base.phrases import counted
 
 _METHODS = (
     f"auto (the default, a blend); paper (dropout and bins); a meta-learner "

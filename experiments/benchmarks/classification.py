@@ -14,9 +14,9 @@ from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
+from metadeconf.base.model import Model
 from metadeconf.data.cache import digest
 from metadeconf.data.images import Shape
-from metadeconf.model import Model
 
 
 def define_classification_flags(define: Flags) -> None:

@@ -8,8 +8,8 @@ import metadeconf as md
 from experiments.datasets.images import ENDING, read_images
 from experiments.datasets.sources import Source, reading, warn_unless_published
 from experiments.datasets.splits import FOLD_PATTERN, FOLDS, Splits
+from metadeconf.base.errors import require
 from metadeconf.data.cache import Arrays
-from metadeconf.errors import require
 
 SHAPE = (32, 32, 3)
 _LAYOUT = "{train,val,test}/<class>/*.png, or <class>/*.png with the class names of CIFAR-100."

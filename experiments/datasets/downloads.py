@@ -10,8 +10,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from experiments.datasets.sources import ARCHIVE_ERRORS
-from metadeconf.errors import InputError
-from metadeconf.files import cache_folder, replacing
+from metadeconf.base.errors import InputError
+from metadeconf.data.files import cache_folder, replacing
 
 _TIMEOUT_SECONDS = 60
 

@@ -11,9 +11,9 @@ from experiments.datasets.assays import Assays, exact, tidy
 from experiments.datasets.sources import File, Source, damaged, reading
 from experiments.datasets.splits import FOLD_PATTERN, FOLDS, Splits
 from experiments.datasets.tables import read_columns, small_numbers
+from metadeconf.base.errors import InputError, require
 from metadeconf.data.cache import Arrays
 from metadeconf.data.molecules import fingerprints
-from metadeconf.errors import InputError, require
 
 _LAYOUT = (
     "fs-mol.tar or its files, {train,valid,test}/<assay>.jsonl.gz; or activities.csv.gz, with the "

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from metadeconf.errors import require
+from metadeconf.base.errors import require
 
 _INDEX, _CODE_COLUMNS = "tables.json", 8
 

@@ -9,8 +9,8 @@ from experiments.datasets.pickles import as_array, as_pixels, as_text, entries, 
 from experiments.datasets.sources import File, Source, reading, warn_unless_published
 from experiments.datasets.splits import Splits
 from experiments.datasets.tables import read_columns
+from metadeconf.base.errors import InputError, require
 from metadeconf.data.cache import Arrays
-from metadeconf.errors import InputError, require
 
 SHAPE = (84, 84, 3)
 _LAYOUT = (

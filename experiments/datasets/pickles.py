@@ -8,7 +8,7 @@ import numpy as np
 from numpy._core import multiarray, numeric
 
 from experiments.datasets.sources import File, damaged
-from metadeconf.errors import InputError, require
+from metadeconf.base.errors import InputError, require
 
 
 def _empty_array(*_: object) -> np.ndarray:

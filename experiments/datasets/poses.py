@@ -10,8 +10,8 @@ from experiments.datasets.images import ENDING, read_images, resized
 from experiments.datasets.pickles import as_array, as_pixels, read_pickle
 from experiments.datasets.sources import File, Source, reading, warn_unless_published
 from experiments.datasets.splits import Splits, shuffled
+from metadeconf.base.errors import require
 from metadeconf.data.cache import Arrays
-from metadeconf.errors import require
 
 # Labels run from 0 to this over one turn.
 TURN = 10.0

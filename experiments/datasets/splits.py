@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metadeconf.errors import require
+from metadeconf.base.errors import require
 
 
 class Splits(NamedTuple):

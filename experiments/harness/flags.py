@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import flags
 
-from metadeconf.errors import InputError, require, require_choice
+from metadeconf.base.errors import InputError, require, require_choice
 
 FLAGFILES = Path(__file__).parent.parent / "flagfiles"
 # These say where things are and run, and what else is reported. They change only rounding, so a

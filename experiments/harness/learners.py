@@ -11,11 +11,11 @@ import metadeconf as md
 from experiments.harness.flags import Flags
 from experiments.harness.machine import devices_for
 from experiments.harness.methods import BACKBONES, REGULARIZERS, DataFacts, Method
-from metadeconf.errors import InputError, require, require_choice
-from metadeconf.first_state import abstract_state
-from metadeconf.parts import Need
-from metadeconf.signature import Signature
-from metadeconf.step_weights import StepWeights
+from metadeconf._engine.first_state import abstract_state
+from metadeconf.base.errors import InputError, require, require_choice
+from metadeconf.base.parts import Need
+from metadeconf.base.signature import Signature
+from metadeconf.base.step_weights import StepWeights
 
 _INNER_OPTIMIZERS: dict[str, Callable[[float], optax.GradientTransformation]] = {
     "momentum": lambda rate: optax.sgd(rate, momentum=0.9),

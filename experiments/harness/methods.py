@@ -7,9 +7,9 @@ from absl.flags import FlagValues
 
 import metadeconf as md
 from experiments.harness.flags import Flags
-from metadeconf.errors import require
-from metadeconf.model import Model
-from metadeconf.objectives import Objective
+from metadeconf.base.errors import require
+from metadeconf.base.model import Model
+from metadeconf.base.objectives import Objective
 from metadeconf.regularizers.dropgrad import NOISES
 from metadeconf.regularizers.taml import MEASURES
 

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from metadeconf.analysis.audit import CONDITIONS, Report, audit_metrics, report_of
-from metadeconf.analysis.evaluation import Estimate
-from metadeconf.analysis.plots import audit_bars, learning_curves
+from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.plots import audit_bars, learning_curves
+from metadeconf.audit.report import CONDITIONS, Report, audit_metrics, report_of
+from metadeconf.base.learner import Learner
+from metadeconf.base.parts import Need
+from metadeconf.base.state import State
+from metadeconf.data.files import replacing, without_non_finite, write_json
 from metadeconf.data.samplers import Sampler
-from metadeconf.files import replacing, without_non_finite, write_json
-from metadeconf.parts import Need
-from metadeconf.settings import Learner
-from metadeconf.state import State
 from metadeconf.training.hosts import is_first_host
 from metadeconf.training.loop import Schedule, Training
 from metadeconf.training.storage import save

@@ -9,8 +9,8 @@ from experiments.reproduction.methods import READINGS
 from experiments.reproduction.plots import table_plot
 from experiments.reproduction.study import Study
 from experiments.reproduction.tables import TABLES
-from metadeconf.errors import InputError, require
-from metadeconf.files import replacing
+from metadeconf.base.errors import InputError, require
+from metadeconf.data.files import replacing
 
 _GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from experiments.reproduction.cells import Cell
+from metadeconf.base.errors import require
 from metadeconf.data.cache import digest
-from metadeconf.errors import require
-from metadeconf.files import read_manifest, replacing
+from metadeconf.data.files import read_manifest, replacing
 
 FORMAT_VERSION = 1
 

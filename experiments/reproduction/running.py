@@ -16,8 +16,8 @@ import numpy as np
 from experiments.reproduction.cells import Cell
 from experiments.reproduction.comparisons import sign_of
 from experiments.reproduction.records import Record
+from metadeconf.base.errors import DivergenceError
 from metadeconf.data.cache import digest
-from metadeconf.errors import DivergenceError
 from metadeconf.training.workdir import RESULTS
 
 Results = dict[str, Any]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import metadeconf as md
 from experiments.timing.processes import peak_bytes
 from experiments.timing.workloads import Workload
-from metadeconf.errors import require
-from metadeconf.unrolling import SECONDS_PER_DISPATCH
+from metadeconf._engine.speed.unrolling import SECONDS_PER_DISPATCH
+from metadeconf.base.errors import require
 
 _LOSS_TOLERANCE = 1e-3
 _PACING_SECONDS = 0.1

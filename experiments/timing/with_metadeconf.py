@@ -10,7 +10,7 @@ import metadeconf as md
 from experiments.harness.machine import devices_for, split_cpu
 from experiments.timing import jax_machine
 from experiments.timing.workloads import INNER_RATE, OUTER_RATE, Dense, Workload
-from metadeconf.devices import copied_to
+from metadeconf._engine.speed.devices import copied_to
 from metadeconf.models.convolution.primitive import try_own_forms
 
 accelerator_bytes = jax_machine.accelerator_bytes

@@ -14,7 +14,7 @@ from metadeconf.auto.dataset.names import as_names
 from metadeconf.auto.dataset.target_kinds import MOST_NUMBERED_CLASSES
 from metadeconf.auto.fitting import fit
 from metadeconf.auto.io.limits import MOST
-from metadeconf.errors import require
+from metadeconf.base.errors import require
 
 # The columns that are added to X. They show in messages, and should not be a user's own.
 _TASK, _LABEL = "<groups>", "<y>"

@@ -19,10 +19,10 @@ from metadeconf.auto.results import Results, load
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.final_test import final_test
 from metadeconf.auto.selection.findings import BLEND, Findings, findings_from
-from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.fitted_model import Model
 from metadeconf.auto.selection.search import Search
-from metadeconf.errors import DamageError, disk_errors, require
-from metadeconf.files import local_path
+from metadeconf.base.errors import DamageError, disk_errors, require
+from metadeconf.data.files import local_path
 from metadeconf.training.workdir import Workdir
 
 

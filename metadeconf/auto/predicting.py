@@ -21,12 +21,12 @@ from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.writing import keeps_types, writer_for
 from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.members import Member
-from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.fitted_model import Model
 from metadeconf.auto.selection.new_tasks import Strangeness, predict_rows
+from metadeconf.base.errors import require
+from metadeconf.base.phrases import counted, listed
+from metadeconf.data.files import local_path
 from metadeconf.data.images import common_whites
-from metadeconf.errors import require
-from metadeconf.files import local_path
-from metadeconf.phrases import counted, listed
 
 
 class DataWarning(UserWarning):

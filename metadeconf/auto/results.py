@@ -13,9 +13,15 @@ from metadeconf.auto.predicting import predict_table
 from metadeconf.auto.report.audit import Audit, audit_of
 from metadeconf.auto.report.text import account
 from metadeconf.auto.selection.findings import Findings
-from metadeconf.auto.selection.model import Model
-from metadeconf.errors import InputError
-from metadeconf.files import local_path, replacing, require_free, without_non_finite, write_json
+from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.base.errors import InputError
+from metadeconf.data.files import (
+    local_path,
+    replacing,
+    require_free,
+    without_non_finite,
+    write_json,
+)
 
 Folder = str | os.PathLike[str]
 

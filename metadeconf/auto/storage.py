@@ -10,10 +10,10 @@ from metadeconf.auto.io.table import Table
 from metadeconf.auto.predictors import archives
 from metadeconf.auto.selection import format_1
 from metadeconf.auto.selection.findings import Findings, read_findings, write_findings
-from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.base.errors import DamageError, require
 from metadeconf.data.cache import digest
-from metadeconf.errors import DamageError, require
-from metadeconf.files import format_version, write_json
+from metadeconf.data.files import format_version, write_json
 from metadeconf.training.workdir import MODEL, RESULTS, RUN, Workdir
 
 CANDIDATES, AUDIT, REPORT, _SOURCE = "candidates", "audit.json", "report.html", "source.json"

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from metadeconf.errors import require
-from metadeconf.parts import Backbone
-from metadeconf.settings import Learner
-from metadeconf.weight_names import HEAD, Named, is_under
+from metadeconf.base.errors import require
+from metadeconf.base.learner import Learner
+from metadeconf.base.parts import Backbone
+from metadeconf.base.weight_names import HEAD, Named, is_under
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from metadeconf.backbones.closed_form import ClosedForm
-from metadeconf.contexts import Output, Pass
-from metadeconf.episodes import Rows
-from metadeconf.errors import require, require_number
-from metadeconf.head import Head, HeadContext
-from metadeconf.predictive import Gaussians
-from metadeconf.settings import Learner
+from metadeconf.base.contexts import Output, Pass
+from metadeconf.base.episodes import Rows
+from metadeconf.base.errors import require, require_number
+from metadeconf.base.head import Head, HeadContext
+from metadeconf.base.learner import Learner
+from metadeconf.base.predictive import Gaussians
 
 # Labels without noise would otherwise drive it to where float32 cannot factor the matrices.
 _LEAST_NOISE = 1e-4

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.contexts import Layout, Pass
-from metadeconf.errors import require_choice, require_count
-from metadeconf.model import Linear, inner_sites
-from metadeconf.parts import Backbone
-from metadeconf.weight_names import HEAD, Named
+from metadeconf.base.contexts import Layout, Pass
+from metadeconf.base.errors import require_choice, require_count
+from metadeconf.base.model import Linear, inner_sites
+from metadeconf.base.parts import Backbone
+from metadeconf.base.weight_names import HEAD, Named
 
 _APPENDED_SIZE, _MODULATING_SIZE = 5, 100
 

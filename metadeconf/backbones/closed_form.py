@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from metadeconf.parts import Backbone, Need
-from metadeconf.weight_names import Named
+from metadeconf.base.parts import Backbone, Need
+from metadeconf.base.weight_names import Named
 
 
 class ClosedForm(Backbone):

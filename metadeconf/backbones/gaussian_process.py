@@ -18,16 +18,16 @@ from metadeconf.backbones.bayesian import (
     precisions,
 )
 from metadeconf.backbones.linear_algebra import whitener
-from metadeconf.columns import Columns, as_columns, check_columns, check_flat_rows
-from metadeconf.contexts import Layout
-from metadeconf.episodes import Rows
-from metadeconf.errors import require
-from metadeconf.head import HeadContext
-from metadeconf.model import FEATURES
-from metadeconf.parts import Backbone
-from metadeconf.predictive import Gaussians
-from metadeconf.settings import Learner
-from metadeconf.weight_names import HEAD, Named
+from metadeconf.base.columns import Columns, as_columns, check_columns, check_flat_rows
+from metadeconf.base.contexts import Layout
+from metadeconf.base.episodes import Rows
+from metadeconf.base.errors import require
+from metadeconf.base.head import HeadContext
+from metadeconf.base.learner import Learner
+from metadeconf.base.model import FEATURES
+from metadeconf.base.parts import Backbone
+from metadeconf.base.predictive import Gaussians
+from metadeconf.base.weight_names import HEAD, Named
 
 # A row's learned features, and its inputs.
 Points = tuple[jax.Array, jax.Array]

@@ -8,9 +8,9 @@ import jax
 import optax
 from jax.scipy.sparse.linalg import cg
 
-from metadeconf.errors import require_count, require_number
-from metadeconf.parts import Backbone, LossAndMetric, Need
-from metadeconf.weight_names import Named
+from metadeconf.base.errors import require_count, require_number
+from metadeconf.base.parts import Backbone, LossAndMetric, Need
+from metadeconf.base.weight_names import Named
 
 
 @dataclasses.dataclass(frozen=True)

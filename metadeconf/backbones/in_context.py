@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from metadeconf.backbones.closed_form import ClosedForm
-from metadeconf.contexts import Layout
-from metadeconf.episodes import Rows, label_weights
-from metadeconf.errors import require, require_count
-from metadeconf.head import Head, HeadContext
-from metadeconf.model import FEATURES
-from metadeconf.parts import Backbone
-from metadeconf.weight_names import HEAD, Named
+from metadeconf.base.contexts import Layout
+from metadeconf.base.episodes import Rows, label_weights
+from metadeconf.base.errors import require, require_count
+from metadeconf.base.head import Head, HeadContext
+from metadeconf.base.model import FEATURES
+from metadeconf.base.parts import Backbone
+from metadeconf.base.weight_names import HEAD, Named
 
 
 class _Block(nn.Module):

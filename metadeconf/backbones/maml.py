@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from metadeconf.parts import Backbone
+from metadeconf.base.parts import Backbone
 
 
 @dataclasses.dataclass(frozen=True)

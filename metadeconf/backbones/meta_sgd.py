@@ -5,11 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from metadeconf.contexts import Layout
-from metadeconf.errors import require
-from metadeconf.parts import Backbone
-from metadeconf.settings import Learner
-from metadeconf.weight_names import Named, by_name
+from metadeconf.base.contexts import Layout
+from metadeconf.base.errors import require
+from metadeconf.base.learner import Learner
+from metadeconf.base.parts import Backbone
+from metadeconf.base.weight_names import Named, by_name
 
 
 @dataclasses.dataclass(frozen=True)

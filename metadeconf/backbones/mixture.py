@@ -16,14 +16,14 @@ from metadeconf.backbones.bayesian import (
     precisions,
 )
 from metadeconf.backbones.linear_algebra import whitener
-from metadeconf.contexts import Layout
-from metadeconf.episodes import Rows
-from metadeconf.errors import require_count
-from metadeconf.head import HeadContext
-from metadeconf.model import FEATURES
-from metadeconf.parts import Backbone
-from metadeconf.predictive import Gaussians
-from metadeconf.weight_names import HEAD, Named
+from metadeconf.base.contexts import Layout
+from metadeconf.base.episodes import Rows
+from metadeconf.base.errors import require_count
+from metadeconf.base.head import HeadContext
+from metadeconf.base.model import FEATURES
+from metadeconf.base.parts import Backbone
+from metadeconf.base.predictive import Gaussians
+from metadeconf.base.weight_names import HEAD, Named
 
 
 class Posterior(NamedTuple):

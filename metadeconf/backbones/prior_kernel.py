@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metadeconf.backbones.gaussian_process import tanimoto
-from metadeconf.columns import Columns
+from metadeconf.base.columns import Columns
 
 # Logarithms are stored divided by this. An optimizer's steps then move them quickly enough for an
 # idle input to be switched off before the network overfits.

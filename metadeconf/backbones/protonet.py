@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from metadeconf.backbones.closed_form import ClosedForm
-from metadeconf.episodes import Rows, label_weights
-from metadeconf.errors import require
-from metadeconf.head import Head, HeadContext
-from metadeconf.parts import Backbone
-from metadeconf.settings import Learner
-from metadeconf.weight_names import HEAD, Named
+from metadeconf.base.episodes import Rows, label_weights
+from metadeconf.base.errors import require
+from metadeconf.base.head import Head, HeadContext
+from metadeconf.base.learner import Learner
+from metadeconf.base.parts import Backbone
+from metadeconf.base.weight_names import HEAD, Named
 
 # A class without support rows scores this far below the rest: never chosen, yet of finite loss.
 _ABSENT_MARGIN = 30

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 import optax
 
-from metadeconf.parts import Backbone, LossAndMetric, Need
-from metadeconf.weight_names import Named
+from metadeconf.base.parts import Backbone, LossAndMetric, Need
+from metadeconf.base.weight_names import Named
 
 
 @dataclasses.dataclass(frozen=True)

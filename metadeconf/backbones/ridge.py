@@ -10,12 +10,12 @@ import jax.numpy as jnp
 
 from metadeconf.backbones.closed_form import ClosedForm
 from metadeconf.backbones.linear_algebra import solve_symmetric
-from metadeconf.contexts import Layout
-from metadeconf.episodes import Rows, label_weights
-from metadeconf.errors import require_number
-from metadeconf.head import Head, HeadContext
-from metadeconf.parts import Backbone
-from metadeconf.weight_names import HEAD, Named
+from metadeconf.base.contexts import Layout
+from metadeconf.base.episodes import Rows, label_weights
+from metadeconf.base.errors import require_number
+from metadeconf.base.head import Head, HeadContext
+from metadeconf.base.parts import Backbone
+from metadeconf.base.weight_names import HEAD, Named
 
 # Fits of one-hot labels lie in about [0, 1], which is too flat for logits.
 _FIRST_LOGIT_SCALE = 10

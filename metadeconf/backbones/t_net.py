@@ -6,10 +6,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from metadeconf.contexts import Layout, Pass
-from metadeconf.model import Linear
-from metadeconf.parts import Backbone
-from metadeconf.weight_names import Named
+from metadeconf.base.contexts import Layout, Pass
+from metadeconf.base.model import Linear
+from metadeconf.base.parts import Backbone
+from metadeconf.base.weight_names import Named
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,16 +16,16 @@ import numpy as np
 from metadeconf.backbones.bayesian import FIRST_LOG_NOISE, Bayesian, noise_variance, precisions
 from metadeconf.backbones.posteriors import Posterior, given_classes, given_numbers
 from metadeconf.backbones.prior_kernel import LOG_PACE, Points, PriorKernel, dot, positive
-from metadeconf.columns import Columns, as_columns, check_columns, check_flat_rows
-from metadeconf.contexts import Layout, Output, Pass
-from metadeconf.episodes import Rows, is_array, label_weights, masked_mean
-from metadeconf.errors import require, require_count
-from metadeconf.head import Head, HeadContext
-from metadeconf.model import FEATURES
-from metadeconf.parts import Backbone
-from metadeconf.predictive import Gaussians
-from metadeconf.settings import Learner
-from metadeconf.weight_names import HEAD, Named
+from metadeconf.base.columns import Columns, as_columns, check_columns, check_flat_rows
+from metadeconf.base.contexts import Layout, Output, Pass
+from metadeconf.base.episodes import Rows, is_array, label_weights, masked_mean
+from metadeconf.base.errors import require, require_count
+from metadeconf.base.head import Head, HeadContext
+from metadeconf.base.learner import Learner
+from metadeconf.base.model import FEATURES
+from metadeconf.base.parts import Backbone
+from metadeconf.base.predictive import Gaussians
+from metadeconf.base.weight_names import HEAD, Named
 
 # With more inputs than this, the linear mean is scaled down, so that a step moves it no further.
 _FEW_INPUTS = 30

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from metadeconf.base.episodes import Episodes, Rows
+from metadeconf.base.errors import require, require_choice, require_count
 from metadeconf.data.samplers import (
     PoolSampler,
     check_per_example,
@@ -15,8 +17,6 @@ from metadeconf.data.samplers import (
     draw_members,
     members_of,
 )
-from metadeconf.episodes import Episodes, Rows
-from metadeconf.errors import require, require_choice, require_count
 
 
 class ClassSampler(PoolSampler):

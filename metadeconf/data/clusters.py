@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from metadeconf.base.errors import require, require_count
 from metadeconf.data.cache import Arrays, CachePlace, cached_in, digest
 from metadeconf.data.pretraining import features_of, pretrain
 from metadeconf.data.samplers import check_per_example, checked_subset
-from metadeconf.errors import require, require_count
 
 # Raise this when the same classifier would give other bins, so that old caches are not read.
 _RECIPE = 1

@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 
-from metadeconf.errors import InputError, require
+from metadeconf.base.errors import InputError, require
 
 # Height, width and channels, of which there are 1 or 3.
 Shape = tuple[int, int, int]

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
+from metadeconf.base.errors import require
 from metadeconf.data.cache import Arrays, CachePlace, cached_in, digest
-from metadeconf.errors import require
 
 BITS, RADIUS = 1024, 2
 # Raise this when the same SMILES would give other arrays, so that old caches are not read.

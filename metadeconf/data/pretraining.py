@@ -7,23 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from metadeconf.assembly import learner
+from metadeconf._engine.assembly import learner
+from metadeconf._engine.forward import flattened
+from metadeconf._engine.inference import adapt
+from metadeconf._engine.initialization import init
+from metadeconf._engine.input_checks import checked_key
+from metadeconf._engine.outer_loop import meta_loss, meta_step
+from metadeconf.base.episodes import Episodes, Rows, network_inputs, real_rows
+from metadeconf.base.errors import require, require_count
+from metadeconf.base.learner import InnerLoop
+from metadeconf.base.model import Model, plain_taps
+from metadeconf.base.objectives import classification
+from metadeconf.base.state import State
+from metadeconf.base.weight_names import HEAD, MODEL, by_name, overlay
 from metadeconf.data.cache import Arrays, CachePlace, cached_in, digest
 from metadeconf.data.samplers import check_per_example, checked_subset
-from metadeconf.episodes import Episodes, Rows, network_inputs, real_rows
-from metadeconf.errors import require, require_count
-from metadeconf.forward import flattened
-from metadeconf.inference import adapt
-from metadeconf.initialization import init
-from metadeconf.inputs import checked_key
-from metadeconf.model import Model, plain_taps
+from metadeconf.models.frozen_model import Classes, Pretrained
 from metadeconf.models.layers import norms_of_training
-from metadeconf.models.pretrained import Classes, Pretrained
-from metadeconf.objectives import classification
-from metadeconf.outer_loop import meta_loss, meta_step
-from metadeconf.settings import InnerLoop
-from metadeconf.state import State
-from metadeconf.weight_names import HEAD, MODEL, by_name, overlay
 
 # Raise this when the same arguments would give other weights, so that old caches are not read.
 _RECIPE = 2

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from metadeconf.base.episodes import Episodes, Rows, masked_mean
+from metadeconf.base.errors import ShapeError, require, require_count
+from metadeconf.base.learner import Devices
 from metadeconf.data.samplers import (
     PoolSampler,
     check_per_example,
@@ -17,9 +20,6 @@ from metadeconf.data.samplers import (
     each_task,
     members_of,
 )
-from metadeconf.devices import Devices
-from metadeconf.episodes import Episodes, Rows, masked_mean
-from metadeconf.errors import ShapeError, require, require_count
 
 # Tasks in one size group differ by at most this factor. Each group is compiled once.
 _GROUP_RATIO = 4

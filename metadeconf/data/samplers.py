@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from metadeconf.devices import Devices, device_count, in_shares, padded_to
-from metadeconf.episodes import Episodes
-from metadeconf.errors import ShapeError, require, require_count
+from metadeconf._engine.speed.devices import device_count, in_shares, padded_to
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import ShapeError, require, require_count
+from metadeconf.base.learner import Devices
 
 
 class Sampler(struct.PyTreeNode):

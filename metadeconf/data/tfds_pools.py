@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metadeconf.errors import InputError, require, require_choice
+from metadeconf.base.errors import InputError, require, require_choice
 
 # A TFRecord is a length and its checksum, then that many bytes and their checksum.
 _RECORD_HEADER, _CHECKSUM_BYTES = struct.Struct("<Q4x"), 4

@@ -6,14 +6,14 @@ from typing import Any
 from flax import linen as nn
 from flax import nnx
 
-from metadeconf.errors import require, require_count
-from metadeconf.model import Model
+from metadeconf.base.errors import require, require_count
+from metadeconf.base.model import Model
 from metadeconf.models.call_arguments import CallArguments
+from metadeconf.models.frozen_model import Frozen
 from metadeconf.models.function_adapter import FunctionModel
 from metadeconf.models.linen_adapter import LinenModel
 from metadeconf.models.lora_model import Lora
 from metadeconf.models.nnx_adapter import NnxModel
-from metadeconf.models.pretrained import Frozen
 
 
 def from_flax(

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from metadeconf.dataflow import draws_randomness
-from metadeconf.errors import InputError, require
-from metadeconf.model import Taps
+from metadeconf.base.errors import InputError, require
+from metadeconf.base.model import Taps
+from metadeconf.models.dataflow import draws_randomness
 
 # The usual names of a module's mode, and the value of each at test time.
 TEST_MODES = dict.fromkeys(("train", "training", "is_train", "is_training"), False)

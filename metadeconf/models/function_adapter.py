@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from metadeconf.episodes import Moments
-from metadeconf.errors import require
-from metadeconf.model import Model, Taps
-from metadeconf.weight_names import by_name, overlay
+from metadeconf.base.episodes import Moments
+from metadeconf.base.errors import require
+from metadeconf.base.model import Model, Taps
+from metadeconf.base.weight_names import by_name, overlay
 
 
 @dataclasses.dataclass(frozen=True)

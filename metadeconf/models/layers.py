@@ -9,8 +9,8 @@ from flax import linen as nn
 from flax.linen import dtypes as linen_dtypes
 from flax.nnx.nn import dtypes as nnx_dtypes
 
-from metadeconf.episodes import Moments, length
-from metadeconf.model import Model, Taps, plain_taps
+from metadeconf.base.episodes import Moments, length
+from metadeconf.base.model import Model, Taps, plain_taps
 from metadeconf.models.pooling import PooledBatchNorm, max_pool
 
 

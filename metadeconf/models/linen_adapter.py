@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import traverse_util
 
-from metadeconf.episodes import Moments, length
-from metadeconf.errors import InputError, require
-from metadeconf.model import Linear, Model, Taps, plain_taps
+from metadeconf.base.episodes import Moments, length
+from metadeconf.base.errors import InputError, require
+from metadeconf.base.model import Linear, Model, Taps, plain_taps
+from metadeconf.base.weight_names import by_name, in_model, overlay
 from metadeconf.models.call_arguments import CallArguments, modes_for_testing
 from metadeconf.models.convolution import fast_conv
 from metadeconf.models.layers import (
@@ -24,7 +25,6 @@ from metadeconf.models.layers import (
     task_batch_norm,
     uses_running_average,
 )
-from metadeconf.weight_names import by_name, in_model, overlay
 
 # Names the copy of a layer that runs another kernel, which is no layer of the model.
 _TWIN = "metadeconf_twin"

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.episodes import Moments
-from metadeconf.errors import require
-from metadeconf.model import Model, Taps
-from metadeconf.weight_names import by_name, is_under, overlay
+from metadeconf.base.episodes import Moments
+from metadeconf.base.errors import require
+from metadeconf.base.model import Model, Taps
+from metadeconf.base.weight_names import by_name, is_under, overlay
 
 # What Flax, Equinox and Haiku call a layer's matrix. NNX and boxed Linen weights end in "value".
 _KERNEL = re.compile(r"(^|/)(kernel|weight|w)(/value)?$")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import jax
 from flax import linen as nn
 
-from metadeconf.errors import ShapeError, require_choice, require_count, require_number
+from metadeconf.base.errors import ShapeError, require_choice, require_count, require_number
 from metadeconf.models.layers import Site
 from metadeconf.models.pooling import PooledBatchNorm, max_pool
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from metadeconf.episodes import Moments, length
-from metadeconf.model import Linear, Model, Taps, plain_taps
+from metadeconf.base.episodes import Moments, length
+from metadeconf.base.model import Linear, Model, Taps, plain_taps
+from metadeconf.base.weight_names import by_name, in_model, overlay
 from metadeconf.models.call_arguments import CallArguments, modes_for_testing, reseed
 from metadeconf.models.convolution import fast_conv
 from metadeconf.models.layers import (
@@ -18,7 +19,6 @@ from metadeconf.models.layers import (
     task_batch_norm,
     uses_running_average,
 )
-from metadeconf.weight_names import by_name, in_model, overlay
 
 _KINDS = (nnx.Param, nnx.RngState, ...)
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from metadeconf.contexts import Layout, Output, Pass, TaskContext
-from metadeconf.episodes import Episodes, Rows
-from metadeconf.errors import InputError, require, require_count, require_number
-from metadeconf.head import Head, LinearHead, bin_scores
-from metadeconf.parts import Need, Regularizer
-from metadeconf.settings import Learner
+from metadeconf.base.contexts import Layout, Output, Pass, TaskContext
+from metadeconf.base.episodes import Episodes, Rows
+from metadeconf.base.errors import InputError, require, require_count, require_number
+from metadeconf.base.head import Head, LinearHead, bin_scores
+from metadeconf.base.learner import Learner
+from metadeconf.base.parts import Need, Regularizer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.contexts import Layout, Pass, TaskContext
-from metadeconf.episodes import Episodes, Rows
-from metadeconf.errors import (
+from metadeconf.base.contexts import Layout, Pass, TaskContext
+from metadeconf.base.episodes import Episodes, Rows
+from metadeconf.base.errors import (
     require,
     require_choice,
     require_count,
     require_fraction,
 )
-from metadeconf.model import inner_sites
-from metadeconf.parts import Regularizer
+from metadeconf.base.learner import Learner
+from metadeconf.base.model import inner_sites
+from metadeconf.base.parts import Regularizer
 from metadeconf.regularizers.exchange import Exchange, as_sites, check_rows_first, draw_site
-from metadeconf.settings import Learner
 
 # The published ranges, as shares of the channels.
 _EDGES = np.array([0, 6, 11, 16, 22, 27, 32]) / 32

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import optax
 
-from metadeconf.contexts import Pass
-from metadeconf.errors import require_choice, require_share
-from metadeconf.parts import Need, Regularizer
-from metadeconf.weight_names import Named
+from metadeconf.base.contexts import Pass
+from metadeconf.base.errors import require_choice, require_share
+from metadeconf.base.parts import Need, Regularizer
+from metadeconf.base.weight_names import Named
 
 
 def _binary(key: jax.Array, like: jax.Array, rate: float) -> jax.Array:

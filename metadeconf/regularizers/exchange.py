@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from metadeconf.contexts import Layout, Pass, TaskContext
-from metadeconf.episodes import Episodes, Rows, is_float_array
-from metadeconf.errors import require, require_choice, require_fraction, require_number
-from metadeconf.model import FEATURES, is_input
-from metadeconf.pairing import check_whole_rows, mix, pair_rows
-from metadeconf.parts import Need, Regularizer
+from metadeconf.base.contexts import Layout, Pass, TaskContext
+from metadeconf.base.episodes import Episodes, Rows, is_float_array
+from metadeconf.base.errors import require, require_choice, require_fraction, require_number
+from metadeconf.base.model import FEATURES, is_input
+from metadeconf.base.parts import Need, Regularizer
+from metadeconf.regularizers.pairing import check_whole_rows, mix, pair_rows
 
 
 class Exchange(NamedTuple):

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from metadeconf.columns import Columns, as_columns, check_columns, check_flat_rows, column_mask
-from metadeconf.contexts import Layout
-from metadeconf.episodes import Episodes, Rows, fill_padding
-from metadeconf.objectives import Objective
-from metadeconf.pairing import other_tasks, pair_rows, task_keys
-from metadeconf.parts import Regularizer
+from metadeconf.base.columns import Columns, as_columns, check_columns, check_flat_rows, column_mask
+from metadeconf.base.contexts import Layout
+from metadeconf.base.episodes import Episodes, Rows, fill_padding, task_keys
+from metadeconf.base.objectives import Objective
+from metadeconf.base.parts import Regularizer
+from metadeconf.regularizers.pairing import other_tasks, pair_rows
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.errors import require, require_count
-from metadeconf.head import Head, HeadContext
-from metadeconf.models.pretrained import Pretrained
-from metadeconf.parts import Regularizer
-from metadeconf.settings import Learner
+from metadeconf.base.errors import require, require_count
+from metadeconf.base.head import Head, HeadContext
+from metadeconf.base.learner import Learner
+from metadeconf.base.parts import Regularizer
+from metadeconf.models.frozen_model import Pretrained
 
 
 @dataclasses.dataclass(frozen=True)

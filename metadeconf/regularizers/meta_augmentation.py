@@ -5,11 +5,11 @@ import dataclasses
 
 import jax
 
-from metadeconf.contexts import Layout
-from metadeconf.episodes import Episodes
-from metadeconf.errors import require, require_number
-from metadeconf.parts import Regularizer
-from metadeconf.settings import Learner
+from metadeconf.base.contexts import Layout
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import require, require_number
+from metadeconf.base.learner import Learner
+from metadeconf.base.parts import Regularizer
 
 
 @dataclasses.dataclass(frozen=True)

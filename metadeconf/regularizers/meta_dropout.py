@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.contexts import Layout, Pass
-from metadeconf.errors import require, require_count
-from metadeconf.model import Linear
-from metadeconf.parts import Need, Regularizer
-from metadeconf.settings import Learner
-from metadeconf.weight_names import HEAD
+from metadeconf.base.contexts import Layout, Pass
+from metadeconf.base.errors import require, require_count
+from metadeconf.base.learner import Learner
+from metadeconf.base.model import Linear
+from metadeconf.base.parts import Need, Regularizer
+from metadeconf.base.weight_names import HEAD
 
 _FIRST_DEVIATION = 0.02
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import jax
 
-from metadeconf.contexts import Pass
-from metadeconf.episodes import Episodes, Rows
-from metadeconf.parts import Regularizer
+from metadeconf.base.contexts import Pass
+from metadeconf.base.episodes import Episodes, Rows
+from metadeconf.base.parts import Regularizer
 from metadeconf.regularizers.exchange import Mixing, as_sites
 
 

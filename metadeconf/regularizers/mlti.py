@@ -7,13 +7,13 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from metadeconf.contexts import Layout
-from metadeconf.episodes import Episodes, Rows
-from metadeconf.errors import require_number
-from metadeconf.model import INPUT
-from metadeconf.objectives import Objective
-from metadeconf.pairing import check_whole_rows, mix, other_tasks, pair_rows, task_keys
-from metadeconf.parts import Regularizer
+from metadeconf.base.contexts import Layout
+from metadeconf.base.episodes import Episodes, Rows, task_keys
+from metadeconf.base.errors import require_number
+from metadeconf.base.model import INPUT
+from metadeconf.base.objectives import Objective
+from metadeconf.base.parts import Regularizer
+from metadeconf.regularizers.pairing import check_whole_rows, mix, other_tasks, pair_rows
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.contexts import Layout, Output, Pass
-from metadeconf.episodes import Rows
-from metadeconf.errors import require, require_count, require_number
-from metadeconf.model import Linear
-from metadeconf.parts import Need, Regularizer
-from metadeconf.weight_names import by_name, is_under, overlay
+from metadeconf.base.contexts import Layout, Output, Pass
+from metadeconf.base.episodes import Rows
+from metadeconf.base.errors import require, require_count, require_number
+from metadeconf.base.model import Linear
+from metadeconf.base.parts import Need, Regularizer
+from metadeconf.base.weight_names import by_name, is_under, overlay
 
 
 def kl_to_unit_normal(mean: jax.Array, deviation: jax.Array) -> jax.Array:

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.columns import Columns, as_columns, check_columns, column_mask
-from metadeconf.contexts import Layout, Pass
-from metadeconf.errors import require, require_choice, require_share
-from metadeconf.model import HIDDEN, INPUT, is_input
-from metadeconf.parts import Need, Regularizer
+from metadeconf.base.columns import Columns, as_columns, check_columns, column_mask
+from metadeconf.base.contexts import Layout, Pass
+from metadeconf.base.errors import require, require_choice, require_share
+from metadeconf.base.model import HIDDEN, INPUT, is_input
+from metadeconf.base.parts import Need, Regularizer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from metadeconf.columns import Columns, as_columns, check_columns, column_mask
-from metadeconf.contexts import Layout
-from metadeconf.episodes import Episodes
-from metadeconf.errors import require, require_number
-from metadeconf.model import INPUT
-from metadeconf.parts import Regularizer
-from metadeconf.settings import Learner
+from metadeconf.base.columns import Columns, as_columns, check_columns, column_mask
+from metadeconf.base.contexts import Layout
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import require, require_number
+from metadeconf.base.learner import Learner
+from metadeconf.base.model import INPUT
+from metadeconf.base.parts import Regularizer
 
 
 @dataclasses.dataclass(frozen=True)

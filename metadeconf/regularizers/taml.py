@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from metadeconf.episodes import Rows, label_weights, masked_mean
-from metadeconf.errors import require, require_choice, require_number
-from metadeconf.objectives import label_mean
-from metadeconf.parts import Need, Regularizer
-from metadeconf.settings import Learner
+from metadeconf.base.episodes import Rows, label_weights, masked_mean
+from metadeconf.base.errors import require, require_choice, require_number
+from metadeconf.base.learner import Learner
+from metadeconf.base.objectives import label_mean
+from metadeconf.base.parts import Need, Regularizer
 
 Mean = Callable[[jax.Array], jax.Array]
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import optax
 
-from metadeconf.errors import require_number
-from metadeconf.parts import Regularizer
+from metadeconf.base.errors import require_number
+from metadeconf.base.parts import Regularizer
 
 
 @dataclasses.dataclass(frozen=True)

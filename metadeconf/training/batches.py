@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from metadeconf.episodes import Episodes
-from metadeconf.errors import require
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import require
 
 
 def step_keys(key: jax.Array, step: Any) -> jax.Array:

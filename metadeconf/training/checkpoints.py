@@ -4,7 +4,7 @@ from pathlib import Path
 
 import orbax.checkpoint as ocp
 
-from metadeconf.errors import DamageError
+from metadeconf.base.errors import DamageError
 from metadeconf.training.progress import Progress
 from metadeconf.training.storage import checksum, from_named_arrays, named_arrays
 

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from metadeconf.devices import Devices, device_count, sum_of_shares
+from metadeconf._engine.speed.devices import device_count, sum_of_shares
+from metadeconf.base.learner import Devices
 
 
 def is_first_host() -> bool:

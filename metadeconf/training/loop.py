@@ -13,13 +13,13 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from metadeconf.analysis.evaluation import Estimate, metrics_and_errors
-from metadeconf.episodes import Episodes
-from metadeconf.errors import DivergenceError, require
-from metadeconf.initialization import init
-from metadeconf.outer_loop import Info
-from metadeconf.settings import Learner
-from metadeconf.state import State
+from metadeconf._engine.initialization import init
+from metadeconf._engine.outer_loop import Info
+from metadeconf.audit.evaluation import Estimate, metrics_and_errors
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import DivergenceError, require
+from metadeconf.base.learner import Learner
+from metadeconf.base.state import State
 from metadeconf.training.batches import host_batches, is_traceable
 from metadeconf.training.hosts import from_first_host, is_first_host
 from metadeconf.training.progress import Progress

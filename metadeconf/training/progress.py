@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from metadeconf.state import State
+from metadeconf.base.state import State
 
 
 @dataclasses.dataclass(frozen=True)

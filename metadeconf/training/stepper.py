@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from metadeconf._engine.outer_loop import Info, meta_step
+from metadeconf._engine.speed.devices import copied_to
+from metadeconf._engine.speed.unrolling import SECONDS_PER_DISPATCH
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.learner import Learner
+from metadeconf.base.state import State
 from metadeconf.data.samplers import Sampler
-from metadeconf.devices import copied_to
-from metadeconf.episodes import Episodes
-from metadeconf.outer_loop import Info, meta_step
-from metadeconf.settings import Learner
-from metadeconf.state import State
 from metadeconf.training.batches import step_keys
 from metadeconf.training.hosts import from_first_host
-from metadeconf.unrolling import SECONDS_PER_DISPATCH
 
 
 class Stepper(abc.ABC):

@@ -9,9 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.episodes import Episodes
-from metadeconf.errors import DamageError, require
-from metadeconf.files import (
+from metadeconf._engine.first_state import abstract_state
+from metadeconf._engine.state_checks import checked_episodes
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import DamageError, require
+from metadeconf.base.learner import Learner
+from metadeconf.base.signature import Signature
+from metadeconf.base.state import State
+from metadeconf.base.weight_names import by_name
+from metadeconf.data.files import (
     format_version,
     local_path,
     read_manifest,
@@ -19,13 +25,7 @@ from metadeconf.files import (
     require_free,
     write_json,
 )
-from metadeconf.first_state import abstract_state
-from metadeconf.fit_checks import checked_episodes
-from metadeconf.settings import Learner
-from metadeconf.signature import Signature
-from metadeconf.state import State
 from metadeconf.training.hosts import is_first_host
-from metadeconf.weight_names import by_name
 
 # Format 1 has one array of inputs and one label for each row, and is still written for those.
 FORMAT_VERSION = 2

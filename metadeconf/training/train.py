@@ -8,14 +8,14 @@ import jax
 import numpy as np
 import optax
 
-from metadeconf.episodes import Episodes
-from metadeconf.errors import disk_errors, require, require_count
-from metadeconf.files import local_path
-from metadeconf.fit_checks import fitted_episodes
-from metadeconf.inputs import checked_key
-from metadeconf.outer_loop import meta_step
-from metadeconf.settings import Learner
-from metadeconf.state import State
+from metadeconf._engine.input_checks import checked_key
+from metadeconf._engine.outer_loop import meta_step
+from metadeconf._engine.state_checks import fitted_episodes
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import disk_errors, require, require_count
+from metadeconf.base.learner import Learner
+from metadeconf.base.state import State
+from metadeconf.data.files import local_path
 
 if TYPE_CHECKING:
     from metadeconf.training.loop import Training

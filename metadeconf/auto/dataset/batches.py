@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from metadeconf.auto.dataset.schema import Schema
-from metadeconf.episodes import Episodes, Rows
+from metadeconf.base.episodes import Episodes, Rows
 
 _VALUES_AT_ONCE = 4_000_000
 _MOST_TASKS = 64

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 
 from metadeconf.auto.dataset.batches import joined
-from metadeconf.episodes import Episodes, Rows
+from metadeconf.base.episodes import Episodes, Rows
 from metadeconf.training.programs import run_compiled
 
 _DRAWN_AT_ONCE = 256

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from metadeconf.auto.io.limits import check_size
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text
-from metadeconf.errors import InputError
+from metadeconf.base.errors import InputError
 
 # As pandas writes a list, or an array, into a CSV file.
 _WRITTEN_LIST = r"\[\s*[-+\d.]+(?:[eE][-+]?\d+)?(?:[\s,]+(?:[-+\d.eE]+|nan))+\s*\]"

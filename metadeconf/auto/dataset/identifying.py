@@ -8,7 +8,7 @@ import numpy as np
 from metadeconf.auto.dataset.batches import in_batches
 from metadeconf.auto.dataset.relevance import related_columns, task_signatures
 from metadeconf.auto.dataset.schema import Schema
-from metadeconf.episodes import Episodes
+from metadeconf.base.episodes import Episodes
 
 # Several columns with this share of their variance between tasks name a task well.
 IDENTIFYING, CONSTANT = 0.3, 0.999

@@ -18,8 +18,8 @@ from metadeconf.auto.dataset.names import (
 from metadeconf.auto.dataset.notation import Amounts, Notation
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text
-from metadeconf.errors import require
-from metadeconf.phrases import listed
+from metadeconf.base.errors import require
+from metadeconf.base.phrases import listed
 
 UNLABELLED = "with no label, not used"
 

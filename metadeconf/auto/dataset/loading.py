@@ -27,9 +27,9 @@ from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.reading import CLASS, Source, open_table
 from metadeconf.auto.io.table import Table
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import require
 from metadeconf.data.images import common_whites
-from metadeconf.episodes import Episodes
-from metadeconf.errors import require
 
 # Validation runs again and again, so it has fewer.
 _MOST_SCORED_TASKS = {"train": 1000, "validation": 1000, "test": 5000}

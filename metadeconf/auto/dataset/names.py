@@ -12,7 +12,7 @@ import pandas as pd
 from metadeconf.auto.dataset.missing import declared_missing
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, flags, has_no_value
-from metadeconf.phrases import listed
+from metadeconf.base.phrases import listed
 
 TRUTHS = dict.fromkeys(("1", "true", "t", "yes", "y", "wahr", "vrai", "ja"), "1")
 TRUTHS |= dict.fromkeys(("0", "false", "f", "no", "n", "falsch", "faux", "nein"), "0")

@@ -23,7 +23,7 @@ from metadeconf.auto.dataset.units import SECONDS, conversion, parts_of, seconds
 from metadeconf.auto.io.numbers import CURRENCIES, Numbers, as_numbers
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, flags
-from metadeconf.phrases import listed
+from metadeconf.base.phrases import listed
 
 _PERCENT, _HOUR, _SAMPLED_ROWS = "%", 3600, 1000
 # Fewer cells than this that share a unit suggest names, such as 12A and 12B.

@@ -10,9 +10,9 @@ from tqdm import tqdm
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.reading import CLASS, FILE
 from metadeconf.auto.io.table import Table
+from metadeconf.base.errors import require
+from metadeconf.base.phrases import listed
 from metadeconf.data.images import Whites, read_image
-from metadeconf.errors import require
-from metadeconf.phrases import listed
 
 _SPLIT = re.compile(
     r"(?i)(?:.*[-_ ]|meta)?(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?"

@@ -7,7 +7,7 @@ import numpy as np
 
 from metadeconf.auto.dataset.features import untamed
 from metadeconf.auto.dataset.schema import Schema
-from metadeconf.episodes import Episodes
+from metadeconf.base.episodes import Episodes
 
 
 @dataclasses.dataclass(frozen=True)

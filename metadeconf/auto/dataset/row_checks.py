@@ -5,7 +5,7 @@ import pandas as pd
 
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, flags
-from metadeconf.phrases import listed
+from metadeconf.base.phrases import listed
 
 _SUMMARY = (
     r"(?i)(?:.*[ :_-])?(?:(?:sub|grand ?)?tota(?:l|ls|le|al)|sum|summe|somme|gesamt|overall|all"

@@ -18,10 +18,10 @@ from metadeconf.auto.dataset.times import TimeColumn
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.table import Table, header_key
 from metadeconf.auto.io.text import as_text
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import require
+from metadeconf.base.phrases import listed
 from metadeconf.data.molecules import BITS, fingerprints
-from metadeconf.episodes import Episodes
-from metadeconf.errors import require
-from metadeconf.phrases import listed
 
 _UNNAMED = r"Unnamed: \d+"
 # Fewer fingerprints are quick to compute, and would only litter the cache.

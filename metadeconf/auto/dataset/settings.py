@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 
 from metadeconf.auto.dataset.names import named_columns, split_list
-from metadeconf.errors import require, require_count, require_number
+from metadeconf.base.errors import require, require_count, require_number
 
 Missing = str | float | Iterable[str | float] | None
 _MOST_SHOTS = 500

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from metadeconf.errors import require
+from metadeconf.base.errors import require
 
 SPLITS = ("train", "validation", "test")
 LEAST_TO_SPLIT = 6

@@ -11,7 +11,7 @@ from metadeconf.auto.dataset.names import as_codes, as_names
 from metadeconf.auto.dataset.notation import Amounts, Notation, infer_notation
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.table import Table
-from metadeconf.errors import require, require_choice
+from metadeconf.base.errors import require, require_choice
 
 OBJECTIVES = ("regression", "classification")
 MOST_NUMBERED_CLASSES = 10

@@ -13,8 +13,8 @@ from metadeconf.auto.dataset.names import (
     written_once,
 )
 from metadeconf.auto.io.table import Table
-from metadeconf.errors import require
-from metadeconf.phrases import listed
+from metadeconf.base.errors import require
+from metadeconf.base.phrases import listed
 
 
 def read_tasks(table: Table, task: str) -> tuple[np.ndarray, list[str]]:

@@ -29,11 +29,11 @@ from metadeconf.auto.dataset.times import read_days
 from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.table import Table
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import require
+from metadeconf.base.phrases import counted, listed
 from metadeconf.data.class_tasks import class_sampler
 from metadeconf.data.samplers import Sampler
-from metadeconf.episodes import Episodes
-from metadeconf.errors import require
-from metadeconf.phrases import counted, listed
 
 _SHOTS, _QUERIES = 10, 32
 _WAYS, _CLASS_SHOTS, _CLASS_QUERIES = 5, 5, 5

@@ -10,7 +10,7 @@ from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.io.numbers import as_numbers
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, flags
-from metadeconf.errors import InputError
+from metadeconf.base.errors import InputError
 
 _NUMBER = "[-+−]?[0-9.,'’ \u00a0\u202f]*[0-9](?:[eE][-+]?[0-9]+)?"
 # As numbers these would change: a leading zero or plus, more digits than a float has, or 12E3.

@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from metadeconf.auto.io.limits import check_limit, check_size
 from metadeconf.auto.io.table import Table
-from metadeconf.errors import require
+from metadeconf.base.errors import require
 
 # Whole numbers would become floats beside a missing one, and long ids would lose digits.
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}

@@ -17,7 +17,7 @@ from pyarrow import csv as arrow_csv
 
 from metadeconf.auto.io.limits import check_limit, check_size
 from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_fit, under_header
-from metadeconf.errors import InputError, require
+from metadeconf.base.errors import InputError, require
 
 _SEPARATORS = ",;\t| "
 # No Western language has such words. They are another script, taken for Windows-1252.

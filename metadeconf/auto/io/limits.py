@@ -1,6 +1,6 @@
 """The largest inputs that are read. Each limit is checked before the work that it bounds."""
 
-from metadeconf.errors import require
+from metadeconf.base.errors import require
 
 MOST = {
     "bytes": 2_000_000_000,

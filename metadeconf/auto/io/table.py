@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from metadeconf.auto.io.text import as_text
-from metadeconf.errors import InputError, require
-from metadeconf.phrases import counted, listed
+from metadeconf.base.errors import InputError, require
+from metadeconf.base.phrases import counted, listed
 
 MOST_TITLE_ROWS = 50
 

@@ -17,7 +17,7 @@ from openpyxl.utils import range_boundaries
 
 from metadeconf.auto.io.limits import check_limit, check_size
 from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_fit, under_header
-from metadeconf.errors import require
+from metadeconf.base.errors import require
 
 _MOST_SHEET_ROWS = 1_048_575
 _FORMULA = re.compile(rb"[<:]f[ >]")

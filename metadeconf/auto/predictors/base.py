@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from metadeconf.episodes import Episodes
+from metadeconf.base.episodes import Episodes
 
 LEVEL = 0.95
 # No class gets less, so that one surprise cannot make a log loss infinite.

@@ -18,7 +18,7 @@ from metadeconf.auto.predictors.kernels import squared_distances
 from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
-from metadeconf.episodes import Episodes
+from metadeconf.base.episodes import Episodes
 
 ROUNDS = (10, 25, 60, 140)
 _OPTIONS = {"learning_rate": 0.06, "num_leaves": 20, "feature_fraction": 0.5}

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from metadeconf.contexts import Pass, TaskContext
-from metadeconf.episodes import Episodes
-from metadeconf.model import INPUT
-from metadeconf.parts import Regularizer
+from metadeconf.base.contexts import Pass, TaskContext
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.model import INPUT
+from metadeconf.base.parts import Regularizer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from metadeconf.backbones.gaussian_process import tanimoto
-from metadeconf.episodes import Episodes, holds_pixels
+from metadeconf.base.episodes import Episodes, holds_pixels
 
 # The squared lengths of the Gaussian kernels, as multiples of a typical squared distance.
 _LENGTHS = (0.03, 0.2, 1.5)

@@ -11,7 +11,7 @@ from metadeconf.auto.predictors.mixed_model import MixedModel
 from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.preparation import Preparation
 from metadeconf.auto.predictors.references import Reference
-from metadeconf.episodes import Episodes, Rows
+from metadeconf.base.episodes import Episodes, Rows
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from metadeconf.auto.predictors.networks import train_network
 from metadeconf.auto.predictors.preparation import PREPARATIONS, Preparation
 from metadeconf.auto.predictors.recipes import BACKBONES, REGULARIZERS, Recipe
 from metadeconf.auto.predictors.training_set import TrainingSet
-from metadeconf.errors import require, require_choice
+from metadeconf.base.errors import require, require_choice
 
 CURES = (*REGULARIZERS, *PREPARATIONS)
 _PAPER = "maml+dropout+bins"

@@ -14,7 +14,7 @@ from scipy import optimize
 from metadeconf.auto.dataset.tasks import GivenTasks
 from metadeconf.auto.predictors.base import Prediction, as_chances, dense_labels
 from metadeconf.auto.predictors.training_set import TrainingSet
-from metadeconf.episodes import Episodes
+from metadeconf.base.episodes import Episodes
 
 MOST_INPUTS = 500
 _MOST_VALUES = 10_000_000

@@ -14,6 +14,8 @@ from flax import linen as nn
 from flax import struct
 
 import metadeconf as md
+from metadeconf._engine.first_state import abstract_state
+from metadeconf._engine.speed.spread import map_tasks
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.predictors.architecture import Architecture, averaged_params, built
@@ -23,12 +25,10 @@ from metadeconf.auto.predictors.recipes import Recipe
 from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.backbones.bayesian import Bayesian
 from metadeconf.backbones.closed_form import ClosedForm
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import DivergenceError, require
+from metadeconf.base.signature import Signature
 from metadeconf.data.samplers import Sampler
-from metadeconf.episodes import Episodes
-from metadeconf.errors import DivergenceError, require
-from metadeconf.first_state import abstract_state
-from metadeconf.signature import Signature
-from metadeconf.spread import map_tasks
 from metadeconf.training.programs import run_compiled
 from metadeconf.training.stepper import CompiledStepper, take_steps
 from metadeconf.training.storage import from_named_arrays, named_arrays

@@ -13,8 +13,8 @@ from flax import struct
 from metadeconf.auto.dataset.labels import Target
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.base import Prediction
-from metadeconf.episodes import Episodes, Rows
-from metadeconf.errors import require
+from metadeconf.base.episodes import Episodes, Rows
+from metadeconf.base.errors import require
 
 PREPARATIONS = ("drop", "center", "center_inputs", "undated", "ordered")
 

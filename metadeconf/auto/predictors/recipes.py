@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.architecture import Architecture, Call, built
 from metadeconf.auto.predictors.preparation import Preparation
-from metadeconf.parts import Need
+from metadeconf.base.parts import Need
 
 _BINS = 5
 _WIDE_INPUTS = 256

@@ -13,7 +13,7 @@ from metadeconf.auto.predictors import kernels
 from metadeconf.auto.predictors.base import Prediction, Stage, as_chances, dense_labels
 from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
-from metadeconf.episodes import Episodes, Rows
+from metadeconf.base.episodes import Episodes, Rows
 
 # A constant kernel of this weight gives the support set's mean, to seven digits.
 _ALL_BUT_INFINITE = 1e7

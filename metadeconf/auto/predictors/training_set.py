@@ -10,7 +10,7 @@ import numpy as np
 from metadeconf.auto.dataset.batches import in_batches, joined
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.preparation import Preparation
-from metadeconf.episodes import Episodes
+from metadeconf.base.episodes import Episodes
 
 _HELD_OUT_SHARE = 0.2
 _MOST_VALUES = 30_000_000

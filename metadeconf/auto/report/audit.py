@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from metadeconf.analysis.audit import Report
+from metadeconf.audit.report import Report
 from metadeconf.auto.dataset.identifying import CONSTANT
 from metadeconf.auto.report.text import advice, aligned, answer_text, answers
 from metadeconf.auto.selection.findings import Findings

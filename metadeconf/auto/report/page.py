@@ -6,7 +6,7 @@ import io
 import jinja2
 from matplotlib.figure import Figure
 
-from metadeconf.analysis.plots import audit_bars
+from metadeconf.audit.plots import audit_bars
 from metadeconf.auto.report import text
 from metadeconf.auto.report.audit import Audit
 from metadeconf.auto.report.plots import PLOTS

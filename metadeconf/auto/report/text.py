@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.analysis.evaluation import Estimate
-from metadeconf.analysis.verdict import LEAST_TASKS
+from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.verdict import LEAST_TASKS
 from metadeconf.auto.predictors.base import LEVEL
 from metadeconf.auto.selection.findings import BLEND, Findings, is_clear, loss_of
-from metadeconf.phrases import counted, listed
+from metadeconf.base.phrases import counted, listed
 
 WIDTH = 96
 _MEMORISED = {

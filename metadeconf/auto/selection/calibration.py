@@ -8,7 +8,7 @@ from scipy import optimize, special
 
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.predictors.base import LEAST_CHANCE, LEVEL, as_chances
-from metadeconf.episodes import Rows
+from metadeconf.base.episodes import Rows
 
 # A few rows far outside a narrow interval should not widen all others without end.
 _MOST_WIDENING = 100

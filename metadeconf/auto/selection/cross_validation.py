@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.analysis.evaluation import Estimate
+from metadeconf.audit.evaluation import Estimate
 from metadeconf.auto.dataset.batches import joined
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.predictors.base import Prediction
@@ -18,11 +18,11 @@ from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.selection.calibration import Calibration, base_rates
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.ensembles import Ensemble
-from metadeconf.auto.selection.model import predict_in_batches
+from metadeconf.auto.selection.fitted_model import predict_in_batches
 from metadeconf.auto.selection.scoring import losses, metric_scores, typical_loss
 from metadeconf.auto.selection.training import Trained, Trainer
 from metadeconf.auto.selection.workers import Workers
-from metadeconf.errors import DivergenceError, InputError
+from metadeconf.base.errors import DivergenceError, InputError
 
 # A fold stops once its held-out error has been clearly above its best for a few stages in a row.
 _LEAST_STAGES, _PATIENCE, _TOLERANCE = 4, 2, 0.007

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from metadeconf.analysis.evaluation import Estimate
+from metadeconf.audit.evaluation import Estimate
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.base import Prediction, dense_labels
-from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.fitted_model import Model
 from metadeconf.auto.selection.scoring import losses
-from metadeconf.episodes import Episodes
+from metadeconf.base.episodes import Episodes
 
 _EPISODES, _SHOWN_TASKS, _SAMPLED_ROWS = 256, 6, 400
 _BINS, _MOST_COLUMNS, _SHOT_COUNTS = 8, 40, 6

@@ -9,7 +9,7 @@ import numpy as np
 from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.members import Member
 from metadeconf.auto.selection.calibration import Calibration
-from metadeconf.episodes import Episodes
+from metadeconf.base.episodes import Episodes
 
 # Beyond this many support rows, predictors hardly differ and each is slow. So one member stands for
 # its ensemble, and the leading methods for their blend.

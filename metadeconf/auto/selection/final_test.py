@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.analysis.evaluation import Estimate
+from metadeconf.audit.evaluation import Estimate
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.splitting import SPLITS
@@ -16,11 +16,11 @@ from metadeconf.auto.selection import diagnostics, scoring
 from metadeconf.auto.selection.calibration import base_rates
 from metadeconf.auto.selection.ensembles import Blend
 from metadeconf.auto.selection.findings import BLEND, Findings, conclusion
+from metadeconf.auto.selection.fitted_model import Model
 from metadeconf.auto.selection.memorization import audit_model
-from metadeconf.auto.selection.model import Model
 from metadeconf.auto.selection.search import Search
-from metadeconf.episodes import Episodes
-from metadeconf.phrases import counted, listed
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.phrases import counted, listed
 
 _UNTRAINED = {"chosen_step": 0, "steps": 0, "cut_short": False, "seconds": 0.0, "history": []}
 

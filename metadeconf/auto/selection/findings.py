@@ -4,11 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from metadeconf.analysis.evaluation import Estimate
-from metadeconf.analysis.verdict import LEAST_TASKS
+from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.verdict import LEAST_TASKS
 from metadeconf.auto.predictors.archives import checksum
-from metadeconf.errors import DamageError
-from metadeconf.files import format_version, read_manifest, without_non_finite, write_json
+from metadeconf.base.errors import DamageError
+from metadeconf.data.files import format_version, read_manifest, without_non_finite, write_json
 
 FORMAT_VERSION = 2
 BLEND = "blend"

@@ -18,10 +18,10 @@ from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.preparation import Preparation
 from metadeconf.auto.predictors.references import Reference
 from metadeconf.auto.selection.ensembles import Blend, Ensemble
-from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.base.errors import DamageError
 from metadeconf.data.cache import digest
-from metadeconf.errors import DamageError
-from metadeconf.files import read_manifest
+from metadeconf.data.files import read_manifest
 from metadeconf.training.storage import read_arrays, read_signature
 
 _FIELDS = (

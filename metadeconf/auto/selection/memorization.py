@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from metadeconf.analysis.audit import Report, report_of
+from metadeconf.audit.report import Report, report_of
 from metadeconf.auto.dataset.draws import Trial
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.base import dense_labels
-from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.fitted_model import Model
 from metadeconf.auto.selection.scoring import brier_scores, metric_name, metric_scores
-from metadeconf.episodes import Episodes, Rows
-from metadeconf.objectives import classification, regression
+from metadeconf.base.episodes import Episodes, Rows
+from metadeconf.base.objectives import classification, regression
 
 
 def audit_model(model: Model, dataset: Dataset) -> Report:

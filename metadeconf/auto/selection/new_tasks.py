@@ -11,10 +11,10 @@ from scipy import special
 from metadeconf.auto.dataset.batches import in_batches, next_power_of_two, padded, rows_by_task
 from metadeconf.auto.predictors.base import LEVEL, Prediction
 from metadeconf.auto.selection.ensembles import MANY_SUPPORT_ROWS, sides
-from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.fitted_model import Model
 from metadeconf.auto.selection.workers import Workers
-from metadeconf.episodes import Episodes
-from metadeconf.errors import require
+from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import require
 
 _MOST_QUERIES, _MOST_PAIRS = 256, 20_000_000
 # Support sets are padded to the shots times a power of this, since each size is compiled anew.

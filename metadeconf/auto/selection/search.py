@@ -16,11 +16,11 @@ from metadeconf.auto.selection.calibration import widening
 from metadeconf.auto.selection.cross_validation import Candidate, CrossValidation
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.ensembles import Blend, sides
-from metadeconf.auto.selection.model import Model
+from metadeconf.auto.selection.fitted_model import Model
 from metadeconf.auto.selection.scoring import typical_loss
 from metadeconf.auto.selection.training import Trainer
 from metadeconf.auto.selection.workers import Workers
-from metadeconf.errors import DivergenceError
+from metadeconf.base.errors import DivergenceError
 
 # Under a time limit, no method is begun after this share of it, to leave time for the refit.
 _SEARCH_SHARE = 0.6

@@ -15,7 +15,7 @@ from metadeconf.auto.predictors.methods import Job, Method
 from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.workers import Workers
-from metadeconf.errors import DamageError
+from metadeconf.base.errors import DamageError
 
 # Under a time limit, the share of it that all folds of one method may train for.
 _NAMED_SHARE, _SHARE = 0.4, 0.06

@@ -1,0 +1,63 @@
+"""Gives a model's weights back in its own form, for use without this library."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf._engine.forward import Run
+from metadeconf._engine.inner_update import adaptable_weights
+from metadeconf._engine.state_checks import checked_signature
+from metadeconf.base.contexts import Pass
+from metadeconf.base.episodes import Rows
+from metadeconf.base.errors import require, require_choice
+from metadeconf.base.learner import Learner
+from metadeconf.base.state import Adapted, State
+from metadeconf.base.weight_names import HEAD, MODEL
+
+
+def weights(learner: Learner, source: Adapted | State, part: str = MODEL) -> Any:
+    """The weights of an adapted model, or the initial ones of a state.
+
+    For Linen they are the variables for `module.apply`, for NNX a state for `nnx.update`, and for a
+    pair what its `apply` takes. LoRA is merged in. Where batch norm takes the support set's
+    statistics, those become its running averages.
+
+    Args:
+        source: What `adapt` returned, or a `State`.
+        part: "model", or "head" for the library's linear output layer, as `kernel` and `bias`.
+    """
+    require_choice("part", part, (MODEL, HEAD))
+    signature = checked_signature(learner, source, State if isinstance(source, State) else Adapted)
+    if isinstance(source, State):
+        own = source.params["parts"][0]
+        start = learner.backbone.start(own, adaptable_weights(learner, source.params))
+        source = Adapted(source.params, source.constants, start, signature)
+    rows = Rows(signature.inputs.zeros(1), None, jnp.ones(1, bool))
+    run = Run(learner, source, rows, Pass("query", False, jax.random.key(0)))
+    jax.eval_shape(
+        lambda: (
+            run.features(None).values
+            if run.weights[HEAD] is None
+            else run.head(run.features(None).values).scores
+        )
+    )
+    require(
+        not run.acting,
+        f"{' and '.join(run.acting)} acts inside the network at test time, which weights alone "
+        "cannot hold; export a function that calls md.predict with jax.export.",
+    )
+    if part == HEAD:
+        require(
+            run.weights[HEAD] is not None,
+            "There is no head here; adapt first, or ask for the model.",
+        )
+        return learner.head.as_linear(run.weights[HEAD])
+    names = run.norm_names if source.moments else []
+    require(
+        len(set(names)) == len(names),
+        "A batch norm layer is called twice, and can store only one set of statistics; export a "
+        "function that calls md.predict with jax.export.",
+    )
+    statistics = dict(zip(names, source.moments or (), strict=True))
+    return learner.model.export(run.weights[MODEL], source.constants, statistics)

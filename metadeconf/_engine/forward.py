@@ -1,0 +1,276 @@
+"""One run of the network over one task's rows, with every part's hooks in place."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf._engine.hook_checks import loss_term, shaped_like
+from metadeconf._engine.speed.low_rank import change_of, is_change
+from metadeconf._engine.survey import survey
+from metadeconf.base.contexts import Output, Pass
+from metadeconf.base.episodes import (
+    Moments,
+    Rows,
+    by_label,
+    label_weights,
+    length,
+    masked_moments,
+    network_inputs,
+    real_rows,
+)
+from metadeconf.base.errors import ShapeError
+from metadeconf.base.head import HeadContext, label_scores
+from metadeconf.base.learner import Learner
+from metadeconf.base.model import FEATURES, Linear, Taps, through_input_sites
+from metadeconf.base.objectives import Score, label_mean
+from metadeconf.base.parts import LossAndMetric
+from metadeconf.base.state import Adapted
+from metadeconf.base.weight_names import HEAD, MODEL, is_under
+
+# Sites fold in their number, so other places count from where no site will.
+_WEIGHTS_STREAM, _LOSS_STREAM, _OBJECTIVE_STREAM = 2**20, 2**21, 2**22
+# The logit of a class that a task lacks. Infinity would make its loss NaN.
+_RULED_OUT = -1e9
+
+
+class Trace(NamedTuple):
+    """What a pass has met so far. `values` are the latest: the inputs, and then the features."""
+
+    values: Any
+    sites: tuple[tuple[str, jax.Array], ...] = ()
+    layers: tuple[Linear, ...] = ()
+    moments: tuple[Moments, ...] = ()
+
+
+def flattened(features: Any, rows: int, label_axes: int = 0) -> jax.Array:
+    """`[rows, features]`, with any axes of the labels between those two."""
+    kept = 1 + label_axes
+    if not (
+        isinstance(features, jax.Array)
+        and features.shape[:1] == (rows,)
+        and features.ndim > kept - (kept == 1)
+    ):
+        axes = ", ".join(["rows", *["positions"] * label_axes, "features"])
+        raise ShapeError(
+            f"The model returned {jax.tree.map(jnp.shape, features)} for {rows} rows; it must "
+            f"return one array of shape [{axes}]"
+            + (", since the labels have one for each position." if label_axes else ".")
+        )
+    return features.reshape(*features.shape[:kept], math.prod(features.shape[kept:]))
+
+
+def among_classes(scores: Any, classes: jax.Array | None) -> Any:
+    return scores if classes is None else jnp.where(classes, scores, _RULED_OUT)
+
+
+def for_part(adapted: Adapted, index: int, context: Pass) -> Pass:
+    """The context that the part at `index` gets."""
+    plan = None if adapted.plans is None else adapted.plans[index]
+    return dataclasses.replace(
+        context.fold_in(index), plan=plan, support_sites=adapted.support_sites
+    )
+
+
+class Run:
+    """Takes one pass through the body, the features' site and the head.
+
+    Attributes:
+        weights: The network's, as this pass uses them.
+        altered: Whether a hook has changed anything.
+        acting: The parts that have changed a site's or a layer's values.
+        norm_names: The batch norm layers, in the order of their calls.
+    """
+
+    def __init__(self, learner: Learner, adapted: Adapted, rows: Rows, context: Pass) -> None:
+        self._learner, self._adapted, self._context = learner, adapted, context
+        self._rows, self._survey = rows, survey(learner, adapted.signature.inputs)
+        self.trace, self.altered = Trace(rows.x), False
+        self.acting: dict[str, None] = {}
+        self.norm_names: list[str] = []
+        first, *others = adapted.params["parts"]
+        whole = {name: weight for name, weight in adapted.fast.items() if not is_change(weight)}
+        first, weights = learner.backbone.merge(first, adapted.params["weights"], whole)
+        self._own = [first, *others]
+        self.weights = self._through_parts(
+            "at_weights", weights, _WEIGHTS_STREAM, lambda weights: (weights,)
+        )
+
+    def body(self) -> None:
+        learner, context, exact = self._learner, self._context, self._survey.exact_inputs
+
+        def linear(layer: Linear) -> jax.Array:
+            outputs = self._linear(layer).astype(layer.outputs.dtype)
+            return self._narrowed(outputs) if any(exact) else outputs
+
+        def site(name: str, values: jax.Array) -> jax.Array:
+            return self._narrowed(self._site(name, values))
+
+        def before_linear(name: str, inputs: jax.Array) -> jax.Array:
+            return site(FEATURES, inputs) if name == self._survey.output_layer else inputs
+
+        key = context.fold_in(0).key
+        taps = Taps(site, linear, self._moments, key, context.training, before_linear)
+        x = through_input_sites(self._rows.x, self._site)
+        if learner.compute_dtype is not None:
+            leaves, structure = jax.tree.flatten(x)
+            pairs = zip(leaves, exact, strict=True)
+            narrow = [leaf if ids else self._narrowed(leaf) for leaf, ids in pairs]
+            x = jax.tree.unflatten(structure, narrow)
+        weights, constants = self._narrowed((self.weights[MODEL], self._adapted.constants))
+        values = learner.model.apply(weights, constants, x, taps)
+        if learner.adds_head:
+            values = flattened(values, length(x), self._adapted.signature.label_axes)
+        if learner.compute_dtype is not None:
+            values = jax.tree.map(
+                lambda leaf: leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)), values
+            )
+        self.trace = self.trace._replace(values=values)
+
+    def features(self, body: Trace | None) -> Trace:
+        if body is None:
+            self.body()
+        else:
+            self.trace = body
+        if not self._learner.adds_head:
+            return self.trace
+        features = self._site(FEATURES, self.trace.values)
+        return self.trace._replace(values=features)
+
+    def head(self, features: Any) -> Output:
+        grid, predictive, scores = None, None, features
+        if self._learner.adds_head:
+            with self._learner.head.at_precision():
+                grid, predictive, scores = self._library_head(features)
+        layers = {layer.name: layer for layer in self.trace.layers}
+        classes = self._adapted.classes if self._rows.classes is None else self._rows.classes
+        return Output(grid, layers, predictive, among_classes(scores, classes))
+
+    def _library_head(self, features: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
+        learner, weights, places = self._learner, self.weights[HEAD], features.shape[:-1]
+        flat, rows = by_label(Rows(self._rows.x, None, self._rows.mask), features)
+        context = HeadContext(learner.objective, self._adapted.constants, self._linear, rows.x)
+        self.altered = False
+        predictive = learner.head.predictive(weights, flat, context)
+        if predictive is None:
+            grid = learner.head.apply(weights, flat, context)
+        else:
+            grid = predictive.mean()[:, None]
+        # Most passes read only the scores, and then the grid is never computed.
+        scores = None if self.altered else learner.head.direct_scores(weights, flat)
+        scores = label_scores(grid) if scores is None else scores
+        grid, scores = (some.reshape(*places, *some.shape[1:]) for some in (grid, scores))
+        return grid, predictive, scores
+
+    def _narrowed(self, tree: Any) -> Any:
+        """The body may compute in fewer bits. Weights, the head and losses keep theirs."""
+        dtype = self._learner.compute_dtype
+
+        def narrow(leaf: jax.Array) -> jax.Array:
+            return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+        return tree if dtype is None else jax.tree.map(narrow, tree)
+
+    def _site(self, name: str, values: jax.Array) -> jax.Array:
+        stream = len(self.trace.sites) + 1
+        values = self._through_parts("at_site", values, stream, lambda values: (name, values))
+        self.trace = self.trace._replace(sites=(*self.trace.sites, (name, values)))
+        return values
+
+    def _linear(self, layer: Linear) -> jax.Array:
+        if change := change_of(layer, self._adapted.fast):
+            reads_support = self._context.role == "support" and layer.inputs is self._rows.x
+            layer = layer._replace(outputs=change.applied_to(layer, reads_support))
+        self.trace = self.trace._replace(layers=(*self.trace.layers, layer))
+        return self._through_parts(
+            "at_linear",
+            layer.outputs,
+            _WEIGHTS_STREAM + len(self.trace.layers),
+            lambda outputs: (layer._replace(outputs=outputs),),
+        )
+
+    def _moments(self, name: str, values: jax.Array, axes: tuple[int, ...], mask: Any) -> Moments:
+        stored, used = self._adapted.moments, self.trace.moments
+        moments = (
+            masked_moments(values, axes, self._rows.mask, mask)
+            if stored is None
+            else stored[len(used)]
+        )
+        self.norm_names.append(name)
+        self.trace = self.trace._replace(moments=(*used, moments))
+        return moments
+
+    def _through_parts(
+        self, hook: str, given: Any, stream: int, arguments: Callable[[Any], tuple[Any, ...]]
+    ) -> Any:
+        values, here = given, self._context.fold_in(stream)
+        for index, (part, own) in enumerate(zip(self._learner.parts, self._own, strict=True)):
+            context = for_part(self._adapted, index, here)
+            altered = getattr(part, hook)(own, *arguments(values), context)
+            if altered is not values and hook != "at_weights":
+                self.acting[part.name] = None
+            values = shaped_like(values, altered, part, hook)
+        self.altered |= any(map(operator.is_not, *map(jax.tree.leaves, (values, given))))
+        return values
+
+
+def fixed_body(learner: Learner, adapted: Adapted, rows: Rows, context: Pass) -> Trace | None:
+    """The body's pass, if every inner step can share it: it neither adapts nor meets a hook."""
+    if not all(is_under(name, [HEAD]) for name in adapted.fast):
+        return None
+    run = Run(learner, adapted, rows, context)
+    run.body()
+    return None if run.altered else run.trace
+
+
+def extract_features(
+    learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
+) -> Trace:
+    return Run(learner, adapted, rows, context).features(body)
+
+
+def forward(
+    learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
+) -> Output:
+    """Runs the network on the inputs of `rows`, or only its head if given a `fixed_body`."""
+    run = Run(learner, adapted, rows, context)
+    return run.head(run.features(body).values)
+
+
+def objective_score(
+    learner: Learner, adapted: Adapted, rows: Rows, context: Pass, scores: Any
+) -> Score:
+    """What the objective of these rows makes of their `scores`, without the parts' terms."""
+    objective = learner.objective_for(context.role)
+
+    def model(x: Any) -> Any:
+        x = jax.tree.map(jnp.asarray, x)
+        mask = rows.mask if length(x) == len(rows.mask) else real_rows(x, None)
+        # Padding stays in place, where a derivative in these inputs expects it.
+        inputs = Rows(network_inputs(x, real_rows(x, None)), None, mask, classes=rows.classes)
+        return forward(learner, adapted, inputs, context).scores
+
+    key = context.fold_in(_OBJECTIVE_STREAM).key if objective.calls_model else None
+    return objective.score(scores, rows, model, key)
+
+
+def score_rows(
+    learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
+) -> LossAndMetric:
+    """The mean loss, with the parts' terms, and the metric."""
+    output, weights = forward(learner, adapted, rows, context, body), label_weights(rows)
+    losses, metric = objective_score(learner, adapted, rows, context, output.scores)
+    places, others = losses.shape if output.grid is None else output.grid.shape[:-2], []
+    for index, (part, own) in enumerate(zip(learner.parts, adapted.params["parts"], strict=True)):
+        term = part.row_loss(
+            own, output, rows, for_part(adapted, index, context.fold_in(_LOSS_STREAM))
+        )
+        if jnp.shape(loss_term(term, part, "row_loss", places)) in ((), losses.shape):
+            losses += term
+        else:
+            others.append(label_mean(jnp.asarray(term), weights))
+    return sum(others, label_mean(losses, weights)), metric

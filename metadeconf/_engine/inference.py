@@ -1,0 +1,117 @@
+"""Uses a trained state on a new task."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf._engine.forward import forward
+from metadeconf._engine.inner_loop import adapt_task
+from metadeconf._engine.input_checks import checked_key, encode_rows
+from metadeconf._engine.state_checks import checked_signature, fitted_rows
+from metadeconf.base.contexts import Output, Pass
+from metadeconf.base.episodes import Rows
+from metadeconf.base.errors import InputError, require_count, require_share
+from metadeconf.base.learner import Learner
+from metadeconf.base.state import Adapted, State
+
+
+def adapt(
+    learner: Learner,
+    state: State,
+    support: Rows,
+    *,
+    key: jax.Array | None = None,
+    steps: int | None = None,
+) -> Adapted:
+    """Adapts to one task's support set; `jax.vmap` it for several.
+
+    Args:
+        key: Needed only by methods that are random at test time; a fixed key by default.
+        steps: The inner loop's `test_steps` by default. 0 gives the model before adaptation.
+    """
+    signature = checked_signature(learner, state, State)
+    support = fitted_rows(learner, support, signature, "support", ("rows",))
+    steps = learner.test_steps if steps is None else steps
+    require_count("steps", steps, least=0)
+    return _adapt(learner, state, support, key_or_default(key), steps)
+
+
+def predict(
+    learner: Learner, adapted: Adapted, x: Any, *, key: jax.Array | None = None, mask: Any = None
+) -> jax.Array:
+    """Scores inputs `[rows, ...]`: regression values or class logits, `[rows, N]`.
+
+    Any axes of tokens or pixels follow the rows. With `head=False`, it gives what the model does.
+
+    Args:
+        key: As in `adapt`.
+        mask: Marks the real rows, so that transductive batch norm leaves padding out.
+    """
+    return _predict(learner, adapted, *_checked(learner, adapted, x, mask, key))
+
+
+def predict_distribution(
+    learner: Learner,
+    adapted: Adapted,
+    x: Any,
+    *,
+    key: jax.Array | None = None,
+    mask: Any = None,
+    level: float = 0.95,
+) -> jax.Array:
+    """Class probabilities `[rows, ways]`, or the ends of intervals `[rows, targets, 2]`.
+
+    Args:
+        key, mask: As in `predict`.
+        level: The chance, under the model, that a label lies in its central interval. Check it on
+            held-out tasks.
+    """
+    if learner.objective.ways:
+        return jax.nn.softmax(predict(learner, adapted, x, key=key, mask=mask))
+    require_share("level", level)
+    return _intervals(learner, adapted, *_checked(learner, adapted, x, mask, key), float(level))
+
+
+def key_or_default(key: jax.Array | None) -> jax.Array:
+    return jax.random.key(0) if key is None else checked_key(key)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _adapt(learner: Learner, state: State, support: Rows, key: jax.Array, steps: int) -> Adapted:
+    return adapt_task(
+        learner, state, encode_rows(learner.objective, support, learner.head.groups), key, steps
+    )
+
+
+def _checked(
+    learner: Learner, adapted: Adapted, x: Any, mask: Any, key: jax.Array | None
+) -> tuple[Rows, jax.Array]:
+    signature = checked_signature(learner, adapted, Adapted)
+    return fitted_rows(learner, Rows(x, None, mask), signature, "", ("rows",)), key_or_default(key)
+
+
+def _output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> Output:
+    return forward(
+        learner, adapted, encode_rows(learner.objective, rows), Pass("query", False, key)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _predict(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> jax.Array:
+    return _output(learner, adapted, rows, key).scores
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _intervals(
+    learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array, level: float
+) -> jax.Array:
+    _, _, predictive, scores = _output(learner, adapted, rows, key)
+    if predictive is None:
+        raise InputError(
+            f"{learner.backbone.name} gives point predictions only; use predict, or for intervals "
+            "the backbone task_prior, mixture or gaussian_process."
+        )
+    ends = [predictive.quantile((1 + side * level) / 2) for side in (-1, 1)]
+    return jnp.stack(ends, axis=-1).reshape(*scores.shape, 2)

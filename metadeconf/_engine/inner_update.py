@@ -1,0 +1,113 @@
+"""Which weights an inner step moves, and how far."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from metadeconf._engine.speed.low_rank import is_change
+from metadeconf.base.learner import InnerLoop, Learner
+from metadeconf.base.weight_names import HEAD, Named, by_name, in_model, is_under
+
+# Too small to change a step, and large enough that its square is a normal float32.
+_ALMOST_ZERO = 1e-15
+
+
+def adaptable_weights(learner: Learner, params: Any) -> Named:
+    """The weights that neither the inner loop's settings nor a regularizer hold back."""
+    held = [in_model([name]) for name in learner.inner.not_adapted]
+    for _, part, own in learner.regularizers_with(params):
+        held += part.not_adapted(own)
+    named = by_name(params["weights"])
+    return {name: weight for name, weight in named.items() if not is_under(name, held)}
+
+
+def fixed_rates(inner: InnerLoop, names: Iterable[str]) -> dict[str, float]:
+    """With an inner optimizer, which has a rate of its own, these are factors of 1."""
+    rate = 1.0 if inner.learning_rate is None else inner.learning_rate
+    head_rate = rate if inner.head_learning_rate is None else inner.head_learning_rate
+    return {name: head_rate if is_under(name, [HEAD]) else rate for name in names}
+
+
+def init_step_rates(inner: InnerLoop, fast: Named) -> Named | None:
+    """A rate for each weight array and inner step, as in MAML++ (Antoniou et al., ICLR 2019)."""
+    if not inner.learn_rates:
+        return None
+    return {
+        name: jnp.full(inner.steps, rate, fast[name].dtype)
+        for name, rate in fixed_rates(inner, fast).items()
+    }
+
+
+class InnerUpdate:
+    """Turns inner gradients into steps. `memory` is the inner optimizer's state for one task."""
+
+    def __init__(self, learner: Learner, params: Any) -> None:
+        self._learner, self._params = learner, params
+        optimizer = learner.inner.optimizer
+        self._optimizer = optimizer and optax.with_extra_args_support(optimizer)
+
+    def init(self, fast: Named) -> Any:
+        return self._optimizer and self._optimizer.init(fast)
+
+    def apply(
+        self,
+        fast: Named,
+        memory: Any,
+        gradient: Named,
+        step: jax.Array,
+        loss: jax.Array,
+        loss_of: Callable[[Named], jax.Array],
+    ) -> tuple[Named, Any]:
+        rates = self._rates(fast, step)
+        if self._optimizer is None:
+            moved = {name: _descend(fast[name], gradient[name], rates[name], step) for name in fast}
+            return moved, memory
+        update = functools.partial(
+            self._optimizer.update,
+            state=memory,
+            params=fast,
+            value=loss,
+            grad=gradient,
+            value_fn=loss_of,
+        )
+        if self._learner.inner.first_order:
+            updates, memory = jax.lax.stop_gradient(update(gradient))
+        else:
+            updates, memory = _with_finite_derivative(update, gradient)
+        steps = {name: rates[name] * updates[name] for name in fast}
+        return dict(optax.apply_updates(fast, steps)), memory
+
+    def _rates(self, fast: Named, step: jax.Array) -> Named:
+        inner, learned = self._learner.inner, self._params["rates"]
+        if learned is None:
+            rates = fixed_rates(inner, fast)
+        else:  # Further steps at test time keep the last rate.
+            rates = {name: learned[name][jnp.minimum(step, inner.steps - 1)] for name in fast}
+        return self._learner.backbone.rates(self._params["parts"][0], rates)
+
+
+def _descend(weight: Any, gradient: Any, rate: Any, step: jax.Array) -> Any:
+    if is_change(weight):
+        return weight.after_step(step, rate, gradient)
+    return (weight - rate * gradient).astype(weight.dtype)
+
+
+def _with_finite_derivative(update: Callable[[Named], Any], gradient: Named) -> Any:
+    """`update(gradient)`, differentiated just beside any entry that is 0.
+
+    Adam and its kin take the root of a squared gradient, whose derivative at 0 is NaN.
+    """
+
+    def nudge(leaf: jax.Array) -> jax.Array:
+        return leaf + jnp.where(jnp.abs(leaf) < _ALMOST_ZERO, 2 * _ALMOST_ZERO, 0)
+
+    def graft(value: jax.Array, nearby: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+            return value
+        return jax.lax.stop_gradient(value) + (nearby - jax.lax.stop_gradient(nearby))
+
+    return jax.tree.map(graft, update(gradient), update(jax.tree.map(nudge, gradient)))

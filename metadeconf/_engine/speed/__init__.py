@@ -1,0 +1,1 @@
+"""Fast paths. Each changes speed and memory, and never the result."""

@@ -1,0 +1,146 @@
+"""Scores a state on tasks, with an interval over those tasks."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from metadeconf._engine.forward import forward, objective_score
+from metadeconf._engine.inference import adapt, key_or_default
+from metadeconf._engine.input_checks import encode_rows
+from metadeconf._engine.speed.spread import map_tasks
+from metadeconf._engine.state_checks import fitted_episodes
+from metadeconf.base.contexts import Pass
+from metadeconf.base.episodes import Episodes, Rows, label_weights, length
+from metadeconf.base.errors import require
+from metadeconf.base.learner import Learner
+from metadeconf.base.objectives import Objective, Score, label_mean
+from metadeconf.base.state import State
+
+
+class Estimate(NamedTuple):
+    """A mean over tasks, and the half-width of its 95% interval."""
+
+    mean: float
+    ci95: float
+    tasks: int
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Estimate":
+        """With Student's interval. One task has none, so it gets NaN."""
+        from scipy import special  # Slow to import.
+
+        count = len(values)
+        with np.errstate(invalid="ignore", over="ignore"):
+            error = values.std(ddof=1) / np.sqrt(count) if count > 1 else np.nan
+            mean = values.mean() if count else np.nan
+            return cls(float(mean), float(special.stdtrit(count - 1, 0.975) * error), count)
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Estimate":
+        """From JSON, which has null for what is not finite."""
+        return cls._make(np.nan if stored[name] is None else stored[name] for name in cls._fields)
+
+    @property
+    def low(self) -> float:
+        return self.mean - self.ci95
+
+    @property
+    def high(self) -> float:
+        return self.mean + self.ci95
+
+    def __str__(self) -> str:
+        # Rounding first shows 1600 as such, and not as 1.6e+03.
+        margin = f" ± {float(f'{self.ci95:.2g}'):g}" if self.tasks > 1 else ""
+        return f"{float(f'{self.mean:.4g}'):g}{margin}"
+
+
+def evaluate(
+    learner: Learner,
+    state: State,
+    episodes: Episodes,
+    *,
+    key: jax.Array | None = None,
+    steps: int | None = None,
+) -> Estimate:
+    """The objective's metric after adaptation. `key` and `steps` are as in `adapt`.
+
+    Tasks without query rows are left out.
+    """
+    return Estimate.of(metrics_and_errors(learner, state, episodes, key, steps)[0])
+
+
+def metrics_and_errors(
+    learner: Learner,
+    state: State,
+    episodes: Episodes,
+    key: jax.Array | None = None,
+    steps: int | None = None,
+) -> np.ndarray:
+    """`[2, tasks]`, as `metric_and_error` gives them."""
+    episodes = scorable_tasks(fitted_episodes(learner, state, episodes))
+    own = np.arange(length(episodes.query.x))
+    return task_metrics(learner, state, episodes, [own], key_or_default(key), steps)[0].T
+
+
+def metric_and_error(objective: Objective, score: Score, rows: Rows) -> jax.Array:
+    """One task's metric, and what says whether it is better than another: lower is."""
+    if objective.judged_by_loss:
+        return jnp.stack([score.metric, label_mean(score.losses, label_weights(rows))])
+    return jnp.stack([score.metric, objective.error(score.metric)])
+
+
+def scorable_tasks(episodes: Episodes) -> Episodes:
+    mask = episodes.query.mask
+    if not getattr(mask, "is_fully_addressable", True):
+        mask = multihost_utils.process_allgather(mask, tiled=True)
+    shape = jax.tree.leaves(episodes.query.x)[0].shape[:2]
+    real = np.ones(shape, bool) if mask is None else np.asarray(mask, bool)
+    kept = real.any(axis=tuple(range(1, real.ndim)))
+    require(kept.any(), "No task has a query row; give some, or check the query mask.")
+    return episodes if kept.all() else jax.tree.map(lambda leaf: leaf[kept], episodes)
+
+
+def task_metrics(
+    learner: Learner,
+    state: State,
+    episodes: Episodes,
+    scored: Sequence[np.ndarray],
+    key: jax.Array,
+    steps: int | None,
+) -> np.ndarray:
+    """Adapts once to each task t, and gives the `metric_and_error` of the query set of task
+    `scored[s][t]`: `[s, t, 2]`."""
+    metrics = _task_metrics(learner, state, episodes, np.transpose(scored), key, steps)
+    return np.asarray(metrics, np.float64).swapaxes(0, 1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 5))
+def _task_metrics(
+    learner: Learner,
+    state: State,
+    episodes: Episodes,
+    scored: jax.Array,
+    key: jax.Array,
+    steps: int | None,
+) -> jax.Array:
+    def one_task(common: tuple[State, Rows], task: Episodes, task_key: jax.Array) -> jax.Array:
+        state, queries = common
+        adapt_key, predict_key = jax.random.split(task_key)
+        adapted = adapt(learner, state, task.support, key=adapt_key, steps=steps)
+
+        def score(place: jax.Array) -> jax.Array:
+            query = encode_rows(learner.objective, jax.tree.map(lambda leaf: leaf[place], queries))
+            given = (learner, adapted, query, Pass("query", False, predict_key))
+            scored = objective_score(*given, forward(*given).scores)
+            return metric_and_error(learner.objective, scored, query)
+
+        return jax.lax.map(score, task.query.x)
+
+    # Places stand in for the query sets, since copies of large images may not fit in memory.
+    tasks = episodes._replace(query=Rows(scored, None))
+    return map_tasks(learner, one_task, (state, episodes.query), tasks, key)

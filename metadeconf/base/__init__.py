@@ -1,0 +1,1 @@
+"""What a user or a method may hold or implement. It imports nothing else of the package."""

@@ -1,0 +1,157 @@
+"""What the loops tell a method's hooks."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.base.episodes import Episodes, is_array, is_float_array
+from metadeconf.base.errors import require
+from metadeconf.base.model import INPUT, Linear, is_input
+from metadeconf.base.objectives import Objective
+from metadeconf.base.predictive import Gaussians
+from metadeconf.base.weight_names import HEAD, MODEL
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One run of the network.
+
+    Attributes:
+        role: Whose rows these are.
+        training: True in meta-training; False in `adapt`, `predict` and evaluation.
+        plan: What the part's own `plan` drew for this task. None at test time.
+        support_sites: The support set's values at each site, under the same weights. It is there
+            on training query passes, for a part that sets `reads_support_sites`.
+        supplies: What a support pass is run to give to a query pass, if anything: batch norm's
+            "statistics", or "donors" for `support_sites`. A donor pass has the query pass's key.
+    """
+
+    role: Literal["support", "query"]
+    training: bool
+    root: jax.Array
+    path: tuple[Any, ...] = ()
+    plan: Any = None
+    support_sites: Any = None
+    supplies: Literal["statistics", "donors"] | None = None
+
+    @property
+    def key(self) -> jax.Array:
+        """Differs by task, inner step, role, part and site. Most hooks never ask for it."""
+        # Each fold is a loop of its own on a CPU, so all the Python integers share one.
+        fixed = [step if isinstance(step, int) else None for step in self.path]
+        arrays = [step for step in self.path if not isinstance(step, int)]
+        numbers = (zlib.crc32(repr(fixed).encode()), *arrays)
+        return functools.reduce(jax.random.fold_in, numbers, self.root)
+
+    @property
+    def trains_on_query(self) -> bool:
+        """True also for donors, since their values become part of the query rows'."""
+        return self.training and (self.role == "query" or self.supplies == "donors")
+
+    def fold_in(self, number: Any) -> "Pass":
+        return dataclasses.replace(self, path=(*self.path, number))
+
+
+class Output(NamedTuple):
+    """What a pass computed: the head's grid `[rows, M, N]`, each linear layer's call, the
+    head's distribution if it has one, and the prediction `[rows, N]`. Any axes of tokens or
+    pixels follow the rows, but the distribution has a row for each label. Without the library's
+    head there is no grid."""
+
+    grid: Any
+    layers: Mapping[str, Linear]
+    predictive: Gaussians | None
+    scores: Any
+
+
+class Layout(NamedTuple):
+    """What a part may read to shape its own parameters.
+
+    Attributes:
+        weights: The network's initial weights, as `{"model": ..., "head": ...}`.
+        sites: The shape of one row at each site, from "input" to "features".
+        layers: The kernel shape of each linear layer, in the order of the calls.
+        task: One example task.
+        label_axes: How many axes of tokens or pixels the labels have.
+        rates: For a backbone, the inner rate of each weight that may adapt, by name.
+    """
+
+    weights: Any
+    sites: Mapping[str, tuple[int, ...]]
+    layers: Mapping[str, tuple[int, ...]]
+    task: Episodes
+    objective: Objective
+    rates: Mapping[str, float]
+    label_axes: int = 0
+
+    @property
+    def dtype(self) -> Any:
+        """The type of the network's weights, and at least float32."""
+        return jnp.result_type(jnp.float32, *jax.tree.leaves(self.weights))
+
+    def check_alterable(self, method: str, sites: Iterable[str]) -> None:
+        if INPUT in sites:
+            self.input_shape(method)
+        require(
+            INPUT not in sites or not jnp.issubdtype(self.task.query.x.dtype, jnp.integer),
+            f"{method} cannot act on inputs that are integers; make them floats, or choose other "
+            "sites.",
+        )
+
+    def input_shape(self, method: str) -> tuple[int, ...]:
+        require(
+            is_array(self.task.query.x),
+            f"{method} acts on inputs that are one array, and these are a pytree; choose a method "
+            "that acts at a site.",
+        )
+        return self.sites[INPUT]
+
+    def check_dense_labels(self, method: str, one_for_each_row: bool = False) -> None:
+        """Refuses labels that `method` could not alter, or mix between rows, by arithmetic."""
+        require(
+            all(is_float_array(rows.y) for rows in self.task),
+            f"{method} needs labels that are classes or one array of floats, in both the support "
+            "and the query set; give md.objective its ways, or choose another method.",
+        )
+        require(
+            not one_for_each_row or not (self.label_axes or self.objective.calls_model),
+            f"{method} pairs rows by their labels, so it takes neither a label per token or pixel "
+            "nor a loss that runs the model itself; choose another method.",
+        )
+
+    def check_inner_sites(self, method: str) -> None:
+        require(
+            any(not is_input(site) for site in self.sites),
+            f"{method} acts inside the model, which shows no place for it; mark one with "
+            "md.models.Site, or let the library add the head.",
+        )
+
+    def model_layers(self, method: str) -> list[str]:
+        """The linear layers before the head. Refuses a model whose layers `method` cannot see."""
+        names = [name for name in self.layers if name != HEAD]
+        require(
+            names or not jax.tree.leaves(self.weights[MODEL]),
+            f"{method} acts on a model's linear layers, and this model shows none; use a Flax "
+            "module with Dense, Linear or Conv layers.",
+        )
+        return names
+
+
+class TaskContext(NamedTuple):
+    """What a part may read to plan one training task.
+
+    Attributes:
+        key: Differs by task and part.
+        sites: The names of the model's sites, in order.
+        earlier_plans: The plans of the regularizers that act before this one.
+    """
+
+    key: jax.Array
+    outer_step: jax.Array
+    sites: tuple[str, ...]
+    earlier_plans: tuple[Any, ...]

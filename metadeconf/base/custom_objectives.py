@@ -1,0 +1,127 @@
+"""Objectives that are made of a user's own functions."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.base.episodes import Rows, label_weights
+from metadeconf.base.errors import require, require_count
+from metadeconf.base.objectives import Classification, Objective, Score, label_mean, one_hot
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionObjective(Objective):
+    loss_function: Callable[..., Any]
+    metric_function: Callable[..., Any] | None
+    metric_name: str = "loss"
+    higher_is_better: bool | None = None
+    ways: int | None = None
+    outputs: int | None = None
+
+    def __post_init__(self) -> None:
+        functions = (self.loss_function, self.metric_function or self.loss_function)
+        require(all(map(callable, functions)), "The loss and the metric must be functions.")
+        require(
+            self.metric_function or self.higher_is_better is None,
+            "higher_is_better describes a metric, and a loss is always lowered; leave it out.",
+        )
+        for name, least in (("ways", 2), ("outputs", 1)):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), least)
+        require(not (self.ways and self.outputs), "There is an output for each way; give one.")
+
+    @property
+    def takes_any_labels(self) -> bool:  # type: ignore[override]
+        return not self.ways
+
+    @property
+    def judged_by_loss(self) -> bool:  # type: ignore[override]
+        return self.metric_function is not None and self.higher_is_better is None
+
+    def encode(self, y: Any) -> Any:
+        return one_hot(y, self.ways) if self.ways else y
+
+    def loss(self, scores: Any, targets: Any) -> jax.Array:
+        return self.loss_function(scores, targets)
+
+    def metric(self, scores: Any, targets: Any, mask: jax.Array) -> jax.Array:
+        values = (self.metric_function or self.loss_function)(scores, targets)
+        return label_mean(self.checked("metric", values, scores, targets, mask), mask)
+
+    def error(self, metric: Any) -> Any:
+        return -metric if self.higher_is_better else metric
+
+    def average(self, members: jax.Array) -> jax.Array:
+        return Classification(self.ways).average(members) if self.ways else members.mean(-2)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelObjective(FunctionObjective):
+    calls_model = True
+
+    def score(self, scores: Any, rows: Rows, model: Callable[[Any], Any], key: Any) -> Score:
+        weights = label_weights(rows)
+
+        def values(name: str, function: Callable[..., Any]) -> jax.Array:
+            result = jnp.asarray(function(model, rows, key))
+            whole = jnp.broadcast_to(result, weights.shape) if result.ndim == 0 else result
+            return self.checked(name, whole, None, None, weights)
+
+        losses = values("loss", self.loss_function)
+        metrics = values("metric", self.metric_function) if self.metric_function else losses
+        return Score(losses, label_mean(metrics, weights))
+
+
+def objective(
+    loss: Callable[[Any, Any], Any],
+    metric: Callable[[Any, Any], Any] | None = None,
+    name: str | None = None,
+    *,
+    higher_is_better: bool | None = None,
+    ways: int | None = None,
+    outputs: int | None = None,
+) -> Objective:
+    """Makes an objective of any loss. The library leaves out padding, and averages.
+
+    Args:
+        loss: `loss(scores, y)` gets one task's rows, and gives a value for each row or each label.
+            `y` is as you gave it, and may be any pytree.
+        metric: What is reported, in the same form; the loss by default.
+        name: What reports call that; "loss" or "metric" by default.
+        higher_is_better: The metric's direction. Without it, `train` and the audit's verdict go by
+            the loss.
+        ways: The number of classes, if the labels are classes. The functions then get one-hot
+            labels, and the methods for classes apply.
+        outputs: How many scores the library's head gives for a label, if not one for each target.
+
+    >>> import optax
+    >>> objective(optax.huber_loss, name="huber").metric_name
+    'huber'
+    """
+    name = name or ("metric" if metric else "loss")
+    return FunctionObjective(loss, metric, name, higher_is_better, ways, outputs)
+
+
+def model_objective(
+    loss: Callable[[Callable[[Any], Any], Rows, jax.Array], Any],
+    metric: Callable[[Callable[[Any], Any], Rows, jax.Array], Any] | None = None,
+    name: str | None = None,
+    *,
+    higher_is_better: bool | None = None,
+    ways: int | None = None,
+    outputs: int | None = None,
+) -> Objective:
+    """Makes an objective of a loss that runs the model itself, as physics-informed,
+    self-supervised and policy-gradient losses do.
+
+    Args:
+        loss: `loss(model, rows, key)` gives a value for each of one task's `rows`, or one number.
+            `model(x)` gives the scores of any batch of inputs that are like `rows.x`, and can be
+            differentiated in them. `rows.y` may hold whatever describes the task, or be None.
+        metric, name, higher_is_better, ways, outputs: As in `objective`.
+    """
+    name = name or ("metric" if metric else "loss")
+    return ModelObjective(loss, metric, name, higher_is_better, ways, outputs)

@@ -1,0 +1,165 @@
+"""The data that every function takes: tasks, each with a support set and a query set."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.base.errors import require
+
+Moments = tuple[jax.Array, jax.Array]
+
+
+class Rows(NamedTuple):
+    """Labelled examples. The shapes below are one task's; `Episodes` add a leading task axis.
+
+    Attributes:
+        x: Inputs: an array `[rows, ...]`, or any pytree of such arrays. uint8 images of
+            `[height, width, channels]` are divided by 255.
+        y: Regression targets `[rows, targets]`, or integer class labels `[rows]`. For a label per
+            token or pixel, those axes follow the rows. An `objective` of your own takes any pytree.
+        mask: True for real rows and False for padding, `[rows]`, or the same for each label.
+            Numbers are weights. Padded rows and masked labels may hold any value.
+        bins: Integer bin labels for `bins`, for each row or each label.
+        classes: True for the classes that the task has, `[ways]`. No other is ever predicted.
+        weights: The library sets this for hooks, whose `mask` is one boolean for each row. It holds
+            the given mask if that said more, and is None otherwise.
+    """
+
+    x: Any
+    y: Any
+    mask: Any = None
+    bins: Any = None
+    classes: Any = None
+    weights: Any = None
+
+
+class Episodes(NamedTuple):
+    """A batch of tasks. Each adapts on its support rows and is scored on its query rows."""
+
+    support: Rows
+    query: Rows
+
+
+def length(tree: Any) -> int:
+    """The size of the first axis, which all of the tree's arrays share."""
+    return len(jax.tree.leaves(tree)[0])
+
+
+def task_keys(key: jax.Array, episodes: Episodes) -> jax.Array:
+    """A key for each task, which depends only on its place in the batch."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(length(episodes.query.x)))
+
+
+def is_array(tree: Any) -> bool:
+    return jax.tree_util.all_leaves([tree])
+
+
+def is_float_array(tree: Any) -> bool:
+    return is_array(tree) and jnp.issubdtype(tree.dtype, jnp.floating)
+
+
+def label_weights(rows: Rows) -> jax.Array:
+    """For rows as hooks get them: how much each row, or each label, counts."""
+    return rows.mask if rows.weights is None else rows.weights
+
+
+def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
+    """Averages over the leading axes, which `mask` marks or weighs. With no weight, it gives 0."""
+    axes, aligned = tuple(range(mask.ndim)), _aligned(mask, values)
+    if mask.dtype == bool:
+        total = jnp.maximum(mask.sum(), 1)
+        return jnp.where(aligned, values, 0).sum(axes) / total.astype(jnp.result_type(values, 0.0))
+    weighted = jnp.where(aligned > 0, values, 0) * aligned
+    return weighted.sum(axes) / jnp.where(mask.any(), mask.sum(), 1)
+
+
+def masked_moments(
+    values: jax.Array, axes: tuple[int, ...], mask: jax.Array, entries: jax.Array | None = None
+) -> Moments:
+    """The mean and variance over `axes` of the real rows, and of the `entries` marked in those."""
+    require(
+        0 in axes and len(values) == len(mask),
+        f"A batch norm layer got shape {list(values.shape)} for {len(mask)} rows; keep rows on "
+        "axis 0 and features on another, so that padding can be left out.",
+    )
+    count = mask.sum() * math.prod(values.shape[axis] for axis in axes[1:])
+    if entries is not None:
+        entries = jnp.broadcast_to(entries, values.shape).astype(bool) & _aligned(mask, values)
+        count = entries.sum(axes, keepdims=True)[0]
+
+    def mean(array: jax.Array) -> jax.Array:
+        if entries is None:
+            return masked_mean(array.mean(axes[1:], keepdims=True), mask)
+        return array.sum(axes, keepdims=True, where=entries)[0] / jnp.maximum(count, 1)
+
+    centre = mean(values)
+    # The variance is the same about any fixed point, and this one saves its derivatives a pass.
+    fixed = jax.lax.stop_gradient(centre)
+    variance = mean(jnp.square(values - fixed)) - jnp.square(centre - fixed)
+    # A single value has no spread, and dividing other rows by none would blow them up.
+    return centre, jnp.where(count > 1, variance, 1)
+
+
+def fill_padding(values: jax.Array, mask: jax.Array) -> jax.Array:
+    """Replaces padding by the first real row, or by zeros if there is none.
+
+    NaN in padding would reach the gradients through a masked loss. Zeros would do the same in a
+    model that divides by its input's norm.
+    """
+    if not len(values):
+        return values
+    filler = jnp.where(mask.any(), values[jnp.argmax(mask)], jnp.zeros_like(values[0]))
+    return jnp.where(_aligned(mask, values), values, filler)
+
+
+def without_masked_labels(labels: jax.Array, weights: jax.Array) -> jax.Array:
+    """Puts zeros in place of the labels that have no weight."""
+    if labels.shape[: weights.ndim] != weights.shape:
+        return labels
+    return jnp.where(_aligned(weights > 0, labels), labels, jnp.zeros((), labels.dtype))
+
+
+def by_label(rows: Rows, features: jax.Array) -> tuple[jax.Array, Rows]:
+    """Makes a row of each token or pixel that has `features`, for a head that takes rows.
+
+    The features stand in for inputs that are no single array with a row for each label.
+    """
+    places = features.shape[:-1]
+    if len(places) == 1:
+        return features, rows if is_array(rows.x) else rows._replace(x=features)
+
+    def flat(values: jax.Array) -> jax.Array:
+        return values.reshape(math.prod(places), values.shape[-1])
+
+    weights = label_weights(rows)
+    weights = jnp.broadcast_to(_aligned(weights, features[..., 0]), places).reshape(-1)
+    y, bins = jax.tree.map(flat, (rows.y, rows.bins))
+    return flat(features), Rows(flat(features), y, weights > 0, bins, rows.classes, weights)
+
+
+def holds_pixels(x: Any, row_axes: int = 1) -> bool:
+    """Whether the rows are uint8 images of `[height, width, channels]`."""
+    return x.dtype == jnp.uint8 and x.ndim == row_axes + 3
+
+
+def network_inputs(x: Any, mask: jax.Array) -> Any:
+    """One task's inputs with harmless padding, and with uint8 images as floats in [0, 1]."""
+
+    def prepared(leaf: jax.Array) -> jax.Array:
+        filled = fill_padding(leaf, mask)
+        return filled.astype(jnp.float32) / 255 if holds_pixels(leaf) else filled
+
+    return jax.tree.map(prepared, x)
+
+
+def real_rows(x: Any, mask: jax.Array | None) -> jax.Array:
+    """A boolean for each of one task's rows, with every row real by default."""
+    if mask is None:
+        return jnp.ones(length(x), bool)
+    return mask.astype(bool).any(tuple(range(1, mask.ndim))) if mask.ndim > 1 else mask.astype(bool)
+
+
+def _aligned(mask: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.expand_dims(mask, range(mask.ndim, values.ndim))

@@ -1,0 +1,108 @@
+"""What the core asks of a model. `metadeconf.models` adapts Flax modules and functions to it."""
+
+import abc
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.base.episodes import Moments, is_array, masked_moments
+from metadeconf.base.weight_names import by_name, overlay
+
+INPUT = "input"
+HIDDEN = "hidden"  # Stands for every site after the input.
+FEATURES = "features"
+
+
+def inner_sites(sites: Iterable[str]) -> list[str]:
+    """Those inside the model, or its features if it has none."""
+    return [site for site in sites if not is_input(site) and site != FEATURES] or [FEATURES]
+
+
+def is_input(site: str) -> bool:
+    return site.partition("/")[0] == INPUT
+
+
+def through_input_sites(x: Any, site: Callable[[str, jax.Array], jax.Array]) -> Any:
+    """One array of inputs is the site "input". A pytree's arrays of floats are "input/NAME"."""
+    if is_array(x):
+        return site(INPUT, x)
+    floats = {
+        name: leaf for name, leaf in by_name(x).items() if jnp.issubdtype(leaf.dtype, jnp.floating)
+    }
+    return overlay(x, {name: site(f"{INPUT}/{name}", leaf) for name, leaf in floats.items()})
+
+
+class Linear(NamedTuple):
+    """One call of a dense or convolutional layer.
+
+    Attributes:
+        name: Such as "model/Dense_0" or "head". Its weights' names start with it.
+        outputs: With the bias, before any normalisation or activation. Channels come last.
+        with_kernel: Runs the same inputs through another kernel, without a bias.
+        inputs: Those of a dense layer that computes `inputs @ kernel` in the usual way.
+        bias: What such a layer then adds, if anything.
+    """
+
+    name: str
+    outputs: jax.Array
+    kernel_shape: tuple[int, ...]
+    with_kernel: Callable[[jax.Array], jax.Array]
+    inputs: jax.Array | None = None
+    bias: jax.Array | None = None
+
+
+class Taps(NamedTuple):
+    """The calls that a model makes back into the library during one pass.
+
+    Attributes:
+        site: `site(name, values)` lets the learner's parts alter the values at a named place.
+        linear: `linear(call)` lets them alter a linear layer's outputs.
+        moments: `moments(name, values, axes, mask)` gives the mean and variance that a batch norm
+            layer must use. `mask` marks the entries that count, or is None.
+        key: Randomness for the model's own layers.
+        training: Whether this is a meta-training pass.
+        before_linear: `before_linear(name, inputs)` gives the inputs that a linear layer must take.
+        frozen: Whether the model was trained before, and must use its running averages.
+    """
+
+    site: Callable[[str, jax.Array], jax.Array]
+    linear: Callable[[Linear], jax.Array]
+    moments: Callable[[str, jax.Array, tuple[int, ...], jax.Array | None], Moments]
+    key: jax.Array
+    training: bool
+    before_linear: Callable[[str, jax.Array], jax.Array] = lambda name, inputs: inputs
+    frozen: bool = False
+
+
+def plain_taps(rows: int | jax.Array, key: jax.Array | None = None, training: bool = False) -> Taps:
+    """Taps that alter nothing. `rows` is their number, or a mask of the real ones."""
+    real = jnp.ones(rows, bool) if isinstance(rows, int) else rows
+    return Taps(
+        site=lambda name, values: values,
+        linear=lambda layer: layer.outputs,
+        moments=lambda name, values, axes, mask: masked_moments(values, axes, real, mask),
+        key=jax.random.key(0) if key is None else key,
+        training=training,
+    )
+
+
+class Model(abc.ABC):
+    """A function from rows to features, or to scores. Subclass it to adapt another framework."""
+
+    @abc.abstractmethod
+    def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
+        """Returns the weights, and the constants, which no gradient changes."""
+
+    @abc.abstractmethod
+    def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
+        """Runs one task's rows."""
+
+    def updated_constants(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
+        """The constants after a training pass, for a model that updates some of them itself."""
+        return constants
+
+    def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
+        """What `md.weights` returns. `statistics` are a task's, by batch norm layer."""
+        return weights

@@ -1,0 +1,201 @@
+"""What is predicted, and how it is scored.
+
+Inside the library, targets are dense `[rows, N]` arrays: class labels become one-hot rows. A
+method that mixes examples then mixes targets of either kind with the same arithmetic.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from metadeconf.base.episodes import Rows, label_weights, masked_mean
+from metadeconf.base.errors import ShapeError, require_choice, require_count
+
+
+class Score(NamedTuple):
+    """The loss of each row or label, and the metric of them all."""
+
+    losses: jax.Array
+    metric: jax.Array
+
+
+class Objective(abc.ABC):
+    """A loss and a metric for one task's scores and labels. A subclass needs only `loss`.
+
+    Attributes:
+        ways: The number of classes, or None where the labels are no classes.
+        outputs: The scores for each label, if there is not one for each class or target.
+        takes_any_labels: Whether the labels may be any pytree, which reaches `loss` as it is.
+        calls_model: Whether `score` runs the model itself.
+        judged_by_loss: Whether the loss says which of two models is better, and not the metric.
+    """
+
+    metric_name: str = "loss"
+    ways: int | None = None
+    outputs: int | None = None
+    takes_any_labels: bool = True
+    calls_model: bool = False
+    judged_by_loss: bool = False
+
+    def encode(self, y: Any) -> Any:
+        """The labels as `loss` and the methods get them."""
+        return y
+
+    @abc.abstractmethod
+    def loss(self, scores: Any, targets: Any) -> jax.Array:
+        """A value for each row, or for each label."""
+
+    def metric(self, scores: Any, targets: Any, mask: jax.Array) -> jax.Array:
+        """One value for the rows or labels that `mask` marks or weighs."""
+        return label_mean(self.loss(scores, targets), mask)
+
+    def error(self, metric: Any) -> Any:
+        """The metric as an error, for which lower is better."""
+        return metric
+
+    def average(self, members: jax.Array) -> jax.Array:
+        """The scores of the mean prediction of an ensemble `[rows, members, N]`."""
+        return members.mean(-2)
+
+    def score(self, scores: Any, rows: Rows, model: Callable[[Any], Any], key: Any) -> Score:
+        """What the loops call. `model` and `key` are for an objective that `calls_model`."""
+        targets, weights = rows.y, label_weights(rows)
+        if not self.takes_any_labels:
+            _check_scores(scores, targets)
+        if not self.takes_any_labels and weights.ndim == targets.ndim:  # Each target has a weight.
+            losses = self.loss(scores[..., None], targets[..., None])
+        else:
+            losses = self.loss(scores, targets)
+        losses = self.checked("loss", losses, scores, targets, weights)
+        return Score(losses, self.metric(scores, targets, weights))
+
+    def checked(self, name: str, values: Any, scores: Any, targets: Any, weights: Any) -> jax.Array:
+        """`values` as floats, which must be one for each entry of `weights`, or more."""
+        values = jnp.asarray(values, jnp.result_type(values, 0.0))
+        if values.shape[: weights.ndim] != weights.shape:
+            raise ShapeError(
+                f"The {name} has shape {list(values.shape)}; return a value for each entry of the "
+                f"mask, {list(weights.shape)}, and leave the mean to the library."
+            )
+        shapes = [leaf.shape for leaf in jax.tree.leaves((scores, targets))]
+        if shapes and all(shape[: values.ndim] != values.shape for shape in shapes):
+            raise ShapeError(
+                f"The {name} has shape {list(values.shape)}, for scores and labels of shapes "
+                f"{list(map(list, shapes))}, so it has broadcast them; give them one shape."
+            )
+        return values
+
+
+def label_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """One number from a value for each row or label, and a weight for either."""
+    if weights.ndim > values.ndim:
+        weights = weights.mean(tuple(range(values.ndim, weights.ndim)))
+    mean = masked_mean(values, weights)
+    return mean.mean() if mean.ndim else mean
+
+
+def _check_scores(scores: Any, targets: jax.Array) -> None:
+    if getattr(scores, "shape", None) != targets.shape:
+        raise ShapeError(
+            f"The scores have shape {jax.tree.map(lambda leaf: list(leaf.shape), scores)}; the "
+            f"labels need {list(targets.shape)}, with the classes or the targets last."
+        )
+
+
+def one_hot(labels: jax.Array, count: int) -> jax.Array:
+    """Labels out of range give NaN: under `jit` they cannot raise, and must not pass unseen."""
+    valid = (labels >= 0) & (labels < count)
+    return jnp.where(valid[..., None], jax.nn.one_hot(labels, count), jnp.nan)
+
+
+@dataclasses.dataclass(frozen=True)
+class Regression(Objective):
+    metric_name = "mse"
+    takes_any_labels = False
+
+    def encode(self, y: jax.Array) -> jax.Array:
+        return y.astype(jnp.result_type(y, 0.0))
+
+    def loss(self, scores: jax.Array, targets: jax.Array) -> jax.Array:
+        return jnp.square(scores - targets).mean(-1)
+
+    def metric(self, scores: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
+        # Not through `loss`, since the metric must stay what its name says in a subclass too.
+        squares = jnp.square(scores - targets)
+        return label_mean(squares.mean(-1) if mask.ndim < squares.ndim else squares, mask)
+
+
+@dataclasses.dataclass(frozen=True)
+class CorrelatedRegression(Regression):
+    metric_name = "r2"
+
+    def metric(self, scores: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
+        weights = jnp.expand_dims(mask, range(mask.ndim, targets.ndim))
+        columns = (
+            jax.lax.collapse(some, 0, -1) for some in jnp.broadcast_arrays(scores, targets, weights)
+        )
+        return jnp.square(jax.vmap(pearson, 1)(*columns)).mean()
+
+    def error(self, metric: Any) -> Any:
+        return 1 - metric
+
+
+def pearson(first: jax.Array, second: jax.Array, mask: jax.Array) -> jax.Array:
+    """Each column's correlation over the real rows, or 0 where either side is constant."""
+
+    def deviations(values: jax.Array) -> jax.Array:
+        # Taking one row away first makes a constant column exactly 0, which its mean may not.
+        shifted = values - values[jnp.argmax(mask)] if len(values) else values
+        return shifted - masked_mean(shifted, mask)
+
+    one, other = deviations(first), deviations(second)
+    spread = jnp.sqrt(masked_mean(one**2, mask)) * jnp.sqrt(masked_mean(other**2, mask))
+    return masked_mean(one * other, mask) / jnp.where(spread == 0, 1, spread)
+
+
+@dataclasses.dataclass(frozen=True)
+class Classification(Objective):
+    ways: int = 2
+
+    metric_name = "accuracy"
+    takes_any_labels = False
+
+    def encode(self, y: jax.Array) -> jax.Array:
+        return one_hot(y, self.ways)
+
+    def loss(self, scores: jax.Array, targets: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy(scores, targets)
+
+    def metric(self, scores: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
+        correct = (jax.nn.one_hot(scores.argmax(-1), self.ways) * targets).sum(-1)
+        # argmax would turn a diverged model into one that merely guesses.
+        return label_mean(jnp.where(jnp.isfinite(scores).all(-1), correct, jnp.nan), mask)
+
+    def error(self, metric: Any) -> Any:
+        return 1 - metric
+
+    def average(self, members: jax.Array) -> jax.Array:
+        return jax.nn.logmeanexp(jax.nn.log_softmax(members), axis=-2)
+
+
+def regression(metric: str = "mse") -> Objective:
+    """Mean squared error over rows and targets. Labels have the shape `[..., rows, targets]`.
+
+    Args:
+        metric: What evaluation reports: "mse", or "r2" for the squared Pearson correlation within
+            each task, which is 0 where labels or predictions are constant.
+    """
+    objectives = {"mse": Regression(), "r2": CorrelatedRegression()}
+    require_choice("metric", metric, objectives)
+    return objectives[metric]
+
+
+def classification(ways: int) -> Objective:
+    """Cross-entropy, scored by accuracy. Labels are integers from 0 to `ways - 1`."""
+    require_count("ways", ways, least=2)
+    return Classification(ways)

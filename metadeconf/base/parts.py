@@ -1,0 +1,166 @@
+"""The hooks that a method fills in. The loops call these, and know no method by name.
+
+A method is a frozen dataclass that overrides the hooks it needs. Hooks are pure functions. `own`
+is what the part's `init` returned, which the outer loop learns. Rows reach a hook with dense
+targets, a boolean mask, and any weights and one-hot bin labels that the caller gave.
+"""
+
+import enum
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import jax
+
+from metadeconf.base.contexts import Layout, Output, Pass, TaskContext
+from metadeconf.base.episodes import Episodes, Rows
+from metadeconf.base.head import Head
+from metadeconf.base.model import Linear
+from metadeconf.base.objectives import Objective
+from metadeconf.base.weight_names import Named, overlay
+
+LossAndMetric = tuple[jax.Array, jax.Array]
+
+
+class Need(enum.Enum):
+    """What a regularizer or setting may rely on, and a backbone may lack."""
+
+    QUERY_LOSS = "an outer loss on the query set"
+    INNER_STEPS = "gradient steps on the support set"
+    UNROLLING = "a meta-gradient that passes through the inner steps"
+
+
+class Part:
+    """The hooks that backbones and regularizers share."""
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+
+    @property
+    def head(self) -> Head | None:
+        """A head to use in place of the plain linear one."""
+        return None
+
+    def check(self, learner: Any) -> None:
+        """Raises an error if the part cannot work in the learner that is being built."""
+
+    def init(self, key: jax.Array, layout: Layout) -> Any:
+        """Returns the part's own parameters. Raises an error if it does not fit the model."""
+        return None
+
+    def at_weights(self, own: Any, weights: Any, context: Pass) -> Any:
+        """Alters the weights that one pass runs with."""
+        return weights
+
+    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+        """Alters the values `[rows, ...]` at a site."""
+        return values
+
+    def at_linear(self, own: Any, layer: Linear, context: Pass) -> jax.Array:
+        """Alters the outputs of a dense or convolutional layer, or of the linear head."""
+        return layer.outputs
+
+    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
+        """Adds a value for each row, or for each label, to a pass's loss."""
+        return 0.0
+
+
+class Backbone(Part):
+    """Says what adapts to a task (the fast weights), and how. Without overrides it is MAML."""
+
+    lacks: ClassVar[frozenset[Need]] = frozenset()
+    # Completes "..., but NAME ", to explain what it lacks.
+    works_by: ClassVar[str] = ""
+
+    def start(self, own: Any, adaptable: Named) -> Named:
+        """The fast weights before adaptation. If all are the head's, features are computed once."""
+        return adaptable
+
+    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+        """The adapted fast weights, for a backbone that lacks inner steps.
+
+        Each labelled token or pixel comes as a row of its own.
+        """
+        raise NotImplementedError
+
+    def rates(self, own: Any, rates: Named) -> Named:
+        """The inner rate of each fast weight, given the inner loop's."""
+        return rates
+
+    def inner_penalty(self, start: Named, fast: Named) -> jax.Array | float:
+        """Adds a term on the fast weights to the support loss."""
+        return 0.0
+
+    def merge(self, own: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
+        """The `own` that the backbone's hooks get in a pass, and the network's weights."""
+        return own, overlay(weights, fast)
+
+    def outer_loss(
+        self,
+        start: Named,
+        fast: Named,
+        support_loss: Callable[[Named], jax.Array],
+        score_query: Callable[[Named], LossAndMetric],
+    ) -> LossAndMetric:
+        """One task's outer loss. For a backbone that lacks unrolling, `fast` is a constant."""
+        return score_query(fast)
+
+
+class Regularizer(Part):
+    """Changes how the learner trains. Regularizers act in the order given."""
+
+    # A part that mixes labels goes last, so that the others see each row's own.
+    mixes_labels: ClassVar[bool] = False
+    reads_support_sites: ClassVar[bool] = False
+
+    @property
+    def needs(self) -> frozenset[Need]:
+        """The learner is refused if its backbone lacks one of these."""
+        return frozenset()
+
+    @property
+    def test_draws(self) -> int:
+        """How many random support passes an inner step averages at test time."""
+        return 1
+
+    def not_adapted(self, own: Any) -> Iterable[str]:
+        """Lists layers that the inner loop must leave alone, named as in `Layout.layers`."""
+        return ()
+
+    def rewrite_batch(self, key: jax.Array, episodes: Episodes, objective: Objective) -> Episodes:
+        """Rewrites a whole training batch, for methods that pair tasks."""
+        return episodes
+
+    def rewrite_task(self, key: jax.Array, task: Episodes) -> Episodes:
+        """Rewrites one training task's rows."""
+        return task
+
+    def plan(self, task: Episodes, context: TaskContext) -> tuple[Any, Episodes]:
+        """After all rewrites, draws what holds for a whole training task, and labels to match."""
+        return None, task
+
+    def inner_gradient(self, own: Any, gradient: Named, context: Pass) -> Named:
+        """Alters the gradient of an inner step."""
+        return gradient
+
+    def task_penalty(
+        self,
+        own: Any,
+        support: Rows,
+        before: Callable[[], jax.Array],
+        after: Callable[[], jax.Array],
+    ) -> jax.Array | float:
+        """Adds to a task's outer loss. The calls score its support set, `[rows, N]`."""
+        return 0.0
+
+    def batch_penalty(
+        self, own: Any, initial_losses: Callable[[], tuple[jax.Array, jax.Array]]
+    ) -> jax.Array | float:
+        """Adds to the outer loss. The call gives unadapted support losses, and a mask of tasks."""
+        return 0.0
+
+    def penalty(self, own: Any, weights: Any) -> jax.Array | float:
+        """Adds a term on the initial weights to the outer loss."""
+        return 0.0

@@ -1,0 +1,110 @@
+"""The shapes of the data that a state was built for, and how they are stored."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from metadeconf.base.episodes import Rows, holds_pixels, is_array, is_float_array
+from metadeconf.base.errors import InputError
+from metadeconf.base.objectives import Objective
+
+_CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
+
+
+class Outline(NamedTuple):
+    """A pytree's structure, and the shape and type that one row has in each of its arrays."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, tree: Any, row_axes: int) -> "Outline":
+        """Images count as the floats that a model gets for them."""
+        leaves, structure = jax.tree.flatten(tree)
+        dtypes = (np.float32 if holds_pixels(leaf, row_axes) else leaf.dtype for leaf in leaves)
+        names = tuple(jax.dtypes.canonicalize_dtype(dtype).name for dtype in dtypes)
+        return cls(structure, tuple(tuple(leaf.shape[row_axes:]) for leaf in leaves), names)
+
+    def zeros(self, *leading: int) -> Any:
+        pairs = zip(self.shapes, self.dtypes, strict=True)
+        return self.structure.unflatten(np.zeros((*leading, *shape), kind) for shape, kind in pairs)
+
+
+class Signature(NamedTuple):
+    """
+    Attributes:
+        labels: None if a row has one class, or one number for each output.
+        outputs: N, the scores for each label; 0 if only the model knows.
+        label_axes: How many axes of tokens or pixels the labels have.
+    """
+
+    inputs: Outline
+    labels: Outline | None
+    outputs: int
+    label_axes: int = 0
+
+    @classmethod
+    def of(cls, objective: Objective, rows: Rows) -> "Signature":
+        """From rows that have an axis of tasks."""
+        y, outputs = rows.y, objective.ways or objective.outputs or 0
+        has_targets = not objective.ways and (is_float_array(y) or not objective.takes_any_labels)
+        label_axes = max(y.ndim - 2 - has_targets, 0) if is_array(y) else 0
+        if has_targets and y.ndim > 2:
+            outputs = outputs or y.shape[-1]
+        plain = not (label_axes or objective.takes_any_labels)
+        return cls(Outline.of(rows.x, 2), None if plain else Outline.of(y, 2), outputs, label_axes)
+
+    @classmethod
+    def plain(cls, row_shape: Any, dtype: str, outputs: int) -> "Signature":
+        """For one array of inputs, and one label for each row."""
+        return cls(Outline(jax.tree.structure(0), (tuple(row_shape),), (dtype,)), None, outputs)
+
+    def as_plain(self) -> dict[str, Any] | None:
+        """The arguments of `plain`, if they say all."""
+        if self.labels or self.inputs.structure != jax.tree.structure(0):
+            return None
+        (row_shape,), (dtype,) = self.inputs.shapes, self.inputs.dtypes
+        return {"row_shape": row_shape, "dtype": dtype, "outputs": self.outputs}
+
+    def example(self, objective: Objective) -> Rows:
+        """One task of one row."""
+        plain = np.zeros((1, 1), int) if objective.ways else np.zeros((1, 1, self.outputs))
+        y = self.labels.zeros(1, 1) if self.labels else plain
+        return Rows(self.inputs.zeros(1, 1), y, bins=np.zeros((1, 1), int))
+
+    def to_dict(self) -> dict[str, Any]:
+        inputs, labels = (some and _described(some.zeros()) for some in (self.inputs, self.labels))
+        return self._asdict() | {"inputs": inputs, "labels": labels}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Signature":
+        inputs, labels = (
+            stored[name] and Outline.of(_rebuilt(stored[name]), 0) for name in ("inputs", "labels")
+        )
+        return cls(inputs, labels, stored["outputs"], stored["label_axes"])
+
+
+def _described(tree: Any) -> dict[str, Any]:
+    if tree is None or is_array(tree):
+        return {"kind": "none"} if tree is None else {"kind": tree.dtype.name, "shape": tree.shape}
+    if type(tree) not in _CONTAINERS.values():
+        return {"kind": "other", "name": type(tree).__name__}
+    items = sorted(tree.items()) if isinstance(tree, dict) else enumerate(tree)
+    if isinstance(tree, dict) and not all(type(key) in (str, int) for key in tree):
+        return {"kind": "other", "name": "dict with unusual keys"}
+    return {"kind": type(tree).__name__, "items": [(key, _described(item)) for key, item in items]}
+
+
+def _rebuilt(described: dict[str, Any]) -> Any:
+    kind = described["kind"]
+    if kind == "other":
+        raise InputError(
+            f"The state was built for data in a {described['name']}, which a file cannot name "
+            "without running code; give an example batch, as in md.load(..., episodes=episodes)."
+        )
+    if kind not in _CONTAINERS:
+        return None if kind == "none" else np.zeros(described["shape"], jax.numpy.dtype(kind))
+    items = {key: _rebuilt(item) for key, item in described["items"]}
+    return items if kind == "dict" else _CONTAINERS[kind](items.values())

@@ -1,0 +1,113 @@
+"""Where files are kept, and how they are written so that a kill never leaves half of one."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from metadeconf.base.errors import DamageError, require
+
+_HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Refuses an address such as gs://bucket, of which `Path` would make a local folder."""
+    require(
+        not re.match(r"[A-Za-z][A-Za-z\d+.-]+:/", os.fspath(path)),
+        f"{path} is no local path; mount that storage as a folder, or use a local one and copy it.",
+    )
+    return Path(path).expanduser()
+
+
+def require_free(folder: Path) -> None:
+    require(
+        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
+        f"{folder} is in use; save to a new folder, or delete that one first.",
+    )
+
+
+def cache_folder() -> Path:
+    import platformdirs  # The core runs with JAX's own packages alone.
+
+    folder = os.environ.get("METADECONF_CACHE") or platformdirs.user_cache_dir("metadeconf")
+    return local_path(folder)
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """Follows links, but enters no folder twice. Skips hidden names, such as macOS adds."""
+    entered = {folder.resolve()}
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        found = [Path(parent, name) for name in sorted(folders) if not name.startswith(_HIDDEN)]
+        folders.clear()
+        for path in sorted(found, key=Path.is_symlink):  # A folder's own name beats a link's.
+            if path.resolve() not in entered:
+                entered.add(path.resolve())
+                folders.append(path.name)
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith(_HIDDEN))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path for a draft file or folder, and moves it to `path` if the block succeeds."""
+    path = path.resolve()  # A symbolic link stays, and what it points to is replaced.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def format_version(path: Path, latest: int) -> int:
+    """That which a JSON file states for its folder. One that is later than `latest` is refused."""
+    (version,) = _read_fields(path, "format_version")
+    if type(version) is not int or version < 1:
+        raise _unreadable(path, "its format version is no positive integer")
+    require(
+        version <= latest,
+        f"{path.parent} has format version {version}, and this metadeconf reads up to version "
+        f"{latest}; upgrade metadeconf.",
+    )
+    return version
+
+
+def read_manifest(path: Path, known_version: int, *fields: str) -> list[Any]:
+    """Reads fields of a JSON file that states its folder's `format_version`."""
+    format_version(path, known_version)
+    return _read_fields(path, *fields)
+
+
+def _read_fields(path: Path, *fields: str) -> list[Any]:
+    try:
+        manifest = json.loads(path.read_bytes())
+        return [manifest[field] for field in fields]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: Path, cause: object) -> DamageError:
+    return DamageError(f"Cannot read {path} ({cause}); restore the file, or name another folder.")
+
+
+def without_non_finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null. Named tuples keep their names."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {name: without_non_finite(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [without_non_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

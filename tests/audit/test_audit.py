@@ -1,0 +1,144 @@
+import json
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import linen as nn
+from helpers import KEY, adapted_scores, make_episodes, take, with_head
+from scipy import stats
+
+import metadeconf as md
+from metadeconf.audit.verdict import Skills, judge, skill
+
+
+def offset_tasks(offsets, codes, seed):
+    """Tasks with y = their offset, and inputs that hold a one-hot code."""
+    generator = np.random.default_rng(seed)
+
+    def rows():
+        x = np.repeat(np.eye(8, dtype="f4")[codes][:, None], 4, axis=1)
+        noise = 0.05 * generator.normal(size=(len(codes), 4, 1))
+        return md.Rows(x, (offsets[:, None, None] + noise).astype("f4"))
+
+    return md.Episodes(rows(), rows())
+
+
+def trained_report(train, test, inner_rate, steps):
+    learner = md.learner(
+        md.models.mlp(()),
+        md.regression(),
+        inner=md.InnerLoop(1, inner_rate),
+        optimizer=optax.adam(0.05),
+    )
+    state = md.init(learner, KEY, train)
+    for _ in range(steps):
+        state, _ = md.meta_step(learner, state, KEY, train)
+    return md.memorization_report(learner, state, KEY, train, test)
+
+
+CODES = np.arange(200) % 8
+BY_CODE = np.linspace(-3, 3, 8)[CODES]
+RANDOM, OTHER = np.random.default_rng(0).uniform(-3, 3, (2, 200))
+
+
+@pytest.mark.parametrize(
+    ("train_offsets", "test_offsets", "inner_rate", "steps", "verdict"),
+    [
+        (BY_CODE, OTHER, 0.05, 200, "memorized"),
+        (RANDOM, OTHER, 0.2, 200, "adapts"),
+        (BY_CODE, BY_CODE, 0.01, 200, "no_adaptation_needed"),
+        (RANDOM, OTHER, 0.001, 0, "not_learned"),
+    ],
+)
+def test_planted_problems_get_their_verdicts(
+    train_offsets, test_offsets, inner_rate, steps, verdict
+):
+    train, test = offset_tasks(train_offsets, CODES, 1), offset_tasks(test_offsets, CODES, 2)
+    report = trained_report(train, test, inner_rate, steps)
+    assert report.verdict == verdict
+    assert f"Verdict: {verdict}." in str(report)
+    assert json.loads(json.dumps(report.to_dict()))["test"]["after"]["tasks"] == 200
+
+
+def test_the_scores_match_a_plain_loop():
+    train, test = make_episodes(tasks=2), make_episodes(tasks=2, seed=1)
+    learner = md.learner(md.models.mlp((4,)), md.regression(), inner=md.InnerLoop(2, 0.1))
+    state = md.init(learner, KEY, train)
+    report = md.memorization_report(learner, state, KEY, train, test)
+
+    def errors(episodes, donors, steps):
+        tasks = (
+            md.Episodes(take(episodes.support, donor), take(episodes.query, index))
+            for index, donor in enumerate(donors)
+        )
+        return [
+            np.mean((adapted_scores(learner, state, task, steps=steps) - task.query.y) ** 2)
+            for task in tasks
+        ]
+
+    for scores, episodes in ((report.train, train), (report.test, test)):
+        constant = ((episodes.query.y - train.query.y.mean()) ** 2).mean(axis=(1, 2))
+        expected = [errors(episodes, *how) for how in (((0, 1), 0), ((0, 1), 2), ((1, 0), 2))]
+        for estimate, values in zip(scores, [*expected, constant], strict=True):
+            interval = stats.t.ppf(0.975, 1) * stats.sem(values)
+            assert estimate == pytest.approx((np.mean(values), interval, 2), rel=1e-3)
+    assert report.verdict == "inconclusive"
+    assert "too few tasks" in report.explanation
+
+
+def test_a_diverged_classifier_is_not_mistaken_for_a_guessing_one():
+    episodes = make_episodes(tasks=12, ways=3)
+    learner = md.learner(md.models.mlp(()), md.classification(3))
+    state = with_head(md.init(learner, KEY, episodes), np.full((3, 3), np.nan), np.zeros((1, 3)))
+    report = md.memorization_report(learner, state, jax.random.key(1), episodes, episodes)
+    assert np.isnan(report.test.after.mean)
+    assert (report.verdict, "not finite" in report.explanation) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "noise", "verdict", "phrase"),
+    [
+        # Skills before adaptation, after it, and on another task's support set.
+        ((0.0, 0.95, 0.9), (0.0, 0.3, 0.0), 0.1, "memorized", "makes up 32%"),
+        ((0.3, 0.9, 0.0), (0.0, 0.6, 0.0), 0.1, "memorized", "makes up 67%"),
+        ((-9.0, 0.6, -3.0), (-9.0, 0.1, -3.0), 0.1, "memorized", "carries over"),
+        ((0.99, 0.99, 0.99), (0.92, 0.92, 0.92), 0.01, "no_adaptation_needed", "ordinary"),
+        ((0.0, 0.95, 0.0), (0.0, 0.6, 0.0), 0.1, "adapts", "more of them should help"),
+        ((0.9, 0.95, 0.9), (0.0, 0.94, 0.0), 0.1, "adapts", "hardly suffer"),
+        ((0.9, 0.95, 0.9), (0.0, 0.8, 0.0), 1, "adapts", "at what cost"),
+        ((0.3, 0.3, 0.3), (0.3, 0.3, 0.3), 0.1, "inconclusive", "neither"),
+        ((0.9, 0.95, 0.9), (0.0, 0.3, 0.0), 20, "inconclusive", "neither"),
+    ],
+)
+def test_verdict_rules(train, test, noise, verdict, phrase):
+    jitter = noise * np.tile([1, -1], 50)
+    found, reason = judge(*(Skills(*(mean + jitter for mean in means)) for means in (train, test)))
+    assert found == verdict
+    assert phrase in reason
+
+
+def test_one_task_that_diverges_does_not_hide_memorization():
+    constant = np.ones(200)
+    known, new = (skill(error * constant, constant) for error in (0.05, 1))
+    adapted = skill(np.r_[1e9, 0.7 * constant[1:]], constant)
+    assert judge(Skills(known, known, known), Skills(new, adapted, new))[0] == "memorized"
+
+
+def test_skill_is_0_for_the_constant_however_skewed_its_errors():
+    errors = np.r_[1e6, np.ones(199)]
+    assert skill(errors, errors).mean() == pytest.approx(0, abs=1e-9)
+
+
+def test_statistics_of_the_support_set_count_as_reading_it():
+    # Each label is the input less its task's offset, which batch norm alone removes.
+    generator = np.random.default_rng(0)
+    y = generator.normal(size=(50, 60, 1)).astype("f4")
+    x = y + 5 * generator.normal(size=(50, 1, 1)).astype("f4")
+    episodes = md.Episodes(md.Rows(x[:, :50], y[:, :50]), md.Rows(x[:, 50:], y[:, 50:]))
+    learner = md.learner(
+        nn.BatchNorm(use_running_average=False), md.regression(), inner=md.InnerLoop(0)
+    )
+    state = with_head(md.init(learner, KEY, episodes), [[1]], [[0]])
+    assert md.memorization_report(learner, state, KEY, episodes, episodes).verdict == "adapts"
+    assert np.isnan(md.evaluate(learner, state, take(episodes, slice(1))).ci95)
