@@ -37,6 +37,13 @@ def forget_compiled_programs():
 
 
 @pytest.fixture
+def monkeypatch(monkeypatch):
+    """Patched code must be traced anew, and must leave no program behind for an equal learner."""
+    monkeypatch.setattr("metadeconf.base.learner.comparable", lambda _: object())
+    return monkeypatch
+
+
+@pytest.fixture
 def one_reference():
     from helpers import only_the_mean_as_reference  # JAX must be configured before it loads.
 

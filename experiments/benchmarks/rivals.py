@@ -19,7 +19,7 @@ _HELD_OUT_SHARE = 0.25
 _DEPTHS, _RATES, _ROUNDS = (2, 5), (0.05, 0.3), (50, 300)
 
 
-class Rows(NamedTuple):
+class TableRows(NamedTuple):
     """Standardised inputs and labels, each row's task as a number, and its standardised order."""
 
     x: np.ndarray
@@ -27,12 +27,12 @@ class Rows(NamedTuple):
     tasks: np.ndarray
     order: np.ndarray | None
 
-    def at(self, places: np.ndarray) -> "Rows":
-        return Rows._make(None if part is None else part[places] for part in self)
+    def at(self, places: np.ndarray) -> "TableRows":
+        return TableRows._make(None if part is None else part[places] for part in self)
 
 
 # Maps training rows, query rows, a depth and a rate to the predictions after each of `_ROUNDS`.
-Booster = Callable[[Rows, Rows, int, float], list[np.ndarray]]
+Booster = Callable[[TableRows, TableRows, int, float], list[np.ndarray]]
 
 
 def support_mean(table: GroupedTable) -> np.ndarray:
@@ -59,7 +59,7 @@ def gpboost_trees(table: GroupedTable) -> np.ndarray:
     """Boosted trees with the mixed model's random effects."""
     import gpboost
 
-    def boost(known: Rows, asked: Rows, depth: int, rate: float) -> list[np.ndarray]:
+    def boost(known: TableRows, asked: TableRows, depth: int, rate: float) -> list[np.ndarray]:
         def after(rounds: int) -> np.ndarray:
             data, effects = gpboost.Dataset(known.x, known.y), _random_effects(known)
             trees = gpboost.train(_options(depth, rate), data, rounds, gp_model=effects)
@@ -73,7 +73,7 @@ def gpboost_trees(table: GroupedTable) -> np.ndarray:
 def lightgbm_trees(table: GroupedTable) -> np.ndarray:
     """Boosted trees that take the task as a category."""
 
-    def boost(known: Rows, asked: Rows, depth: int, rate: float) -> list[np.ndarray]:
+    def boost(known: TableRows, asked: TableRows, depth: int, rate: float) -> list[np.ndarray]:
         x, new = (np.column_stack([rows.tasks, rows.x]) for rows in (known, asked))
         data = lightgbm.Dataset(x, known.y, categorical_feature=[0])
         trees = lightgbm.train(_options(depth, rate), data, max(_ROUNDS))
@@ -96,7 +96,9 @@ def _of_support(table: GroupedTable, rows: pd.DataFrame, statistic: str) -> np.n
     return by_task[table.query[table.task]].to_numpy()
 
 
-def _encoded(table: GroupedTable) -> tuple[Rows, Rows, Callable[[np.ndarray], np.ndarray]]:
+def _encoded(
+    table: GroupedTable,
+) -> tuple[TableRows, TableRows, Callable[[np.ndarray], np.ndarray]]:
     """The labelled rows, the query rows, and a function that undoes the labels' scaling."""
     rows = pd.concat([table.train, table.support, table.query])
     labelled = np.arange(len(rows)) < len(rows) - len(table.query)
@@ -105,7 +107,7 @@ def _encoded(table: GroupedTable) -> tuple[Rows, Rows, Callable[[np.ndarray], np
     y = np.where(labelled, table.labels(rows), np.nan)
     center, spread = np.nanmean(y), np.nanstd(y)
     order = None if table.order is None else x[table.order].to_numpy()
-    whole = Rows(x.to_numpy(), (y - center) / spread, pd.factorize(rows[table.task])[0], order)
+    whole = TableRows(x.to_numpy(), (y - center) / spread, pd.factorize(rows[table.task])[0], order)
     return whole.at(labelled), whole.at(~labelled), lambda scaled: center + spread * scaled
 
 
@@ -131,7 +133,7 @@ def _options(depth: int, rate: float) -> dict[str, Any]:
     return {"max_depth": depth, "learning_rate": rate, "verbose": -1}
 
 
-def _random_effects(rows: Rows) -> Any:
+def _random_effects(rows: TableRows) -> Any:
     import gpboost
 
     slope = {"group_rand_coef_data": rows.order, "ind_effect_group_rand_coef": [1]}
@@ -139,5 +141,5 @@ def _random_effects(rows: Rows) -> Any:
     return gpboost.GPModel(group_data=rows.tasks, matrix_inversion_method="cholesky", **options)
 
 
-def _new_groups(rows: Rows) -> dict[str, Any]:
+def _new_groups(rows: TableRows) -> dict[str, Any]:
     return {"group_data_pred": rows.tasks, "group_rand_coef_data_pred": rows.order}

@@ -13,7 +13,7 @@ _CODE_COLUMNS = 8
 _RANGE_SPREAD, _IDLE_RANGE_SPREAD = 0.5, 1.5
 
 
-class Family(NamedTuple):
+class TaskKind(NamedTuple):
     """`label` maps inputs `[tasks, rows, inputs]` and a task's parameters `[tasks, 1, 3]`, both
     uniform in ±1, to labels."""
 
@@ -35,10 +35,10 @@ def _bump(x: np.ndarray, own: np.ndarray) -> np.ndarray:
 
 
 FAMILIES = {
-    "linear": Family(3, _linear),
-    "wave": Family(1, _wave),
-    "bump": Family(2, _bump),
-    "boundary": Family(3, _linear, classes=True),
+    "linear": TaskKind(3, _linear),
+    "wave": TaskKind(1, _wave),
+    "bump": TaskKind(2, _bump),
+    "boundary": TaskKind(3, _linear, classes=True),
 }
 # What a table has beside the inputs that the labels depend on.
 SHORTCUTS = {

@@ -43,8 +43,8 @@ def pretrained() -> Any:
         gradient = jax.grad(
             lambda v: optax.l2_loss(Regressor().apply(v, GRID), np.sin(GRID)).mean()
         )
-        updates, memory = optimizer.update(gradient(carry[0]), carry[1])
-        return optax.apply_updates(carry[0], updates), memory
+        updates, optimizer_state = optimizer.update(gradient(carry[0]), carry[1])
+        return optax.apply_updates(carry[0], updates), optimizer_state
 
     return jax.lax.fori_loop(0, 300, step, (variables, optimizer.init(variables)))[0]
 

@@ -38,7 +38,7 @@ def launch(
         # Leaving defaults out keeps the name when a release adds a flag.
         chosen = {flag: value for flag, value in settings.items() if value != defaults.get(flag)}
         path = local_path(flags.workdir or f"runs/{name}-{digest(chosen)[:8]}")
-        workdir = Workdir(path, settings, defaults)
+        workdir = Workdir(path, settings)
         start_jax(flags)
         run(
             build(flags),

@@ -10,7 +10,7 @@ from absl.flags import FlagValues
 import metadeconf as md
 from experiments.harness.flags import Flags
 from experiments.harness.machine import devices_for
-from experiments.harness.methods import BACKBONES, REGULARIZERS, DataFacts, Method
+from experiments.harness.methods import BACKBONES, REGULARIZERS, ConfiguredPart, DataFacts
 from metadeconf._engine.first_state import abstract_state
 from metadeconf.base.errors import InputError, require, require_choice
 from metadeconf.base.parts import Need
@@ -82,7 +82,7 @@ def build_learner(flags: FlagValues, model: Any, facts: DataFacts) -> tuple[md.L
     return learner, f"Method: {_in_words(flags.backbone, backbone)} with {added}."
 
 
-def _in_words(name: str, method: Method) -> str:
+def _in_words(name: str, method: ConfiguredPart) -> str:
     return f"{name} ({method.settings})" if method.settings else name
 
 
@@ -96,7 +96,7 @@ def _regularizer_names(flags: FlagValues) -> list[str]:
 
 
 def _inner_loop(
-    flags: FlagValues, backbone: Method, regularizers: Iterable[Method]
+    flags: FlagValues, backbone: ConfiguredPart, regularizers: Iterable[ConfiguredPart]
 ) -> md.InnerLoop:
     rate = flags.inner_learning_rate if backbone.inner_rate is None else backbone.inner_rate
     factor = flags.head_rate_factor * math.prod(method.head_rate_factor for method in regularizers)

@@ -34,7 +34,7 @@ class DataFacts(NamedTuple):
     label_period: float | None = None
 
 
-class Method(NamedTuple):
+class ConfiguredPart(NamedTuple):
     """A part, and what it changes in the rest of the learner.
 
     Attributes:
@@ -51,7 +51,7 @@ class Method(NamedTuple):
     model: Callable[[], Model] | None = None
 
 
-Builder = Callable[[FlagValues, DataFacts], Method]
+Builder = Callable[[FlagValues, DataFacts], ConfiguredPart]
 
 
 def define_method_flags(define: Flags) -> None:
@@ -102,26 +102,26 @@ def define_method_flags(define: Flags) -> None:
 def _from_flags(factory: Callable[..., Any], **flag_of_argument: str) -> Builder:
     """For a method whose arguments are all flags."""
 
-    def build(flags: FlagValues, facts: DataFacts) -> Method:
+    def build(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
         arguments = {name: flags[flag].value for name, flag in flag_of_argument.items()}
         given = (f"{name}={value}" for name, value in arguments.items() if value is not None)
-        return Method(factory(**arguments), ", ".join(given))
+        return ConfiguredPart(factory(**arguments), ", ".join(given))
 
     return build
 
 
-def _cavia(flags: FlagValues, facts: DataFacts) -> Method:
+def _cavia(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
     rate = flags.context_rate
-    return Method(md.cavia(flags.context_size), f"inner rate {rate}", inner_rate=rate)
+    return ConfiguredPart(md.cavia(flags.context_size), f"inner rate {rate}", inner_rate=rate)
 
 
-def _gaussian_process(flags: FlagValues, facts: DataFacts) -> Method:
+def _gaussian_process(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
     bits = facts.column_groups.get("fingerprint")
     part = md.gaussian_process(tanimoto=bits, likelihood_weight=flags.likelihood_weight)
-    return Method(part, "with a Tanimoto kernel" if bits else "")
+    return ConfiguredPart(part, "with a Tanimoto kernel" if bits else "")
 
 
-def _dropout(flags: FlagValues, facts: DataFacts) -> Method:
+def _dropout(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
     chosen, groups = flags.dropout_sites, facts.column_groups
     columns = [column for site in chosen for column in groups.get(site, ())]
     for site in groups.keys() & chosen:
@@ -136,27 +136,27 @@ def _dropout(flags: FlagValues, facts: DataFacts) -> Method:
     origin = "our variant; the paper's is hidden, for each task"
     if where == "hidden":
         origin = "as in the paper"
-    return Method(part, f"{flags.dropout_rate} at site {where}, {origin}")
+    return ConfiguredPart(part, f"{flags.dropout_rate} at site {where}, {origin}")
 
 
-def _bins(flags: FlagValues, facts: DataFacts) -> Method:
+def _bins(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
     part = md.bins(
         flags.bins, flags.bin_weight, facts.label_range, in_inner_loop=flags.bins_in_inner_loop
     )
     settings = f"{flags.bins}, of weight {flags.bin_weight}"
     if flags.bins_keep_head_rate:
-        return Method(part, f"{settings}, head rate kept", head_rate_factor=flags.bins)
-    return Method(part, settings)
+        return ConfiguredPart(part, f"{settings}, head rate kept", head_rate_factor=flags.bins)
+    return ConfiguredPart(part, settings)
 
 
-def _meta_augmentation(flags: FlagValues, facts: DataFacts) -> Method:
+def _meta_augmentation(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
     if facts.objective.ways:
-        return Method(md.label_shuffle(), "labels shuffled")
+        return ConfiguredPart(md.label_shuffle(), "labels shuffled")
     part = md.label_shift(flags.label_shift, period=facts.label_period)
-    return Method(part, f"labels shifted by up to {flags.label_shift}")
+    return ConfiguredPart(part, f"labels shifted by up to {flags.label_shift}")
 
 
-def _ifsl(flags: FlagValues, facts: DataFacts) -> Method:
+def _ifsl(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
     slices, class_wise = flags.ifsl_slices, flags.ifsl_class_wise
     require(
         facts.pretrained or not class_wise,
@@ -164,7 +164,7 @@ def _ifsl(flags: FlagValues, facts: DataFacts) -> Method:
     )
     features = "pretrained" if facts.pretrained else "meta-learned"
     settings = f"{slices=}, {class_wise=}, on {features} features"
-    return Method(md.ifsl(slices, class_wise=class_wise), settings, model=facts.pretrained)
+    return ConfiguredPart(md.ifsl(slices, class_wise=class_wise), settings, model=facts.pretrained)
 
 
 BACKBONES: dict[str, Builder] = {

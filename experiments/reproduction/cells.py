@@ -8,7 +8,7 @@ from metadeconf.data.cache import digest
 FlagSet = Mapping[str, Any]
 
 
-class Method(NamedTuple):
+class TableMethod(NamedTuple):
     """A row of the tables.
 
     Attributes:
@@ -91,7 +91,7 @@ class Cell(NamedTuple):
         return [*self.flags, *chosen, f"--seed={seed}"]
 
 
-def cell_of(setting: Setting, method: Method, reading: Reading) -> Cell:
+def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> Cell:
     if method.experiment:
         return Cell(method.experiment, _written(setting.flags), None, (), 1)
     parts = [own for name in method.regularizers for own in setting.stands_for.get(name, (name,))]

@@ -12,7 +12,7 @@ from experiments.reproduction.comparisons import Interval, before_adaptation, ga
 from experiments.reproduction.methods import METHODS, NOT_THE_PAPERS, READINGS
 from experiments.reproduction.records import Record
 from experiments.reproduction.study import Study
-from experiments.reproduction.tables import Panel, Row, Table
+from experiments.reproduction.tables import Panel, PaperTable, Row
 
 METRICS = {"mse": "test MSE", "r2": "test R²", "accuracy": "test accuracy, %"}
 # Each measure's heading, and its entry.
@@ -48,7 +48,7 @@ def label_of(row: Row) -> str:
     return f"{READINGS[row.reading].label}: {label}" if row.reading else label
 
 
-def table_text(study: Study, table: Table, whole: bool = True) -> str:
+def table_text(study: Study, table: PaperTable, whole: bool = True) -> str:
     """Unless `whole`, rows and panels that were not run are only named."""
     blocks, absent = [f"### {table.title}"], []
     for panel in table.panels:
@@ -98,7 +98,7 @@ def _record(study: Study, panel: Panel, row: Row) -> Record | None:
     return study.under(row.reading).record(panel.setting, row.method)
 
 
-def _panel_text(study: Study, table: Table, panel: Panel, whole: bool) -> list[str]:
+def _panel_text(study: Study, table: PaperTable, panel: Panel, whole: bool) -> list[str]:
     setting = study.settings.get(panel.setting)
     records = {row: _record(study, panel, row) for row in panel.rows}
     metric = next((record.metric for record in records.values() if record and record.metric), "")

@@ -1,20 +1,20 @@
 """The tables' methods, and the readings of the paper that they run under."""
 
-from experiments.reproduction.cells import Method, Reading
+from experiments.reproduction.cells import Reading, TableMethod
 
 _CURES = ("dropout", "bins")
 BACKBONES = {"anil": "ANIL", "maml": "MAML", "meta_sgd": "Meta-SGD", "t_net": "T-Net"}
 BIN_COUNTS, DROPOUT_RATES = (2, 4, 8, 10, 15), (0.01, 0.05, 0.1, 0.15, 0.2, 0.3)
 
 
-def _on_each_backbone() -> dict[str, Method]:
+def _on_each_backbone() -> dict[str, TableMethod]:
     additions = {
         "": ("", ()),
         "+metamix": (" + MetaMix", ("metamix",)),
         "+cures": (" + the cures", _CURES),
     }
     return {
-        backbone + key: Method(
+        backbone + key: TableMethod(
             label + words, backbone, parts, repeated=backbone == "maml" and key != "+metamix"
         )
         for backbone, label in BACKBONES.items()
@@ -22,18 +22,20 @@ def _on_each_backbone() -> dict[str, Method]:
     }
 
 
-def _maml_with(label: str, *regularizers: str, **flags: object) -> Method:
-    return Method(label, regularizers=regularizers, flags=flags)
+def _maml_with(label: str, *regularizers: str, **flags: object) -> TableMethod:
+    return TableMethod(label, regularizers=regularizers, flags=flags)
 
 
-def _repeated(label: str, *regularizers: str, **flags: object) -> Method:
+def _repeated(label: str, *regularizers: str, **flags: object) -> TableMethod:
     return _maml_with(label, *regularizers, **flags)._replace(repeated=True)
 
 
-def _closed_form(label: str, backbone: str, *regularizers: str, **flags: object) -> Method:
+def _closed_form(label: str, backbone: str, *regularizers: str, **flags: object) -> TableMethod:
     """It has no inner steps to weigh or to tune, and its kernel cannot follow mixed rows."""
     flags |= {"step_weights": "last"}
-    return Method(label, backbone, regularizers, flags, "outer_learning_rate", takes_added=False)
+    return TableMethod(
+        label, backbone, regularizers, flags, "outer_learning_rate", takes_added=False
+    )
 
 
 _PAPERS = {
@@ -41,7 +43,7 @@ _PAPERS = {
     "dropout": _repeated("MAML + dropout", "dropout"),
     "bins": _repeated("MAML + bins", "bins"),
     "metamix+cures": _maml_with("MAML + MetaMix + the cures", *_CURES, "metamix"),
-    "cavia": Method("CAVIA", "cavia", searched="context_rate"),
+    "cavia": TableMethod("CAVIA", "cavia", searched="context_rate"),
     "weight_decay": _maml_with("Weight decay", "weight_decay"),
     "dropgrad": _maml_with("DropGrad", "dropgrad"),
     "mr_maml": _maml_with("MR-MAML", "mr_weights"),
@@ -77,7 +79,7 @@ NOT_THE_PAPERS = {
     "gp": _closed_form("Gaussian-process head", "gp"),
     "hidden_code": _maml_with("MAML with no code (shortcut-free)", hide_code=True),
     "shuffled": _maml_with("MAML with shuffled labels (shortcut-free)", labels="shuffled"),
-    "bayes": Method("Bayes limit", experiment="bayes_limit"),
+    "bayes": TableMethod("Bayes limit", experiment="bayes_limit"),
 }
 METHODS = _PAPERS | NOT_THE_PAPERS
 

@@ -8,10 +8,10 @@ from experiments.reproduction.markdown import METRICS, label_of, unit_of
 from experiments.reproduction.methods import NOT_THE_PAPERS
 from experiments.reproduction.records import Record
 from experiments.reproduction.study import Study
-from experiments.reproduction.tables import Row, Table
+from experiments.reproduction.tables import PaperTable, Row
 
 
-def table_plot(study: Study, table: Table) -> Figure | None:
+def table_plot(study: Study, table: PaperTable) -> Figure | None:
     """None if no cell has finished."""
     panels = []
     for panel in table.panels:

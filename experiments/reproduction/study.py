@@ -8,7 +8,7 @@ from experiments.reproduction.budgets import BUDGETS
 from experiments.reproduction.cells import Cell, Setting, cell_of
 from experiments.reproduction.methods import METHODS, READINGS
 from experiments.reproduction.records import Record, read_record
-from experiments.reproduction.tables import Table
+from experiments.reproduction.tables import PaperTable
 
 
 class Study(NamedTuple):
@@ -44,7 +44,7 @@ class Study(NamedTuple):
         record = self.record(setting, method)
         return None if record is None or record.failure else record
 
-    def cells(self, tables: Iterable[Table], only_core: bool = False) -> dict[Cell, str]:
+    def cells(self, tables: Iterable[PaperTable], only_core: bool = False) -> dict[Cell, str]:
         """Each cell once, with its name in words."""
         found: dict[Cell, str] = {}
         for table in tables:

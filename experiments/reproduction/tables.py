@@ -41,7 +41,7 @@ class Panel(NamedTuple):
     rows: Sequence[Row]
 
 
-class Table(NamedTuple):
+class PaperTable(NamedTuple):
     """`measures` name what stands after the test score, as in `markdown.MEASURES`."""
 
     title: str
@@ -110,7 +110,7 @@ _DEPTH_READINGS = (
 )
 
 TABLES = {
-    "table1": Table(
+    "table1": PaperTable(
         "Table 1: sinusoids",
         _panels(
             published.TABLE1,
@@ -119,7 +119,7 @@ TABLES = {
             ("code_dropout", "swap", "mixture", "hidden_code", "bayes"),
         ),
     ),
-    "table2": Table(
+    "table2": PaperTable(
         "Table 2: drug activity",
         _panels(
             published.TABLE2,
@@ -129,31 +129,31 @@ TABLES = {
         ),
         ("median", "useful"),
     ),
-    "table3": Table(
+    "table3": PaperTable(
         "Table 3: pose",
         _panels(published.TABLE3, ("pose_10", "pose_15"), {"pose_10": (*_PAIR, "gp")}, ("gp",)),
     ),
-    "table4": Table(
+    "table4": PaperTable(
         "Table 4: images with fixed labels",
         _panels(published.TABLE4, _IMAGES, {"omniglot_1": _ALL}, ("mlti", "protonet", "shuffled")),
     ),
-    "table5": Table(
+    "table5": PaperTable(
         "Table 5: shallow against deep",
         [Panel(setting, [*rows, *_DEPTH_READINGS]) for setting, rows in _DEPTHS],
         ("before", "step"),
     ),
-    "table6": Table(
+    "table6": PaperTable(
         "Table 6: the ordinary setting",
         _panels(published.TABLE6, ("ordinary_1", "ordinary_5"), {"ordinary_1": _PAIR}),
     ),
-    "table7": Table(
+    "table7": PaperTable(
         "Table 7: with MetaMix, on images", _panels(published.TABLE7, _IMAGES, {"omniglot_1": _ALL})
     ),
-    "table8": Table(
+    "table8": PaperTable(
         "Table 8: with MetaMix, on sinusoids",
         _panels(published.TABLE8, _SINUSOIDS, dict.fromkeys(_SINUSOIDS, _ALL)),
     ),
-    "figure3": Table(
+    "figure3": PaperTable(
         "Figure 3: the ablation",
         [
             _panel("pose_10", ABLATION, _PAIR),
@@ -162,7 +162,7 @@ TABLES = {
             _panel("omniglot_1", ABLATION),
         ],
     ),
-    "figure5": Table(
+    "figure5": PaperTable(
         "Figure 5: the number of bins and the dropout rate",
         [
             _panel("miniimagenet_1", _BINS, ()),
@@ -171,11 +171,11 @@ TABLES = {
             _panel("sinusoid_10", _RATES),
         ],
     ),
-    "head_rate": Table(
+    "head_rate": PaperTable(
         "Do bins only slow the head down?",
         [Panel(name, _HEAD_RATES) for name in _CHEAP],
     ),
-    "readings": Table(
+    "readings": PaperTable(
         "The ablation and the ordinary setting under the other readings",
         [
             *(_ablation_under_readings(setting, *facts) for setting, facts in _CHEAP.items()),

@@ -1,17 +1,19 @@
 """A workload through the public `meta_step`."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import optax
+from flax import linen as nn
 
 import metadeconf as md
 from experiments.harness.machine import devices_for, split_cpu
 from experiments.timing import jax_machine
 from experiments.timing.workloads import INNER_RATE, OUTER_RATE, Dense, Workload
 from metadeconf._engine.speed.devices import copied_to
-from metadeconf.models.convolution.primitive import try_own_forms
 
 accelerator_bytes = jax_machine.accelerator_bytes
 
@@ -39,8 +41,6 @@ def prepare(
         # The peers get one accelerator.
         most = workload.devices if jax.default_backend() == "cpu" else 1
         options["devices"] = devices_for(workload.tasks, most)
-    if own_convolution:
-        try_own_forms()
     learner, episodes = learner_for(workload, **options), workload.episodes()
     if learner.head.groups > 1:
         bins = (rows.x.reshape(*rows.x.shape[:2], -1).argmax(-1) for rows in episodes)
@@ -73,13 +73,22 @@ def prepare(
 
     def take_steps(count: int) -> float:
         nonlocal state
-        with jax_machine.in_float32():
+        forms = nn.intercept_methods(_cpu_forms) if own_convolution else contextlib.nullcontext()
+        with jax_machine.in_float32(), forms:
             state, loss = (in_one_loop if as_in_experiments else call_by_call)(
                 state, episodes, count
             )
         return float(loss)
 
     return take_steps
+
+
+def _cpu_forms(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """Makes each convolution take the CPU's forms on an accelerator too."""
+    if isinstance(context.module, nn.Conv):
+        convolve = functools.partial(md.models.fast_conv, on_accelerators=True)
+        object.__setattr__(context.module, "conv_general_dilated", convolve)
+    return call(*args, **kwargs)
 
 
 def learner_for(

@@ -21,10 +21,10 @@ def prepare(workload: Workload, weights: Any) -> Callable[[int], float]:
 
     @jax.jit
     def update(state: Any, episodes: md.Episodes) -> tuple[Any, jax.Array]:
-        weights, memory = state
+        weights, optimizer_state = state
         loss, gradient = jax.value_and_grad(outer_loss)(weights, workload, episodes)
-        updates, memory = optimizer.update(gradient, memory)
-        return (optax.apply_updates(weights, updates), memory), loss
+        updates, optimizer_state = optimizer.update(gradient, optimizer_state)
+        return (optax.apply_updates(weights, updates), optimizer_state), loss
 
     def take_steps(count: int) -> float:
         nonlocal state

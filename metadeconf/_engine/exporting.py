@@ -30,8 +30,8 @@ def weights(learner: Learner, source: Adapted | State, part: str = MODEL) -> Any
     require_choice("part", part, (MODEL, HEAD))
     signature = checked_signature(learner, source, State if isinstance(source, State) else Adapted)
     if isinstance(source, State):
-        own = source.params["parts"][0]
-        start = learner.backbone.start(own, adaptable_weights(learner, source.params))
+        part_params = source.params["parts"][0]
+        start = learner.backbone.start(part_params, adaptable_weights(learner, source.params))
         source = Adapted(source.params, source.constants, start, signature)
     rows = Rows(signature.inputs.zeros(1), None, jnp.ones(1, bool))
     run = Run(learner, source, rows, Pass("query", False, jax.random.key(0)))

@@ -49,17 +49,19 @@ def first_state(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
     _check_labels(learner, layout, signature)
 
     # The backbone comes last, since regularizers may hold weights back from it.
-    own = [
+    part_params = [
         part.init(jax.random.fold_in(parts_key, index), layout)
         for index, part in enumerate(learner.regularizers, start=1)
     ]
-    _check_not_adapted(learner, layout.weights, own)
-    adaptable = adaptable_weights(learner, {"weights": layout.weights, "parts": [None, *own]})
+    _check_not_adapted(learner, layout.weights, part_params)
+    adaptable = adaptable_weights(
+        learner, {"weights": layout.weights, "parts": [None, *part_params]}
+    )
     rates = fixed_rates(learner.inner, adaptable)
     first = learner.backbone.init(jax.random.fold_in(parts_key, 0), layout._replace(rates=rates))
     step_rates = init_step_rates(learner.inner, learner.backbone.start(first, adaptable))
     params = _strongly_typed(
-        {"weights": layout.weights, "parts": [first, *own], "rates": step_rates}
+        {"weights": layout.weights, "parts": [first, *part_params], "rates": step_rates}
     )
     step, optimizer_state = (
         jnp.zeros((), jnp.int32),
@@ -157,9 +159,9 @@ def _check_site_names(names: list[str]) -> None:
         )
 
 
-def _check_not_adapted(learner: Learner, weights: Any, own: list[Any]) -> None:
-    for part, its_own in zip(learner.regularizers, own, strict=True):
-        held = part.not_adapted(its_own)
+def _check_not_adapted(learner: Learner, weights: Any, part_params: list[Any]) -> None:
+    for part, params in zip(learner.regularizers, part_params, strict=True):
+        held = part.not_adapted(params)
         require(
             not isinstance(held, str)
             and all(any(is_under(name, [layer]) for name in by_name(weights)) for layer in held),

@@ -95,7 +95,7 @@ class Run:
         first, *others = adapted.params["parts"]
         whole = {name: weight for name, weight in adapted.fast.items() if not is_change(weight)}
         first, weights = learner.backbone.merge(first, adapted.params["weights"], whole)
-        self._own = [first, *others]
+        self._part_params = [first, *others]
         self.weights = self._through_parts(
             "at_weights", weights, _WEIGHTS_STREAM, lambda weights: (weights,)
         )
@@ -208,9 +208,11 @@ class Run:
         self, hook: str, given: Any, stream: int, arguments: Callable[[Any], tuple[Any, ...]]
     ) -> Any:
         values, here = given, self._context.fold_in(stream)
-        for index, (part, own) in enumerate(zip(self._learner.parts, self._own, strict=True)):
+        for index, (part, part_params) in enumerate(
+            zip(self._learner.parts, self._part_params, strict=True)
+        ):
             context = for_part(self._adapted, index, here)
-            altered = getattr(part, hook)(own, *arguments(values), context)
+            altered = getattr(part, hook)(part_params, *arguments(values), context)
             if altered is not values and hook != "at_weights":
                 self.acting[part.name] = None
             values = shaped_like(values, altered, part, hook)
@@ -265,9 +267,11 @@ def score_rows(
     output, weights = forward(learner, adapted, rows, context, body), label_weights(rows)
     losses, metric = objective_score(learner, adapted, rows, context, output.scores)
     places, others = losses.shape if output.grid is None else output.grid.shape[:-2], []
-    for index, (part, own) in enumerate(zip(learner.parts, adapted.params["parts"], strict=True)):
+    for index, (part, part_params) in enumerate(
+        zip(learner.parts, adapted.params["parts"], strict=True)
+    ):
         term = part.row_loss(
-            own, output, rows, for_part(adapted, index, context.fold_in(_LOSS_STREAM))
+            part_params, output, rows, for_part(adapted, index, context.fold_in(_LOSS_STREAM))
         )
         if jnp.shape(loss_term(term, part, "row_loss", places)) in ((), losses.shape):
             losses += term

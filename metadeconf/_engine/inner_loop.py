@@ -63,7 +63,7 @@ class Adaptation:
             changes = empty_changes(*given, lambda: extract_features(*given, self._context).layers)
 
         def advance(carry: tuple[Named, Any], step: Any) -> tuple[Named, Any]:
-            fast, memory = carry
+            fast, optimizer_state = carry
             context = self._context.fold_in(step)
 
             def loss_of(fast: Named) -> jax.Array:
@@ -72,7 +72,7 @@ class Adaptation:
             probes = {name: fast[name].probed() for name in changes}
             loss, gradient = jax.value_and_grad(loss_of)(fast | probes)
             gradient = self._shaped(gradient, context)
-            return update.apply(fast, memory, gradient, step, loss, loss_of)
+            return update.apply(fast, optimizer_state, gradient, step, loss, loss_of)
 
         first = (self.start | changes, update.init(self.start))
         weights = optax.tree.size(self.start) if self._context.training else 0
@@ -144,8 +144,10 @@ class Adaptation:
             gradient = jax.lax.stop_gradient(gradient)
         if (limit := inner.clip) is not None:
             gradient = jax.tree.map(lambda leaf: jnp.clip(leaf, -limit, limit), gradient)
-        for index, part, own in self._learner.regularizers_with(self._initial.params):
-            altered = part.inner_gradient(own, gradient, for_part(self._initial, index, context))
+        for index, part, part_params in self._learner.regularizers_with(self._initial.params):
+            altered = part.inner_gradient(
+                part_params, gradient, for_part(self._initial, index, context)
+            )
             gradient = shaped_like(gradient, altered, part, "inner_gradient")
         return gradient
 

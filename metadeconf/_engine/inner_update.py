@@ -19,8 +19,8 @@ _ALMOST_ZERO = 1e-15
 def adaptable_weights(learner: Learner, params: Any) -> Named:
     """The weights that neither the inner loop's settings nor a regularizer hold back."""
     held = [in_model([name]) for name in learner.inner.not_adapted]
-    for _, part, own in learner.regularizers_with(params):
-        held += part.not_adapted(own)
+    for _, part, part_params in learner.regularizers_with(params):
+        held += part.not_adapted(part_params)
     named = by_name(params["weights"])
     return {name: weight for name, weight in named.items() if not is_under(name, held)}
 
@@ -56,7 +56,7 @@ class InnerUpdate:
     def apply(
         self,
         fast: Named,
-        memory: Any,
+        optimizer_state: Any,
         gradient: Named,
         step: jax.Array,
         loss: jax.Array,
@@ -65,21 +65,21 @@ class InnerUpdate:
         rates = self._rates(fast, step)
         if self._optimizer is None:
             moved = {name: _descend(fast[name], gradient[name], rates[name], step) for name in fast}
-            return moved, memory
+            return moved, optimizer_state
         update = functools.partial(
             self._optimizer.update,
-            state=memory,
+            state=optimizer_state,
             params=fast,
             value=loss,
             grad=gradient,
             value_fn=loss_of,
         )
         if self._learner.inner.first_order:
-            updates, memory = jax.lax.stop_gradient(update(gradient))
+            updates, optimizer_state = jax.lax.stop_gradient(update(gradient))
         else:
-            updates, memory = _with_finite_derivative(update, gradient)
+            updates, optimizer_state = _with_finite_derivative(update, gradient)
         steps = {name: rates[name] * updates[name] for name in fast}
-        return dict(optax.apply_updates(fast, steps)), memory
+        return dict(optax.apply_updates(fast, steps)), optimizer_state
 
     def _rates(self, fast: Named, step: jax.Array) -> Named:
         inner, learned = self._learner.inner, self._params["rates"]

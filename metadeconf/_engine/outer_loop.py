@@ -64,7 +64,7 @@ class _Batch:
                 f"{part.name}.rewrite_batch must return md.Episodes.",
             )
         self._episodes = episodes
-        self.taught = self._taught(episodes)
+        self.contributing = self._contributing(episodes)
 
     def for_each_task(self, params: Any, function: Callable[[TrainingTask], Any]) -> Any:
         """Stacks what `function` returns."""
@@ -79,7 +79,7 @@ class _Batch:
         *sums, metric = sum_chunks(
             self._learner, self._totals, self._state, self._episodes, self._tasks_key
         )
-        return *_divided(sums, self.taught), _divided(metric, self._scored(self._episodes))
+        return *_divided(sums, self.contributing), _divided(metric, self._scored(self._episodes))
 
     def penalty(self, params: Any) -> jax.Array:
         """The terms of the outer loss that belong to no single task."""
@@ -87,12 +87,12 @@ class _Batch:
         @functools.cache
         def initial_losses() -> tuple[jax.Array, jax.Array]:
             losses = self.for_each_task(params, TrainingTask.initial_loss)
-            return losses, self.taught & self._episodes.support.mask.any(axis=1)
+            return losses, self.contributing & self._episodes.support.mask.any(axis=1)
 
         terms = (
-            loss_term(part.penalty(own, params["weights"]), part, "penalty")
-            + loss_term(part.batch_penalty(own, initial_losses), part, "batch_penalty")
-            for _, part, own in self._learner.regularizers_with(params)
+            loss_term(part.penalty(part_params, params["weights"]), part, "penalty")
+            + loss_term(part.batch_penalty(part_params, initial_losses), part, "batch_penalty")
+            for _, part, part_params in self._learner.regularizers_with(params)
         )
         return jnp.asarray(sum(terms, 0.0))
 
@@ -101,7 +101,9 @@ class _Batch:
         state, model = self._state, self._learner.model
         if not jax.tree.leaves(state.constants):
             return state.constants
-        support, query = jax.tree.map(lambda leaf: leaf[jnp.argmax(self.taught)], self._episodes)
+        support, query = jax.tree.map(
+            lambda leaf: leaf[jnp.argmax(self.contributing)], self._episodes
+        )
         rows = query if len(query.mask) else support
         taps = plain_taps(rows.mask, self._tasks_key, training=True)
         return model.updated_constants(
@@ -110,31 +112,35 @@ class _Batch:
 
     def _totals(self, state: State, tasks: Episodes, keys: jax.Array) -> tuple[Any, Any, Any]:
         """Differentiating chunk by chunk frees each one's activations before the next starts."""
-        taught, scored = self._taught(tasks), self._scored(tasks)
+        contributing, scored = self._contributing(tasks), self._scored(tasks)
         # An empty task may give NaN, which a weight of 0 would not keep out of the gradient.
-        tasks = jax.tree.map(lambda leaf: fill_padding(leaf, taught), tasks)
+        tasks = jax.tree.map(lambda leaf: fill_padding(leaf, contributing), tasks)
 
         def totals(params: Any) -> LossAndMetric:
             one_task = functools.partial(
                 self._on_task, TrainingTask.outer_loss, state.replace(params=params)
             )
             losses, metrics = together(one_task, tasks, keys)
-            return losses.sum(where=taught), metrics.sum(where=scored)
+            return losses.sum(where=contributing), metrics.sum(where=scored)
 
         (loss, metric), gradient = jax.value_and_grad(totals, has_aux=True)(state.params)
-        return loss, jax.tree.map(lambda leaf: jnp.where(taught.any(), leaf, 0), gradient), metric
+        return (
+            loss,
+            jax.tree.map(lambda leaf: jnp.where(contributing.any(), leaf, 0), gradient),
+            metric,
+        )
 
     def _on_task(
         self, function: Callable[[TrainingTask], Any], state: State, task: Episodes, key: jax.Array
     ) -> Any:
         return function(TrainingTask(self._learner, state, task, key))
 
-    def _taught(self, tasks: Episodes) -> jax.Array:
+    def _contributing(self, tasks: Episodes) -> jax.Array:
         rows = tasks.support if Need.QUERY_LOSS in self._learner.backbone.lacks else tasks.query
         return rows.mask.any(axis=1)
 
     def _scored(self, tasks: Episodes) -> jax.Array:
-        return self._taught(tasks) & tasks.query.mask.any(axis=1)
+        return self._contributing(tasks) & tasks.query.mask.any(axis=1)
 
 
 def _typed_like(new: Any, old: jax.Array) -> jax.Array:
@@ -151,7 +157,7 @@ def _divided(totals: Any, counted: jax.Array) -> Any:
 def _meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> jax.Array:
     batch = _Batch(learner, state, key, episodes)
     losses, _ = batch.for_each_task(state.params, TrainingTask.outer_loss)
-    return masked_mean(losses, batch.taught) + batch.penalty(state.params)
+    return masked_mean(losses, batch.contributing) + batch.penalty(state.params)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -83,9 +83,11 @@ class TrainingTask:
         after = functools.partial(self._support_scores, fast, _AFTER)
         return sum(
             loss_term(
-                part.task_penalty(own, self._task.support, before, after), part, "task_penalty"
+                part.task_penalty(part_params, self._task.support, before, after),
+                part,
+                "task_penalty",
             )
-            for _, part, own in self._learner.regularizers_with(self._state.params)
+            for _, part, part_params in self._learner.regularizers_with(self._state.params)
         )
 
     def _support_scores(self, fast: Named, stream: int) -> jax.Array:

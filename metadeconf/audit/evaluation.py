@@ -83,8 +83,8 @@ def metrics_and_errors(
 ) -> np.ndarray:
     """`[2, tasks]`, as `metric_and_error` gives them."""
     episodes = scorable_tasks(fitted_episodes(learner, state, episodes))
-    own = np.arange(length(episodes.query.x))
-    return task_metrics(learner, state, episodes, [own], key_or_default(key), steps)[0].T
+    tasks_in_order = np.arange(length(episodes.query.x))
+    return task_metrics(learner, state, episodes, [tasks_in_order], key_or_default(key), steps)[0].T
 
 
 def metric_and_error(objective: Objective, score: Score, rows: Rows) -> jax.Array:

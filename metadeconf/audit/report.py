@@ -157,9 +157,11 @@ def _measure(
     swap_key, score_key = jax.random.split(key)
     donors = other_tasks(length(episodes.query.x), swap_key)
     # Queries go to their donors, so that one adaptation serves two conditions.
-    own, received = np.arange(len(donors)), np.argsort(donors)
+    tasks_in_order, received = np.arange(len(donors)), np.argsort(donors)
     (before,) = task_metrics(learner, state, episodes, [received], score_key, 0)
-    after, swapped = task_metrics(learner, state, episodes, [own, received], score_key, None)
+    after, swapped = task_metrics(
+        learner, state, episodes, [tasks_in_order, received], score_key, None
+    )
     reference = _constant_metrics(learner, state, episodes, constant)
     return np.stack([before[donors], after, swapped[donors], np.asarray(reference, float)])
 

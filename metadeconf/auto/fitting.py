@@ -19,7 +19,7 @@ from metadeconf.auto.results import Results, load
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.final_test import final_test
 from metadeconf.auto.selection.findings import BLEND, Findings, findings_from
-from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.auto.selection.search import Search
 from metadeconf.base.errors import DamageError, disk_errors, require
 from metadeconf.data.files import local_path
@@ -127,7 +127,7 @@ def fit(
 
 def _fitted(
     effort: Effort, named: Method | None, folder: Path | None, say: Callable[[str], None]
-) -> tuple[Findings, Model]:
+) -> tuple[Findings, FittedModel]:
     # The folds fill the cores, and the threads of NumPy's BLAS would only spin beside them.
     with threadpool_limits(1):
         search = Search(effort, folder, say)

@@ -21,7 +21,7 @@ from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.writing import keeps_types, writer_for
 from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.members import Member
-from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.auto.selection.new_tasks import Strangeness, predict_rows
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import counted, listed
@@ -34,7 +34,7 @@ class DataWarning(UserWarning):
 
 
 def predict_table(
-    model: Model,
+    model: FittedModel,
     support: Source,
     query: Source,
     out: str | os.PathLike[str] | None,
@@ -89,7 +89,7 @@ def _writer(out: Path, fitted_on: list[Path] | None, *sources: Source) -> Any:
     return writer_for(out)
 
 
-def _new_columns(model: Model, known: Table, asked: Table) -> dict[str, Any]:
+def _new_columns(model: FittedModel, known: Table, asked: Table) -> dict[str, Any]:
     model = (
         _with_new_ratings(model, known) if model.task_column else _with_new_classes(model, known)
     )
@@ -140,7 +140,7 @@ def _note_doubts(
         asked.count(asked.frame.iloc[:, 0], used & marked, what)
 
 
-def _for_images(model: Model, known: Table, asked: Table) -> Model:
+def _for_images(model: FittedModel, known: Table, asked: Table) -> FittedModel:
     """A kind of deep image that training lacked gets its scale from the support set."""
     paths, whites = [image_paths(table) for table in (asked, known)], model.schema.whites
     pool_splits(known)
@@ -154,7 +154,7 @@ def _for_images(model: Model, known: Table, asked: Table) -> Model:
     return dataclasses.replace(model, schema=dataclasses.replace(model.schema, whites=whites))
 
 
-def _with_new_ratings(model: Model, known: Table) -> Model:
+def _with_new_ratings(model: FittedModel, known: Table) -> FittedModel:
     targets = [target.with_values_in(known) for target in model.targets]
     return dataclasses.replace(model, targets=targets).with_members(
         lambda ensemble: [
@@ -164,7 +164,7 @@ def _with_new_ratings(model: Model, known: Table) -> Model:
     )
 
 
-def _with_new_classes(model: Model, known: Table) -> Model:
+def _with_new_classes(model: FittedModel, known: Table) -> FittedModel:
     (target,) = model.targets
     _, classes = read_classes(known, known.cells(target.name))
     require(
@@ -177,7 +177,7 @@ def _with_new_classes(model: Model, known: Table) -> Model:
     return dataclasses.replace(model, targets=[dataclasses.replace(target, classes=classes)])
 
 
-def _numbers(model: Model, made: Prediction) -> dict[str, Any]:
+def _numbers(model: FittedModel, made: Prediction) -> dict[str, Any]:
     columns = {}
     for place, target in enumerate(model.targets):
         name = "prediction" if len(model.targets) == 1 else f"prediction_{target.name}"

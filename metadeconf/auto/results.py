@@ -13,7 +13,7 @@ from metadeconf.auto.predicting import predict_table
 from metadeconf.auto.report.audit import Audit, audit_of
 from metadeconf.auto.report.text import account
 from metadeconf.auto.selection.findings import Findings
-from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.base.errors import InputError
 from metadeconf.data.files import (
     local_path,
@@ -32,7 +32,7 @@ class Results(Findings):
     `docs/own-data.md` describes its fields.
     """
 
-    def __init__(self, findings: Findings, model: Model, sources: list[Path] | None) -> None:
+    def __init__(self, findings: Findings, model: FittedModel, sources: list[Path] | None) -> None:
         """`sources` are the files that were fitted on, or None if they are not known."""
         fields = dataclasses.fields(findings)
         super().__init__(**{field.name: getattr(findings, field.name) for field in fields})

@@ -10,7 +10,7 @@ from metadeconf.auto.io.table import Table
 from metadeconf.auto.predictors import archives
 from metadeconf.auto.selection import format_1
 from metadeconf.auto.selection.findings import Findings, read_findings, write_findings
-from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.base.errors import DamageError, require
 from metadeconf.data.cache import digest
 from metadeconf.data.files import format_version, write_json
@@ -21,7 +21,7 @@ OWN_NAMES = (CANDIDATES, AUDIT, REPORT, _SOURCE)
 _DIGEST_PREFIX = "format 2: "
 
 
-def write_fit(folder: Path, findings: Findings, model: Model) -> None:
+def write_fit(folder: Path, findings: Findings, model: FittedModel) -> None:
     """The results come last, since they mark a fit as finished."""
     archives.write_archive(folder / MODEL, model.to_dict())
     write_findings(folder / RESULTS, findings)
@@ -38,13 +38,13 @@ def stored_findings(folder: Path) -> Findings:
         raise _damage(folder, f"{folder / RESULTS} is damaged") from error
 
 
-def stored_model(folder: Path) -> Model:
+def stored_model(folder: Path) -> FittedModel:
     if not (folder / MODEL).exists():
         raise _damage(folder, f"{folder} has lost its {MODEL} folder")
     try:
         if format_version(folder / MODEL / archives.MANIFEST, archives.FORMAT_VERSION) == 1:
             return format_1.read_model(folder / MODEL)
-        return Model.from_dict(archives.read_archive(folder / MODEL))
+        return FittedModel.from_dict(archives.read_archive(folder / MODEL))
     except DamageError as error:
         raise _damage(folder, f"{folder / MODEL} is damaged") from error
 

@@ -18,7 +18,7 @@ class Anil(Backbone):
             "InnerLoop(not_adapted=...).",
         )
 
-    def start(self, own: Any, adaptable: Named) -> Named:
+    def start(self, params: Any, adaptable: Named) -> Named:
         return {name: weight for name, weight in adaptable.items() if is_under(name, [HEAD])}
 
 

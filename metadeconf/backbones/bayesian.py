@@ -44,7 +44,7 @@ class Bayesian(ClosedForm):
             f"{self.name} models numbers, not classes; use ridge or protonet.",
         )
 
-    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array:
+    def row_loss(self, params: Any, output: Output, rows: Rows, context: Pass) -> jax.Array:
         assert output.predictive is not None
         require(
             rows.weights is None or rows.weights.ndim < rows.y.ndim,

@@ -35,20 +35,20 @@ class Cavia(Backbone):
         maps = jax.random.normal(key, (size, 2, layout.sites[site][-1]), layout.dtype) / size**0.5
         return {"layers": {}, "sites": {site: maps}}
 
-    def start(self, own: Any, adaptable: Named) -> Named:
-        (maps,) = jax.tree.leaves(own)
+    def start(self, params: Any, adaptable: Named) -> Named:
+        (maps,) = jax.tree.leaves(params)
         return {"context": jnp.zeros(len(maps), maps.dtype)}
 
-    def merge(self, own: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
-        return jax.tree.map(lambda maps: jnp.tensordot(fast["context"], maps, 1), own), weights
+    def merge(self, params: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
+        return jax.tree.map(lambda maps: jnp.tensordot(fast["context"], maps, 1), params), weights
 
-    def at_linear(self, own: Any, layer: Linear, context: Pass) -> jax.Array:
-        return layer.outputs + own["layers"].get(layer.name, 0)
+    def at_linear(self, params: Any, layer: Linear, context: Pass) -> jax.Array:
+        return layer.outputs + params["layers"].get(layer.name, 0)
 
-    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
-        if site not in own["sites"]:
+    def at_site(self, params: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+        if site not in params["sites"]:
             return values
-        gain, shift = own["sites"][site]
+        gain, shift = params["sites"][site]
         return (1 + gain) * values + shift
 
 

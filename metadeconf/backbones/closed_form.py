@@ -13,8 +13,8 @@ class ClosedForm(Backbone):
     lacks = frozenset({Need.INNER_STEPS, Need.UNROLLING})
     works_by = "solves for its head in closed form"
 
-    def start(self, own: Any, adaptable: Named) -> Named:
+    def start(self, params: Any, adaptable: Named) -> Named:
         return {}
 
-    def merge(self, own: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
-        return own, weights | fast
+    def merge(self, params: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
+        return params, weights | fast

@@ -37,8 +37,8 @@ Points = tuple[jax.Array, jax.Array]
 class KernelHead(BayesianHead):
     tanimoto: Columns
 
-    def kernel(self, own: Any, first: Points, second: Points) -> jax.Array:
-        scales = jnp.exp(own["log_scales"])
+    def kernel(self, params: Any, first: Points, second: Points) -> jax.Array:
+        scales = jnp.exp(params["log_scales"])
         total = scales[0] + scales[1] * first[0] @ second[0].T / first[0].shape[-1]
         if self.tanimoto is None:
             return total
@@ -46,18 +46,18 @@ class KernelHead(BayesianHead):
         return total + scales[2] * tanimoto(*bits)
 
     def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
-        own, known, mask, root, residuals = weights
+        params, known, mask, root, residuals = weights
         asked = (features, context.inputs)
-        between = mask[:, None] * self.kernel(own, known, asked)
+        between = mask[:, None] * self.kernel(params, known, asked)
         explained = root @ between
-        prior = jax.vmap(lambda row: self.kernel(own, row, row)[0, 0])(
+        prior = jax.vmap(lambda row: self.kernel(params, row, row)[0, 0])(
             jax.tree.map(lambda side: side[:, None], asked)
         )
         left = jnp.maximum(prior - jnp.square(explained).sum(0), 0)
         return Gaussians(
             jnp.zeros(1, left.dtype),
-            (features @ own["mean"] + explained.T @ residuals)[:, None],
-            (left + noise_variance(own["log_noise"]))[:, None],
+            (features @ params["mean"] + explained.T @ residuals)[:, None],
+            (left + noise_variance(params["log_noise"]))[:, None],
         )
 
 
@@ -90,15 +90,15 @@ class GaussianProcess(Bayesian):
             "log_noise": jnp.array(FIRST_LOG_NOISE, layout.dtype),
         }
 
-    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+    def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
         known, mask = (features, support.x), support.mask
         # Padding becomes independent of every other row.
-        covariance = jnp.outer(mask, mask) * self.head.kernel(own, known, known)
-        noise = noise_variance(own["log_noise"]) * jnp.eye(len(mask), dtype=covariance.dtype)
+        covariance = jnp.outer(mask, mask) * self.head.kernel(params, known, known)
+        noise = noise_variance(params["log_noise"]) * jnp.eye(len(mask), dtype=covariance.dtype)
         noise /= precisions(support)
         root = whitener(covariance + noise)
-        residuals = root @ (support.y - features @ own["mean"])
-        return {HEAD: (own, known, mask, root, residuals)}
+        residuals = root @ (support.y - features @ params["mean"])
+        return {HEAD: (params, known, mask, root, residuals)}
 
 
 def gaussian_process(

@@ -84,8 +84,8 @@ class InContext(ClosedForm):
         y = jnp.zeros((1, layout.task.query.y.shape[-1]), layout.dtype)
         return self.transformer.init(key, features, y, jnp.ones(1), features)["params"]
 
-    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
-        return {HEAD: (own, features, support.y, label_weights(support).astype(features.dtype))}
+    def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
+        return {HEAD: (params, features, support.y, label_weights(support).astype(features.dtype))}
 
 
 def in_context(width: int = 32, layers: int = 3, heads: int = 4) -> Backbone:

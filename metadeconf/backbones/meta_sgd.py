@@ -24,8 +24,8 @@ class MetaSgd(Backbone):
         weights = by_name(layout.weights)
         return {name: jnp.full_like(weights[name], rate) for name, rate in layout.rates.items()}
 
-    def rates(self, own: Named, rates: Named) -> Named:
-        return own
+    def rates(self, params: Named, rates: Named) -> Named:
+        return params
 
 
 def meta_sgd() -> Backbone:

@@ -26,7 +26,7 @@ from metadeconf.base.predictive import Gaussians
 from metadeconf.base.weight_names import HEAD, Named
 
 
-class Posterior(NamedTuple):
+class WeightPosterior(NamedTuple):
     """One head's weights are normal, with covariance `root.T @ root`."""
 
     mean: jax.Array
@@ -36,13 +36,13 @@ class Posterior(NamedTuple):
 
 class MixtureHead(BayesianHead):
     def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
-        own, posterior = weights
-        bases = _bases(own, features)
+        params, posterior = weights
+        bases = _bases(params, features)
         spread = jnp.einsum("ked,rkd->rke", posterior.root, bases)
         return Gaussians(
-            jax.nn.log_softmax(own["log_prior"] + posterior.log_evidence),
+            jax.nn.log_softmax(params["log_prior"] + posterior.log_evidence),
             jnp.einsum("rkd,kdn->rkn", bases, posterior.mean),
-            jnp.square(spread).sum(-1) + noise_variance(own["log_noise"]),
+            jnp.square(spread).sum(-1) + noise_variance(params["log_noise"]),
         )
 
 
@@ -63,14 +63,14 @@ class Mixture(Bayesian):
             "log_noise": jnp.array(FIRST_LOG_NOISE, layout.dtype),
         }
 
-    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
-        bases = jnp.where(support.mask[:, None, None], _bases(own, features), 0)
+    def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
+        bases = jnp.where(support.mask[:, None, None], _bases(params, features), 0)
         y = support.y
         if support.weights is not None:
             factors = jnp.sqrt(precisions(support))[:, None]
             bases, y = bases * factors[..., None], y * factors
-        fit = functools.partial(_posterior, y, noise_variance(own["log_noise"]))
-        return {HEAD: (own, jax.vmap(fit, in_axes=1)(bases))}
+        fit = functools.partial(_posterior, y, noise_variance(params["log_noise"]))
+        return {HEAD: (params, jax.vmap(fit, in_axes=1)(bases))}
 
 
 def mixture(heads: int = 32, size: int = 4, *, likelihood_weight: float = 1.0) -> Backbone:
@@ -88,14 +88,14 @@ def mixture(heads: int = 32, size: int = 4, *, likelihood_weight: float = 1.0) -
     return Mixture(likelihood_weight, heads, size)
 
 
-def _bases(own: Any, features: jax.Array) -> jax.Array:
-    return jnp.einsum("rf,fkd->rkd", features, own["kernel"]) + own["bias"]
+def _bases(params: Any, features: jax.Array) -> jax.Array:
+    return jnp.einsum("rf,fkd->rkd", features, params["kernel"]) + params["bias"]
 
 
-def _posterior(y: jax.Array, noise: jax.Array, basis: jax.Array) -> Posterior:
+def _posterior(y: jax.Array, noise: jax.Array, basis: jax.Array) -> WeightPosterior:
     """The evidence leaves out the terms that all heads share."""
     identity = jnp.eye(basis.shape[-1], dtype=basis.dtype)
     root = whitener(basis.T @ basis / noise + identity)
     explained = root @ (basis.T @ y) / noise
     log_evidence = jnp.square(explained).sum() / 2 + y.shape[-1] * jnp.log(jnp.diag(root)).sum()
-    return Posterior(root.T @ explained, root, log_evidence)
+    return WeightPosterior(root.T @ explained, root, log_evidence)

@@ -37,7 +37,7 @@ class Protonet(ClosedForm):
             "protonet compares rows with class means, and regression has no classes; use ridge.",
         )
 
-    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+    def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
         members = support.y * label_weights(support)[:, None]
         sizes = members.sum(0)
         return {HEAD: (members.T @ features / jnp.where(sizes > 0, sizes, 1)[:, None], sizes > 0)}

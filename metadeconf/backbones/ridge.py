@@ -41,16 +41,16 @@ class Ridge(ClosedForm):
             firsts["log_scale"] = _FIRST_LOGIT_SCALE
         return {name: jnp.array(math.log(first), layout.dtype) for name, first in firsts.items()}
 
-    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+    def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
         counts = label_weights(support).astype(features.dtype)
         share = counts / jnp.where(counts.any(), counts.sum(), 1)
         x, y = (jnp.sqrt(share)[:, None] * side for side in (_with_ones(features), support.y))
-        ridge = jnp.exp(own["log_penalty"]) * jnp.eye(min(x.shape), dtype=x.dtype)
+        ridge = jnp.exp(params["log_penalty"]) * jnp.eye(min(x.shape), dtype=x.dtype)
         if len(x) <= x.shape[1]:  # Both forms give the same weights; solve the smaller one.
             weights = x.T @ solve_symmetric(x @ x.T + ridge, y)
         else:
             weights = solve_symmetric(x.T @ x + ridge, x.T @ y)
-        return {HEAD: jnp.exp(own.get("log_scale", 0.0)) * weights}
+        return {HEAD: jnp.exp(params.get("log_scale", 0.0)) * weights}
 
 
 def ridge(penalty: float = 1.0) -> Backbone:

@@ -20,8 +20,8 @@ class TNet(Backbone):
             name: jnp.eye(shape[-1], dtype=layout.dtype) for name, shape in layout.layers.items()
         }
 
-    def at_linear(self, own: Named, layer: Linear, context: Pass) -> jax.Array:
-        return layer.outputs @ own[layer.name]
+    def at_linear(self, params: Named, layer: Linear, context: Pass) -> jax.Array:
+        return layer.outputs @ params[layer.name]
 
 
 def t_net() -> Backbone:

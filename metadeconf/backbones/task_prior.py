@@ -163,11 +163,11 @@ class TaskPrior(Bayesian):
             params |= {"log_noise": log_scales, "noise": jnp.zeros(width, dtype)}
         return params
 
-    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+    def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
         head, (x, y, mask, *_), weights = self.head, support, label_weights(support)
         summary = masked_mean(head.linear_inputs(features, x), weights)
-        points, means, noise = head.prior(own, features, x, summary)
-        covariances = head.weighted(own, self.kernel.terms(own["kernel"], points, points))
+        points, means, noise = head.prior(params, features, x, summary)
+        covariances = head.weighted(params, self.kernel.terms(params["kernel"], points, points))
 
         def condition(covariance: jax.Array, mean: jax.Array, noise: Any) -> Posterior:
             if noise is None:
@@ -175,11 +175,11 @@ class TaskPrior(Bayesian):
                 return given_classes(covariance, mean - _ABSENT_MARGIN * absent, y, weights)
             return given_numbers(covariance, mean, y, mask, noise / precisions(support))
 
-        return {HEAD: (own, points, summary, jax.vmap(condition)(covariances, means, noise))}
+        return {HEAD: (params, points, summary, jax.vmap(condition)(covariances, means, noise))}
 
-    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> Any:
+    def row_loss(self, params: Any, output: Output, rows: Rows, context: Pass) -> Any:
         # For classes, the objective's own loss is the likelihood.
-        return 0.0 if output.predictive is None else super().row_loss(own, output, rows, context)
+        return 0.0 if output.predictive is None else super().row_loss(params, output, rows, context)
 
     def _check_columns(self, layout: Layout, outputs: int) -> None:
         for role, columns in (vars(self.kernel) | {"mean": self.mean}).items():

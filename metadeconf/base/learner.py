@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 
+from metadeconf.base.equality import comparable
 from metadeconf.base.errors import require, require_count, require_number
 from metadeconf.base.head import Head, LinearHead
 from metadeconf.base.model import Model
@@ -119,7 +120,6 @@ class InnerLoop:
             object.__setattr__(self, "step_weights", weights)
 
 
-# Hashing by identity lets any model or optimizer be part of a static argument.
 @dataclasses.dataclass(frozen=True, eq=False)
 class Learner:
     """The parts that `learner` bundles. Build it once, since `jit` compiles per object."""
@@ -135,6 +135,19 @@ class Learner:
     devices: Devices = None
     compute_dtype: Any = None
     adds_head: bool = True
+
+    def __post_init__(self) -> None:
+        # `jit` hashes and compares its static arguments at every call.
+        key = comparable([getattr(self, field.name) for field in dataclasses.fields(self)])
+        vars(self).update(_key=key, _hash=hash(key))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Learner) and vars(self)["_key"] == vars(other)["_key"]
+        )
+
+    def __hash__(self) -> int:
+        return vars(self)["_hash"]
 
     @property
     def parts(self) -> tuple[Part, ...]:

@@ -50,19 +50,19 @@ class Part:
         """Returns the part's own parameters. Raises an error if it does not fit the model."""
         return None
 
-    def at_weights(self, own: Any, weights: Any, context: Pass) -> Any:
+    def at_weights(self, params: Any, weights: Any, context: Pass) -> Any:
         """Alters the weights that one pass runs with."""
         return weights
 
-    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+    def at_site(self, params: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
         """Alters the values `[rows, ...]` at a site."""
         return values
 
-    def at_linear(self, own: Any, layer: Linear, context: Pass) -> jax.Array:
+    def at_linear(self, params: Any, layer: Linear, context: Pass) -> jax.Array:
         """Alters the outputs of a dense or convolutional layer, or of the linear head."""
         return layer.outputs
 
-    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
+    def row_loss(self, params: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
         """Adds a value for each row, or for each label, to a pass's loss."""
         return 0.0
 
@@ -74,18 +74,18 @@ class Backbone(Part):
     # Completes "..., but NAME ", to explain what it lacks.
     works_by: ClassVar[str] = ""
 
-    def start(self, own: Any, adaptable: Named) -> Named:
+    def start(self, params: Any, adaptable: Named) -> Named:
         """The fast weights before adaptation. If all are the head's, features are computed once."""
         return adaptable
 
-    def solve(self, own: Any, features: jax.Array, support: Rows) -> Named:
+    def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
         """The adapted fast weights, for a backbone that lacks inner steps.
 
         Each labelled token or pixel comes as a row of its own.
         """
         raise NotImplementedError
 
-    def rates(self, own: Any, rates: Named) -> Named:
+    def rates(self, params: Any, rates: Named) -> Named:
         """The inner rate of each fast weight, given the inner loop's."""
         return rates
 
@@ -93,9 +93,9 @@ class Backbone(Part):
         """Adds a term on the fast weights to the support loss."""
         return 0.0
 
-    def merge(self, own: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
+    def merge(self, params: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
         """The `own` that the backbone's hooks get in a pass, and the network's weights."""
-        return own, overlay(weights, fast)
+        return params, overlay(weights, fast)
 
     def outer_loss(
         self,
@@ -125,7 +125,7 @@ class Regularizer(Part):
         """How many random support passes an inner step averages at test time."""
         return 1
 
-    def not_adapted(self, own: Any) -> Iterable[str]:
+    def not_adapted(self, params: Any) -> Iterable[str]:
         """Lists layers that the inner loop must leave alone, named as in `Layout.layers`."""
         return ()
 
@@ -141,13 +141,13 @@ class Regularizer(Part):
         """After all rewrites, draws what holds for a whole training task, and labels to match."""
         return None, task
 
-    def inner_gradient(self, own: Any, gradient: Named, context: Pass) -> Named:
+    def inner_gradient(self, params: Any, gradient: Named, context: Pass) -> Named:
         """Alters the gradient of an inner step."""
         return gradient
 
     def task_penalty(
         self,
-        own: Any,
+        params: Any,
         support: Rows,
         before: Callable[[], jax.Array],
         after: Callable[[], jax.Array],
@@ -156,11 +156,11 @@ class Regularizer(Part):
         return 0.0
 
     def batch_penalty(
-        self, own: Any, initial_losses: Callable[[], tuple[jax.Array, jax.Array]]
+        self, params: Any, initial_losses: Callable[[], tuple[jax.Array, jax.Array]]
     ) -> jax.Array | float:
         """Adds to the outer loss. The call gives unadapted support losses, and a mask of tasks."""
         return 0.0
 
-    def penalty(self, own: Any, weights: Any) -> jax.Array | float:
+    def penalty(self, params: Any, weights: Any) -> jax.Array | float:
         """Adds a term on the initial weights to the outer loss."""
         return 0.0

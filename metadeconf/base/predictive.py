@@ -33,7 +33,7 @@ class Gaussians(NamedTuple):
     def quantile(self, share: float) -> jax.Array:
         """`[rows, targets]`. It lies between the components' own, and bisection finds it."""
         deviations, weights = self._deviations(), jnp.exp(self.log_weights)[:, None]
-        own = norm.ppf(share, self.means, deviations)
+        quantiles = norm.ppf(share, self.means, deviations)
 
         def halve(_: int, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             low, high = ends
@@ -41,7 +41,7 @@ class Gaussians(NamedTuple):
             below = (weights * norm.cdf(middle[:, None], self.means, deviations)).sum(1) < share
             return jnp.where(below, middle, low), jnp.where(below, high, middle)
 
-        return jax.lax.fori_loop(0, _BISECTIONS, halve, (own.min(1), own.max(1)))[0]
+        return jax.lax.fori_loop(0, _BISECTIONS, halve, (quantiles.min(1), quantiles.max(1)))[0]
 
     def _deviations(self) -> jax.Array:
         return jnp.sqrt(self.variances)[..., None]

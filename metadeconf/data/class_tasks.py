@@ -14,8 +14,6 @@ from metadeconf.data.samplers import (
     PoolSampler,
     check_per_example,
     checked_subset,
-    draw_members,
-    members_of,
 )
 
 
@@ -35,7 +33,7 @@ class ClassSampler(PoolSampler):
     def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
         class_key, row_key = jax.random.split(key)
         members = self.members[self._classes(class_key)]
-        chosen = draw_members(row_key, members, self.shots + self.queries)
+        chosen = _draw_members(row_key, members, self.shots + self.queries)
         return Episodes(self._rows(chosen[:, : self.shots]), self._rows(chosen[:, self.shots :]))
 
     def _classes(self, key: jax.Array) -> jax.Array:
@@ -89,7 +87,7 @@ def class_sampler(
     among = checked_subset("among", among, len(x))
     names, sizes = np.unique(np.asarray(y)[among], return_counts=True)
     _check_sizes(names, sizes, ways, shots, queries)
-    members = members_of(np.where(among, np.searchsorted(names, y), -1), len(names))
+    members = _members_of(np.where(among, np.searchsorted(names, y), -1), len(names))
     if isinstance(labels, str):
         require_choice("labels", labels, ("fixed", "shuffled"))
         order = np.arange(len(names)) if key is None else jax.random.permutation(key, len(names))
@@ -134,3 +132,18 @@ def _in_turn(sets: Sequence[Sequence[Any]], names: np.ndarray, ways: int) -> np.
     return np.stack(
         [np.resize(np.searchsorted(names, members), longest) for members in sets]
     ).T.ravel()
+
+
+def _members_of(owners: np.ndarray, count: int) -> np.ndarray:
+    """`[count, most]`: the examples of each owner, padded with -1. Owner -1 is nobody."""
+    sizes = np.bincount(owners[owners >= 0], minlength=count)
+    members = np.full((count, sizes.max()), -1, np.int32)
+    in_order = np.argsort(owners, kind="stable")
+    members[np.arange(sizes.max()) < sizes[:, None]] = in_order[owners[in_order] >= 0]
+    return members
+
+
+def _draw_members(key: jax.Array, members: jax.Array, count: int) -> jax.Array:
+    """Draws along the last axis without replacement. Padding comes only once all are drawn."""
+    lottery = jnp.where(members >= 0, jax.random.uniform(key, members.shape), -1)
+    return jnp.take_along_axis(members, jax.lax.top_k(lottery, count)[1], axis=-1)

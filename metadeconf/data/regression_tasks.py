@@ -12,13 +12,12 @@ from flax import struct
 from metadeconf.base.episodes import Episodes, Rows, masked_mean
 from metadeconf.base.errors import ShapeError, require, require_count
 from metadeconf.base.learner import Devices
+from metadeconf.data.ragged import RaggedRows, arranged
 from metadeconf.data.samplers import (
     PoolSampler,
     check_per_example,
     checked_subset,
-    draw_members,
     each_task,
-    members_of,
 )
 
 # Tasks in one size group differ by at most this factor. Each group is compiled once.
@@ -39,10 +38,9 @@ class TaskSampler(PoolSampler):
 
     x: jax.Array
     y: jax.Array
-    # [tasks, most examples]: each task's rows of x, padded with -1.
-    members: jax.Array
+    members: RaggedRows
     # Where the sets are given, these are the query rows, and `members` the support rows.
-    query_members: jax.Array | None
+    query_members: RaggedRows | None
     groups: tuple[SizeGroup, ...] = struct.field(pytree_node=False)
     center: bool = struct.field(pytree_node=False)
     in_turn: bool = struct.field(pytree_node=False)
@@ -64,7 +62,7 @@ class TaskSampler(PoolSampler):
 
             return function(each_task(draw, self, tasks_key, tasks, devices))
 
-        some_task = jax.random.randint(group_key, (), 0, len(self.members))
+        some_task = jax.random.randint(group_key, (), 0, len(self.members.sizes))
         index = (some_task >= np.array([group.stop for group in self.groups])).sum()
         return jax.lax.switch(index, [functools.partial(on_group, group) for group in self.groups])
 
@@ -88,23 +86,22 @@ class TaskSampler(PoolSampler):
     @functools.partial(jax.jit, static_argnames="group")
     def _draw(self, group: SizeGroup, key: jax.Array, task: Any) -> Episodes:
         if self.query_members is None:
-            drawn = draw_members(key, self.members[task], group.shots + group.queries)
-            chosen = drawn[: group.shots], drawn[group.shots :]
+            rows, mask = self.members.draw(key, task, group.shots + group.queries)
+            halves = (slice(group.shots), slice(group.shots, None))
+            chosen = [(rows[half], mask[half]) for half in halves]
         else:
             support_key, query_key = jax.random.split(key)
-            chosen = (
-                draw_members(support_key, self.members[task], group.shots),
-                draw_members(query_key, self.query_members[task], group.queries),
-            )
-        support, query = map(self._rows, chosen)
+            chosen = [
+                self.members.draw(support_key, task, group.shots),
+                self.query_members.draw(query_key, task, group.queries),
+            ]
+        support, query = (self._rows(*half) for half in chosen)
         offset = masked_mean(support.y, support.mask) if self.center else 0
         return Episodes._make(rows._replace(y=rows.y - offset) for rows in (support, query))
 
-    def _rows(self, chosen: jax.Array) -> Rows:
-        # Padding repeats the first row, so that nothing of another task is ever handed out.
-        rows = jnp.where(chosen >= 0, chosen, chosen[0])
+    def _rows(self, rows: jax.Array, mask: jax.Array) -> Rows:
         x = self.decode(self.x[rows]) if self.decode else self.x[rows]
-        return Rows(x, self.y[rows], mask=chosen >= 0)
+        return Rows(x, self.y[rows], mask)
 
 
 def task_sampler(
@@ -145,31 +142,41 @@ def task_sampler(
     owners = np.where(among, np.searchsorted(names, tasks), -1)
 
     if in_support is None:
-        tables = [members_of(owners, len(names))]
-        sizes = (tables[0] >= 0).sum(1)
+        sets = [owners]
+        sizes = _sizes(owners, len(names))
         drawn = np.minimum(sizes, shots), np.minimum(sizes - shots, queries)
         needs = f"more than {shots} examples, for {shots} shots and a query"
     else:
         in_support = checked_subset("in_support", in_support, len(x))
-        sets = (in_support, ~in_support)
-        tables = [members_of(np.where(kept, owners, -1), len(names)) for kept in sets]
-        support_sizes, query_sizes = ((table >= 0).sum(1) for table in tables)
+        sets = [np.where(kept, owners, -1) for kept in (in_support, ~in_support)]
+        support_sizes, query_sizes = (_sizes(some, len(names)) for some in sets)
         drawn = np.minimum(support_sizes, shots), np.minimum(query_sizes, queries)
         needs = "both a support example and a query example"
     least = np.minimum(*drawn)
     require(least.min() > 0, f"Task {names[least.argmin()]} needs {needs}; add some, or drop it.")
 
     order, groups = _size_groups(*drawn)
+    members = [_members(some, order) for some in sets]
     return TaskSampler(
         x=jnp.asarray(x),
         y=jnp.asarray(targets),
-        members=jnp.asarray(tables[0][order]),
-        query_members=None if in_support is None else jnp.asarray(tables[1][order]),
+        members=members[0],
+        query_members=None if in_support is None else members[1],
         groups=groups,
         center=center,
         in_turn=in_turn,
         decode=decode,
     )
+
+
+def _sizes(owners: np.ndarray, tasks: int) -> np.ndarray:
+    return np.bincount(owners[owners >= 0], minlength=tasks)
+
+
+def _members(owners: np.ndarray, order: np.ndarray) -> RaggedRows:
+    """Returns the rows of each task, with the tasks in that `order`."""
+    places = np.where(owners >= 0, np.argsort(order)[owners], -1)
+    return RaggedRows.of(arranged(places), _sizes(places, len(order)))
 
 
 def _checked_targets(y: Any, among: np.ndarray) -> np.ndarray:

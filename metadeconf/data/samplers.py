@@ -82,21 +82,6 @@ def each_task(
     return jax.tree.map(lambda leaf: leaf[:tasks], drawn)
 
 
-def members_of(owners: np.ndarray, count: int) -> np.ndarray:
-    """`[count, most]`: the examples of each owner, padded with -1. Owner -1 is nobody."""
-    sizes = np.bincount(owners[owners >= 0], minlength=count)
-    members = np.full((count, sizes.max()), -1, np.int32)
-    in_order = np.argsort(owners, kind="stable")
-    members[np.arange(sizes.max()) < sizes[:, None]] = in_order[owners[in_order] >= 0]
-    return members
-
-
-def draw_members(key: jax.Array, members: jax.Array, count: int) -> jax.Array:
-    """Draws along the last axis without replacement. Padding comes only once all are drawn."""
-    lottery = jnp.where(members >= 0, jax.random.uniform(key, members.shape), -1)
-    return jnp.take_along_axis(members, jax.lax.top_k(lottery, count)[1], axis=-1)
-
-
 def check_per_example(x: Any, **columns: Any) -> None:
     for name, column in columns.items():
         if column is not None and np.shape(column) != (len(x),):

@@ -53,6 +53,11 @@ class LinenModel(Model):
         self._tested = module.clone(**modes) if modes else module
         self._task_norms: list[str] | None = None if modes or arguments.at_test else []
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """All that the model was built from, by which learners are compared."""
+        return self._module, self._variables, self._arguments
+
     def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
         if (given := self._variables) is None:
             arguments = self._arguments.for_pass(taps._replace(training=True))

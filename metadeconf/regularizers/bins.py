@@ -50,7 +50,7 @@ class Bins(Regularizer):
             return None, task
         return None, Episodes._make(rows._replace(bins=self.targets(rows)) for rows in task)
 
-    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
+    def row_loss(self, params: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
         if context.role == "support" and not self.in_inner_loop:
             return 0.0
         logits = bin_scores(output.grid)

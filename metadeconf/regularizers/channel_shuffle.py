@@ -58,7 +58,7 @@ class ChannelShuffle(Regularizer):
         kept_ranges = jax.random.permutation(range_key, len(_EDGES) - 1) > 0
         return Exchange({site: used & at[site] for site in at}, partners, kept_ranges), task
 
-    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+    def at_site(self, params: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
         plan = context.plan
         if plan is None or site not in plan.at:
             return values

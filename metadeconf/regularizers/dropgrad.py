@@ -31,7 +31,7 @@ class Dropgrad(Regularizer):
 
     needs = frozenset({Need.INNER_STEPS})
 
-    def inner_gradient(self, own: Any, gradient: Named, context: Pass) -> Named:
+    def inner_gradient(self, params: Any, gradient: Named, context: Pass) -> Named:
         if not context.training:
             return gradient
         keys, draw = optax.tree.split_key_like(context.key, gradient), NOISES[self.noise]

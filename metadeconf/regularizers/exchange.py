@@ -115,7 +115,7 @@ class Mixing(Regularizer, abc.ABC):
         at = draw_site(site_key, self.sites or _usual_sites(query.x, context.sites), context)
         return Exchange(at, {"query": partners}, share), task._replace(query=query)
 
-    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+    def at_site(self, params: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
         plan = context.plan
         if plan is None or context.role != "query" or site not in plan.at:
             return values

@@ -59,7 +59,7 @@ def _constant_columns(task: Episodes) -> jax.Array:
 
 
 def _take_columns(swapped: jax.Array, key: jax.Array, task: Episodes, donor: Episodes) -> Episodes:
-    own, other = _joined(task), _joined(donor)
-    x = jnp.where(swapped, other.x[pair_rows(key, own.mask, other.mask)], own.x)
+    rows, other = _joined(task), _joined(donor)
+    x = jnp.where(swapped, other.x[pair_rows(key, rows.mask, other.mask)], rows.x)
     parts = jnp.split(x, [len(task.support.x)])
     return Episodes._make(rows._replace(x=x) for rows, x in zip(task, parts, strict=True))

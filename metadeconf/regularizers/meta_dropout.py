@@ -47,8 +47,8 @@ class MetaDropout(Regularizer):
             for index, (name, shape) in enumerate(shapes.items())
         }
 
-    def at_linear(self, own: Any, layer: Linear, context: Pass) -> jax.Array:
-        outputs, twin = layer.outputs, own[layer.name]
+    def at_linear(self, params: Any, layer: Linear, context: Pass) -> jax.Array:
+        outputs, twin = layer.outputs, params[layer.name]
         level = layer.with_kernel(twin["kernel"]) + twin["bias"]
         noise: Any = 0
         if context.role == "support" and not context.supplies:

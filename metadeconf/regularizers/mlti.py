@@ -55,32 +55,32 @@ def mlti(concentration: float = 2.0) -> Regularizer:
 
 
 def _blended(
-    share: jax.Array, matches: jax.Array | None, key: jax.Array, own: Rows, other: Rows
+    share: jax.Array, matches: jax.Array | None, key: jax.Array, rows: Rows, other: Rows
 ) -> Rows:
-    if not len(own.x):
-        return own
+    if not len(rows.x):
+        return rows
     if matches is None:
-        partners, found = pair_rows(key, own.mask, other.mask), other.mask.any()
+        partners, found = pair_rows(key, rows.mask, other.mask), other.mask.any()
     else:
-        partners, found = _pair_classes(key, matches, own, other)
-    shares = jnp.where(jnp.broadcast_to(found, own.mask.shape), share, 1)
+        partners, found = _pair_classes(key, matches, rows, other)
+    shares = jnp.where(jnp.broadcast_to(found, rows.mask.shape), share, 1)
 
     def mixed(ours: jax.Array, theirs: jax.Array) -> jax.Array:
         return jax.vmap(mix)(shares, ours, theirs[partners])
 
-    return own._replace(
-        x=mixed(own.x, other.x),
-        y=mixed(own.y, other.y) if matches is None else own.y,
-        bins=jax.tree.map(mixed, own.bins, other.bins),
+    return rows._replace(
+        x=mixed(rows.x, other.x),
+        y=mixed(rows.y, other.y) if matches is None else rows.y,
+        bins=jax.tree.map(mixed, rows.bins, other.bins),
     )
 
 
 def _pair_classes(
-    key: jax.Array, matches: jax.Array, own: Rows, other: Rows
+    key: jax.Array, matches: jax.Array, rows: Rows, other: Rows
 ) -> tuple[jax.Array, jax.Array]:
     """Each row's partner in the class that matches its own, and whether there is one."""
-    labels = own.y.argmax(-1)
-    receivers = own.mask & (labels == jnp.arange(len(matches))[:, None])
+    labels = rows.y.argmax(-1)
+    receivers = rows.mask & (labels == jnp.arange(len(matches))[:, None])
     donors = other.mask & (other.y.argmax(-1) == matches[:, None])
     by_class = jax.vmap(pair_rows)(jax.random.split(key, len(matches)), receivers, donors)
     return by_class[labels, jnp.arange(len(labels))], donors.any(axis=1)[labels]

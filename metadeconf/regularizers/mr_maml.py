@@ -44,8 +44,8 @@ class StochasticEncoder(Regularizer):
         )
         return layers[: self.encoder_layers]
 
-    def not_adapted(self, own: Any) -> Iterable[str]:
-        return own
+    def not_adapted(self, params: Any) -> Iterable[str]:
+        return params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ class MrWeights(StochasticEncoder):
 
     def init(self, key: jax.Array, layout: Layout) -> Any:
         first = math.log(math.expm1(self.deviation))
-        own = {
+        params = {
             layer: {
                 name: jnp.full_like(kernel, first)
                 for name, kernel in by_name(layout.weights).items()
@@ -63,24 +63,24 @@ class MrWeights(StochasticEncoder):
             for layer in self.encoder(layout)
         }
         require(
-            all(own.values()), "mr_weights needs an encoder that learns, and this one is frozen."
+            all(params.values()), "mr_weights needs an encoder that learns, and this one is frozen."
         )
-        return own
+        return params
 
-    def at_weights(self, own: Any, weights: Any, context: Pass) -> Any:
+    def at_weights(self, params: Any, weights: Any, context: Pass) -> Any:
         if not context.training:
             return weights
         means, drawn = by_name(weights), {}
-        for index, (name, deviation) in enumerate(_deviations(own).items()):
+        for index, (name, deviation) in enumerate(_deviations(params).items()):
             noise = jax.random.normal(context.fold_in(index).key, deviation.shape, deviation.dtype)
             drawn[name] = means[name] + deviation * noise
         return overlay(weights, drawn)
 
-    def penalty(self, own: Any, weights: Any) -> jax.Array | float:
+    def penalty(self, params: Any, weights: Any) -> jax.Array | float:
         means = by_name(weights)
         return self.weight * sum(
             kl_to_unit_normal(means[name], deviation).sum()
-            for name, deviation in _deviations(own).items()
+            for name, deviation in _deviations(params).items()
         )
 
 
@@ -94,18 +94,18 @@ class MrActivations(StochasticEncoder):
         }
         return dict.fromkeys(before) | {last: spread}
 
-    def at_linear(self, own: Any, layer: Linear, context: Pass) -> jax.Array:
+    def at_linear(self, params: Any, layer: Linear, context: Pass) -> jax.Array:
         mean = layer.outputs
-        if not (context.training and own.get(layer.name)):
+        if not (context.training and params.get(layer.name)):
             return mean
         noise = jax.random.normal(context.key, mean.shape, mean.dtype)
-        return mean + _code_deviation(own, layer) * noise
+        return mean + _code_deviation(params, layer) * noise
 
-    def row_loss(self, own: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
+    def row_loss(self, params: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
         if context.role == "support":
             return 0.0
-        (layer,) = (output.layers[name] for name in own if own[name])
-        divergence = kl_to_unit_normal(layer.outputs, _code_deviation(own, layer))
+        (layer,) = (output.layers[name] for name in params if params[name])
+        divergence = kl_to_unit_normal(layer.outputs, _code_deviation(params, layer))
         return self.weight * divergence.reshape(len(rows.mask), -1).mean(1)
 
 
@@ -139,10 +139,10 @@ def mr_activations(weight: float = 0.1, *, encoder_layers: int = 1) -> Regulariz
     return MrActivations(weight, encoder_layers)
 
 
-def _deviations(own: Any) -> dict[str, jax.Array]:
-    return {name: jax.nn.softplus(raw) for layer in own.values() for name, raw in layer.items()}
+def _deviations(params: Any) -> dict[str, jax.Array]:
+    return {name: jax.nn.softplus(raw) for layer in params.values() for name, raw in layer.items()}
 
 
-def _code_deviation(own: Any, layer: Linear) -> jax.Array:
-    spread = own[layer.name]
+def _code_deviation(params: Any, layer: Linear) -> jax.Array:
+    spread = params[layer.name]
     return jax.nn.softplus(layer.with_kernel(spread["kernel"]) + spread["bias"])

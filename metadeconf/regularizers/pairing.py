@@ -27,9 +27,9 @@ def other_tasks(key: jax.Array, episodes: Episodes, method: str) -> Episodes:
     return jax.tree.map(lambda leaf: leaf[partners], episodes)
 
 
-def mix(share: jax.Array, own: jax.Array, other: jax.Array) -> jax.Array:
-    share = share.astype(jnp.result_type(own, 0.0))
-    return share * own + (1 - share) * other
+def mix(share: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    share = share.astype(jnp.result_type(first, 0.0))
+    return share * first + (1 - share) * second
 
 
 def check_whole_rows(method: str, task: Episodes) -> None:

@@ -31,7 +31,7 @@ class QueryDropout(Regularizer):
             layout.check_inner_sites(self.name)
         check_columns("Dropout", self.columns, layout)
 
-    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+    def at_site(self, params: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
         chosen = site in self.sites or (HIDDEN in self.sites and not is_input(site))
         if not (chosen and context.trains_on_query and self.rate):
             return values

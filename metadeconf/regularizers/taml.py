@@ -50,7 +50,7 @@ class Taml(Regularizer):
 
     def task_penalty(
         self,
-        own: Any,
+        params: Any,
         support: Rows,
         before: Callable[[], jax.Array],
         after: Callable[[], jax.Array],
@@ -65,7 +65,7 @@ class Taml(Regularizer):
         return self.weight * (adapted - entropy(before()))
 
     def batch_penalty(
-        self, own: Any, initial_losses: Callable[[], tuple[jax.Array, jax.Array]]
+        self, params: Any, initial_losses: Callable[[], tuple[jax.Array, jax.Array]]
     ) -> jax.Array | float:
         if self.measure not in INEQUALITIES:
             return 0.0

@@ -14,7 +14,7 @@ from metadeconf.base.parts import Regularizer
 class WeightDecay(Regularizer):
     weight: float
 
-    def penalty(self, own: Any, weights: Any) -> jax.Array:
+    def penalty(self, params: Any, weights: Any) -> jax.Array:
         return self.weight / 2 * optax.tree.norm(weights, squared=True)
 
 

@@ -16,15 +16,9 @@ MODEL, RESULTS, RUN = "model", "results.json", "run.json"
 
 
 class Workdir:
-    """Checks at once that `path` is free or holds this run. Writes nothing until claimed.
+    """Checks at once that `path` is free or holds this run. Writes nothing until claimed."""
 
-    `defaults` stand in for settings that the release which began the run did not have.
-    """
-
-    def __init__(
-        self, path: Path, settings: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
-    ) -> None:
-        self._defaults = dict(defaults or {})
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         self.path = path.absolute()
         self.settings = dict(settings)
         self.manifest = self.path / RUN
@@ -85,7 +79,6 @@ class Workdir:
         stored, stored_digest = read_manifest(
             self.manifest, FORMAT_VERSION, "settings", "data_digest"
         )
-        stored = self._defaults | stored
         changes = [
             f"{name} was {stored.get(name)!r} and is now {value!r}"
             for name, value in self.settings.items()

@@ -35,7 +35,7 @@ def padded(episodes, real_tasks=range(TASKS)):
     return md.Episodes(*map(pad, episodes))
 
 
-class Trial:
+class Setup:
     def __init__(self, case):
         self.case, self.traces = case, 0
         self.episodes = make_episodes(tasks=TASKS, support=SUPPORT, query=QUERY, ways=case.ways)
@@ -72,8 +72,8 @@ class Trial:
 
 
 @pytest.fixture(scope="module", params=METHODS)
-def trial(request):
-    return Trial(METHODS[request.param])
+def method(request):
+    return Setup(METHODS[request.param])
 
 
 def test_every_exported_method_is_listed():
@@ -87,67 +87,67 @@ def test_every_exported_method_is_listed():
     assert factories <= {name.split()[0] for name in METHODS}
 
 
-def test_every_meta_learned_leaf_moves_by_a_finite_step_and_constants_do_not(trial):
-    state, info = trial.step(trial.state, KEY, padded(trial.episodes))
+def test_every_meta_learned_leaf_moves_by_a_finite_step_and_constants_do_not(method):
+    state, info = method.step(method.state, KEY, padded(method.episodes))
     chex.assert_tree_all_finite((state.params, info))
-    chex.assert_trees_all_equal_shapes_and_dtypes(state, trial.state)
-    chex.assert_trees_all_equal(state.constants, trial.state.constants)
-    before = by_name(trial.state.params)
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, method.state)
+    chex.assert_trees_all_equal(state.constants, method.state.constants)
+    before = by_name(method.state.params)
     still = [name for name, leaf in by_name(state.params).items() if (leaf == before[name]).all()]
     assert before
     assert still == []
 
 
-def test_only_the_methods_own_choice_of_weights_adapts(trial):
-    adapted = md.adapt(trial.learner, trial.state, take(trial.episodes.support, 0))
-    first, own = trial.state.params["weights"], trial.state.params["parts"][0]
-    chex.assert_trees_all_equal(adapted.params, trial.state.params)
-    used = by_name(trial.learner.backbone.merge(own, first, adapted.fast)[1])
+def test_only_the_methods_own_choice_of_weights_adapts(method):
+    adapted = md.adapt(method.learner, method.state, take(method.episodes.support, 0))
+    first, own = method.state.params["weights"], method.state.params["parts"][0]
+    chex.assert_trees_all_equal(adapted.params, method.state.params)
+    used = by_name(method.learner.backbone.merge(own, first, adapted.fast)[1])
     for name, weight in by_name(first).items():
-        assert (used[name] == weight).all() == is_under(name, trial.case.not_adapted), name
+        assert (used[name] == weight).all() == is_under(name, method.case.not_adapted), name
 
 
-def test_a_padded_batch_equals_its_unpadded_tasks_run_in_turn(trial):
-    in_turn = trial.build(tasks_at_once=1)
-    state, info = md.meta_step(in_turn, trial.state, KEY, trial.episodes)
-    together = trial.outcome(padded(trial.episodes))
+def test_a_padded_batch_equals_its_unpadded_tasks_run_in_turn(method):
+    in_turn = method.build(tasks_at_once=1)
+    state, info = md.meta_step(in_turn, method.state, KEY, method.episodes)
+    together = method.outcome(padded(method.episodes))
     chex.assert_trees_all_close(together, (info.loss, state.params), rtol=1e-4, atol=2e-5)
 
 
-def test_a_batch_is_the_mean_of_its_tasks_alone_unless_the_method_pairs_them(trial):
-    alone = [trial.outcome(padded(trial.episodes, [task])) for task in range(TASKS)]
+def test_a_batch_is_the_mean_of_its_tasks_alone_unless_the_method_pairs_them(method):
+    alone = [method.outcome(padded(method.episodes, [task])) for task in range(TASKS)]
     mean = jax.tree.map(lambda *leaves: np.mean(leaves, axis=0), *alone)
-    together = trial.outcome(padded(trial.episodes))
-    if trial.case.penalises_batch:
+    together = method.outcome(padded(method.episodes))
+    if method.case.penalises_batch:
         assert together[0] > mean[0] + 1e-4
-    elif trial.case.pairs_tasks:
+    elif method.case.pairs_tasks:
         assert abs(together[0] - mean[0]) > 1e-4
     else:
         chex.assert_trees_all_close(together, mean, rtol=1e-4, atol=2e-5)
 
 
-def test_a_run_is_traced_once(trial):
-    state = trial.state
+def test_a_run_is_traced_once(method):
+    state = method.state
     for key in jax.random.split(KEY, 3):
-        state, _ = trial.step(state, key, padded(trial.episodes))
-    assert (trial.traces, state.step) == (1, 3)
+        state, _ = method.step(state, key, padded(method.episodes))
+    assert (method.traces, state.step) == (1, 3)
 
 
-def test_there_is_no_noise_at_test_time_unless_the_method_calls_for_it(trial):
-    learner, (support, query) = trial.learner, take(trial.episodes, 0)
+def test_there_is_no_noise_at_test_time_unless_the_method_calls_for_it(method):
+    learner, (support, query) = method.learner, take(method.episodes, 0)
     first, second = (
-        md.predict(learner, md.adapt(learner, trial.state, support, key=key), query.x, key=key)
+        md.predict(learner, md.adapt(learner, method.state, support, key=key), query.x, key=key)
         for key in jax.random.split(KEY)
     )
-    chex.assert_shape(first, (QUERY, trial.case.ways or 1))
+    chex.assert_shape(first, (QUERY, method.case.ways or 1))
     chex.assert_tree_all_finite(first)
-    assert (first != second).any() == trial.case.random_at_test
+    assert (first != second).any() == method.case.random_at_test
 
 
-def test_a_saved_state_predicts_the_same(trial, tmp_path):
-    state, _ = trial.step(trial.state, KEY, padded(trial.episodes))
+def test_a_saved_state_predicts_the_same(method, tmp_path):
+    state, _ = method.step(method.state, KEY, padded(method.episodes))
     md.save(tmp_path / "state", state)
-    loaded, task = md.load(tmp_path / "state", trial.learner), take(trial.episodes, 0)
+    loaded, task = md.load(tmp_path / "state", method.learner), take(method.episodes, 0)
     np.testing.assert_array_equal(
-        adapted_scores(trial.learner, loaded, task), adapted_scores(trial.learner, state, task)
+        adapted_scores(method.learner, loaded, task), adapted_scores(method.learner, state, task)
     )

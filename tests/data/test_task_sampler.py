@@ -39,6 +39,11 @@ def test_a_task_has_distinct_rows_of_its_own_and_as_many_as_it_can_give(seed):
         assert len({*support, *query}) == 2 + len(query) == min(SIZES[owner], 32)
 
 
+def test_every_row_of_a_task_is_as_likely_in_the_support_set():
+    drawn = sampler(among=TASKS == 4, queries=3).sample(KEY, 3000).support.x
+    assert stats.chisquare(np.bincount(drawn.ravel())[TASKS[: drawn.max() + 1] == 4]).pvalue > 1e-3
+
+
 def test_given_sets_are_kept_whole_and_padded_only_to_their_size_group():
     tasks = list(sampler(in_support=IN_SUPPORT, shots=99).every_task(KEY))
     for kept, rows in ((IN_SUPPORT, 0), (~IN_SUPPORT, 1)):

@@ -213,7 +213,7 @@ def test_real_fsmol_assays_keep_to_their_folds(real_data, tmp_path):
         (built.validation, "valid"),
         (built.test, "test"),
     ):
-        rows = np.asarray(sampler.members)
-        assert {fold_of[name] for name in assays.assays[rows[rows >= 0]]} == {fold}
+        rows = np.asarray(sampler.members.rows)
+        assert {fold_of[name] for name in assays.assays[rows]} == {fold}
     dropped = ("without_potency", "bounds_or_inexact", "unparsed_smiles", "repeats_merged")
     assert all(0 < assays.counts[name] < len(kept) / 3 for name in dropped)

@@ -106,5 +106,5 @@ def test_the_real_coil_is_split_by_object(real_data):
     for sampler, names, count in zip(
         (built.train, built.validation, built.test), splits, (70, 10, 20), strict=True
     ):
-        assert set(objects[sampler.members].ravel()) == set(names)
+        assert set(objects[sampler.members.rows]) == set(names)
         assert len(names) == count

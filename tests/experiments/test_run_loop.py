@@ -137,11 +137,3 @@ def test_a_folder_that_is_not_free_is_refused(tmp_path):
     workdir.manifest.unlink()
     with pytest.raises(md.InputError, match=r"holds results\.json but no run\.json"):
         Workdir(tmp_path, {})
-
-
-def test_a_run_from_before_a_flag_existed_resumes_at_its_default(tmp_path):
-    with Workdir(tmp_path, {"old": 1}).claimed(""):
-        pass
-    Workdir(tmp_path, {"old": 1, "new": 2}, defaults={"old": 0, "new": 2})
-    with pytest.raises(md.InputError, match="new was 2 and is now 3"):
-        Workdir(tmp_path, {"old": 1, "new": 3}, defaults={"old": 0, "new": 2})

@@ -36,7 +36,7 @@ def scan_steps(
     weights: int,
     remat: bool,
 ) -> tuple[Any, Any]:
-    """Advances `(fast weights, memory)`, to be differentiated in that many `weights`.
+    """Advances `(fast weights, optimizer state)`, to be differentiated in that many `weights`.
 
     Returns the last fast weights, and a stack of `observe(fast, step)` after each step.
     """
@@ -45,8 +45,8 @@ def scan_steps(
     small = not remat and _SMALL <= weights < _LARGE and 0 < steps <= _MOST_UNROLLED_STEPS
 
     def one_step(carry: Any, step: Any) -> Any:
-        fast, memory = advance(carry, step)
-        return (fast, memory), fast if small else observe(fast, step)
+        fast, optimizer_state = advance(carry, step)
+        return (fast, optimizer_state), fast if small else observe(fast, step)
 
     if remat or weights >= _LARGE:
         policy = None if remat else _is_worth_keeping

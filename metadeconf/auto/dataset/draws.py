@@ -4,18 +4,18 @@ import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
 from metadeconf.auto.dataset.batches import joined
 from metadeconf.base.episodes import Episodes, Rows
+from metadeconf.data.ragged import RaggedRows
 from metadeconf.training.programs import run_compiled
 
 _DRAWN_AT_ONCE = 256
 
 
-class Trial(NamedTuple):
+class ScoringSet(NamedTuple):
     """Fixed episodes on which every method is scored. Episode e is a draw of task e mod `tasks`.
 
     `units` has each query row's task, group or class. Only those are independent of each other.
@@ -44,19 +44,17 @@ class Trial(NamedTuple):
 
 
 class RowSampler(struct.PyTreeNode):
-    """Its memory and time do not grow with the largest task, as `TaskSampler`'s do.
+    """Draws episodes of chosen tasks, with the support rows first where there is an order.
 
     Attributes:
-        rows: Each task's rows together, from `starts`. If they are `ordered`, a support set is a
-            run of them, and the queries come after it. Otherwise their order is random.
+        members: Each task's rows. If they are `ordered`, a support set is a run of them,
+            and the queries come after it. Otherwise their order is random.
         late_share: The chance that an ordered support set starts at a random row, and not at the
             first. That multiplies the situations that training sees.
     """
 
-    rows: jax.Array
+    members: RaggedRows
     labels: jax.Array
-    starts: jax.Array
-    sizes: jax.Array
     late_share: jax.Array
     shots: int = struct.field(pytree_node=False)
     queries: int = struct.field(pytree_node=False)
@@ -72,15 +70,12 @@ class RowSampler(struct.PyTreeNode):
         return jax.tree.map(lambda leaf: leaf[: len(tasks)], joined(parts))
 
     def _draw(self, key: jax.Array, task: jax.Array) -> Episodes:
-        fixed, count, skipped = self.shots * self.ordered, self.shots + self.queries, 0
+        fixed, skipped = self.shots * self.ordered, 0
         if self.ordered:
             late, share = jax.random.uniform(jax.random.fold_in(key, 3), (2,))
-            skipped = ((late < self.late_share) * share * (self.sizes[task] - fixed)).astype(int)
-        size = self.sizes[task] - skipped
-        drawn = fixed + _distinct(key, size - fixed, count - fixed)
-        mask = jnp.arange(count) < size
-        places = jnp.where(mask, jnp.concatenate([jnp.arange(fixed), drawn]), 0)
-        rows = self.rows[self.starts[task] + skipped + places]
+            spare = self.members.sizes[task] - fixed
+            skipped = ((late < self.late_share) * share * spare).astype(int)
+        rows, mask = self.members.draw(key, task, self.shots + self.queries, fixed, skipped)
         part = functools.partial(_part, Rows(rows, self.labels[rows], mask))
         return Episodes(part(slice(self.shots)), part(slice(self.shots, None)))
 
@@ -94,27 +89,3 @@ def _draw_each(
 
 def _part(rows: Rows, which: slice) -> Rows:
     return jax.tree.map(lambda leaf: leaf[which], rows)
-
-
-def _distinct(key: jax.Array, size: jax.Array, count: int) -> jax.Array:
-    """`count` different numbers below `size`, in random order; all of them first, if too few.
-
-    One comes from each of `count` stretches of a circle that is turned at random.
-    """
-    shift_key, pick_key, order_key = jax.random.split(key, 3)
-    steps, taken = jnp.arange(count + 1), jnp.minimum(count, size)
-    edges = steps * (size // taken) + jnp.minimum(steps, size % taken)
-    picks = jax.random.randint(pick_key, (count,), edges[:-1], edges[1:])
-    lottery = jnp.where(steps[:-1] < taken, jax.random.uniform(order_key, (count,)), 2)
-    return ((picks + jax.random.randint(shift_key, (), 0, size)) % size)[jnp.argsort(lottery)]
-
-
-def arranged(tasks: np.ndarray, times: np.ndarray | None, in_order: int, seed: int) -> np.ndarray:
-    """The rows of each task together: its earliest `in_order` by time, and then the others at
-    random. Task -1 is left out."""
-    rows = np.flatnonzero(tasks >= 0)
-    rows = rows[np.lexsort((rows if times is None else times[rows], tasks[rows]))]
-    owners = tasks[rows]
-    early = np.arange(len(rows)) - np.searchsorted(owners, owners) < in_order * (times is not None)
-    lottery = np.where(early, -1, np.random.RandomState(seed).random_sample(len(rows)))
-    return rows[np.lexsort((lottery, owners))]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metadeconf.auto.dataset.batches import in_batches, joined
-from metadeconf.auto.dataset.draws import Trial
+from metadeconf.auto.dataset.draws import ScoringSet
 from metadeconf.auto.dataset.embeddings import holds_lists, spread_lists
 from metadeconf.auto.dataset.features import Column, recognise
 from metadeconf.auto.dataset.identifying import Identity, measure_identity
@@ -48,8 +48,8 @@ class Dataset:
     stored: np.ndarray
     tasks: Tasks
     task_column: str | None
-    trials: dict[str, Trial]
-    fold_trials: list[Trial]
+    scoring_sets: dict[str, ScoringSet]
+    fold_scoring_sets: list[ScoringSet]
     identity: Identity
     notes: list[str]
     seed: int
@@ -92,15 +92,15 @@ def read_dataset(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, 
 
 def load_dataset(table: Table, settings: Settings) -> Dataset:
     schema, stored, tasks = read_dataset(table, settings)
-    trials = split_trials(tasks, settings.seed)
+    scoring_sets = split_scoring_sets(tasks, settings.seed)
     key, most = jax.random.key(settings.seed), _MOST_SCORED_TASKS["validation"]
-    fold_trials = [trials["validation"]] + [
-        tasks.trial(tasks.folds == fold, jax.random.fold_in(key, len(SPLITS) + fold), most)
+    fold_scoring_sets = [scoring_sets["validation"]] + [
+        tasks.scoring_set(tasks.folds == fold, jax.random.fold_in(key, len(SPLITS) + fold), most)
         for fold in range(1, tasks.folds.max() + 1)
     ]
     identity = Identity()
     if settings.task:
-        once_each = joined([trial.once_each for trial in fold_trials])
+        once_each = joined([scoring_set.once_each for scoring_set in fold_scoring_sets])
         identity = measure_identity(schema, stored, once_each, tasks.ways)
     task_column = joined_list(_columns(table, settings.task)) if settings.task else None
     return Dataset(
@@ -108,18 +108,18 @@ def load_dataset(table: Table, settings: Settings) -> Dataset:
         stored,
         tasks,
         task_column,
-        trials,
-        fold_trials,
+        scoring_sets,
+        fold_scoring_sets,
         identity,
         list(dict.fromkeys(table.notes)),
         settings.seed,
     )
 
 
-def split_trials(tasks: Tasks, seed: int) -> dict[str, Trial]:
+def split_scoring_sets(tasks: Tasks, seed: int) -> dict[str, ScoringSet]:
     keys = jax.random.split(jax.random.key(seed), len(SPLITS))
     return {
-        split: tasks.trial(tasks.in_split(split), key, _MOST_SCORED_TASKS[split])
+        split: tasks.scoring_set(tasks.in_split(split), key, _MOST_SCORED_TASKS[split])
         for split, key in zip(SPLITS, keys, strict=True)
     }
 

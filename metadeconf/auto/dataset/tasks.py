@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metadeconf.auto.dataset.batches import joined, padded
-from metadeconf.auto.dataset.draws import RowSampler, Trial, arranged
+from metadeconf.auto.dataset.draws import RowSampler, ScoringSet
 from metadeconf.auto.dataset.labels import Target
 from metadeconf.auto.dataset.names import note_lookalikes
 from metadeconf.auto.dataset.notation import Notation, infer_notation
@@ -33,6 +33,7 @@ from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import counted, listed
 from metadeconf.data.class_tasks import class_sampler
+from metadeconf.data.ragged import RaggedRows, arranged
 from metadeconf.data.samplers import Sampler
 
 _SHOTS, _QUERIES = 10, 32
@@ -49,7 +50,7 @@ class Tasks(abc.ABC):
         owners: Each row's task or class, as a place in `names`, or -1 if the row is not used.
         units: For each of those names, a number that it shares with those in its group.
         places, folds: Each name's place in `SPLITS`, and its fold as `deal_folds` gives it.
-        scored_unit: What `Trial.units` stand for.
+        scored_unit: What `ScoringSet.units` stand for.
         times, time_notation: Each row's value of any `--order` column, and how it is written.
     """
 
@@ -71,7 +72,7 @@ class Tasks(abc.ABC):
         """Training episodes, as NumPy arrays that have row numbers for inputs."""
 
     @abc.abstractmethod
-    def trial(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> Trial:
+    def scoring_set(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> ScoringSet:
         """Draws each task equally often, and in the way that a new task is met."""
 
     @property
@@ -149,11 +150,11 @@ class GivenTasks(Tasks):
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
         return self._whole.of_tasks(key, np.resize(_shuffled(among), count))
 
-    def trial(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> Trial:
+    def scoring_set(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> ScoringSet:
         tasks = _shuffled(among)[:most_tasks]
         from_the_start = self._whole.replace(late_share=np.float32(0))
         episodes = from_the_start.of_tasks(key, np.tile(tasks, math.ceil(_EPISODES / len(tasks))))
-        return Trial(episodes, len(tasks), self.units[self.owners[episodes.query.x]])
+        return ScoringSet(episodes, len(tasks), self.units[self.owners[episodes.query.x]])
 
     def whole_tasks(self, among: np.ndarray, most_rows: int) -> Episodes:
         """Every row of the tasks as a query, in pieces, beside its task's first support set.
@@ -175,17 +176,17 @@ class GivenTasks(Tasks):
     def with_rows(self, rows: np.ndarray) -> "GivenTasks":
         """The same tasks, with their rows arranged otherwise."""
         other = copy.copy(self)
-        other.rows, other._whole = rows, self._whole.replace(rows=jnp.asarray(rows))
+        members = self._whole.members._replace(rows=jnp.asarray(rows))
+        other.rows, other._whole = rows, self._whole.replace(members=members)
         return other
 
     @functools.cached_property
     def _whole(self) -> RowSampler:
         sizes = np.bincount(self.owners[self.rows])
-        arrays = (self.rows, self.labels, sizes.cumsum() - sizes, sizes)
-        rows, labels, starts, counts = map(jnp.asarray, arrays)
+        members, labels = RaggedRows.of(self.rows, sizes), jnp.asarray(self.labels)
         queries, ordered = int(min(_QUERIES, sizes.max() - self.shots)), self.times is not None
         late_share = jnp.float32(_LATE_SHARE)
-        return RowSampler(rows, labels, starts, counts, late_share, self.shots, queries, ordered)
+        return RowSampler(members, labels, late_share, self.shots, queries, ordered)
 
     def _units(self, table: Table, settings: Settings) -> np.ndarray:
         if settings.group is None:
@@ -243,9 +244,9 @@ class ClassPool(Tasks):
         drawn = jax.tree.map(lambda leaf: leaf[:count], drawn)
         return Episodes._make(rows._replace(mask=np.ones(rows.y.shape, bool)) for rows in drawn)
 
-    def trial(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> Trial:
+    def scoring_set(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> ScoringSet:
         episodes = self.draw(among, key, _CLASS_EPISODES)
-        return Trial(episodes, _CLASS_EPISODES, self.owners[episodes.query.x])
+        return ScoringSet(episodes, _CLASS_EPISODES, self.owners[episodes.query.x])
 
     def _of_classes(self, among: np.ndarray) -> Sampler:
         spare = np.bincount(self.owners[self.owners >= 0]).min() - self.shots

@@ -27,7 +27,7 @@ class InputNoise(Regularizer):
         factors = (lottery >= self.rate) / (1 - self.rate)
         return (factors, self.deviation * 12**0.5 * (place - 0.5)), task
 
-    def at_site(self, own: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+    def at_site(self, params: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
         if site != INPUT or context.plan is None:
             return values
         factors, shifts = context.plan

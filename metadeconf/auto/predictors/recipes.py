@@ -59,7 +59,9 @@ class Recipe:
     def step_cost(self, dataset: Dataset) -> float:
         """About how many multiplications the forward pass of an outer step takes."""
         schema, copies = dataset.schema, len(dataset.tasks.targets)
-        support, query = (copies * rows.x.shape[1] for rows in dataset.trials["train"].episodes)
+        support, query = (
+            copies * rows.x.shape[1] for rows in dataset.scoring_sets["train"].episodes
+        )
         inputs, width = math.prod(schema.row_shape), self._width(dataset)
         per_row = 330 * inputs if schema.image_size else (inputs + width) * width
         if Need.INNER_STEPS in built(self.backbone(Inputs())).lacks:

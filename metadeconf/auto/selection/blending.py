@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import optimize
 
-from metadeconf.auto.dataset.draws import Trial
+from metadeconf.auto.dataset.draws import ScoringSet
 
 _RESAMPLES, _MOST_ROWS = 30, 20_000
 # A method with less weight than this is not worth storing and running.
@@ -19,16 +19,16 @@ _FAVOUR = 50
 
 def blend_weights(
     predictions: Sequence[np.ndarray],
-    trial: Trial,
+    scoring_set: ScoringSet,
     ways: int | None,
     favourites: Sequence[int] = (),
 ) -> np.ndarray:
     """`[methods, targets]`, at least 0 and adding up to 1 for each target. They minimise the
     squared error, or for classes the log loss. The fewer the tasks, the further they are then moved
     toward equal weights on the `favourites`."""
-    weights = _fitted_weights(predictions, trial, ways)
+    weights = _fitted_weights(predictions, scoring_set, ways)
     if favourites:
-        pull = _FAVOUR / (_FAVOUR + len(np.unique(trial.units)))
+        pull = _FAVOUR / (_FAVOUR + len(np.unique(scoring_set.units)))
         weights *= 1 - pull
         weights[list(favourites)] += pull / len(favourites)
     weights *= weights >= np.minimum(_LEAST_WEIGHT, weights.max(0))
@@ -36,9 +36,9 @@ def blend_weights(
 
 
 def _fitted_weights(
-    predictions: Sequence[np.ndarray], trial: Trial, ways: int | None
+    predictions: Sequence[np.ndarray], scoring_set: ScoringSet, ways: int | None
 ) -> np.ndarray:
-    query, (shares, units) = trial.episodes.query, trial.shares()
+    query, (shares, units) = scoring_set.episodes.query, scoring_set.shares()
     y, values = query.y[query.mask], np.stack([some[query.mask] for some in predictions], axis=-1)
     if ways:
         return _bagged(_likeliest, values[np.arange(len(y)), y], shares, units)[:, None]

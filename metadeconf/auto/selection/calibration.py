@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize, special
 
-from metadeconf.auto.dataset.draws import Trial
+from metadeconf.auto.dataset.draws import ScoringSet
 from metadeconf.auto.predictors.base import LEAST_CHANCE, LEVEL, as_chances
 from metadeconf.base.episodes import Rows
 
@@ -45,10 +45,10 @@ class Calibration:
         floor = self.base_rates or np.full(logits.shape[-1], 1 / logits.shape[-1])
         return (1 - _DOUBT) * special.softmax(logits, axis=-1) + _DOUBT * np.array(floor)
 
-    def fitted(self, values: np.ndarray, trial: Trial) -> "Calibration":
+    def fitted(self, values: np.ndarray, scoring_set: ScoringSet) -> "Calibration":
         """Minimises the log loss, so it is no worse there than the base rate is."""
-        support, query = trial.episodes
-        shares, _ = trial.shares()
+        support, query = scoring_set.episodes
+        shares, _ = scoring_set.shares()
         ways = len(self.ranks) or values.shape[-1]
         some = np.random.default_rng(0).permutation(len(shares))[: max(_MOST_VALUES // ways, 2000)]
         y, weights = query.y[query.mask][some], shares[some] * shares.sum() / shares[some].sum()

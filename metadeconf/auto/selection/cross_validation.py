@@ -11,7 +11,7 @@ import numpy as np
 
 from metadeconf.audit.evaluation import Estimate
 from metadeconf.auto.dataset.batches import joined
-from metadeconf.auto.dataset.draws import Trial
+from metadeconf.auto.dataset.draws import ScoringSet
 from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.members import Member
 from metadeconf.auto.predictors.methods import Method
@@ -59,8 +59,8 @@ class CrossValidation:
         self, effort: Effort, workers: Workers, trainer: Trainer, say: Callable[[str], None]
     ) -> None:
         self.dataset, self.workers, self._trainer, self._say = effort.dataset, workers, trainer, say
-        self._folds = self.dataset.fold_trials[: effort.folds]
-        self.trial = Trial(
+        self._folds = self.dataset.fold_scoring_sets[: effort.folds]
+        self.scoring_set = ScoringSet(
             joined([some.episodes for some in self._folds]),
             sum(some.tasks for some in self._folds),
             np.concatenate([some.units for some in self._folds]),
@@ -167,16 +167,16 @@ class CrossValidation:
             if not np.isfinite(values).all():
                 continue
             if calibration := self._calibration(method, values):
-                values = calibration(values, self.trial.episodes.support)
+                values = calibration(values, self.scoring_set.episodes.support)
             ensemble = Ensemble(str(method), [some.member for some in trained], calibration)
-            loss = float(losses(values, self.trial, targets).mean())
-            score = Estimate.of(metric_scores(values, self.trial, targets))
+            loss = float(losses(values, self.scoring_set, targets).mean())
+            score = Estimate.of(metric_scores(values, self.scoring_set, targets))
             steps = max(some.steps for some in trained)
             history.append({"step": steps, "validation": score.mean, "validation_ci95": score.ci95})
             options.append(Candidate(method, ensemble, values, loss, count, {"chosen_step": steps}))
         best = min(
             options,
-            key=lambda option: typical_loss(option.values, self.trial, targets),
+            key=lambda option: typical_loss(option.values, self.scoring_set, targets),
             default=None,
         )
         if best is None or not math.isfinite(best.loss):
@@ -200,7 +200,7 @@ class CrossValidation:
         if "ordered" in method.cures:
             ranks = np.argsort(np.argsort(tasks.targets[0].values or [])).tolist()
         fills = bool(ranks) or method.kind.fills_classes
-        return Calibration(rates, fills, ranks).fitted(values, self.trial)
+        return Calibration(rates, fills, ranks).fitted(values, self.scoring_set)
 
 
 def _has_overfitted(errors: Sequence[float]) -> bool:

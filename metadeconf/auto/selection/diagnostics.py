@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from metadeconf.audit.evaluation import Estimate
-from metadeconf.auto.dataset.draws import Trial
+from metadeconf.auto.dataset.draws import ScoringSet
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.base import Prediction, dense_labels
-from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.auto.selection.scoring import losses
 from metadeconf.base.episodes import Episodes
 
@@ -20,16 +20,20 @@ _BINS, _MOST_COLUMNS, _SHOT_COUNTS = 8, 40, 6
 
 def sample(dataset: Dataset, values: np.ndarray) -> list[list[float]]:
     """Some pairs of a test label and its prediction, for the first target."""
-    query = dataset.trials["test"].episodes.query
+    query = dataset.scoring_sets["test"].episodes.query
     pairs = np.stack([query.y[..., 0], values[..., 0]], axis=-1)[query.mask]
     pairs = dataset.tasks.targets[0].in_units(pairs[~np.isnan(pairs[:, 0])])
     return np.random.default_rng(0).permutation(pairs)[:_SAMPLED_ROWS].tolist()
 
 
-def example_tasks(model: Model, dataset: Dataset, made: Prediction) -> list[dict[str, Any]]:
+def example_tasks(model: FittedModel, dataset: Dataset, made: Prediction) -> list[dict[str, Any]]:
     """A few test tasks, for the first numeric target. Each row has a place: its rank in time if
     there is an order, and otherwise the rank of what is predicted for it."""
-    trial, target, times = dataset.trials["test"], dataset.tasks.targets[0], dataset.tasks.times
+    scoring_set, target, times = (
+        dataset.scoring_sets["test"],
+        dataset.tasks.targets[0],
+        dataset.tasks.times,
+    )
     support, query = _some_episodes(dataset).episodes
     fitted = None
     if times is None:  # In the usual shape, for which the programs are already compiled.
@@ -39,7 +43,7 @@ def example_tasks(model: Model, dataset: Dataset, made: Prediction) -> list[dict
             :, : support.x.shape[1]
         ]
     shown = []
-    for task, real in enumerate(query.mask[: min(_SHOWN_TASKS, trial.tasks)]):
+    for task, real in enumerate(query.mask[: min(_SHOWN_TASKS, scoring_set.tasks)]):
         rows, predicted = np.r_[support.x[task], query.x[task][real]], made.values[task][real, 0]
         keys = times[rows] if fitted is None else np.r_[fitted[task, :, 0], predicted]  # type: ignore[index]
         places, shots = keys.argsort(kind="stable").argsort(), support.x.shape[1]
@@ -56,16 +60,18 @@ def example_tasks(model: Model, dataset: Dataset, made: Prediction) -> list[dict
     return shown
 
 
-def by_shots(model: Model, dataset: Dataset) -> list[dict[str, Any]]:
+def by_shots(model: FittedModel, dataset: Dataset) -> list[dict[str, Any]]:
     """The loss with only the last few support rows; without `--task`, of each class."""
-    trial, shots = _some_episodes(dataset), dataset.tasks.shots
-    support, query = trial.episodes
+    scoring_set, shots = _some_episodes(dataset), dataset.tasks.shots
+    support, query = scoring_set.episodes
     from_the_end = shots - 1 - np.arange(support.x.shape[1]) % shots
     counts = np.geomspace(1, shots, _SHOT_COUNTS - 1).round().astype(int).tolist()
     points = []
     for count in sorted({*counts, *[0] * bool(dataset.task_column)}):
         fewer = Episodes(support._replace(mask=support.mask & (from_the_end < count)), query)
-        scores = losses(model.predict(dataset.stored, fewer).values, trial, dataset.tasks.targets)
+        scores = losses(
+            model.predict(dataset.stored, fewer).values, scoring_set, dataset.tasks.targets
+        )
         points.append({"shots": count, **Estimate.of(scores)._asdict()})
     return points
 
@@ -76,7 +82,7 @@ def reliability(dataset: Dataset, made: Prediction) -> list[list[float]]:
     For classes, that is a probability and how often the class came. For numbers, it is an
     interval's width and how often the interval held the label.
     """
-    query, tasks = dataset.trials["test"].episodes.query, dataset.tasks
+    query, tasks = dataset.scoring_sets["test"].episodes.query, dataset.tasks
     if tasks.ways:
         claims, outcomes = made.values[query.mask], dense_labels(query.y[query.mask], tasks.ways)
     elif made.bounds is not None:
@@ -93,25 +99,27 @@ def reliability(dataset: Dataset, made: Prediction) -> list[list[float]]:
     ]
 
 
-def importance(model: Model, dataset: Dataset) -> dict[str, float]:
+def importance(model: FittedModel, dataset: Dataset) -> dict[str, float]:
     """How much the loss grows, as a share of itself, when a column comes from other tasks.
 
     Of many columns, only those are tried that are most correlated with the labels.
     """
-    trial, schema = _some_episodes(dataset), dataset.schema
-    rows = np.concatenate([side.x for side in trial.episodes], axis=1)
+    scoring_set, schema = _some_episodes(dataset), dataset.schema
+    rows = np.concatenate([side.x for side in scoring_set.episodes], axis=1)
     stored, places = dataset.stored[rows.ravel()], np.arange(rows.size).reshape(rows.shape)
-    shots = trial.episodes.support.x.shape[1]
+    shots = scoring_set.episodes.support.x.shape[1]
     renumbered = (
         side._replace(x=x)
-        for side, x in zip(trial.episodes, np.split(places, [shots], 1), strict=True)
+        for side, x in zip(scoring_set.episodes, np.split(places, [shots], 1), strict=True)
     )
     episodes = Episodes._make(renumbered)
 
     def loss(table: np.ndarray) -> float:
-        return losses(model.predict(table, episodes).values, trial, dataset.tasks.targets).mean()
+        return losses(
+            model.predict(table, episodes).values, scoring_set, dataset.tasks.targets
+        ).mean()
 
-    donors, usual, growth = _donors(trial, places), loss(stored), {}
+    donors, usual, growth = _donors(scoring_set, places), loss(stored), {}
     for name in _promising(dataset, rows.ravel()):
         columns, swapped = schema.stored_places(name), stored.copy()
         swapped[:, columns] = stored[donors][:, columns]
@@ -119,16 +127,18 @@ def importance(model: Model, dataset: Dataset) -> dict[str, float]:
     return dict(sorted(growth.items(), key=lambda item: -item[1]))
 
 
-def _some_episodes(dataset: Dataset) -> Trial:
-    trial = dataset.trials["test"]
-    episodes, units = jax.tree.map(lambda leaf: leaf[:_EPISODES], (trial.episodes, trial.units))
-    return Trial(episodes, min(trial.tasks, _EPISODES), units)
+def _some_episodes(dataset: Dataset) -> ScoringSet:
+    scoring_set = dataset.scoring_sets["test"]
+    episodes, units = jax.tree.map(
+        lambda leaf: leaf[:_EPISODES], (scoring_set.episodes, scoring_set.units)
+    )
+    return ScoringSet(episodes, min(scoring_set.tasks, _EPISODES), units)
 
 
-def _donors(trial: Trial, places: np.ndarray) -> np.ndarray:
+def _donors(scoring_set: ScoringSet, places: np.ndarray) -> np.ndarray:
     """For each row, a real row of the next episode, in the same half of it."""
-    shots, others = trial.episodes.support.x.shape[1], np.roll(places, 1, axis=0)
-    real = np.roll(trial.episodes.query.mask.sum(1, keepdims=True), 1, axis=0)
+    shots, others = scoring_set.episodes.support.x.shape[1], np.roll(places, 1, axis=0)
+    real = np.roll(scoring_set.episodes.query.mask.sum(1, keepdims=True), 1, axis=0)
     queries = np.take_along_axis(others, shots + np.arange(places.shape[1] - shots) % real, 1)
     return np.hstack(
         [np.random.default_rng(0).permuted(others[:, :shots], axis=1), queries]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from metadeconf.audit.evaluation import Estimate
-from metadeconf.auto.dataset.draws import Trial
+from metadeconf.auto.dataset.draws import ScoringSet
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.splitting import SPLITS
 from metadeconf.auto.predictors.base import Prediction
@@ -16,7 +16,7 @@ from metadeconf.auto.selection import diagnostics, scoring
 from metadeconf.auto.selection.calibration import base_rates
 from metadeconf.auto.selection.ensembles import Blend
 from metadeconf.auto.selection.findings import BLEND, Findings, conclusion
-from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.auto.selection.memorization import audit_model
 from metadeconf.auto.selection.search import Search
 from metadeconf.base.episodes import Episodes
@@ -25,17 +25,17 @@ from metadeconf.base.phrases import counted, listed
 _UNTRAINED = {"chosen_step": 0, "steps": 0, "cut_short": False, "seconds": 0.0, "history": []}
 
 
-def final_test(search: Search, model: Model, named: Method | None) -> Findings:
+def final_test(search: Search, model: FittedModel, named: Method | None) -> Findings:
     """`model` is what `search` chose, before it is trained on all tasks."""
     dataset, workers = search.validation.dataset, search.validation.workers
-    tasks, trial, choice = dataset.tasks, dataset.trials["test"], str(named or BLEND)
+    tasks, scoring_set, choice = dataset.tasks, dataset.scoring_sets["test"], str(named or BLEND)
     models = {
         str(some.method): dataclasses.replace(model, blend=Blend([some.ensemble]), undated=None)
         for some in search.candidates
     } | {choice: model}
 
     def predict(name: str) -> Prediction:
-        return models[name].predict(dataset.stored, trial.episodes, bounds=name == choice)
+        return models[name].predict(dataset.stored, scoring_set.episodes, bounds=name == choice)
 
     made = dict(zip(models, workers.map(predict, models), strict=True))
     record = functools.partial(_record, search, made[choice].values)
@@ -58,8 +58,8 @@ def final_test(search: Search, model: Model, named: Method | None) -> Findings:
     return Findings(
         method=choice,
         metric=scoring.metric_name(tasks.targets),
-        test=Estimate.of(scoring.metric_scores(made[choice].values, trial, tasks.targets)),
-        coverage=None if bounds is None else Estimate.of(scoring.coverage(bounds, trial)),
+        test=Estimate.of(scoring.metric_scores(made[choice].values, scoring_set, tasks.targets)),
+        coverage=None if bounds is None else Estimate.of(scoring.coverage(bounds, scoring_set)),
         unit=tasks.scored_unit,
         conclusion=conclusion(by_name[choice], by_name[rival]),
         candidates=records,
@@ -87,60 +87,65 @@ def _record(
     values: np.ndarray,
 ) -> dict[str, Any]:
     dataset = search.validation.dataset
-    targets, trial = dataset.tasks.targets, dataset.trials["test"]
+    targets, scoring_set = dataset.tasks.targets, dataset.scoring_sets["test"]
 
     def compared(score: Any, sign: int = 1) -> dict[str, Any]:
-        own = score(values, trial, targets)
+        own = score(values, scoring_set, targets)
         return {
             "validation": Estimate.of(
-                score(out_of_fold, search.validation.trial, targets)
+                score(out_of_fold, search.validation.scoring_set, targets)
             )._asdict(),
             "test": Estimate.of(own)._asdict(),
-            "behind": Estimate.of(sign * (own - score(chosen, trial, targets)))._asdict(),
+            "behind": Estimate.of(sign * (own - score(chosen, scoring_set, targets)))._asdict(),
         }
 
     record = {"method": name, "reference": is_reference}
     if not dataset.tasks.ways:
         return record | compared(scoring.metric_scores)
-    more = {"log_loss": compared(scoring.losses), "auc": scoring.area_under_curve(values, trial)}
+    more = {
+        "log_loss": compared(scoring.losses),
+        "auc": scoring.area_under_curve(values, scoring_set),
+    }
     return record | compared(scoring.metric_scores, -1) | more
 
 
 def _class_scores(dataset: Dataset, chances: np.ndarray) -> dict[str, Any]:
-    tasks, trial = dataset.tasks, dataset.trials["test"]
+    tasks, scoring_set = dataset.tasks, dataset.scoring_sets["test"]
     rates = [1 / chances.shape[-1]] * chances.shape[-1]
     if dataset.task_column:
         rates = base_rates(tasks.labels[tasks.rows_in(tasks.folds >= 0)], chances.shape[-1])
     rows = {
-        "log_loss": scoring.losses(chances, trial, tasks.targets),
+        "log_loss": scoring.losses(chances, scoring_set, tasks.targets),
         "base_rate_log_loss": scoring.losses(
-            np.broadcast_to(rates, chances.shape), trial, tasks.targets
+            np.broadcast_to(rates, chances.shape), scoring_set, tasks.targets
         ),
-        "brier": scoring.brier_scores(chances, trial),
+        "brier": scoring.brier_scores(chances, scoring_set),
     }
     if ratings := tasks.targets[0].values:
-        misses = chances @ ratings - np.take(ratings, trial.episodes.query.y)
-        rows["expected_value_mse"] = trial.by_unit(np.square(misses))
+        misses = chances @ ratings - np.take(ratings, scoring_set.episodes.query.y)
+        rows["expected_value_mse"] = scoring_set.by_unit(np.square(misses))
     scores = {name: Estimate.of(some)._asdict() for name, some in rows.items()}
-    return scores | {"auc": scoring.area_under_curve(chances, trial)}
+    return scores | {"auc": scoring.area_under_curve(chances, scoring_set)}
 
 
 def _target_scores(dataset: Dataset, made: Prediction) -> dict[str, Any]:
-    (support, query), tasks, units = dataset.trials["test"]
+    (support, query), tasks, units = dataset.scoring_sets["test"]
     found = {}
     for place, target in enumerate(dataset.tasks.targets):
         own = np.s_[:, :, place : place + 1]
         labelled = query._replace(y=query.y[own], mask=query.mask & ~np.isnan(query.y[..., place]))
-        trial = Trial(Episodes(support, labelled), tasks, units)
-        covered = None if made.bounds is None else scoring.coverage(made.bounds[own], trial)
+        scoring_set = ScoringSet(Episodes(support, labelled), tasks, units)
+        covered = None if made.bounds is None else scoring.coverage(made.bounds[own], scoring_set)
         found[target.name] = {
-            "test": Estimate.of(scoring.metric_scores(made.values[own], trial, [target]))._asdict(),
+            "test": Estimate.of(
+                scoring.metric_scores(made.values[own], scoring_set, [target])
+            )._asdict(),
             "coverage": None if covered is None else Estimate.of(covered)._asdict(),
         }
     return found
 
 
-def _plots(search: Search, models: dict[str, Model], made: Prediction) -> dict[str, Any]:
+def _plots(search: Search, models: dict[str, FittedModel], made: Prediction) -> dict[str, Any]:
     """`models` has the chosen one, and then the best reference."""
     dataset, chosen = search.validation.dataset, next(iter(models.values()))
     first_members = chosen.with_members(lambda ensemble: ensemble.members[:1])

@@ -26,7 +26,7 @@ _UNKNOWN_SLOPE = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
-class Model:
+class FittedModel:
     """
     Attributes:
         task_column: A name or a comma list of them, or None if tasks bring their own classes.
@@ -43,7 +43,7 @@ class Model:
     reach: Reach = dataclasses.field(default_factory=Reach)
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Model":
+    def from_dict(cls, stored: dict[str, Any]) -> "FittedModel":
         built: dict[str, Any] = {
             "schema": Schema.from_dict(stored["schema"]),
             "targets": [with_notation(Target, target) for target in stored["targets"]],
@@ -63,7 +63,7 @@ class Model:
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model.from_dict, (self.to_dict(),)
+        return FittedModel.from_dict, (self.to_dict(),)
 
     def predict(
         self, stored: np.ndarray, episodes: Episodes, bounds: bool = False, each: Map = map
@@ -80,11 +80,11 @@ class Model:
             outside = np.maximum(outside, column.outside(support, batch.support.mask, query))
         return np.minimum(outside / _FULLY_OUTSIDE, 1) * (self.undated is not None)
 
-    def with_members(self, change: Callable[[Ensemble], Sequence[Member]]) -> "Model":
+    def with_members(self, change: Callable[[Ensemble], Sequence[Member]]) -> "FittedModel":
         undated = self.undated and self.undated.with_members(change)
         return dataclasses.replace(self, blend=self.blend.with_members(change), undated=undated)
 
-    def with_ways(self, ways: int) -> "Model":
+    def with_ways(self, ways: int) -> "FittedModel":
         """For tasks that bring their own classes, and more of them than in training.
 
         Methods that cannot take more classes leave the blend to the others.

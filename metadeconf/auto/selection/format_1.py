@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.auto.dataset.draws import arranged
 from metadeconf.auto.dataset.labels import Target
-from metadeconf.auto.dataset.loading import Dataset, split_trials
+from metadeconf.auto.dataset.loading import Dataset, split_scoring_sets
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.dataset.tasks import GivenTasks
 from metadeconf.auto.io.table import Table
@@ -18,10 +17,11 @@ from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.preparation import Preparation
 from metadeconf.auto.predictors.references import Reference
 from metadeconf.auto.selection.ensembles import Blend, Ensemble
-from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.base.errors import DamageError
 from metadeconf.data.cache import digest
 from metadeconf.data.files import read_manifest
+from metadeconf.data.ragged import arranged
 from metadeconf.training.storage import read_arrays, read_signature
 
 _FIELDS = (
@@ -36,7 +36,7 @@ _FIELDS = (
 )
 
 
-def read_model(folder: Path) -> Model:
+def read_model(folder: Path) -> FittedModel:
     stored = dict(zip(_FIELDS, read_manifest(folder / MANIFEST, 1, *_FIELDS), strict=True))
     try:
         schema, target = (
@@ -52,10 +52,10 @@ def read_model(folder: Path) -> Model:
     source = 0 if given.get("backbone") in ("gp", "mixture") else None
     ensembles = [Ensemble(stored["method"], [member])]
     blend = Blend(ensembles, interval_source=source, widening=[stored["widening"]])
-    return Model(schema, [target], stored["task_column"], stored["shots"], blend)
+    return FittedModel(schema, [target], stored["task_column"], stored["shots"], blend)
 
 
-def data_digest(model: Model, table: Table, dataset: Dataset) -> str:
+def data_digest(model: FittedModel, table: Table, dataset: Dataset) -> str:
     """The digest by which the work directory of `model` knows its data, if that is `table`."""
     tasks, (target,) = dataset.tasks, model.targets
     if (
@@ -69,7 +69,9 @@ def data_digest(model: Model, table: Table, dataset: Dataset) -> str:
     )
     described = (repr(target).rpartition(", values=")[0] + ")").encode()
     episodes = [
-        rows.x for trial in split_trials(tasks, dataset.seed).values() for rows in trial.episodes
+        rows.x
+        for scoring_set in split_scoring_sets(tasks, dataset.seed).values()
+        for rows in scoring_set.episodes
     ]
     return digest(model.schema.read(table)[0], labels, tasks.owners, described, *episodes)
 

@@ -7,28 +7,28 @@ from collections.abc import Callable
 import numpy as np
 
 from metadeconf.audit.report import Report, report_of
-from metadeconf.auto.dataset.draws import Trial
+from metadeconf.auto.dataset.draws import ScoringSet
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.base import dense_labels
-from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.auto.selection.scoring import brier_scores, metric_name, metric_scores
 from metadeconf.base.episodes import Episodes, Rows
 from metadeconf.base.objectives import classification, regression
 
 
-def audit_model(model: Model, dataset: Dataset) -> Report:
+def audit_model(model: FittedModel, dataset: Dataset) -> Report:
     """Audits the members that were trained on the training split alone. Validation and test tasks
     together are the held-out ones."""
     model, tasks = model.with_members(lambda ensemble: ensemble.members[:1]), dataset.tasks
-    known = dataset.trials["train"].episodes.query
+    known = dataset.scoring_sets["train"].episodes.query
     constant = np.nanmean(dense_labels(known.y[known.mask], tasks.ways), axis=0)
-    trials = list(dataset.trials.values())
-    made = [_conditions(model, dataset, trial, constant) for trial in trials]
+    scoring_sets = list(dataset.scoring_sets.values())
+    made = [_conditions(model, dataset, scoring_set, constant) for scoring_set in scoring_sets]
 
     def scored(score: Callable[..., np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         train, *held_out = (
-            np.stack([score(values, trial) for values in conditions])
-            for conditions, trial in zip(made, trials, strict=True)
+            np.stack([score(values, scoring_set) for values in conditions])
+            for conditions, scoring_set in zip(made, scoring_sets, strict=True)
         )
         return train, np.concatenate(held_out, axis=1)
 
@@ -42,11 +42,14 @@ def audit_model(model: Model, dataset: Dataset) -> Report:
 
 
 def _conditions(
-    model: Model, dataset: Dataset, trial: Trial, constant: np.ndarray
+    model: FittedModel, dataset: Dataset, scoring_set: ScoringSet, constant: np.ndarray
 ) -> list[np.ndarray]:
-    support, query = trial.episodes
-    draws, tasks = np.divmod(np.arange(len(query.x)), trial.tasks)
-    donors = draws * trial.tasks + (tasks + 1 + draws % (trial.tasks - 1)) % trial.tasks
+    support, query = scoring_set.episodes
+    draws, tasks = np.divmod(np.arange(len(query.x)), scoring_set.tasks)
+    donors = (
+        draws * scoring_set.tasks
+        + (tasks + 1 + draws % (scoring_set.tasks - 1)) % scoring_set.tasks
+    )
     supports = (
         support._replace(mask=np.zeros_like(support.mask)),
         support,

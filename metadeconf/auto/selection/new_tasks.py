@@ -11,7 +11,7 @@ from scipy import special
 from metadeconf.auto.dataset.batches import in_batches, next_power_of_two, padded, rows_by_task
 from metadeconf.auto.predictors.base import LEVEL, Prediction
 from metadeconf.auto.selection.ensembles import MANY_SUPPORT_ROWS, sides
-from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.auto.selection.workers import Workers
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import require
@@ -29,7 +29,7 @@ class Strangeness(NamedTuple):
 
 
 def predict_rows(
-    model: Model,
+    model: FittedModel,
     support: np.ndarray,
     labels: np.ndarray,
     owners: np.ndarray,
@@ -72,7 +72,7 @@ def predict_rows(
 
 
 def _packed(
-    model: Model,
+    model: FittedModel,
     supports: dict[int, np.ndarray],
     queries: dict[int, np.ndarray],
     labels: np.ndarray,

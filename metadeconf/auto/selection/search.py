@@ -16,7 +16,7 @@ from metadeconf.auto.selection.calibration import widening
 from metadeconf.auto.selection.cross_validation import Candidate, CrossValidation
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.ensembles import Blend, sides
-from metadeconf.auto.selection.fitted_model import Model
+from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.auto.selection.scoring import typical_loss
 from metadeconf.auto.selection.training import Trainer
 from metadeconf.auto.selection.workers import Workers
@@ -46,7 +46,7 @@ class Search:
         self.passed: dict[Method, str] = {}
         self.values = np.zeros(0)
 
-    def choose(self, named: Method | None) -> Model:
+    def choose(self, named: Method | None) -> FittedModel:
         """A model whose members have seen no test task, and which no test task helped to choose."""
         dataset, references = self._dataset, plan.references(self._dataset)
         if named is None:
@@ -61,16 +61,16 @@ class Search:
         blend, self.values = self._blend(chosen)
         tasks, identity = dataset.tasks, dataset.identity
         constant = [some.column for some in identity.columns if some.share > CONSTANT]
-        batches = dataset.batches(self.validation.trial.episodes)
+        batches = dataset.batches(self.validation.scoring_set.episodes)
         reach = Reach.of(dataset.schema, batches, [*constant, *identity.idle(dataset.schema)])
         undated = (
             self._undated(blend, named) if dataset.schema.times and dataset.task_column else None
         )
-        return Model(
+        return FittedModel(
             dataset.schema, tasks.targets, dataset.task_column, tasks.shots, blend, undated, reach
         )
 
-    def refit(self, model: Model) -> Model:
+    def refit(self, model: FittedModel) -> FittedModel:
         """The same blend, of members that learn from all tasks."""
         self._say("Training the chosen methods on all tasks.")
         blends = [model.blend, *filter(None, [model.undated])]
@@ -106,9 +106,9 @@ class Search:
         return self.validation.tried[method]
 
     def _blend(self, candidates: Sequence[Candidate]) -> tuple[Blend, np.ndarray]:
-        trial, ways = self.validation.trial, self._dataset.tasks.ways
+        scoring_set, ways = self.validation.scoring_set, self._dataset.tasks.ways
         predictions = [some.values for some in candidates]
-        weights = blend_weights(predictions, trial, ways, self._favourites(candidates))
+        weights = blend_weights(predictions, scoring_set, ways, self._favourites(candidates))
         values = np.sum(
             [own * some.values for own, some in zip(weights, candidates, strict=True)], 0
         )
@@ -123,7 +123,7 @@ class Search:
         if source is None:
             return blend, values
         own_sides = sides(self.validation.intervals(candidates[source]))
-        factors = widening(values, own_sides, trial.episodes.query)
+        factors = widening(values, own_sides, scoring_set.episodes.query)
         return dataclasses.replace(
             blend, interval_source=kept.index(source), widening=factors
         ), values
@@ -134,10 +134,10 @@ class Search:
         A fold's prior is one network on 60% of the tasks. The stored one is an ensemble on all of
         them, and gains far more from that than a reference does.
         """
-        trial, targets = self.validation.trial, self._dataset.tasks.targets
+        scoring_set, targets = self.validation.scoring_set, self._dataset.tasks.targets
         least = min(some.loss for some in candidates)
         typical = {
-            place: typical_loss(some.values, trial, targets)
+            place: typical_loss(some.values, scoring_set, targets)
             for place, some in enumerate(candidates)
             if (some.method.foundation or some.method).base == "prior"
             and some.loss <= _CONTENDING * least

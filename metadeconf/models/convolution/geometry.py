@@ -18,6 +18,7 @@ class Geometry(NamedTuple):
     strides: Pair
     padding: tuple[Pair, ...]
     precision: Any = None
+    on_accelerators: bool = False
 
     @property
     def output_size(self) -> Pair:

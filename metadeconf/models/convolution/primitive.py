@@ -21,7 +21,6 @@ from metadeconf.models.convolution.geometry import CHANNELS_LAST, Geometry
 _SLOTS = ("images", "kernel", "outputs")
 _MOST_TAPS = 49  # Each one adds operations to compile.
 _convolution = Primitive("metadeconf_convolution")
-_backends_with_own_forms = {"cpu"}
 
 
 def fast_conv(
@@ -33,6 +32,8 @@ def fast_conv(
     rhs_dilation: Sequence[int] | None = None,
     dimension_numbers: Any = None,
     feature_group_count: int = 1,
+    *,
+    on_accelerators: bool = False,
     **options: Any,
 ) -> jax.Array:
     """Stands in for `lax.conv_general_dilated`. A learner puts it into Flax's `Conv` by itself.
@@ -52,12 +53,12 @@ def fast_conv(
         and lhs.dtype == rhs.dtype
         and all(map(_is_ordinary, (lhs, rhs)))
     )
-    if plain and jax.default_backend() in _backends_with_own_forms:
+    if plain and (on_accelerators or jax.default_backend() == "cpu"):
         size, window, strides = lhs.shape[1:3], rhs.shape[:2], tuple(window_strides)
         if isinstance(padding, str):
             padding = lax.padtype_to_pads(size, window, strides, padding)
         pads = tuple((int(low), int(high)) for low, high in padding)
-        geometry = Geometry(size, window, strides, pads, options.get("precision"))
+        geometry = Geometry(size, window, strides, pads, options.get("precision"), on_accelerators)
         if all(geometry.output_size):
             return _convolution.bind(lhs, rhs, missing="outputs", geometry=geometry)
     return lax.conv_general_dilated(
@@ -73,12 +74,6 @@ def fast_conv(
     )
 
 
-def try_own_forms() -> None:
-    """For timing: from now on, this process takes the CPU's forms on its accelerator too."""
-    _backends_with_own_forms.add(jax.default_backend())
-    mlir.register_lowering(_convolution, mlir.lower_fun(_on_cpu, multiple_results=False))
-
-
 def _is_ordinary(array: jax.Array) -> bool:
     """The primitive has no rules for the sharding that a type can carry."""
     kind = jax.typeof(array)
@@ -90,7 +85,9 @@ def _given(missing: str) -> list[str]:
     return [slot for slot in _SLOTS if slot != missing]
 
 
-def _by_lax(first: Any, second: Any, *, missing: str, geometry: Geometry) -> jax.Array:
+def _elsewhere(first: Any, second: Any, *, missing: str, geometry: Geometry) -> jax.Array:
+    if geometry.on_accelerators:
+        return _on_cpu(first, second, missing=missing, geometry=geometry)
     return getattr(geometry, missing)(first, second)
 
 
@@ -138,5 +135,5 @@ _convolution.def_impl(_on_cpu)
 _convolution.def_abstract_eval(_result_type)
 ad.defbilinear(_convolution, functools.partial(_transpose, 0), functools.partial(_transpose, 1))
 batching.primitive_batchers[_convolution] = _batched
-mlir.register_lowering(_convolution, mlir.lower_fun(_by_lax, multiple_results=False))
+mlir.register_lowering(_convolution, mlir.lower_fun(_elsewhere, multiple_results=False))
 mlir.register_lowering(_convolution, mlir.lower_fun(_on_cpu, multiple_results=False), "cpu")

@@ -105,7 +105,7 @@ QUICK = ("plain", "nnx", "clip")
     ],
 )
 def test_it_applies_where_stated_and_gives_the_plain_meta_gradient(
-    model, options, expected, float64
+    model, options, expected, float64, monkeypatch
 ):
     episodes = make_episodes(tasks=2, row=(WIDE,), dtype="f8")
     mask = np.arange(4) < [[4], [3]]
@@ -123,6 +123,6 @@ def test_it_applies_where_stated_and_gives_the_plain_meta_gradient(
     assert chosen == expected
     if expected:
         found = loss_and_gradient(learner, state, episodes)
-        with mock.patch.object(inner_loop, "empty_changes", lambda *arguments: {}):
-            plain = loss_and_gradient(dataclasses.replace(learner), state, episodes)
+        monkeypatch.setattr(inner_loop, "empty_changes", lambda *arguments: {})
+        plain = loss_and_gradient(dataclasses.replace(learner), state, episodes)
         chex.assert_trees_all_close(found, plain, rtol=1e-8, atol=1e-10)

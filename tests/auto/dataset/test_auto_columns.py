@@ -76,10 +76,10 @@ def test_scores_count_tasks_groups_or_classes(roles, units):
     noise = np.random.default_rng(0).normal(size=(2, 480))
     frame = pd.DataFrame({"task": tasks, "pair": tasks // 2, "x": noise[0], "z": noise[1]})
     settings = Settings(**roles)
-    trial = load_dataset(open_data(frame, settings), settings).trials["test"]
-    means = trial.by_unit(trial.units * 1.0)
+    scoring_set = load_dataset(open_data(frame, settings), settings).scoring_sets["test"]
+    means = scoring_set.by_unit(scoring_set.units * 1.0)
     assert len(means) == units
-    np.testing.assert_allclose(means, np.unique(trial.units[trial.episodes.query.mask]))
+    np.testing.assert_allclose(means, np.unique(scoring_set.units[scoring_set.episodes.query.mask]))
 
 
 def test_the_interval_is_students():

@@ -67,7 +67,7 @@ def test_episodes_keep_to_their_task_and_split_and_order():
     assert list(dataset.schema.places) == ["day", "x0", "x1", "x2"]
     regions = []
     for split in SPLITS:
-        support, query = dataset.trials[split].episodes
+        support, query = dataset.scoring_sets[split].episodes
         regions.append(set(table.region[support.x[:, 0]]))
         for known, asked, real in list(zip(support.x, query.x, query.mask, strict=True))[:30]:
             own = np.flatnonzero(table.task == table.task[known[0]])
@@ -92,7 +92,7 @@ def test_an_ordered_training_episode_may_start_late_and_never_looks_back():
 def test_times_are_measured_from_the_last_support_row_to_the_second_in_a_long_table():
     seconds = TABLE.index // 50 * 3e7 + TABLE.index % 50
     dataset = dataset_of(TABLE.assign(t=seconds), order="t", shots=4)
-    episodes, order = dataset.trials["test"].once_each, dataset.schema.order
+    episodes, order = dataset.scoring_sets["test"].once_each, dataset.schema.order
     since = (
         dataset.schema.inputs(dataset.stored, episodes).query.x[..., 1]
         * order.within
@@ -216,7 +216,7 @@ def test_a_predictor_gets_no_column_that_only_names_a_task_and_no_category_it_ne
     table = planted("linear", "id", tasks=40, seed=0)
     dataset = dataset_of(table)
     batch, training = (
-        next(dataset.batches(dataset.trials["test"].episodes)),
+        next(dataset.batches(dataset.scoring_sets["test"].episodes)),
         dataset.tasks.folds > 0,
     )
     dropped, plain = (

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import metadeconf as md
-from metadeconf.auto.dataset.draws import Trial
+from metadeconf.auto.dataset.draws import ScoringSet
 from metadeconf.auto.dataset.relevance import related_columns, task_signatures
 from metadeconf.auto.dataset.splitting import deal_folds, split_tasks
 from metadeconf.auto.predictors.archives import read_archive, write_archive
@@ -29,7 +29,7 @@ def trial_of(y, support_y=None):
         return md.Rows(None, labels, np.ones(labels.shape[:2], bool))
 
     episodes = md.Episodes(rows(y if support_y is None else support_y), rows(y))
-    return Trial(episodes, len(y), np.indices(y.shape[:2])[0])
+    return ScoringSet(episodes, len(y), np.indices(y.shape[:2])[0])
 
 
 @given(st.lists(st.integers(0, 14), min_size=10, max_size=60), SEEDS)
@@ -77,9 +77,9 @@ def test_calibration_undoes_overconfidence():
     random = np.random.default_rng(0)
     logits = random.normal(size=(300, 40, 3)) + np.array([1, 0, -1])
     y = (logits + random.gumbel(size=logits.shape)).argmax(-1)
-    trial, claimed = trial_of(y), special.softmax(2 * logits + [0, 1, 0], -1)
-    calibration = Calibration([0.6, 0.3, 0.1], True).fitted(claimed, trial)
-    misses = calibration(claimed, trial.episodes.support) - special.softmax(logits, -1)
+    scoring_set, claimed = trial_of(y), special.softmax(2 * logits + [0, 1, 0], -1)
+    calibration = Calibration([0.6, 0.3, 0.1], True).fitted(claimed, scoring_set)
+    misses = calibration(claimed, scoring_set.episodes.support) - special.softmax(logits, -1)
     assert np.abs(misses).mean() < 0.015
 
 
@@ -87,17 +87,19 @@ def test_a_class_that_the_support_set_lacks_gets_the_rate_that_such_tasks_have()
     random = np.random.default_rng(0)
     support, y = (1 * (random.random((600, rows)) < 0.1) for rows in (5, 40))
     share = np.broadcast_to(support.mean(1)[:, None], y.shape)
-    trial, blind = trial_of(y, support), np.stack([1 - share, share], axis=-1)
-    calibration = Calibration([0.9, 0.1], False).fitted(blind, trial)
-    np.testing.assert_allclose(calibration(blind, trial.episodes.support)[..., 1], 0.1, atol=0.03)
+    scoring_set, blind = trial_of(y, support), np.stack([1 - share, share], axis=-1)
+    calibration = Calibration([0.9, 0.1], False).fitted(blind, scoring_set)
+    np.testing.assert_allclose(
+        calibration(blind, scoring_set.episodes.support)[..., 1], 0.1, atol=0.03
+    )
 
 
 def test_an_ordered_logit_is_recovered_whatever_the_order_of_the_names():
     random = np.random.default_rng(0)
     values, cuts, ranks = random.normal(size=(200, 40, 1)), np.array([-1, 0, 1.5]), [3, 0, 1, 2]
     rank = (values + random.logistic(0, 0.4, values.shape) > cuts).sum(-1)
-    trial = trial_of(np.argsort(ranks)[rank])
-    calibration = Calibration([0.25] * 4, True, ranks).fitted(values, trial)
+    scoring_set = trial_of(np.argsort(ranks)[rank])
+    calibration = Calibration([0.25] * 4, True, ranks).fitted(values, scoring_set)
     np.testing.assert_allclose(calibration.cuts, cuts, atol=0.08)
     assert calibration.steepness == pytest.approx(2.5, rel=0.06)
 

@@ -1,0 +1,73 @@
+"""Tells when two learners are the same, so that they can share their compiled programs.
+
+Only what this library, JAX, Flax and optax define is compared by value. A user's own function or
+class may read a global that has changed since it was last compiled, so it never equals anything.
+"""
+
+import dataclasses
+import enum
+import functools
+import sys
+import types
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+_LIBRARIES = ("flax", "jax", "metadeconf", "optax")
+_DEEPEST = 40  # A closure may hold itself.
+
+
+def comparable(value: Any, depth: int = 0) -> Hashable:
+    """Returns a hashable key, which equals another only if the two values must behave alike."""
+    if value is None or type(value) in (bool, int, float, str):
+        return type(value), repr(value)
+    if isinstance(value, enum.Enum | np.dtype | jax.Device) or _is_library_name(value):
+        return value
+    if depth > _DEEPEST or (contents := _contents(value)) is None:
+        return object()
+    kind = value.__code__ if isinstance(value, types.FunctionType) else type(value)
+    return kind, *(comparable(item, depth + 1) for item in contents)
+
+
+def _contents(value: Any) -> Any:
+    """Returns all that decides what a value does, or None where that cannot be known."""
+    if type(value) in (tuple, list):
+        return value
+    if type(value) is dict:
+        return value.items()
+    if type(value) is functools.partial:
+        return value.func, value.args, value.keywords
+    if isinstance(value, types.FunctionType):
+        # Unlike `__module__`, the globals are not copied to a wrapper by `functools.wraps`.
+        if not _is_library(value.__globals__.get("__name__")):
+            return None
+        held = [_held(cell) for cell in value.__closure__ or ()]
+        return value.__defaults__, value.__kwdefaults__, held
+    if not _is_library(type(value).__module__):
+        return None
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return value if isinstance(value, tuple) else getattr(value, "settings", None)
+
+
+def _held(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The enclosing function never set that variable.
+        return None
+
+
+def _is_library_name(value: Any) -> bool:
+    """Tells whether `value` is a library's own function or class, such as `jax.nn.relu`."""
+    module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+    return (
+        _is_library(module)
+        and isinstance(name, str)
+        and getattr(sys.modules.get(str(module)), name, None) is value
+    )
+
+
+def _is_library(module: Any) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
