@@ -32,24 +32,50 @@ def learner(
 ) -> Learner:
     """Bundles a model and a method into a frozen, hashable learner.
 
+    Equal learners share their compiled programs. One that holds a function, class or array of your
+    own equals only itself, so build it once.
+
+    `devices`, `tasks_at_once` and `InnerLoop(remat=True)` change speed, memory and rounding, and
+    nothing else. The task batch need not divide evenly among the devices. JAX refuses a state or
+    episodes that are committed to other devices than the learner's; pass those through
+    `jax.device_get`. Inside a `shard_map` of your own, set `check_vma=False`.
+
     Args:
-        model: One of `models`, a Flax Linen or NNX module, a pair `(init(key, x), apply(weights,
-            x))`, or a `Model`.
+        model: One of `models`, a Flax Linen or NNX module, a `Model`, or a pair `(init(key, x),
+            apply(weights, x))`. A pair gets no mask, so it must treat each row on its own. If its
+            `apply` has further arguments named `key` or `training`, without defaults, it gets
+            those. Integers and Flax collections such as `batch_stats` among its weights stay
+            constant.
         objective: `regression()`, `classification(ways)`, `objective(loss)` or another `Objective`.
         head: Whether the library adds the output layer. With False, the model gives the scores.
         backbone: What adapts and how; `maml()` by default.
-        regularizers: Parts such as `query_dropout` and `bins`, which act in this order, except
-            that those that mix labels come last.
-        optimizer: The outer optimizer; `optax.adam(1e-3)` by default.
+        regularizers: Parts such as `query_dropout` and `bins`, which act in this order, except that
+            those that mix labels come last.
+        optimizer: Any optax optimizer for the outer loop, even one that needs the loss;
+            `optax.adam(1e-3)` by default.
         inner: The inner loop; `InnerLoop()` by default.
-        transductive: Whether batch norm takes its statistics from the query rows themselves, as
-            the published benchmarks do. By default it takes the support set's, so that a
-            prediction does not depend on the other query rows.
-        tasks_at_once: The most tasks that a device runs together. It changes speed and memory
-            only. By default it is 1 for images on a CPU, and otherwise 64.
+        transductive: Whether batch norm takes its statistics from the query rows themselves, as the
+            published benchmarks do. By default it takes the support set's, so that a prediction
+            does not depend on the other query rows.
+        tasks_at_once: The most tasks that a device runs together. It changes speed and memory only.
+            By default it is 1 for images on a CPU, and otherwise 64.
         devices: Share the tasks among these, such as `jax.devices()`. They may be several hosts'.
-        compute_dtype: `jnp.bfloat16` runs the model in that type. The weights, their updates,
-            a task's batch norm statistics, the head and the losses stay in float32.
+        compute_dtype: `jnp.bfloat16` runs the model in that type. The weights, their updates, a
+            task's batch norm statistics, the head and the losses stay in float32, and so does an
+            array of inputs from which the model takes ids.
+
+    Returns:
+        A `Learner`.
+
+    Raises:
+        InputError: The parts cannot work together.
+
+    Example:
+        >>> import metadeconf as md
+        >>> model, inner = md.models.mlp((40, 40)), md.InnerLoop(steps=3, learning_rate=0.05)
+        >>> learner = md.learner(model, md.regression(), inner=inner)
+        >>> learner == md.learner(model, md.regression(), inner=inner)
+        True
     """
     built = Learner(
         model=as_model(model),

@@ -17,15 +17,32 @@ from metadeconf.base.weight_names import HEAD, MODEL
 
 
 def weights(learner: Learner, source: Adapted | State, part: str = MODEL) -> Any:
-    """The weights of an adapted model, or the initial ones of a state.
+    """Returns the weights of an adapted model, for use without this library.
 
-    For Linen they are the variables for `module.apply`, for NNX a state for `nnx.update`, and for a
-    pair what its `apply` takes. LoRA is merged in. Where batch norm takes the support set's
-    statistics, those become its running averages.
+    LoRA is merged in. Where batch norm takes the support set's statistics, those become its running
+    averages.
 
     Args:
-        source: What `adapt` returned, or a `State`.
+        learner: The learner, as `md.learner` built it.
+        source: What `adapt` returned, or a `State` for the initial weights.
         part: "model", or "head" for the library's linear output layer, as `kernel` and `bias`.
+
+    Returns:
+        For Linen, the variables for `module.apply`. For NNX, a state for `nnx.update`. For a pair,
+        what its `apply` takes.
+
+    Raises:
+        InputError: A method acts inside the network at test time, as `cavia` does.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> md.weights(learner, adapted, "head")["kernel"].shape
+        (3, 1)
     """
     require_choice("part", part, (MODEL, HEAD))
     signature = checked_signature(learner, source, State if isinstance(source, State) else Adapted)

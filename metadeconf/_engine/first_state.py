@@ -33,14 +33,14 @@ from metadeconf.base.weight_names import HEAD, MODEL, by_name, in_model, is_unde
 
 @functools.lru_cache(maxsize=64)
 def abstract_state(learner: Learner, signature: Signature) -> State:
-    """A state's shapes, without data or computation. Fails as `init` would on such data."""
+    """Returns a state's shapes, without data or computation. Fails as `init` would on such data."""
     rows = signature.example(learner.objective)
     return jax.eval_shape(lambda: first_state(learner, jax.random.key(0), Episodes(rows, rows)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def first_state(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
-    """For episodes that have been checked."""
+    """Builds the first state from episodes that have been checked."""
     signature = Signature.of(learner.objective, episodes.query)
     encoded = encode_episodes(learner.objective, episodes, learner.head.groups)
     task = jax.tree.map(lambda leaf: leaf[0], encoded)

@@ -48,7 +48,7 @@ class Trace(NamedTuple):
 
 
 def flattened(features: Any, rows: int, label_axes: int = 0) -> jax.Array:
-    """`[rows, features]`, with any axes of the labels between those two."""
+    """Reshapes features to `[rows, features]`, with any axes of the labels between those two."""
     kept = 1 + label_axes
     if not (
         isinstance(features, jax.Array)
@@ -69,7 +69,7 @@ def among_classes(scores: Any, classes: jax.Array | None) -> Any:
 
 
 def for_part(adapted: Adapted, index: int, context: Pass) -> Pass:
-    """The context that the part at `index` gets."""
+    """Returns the context that the part at `index` gets."""
     plan = None if adapted.plans is None else adapted.plans[index]
     return dataclasses.replace(
         context.fold_in(index), plan=plan, support_sites=adapted.support_sites
@@ -221,7 +221,8 @@ class Run:
 
 
 def fixed_body(learner: Learner, adapted: Adapted, rows: Rows, context: Pass) -> Trace | None:
-    """The body's pass, if every inner step can share it: it neither adapts nor meets a hook."""
+    """Returns the body's pass, if every inner step can share it: it neither adapts nor meets a
+    hook."""
     if not all(is_under(name, [HEAD]) for name in adapted.fast):
         return None
     run = Run(learner, adapted, rows, context)
@@ -246,7 +247,7 @@ def forward(
 def objective_score(
     learner: Learner, adapted: Adapted, rows: Rows, context: Pass, scores: Any
 ) -> Score:
-    """What the objective of these rows makes of their `scores`, without the parts' terms."""
+    """Scores these rows by their objective, without the parts' terms."""
     objective = learner.objective_for(context.role)
 
     def model(x: Any) -> Any:
@@ -263,7 +264,7 @@ def objective_score(
 def score_rows(
     learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
 ) -> LossAndMetric:
-    """The mean loss, with the parts' terms, and the metric."""
+    """Returns the mean loss, with the parts' terms, and the metric."""
     output, weights = forward(learner, adapted, rows, context, body), label_weights(rows)
     losses, metric = objective_score(learner, adapted, rows, context, output.scores)
     places, others = losses.shape if output.grid is None else output.grid.shape[:-2], []

@@ -28,7 +28,7 @@ def check_hook_names(part: Part) -> None:
 
 
 def shaped_like(given: Any, result: Any, part: Part, hook: str) -> Any:
-    """`result`, which must be an altered copy of what the hook was `given`."""
+    """Returns `result`, which must be an altered copy of what the hook was `given`."""
     if jax.tree.structure(result) != jax.tree.structure(given):  # type: ignore[operator]
         raise InputError(
             f"{part.name}.{hook} returned {type(result).__name__}; on every path, return what it "
@@ -38,7 +38,7 @@ def shaped_like(given: Any, result: Any, part: Part, hook: str) -> Any:
 
 
 def loss_term(result: Any, part: Part, hook: str, shape: tuple[int, ...] = ()) -> Any:
-    """`result`, which must be one number, or have the first axes of `shape`."""
+    """Returns `result`, which must be one number, or have the first axes of `shape`."""
     found = None if result is None else list(jnp.shape(result))
     expected = "a number for each row" if shape else "one number"
     require(

@@ -25,11 +25,28 @@ def adapt(
     key: jax.Array | None = None,
     steps: int | None = None,
 ) -> Adapted:
-    """Adapts to one task's support set; `jax.vmap` it for several.
+    """Adapts to one task's support set. For several tasks, use `jax.vmap`.
 
     Args:
-        key: Needed only by methods that are random at test time; a fixed key by default.
-        steps: The inner loop's `test_steps` by default. 0 gives the model before adaptation.
+        learner: The learner, as `md.learner` built it.
+        state: Its state, from `init`, `meta_step` or `train`.
+        support: One task's `Rows`, without an axis of tasks.
+        key: A PRNG key, for methods that are random at test time; a fixed one by default.
+        steps: The number of inner steps; the inner loop's `test_steps` by default. 0 gives the
+            model before adaptation.
+
+    Returns:
+        An `Adapted` model, for `predict`, `predict_distribution` and `weights`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> isinstance(adapted, md.Adapted)
+        True
     """
     signature = checked_signature(learner, state, State)
     support = fitted_rows(learner, support, signature, "support", ("rows",))
@@ -41,13 +58,28 @@ def adapt(
 def predict(
     learner: Learner, adapted: Adapted, x: Any, *, key: jax.Array | None = None, mask: Any = None
 ) -> jax.Array:
-    """Scores inputs `[rows, ...]`: regression values or class logits, `[rows, N]`.
-
-    Any axes of tokens or pixels follow the rows. With `head=False`, it gives what the model does.
+    """Scores new inputs with an adapted model.
 
     Args:
+        learner: The learner, as `md.learner` built it.
+        adapted: What `adapt` returned.
+        x: The inputs, `[rows, ...]`.
         key: As in `adapt`.
         mask: Marks the real rows, so that transductive batch norm leaves padding out.
+
+    Returns:
+        Regression values or class logits, `[rows, N]`. Any axes of tokens or pixels follow the
+        rows. With `head=False`, it is what the model returns.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> md.predict(learner, adapted, rows.x[1]).shape
+        (5, 1)
     """
     return _predict(learner, adapted, *_checked(learner, adapted, x, mask, key))
 
@@ -61,12 +93,27 @@ def predict_distribution(
     mask: Any = None,
     level: float = 0.95,
 ) -> jax.Array:
-    """Class probabilities `[rows, ways]`, or the ends of intervals `[rows, targets, 2]`.
+    """Gives class probabilities, or predictive intervals for numbers.
+
+    Intervals need the backbone `task_prior`, `mixture` or `gaussian_process`.
 
     Args:
-        key, mask: As in `predict`.
+        learner, adapted, x, key, mask: As in `predict`.
         level: The chance, under the model, that a label lies in its central interval. Check it on
             held-out tasks.
+
+    Returns:
+        Probabilities `[rows, ways]`, or the ends of central intervals `[rows, targets, 2]`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5), int))
+        >>> learner = md.learner(md.models.mlp(()), md.classification(3))
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> md.predict_distribution(learner, adapted, rows.x[1]).shape
+        (5, 3)
     """
     if learner.objective.ways:
         return jax.nn.softmax(predict(learner, adapted, x, key=key, mask=mask))

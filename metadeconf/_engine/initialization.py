@@ -11,5 +11,25 @@ from metadeconf.base.state import State
 
 
 def init(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
-    """Draws the initial parameters. `episodes` is an example batch, which sets the shapes."""
+    """Draws the initial parameters of a learner.
+
+    Args:
+        learner: The learner, as `md.learner` built it.
+        key: A PRNG key.
+        episodes: An example batch, which sets the shapes. Later batches may have other numbers of
+            tasks and rows. They may also have another sequence length or image size, if the same
+            weights serve. Each new shape is compiled once.
+
+    Returns:
+        A `State` at step 0.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> int(md.init(learner, key, episodes).step)
+        0
+    """
     return first_state(learner, checked_key(key), checked_episodes(learner, episodes, None))

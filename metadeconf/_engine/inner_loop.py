@@ -93,7 +93,7 @@ class Adaptation:
         return loss + learner.backbone.inner_penalty(self.start, fast)
 
     def plain_support_loss(self, fast: Named, context: Pass) -> jax.Array:
-        """The objective's own, without any part's terms."""
+        """Returns the support loss without any part's terms."""
         scores = self.support_scores(fast, context)
         losses, _ = objective_score(self._learner, self._with(fast), self._support, context, scores)
         return label_mean(losses, label_weights(self._support))

@@ -17,7 +17,7 @@ _ALMOST_ZERO = 1e-15
 
 
 def adaptable_weights(learner: Learner, params: Any) -> Named:
-    """The weights that neither the inner loop's settings nor a regularizer hold back."""
+    """Returns the weights that neither the inner loop's settings nor a regularizer hold back."""
     held = [in_model([name]) for name in learner.inner.not_adapted]
     for _, part, part_params in learner.regularizers_with(params):
         held += part.not_adapted(part_params)
@@ -26,14 +26,18 @@ def adaptable_weights(learner: Learner, params: Any) -> Named:
 
 
 def fixed_rates(inner: InnerLoop, names: Iterable[str]) -> dict[str, float]:
-    """With an inner optimizer, which has a rate of its own, these are factors of 1."""
+    """Returns each weight's inner rate.
+
+    With an inner optimizer, which has a rate of its own, these are factors of 1.
+    """
     rate = 1.0 if inner.learning_rate is None else inner.learning_rate
     head_rate = rate if inner.head_learning_rate is None else inner.head_learning_rate
     return {name: head_rate if is_under(name, [HEAD]) else rate for name in names}
 
 
 def init_step_rates(inner: InnerLoop, fast: Named) -> Named | None:
-    """A rate for each weight array and inner step, as in MAML++ (Antoniou et al., ICLR 2019)."""
+    """Returns a rate for each weight array and inner step, as in MAML++ (Antoniou et al., ICLR
+    2019)."""
     if not inner.learn_rates:
         return None
     return {
@@ -97,7 +101,7 @@ def _descend(weight: Any, gradient: Any, rate: Any, step: jax.Array) -> Any:
 
 
 def _with_finite_derivative(update: Callable[[Named], Any], gradient: Named) -> Any:
-    """`update(gradient)`, differentiated just beside any entry that is 0.
+    """Returns `update(gradient)`, differentiated just beside any entry that is 0.
 
     Adam and its kin take the root of a squared gradient, whose derivative at 0 is NaN.
     """

@@ -50,7 +50,10 @@ def paired(support: Rows, query: Rows) -> Episodes:
 
 
 def as_inputs(rows: Any, name: str, axes: Sequence[str], structure: Any = None) -> Any:
-    """The `x` of `rows` as an array or a pytree of them. `structure` is the one to expect."""
+    """Returns the `x` of `rows` as an array or a pytree of them.
+
+    `structure` is the one to expect.
+    """
     require(isinstance(rows, Rows), f"{name} must be md.Rows(x, y), not {type(rows).__name__}.")
     x, prefix = rows.x, f"{name}." * bool(name)
     if isinstance(x, list | tuple) and not _is_tree(x, rows.y, len(axes), structure):
@@ -61,7 +64,7 @@ def as_inputs(rows: Any, name: str, axes: Sequence[str], structure: Any = None) 
 def checked_rows(
     objective: Objective, rows: Rows, name: str, axes: Sequence[str], bin_count: int = 1
 ) -> Rows:
-    """`rows.x` comes from `as_inputs`. Where `y` is None, there are no labels to check."""
+    """Checks rows whose `x` comes from `as_inputs`. Where `y` is None, there are no labels."""
     prefix, names = f"{name}." * bool(name), ", ".join(axes)
     leading = _leading(f"{prefix}x", rows.x, axes)
     per_row = f"[{names}] = {list(leading)}"
@@ -106,7 +109,7 @@ def checked_key(key: Any) -> Any:
 
 
 def encode_rows(objective: Objective, rows: Rows, bin_count: int = 1) -> Rows:
-    """One task's rows with harmless padding, a mask, dense targets and one-hot bins."""
+    """Returns one task's rows with harmless padding, a mask, dense targets and one-hot bins."""
     mask, weights = real_rows(rows.x, rows.mask), None
     if rows.mask is not None and rows.mask.dtype != bool:
         weights = rows.mask.astype(jnp.promote_types(rows.mask.dtype, jnp.float32))
@@ -232,7 +235,8 @@ def _real(values: np.ndarray, mask: Any) -> np.ndarray:
 
 
 def _is_readable(array: Any) -> bool:
-    """Traced values are not, nor those that lie partly on other hosts."""
+    """Tells whether Python can read the values, which it cannot if they are traced or lie partly on
+    other hosts."""
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
 
 

@@ -38,14 +38,65 @@ class Info(NamedTuple):
 
 
 def meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> jax.Array:
-    """The outer loss, averaged over tasks with query rows. Differentiable in `state.params`."""
+    """Computes the outer loss, which `meta_step` lowers.
+
+    Args:
+        learner: The learner, as `md.learner` built it.
+        state: Its state, from `init`, `meta_step` or `train`.
+        key: A fresh PRNG key. The same key draws the same dropout masks.
+        episodes: A batch of tasks. Every task that has a query row counts equally.
+
+    Returns:
+        The mean over tasks, as a scalar. Differentiate it through `state.replace(params=...)`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> state = md.init(learner, key, episodes)
+        >>> md.meta_loss(learner, state, key, episodes).shape
+        ()
+
+    References:
+        Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eqs. 4 and 6.
+    """
     return _meta_loss(learner, state, checked_key(key), fitted_episodes(learner, state, episodes))
 
 
 def meta_step(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
-    """One update of the outer optimizer on a batch of tasks. Give each step a fresh key."""
+    """Takes one step of the outer optimizer on a batch of tasks.
+
+    It is a pure function that compiles itself, and also works inside your own `jit`, `vmap` and
+    `scan`. It never raises an error for a loss that is not finite.
+
+    Args:
+        learner: The learner, as `md.learner` built it.
+        state: Its state, from `init`, `meta_step` or `train`.
+        key: A fresh PRNG key. The same key draws the same dropout masks.
+        episodes: A batch of tasks. Every task that has a query row counts equally.
+
+    Returns:
+        The next `State`, and an info with the `loss`, the query `metric` and the `gradient_norm`.
+        Those are measured before the update, with training noise on.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> state = md.init(learner, key, episodes)
+        >>> state, info = md.meta_step(learner, state, key, episodes)
+        >>> int(state.step), info.loss.shape
+        (1, ())
+
+    References:
+        Finn, Abbeel and Levine, "Model-agnostic meta-learning", ICML 2017.
+    """
     return _meta_step(learner, state, checked_key(key), fitted_episodes(learner, state, episodes))
 
 
@@ -75,14 +126,14 @@ class _Batch:
         return map_tasks(self._learner, one_task, state, self._episodes, self._tasks_key)
 
     def means(self) -> tuple[jax.Array, Any, jax.Array]:
-        """The tasks' mean outer loss, its gradient, and their mean metric."""
+        """Returns the tasks' mean outer loss, its gradient, and their mean metric."""
         *sums, metric = sum_chunks(
             self._learner, self._totals, self._state, self._episodes, self._tasks_key
         )
         return *_divided(sums, self.contributing), _divided(metric, self._scored(self._episodes))
 
     def penalty(self, params: Any) -> jax.Array:
-        """The terms of the outer loss that belong to no single task."""
+        """Returns the terms of the outer loss that belong to no single task."""
 
         @functools.cache
         def initial_losses() -> tuple[jax.Array, jax.Array]:
@@ -111,7 +162,10 @@ class _Batch:
         )
 
     def _totals(self, state: State, tasks: Episodes, keys: jax.Array) -> tuple[Any, Any, Any]:
-        """Differentiating chunk by chunk frees each one's activations before the next starts."""
+        """Sums one chunk's losses, gradients and metrics.
+
+        Differentiating chunk by chunk frees each one's activations before the next starts.
+        """
         contributing, scored = self._contributing(tasks), self._scored(tasks)
         # An empty task may give NaN, which a weight of 0 would not keep out of the gradient.
         tasks = jax.tree.map(lambda leaf: fill_padding(leaf, contributing), tasks)

@@ -26,7 +26,7 @@ from metadeconf.base.state import Adapted, State
 
 
 def checked_signature(learner: Learner, state: Any, kind: type[State | Adapted]) -> Signature:
-    """The state's. A state whose parameters do not depend on the ways serves any number of them."""
+    """Returns the state's signature, once the state is known to fit the learner."""
     source = "md.init or md.meta_step" if kind is State else "md.adapt(learner, state, support)"
     require(
         isinstance(state, kind), f"Expected the result of {source}, not a {type(state).__name__}."
@@ -58,7 +58,10 @@ def checked_episodes(learner: Learner, episodes: Episodes, signature: Signature 
 def fitted_rows(
     learner: Learner, rows: Rows, signature: Signature | None, name: str, axes: Sequence[str]
 ) -> Rows:
-    """`name` is "support", "query", or "" for inputs that need no labels."""
+    """Checks rows against a state's signature.
+
+    `name` is "support", "query", or "" for inputs that need no labels.
+    """
     x = as_inputs(rows, name, axes, signature and signature.inputs.structure)
     if signature:
         _check_inputs(learner, x, signature, f"{name}.x" if name else "x", axes)

@@ -16,7 +16,8 @@ _ROWS = 2
 
 
 class Survey(NamedTuple):
-    """
+    """Holds what a trace of the model shows.
+
     Attributes:
         output_layer: Without the library's head, the layer whose inputs are the site "features".
         exact_inputs: For each array of the inputs, whether it holds ids, which must not be rounded.
@@ -52,7 +53,8 @@ def survey(learner: Learner, inputs: Outline) -> Survey:
 
 
 def _output_layer(met: list[tuple[str | None, Any]]) -> str | None:
-    """The last linear layer, if it is called once, on rows, and no site marks its inputs."""
+    """Returns the last linear layer, if it is called once, on rows, and no site marks its
+    inputs."""
     layers = [(name, values) for name, values in met if name]
     if not layers:
         return None

@@ -32,12 +32,12 @@ class TrainingTask:
         self._adaptation = self._adaptation_of(state)
 
     def initial_loss(self) -> jax.Array:
-        """The objective's loss on the support set, before adaptation."""
+        """Returns the objective's loss on the support set, before adaptation."""
         adaptation = self._adaptation
         return adaptation.plain_support_loss(adaptation.start, self._context.fold_in(_BEFORE))
 
     def outer_loss(self) -> LossAndMetric:
-        """The outer loss (Eqs. 4 and 6), and the query metric after the last step."""
+        """Returns the outer loss (Eqs. 4 and 6), and the query metric after the last step."""
         inner, backbone = self._learner.inner, self._learner.backbone
         if inner.step_weights is not None:
             return self._multi_step_loss(inner.step_weights)
@@ -100,7 +100,10 @@ class TrainingTask:
 def _prepared(
     learner: Learner, state: State, task: Episodes, key: jax.Array
 ) -> tuple[Episodes, tuple[Any, ...]]:
-    """The rewritten task, and each part's plan. The backbone, which comes first, has none."""
+    """Returns the rewritten task, and each part's plan.
+
+    The backbone, which comes first, has none.
+    """
     parts = learner.regularizers
     for index, part in enumerate(parts):
         task = part.rewrite_task(jax.random.fold_in(key, index), task)

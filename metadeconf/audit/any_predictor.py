@@ -39,13 +39,30 @@ def audit_predictor(
     train_episodes: Episodes,
     test_episodes: Episodes,
 ) -> Report:
-    """As `memorization_report`, for a model outside this library, such as one in PyTorch.
+    """Audits any few-shot predictor, such as a model in PyTorch, as `memorization_report` does.
+
+    If it cannot predict from an empty support set, its scores on another task's stand in for those
+    before adaptation.
 
     Args:
         predict: `predict(support, x)` gets one task's `Rows` and query inputs as NumPy arrays,
             without padded rows. It returns the scores: numbers, or a logit for each class.
-        objective: Scores those predictions.
+        objective: The objective that scores those predictions.
         key, train_episodes, test_episodes: As in `memorization_report`.
+
+    Returns:
+        A `Report`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> levels = np.linspace(-1, 1, 20)[:, None, None].repeat(5, axis=1)
+        >>> rows = md.Rows(np.zeros((20, 5, 1)), levels)
+        >>> tasks = md.Episodes(rows, rows)
+        >>> def mean(support, x):
+        ...     return np.full((len(x), 1), support.y.mean())
+        >>> md.audit_predictor(mean, md.regression(), jax.random.key(0), tasks, tasks).verdict
+        'adapts'
     """
     require(
         callable(predict), "predict must be a function; for a learner, use memorization_report."
@@ -95,7 +112,7 @@ def _checked(objective: Objective, episodes: Episodes) -> Episodes:
 
 
 def _real_part(rows: Rows, task: int, keep: bool = True) -> tuple[Rows, np.ndarray]:
-    """One task's rows without padding, and which rows those are."""
+    """Returns one task's rows without padding, and which rows those are."""
     own = jax.tree.map(lambda leaf: leaf[task], rows)
     real = np.asarray(real_rows(own.x, own.mask)) & keep
     kept = jax.tree.map(lambda leaf: leaf[real], own._replace(classes=None))
@@ -103,7 +120,7 @@ def _real_part(rows: Rows, task: int, keep: bool = True) -> tuple[Rows, np.ndarr
 
 
 def _scores(predict: Predictor, episodes: Episodes, donors: Any) -> np.ndarray:
-    """Each task's, from the support set of its donor, or from none for None."""
+    """Predicts each task from the support set of its donor, or from none for None."""
     tasks = []
     for task, donor in enumerate(donors):
         support, _ = _real_part(

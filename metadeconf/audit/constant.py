@@ -14,7 +14,10 @@ from metadeconf.base.objectives import Classification, Objective, Regression, Sc
 
 
 def best_constant(objective: Objective, queries: Rows, like: Any) -> Any:
-    """The scores of one label, from encoded query sets. `like` has the shapes of a row's scores."""
+    """Returns the scores of one label, from encoded query sets.
+
+    `like` has the shapes of a row's scores.
+    """
     if isinstance(objective, Regression | Classification):
         return _mean_target(queries)
     from scipy import optimize  # Slow to import.
@@ -36,7 +39,7 @@ def best_constant(objective: Objective, queries: Rows, like: Any) -> Any:
 
 
 def constant_scores(objective: Objective, queries: Rows, like: Any, constant: Any) -> Score:
-    """What the objective makes of that prediction in each task."""
+    """Scores that constant prediction in each task."""
 
     def one_task(rows: Rows) -> Score:
         def model(x: Any) -> Any:
@@ -54,7 +57,10 @@ def _spread(rows: int, constant: jax.Array, like: Any) -> jax.Array:
 
 @jax.jit
 def _mean_target(queries: Rows) -> jax.Array:
-    """For classes, their shares, of which the commonest is the largest."""
+    """Returns the mean label.
+
+    For classes that is their shares, of which the commonest is the largest.
+    """
 
     def one_task(rows: Rows) -> jax.Array:
         weights = jnp.expand_dims(label_weights(rows), range(label_weights(rows).ndim, rows.y.ndim))

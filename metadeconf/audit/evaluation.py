@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Estimate":
-        """With Student's interval. One task has none, so it gets NaN."""
+        """Estimates a mean with Student's interval. One task has no interval, so it gets NaN."""
         from scipy import special  # Slow to import.
 
         count = len(values)
@@ -42,7 +42,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Estimate":
-        """From JSON, which has null for what is not finite."""
+        """Reads an estimate from JSON, which has null for what is not finite."""
         return cls._make(np.nan if stored[name] is None else stored[name] for name in cls._fields)
 
     @property
@@ -67,9 +67,29 @@ def evaluate(
     key: jax.Array | None = None,
     steps: int | None = None,
 ) -> Estimate:
-    """The objective's metric after adaptation. `key` and `steps` are as in `adapt`.
+    """Scores a state on tasks, after adapting to each one's support set.
 
-    Tasks without query rows are left out.
+    It runs on the host, so call it outside `jit`.
+
+    Args:
+        learner: The learner, as `md.learner` built it.
+        state: Its state, from `init`, `meta_step` or `train`.
+        episodes: The tasks. Those without query rows are left out.
+        key, steps: As in `adapt`.
+
+    Returns:
+        The objective's metric as `(mean, ci95, tasks)`, where `ci95` is half of Student's 95%
+        interval over tasks.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> state = md.init(learner, key, episodes)
+        >>> md.evaluate(learner, state, episodes).tasks
+        4
     """
     return Estimate.of(metrics_and_errors(learner, state, episodes, key, steps)[0])
 
@@ -81,14 +101,14 @@ def metrics_and_errors(
     key: jax.Array | None = None,
     steps: int | None = None,
 ) -> np.ndarray:
-    """`[2, tasks]`, as `metric_and_error` gives them."""
+    """Returns each task's `metric_and_error`, as `[2, tasks]`."""
     episodes = scorable_tasks(fitted_episodes(learner, state, episodes))
     tasks_in_order = np.arange(length(episodes.query.x))
     return task_metrics(learner, state, episodes, [tasks_in_order], key_or_default(key), steps)[0].T
 
 
 def metric_and_error(objective: Objective, score: Score, rows: Rows) -> jax.Array:
-    """One task's metric, and what says whether it is better than another: lower is."""
+    """Returns one task's metric, and an error by which models are compared."""
     if objective.judged_by_loss:
         return jnp.stack([score.metric, label_mean(score.losses, label_weights(rows))])
     return jnp.stack([score.metric, objective.error(score.metric)])

@@ -47,12 +47,13 @@ class Scores(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The result of `memorization_report`. Print it for a table and the verdict.
+    """Holds the result of an audit. Print it for a table and the verdict.
 
     Attributes:
-        metric: Its name, such as "mse" or "accuracy".
-        train: Scores on training tasks.
-        test: Scores on held-out tasks.
+        metric: The name of the metric, such as "mse" or "accuracy".
+        train: The scores on training tasks: `before`, `after`, `swapped` and `constant`. Each has a
+            `mean`, a `ci95` and its number of `tasks`.
+        test: The same scores on held-out tasks.
         verdict: "memorized", "adapts", "no_adaptation_needed", "not_learned" or "inconclusive".
         explanation: The verdict in plain words, with what to try.
     """
@@ -64,7 +65,7 @@ class Report:
     explanation: str
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain values, for JSON."""
+        """Returns the report as plain values, for JSON."""
         splits = {
             split: {name: estimate._asdict() for name, estimate in scores._asdict().items()}
             for split, scores in (("train", self.train), ("test", self.test))
@@ -81,7 +82,7 @@ class Report:
         return cls(**stored | splits)
 
     def table(self) -> list[tuple[str, str, str]]:
-        """The scores as text, under a header."""
+        """Returns the scores as text, under a header."""
         return [(self.metric, "training tasks", "held-out tasks")] + [
             (label, str(getattr(self.train, name)), str(getattr(self.test, name)))
             for name, label in CONDITIONS.items()
@@ -101,12 +102,33 @@ def memorization_report(
     train_episodes: Episodes,
     test_episodes: Episodes,
 ) -> Report:
-    """Audits a trained state. A few hundred tasks of each kind give tight intervals.
+    """Tells whether a trained state reads its support set, or has memorised its training tasks.
+
+    A few hundred tasks of each kind give tight intervals. It runs on the host, so call it outside
+    `jit`.
 
     Args:
+        learner: The learner, as `md.learner` built it.
+        state: Its state, from `init`, `meta_step` or `train`.
         key: Pairs each task with another one's support set.
         train_episodes: Tasks that the state was trained on.
         test_episodes: Held-out tasks.
+
+    Returns:
+        A `Report`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> state = md.init(learner, key, episodes)
+        >>> md.memorization_report(learner, state, key, episodes, episodes).verdict  # Too few.
+        'inconclusive'
+
+    References:
+        Yin et al., "Meta-learning without memorization", ICLR 2020, describe the problem.
     """
     measured = audit_metrics(learner, state, key, train_episodes, test_episodes)
     train, test = (some[..., 0] for some in measured)
@@ -120,7 +142,10 @@ def audit_metrics(
     train_episodes: Episodes,
     test_episodes: Episodes,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For training and held-out tasks, each `metric_and_error`: `[conditions, tasks, 2]`."""
+    """Measures training and held-out tasks.
+
+    Each set gives `[conditions, tasks, 2]`, with the `metric_and_error` last.
+    """
     train, test = (
         scorable_tasks(fitted_episodes(learner, state, episodes))
         for episodes in (train_episodes, test_episodes)
@@ -137,8 +162,10 @@ def audit_metrics(
 def report_of(
     objective: Objective, train: np.ndarray, test: np.ndarray, errors: Sequence[np.ndarray] = ()
 ) -> Report:
-    """From each task's metric under the `CONDITIONS`, `[conditions, tasks]`, and its `errors` if
-    they do not follow from that."""
+    """Builds the report from each task's metric under the `CONDITIONS`, `[conditions, tasks]`.
+
+    Give the `errors` too if they do not follow from the metric.
+    """
     errors = errors or [objective.error(metrics) for metrics in (train, test)]
     # Skill needs an error of 0 to be perfect. Where one can be negative, the least one stands in.
     least = min(np.min(some, initial=0, where=np.isfinite(some)) for some in errors)
@@ -167,7 +194,7 @@ def _measure(
 
 
 def other_tasks(count: int, key: jax.Array) -> np.ndarray:
-    """Each task's neighbour in a random cycle, so that no task gets itself."""
+    """Returns each task's neighbour in a random cycle, so that no task gets itself."""
     order = np.asarray(jax.random.permutation(key, count))
     donors = np.empty_like(order)
     donors[order] = np.roll(order, 1)
@@ -180,7 +207,7 @@ def _encoded_queries(learner: Learner, episodes: Episodes) -> Rows:
 
 
 def _row_of_scores(learner: Learner, state: State, episodes: Episodes) -> Any:
-    """The shapes of one query row's scores."""
+    """Returns the shapes of one query row's scores."""
     y = episodes.query.y
     if not learner.objective.takes_any_labels:
         return jax.ShapeDtypeStruct((*y.shape[2:], *filter(None, [learner.objective.ways])), float)

@@ -28,7 +28,7 @@ class Skills(NamedTuple):
 
     @property
     def unaided(self) -> np.ndarray:
-        """The better of the two ways to answer without the task's own support set."""
+        """Returns the better of the two ways to answer without the task's own support set."""
         return max(self.before, self.swapped, key=np.mean)
 
 

@@ -131,6 +131,14 @@ class FewShotRegressor(RegressorMixin, _FewShot):
     The arguments are those of `auto.fit`, with `random_state` for its seed. Columns of an array are
     named by their place. `y` may have several columns, with NaN where a label is missing. After
     `fit`, `results_` holds the `Results`.
+
+    It can be cloned, pickled and put at the end of a pipeline.
+
+    - A task that `fit` saw needs no support set, since the estimator keeps its rows. So does a
+      pickle. If `support` has rows of such a task, they are used instead.
+    - `cross_val_score` gives no support sets, so it scores without adaptation. Read `results_`
+      instead.
+    - A pipeline passes `support` on as it is, so give it `pipeline[:-1].transform(X_support)`.
     """
 
     def predict(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
@@ -139,7 +147,7 @@ class FewShotRegressor(RegressorMixin, _FewShot):
         return self._shaped(made.filter(regex=r"(?<!_low)(?<!_high)$").to_numpy())
 
     def predict_interval(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
-        """The ends of each prediction's 95% interval, on a last axis of two."""
+        """Returns the ends of each prediction's 95% interval, on a last axis of two."""
         made = self._predictions(X, groups, support)
         ends = [made.filter(regex=f"_{end}$").to_numpy() for end in ("low", "high")]
         require(ends[0].size, f"{self.method} gives no intervals; the default method does.")
@@ -148,7 +156,7 @@ class FewShotRegressor(RegressorMixin, _FewShot):
     def score(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, support: Support = None
     ) -> float:
-        """The R² of `predict`."""
+        """Returns the R² of `predict`."""
         return metrics.r2_score(y, self.predict(X, groups, support), sample_weight=sample_weight)
 
     def _shaped(self, columns: np.ndarray) -> np.ndarray:
@@ -162,19 +170,20 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
     """
 
     def predict_proba(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
-        """Each of the `classes_`' probability, after adapting to `support=(X, y, groups)`."""
+        """Returns each of the `classes_`' probability, after adapting to `support=(X, y,
+        groups)`."""
         made = self._predictions(X, groups, support)
         return made[[f"probability_{place}" for place in range(len(self.classes_))]].to_numpy()
 
     def predict(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
-        """The likeliest class of each row."""
+        """Returns the likeliest class of each row."""
         likeliest = self.predict_proba(X, groups, support).argmax(1)
         return self.classes_[likeliest]
 
     def score(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, support: Support = None
     ) -> float:
-        """The accuracy of `predict`."""
+        """Returns the accuracy of `predict`."""
         return metrics.accuracy_score(
             y, self.predict(X, groups, support), sample_weight=sample_weight
         )

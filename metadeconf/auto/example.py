@@ -15,10 +15,22 @@ class Example(NamedTuple):
 
 
 def example(seed: int = 0) -> Example:
-    """Readings of 100 sensors to fit on, and the support and query rows of three new ones.
+    """Makes up the readings of 100 sensors, and of three new ones.
 
     Each sensor turns a `voltage` and a `temperature` into a `concentration` in its own way. Its
     `latitude`, `longitude` and `serial` say nothing about that, but let a model recognise it.
+
+    Args:
+        seed: The seed of the random numbers.
+
+    Returns:
+        Three DataFrames: the table to fit on, and the new sensors' support and query rows.
+
+    Example:
+        >>> from metadeconf import auto
+        >>> sensors, support, query = auto.example()
+        >>> sensors.sensor.nunique(), query.sensor.nunique()
+        (100, 3)
     """
     random = np.random.default_rng(seed)
     count = _SENSORS + _NEW_SENSORS

@@ -68,8 +68,8 @@ def fit(
         objective: "regression" or "classification", if the target's values would mislead.
         ignore: Columns that are not inputs.
         categorical: Columns whose numbers are codes, not amounts.
-        order: A column of numbers or dates. The support set is then a task's earliest rows, and
-            the time is an input.
+        order: A column of numbers or dates. The support set is then a task's earliest rows, and the
+            time is an input.
         group: One or more columns. Tasks that share a value there stay in one split.
         minutes: A time limit, which makes the result depend on the machine; none by default.
         ways: Without `task`, the classes in a task; 5 by default.
@@ -78,6 +78,16 @@ def fit(
         missing: Values that stand for none, such as -999 or "glucose=0", beside the usual marks.
             With it, no such code is guessed. If it is empty, marks such as NA are names too.
         verbose: Whether to name each method on standard error as it is fitted.
+
+    Returns:
+        The `Results`.
+
+    Example:
+        >>> from metadeconf import auto
+        >>> sensors, support, query = auto.example()
+        >>> options = {"task": "sensor", "target": "concentration", "method": "mean"}
+        >>> auto.fit(sensors, verbose=False, **options).metric
+        'mse'
     """
     settings = Settings(
         target=_name(target)

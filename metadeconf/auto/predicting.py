@@ -30,7 +30,7 @@ from metadeconf.data.images import common_whites
 
 
 class DataWarning(UserWarning):
-    """Something in the data was left out, filled in or assumed."""
+    """Says that something in the data was left out, filled in or assumed."""
 
 
 def predict_table(
@@ -42,7 +42,7 @@ def predict_table(
     missing: list[str] | None,
     fitted_on: list[Path] | None,
 ) -> pd.DataFrame:
-    """See `auto.predict`. `fitted_on` is None if the training file is not known."""
+    """Does the work of `auto.predict`. `fitted_on` is None if the training file is not known."""
     write = None if out is None else _writer(local_path(out), fitted_on, support, query)
     schema, task = model.schema, model.task_column
     tasks = [task, *split_list(task)] if task else []

@@ -27,9 +27,30 @@ Folder = str | os.PathLike[str]
 
 
 class Results(Findings):
-    """What `fit` returns. Print it for the account that `metadeconf fit` gives.
+    """Holds a fitted model and its scores. Print it for the account that `metadeconf fit` gives.
 
-    `docs/own-data.md` describes its fields.
+    `results.json` has the same fields.
+
+    Attributes:
+        method: "blend", or the named method.
+        weights: The weight of each method in it.
+        metric: "mse" in the target's units, or "accuracy". For several targets it is "scaled mse",
+            in which each is divided by its variance.
+        test: The test score, as `mean`, `ci95` and `tasks`.
+        coverage: The share of test labels inside the intervals, in the same form.
+        unit: What `tasks` counts.
+        targets: Each numeric target's `test` and `coverage`.
+        scores: For classes, `log_loss`, `base_rate_log_loss`, `brier`, `auc` and any
+            `expected_value_mse`.
+        candidates: Each method's `validation`, `test`, `behind`, `steps`, `chosen_step` and
+            `history`, and for classes its `log_loss` and `auc`.
+        passed: Why other methods were left out.
+        reference: The reference method that validated best.
+        conclusion: The comparison with it, in words.
+        data: The data, in words.
+        notes: All that was left out or assumed.
+        splits: Each split's task names.
+        identifying, audits, sample, plots: What the audit and its page show.
     """
 
     def __init__(self, findings: Findings, model: FittedModel, sources: list[Path] | None) -> None:
@@ -76,7 +97,24 @@ class Results(Findings):
 
 
 def load(folder: Folder) -> Results:
-    """Opens a work directory, or a folder that `Results.save` wrote. It runs no code from it."""
+    """Opens a stored fit. It runs no code from the files.
+
+    Args:
+        folder: A work directory, or a folder that `Results.save` wrote.
+
+    Returns:
+        The `Results`.
+
+    Example:
+        >>> from metadeconf import auto
+        >>> import tempfile
+        >>> sensors, support, query = auto.example()
+        >>> options = {"task": "sensor", "target": "concentration", "method": "mean"}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = auto.fit(sensors, workdir=folder, verbose=False, **options)
+        ...     auto.load(folder).method
+        'mean'
+    """
     path = local_path(folder)
     findings = storage.stored_findings(path)
     return Results(findings, storage.stored_model(path), storage.recorded_sources(path))
@@ -91,19 +129,32 @@ def predict(
     decimal: str | None = None,
     missing: Missing = None,
 ) -> pd.DataFrame:
-    """Returns the query's rows and columns, in order, with predictions added.
+    """Adapts a stored fit to new tasks, and predicts their query rows.
 
-    The columns added are `prediction`, and `prediction_low` and `prediction_high` or a
-    `probability_NAME` for each class. A task with no support rows is predicted without adaptation.
-    That, and all else that was assumed, raises a `DataWarning`.
+    A task with no support rows is predicted without adaptation. That, and all else that was
+    assumed, gives a `DataWarning`.
 
     Args:
-        workdir: As `fit` left it.
+        workdir: The folder that `fit` wrote.
         support: Labelled rows of one or more new tasks, in any form that `fit` takes.
         query: The rows to predict. They need no labels, and no task column if there is one task.
         out: Also write the result to this CSV, TSV, Parquet or xlsx file.
         decimal: As in `fit`.
         missing: Further values that stand for none, beside those that `fit` was given.
+
+    Returns:
+        The query's rows and columns in order, with `prediction`, and with `prediction_low` and
+        `prediction_high` or a `probability_NAME` for each class.
+
+    Example:
+        >>> from metadeconf import auto
+        >>> import tempfile
+        >>> sensors, support, query = auto.example()
+        >>> options = {"task": "sensor", "target": "concentration", "method": "mean"}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = auto.fit(sensors, workdir=folder, verbose=False, **options)
+        ...     auto.predict(folder, support=support, query=query).prediction.shape
+        (90,)
     """
     results = load(workdir)
     return predict_table(
@@ -115,6 +166,22 @@ def audit(workdir: Folder) -> Audit:
     """Tells whether the model that `fit` left in `workdir` has memorised its training tasks.
 
     It writes `audit.json` and `report.html` there. It does not need the data.
+
+    Args:
+        workdir: The folder that `fit` wrote.
+
+    Returns:
+        An `Audit`.
+
+    Example:
+        >>> from metadeconf import auto
+        >>> import tempfile
+        >>> sensors, support, query = auto.example()
+        >>> options = {"task": "sensor", "target": "concentration", "method": "mean"}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = auto.fit(sensors, workdir=folder, verbose=False, **options)
+        ...     auto.audit(folder).method
+        'mean'
     """
     from metadeconf.auto.report.page import report_page  # Slow to import, and predict has no need.
 

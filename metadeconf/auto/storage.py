@@ -63,7 +63,8 @@ def data_digest(dataset: Dataset) -> str:
 
 
 def earlier_digest(folder: Workdir, table: Table, dataset: Dataset) -> str | None:
-    """If `folder` was begun in format 1, the digest that it has if it is of this very data."""
+    """Returns the digest that a `folder` begun in format 1 must have, if it is of this very
+    data."""
     recorded = folder.data_digest
     if recorded is None or recorded.startswith(_DIGEST_PREFIX):
         return None
@@ -86,7 +87,7 @@ def record_source(folder: Path, data: object) -> None:
 
 
 def recorded_sources(folder: Path) -> list[Path] | None:
-    """None if the record is damaged, so that any file could be the training file."""
+    """Returns the files that were fitted on, or None if the record is damaged."""
     record = folder / _SOURCE
     try:
         return [Path(json.loads(record.read_bytes()))] if record.exists() else []

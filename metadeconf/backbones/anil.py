@@ -1,4 +1,4 @@
-"""ANIL: Raghu, Raghu, Bengio and Vinyals, "Rapid learning or feature reuse?", ICLR 2020."""
+"""ANIL, which adapts the head alone."""
 
 import dataclasses
 from typing import Any
@@ -23,5 +23,19 @@ class Anil(Backbone):
 
 
 def anil() -> Backbone:
-    """Adapts the head alone. The outer loop trains the body, through the support set too."""
+    """Adapts the head alone. The outer loop trains the body, through the support set too.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.anil()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Raghu, Raghu, Bengio and Vinyals, "Rapid learning or feature reuse?", ICLR 2020.
+    """
     return Anil()

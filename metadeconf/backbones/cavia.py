@@ -1,4 +1,4 @@
-"""CAVIA: Zintgraf et al., "Fast context adaptation via meta-learning", ICML 2019."""
+"""CAVIA, which adapts a context vector."""
 
 import dataclasses
 from typing import Any
@@ -55,12 +55,27 @@ class Cavia(Backbone):
 def cavia(size: int | None = None, *, site: str | None = None) -> Backbone:
     """Adapts only a context vector, from zero in each task. It wants an inner rate of about 1.
 
-    If the model starts with a dense layer, the context is appended to that layer's input.
-    Otherwise it scales and shifts each channel at the last site inside the model.
+    If the model starts with a dense layer, the context is appended to that layer's input. Otherwise
+    it scales and shifts each channel at the last site inside the model.
+
+    Unlike in its paper, the context acts after the ReLU, and the scale is 1 + γ.
 
     Args:
         size: The context's length; by default 5 if it is appended, and 100 if not.
         site: Scale and shift at this site, whatever the model.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.cavia(4)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Zintgraf et al., "Fast context adaptation via meta-learning", ICML 2019.
     """
     if size is not None:
         require_count("The context's size", size)

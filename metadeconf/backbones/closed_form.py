@@ -7,8 +7,11 @@ from metadeconf.base.weight_names import Named
 
 
 class ClosedForm(Backbone):
-    """A backbone that takes no inner steps. Its `solve` returns `{"head": weights}`, which its own
-    `head` then applies."""
+    """Is the base of a backbone that takes no inner steps.
+
+    A subclass sets `head` to a `Head`. Its `solve` returns `{"head": weights}`, and that head then
+    gets those weights.
+    """
 
     lacks = frozenset({Need.INNER_STEPS, Need.UNROLLING})
     works_by = "solves for its head in closed form"

@@ -1,6 +1,4 @@
-"""A Gaussian process on learned features: Patacchiola et al., "Bayesian meta-learning for the
-few-shot setting via deep kernels", NeurIPS 2020. The Tanimoto kernel is from Ralaivola et al.,
-"Graph kernels for chemical informatics", Neural Networks 2005."""
+"""A Gaussian process on learned features."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -104,19 +102,35 @@ class GaussianProcess(Bayesian):
 def gaussian_process(
     *, tanimoto: Iterable[int] | None = None, likelihood_weight: float = 1.0
 ) -> Backbone:
-    """Regresses with a Gaussian process whose mean and kernel are linear in the features. It gives
-    predictive intervals. Its time grows with the cube of the support rows.
+    """Regresses with a Gaussian process whose mean and kernel are linear in the features.
+
+    It gives predictive intervals. Its time grows with the cube of the support rows.
 
     Args:
         tanimoto: The input columns of a molecular fingerprint, such as `range(1024)`. Their
             Tanimoto similarity is added to the kernel, with a meta-learned weight.
         likelihood_weight: As in `mixture`.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.gaussian_process()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Patacchiola et al., "Bayesian meta-learning for the few-shot setting via deep kernels",
+        NeurIPS 2020. The Tanimoto kernel is from Ralaivola et al., "Graph kernels for chemical
+        informatics", Neural Networks 2005.
     """
     return GaussianProcess(likelihood_weight, as_columns("Tanimoto", tanimoto))
 
 
 def tanimoto(first: jax.Array, second: jax.Array) -> jax.Array:
-    """Shared bits over all bits, for each pair of rows; 0 for two empty ones."""
+    """Returns the shared bits over all bits for each pair of rows, or 0 for two empty ones."""
     shared = jnp.matmul(first, second.T, precision="highest")
     either = jnp.square(first).sum(-1)[:, None] + jnp.square(second).sum(-1) - shared
     return shared / jnp.where(either > 0, either, 1)

@@ -1,5 +1,4 @@
-"""Implicit MAML: Rajeswaran, Finn, Kakade and Levine, "Meta-learning with implicit gradients",
-NeurIPS 2019."""
+"""Implicit MAML, which differentiates the optimum of the inner loop."""
 
 import dataclasses
 from collections.abc import Callable
@@ -57,6 +56,19 @@ def imaml(strength: float = 1.0, *, solver_steps: int = 5, damping: float = 0.0)
         strength: λ, in the pull λ‖φ − θ‖²/2. Keep it times the inner rate below 1.
         solver_steps: Conjugate-gradient steps, each of which costs a Hessian-vector product.
         damping: Added to the Hessian's diagonal in that solve, for a loss that is far from convex.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.imaml(strength=2.0)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Rajeswaran, Finn, Kakade and Levine, "Meta-learning with implicit gradients", NeurIPS 2019.
     """
     require_number("iMAML's strength", strength, positive=True)
     require_count("solver_steps", solver_steps)

@@ -1,6 +1,4 @@
-"""In-context learning: Garg, Tsipras, Liang and Valiant, "What can transformers learn in-context?",
-NeurIPS 2022. Queries attend to the support rows alone, as in Müller et al., "Transformers can do
-Bayesian inference", ICLR 2022."""
+"""An in-context learner, whose queries attend to the support rows."""
 
 import dataclasses
 from typing import Any
@@ -98,6 +96,21 @@ def in_context(width: int = 32, layers: int = 3, heads: int = 4) -> Backbone:
         width: The size of a token, which `heads` must divide.
         layers: How many blocks of attention and a gated dense network it has.
         heads: The attention heads in each block.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.in_context(width=16)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Garg, Tsipras, Liang and Valiant, "What can transformers learn in-context?", NeurIPS 2022.
+        Queries attend to the support rows alone, as in Müller et al., "Transformers can do Bayesian
+        inference", ICLR 2022.
     """
     for name, count in (("width", width), ("layers", layers), ("heads", heads)):
         require_count(name, count)

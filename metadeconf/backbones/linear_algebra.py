@@ -16,7 +16,20 @@ from jax.scipy.linalg import solve_triangular
 
 @jax.custom_jvp
 def whitener(matrix: jax.Array) -> jax.Array:
-    """The inverse `W` of the lower Cholesky factor, so that `W @ matrix @ W.T` is the identity."""
+    """Inverts the lower Cholesky factor of a matrix. Unlike JAX's own, it cannot hang under `vmap`.
+
+    Args:
+        matrix: A symmetric, positive definite matrix.
+
+    Returns:
+        `W`, such that `W @ matrix @ W.T` is the identity.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax.numpy as jnp
+        >>> md.whitener(4 * jnp.eye(1)).tolist()
+        [[0.5]]
+    """
     return _unbatched_on_cpu(_inverse_factor, matrix)
 
 
@@ -24,7 +37,7 @@ def whitener(matrix: jax.Array) -> jax.Array:
 def _whitener_jvp(
     primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """After Murray, "Differentiation of the Cholesky decomposition", 2016."""
+    """Follows Murray, "Differentiation of the Cholesky decomposition", 2016."""
     root = whitener(*primals)
     with jax.default_matmul_precision("highest"):
         change = root @ (tangents[0] + tangents[0].T) @ root.T / 2
@@ -33,7 +46,23 @@ def _whitener_jvp(
 
 
 def solve_symmetric(matrix: jax.Array, right: jax.Array) -> jax.Array:
-    """By LU, which survives where rounding leaves the matrix short of positive definite."""
+    """Solves a symmetric linear system. Unlike JAX's own, it cannot hang under `vmap`.
+
+    It uses LU, which survives where rounding leaves the matrix short of positive definite.
+
+    Args:
+        matrix: A symmetric matrix.
+        right: The right-hand side.
+
+    Returns:
+        `x`, such that `matrix @ x` is `right`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax.numpy as jnp
+        >>> md.solve_symmetric(2 * jnp.eye(2), jnp.ones(2)).tolist()
+        [0.5, 0.5]
+    """
 
     def solver(_: object, side: jax.Array) -> jax.Array:
         return _unbatched_on_cpu(jnp.linalg.solve, matrix, side)

@@ -1,4 +1,4 @@
-"""MAML: Finn, Abbeel and Levine, "Model-agnostic meta-learning", ICML 2017."""
+"""MAML, which adapts every weight."""
 
 import dataclasses
 
@@ -11,5 +11,19 @@ class Maml(Backbone):
 
 
 def maml() -> Backbone:
-    """Adapts every weight by gradient descent on the support set."""
+    """Adapts every weight by gradient descent on the support set.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.maml()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Finn, Abbeel and Levine, "Model-agnostic meta-learning", ICML 2017.
+    """
     return Maml()

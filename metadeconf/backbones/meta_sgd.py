@@ -1,4 +1,4 @@
-"""Meta-SGD: Li, Zhou, Chen and Li, "Meta-SGD: learning to learn quickly", 2017."""
+"""Meta-SGD, which learns an inner rate for each weight."""
 
 import dataclasses
 
@@ -29,8 +29,21 @@ class MetaSgd(Backbone):
 
 
 def meta_sgd() -> Backbone:
-    """MAML with a meta-learned inner rate for every single weight.
+    """Adapts as MAML does, with a meta-learned inner rate for every single weight.
 
     The rates start at the inner loop's, are shared by all steps, and may turn negative.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.meta_sgd()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Li, Zhou, Chen and Li, "Meta-SGD: learning to learn quickly", 2017.
     """
     return MetaSgd()

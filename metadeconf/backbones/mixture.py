@@ -1,5 +1,4 @@
-"""A mixture of Bayesian linear heads, our own. Each is the head of Harrison, Sharma and Pavone,
-"Meta-learning priors for efficient online Bayesian regression", WAFR 2018."""
+"""A mixture of Bayesian linear heads."""
 
 import dataclasses
 import functools
@@ -74,14 +73,30 @@ class Mixture(Bayesian):
 
 
 def mixture(heads: int = 32, size: int = 4, *, likelihood_weight: float = 1.0) -> Backbone:
-    """Fits many small Bayesian linear heads, and averages them by how well each explains the
-    support set. For regression. It gives predictive intervals.
+    """Averages many small Bayesian linear heads by how well each explains the support set.
+
+    It is for regression, and gives predictive intervals.
 
     Args:
-        heads: Each can learn one kind of task, such as one frequency of a wave.
+        heads: The number of heads. Each can learn one kind of task, such as one frequency of a
+            wave.
         size: How many features a head has. Its weights have a unit normal prior.
         likelihood_weight: The weight of the query labels' negative log-likelihood, which is added
             to the squared error. With 0 the intervals are not trained.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.mixture(heads=8)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        The mixture is our own. Each head is that of Harrison, Sharma and Pavone, "Meta-learning
+        priors for efficient online Bayesian regression", WAFR 2018.
     """
     require_count("heads", heads)
     require_count("size", size)

@@ -63,7 +63,7 @@ class PriorKernel:
         return params
 
     def terms(self, params: Any, first: Points, second: Points) -> dict[str, jax.Array]:
-        """Each term's matrix `[first rows, second rows]`."""
+        """Returns each term's matrix `[first rows, second rows]`."""
         slopes, smooth, rough = self._relevance(params)
         amplitude = jnp.outer(first.amplitude, second.amplitude)
         # The small constant keeps the root's derivative finite where two rows are the same.
@@ -87,7 +87,7 @@ class PriorKernel:
         return {name: shared * term for name, term in terms.items()}
 
     def diagonals(self, params: Any, rows: Points) -> dict[str, jax.Array]:
-        """The diagonals of `terms(params, rows, rows)`, without the cost of the rest."""
+        """Returns the diagonals of `terms(params, rows, rows)`, without the cost of the rest."""
         stationary = jnp.square(rows.amplitude)
         terms = dict.fromkeys(self.first_variances, stationary) | {
             "intercept": jnp.ones_like(stationary),

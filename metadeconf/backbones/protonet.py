@@ -1,5 +1,4 @@
-"""ProtoNet: Snell, Swersky and Zemel, "Prototypical networks for few-shot learning",
-NeurIPS 2017."""
+"""Prototypical networks, which score a class by its distance."""
 
 import dataclasses
 from typing import Any
@@ -44,5 +43,21 @@ class Protonet(ClosedForm):
 
 
 def protonet() -> Backbone:
-    """Scores each class by minus the squared distance to its mean support features."""
+    """Scores each class by minus the squared distance to its mean support features.
+
+    Before adaptation, it answers from an empty support set, which gives a constant.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.protonet()
+        >>> learner = md.learner(md.models.mlp((40,)), md.classification(5), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Snell, Swersky and Zemel, "Prototypical networks for few-shot learning", NeurIPS 2017.
+    """
     return Protonet()

@@ -1,4 +1,4 @@
-"""Reptile: Nichol, Achiam and Schulman, "On first-order meta-learning algorithms", 2018."""
+"""Reptile, which needs neither second derivatives nor a query set."""
 
 import dataclasses
 from collections.abc import Callable
@@ -31,5 +31,18 @@ def reptile() -> Backbone:
 
     The outer loss is ½‖θ − φ‖² with φ held constant, so `optax.sgd(ε)` gives the published update.
     Query rows serve only the reported metric, and there need be none.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.reptile()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Nichol, Achiam and Schulman, "On first-order meta-learning algorithms", 2018.
     """
     return Reptile()

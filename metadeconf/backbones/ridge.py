@@ -1,5 +1,4 @@
-"""R2D2: Bertinetto, Henriques, Torr and Vedaldi, "Meta-learning with differentiable closed-form
-solvers", ICLR 2019."""
+"""R2D2, which fits the head by ridge regression."""
 
 import dataclasses
 import math
@@ -56,9 +55,26 @@ class Ridge(ClosedForm):
 def ridge(penalty: float = 1.0) -> Backbone:
     """Fits the head to the support set by ridge regression, on one-hot labels for classes.
 
+    Its paper starts the penalty at 50, and also learns an offset for the logits. Before adaptation,
+    it answers from an empty support set, which gives a constant.
+
     Args:
         penalty: The first λ, in mean squared error + λ‖W‖². It is meta-learned, and so is a scale
             for class logits.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.ridge()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Bertinetto, Henriques, Torr and Vedaldi, "Meta-learning with differentiable closed-form
+        solvers", ICLR 2019.
     """
     require_number("The ridge penalty", penalty, positive=True)
     return Ridge(float(penalty))

@@ -1,5 +1,4 @@
-"""T-Net: Lee and Choi, "Gradient-based meta-learning with learned layerwise metric and
-subspace", ICML 2018."""
+"""T-Net, which learns a metric for each layer."""
 
 import dataclasses
 
@@ -25,8 +24,22 @@ class TNet(Backbone):
 
 
 def t_net() -> Backbone:
-    """MAML with a square map after each linear layer, which warps the inner steps.
+    """Adapts as MAML does, with a square map after each linear layer that warps the inner steps.
 
     The maps start as the identity. They are meta-learned, and never adapted.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.t_net()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Lee and Choi, "Gradient-based meta-learning with learned layerwise metric and subspace",
+        ICML 2018.
     """
     return TNet()

@@ -1,8 +1,4 @@
-"""A meta-learned prior over tasks: a mixture of Gaussian processes that adapts in closed form.
-
-It holds the mixed model of Laird and Ware, "Random-effects models for longitudinal data",
-Biometrics 1982, as the case in which only the linear mean, the intercept and the slopes are left.
-"""
+"""A meta-learned prior over tasks: a mixture of Gaussian processes that adapts in closed form."""
 
 import dataclasses
 import math
@@ -48,7 +44,8 @@ class PriorHead(Head):
     mean: Columns
 
     def inputs(self, features: Any, x: Any) -> tuple[Any, np.ndarray, np.ndarray]:
-        """What the prior reads directly, and which columns of it the mean and the kernel take."""
+        """Returns what the prior reads directly, and which columns of it the mean and the kernel
+        take."""
         direct = x if x.ndim == 2 and jnp.issubdtype(x.dtype, jnp.floating) else features
         linear = np.setdiff1d(np.arange(direct.shape[-1]), self.mean or ())
         return direct, linear, np.setdiff1d(linear, self.kernel.tanimoto or ())
@@ -58,7 +55,10 @@ class PriorHead(Head):
         return _take(direct, linear) / math.sqrt(max(len(linear) / _FEW_INPUTS, 1))
 
     def prior(self, params: Any, features: jax.Array, x: jax.Array, summary: jax.Array) -> Prior:
-        """`summary` is the support set's mean of the `linear_inputs`."""
+        """Computes the prior at some rows.
+
+        `summary` is the support set's mean of the `linear_inputs`.
+        """
         direct, _, plain = self.inputs(features, x)
         direct = direct.astype(features.dtype)
         learned = dot(features, params["basis"])
@@ -78,7 +78,7 @@ class PriorHead(Head):
         return Prior(points, means, noise_variance(log_noise))
 
     def weighted(self, params: Any, terms: dict[str, jax.Array]) -> jax.Array:
-        """Each component's sum of the kernel's terms, on a new first axis."""
+        """Returns each component's sum of the kernel's terms, on a new first axis."""
         scales = positive(params["log_scales"]).T
         weighted = (
             first * jnp.expand_dims(scale, range(1, terms[name].ndim + 1)) * terms[name]
@@ -89,7 +89,7 @@ class PriorHead(Head):
         return sum(weighted, jnp.zeros((), scales.dtype))
 
     def latent(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
-        """The distribution of the labels, or for classes of the logits."""
+        """Returns the distribution of the labels, or for classes of the logits."""
         params, known, summary, posterior = weights
         points, means, noise = self.prior(params, features, context.inputs, summary)
         between = self.weighted(params, self.kernel.terms(params["kernel"], known, points))
@@ -209,17 +209,28 @@ def task_prior(
     mean: Iterable[int] | None = None,
     likelihood_weight: float = 0.5,
 ) -> Backbone:
-    """Meta-learns how tasks vary, and adapts to a new one by Bayes' rule. It takes numbers, for
-    which it gives intervals, or classes. Standardise the inputs and any numeric labels.
+    """Meta-learns how tasks vary, and adapts to a new one by Bayes' rule.
 
-    The mean is linear in the inputs, in their mean over the support set, and in the model's
-    features. Around it, a task has its own intercept, slopes, weights on learned features, and a
-    smooth and a rough function with a length scale for each input. The noise depends on the row.
-    Where the inputs are images or integers, the features stand in for them. Its time grows with
-    the cube of the support rows.
+    It takes numbers, for which it gives intervals, or classes. Standardise the inputs and any
+    numeric labels. Its time grows with the cube of the support rows. Where the inputs are images or
+    integers, the features stand in for them.
+
+    - The mean is linear in the inputs, in their mean over the support set, and in the model's
+      features.
+    - The kernel has a constant, a linear term with a scale for each input, `rank` learned features,
+      and a squared-exponential and a Matérn-3/2 term with a length for each input.
+    - The noise is a function of the features, and so is the amplitude of the nonlinear terms.
+
+    For numbers, adaptation is exact. For classes, the process is on the logits, and adaptation
+    takes two Newton steps of Laplace's approximation. With more than two classes, those steps use a
+    bound on the curvature, and stop short of the mode.
+
+    The linear terms and the distances read the inputs directly, so `query_dropout` does not hide a
+    column from them. Leave such a column out, or use `feature_swap`.
 
     Args:
-        components: Kinds of task, such as calm and noisy ones. The support set decides among them.
+        components: The number of kinds of task, such as calm and noisy ones. Each has its own
+            weights on the kernel's terms, noise and offset, and the support set decides among them.
         rank: How many learned features the kernel has.
         time: Input columns along which a task drifts. They get an exponential kernel.
         tanimoto: The input columns of a molecular fingerprint, which get a Tanimoto kernel.
@@ -228,6 +239,21 @@ def task_prior(
         mean: Input columns with another model's predictions, such as those of boosted trees. They
             are added to the mean, so give one for each target, or a logit for each class.
         likelihood_weight: As in `mixture`. Classes are trained on their likelihood alone.
+
+    Returns:
+        A backbone, for the `backbone` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.task_prior()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        It holds the mixed model of Laird and Ware, "Random-effects models for longitudinal data",
+        Biometrics 1982, as the case in which only the linear mean, the intercept and the slopes are
+        left.
     """
     require_count("components", components)
     require_count("rank", rank)
@@ -246,5 +272,5 @@ def _take(x: jax.Array, columns: Any) -> jax.Array:
 
 
 def _bounded_factor(logarithm: jax.Array) -> jax.Array:
-    """About exp(logarithm), but within e^±2, so that a strange row cannot get any factor at all."""
+    """Returns about exp(logarithm), but within e^±2, so that a strange row gets no wild factor."""
     return jnp.exp(2 * jnp.tanh(logarithm / 2))

@@ -39,5 +39,5 @@ def check_flat_rows(method: str, layout: Layout) -> None:
 
 
 def column_mask(columns: Columns, width: int) -> np.ndarray:
-    """True for the chosen columns, or for all if none were chosen."""
+    """Marks the chosen columns, or all if none were chosen."""
     return np.ones(width, bool) if columns is None else np.isin(np.arange(width), columns)

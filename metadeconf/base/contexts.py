@@ -19,16 +19,18 @@ from metadeconf.base.weight_names import HEAD, MODEL
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """One run of the network.
+    """Describes one run of the network. Hooks get it as their `context`.
 
     Attributes:
-        role: Whose rows these are.
+        role: Whose rows these are: "support" or "query".
         training: True in meta-training; False in `adapt`, `predict` and evaluation.
         plan: What the part's own `plan` drew for this task. None at test time.
-        support_sites: The support set's values at each site, under the same weights. It is there
-            on training query passes, for a part that sets `reads_support_sites`.
+        support_sites: The support set's values at each site, under the same weights. It is there on
+            training query passes, for a part that sets `reads_support_sites`.
         supplies: What a support pass is run to give to a query pass, if anything: batch norm's
             "statistics", or "donors" for `support_sites`. A donor pass has the query pass's key.
+        key: A PRNG key that differs by task, inner step, role, part and site.
+        trains_on_query: True on the query passes of meta-training, and on their donor passes.
     """
 
     role: Literal["support", "query"]
@@ -50,7 +52,7 @@ class Pass:
 
     @property
     def trains_on_query(self) -> bool:
-        """True also for donors, since their values become part of the query rows'."""
+        """Is True for donor passes too, since their values become part of the query rows'."""
         return self.training and (self.role == "query" or self.supplies == "donors")
 
     def fold_in(self, number: Any) -> "Pass":
@@ -58,10 +60,16 @@ class Pass:
 
 
 class Output(NamedTuple):
-    """What a pass computed: the head's grid `[rows, M, N]`, each linear layer's call, the
-    head's distribution if it has one, and the prediction `[rows, N]`. Any axes of tokens or
-    pixels follow the rows, but the distribution has a row for each label. Without the library's
-    head there is no grid."""
+    """Holds what a pass computed.
+
+    Any axes of tokens or pixels follow the rows, but the distribution has a row for each label.
+
+    Attributes:
+        grid: The head's grid `[rows, M, N]`, or None without the library's head.
+        layers: Each linear layer's call, by name.
+        predictive: The head's distribution, if it has one.
+        scores: The prediction, `[rows, N]`.
+    """
 
     grid: Any
     layers: Mapping[str, Linear]
@@ -70,7 +78,7 @@ class Output(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What a part may read to shape its own parameters.
+    """Holds what a part may read to shape its parameters.
 
     Attributes:
         weights: The network's initial weights, as `{"model": ..., "head": ...}`.
@@ -79,6 +87,8 @@ class Layout(NamedTuple):
         task: One example task.
         label_axes: How many axes of tokens or pixels the labels have.
         rates: For a backbone, the inner rate of each weight that may adapt, by name.
+        objective: The learner's objective.
+        dtype: The type of the network's weights, and at least float32.
     """
 
     weights: Any
@@ -91,7 +101,7 @@ class Layout(NamedTuple):
 
     @property
     def dtype(self) -> Any:
-        """The type of the network's weights, and at least float32."""
+        """Returns the type of the network's weights, and at least float32."""
         return jnp.result_type(jnp.float32, *jax.tree.leaves(self.weights))
 
     def check_alterable(self, method: str, sites: Iterable[str]) -> None:
@@ -132,7 +142,10 @@ class Layout(NamedTuple):
         )
 
     def model_layers(self, method: str) -> list[str]:
-        """The linear layers before the head. Refuses a model whose layers `method` cannot see."""
+        """Returns the linear layers before the head.
+
+        Refuses a model whose layers `method` cannot see.
+        """
         names = [name for name in self.layers if name != HEAD]
         require(
             names or not jax.tree.leaves(self.weights[MODEL]),
@@ -143,12 +156,13 @@ class Layout(NamedTuple):
 
 
 class TaskContext(NamedTuple):
-    """What a part may read to plan one training task.
+    """Holds what a part may read to plan one training task.
 
     Attributes:
-        key: Differs by task and part.
+        key: A PRNG key that differs by task and part.
         sites: The names of the model's sites, in order.
         earlier_plans: The plans of the regularizers that act before this one.
+        outer_step: The number of outer steps taken.
     """
 
     key: jax.Array

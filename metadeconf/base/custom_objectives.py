@@ -97,9 +97,14 @@ def objective(
             labels, and the methods for classes apply.
         outputs: How many scores the library's head gives for a label, if not one for each target.
 
-    >>> import optax
-    >>> objective(optax.huber_loss, name="huber").metric_name
-    'huber'
+    Returns:
+        An `Objective`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import optax
+        >>> md.objective(optax.huber_loss, name="huber").metric_name
+        'huber'
     """
     name = name or ("metric" if metric else "loss")
     return FunctionObjective(loss, metric, name, higher_is_better, ways, outputs)
@@ -114,14 +119,25 @@ def model_objective(
     ways: int | None = None,
     outputs: int | None = None,
 ) -> Objective:
-    """Makes an objective of a loss that runs the model itself, as physics-informed,
-    self-supervised and policy-gradient losses do.
+    """Makes an objective of a loss that runs the model itself.
+
+    Physics-informed, self-supervised and policy-gradient losses are of this kind.
 
     Args:
         loss: `loss(model, rows, key)` gives a value for each of one task's `rows`, or one number.
             `model(x)` gives the scores of any batch of inputs that are like `rows.x`, and can be
             differentiated in them. `rows.y` may hold whatever describes the task, or be None.
         metric, name, higher_is_better, ways, outputs: As in `objective`.
+
+    Returns:
+        An `Objective`, for a learner or for its `InnerLoop`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> def smoothness(model, rows, key):
+        ...     return (model(rows.x + 0.1) - model(rows.x)) ** 2
+        >>> md.InnerLoop(objective=md.model_objective(smoothness)).objective.metric_name
+        'loss'
     """
     name = name or ("metric" if metric else "loss")
     return ModelObjective(loss, metric, name, higher_is_better, ways, outputs)

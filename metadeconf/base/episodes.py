@@ -12,11 +12,15 @@ Moments = tuple[jax.Array, jax.Array]
 
 
 class Rows(NamedTuple):
-    """Labelled examples. The shapes below are one task's; `Episodes` add a leading task axis.
+    """Holds labelled examples, as NumPy or JAX arrays.
+
+    The shapes below are one task's, and `Episodes` add a leading axis of tasks. Pad ragged tasks to
+    one size and mark the real rows. Inputs and targets are not rescaled, so bring them to about ±1,
+    or lower the inner rate.
 
     Attributes:
-        x: Inputs: an array `[rows, ...]`, or any pytree of such arrays. uint8 images of
-            `[height, width, channels]` are divided by 255.
+        x: Inputs: an array `[rows, ...]`, or any pytree of such arrays. uint8 images of `[height,
+            width, channels]` are divided by 255.
         y: Regression targets `[rows, targets]`, or integer class labels `[rows]`. For a label per
             token or pixel, those axes follow the rows. An `objective` of your own takes any pytree.
         mask: True for real rows and False for padding, `[rows]`, or the same for each label.
@@ -36,19 +40,25 @@ class Rows(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """A batch of tasks. Each adapts on its support rows and is scored on its query rows."""
+    """Holds a batch of tasks, each of which adapts on its support rows and is scored on its query
+    rows.
+
+    Attributes:
+        support: `Rows` whose arrays have the shape `[tasks, rows, ...]`.
+        query: `Rows` for the same tasks. Their number may differ.
+    """
 
     support: Rows
     query: Rows
 
 
 def length(tree: Any) -> int:
-    """The size of the first axis, which all of the tree's arrays share."""
+    """Returns the size of the first axis, which all of the tree's arrays share."""
     return len(jax.tree.leaves(tree)[0])
 
 
 def task_keys(key: jax.Array, episodes: Episodes) -> jax.Array:
-    """A key for each task, which depends only on its place in the batch."""
+    """Returns a key for each task, which depends only on its place in the batch."""
     return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(length(episodes.query.x)))
 
 
@@ -61,12 +71,38 @@ def is_float_array(tree: Any) -> bool:
 
 
 def label_weights(rows: Rows) -> jax.Array:
-    """For rows as hooks get them: how much each row, or each label, counts."""
+    """Tells how much each row, or each label, counts.
+
+    Args:
+        rows: Rows as a hook gets them.
+
+    Returns:
+        Their weights if the caller gave any, and otherwise their mask.
+
+    Example:
+        >>> import metadeconf as md
+        >>> md.label_weights(md.Rows(x=None, y=None, mask=[True, False]))
+        [True, False]
+    """
     return rows.mask if rows.weights is None else rows.weights
 
 
 def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
-    """Averages over the leading axes, which `mask` marks or weighs. With no weight, it gives 0."""
+    """Averages values over their leading axes, without the padding.
+
+    Args:
+        values: An array whose leading axes are those of the mask.
+        mask: Booleans that mark the real entries, or weights.
+
+    Returns:
+        The mean, or 0 if nothing has any weight.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax.numpy as jnp
+        >>> float(md.masked_mean(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False])))
+        2.0
+    """
     axes, aligned = tuple(range(mask.ndim)), _aligned(mask, values)
     if mask.dtype == bool:
         total = jnp.maximum(mask.sum(), 1)
@@ -78,7 +114,8 @@ def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
 def masked_moments(
     values: jax.Array, axes: tuple[int, ...], mask: jax.Array, entries: jax.Array | None = None
 ) -> Moments:
-    """The mean and variance over `axes` of the real rows, and of the `entries` marked in those."""
+    """Returns the mean and variance over `axes` of the real rows, and of the `entries` marked in
+    those."""
     require(
         0 in axes and len(values) == len(mask),
         f"A batch norm layer got shape {list(values.shape)} for {len(mask)} rows; keep rows on "
@@ -140,12 +177,13 @@ def by_label(rows: Rows, features: jax.Array) -> tuple[jax.Array, Rows]:
 
 
 def holds_pixels(x: Any, row_axes: int = 1) -> bool:
-    """Whether the rows are uint8 images of `[height, width, channels]`."""
+    """Tells whether the rows are uint8 images of `[height, width, channels]`."""
     return x.dtype == jnp.uint8 and x.ndim == row_axes + 3
 
 
 def network_inputs(x: Any, mask: jax.Array) -> Any:
-    """One task's inputs with harmless padding, and with uint8 images as floats in [0, 1]."""
+    """Returns one task's inputs with harmless padding, and with uint8 images as floats in [0,
+    1]."""
 
     def prepared(leaf: jax.Array) -> jax.Array:
         filled = fill_padding(leaf, mask)
@@ -155,7 +193,7 @@ def network_inputs(x: Any, mask: jax.Array) -> Any:
 
 
 def real_rows(x: Any, mask: jax.Array | None) -> jax.Array:
-    """A boolean for each of one task's rows, with every row real by default."""
+    """Returns a boolean for each of one task's rows, with every row real by default."""
     if mask is None:
         return jnp.ones(length(x), bool)
     return mask.astype(bool).any(tuple(range(1, mask.ndim))) if mask.ndim > 1 else mask.astype(bool)

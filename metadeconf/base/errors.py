@@ -15,7 +15,12 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class InputError(ValueError):
-    """A setting, array or file cannot be used."""
+    """Says that a setting, array or file cannot be used, and gives the remedy.
+
+    It is a `ValueError`. One about a shape is an `AssertionError` too, as chex's are. A class or
+    bin label that is out of range raises it as well, except inside your own `jit`, where values
+    cannot be read: there it makes the loss NaN.
+    """
 
 
 class DamageError(InputError):
@@ -27,12 +32,12 @@ class ShapeError(InputError, AssertionError):
 
 
 class DivergenceError(RuntimeError):
-    """Training met a value that is not finite."""
+    """Says that training met a value that is not finite."""
 
 
 @contextlib.contextmanager
 def short_errors() -> Iterator[None]:
-    """For a command: ends with a message, and no traceback, on what the user can mend."""
+    """Ends a command with a message, and no traceback, on an error that the user can mend."""
     # Orbax warns through absl about every restore that has no target tree.
     logging.getLogger("absl").setLevel(logging.ERROR)
     for stream in (sys.stdout, sys.stderr):  # Their encoding may lack ±, or a user's own letters.

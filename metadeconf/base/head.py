@@ -17,10 +17,15 @@ from metadeconf.base.weight_names import HEAD
 
 
 class HeadContext(NamedTuple):
-    """What a head may use besides its weights: the model's constants, `Taps.linear`, and the
-    rows' inputs, as they were before any site.
+    """Holds what a head may use besides its weights.
 
     A head sees each labelled token or pixel as a row.
+
+    Attributes:
+        objective: The learner's objective.
+        constants: The model's constants.
+        linear: `Taps.linear`, which lets other parts act on a linear layer of the head.
+        inputs: The rows' inputs, as they were before any site.
     """
 
     objective: Objective
@@ -30,32 +35,45 @@ class HeadContext(NamedTuple):
 
 
 class Head(abc.ABC):
-    """The output layer. A head without `init` gets its weights from the backbone's `solve`."""
+    """Is the base of an output layer.
 
-    # M, the rows of the grid.
+    A backbone or regularizer brings one as its attribute `head`. The head maps features to a grid
+    of M×N scores for each row, whose mean over M is the prediction. M is 1, except for methods such
+    as `bins`.
+
+    Attributes:
+        groups: M, the rows of the grid.
+        precision: The precision of its matrix products. Accelerators round those by default, which
+            ruins kernels, solves and distances.
+    """
+
     groups: int = 1
-    # Accelerators round products by default, which ruins kernels, solves and distances.
     precision: str | None = "highest"
 
     def init(self, key: jax.Array, features: jax.ShapeDtypeStruct, outputs: int) -> Any:
+        """Returns the head's initial weights, for `features` of `[rows, width]` and N `outputs`.
+
+        They adapt in the inner loop. A head of a `ClosedForm` backbone needs none.
+        """
         return None
 
     @abc.abstractmethod
     def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
-        """Maps `[rows, features]` to `[rows, M, N]`."""
+        """Maps features `[rows, width]` to the grid `[rows, M, N]`."""
 
     def predictive(
         self, weights: Any, features: jax.Array, context: HeadContext
     ) -> Gaussians | None:
-        """The distribution of the labels, for a regression head that has one."""
+        """Returns the distribution of the labels, for a regression head that has one."""
         return None
 
     def direct_scores(self, weights: Any, features: jax.Array) -> jax.Array | None:
-        """The grid's `label_scores`, if there is a quicker way when no part acts on the head."""
+        """Returns the grid's mean over M by a quicker way, if any, when no part acts on the
+        head."""
         return None
 
     def as_linear(self, weights: Any) -> dict[str, jax.Array]:
-        """The `kernel` and `bias` of the dense layer that gives the same scores."""
+        """Returns the `kernel` and `bias` of a dense layer that gives the same scores."""
         raise InputError(
             "This head is no single dense layer; export a function that calls md.predict with "
             "jax.export."
@@ -95,10 +113,10 @@ class LinearHead(Head):
 
 
 def label_scores(grid: jax.Array) -> jax.Array:
-    """The prediction: the mean over the M bins, `[rows, N]`."""
+    """Returns the prediction: the mean over the M bins, `[rows, N]`."""
     return grid.mean(-2)
 
 
 def bin_scores(grid: jax.Array) -> jax.Array:
-    """The bin logits: the mean over the N outputs, `[rows, M]`."""
+    """Returns the bin logits: the mean over the N outputs, `[rows, M]`."""
     return grid.mean(-1)

@@ -21,7 +21,7 @@ Devices = tuple[Any, ...] | None
 
 @dataclasses.dataclass(frozen=True)
 class InnerLoop:
-    """How the learner adapts to a task.
+    """Says how the learner adapts to a task.
 
     Attributes:
         steps: Gradient steps on the support set in meta-training.
@@ -38,11 +38,13 @@ class InnerLoop:
         remat: Recompute each step in the backward pass, which saves memory and costs time.
         optimizer: An optax optimizer, with its own rate, in place of plain gradient descent. Its
             state starts afresh in each task.
-        learn_rates: Meta-learn a rate for each weight array and step.
+        learn_rates: Meta-learn a rate for each weight array and step, as in MAML++. Further test
+            steps use the last.
         not_adapted: Layers or modules of the model that are meta-learned but never adapted, by
             their paths, such as "encoder" or "decoder/Conv_0". `*` matches anything.
         objective: The loss of the inner steps, if it is not the learner's. It gets the labels as
-            the learner's objective encodes them, so classes are one-hot.
+            the learner's objective encodes them, so classes are one-hot. If it runs the model
+            itself, the support rows may have `y=None`.
     """
 
     steps: int = 5
@@ -122,7 +124,7 @@ class InnerLoop:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Learner:
-    """The parts that `learner` bundles. Build it once, since `jit` compiles per object."""
+    """Holds the parts that `learner` bundles. Build one with that function."""
 
     model: Model
     objective: Objective
@@ -167,10 +169,10 @@ class Learner:
         return self.train_steps if self.inner.test_steps is None else self.inner.test_steps
 
     def objective_for(self, role: str) -> Objective:
-        """That of the "support" rows, or of the "query" rows."""
+        """Returns the objective of the "support" rows, or of the "query" rows."""
         return (role == "support" and self.inner.objective) or self.objective
 
     def regularizers_with(self, params: Any) -> Iterator[tuple[int, Regularizer, Any]]:
-        """Each regularizer's place among the parts, itself, and its own parameters."""
+        """Returns each regularizer's place among the parts, itself, and its own parameters."""
         for index, part in enumerate(self.regularizers, start=1):
             yield index, part, params["parts"][index]

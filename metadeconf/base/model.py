@@ -16,7 +16,7 @@ FEATURES = "features"
 
 
 def inner_sites(sites: Iterable[str]) -> list[str]:
-    """Those inside the model, or its features if it has none."""
+    """Returns the sites inside the model, or "features" if it has none."""
     return [site for site in sites if not is_input(site) and site != FEATURES] or [FEATURES]
 
 
@@ -35,14 +35,16 @@ def through_input_sites(x: Any, site: Callable[[str, jax.Array], jax.Array]) -> 
 
 
 class Linear(NamedTuple):
-    """One call of a dense or convolutional layer.
+    """Describes one call of a dense or convolutional layer.
 
     Attributes:
-        name: Such as "model/Dense_0" or "head". Its weights' names start with it.
-        outputs: With the bias, before any normalisation or activation. Channels come last.
+        name: Its name, such as "model/Dense_0" or "head", with which its weights' names start.
+        outputs: Its outputs with the bias, before any normalisation or activation. Channels come
+            last.
         with_kernel: Runs the same inputs through another kernel, without a bias.
-        inputs: Those of a dense layer that computes `inputs @ kernel` in the usual way.
+        inputs: The inputs of a dense layer that computes `inputs @ kernel` in the usual way.
         bias: What such a layer then adds, if anything.
+        kernel_shape: The shape of its kernel.
     """
 
     name: str
@@ -54,7 +56,7 @@ class Linear(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """The calls that a model makes back into the library during one pass.
+    """Holds the calls that a model makes back into the library during one pass.
 
     Attributes:
         site: `site(name, values)` lets the learner's parts alter the values at a named place.
@@ -89,7 +91,7 @@ def plain_taps(rows: int | jax.Array, key: jax.Array | None = None, training: bo
 
 
 class Model(abc.ABC):
-    """A function from rows to features, or to scores. Subclass it to adapt another framework."""
+    """Maps rows to features, or to scores. Subclass it to adapt another framework."""
 
     @abc.abstractmethod
     def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
@@ -100,9 +102,9 @@ class Model(abc.ABC):
         """Runs one task's rows."""
 
     def updated_constants(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
-        """The constants after a training pass, for a model that updates some of them itself."""
+        """Returns the constants after a training pass, for a model that updates some itself."""
         return constants
 
     def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
-        """What `md.weights` returns. `statistics` are a task's, by batch norm layer."""
+        """Returns what `md.weights` gives. `statistics` are a task's, by batch norm layer."""
         return weights

@@ -25,7 +25,9 @@ class Score(NamedTuple):
 
 
 class Objective(abc.ABC):
-    """A loss and a metric for one task's scores and labels. A subclass needs only `loss`.
+    """Is the base of a loss and a metric for one task's scores and labels.
+
+    A subclass needs only `loss`.
 
     Attributes:
         ways: The number of classes, or None where the labels are no classes.
@@ -33,6 +35,7 @@ class Objective(abc.ABC):
         takes_any_labels: Whether the labels may be any pytree, which reaches `loss` as it is.
         calls_model: Whether `score` runs the model itself.
         judged_by_loss: Whether the loss says which of two models is better, and not the metric.
+        metric_name: What reports call the metric.
     """
 
     metric_name: str = "loss"
@@ -43,27 +46,27 @@ class Objective(abc.ABC):
     judged_by_loss: bool = False
 
     def encode(self, y: Any) -> Any:
-        """The labels as `loss` and the methods get them."""
+        """Returns the labels as `loss` and the methods get them."""
         return y
 
     @abc.abstractmethod
     def loss(self, scores: Any, targets: Any) -> jax.Array:
-        """A value for each row, or for each label."""
+        """Returns a value for each row, or for each label."""
 
     def metric(self, scores: Any, targets: Any, mask: jax.Array) -> jax.Array:
-        """One value for the rows or labels that `mask` marks or weighs."""
+        """Returns one value for the rows or labels that `mask` marks or weighs."""
         return label_mean(self.loss(scores, targets), mask)
 
     def error(self, metric: Any) -> Any:
-        """The metric as an error, for which lower is better."""
+        """Turns the metric into an error, for which lower is better."""
         return metric
 
     def average(self, members: jax.Array) -> jax.Array:
-        """The scores of the mean prediction of an ensemble `[rows, members, N]`."""
+        """Returns the scores of the mean prediction of an ensemble `[rows, members, N]`."""
         return members.mean(-2)
 
     def score(self, scores: Any, rows: Rows, model: Callable[[Any], Any], key: Any) -> Score:
-        """What the loops call. `model` and `key` are for an objective that `calls_model`."""
+        """Returns the losses and the metric. `model` and `key` are for one that `calls_model`."""
         targets, weights = rows.y, label_weights(rows)
         if not self.takes_any_labels:
             _check_scores(scores, targets)
@@ -75,7 +78,7 @@ class Objective(abc.ABC):
         return Score(losses, self.metric(scores, targets, weights))
 
     def checked(self, name: str, values: Any, scores: Any, targets: Any, weights: Any) -> jax.Array:
-        """`values` as floats, which must be one for each entry of `weights`, or more."""
+        """Returns `values` as floats. There must be one for each entry of `weights`, or more."""
         values = jnp.asarray(values, jnp.result_type(values, 0.0))
         if values.shape[: weights.ndim] != weights.shape:
             raise ShapeError(
@@ -92,7 +95,7 @@ class Objective(abc.ABC):
 
 
 def label_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """One number from a value for each row or label, and a weight for either."""
+    """Averages a value for each row or label, with a weight for either."""
     if weights.ndim > values.ndim:
         weights = weights.mean(tuple(range(values.ndim, weights.ndim)))
     mean = masked_mean(values, weights)
@@ -146,7 +149,7 @@ class CorrelatedRegression(Regression):
 
 
 def pearson(first: jax.Array, second: jax.Array, mask: jax.Array) -> jax.Array:
-    """Each column's correlation over the real rows, or 0 where either side is constant."""
+    """Returns each column's correlation over the real rows, or 0 where either side is constant."""
 
     def deviations(values: jax.Array) -> jax.Array:
         # Taking one row away first makes a constant column exactly 0, which its mean may not.
@@ -184,11 +187,21 @@ class Classification(Objective):
 
 
 def regression(metric: str = "mse") -> Objective:
-    """Mean squared error over rows and targets. Labels have the shape `[..., rows, targets]`.
+    """Lowers the mean squared error over rows and targets.
+
+    Labels have the shape `[..., rows, targets]`.
 
     Args:
         metric: What evaluation reports: "mse", or "r2" for the squared Pearson correlation within
             each task, which is 0 where labels or predictions are constant.
+
+    Returns:
+        An `Objective`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> md.regression().metric_name
+        'mse'
     """
     objectives = {"mse": Regression(), "r2": CorrelatedRegression()}
     require_choice("metric", metric, objectives)
@@ -196,6 +209,18 @@ def regression(metric: str = "mse") -> Objective:
 
 
 def classification(ways: int) -> Objective:
-    """Cross-entropy, scored by accuracy. Labels are integers from 0 to `ways - 1`."""
+    """Lowers the cross-entropy, and reports the accuracy.
+
+    Args:
+        ways: The number of classes. Labels are integers from 0 to `ways - 1`.
+
+    Returns:
+        An `Objective`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> md.classification(5).metric_name
+        'accuracy'
+    """
     require_count("ways", ways, least=2)
     return Classification(ways)

@@ -1,9 +1,4 @@
-"""The hooks that a method fills in. The loops call these, and know no method by name.
-
-A method is a frozen dataclass that overrides the hooks it needs. Hooks are pure functions. `own`
-is what the part's `init` returned, which the outer loop learns. Rows reach a hook with dense
-targets, a boolean mask, and any weights and one-hot bin labels that the caller gave.
-"""
+"""The hooks that a method fills in. The loops call these, and know no method by name."""
 
 import enum
 import re
@@ -23,7 +18,13 @@ LossAndMetric = tuple[jax.Array, jax.Array]
 
 
 class Need(enum.Enum):
-    """What a regularizer or setting may rely on, and a backbone may lack."""
+    """Names what a regularizer or a setting may rely on, and a backbone may lack.
+
+    Attributes:
+        QUERY_LOSS: There is an outer loss on the query set.
+        INNER_STEPS: There are gradient steps on the support set.
+        UNROLLING: The meta-gradient passes through the inner steps.
+    """
 
     QUERY_LOSS = "an outer loss on the query set"
     INNER_STEPS = "gradient steps on the support set"
@@ -35,16 +36,16 @@ class Part:
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """Names the part in messages."""
         return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
 
     @property
     def head(self) -> Head | None:
-        """A head to use in place of the plain linear one."""
+        """Returns a head to use in place of the plain linear one."""
         return None
 
     def check(self, learner: Any) -> None:
-        """Raises an error if the part cannot work in the learner that is being built."""
+        """Raises an error if the part cannot work in the `Learner` that is being built."""
 
     def init(self, key: jax.Array, layout: Layout) -> Any:
         """Returns the part's own parameters. Raises an error if it does not fit the model."""
@@ -68,25 +69,37 @@ class Part:
 
 
 class Backbone(Part):
-    """Says what adapts to a task (the fast weights), and how. Without overrides it is MAML."""
+    """Says what adapts to a task (the fast weights), and how. Without overrides it is MAML.
+
+    A subclass is usually a frozen dataclass, and overrides the hooks that it needs. Hooks are pure
+    functions. `params` is what the part's `init` returned, which the outer loop learns. Rows reach
+    a hook with one-hot classes and bins, a boolean mask, and any weights that the caller gave. Fast
+    weights are a dict from names, such as "model/Dense_0/kernel", to arrays.
+
+    Attributes:
+        lacks: The `Need`s that it cannot meet.
+        works_by: Completes the sentence "..., but NAME ", which explains what it lacks.
+    """
 
     lacks: ClassVar[frozenset[Need]] = frozenset()
-    # Completes "..., but NAME ", to explain what it lacks.
     works_by: ClassVar[str] = ""
 
     def start(self, params: Any, adaptable: Named) -> Named:
-        """The fast weights before adaptation. If all are the head's, features are computed once."""
+        """Returns the fast weights before adaptation.
+
+        If all are the head's, the features are computed only once.
+        """
         return adaptable
 
     def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
-        """The adapted fast weights, for a backbone that lacks inner steps.
+        """Returns the adapted fast weights, for a backbone that lacks inner steps.
 
         Each labelled token or pixel comes as a row of its own.
         """
         raise NotImplementedError
 
     def rates(self, params: Any, rates: Named) -> Named:
-        """The inner rate of each fast weight, given the inner loop's."""
+        """Returns the inner rate of each fast weight, given the inner loop's."""
         return rates
 
     def inner_penalty(self, start: Named, fast: Named) -> jax.Array | float:
@@ -94,7 +107,7 @@ class Backbone(Part):
         return 0.0
 
     def merge(self, params: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
-        """The `own` that the backbone's hooks get in a pass, and the network's weights."""
+        """Returns the `params` that its hooks get in a pass, and the network's weights."""
         return params, overlay(weights, fast)
 
     def outer_loss(
@@ -104,14 +117,27 @@ class Backbone(Part):
         support_loss: Callable[[Named], jax.Array],
         score_query: Callable[[Named], LossAndMetric],
     ) -> LossAndMetric:
-        """One task's outer loss. For a backbone that lacks unrolling, `fast` is a constant."""
+        """Returns one task's outer loss and metric.
+
+        For a backbone that lacks unrolling, `fast` is a constant.
+        """
         return score_query(fast)
 
 
 class Regularizer(Part):
-    """Changes how the learner trains. Regularizers act in the order given."""
+    """Changes how a learner trains. Regularizers act in the order given.
 
-    # A part that mixes labels goes last, so that the others see each row's own.
+    A subclass is usually a frozen dataclass, and overrides the hooks that it needs. Hooks are pure
+    functions. `params` is what the part's `init` returned, which the outer loop learns. Rows reach
+    a hook with one-hot classes and bins, a boolean mask, and any weights that the caller gave.
+
+    Attributes:
+        needs: The `Need`s that it relies on. The learner is refused if its backbone lacks one.
+        mixes_labels: Whether it must act last, so that the others see each row's own label.
+        reads_support_sites: Whether its query passes read `context.support_sites`.
+        test_draws: How many random support passes an inner step averages at test time.
+    """
+
     mixes_labels: ClassVar[bool] = False
     reads_support_sites: ClassVar[bool] = False
 
@@ -122,7 +148,7 @@ class Regularizer(Part):
 
     @property
     def test_draws(self) -> int:
-        """How many random support passes an inner step averages at test time."""
+        """Tells how many random support passes an inner step averages at test time."""
         return 1
 
     def not_adapted(self, params: Any) -> Iterable[str]:
@@ -138,7 +164,10 @@ class Regularizer(Part):
         return task
 
     def plan(self, task: Episodes, context: TaskContext) -> tuple[Any, Episodes]:
-        """After all rewrites, draws what holds for a whole training task, and labels to match."""
+        """Draws what holds for a whole training task, after all rewrites.
+
+        It returns that plan, which passes get as `context.plan`, and the task with labels to match.
+        """
         return None, task
 
     def inner_gradient(self, params: Any, gradient: Named, context: Pass) -> Named:

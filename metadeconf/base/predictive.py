@@ -10,7 +10,9 @@ _BISECTIONS = 40
 
 
 class Gaussians(NamedTuple):
-    """Given its component, a row's targets are independent and have one variance.
+    """Holds a mixture of Gaussians for each row's labels.
+
+    Given its component, a row's targets are independent and have one variance.
 
     Attributes:
         log_weights: `[components]`, normalised.
@@ -23,15 +25,16 @@ class Gaussians(NamedTuple):
     variances: jax.Array
 
     def mean(self) -> jax.Array:
+        """Returns the mean, `[rows, targets]`."""
         return jnp.einsum("k,rkn->rn", jnp.exp(self.log_weights), self.means)
 
     def log_density(self, y: jax.Array) -> jax.Array:
-        """Of each row's targets, `[rows]`."""
+        """Returns the log density of each row's targets, `[rows]`."""
         each = norm.logpdf(y[:, None], self.means, self._deviations()).sum(-1)
         return jax.nn.logsumexp(self.log_weights + each, axis=-1)
 
     def quantile(self, share: float) -> jax.Array:
-        """`[rows, targets]`. It lies between the components' own, and bisection finds it."""
+        """Returns a quantile, `[rows, targets]`, by bisection between those of the components."""
         deviations, weights = self._deviations(), jnp.exp(self.log_weights)[:, None]
         quantiles = norm.ppf(share, self.means, deviations)
 

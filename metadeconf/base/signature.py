@@ -21,7 +21,7 @@ class Outline(NamedTuple):
 
     @classmethod
     def of(cls, tree: Any, row_axes: int) -> "Outline":
-        """Images count as the floats that a model gets for them."""
+        """Reads the signature of rows that have an axis of tasks."""
         leaves, structure = jax.tree.flatten(tree)
         dtypes = (np.float32 if holds_pixels(leaf, row_axes) else leaf.dtype for leaf in leaves)
         names = tuple(jax.dtypes.canonicalize_dtype(dtype).name for dtype in dtypes)
@@ -33,7 +33,8 @@ class Outline(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """
+    """Describes the data that a state was built for.
+
     Attributes:
         labels: None if a row has one class, or one number for each output.
         outputs: N, the scores for each label; 0 if only the model knows.
@@ -47,7 +48,7 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, objective: Objective, rows: Rows) -> "Signature":
-        """From rows that have an axis of tasks."""
+        """Reads the signature of rows that have an axis of tasks."""
         y, outputs = rows.y, objective.ways or objective.outputs or 0
         has_targets = not objective.ways and (is_float_array(y) or not objective.takes_any_labels)
         label_axes = max(y.ndim - 2 - has_targets, 0) if is_array(y) else 0
@@ -58,18 +59,18 @@ class Signature(NamedTuple):
 
     @classmethod
     def plain(cls, row_shape: Any, dtype: str, outputs: int) -> "Signature":
-        """For one array of inputs, and one label for each row."""
+        """Builds the signature of one array of inputs, and one label for each row."""
         return cls(Outline(jax.tree.structure(0), (tuple(row_shape),), (dtype,)), None, outputs)
 
     def as_plain(self) -> dict[str, Any] | None:
-        """The arguments of `plain`, if they say all."""
+        """Returns the arguments of `plain`, if they say all."""
         if self.labels or self.inputs.structure != jax.tree.structure(0):
             return None
         (row_shape,), (dtype,) = self.inputs.shapes, self.inputs.dtypes
         return {"row_shape": row_shape, "dtype": dtype, "outputs": self.outputs}
 
     def example(self, objective: Objective) -> Rows:
-        """One task of one row."""
+        """Returns one task of one row."""
         plain = np.zeros((1, 1), int) if objective.ways else np.zeros((1, 1, self.outputs))
         y = self.labels.zeros(1, 1) if self.labels else plain
         return Rows(self.inputs.zeros(1, 1), y, bins=np.zeros((1, 1), int))

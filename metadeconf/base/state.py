@@ -10,10 +10,12 @@ from metadeconf.base.signature import Signature
 
 
 class State(struct.PyTreeNode):
-    """All that the next outer step needs. `state.replace(params=...)` makes an altered copy.
+    """Holds all that the next outer step needs. `state.replace(params=...)` makes an altered copy.
+
+    The state of `protonet` or `ridge` also serves a learner with another number of ways.
 
     Attributes:
-        step: The outer steps taken.
+        step: The number of outer steps taken.
         params: All that is meta-learned. Its layout is not part of the interface.
     """
 
@@ -26,7 +28,7 @@ class State(struct.PyTreeNode):
 
 
 class Adapted(struct.PyTreeNode):
-    """A model adapted to one task, for `predict`. Its layout is not part of the interface."""
+    """Holds a model that has adapted to one task. Its layout is not part of the interface."""
 
     params: Any
     constants: Any

@@ -13,17 +13,26 @@ _LEAST_EARLY_SHARE = 0.03
 
 
 def annealed_weights(horizon: int, *, last_step_only_after: bool = False) -> StepWeights:
-    """Starts with equal weights and moves them to the last inner step, as in MAML++.
+    """Starts with equal weights on the inner steps, and moves them to the last one.
 
-    Antoniou et al., "How to train your MAML", ICLR 2019.
+    Each early step of T has the weight max(1 − step / horizon, 0.03) / T, and the last has the
+    rest.
 
     Args:
         horizon: The outer step at which the move is complete.
         last_step_only_after: From then on, score the last step alone, as MAML++ does. By default
             every step keeps a small weight, so that each step's dropout mask counts (§3.1).
 
-    >>> annealed_weights(10)(5, 5).round(2).tolist()  # doctest: +NUMBER
-    [0.1, 0.1, 0.1, 0.1, 0.6]
+    Returns:
+        A schedule, for `InnerLoop(step_weights=...)`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> md.annealed_weights(10)(5, 5).round(2).tolist()  # doctest: +NUMBER
+        [0.1, 0.1, 0.1, 0.1, 0.6]
+
+    References:
+        Antoniou et al., "How to train your MAML", ICLR 2019.
     """
     require_count("horizon", horizon)
 

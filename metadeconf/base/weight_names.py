@@ -20,13 +20,13 @@ def by_name(tree: Any, separator: str = "/") -> Named:
 
 
 def overlay(tree: Any, named: Mapping[str, Any]) -> Any:
-    """`tree`, with the leaves that `named` has replaced."""
+    """Returns `tree`, with the leaves that `named` has replaced."""
     leaves = [named.get(name, leaf) for name, leaf in by_name(tree).items()]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def is_under(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a pattern names this weight, or a layer or module that holds it.
+    """Tells whether a pattern names this weight, or a layer or module that holds it.
 
     >>> is_under("model/Dense_10/bias", ["model/Dense_1"]), is_under("head/bias", ["*/bias"])
     (False, True)
@@ -35,5 +35,5 @@ def is_under(name: str, patterns: Iterable[str]) -> bool:
 
 
 def in_model(path: Iterable[object]) -> str:
-    """The full name of a path inside the model."""
+    """Returns the full name of a path inside the model."""
     return "/".join([MODEL, *map(str, path)])

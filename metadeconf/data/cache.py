@@ -18,7 +18,7 @@ CachePlace = bool | str | os.PathLike[str]
 
 
 def digest(*sources: Any) -> str:
-    """A short name for arrays, bytes and settings, which changes when any of them does."""
+    """Returns a short name for arrays, bytes and settings, which changes when any of them does."""
     state = hashlib.sha256()
     for source in sources:
         if hasattr(source, "shape"):

@@ -37,7 +37,7 @@ class ClassSampler(PoolSampler):
         return Episodes(self._rows(chosen[:, : self.shots]), self._rows(chosen[:, self.shots :]))
 
     def _classes(self, key: jax.Array) -> jax.Array:
-        """The class that takes each label."""
+        """Returns the class that takes each label."""
         if self.set_sizes is None:
             return jax.random.choice(key, len(self.members), (self.ways,), replace=False)
         in_set = jax.random.randint(key, (self.ways,), 0, np.array(self.set_sizes))
@@ -62,7 +62,7 @@ def class_sampler(
     key: jax.Array | None = None,
     among: Any = None,
 ) -> ClassSampler:
-    """Builds a sampler of classification tasks; `sampler.sample(key, tasks)` gives `Episodes`.
+    """Draws classification tasks from a pool of labelled examples.
 
     Args:
         x: All examples, `[examples, ...]`. uint8 images stay uint8.
@@ -72,13 +72,24 @@ def class_sampler(
         queries: Query examples per class. They never overlap the support set.
         labels: "shuffled" deals out the labels anew in each task. "fixed" splits the classes into
             `ways` sets and gives each set one label for good: the non-mutually-exclusive setting,
-            in which a learner can memorise (Appendix D.4 of the paper). Or give the sets, as a
-            list of classes for each label.
+            in which a learner can memorise (Appendix D.4 of the paper). Or give the sets, as a list
+            of classes for each label.
         bins: Each example's bin label, `[examples]`.
         key: Decides the sets for fixed labels. Without it, the sorted classes take the labels in
             turn.
         among: True for the examples to draw from, `[examples]`, so that the samplers of several
             splits can share one JAX array `x`.
+
+    Returns:
+        A `Sampler`, whose `sample(key, tasks)` gives `Episodes` that depend on the key alone.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> x, y = np.arange(12.0).reshape(6, 2), np.repeat(["ant", "bee"], 3)
+        >>> sampler = md.data.class_sampler(x, y, ways=2, shots=2)
+        >>> sampler.sample(jax.random.key(0), 8).support.x.shape
+        (8, 4, 2)
     """
     require_count("ways", ways, least=2)
     require_count("shots", shots)
@@ -135,7 +146,7 @@ def _in_turn(sets: Sequence[Sequence[Any]], names: np.ndarray, ways: int) -> np.
 
 
 def _members_of(owners: np.ndarray, count: int) -> np.ndarray:
-    """`[count, most]`: the examples of each owner, padded with -1. Owner -1 is nobody."""
+    """Lists each owner's examples as `[count, most]`, padded with -1. Owner -1 is nobody."""
     sizes = np.bincount(owners[owners >= 0], minlength=count)
     members = np.full((count, sizes.max()), -1, np.int32)
     in_order = np.argsort(owners, kind="stable")

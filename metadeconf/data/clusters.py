@@ -25,20 +25,34 @@ def cluster_bins(
     steps: int = 1000,
     cache: CachePlace = True,
 ) -> np.ndarray:
-    """Trains a plain classifier from scratch, and clusters its features by k-means.
+    """Makes bin labels for a pool of classes.
+
+    It trains a plain classifier from scratch, and clusters its features by k-means.
 
     Args:
         model: The classifier's network; anything that `learner` takes.
+        key: A PRNG key.
         x: All examples, `[examples, ...]`, as for `class_sampler`.
         y: Each example's class, `[examples]`.
         count: The number of bins.
         fit_on: True for the meta-training examples, `[examples]`; all of them by default. The
             others shape neither classifier nor clusters, and take the nearest cluster.
         steps: The classifier's training steps, of 128 examples each.
-        cache: A folder for the result, True for the user's cache folder, or False for none.
+        cache: As in `pretrain`.
 
     Returns:
         Each example's bin, `[examples]`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> x, y = np.arange(12.0).reshape(6, 2), np.repeat(["ant", "bee"], 3)
+        >>> model, key = md.models.mlp((4,)), jax.random.key(0)
+        >>> md.data.cluster_bins(model, key, x, y, 2, steps=2, cache=False).shape
+        (6,)
+
+    References:
+        Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Appendix C.
     """
     require_count("The number of bins", count, least=2)
     check_per_example(x, y=y, fit_on=fit_on)

@@ -72,7 +72,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def format_version(path: Path, latest: int) -> int:
-    """That which a JSON file states for its folder. One that is later than `latest` is refused."""
+    """Reads the version that a JSON file states for its folder, and refuses one after `latest`."""
     (version,) = _read_fields(path, "format_version")
     if type(version) is not int or version < 1:
         raise _unreadable(path, "its format version is no positive integer")

@@ -23,7 +23,10 @@ _WHITES = (1, 255, 4095, 65535)
 
 
 def is_image(path: Path) -> bool:
-    """Whether its name or its content says so. A damaged image must not pass for another file."""
+    """Tells whether its name or its content says so.
+
+    A damaged image must not pass for another file.
+    """
     if Image.registered_extensions().get(path.suffix.lower()) in _FORMATS:
         return True
     with contextlib.suppress(InputError), _opened(str(path), path):
@@ -32,7 +35,10 @@ def is_image(path: Path) -> bool:
 
 
 def common_whites(paths: Iterable[Path]) -> dict[str, float]:
-    """One scale for all deep images, so that dim ones stay dim. It checks every image's size."""
+    """Returns one scale for all deep images, so that dim ones stay dim.
+
+    It checks every image's size.
+    """
     whites: dict[str, float] = {}
     for path in paths:
         with _opened(str(path), path) as image:
@@ -44,7 +50,7 @@ def common_whites(paths: Iterable[Path]) -> dict[str, float]:
 def read_image(
     name: str, file: Path | IO[bytes], shape: Shape, whites: Whites | None = None
 ) -> tuple[np.ndarray, tuple[int, int]]:
-    """The pixels, and the width and height that they had."""
+    """Returns the pixels, and the width and height that they had."""
     with _opened(name, file) as image:
         return pixels(ImageOps.exif_transpose(image), shape, whites), image.size
 

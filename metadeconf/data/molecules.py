@@ -93,8 +93,8 @@ def _of_chunk(smiles: list[str], standard: bool) -> Fingerprints:
 
 
 def _parent_maker() -> Callable[[Any], Any]:
-    """The steps of RDKit's `ChargeParent`, which takes five times as long since it sets them up
-    anew for each molecule."""
+    """Returns the steps of RDKit's `ChargeParent`, which takes five times as long since it sets
+    them up anew for each molecule."""
     from rdkit import Chem
     from rdkit.Chem.MolStandardize import rdMolStandardize as steps
 

@@ -41,15 +41,31 @@ def pretrain(
     steps: int = 1000,
     cache: CachePlace = True,
 ) -> Model:
-    """Trains `model` to tell all classes apart, and returns it frozen, for `learner` and `ifsl`.
+    """Trains a model to tell a pool's classes apart, and freezes it.
+
+    Its batch norm statistics are then fixed. A saved state holds these weights; to load it, build
+    the learner on a pretrained model of the same shapes.
 
     Args:
         model: Anything that `learner` takes. For `models.frozen(...)`, only the classifier trains.
+        key: A PRNG key.
         x: All examples, `[examples, ...]`, as for `class_sampler`.
         y: Each example's class, `[examples]`.
         fit_on: True for the meta-training examples, `[examples]`; all of them by default.
         steps: Training steps, of 128 examples each.
-        cache: A folder for the result, True for the user's cache folder, or False for none.
+        cache: A folder for the result, False for none, or True for `$METADECONF_CACHE` or else the
+            user's cache folder.
+
+    Returns:
+        A frozen `Model`, for `learner` and `ifsl`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> x, y = np.arange(12.0).reshape(6, 2), np.repeat(["ant", "bee"], 3)
+        >>> model = md.pretrain(md.models.mlp((4,)), jax.random.key(0), x, y, steps=2, cache=False)
+        >>> isinstance(model, md.Model)
+        True
     """
     require_count("steps", steps)
     check_per_example(x, y=y, fit_on=fit_on)
@@ -111,7 +127,7 @@ def pretrain(
 
 
 def features_of(extractor: Any, x: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """The features that a model from `pretrain` gives the examples `x[chosen]`."""
+    """Returns the features that a model from `pretrain` gives the examples `x[chosen]`."""
 
     @jax.jit
     def run(constants: Any, rows: jax.Array) -> jax.Array:

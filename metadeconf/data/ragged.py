@@ -8,7 +8,7 @@ import numpy as np
 
 
 class RaggedRows(NamedTuple):
-    """Holds all tasks' row numbers in one array. Task t has `sizes[t]` of them, from `starts[t]`."""
+    """Holds all tasks' row numbers in one array, each task's `sizes` of them from its `starts`."""
 
     rows: jax.Array
     starts: jax.Array

@@ -67,7 +67,8 @@ class TaskSampler(PoolSampler):
         return jax.lax.switch(index, [functools.partial(on_group, group) for group in self.groups])
 
     def every_task(self, key: jax.Array) -> Iterator[Episodes]:
-        """One draw of each task, without a task axis, padded only as far as its size group."""
+        """Returns one draw of each task, without a task axis, padded only as far as its size
+        group."""
         for group in self.groups:
             for task in range(group.start, group.stop):
                 yield self._draw(group, jax.random.fold_in(key, task), task)
@@ -117,7 +118,9 @@ def task_sampler(
     in_turn: bool = False,
     decode: Callable[[jax.Array], jax.Array] | None = None,
 ) -> TaskSampler:
-    """Builds a sampler of regression tasks; `sampler.sample(key, tasks)` gives `Episodes`.
+    """Draws regression tasks from examples that each belong to one task.
+
+    The tasks may differ in size.
 
     Args:
         x: All examples, `[examples, ...]`. uint8 images stay uint8.
@@ -131,6 +134,17 @@ def task_sampler(
         center: Subtract the support set's mean label from all of a task's labels.
         in_turn: `sample` goes through the tasks in turn, and draws only their rows at random.
         decode: Turns drawn rows of `x` into inputs, so that `x` can be stored in a compact form.
+
+    Returns:
+        A `Sampler`, whose `sample(key, tasks)` gives `Episodes` that depend on the key alone.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> x, sites = np.ones((26, 3)), np.repeat(["north", "south"], [20, 6])
+        >>> sampler = md.data.task_sampler(x, x[:, 0], sites, shots=4, queries=8, in_turn=True)
+        >>> sampler.sample(jax.random.key(0), 2).query.mask.sum(axis=1).tolist()
+        [8, 2]
     """
     require_count("shots", shots)
     require_count("queries", queries)
@@ -195,7 +209,7 @@ def _checked_targets(y: Any, among: np.ndarray) -> np.ndarray:
 def _size_groups(
     shots: np.ndarray, queries: np.ndarray
 ) -> tuple[np.ndarray, tuple[SizeGroup, ...]]:
-    """The order that puts tasks of like size together, and the groups in that order."""
+    """Returns the order that puts tasks of like size together, and the groups in that order."""
     rows = shots + queries
     levels = np.floor(np.log(rows.max() / rows) / np.log(_GROUP_RATIO))
     found, counts = np.unique(levels, return_counts=True)

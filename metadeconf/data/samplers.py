@@ -92,7 +92,7 @@ def check_per_example(x: Any, **columns: Any) -> None:
 
 
 def checked_subset(name: str, subset: Any, examples: int) -> np.ndarray:
-    """A True or False for each example; all True by default."""
+    """Returns a True or False for each example; all True by default."""
     subset = np.ones(examples, bool) if subset is None else np.asarray(subset)
     require(subset.dtype == bool, f"{name} must be True or False for each example, not indices.")
     return subset

@@ -19,7 +19,13 @@ _IMAGE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # By the number of channels.
 
 
 class TaskPool(NamedTuple):
-    """Examples for `class_sampler(x, y)` or `task_sampler(x, y, tasks)`, on a leading axis."""
+    """Holds examples for `class_sampler(x, y)` or `task_sampler(x, y, tasks)`.
+
+    Attributes:
+        x: The inputs, `[examples, ...]`.
+        y: Each example's label.
+        tasks: Each example's task, or None.
+    """
 
     x: np.ndarray
     y: np.ndarray
@@ -36,19 +42,28 @@ def from_tfds(
     data_dir: str | os.PathLike[str] | None = None,
     transform: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> TaskPool:
-    """Reads three features of each example. A `ClassLabel` feature gives its names.
+    """Reads a data set of TensorFlow Datasets into memory.
 
-    A data set that is not yet prepared is downloaded and prepared, which needs the `tfds` extra.
+    A `ClassLabel` feature gives its names. Reading needs no TensorFlow. A data set that is not yet
+    prepared is downloaded and prepared, which needs the `tfds` extra.
 
     Args:
         name: As for `tfds.load`, such as "coil100".
         input: The feature that becomes `x`. Write a nested one as "outer/inner".
         label: The feature that becomes `y`.
         task: The feature that tells which task an example belongs to, if any.
-        split: "all", one split, or several joined by "+". Some data sets' splits overlap, so
-            "all" repeats examples: for "omniglot", give "train+test".
+        split: "all", one split, or several joined by "+". Some data sets' splits overlap, so "all"
+            repeats examples: for "omniglot", give "train+test".
         data_dir: TFDS's data folder; its own default if unset.
         transform: Applied to each input as it is read, for example to shrink an image.
+
+    Returns:
+        A `TaskPool`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> features = {"input": "image", "label": "angle", "task": "object_id"}
+        >>> pool = md.data.from_tfds("coil100", **features)  # doctest: +SKIP
     """
     from tqdm import tqdm  # The core runs with JAX's own packages alone.
 

@@ -23,15 +23,40 @@ def from_flax(
     at_test: Mapping[str, Any] | None = None,
     **call_arguments: Any,
 ) -> Model:
-    """Wraps a module that has trained variables, or whose `__call__` takes more than the rows.
+    """Wraps a Flax module that has trained variables, or whose call takes more than the rows.
+
+    Other modules can go to `learner` as they are. Either way, these rules hold:
+
+    - `Dropout` layers and attention dropout act on all passes of meta-training, and are off at test
+      time. Arguments and attributes such as `train` and `deterministic` are turned for testing too.
+    - `BatchNorm` layers take their statistics from the task, without its padding or what their
+      `mask` leaves out. A layer that uses its running averages in training keeps them, and they
+      never change. Statistics from two or three values are noisy, so prefer `LayerNorm` for dense
+      networks with so few shots. `BatchNorm` cannot sit under `nn.remat` or `nn.scan`; to save
+      memory, use `InnerLoop(remat=True)`.
+    - Variables other than parameters are constants. Those that the module updates itself, as
+      `SpectralNorm` does, get one update in each outer step.
+    - `Conv`, `Dense` and `Linear` layers get the fast paths as they are.
 
     Args:
+        module: A Linen or NNX module.
         variables: The weights to start from: what a Linen module's `apply` takes, or an NNX state.
             By default they are a bound or an NNX module's own, or else drawn from the key.
         at_test: Arguments that replace some of the others at test time. Switches such as `train`
             and `deterministic` are turned without it.
-        call_arguments: As in `from_flax(net, train=True)`. A key or `nnx.Rngs` among them is drawn
-            anew for each pass.
+        call_arguments: Further arguments for each call, as in `from_flax(net, train=True)`. A key
+            or `nnx.Rngs` among them is drawn anew for each pass.
+
+    Returns:
+        A `Model`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import numpy as np
+        >>> from flax import linen as nn
+        >>> variables = {"params": {"kernel": np.ones((3, 2)), "bias": np.zeros(2)}}
+        >>> isinstance(md.models.from_flax(nn.Dense(2), variables=variables), md.Model)
+        True
     """
     require(
         isinstance(module, nn.Module | nnx.Module) and callable(module),
@@ -45,8 +70,21 @@ def from_flax(
 
 
 def frozen(model: Any) -> Model:
-    """A model that keeps its first weights and any running averages, and always runs as at test
-    time. Only the library's head learns."""
+    """Keeps a model's weights out of both loops, so that only the library's head learns.
+
+    The model always runs as at test time, with any running averages that it has.
+
+    Args:
+        model: Anything that `learner` takes.
+
+    Returns:
+        A `Model`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> isinstance(md.models.frozen(md.models.mlp((8,))), md.Model)
+        True
+    """
     return Frozen(as_model(model))
 
 
@@ -60,10 +98,22 @@ def lora(
     """Keeps a model's weights, and learns a low-rank change of its dense kernels in both loops.
 
     Args:
-        rank: That of each change, which starts at zero.
-        layers: Layers, modules or single weights, by their paths, in which `*` matches anything.
-            By default every dense layer is changed, those of attention included.
+        model: Anything that `learner` takes.
+        rank: The rank of each change, which starts at zero.
+        layers: Layers, modules or single weights, by their paths, in which `*` matches anything. By
+            default every dense layer is changed, those of attention included.
         whole: Those that learn all of their weights, such as the model's own output layer.
+
+    Returns:
+        A `Model`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> isinstance(md.models.lora(md.models.mlp((8,)), 2, layers="Dense_0"), md.Model)
+        True
+
+    References:
+        Hu et al., "LoRA: low-rank adaptation of large language models", ICLR 2022.
     """
     require_count("rank", rank)
     return Lora(as_model(model), rank, None if layers is None else _paths(layers), _paths(whole))

@@ -71,7 +71,7 @@ class CallArguments:
 
 
 def modes_for_testing(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The changes that put a call's arguments, or a module's attributes, in test mode."""
+    """Returns the changes that put a call's arguments, or a module's attributes, in test mode."""
     return {name: mode for name, mode in TEST_MODES.items() if settings.get(name) is (not mode)}
 
 

@@ -16,7 +16,7 @@ def draws_randomness(trace: core.Jaxpr) -> bool:
 
 
 def reads_as_ids(trace: core.Jaxpr, place: int) -> bool:
-    """Whether that input is turned into integers or tested for equality, before any layer."""
+    """Tells whether that input is turned into integers or tested for equality, before any layer."""
 
     def needs_exact_value(step: Any) -> bool:
         name, (result, *_) = step.primitive.name, step.outvars or [None]

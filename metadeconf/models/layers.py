@@ -17,7 +17,12 @@ from metadeconf.models.pooling import PooledBatchNorm, max_pool
 class Site(nn.Module):
     """Marks a place in a Linen module where methods may act: `x = Site(name="block1")(x)`.
 
-    Outside a learner it returns its input.
+    Outside a learner it returns its input. Give each site a name of its own, and put none on the
+    output, or dropout would act there twice.
+
+    Every model also has the site "input", or "input/NAME" for each array of floats in a pytree, and
+    the site "features". That is the model's output, or with `head=False` the inputs of a Flax
+    module's last dense or convolutional layer.
     """
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -25,7 +30,8 @@ class Site(nn.Module):
 
 
 def dense_inputs(layer: Any, inputs: jax.Array) -> jax.Array | None:
-    """The inputs of a Linen or NNX dense call, unless the layer has a product of its own."""
+    """Returns the inputs of a Linen or NNX dense call, unless the layer has a product of its
+    own."""
     usual = (
         layer.dot_general in (None, jax.lax.dot_general)
         and getattr(layer, "dot_general_cls", None) is None
@@ -35,7 +41,7 @@ def dense_inputs(layer: Any, inputs: jax.Array) -> jax.Array | None:
 
 
 def feature_axes(layer: Any, x: jax.Array) -> list[int]:
-    """The axes of `x` that a Linen or NNX `BatchNorm` keeps statistics for."""
+    """Returns the axes of `x` that a Linen or NNX `BatchNorm` keeps statistics for."""
     return sorted(int(axis) % x.ndim for axis in np.atleast_1d(layer.axis))
 
 
@@ -47,7 +53,7 @@ def uses_running_average(layer: Any, use_running_average: bool | None = None, **
 def task_batch_norm(
     layer: Any, name: str, x: jax.Array, scale: Any, bias: Any, mask: Any, taps: Taps
 ) -> jax.Array:
-    """What `layer` computes, but with the task's statistics, which leave padding out."""
+    """Computes what `layer` does, but with the task's statistics, which leave padding out."""
     kept = feature_axes(layer, x)
     given, x = x.dtype, x.astype(jnp.promote_types(x.dtype, jnp.float32))
     mean, variance = taps.moments(
@@ -66,7 +72,8 @@ def task_batch_norm(
 
 
 def norms_of_training(model: Model, weights: Any, constants: Any, x: Any) -> list[str]:
-    """The batch norm layers that take a task's statistics in training, in the order of calls."""
+    """Returns the batch norm layers that take a task's statistics in training, in the order of
+    calls."""
     found, plain = [], plain_taps(length(x), training=True)
 
     def moments(name: str, *given: Any) -> Moments:

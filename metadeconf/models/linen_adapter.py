@@ -55,7 +55,7 @@ class LinenModel(Model):
 
     @property
     def settings(self) -> tuple[Any, ...]:
-        """All that the model was built from, by which learners are compared."""
+        """Lists all that the model was built from, by which learners are compared."""
         return self._module, self._variables, self._arguments
 
     def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:

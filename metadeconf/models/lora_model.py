@@ -85,6 +85,6 @@ def _factors_name(name: str) -> str:
 
 
 def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
-    """The squarest split of the axes, which for attention keeps the heads together."""
+    """Returns the squarest split of the axes, which for attention keeps the heads together."""
     splits = ((math.prod(shape[:cut]), math.prod(shape[cut:])) for cut in range(1, len(shape)))
     return min(splits, key=sum)

@@ -74,13 +74,24 @@ def mlp(
     batch_norm: bool = False,
     first_bias_range: float = 0.0,
 ) -> nn.Module:
-    """Dense hidden layers, with sites "layer1", "layer2", ... between them.
+    """Builds dense hidden layers, with the sites "layer1", "layer2", ... between them.
 
     Args:
         widths: The hidden layers' sizes. With none, the learner is a linear model.
+        activation: The function after each layer.
         batch_norm: Normalise before each activation.
         first_bias_range: Draw the first layer's biases from ±this, which spreads its kinks over a
             low-dimensional input. With 0 they all start at the origin.
+
+    Returns:
+        A Linen module that maps rows to features.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> module, x = md.models.mlp((40, 20)), np.zeros((5, 3))
+        >>> jax.eval_shape(module.init_with_output, jax.random.key(0), x)[0].shape
+        (5, 20)
     """
     widths = tuple(widths) if isinstance(widths, Iterable) else (widths,)
     for width in widths:
@@ -90,11 +101,26 @@ def mlp(
 
 
 def convnet(filters: int = 64, *, downsample: str = "stride", blocks: int = 4) -> nn.Module:
-    """Blocks of 3×3 convolution, batch norm and ReLU, with sites "block1", ... between them.
+    """Builds blocks of 3×3 convolution, batch norm and ReLU.
+
+    It takes images of `[height, width, channels]`, and has the sites "block1", ... between its
+    blocks.
 
     Args:
+        filters: The channels of each block.
         downsample: Each block halves the map by "stride" 2 or by max-"pool", and the last map is
             flattened. With "none" the map keeps its size, and the features are its spatial mean.
+        blocks: The number of blocks.
+
+    Returns:
+        A Linen module that maps rows to features.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> module, x = md.models.convnet(32), np.zeros((5, 28, 28, 1))
+        >>> jax.eval_shape(module.init_with_output, jax.random.key(0), x)[0].shape
+        (5, 128)
     """
     require_count("filters", filters)
     require_count("blocks", blocks)
@@ -103,11 +129,26 @@ def convnet(filters: int = 64, *, downsample: str = "stride", blocks: int = 4) -
 
 
 def encoder_decoder(filters: int = 64) -> nn.Module:
-    """The deep network of the paper's Table 5, after Yin et al. (ICLR 2020).
+    """Builds the deep network of Jiang et al.'s Table 5.
 
-    Three strided convolutions encode an image as a 14×14 code, which an unpooled `convnet` of
-    `filters` reads. The sites are "encoder1" to "encoder3", "code", and "decoder/block1" to
-    "decoder/block3".
+    Three strided convolutions encode an image as a 14×14 code, which an unpooled `convnet` reads.
+    The sites are "encoder1" to "encoder3", "code", and "decoder/block1" to "decoder/block3".
+
+    Args:
+        filters: The channels of that `convnet`.
+
+    Returns:
+        A Linen module that maps rows to features.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> module, x = md.models.encoder_decoder(32), np.zeros((5, 28, 28, 1))
+        >>> jax.eval_shape(module.init_with_output, jax.random.key(0), x)[0].shape
+        (5, 32)
+
+    References:
+        Yin et al., "Meta-learning without memorization", ICLR 2020.
     """
     require_count("filters", filters)
     return EncoderDecoder(filters)

@@ -58,7 +58,7 @@ class NnxModel(Model):
         return nnx.state(module, nnx.Not(nnx.RngState))
 
     def _tapped(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
-        """This pass's own copy of the module, whose layers call the `taps`."""
+        """Makes this pass's own copy of the module, whose layers call the `taps`."""
         module = nnx.merge(self._graph, weights, self._streams, constants, copy=True)
         reseed(module, taps.key)
         task_norms = () if taps.training else self._norms_of_training(weights, constants, x)

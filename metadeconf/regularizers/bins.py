@@ -1,4 +1,4 @@
-"""MAML-Bins: Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eq. 6."""
+"""MAML-Bins, the second cure of Jiang et al."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -81,11 +81,24 @@ def bins(
     Args:
         count: M, the number of bins.
         weight: λ, the weight of the bin loss.
-        label_range: For regression, the lowest and highest training label. Rows without `bins`
-            get theirs from equal intervals of this range, applied to the mean of their targets.
-            Labels outside it go to the end bins.
+        label_range: For regression, the lowest and highest training label. Rows without `bins` get
+            theirs from equal intervals of this range, applied to the mean of their targets. Labels
+            outside it go to the end bins.
         in_inner_loop: Add the bin loss on the support set too (§3.2), at test time as well. By
             default it is in the outer loop only (Eq. 6).
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.bins(5, label_range=(-1, 1))
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eq. 6.
     """
     require_count("The number of bins", count, least=2)
     require_number("The bins' weight", weight)

@@ -1,5 +1,4 @@
-"""Channel Shuffle: Yao et al., "Improving generalization in meta-learning via task
-augmentation", ICML 2021."""
+"""Channel Shuffle, which passes channels between classes."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -71,16 +70,29 @@ class ChannelShuffle(Regularizer):
 def channel_shuffle(
     chance: float = 0.5, *, start_step: int = 0, sites: str | Iterable[str] | None = None
 ) -> Regularizer:
-    """Each class takes about a sixth of its channels from another class, and keeps its label.
+    """Gives each class about a sixth of another class's channels, and keeps its label.
 
-    A training task draws one site, one range of channels and one cycle through its classes, for
-    the support and query sets alike. Its paper uses it with `metamix`, which then acts at the same
-    site.
+    A training task draws one site, one range of channels and one cycle through its classes, for the
+    support and query sets alike. Its paper decides once for each batch whether to shuffle, and uses
+    it with `metamix`, which then acts at the same site.
 
     Args:
         chance: The share of tasks that are shuffled.
         start_step: The outer step from which it acts. Its paper waits 2,000 to 5,000 steps.
         sites: The sites to draw from; by default those inside the model, or else "features".
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.channel_shuffle()
+        >>> learner = md.learner(md.models.mlp((40,)), md.classification(5), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Yao et al., "Improving generalization in meta-learning via task augmentation", ICML 2021.
     """
     require_fraction("The chance of a shuffle", chance)
     require_count("start_step", start_step, least=0)
@@ -88,7 +100,8 @@ def channel_shuffle(
 
 
 def _partners(rows: Rows, successors: jax.Array) -> jax.Array:
-    """For the i-th row of a class, the i-th of the next class, or itself if there is none."""
+    """Pairs the i-th row of a class with the i-th of the next class, or with itself if there is
+    none."""
     labels = rows.y.argmax(-1)
     same_class = (labels[:, None] == labels) & rows.mask
     ranks = jnp.tril(same_class).sum(1)

@@ -1,4 +1,4 @@
-"""DropGrad: Tseng et al., "Regularizing meta-learning via gradient dropout", ACCV 2020."""
+"""DropGrad, which puts noise on the inner gradients."""
 
 import dataclasses
 import math
@@ -44,6 +44,19 @@ def dropgrad(rate: float = 0.1, *, noise: str = "gaussian") -> Regularizer:
     Args:
         rate: p. The noise has mean 1 and variance p / (1 − p).
         noise: "gaussian", or "binary", which is 0 with the chance p.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.dropgrad(0.1)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Tseng et al., "Regularizing meta-learning via gradient dropout", ACCV 2020.
     """
     require_share("DropGrad's rate", rate)
     require_choice("DropGrad noise", noise, NOISES)

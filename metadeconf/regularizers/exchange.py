@@ -82,11 +82,11 @@ class Mixing(Regularizer, abc.ABC):
 
     @abc.abstractmethod
     def donors(self, task: Episodes) -> Rows:
-        """The rows that partners come from."""
+        """Returns the rows that partners come from."""
 
     @abc.abstractmethod
     def donor_values(self, site: str, values: jax.Array, context: Pass) -> jax.Array:
-        """Their values at a site, given the query rows' own."""
+        """Returns the donors' values at a site, given the query rows' own."""
 
     def init(self, key: jax.Array, layout: Layout) -> None:
         for site in self.sites or ():
@@ -130,7 +130,8 @@ class Mixing(Regularizer, abc.ABC):
 
 
 def _usual_sites(x: Any, sites: Sequence[str]) -> list[str]:
-    """As in MetaMix's code: for images the input of each block, and otherwise every site."""
+    """Picks sites as MetaMix's code does: for images each block's input, and otherwise every
+    site."""
     mixable = [site for site in sites if not is_input(site) or is_float_array(x)]
     images = any(leaf.ndim >= 4 for leaf in jax.tree.leaves(x))
     return [site for site in mixable if site != FEATURES or not images] or [FEATURES]

@@ -40,9 +40,21 @@ def feature_swap(columns: Iterable[int] | None = None) -> Regularizer:
     The columns then say nothing about the labels, so the model learns to ignore them. That hurts
     where they hold real information, so compare it with its absence on validation tasks.
 
+    It needs flat rows, and at least two tasks in a batch. The method is our own.
+
     Args:
         columns: By default, those that are constant within every task of the batch. Name them if
             they vary within a task, as a noisy id does.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.feature_swap()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
     """
     return FeatureSwap(as_columns("feature_swap", columns))
 

@@ -1,4 +1,4 @@
-"""IFSL: Yue, Zhang, Sun and Hua, "Interventional few-shot learning", NeurIPS 2020."""
+"""IFSL, which adjusts for pretrained knowledge."""
 
 import dataclasses
 from typing import Any
@@ -64,11 +64,27 @@ def ifsl(slices: int = 8, *, class_wise: bool = False) -> Regularizer:
     Its paper builds on a frozen extractor, such as `pretrain` returns. The feature-wise form also
     works on a model that is meta-learned.
 
+    Its heads get no T-Net map and no Meta-Dropout noise. Jiang et al. give no settings for it, so
+    the defaults are ours.
+
     Args:
-        slices: Feature-wise adjustment: this many heads each read a slice of the features. 1
-            turns it off.
+        slices: Feature-wise adjustment: this many heads each read a slice of the features. 1 turns
+            it off.
         class_wise: Class-wise adjustment: the heads also read the pretraining classes' mean
             features, weighted by the pretrained classifier's probabilities.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.ifsl(4)
+        >>> learner = md.learner(md.models.mlp((40,)), md.classification(5), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Yue, Zhang, Sun and Hua, "Interventional few-shot learning", NeurIPS 2020.
     """
     require_count("slices", slices)
     require(slices > 1 or class_wise, "ifsl with 1 slice does nothing; add slices or class_wise.")

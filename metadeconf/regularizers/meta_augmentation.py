@@ -1,5 +1,4 @@
-"""Meta-Augmentation: Rajendran, Irpan and Jang, "Meta-learning requires meta-augmentation",
-NeurIPS 2020."""
+"""Meta-Augmentation, which alters the labels of each training task."""
 
 import dataclasses
 
@@ -55,7 +54,21 @@ def label_shift(limit: float = 1.0, *, period: float | None = None) -> Regulariz
     """Adds one draw from ±`limit` to all of a training task's labels, a draw for each target.
 
     Args:
+        limit: The largest shift. Shifts are continuous; the paper also has a discrete form.
         period: Wrap the shifted labels into [0, `period`), for angles.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.label_shift(0.5)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Rajendran, Irpan and Jang, "Meta-learning requires meta-augmentation", NeurIPS 2020.
     """
     require_number("The shift's limit", limit)
     if period is not None:
@@ -64,5 +77,19 @@ def label_shift(limit: float = 1.0, *, period: float | None = None) -> Regulariz
 
 
 def label_shuffle() -> Regularizer:
-    """Permutes each training task's class labels, in its support and query sets alike."""
+    """Permutes each training task's class labels, in its support and query sets alike.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.label_shuffle()
+        >>> learner = md.learner(md.models.mlp((40,)), md.classification(5), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Rajendran, Irpan and Jang, "Meta-learning requires meta-augmentation", NeurIPS 2020.
+    """
     return LabelShuffle()

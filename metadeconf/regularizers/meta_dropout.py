@@ -1,5 +1,4 @@
-"""Meta-Dropout: Lee, Nam, Yang and Hwang, "Meta dropout: learning to perturb latent features for
-generalization", ICLR 2020."""
+"""Meta-Dropout, which learns the noise of the support pass."""
 
 import dataclasses
 from typing import Any
@@ -64,8 +63,24 @@ def meta_dropout(test_draws: int = 30) -> Regularizer:
     Each linear layer's output is multiplied by softplus(g + ε), where g comes from a twin of the
     layer and ε is normal. The head's scores get additive noise. Query passes have ε = 0.
 
+    Its paper also clips the outer gradient to ±3, which is left to your optimizer.
+
     Args:
         test_draws: At test time, an inner step averages this many draws, and costs as many passes.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.meta_dropout(test_draws=10)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Lee, Nam, Yang and Hwang, "Meta dropout: learning to perturb latent features for
+        generalization", ICLR 2020.
     """
     require_count("test_draws", test_draws)
     return MetaDropout(test_draws)

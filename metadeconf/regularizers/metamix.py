@@ -1,5 +1,4 @@
-"""MetaMix: Yao et al., "Improving generalization in meta-learning via task augmentation",
-ICML 2021."""
+"""MetaMix, which mixes query rows with support rows."""
 
 from collections.abc import Iterable
 
@@ -31,11 +30,27 @@ def metamix(
 
     Labels and bin labels are mixed alike. If there are fewer support rows, they serve in turn.
 
+    With `query_dropout`, the support rows run under the query pass's mask, so a dropped unit stays
+    dropped in the mixture.
+
     Args:
         concentration: a, where the query row's share λ ~ Beta(a, a) is drawn for the task. The
             paper has 2 for images and 0.5 for regression.
-        sites: The sites to draw from. By default all, but not "features" for images, nor "input"
-            if it holds integers.
+        sites: The sites to draw from. By default all, but not "features" for images, nor "input" if
+            it holds integers.
         share: A fixed λ. With 1, nothing is mixed.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.metamix(0.5)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Yao et al., "Improving generalization in meta-learning via task augmentation", ICML 2021.
     """
     return Metamix(concentration, as_sites(sites), share)

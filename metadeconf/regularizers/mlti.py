@@ -1,5 +1,4 @@
-"""MLTI: Yao, Zhang and Finn, "Meta-learning with fewer tasks through task interpolation",
-ICLR 2022."""
+"""MLTI, which interpolates between tasks."""
 
 import dataclasses
 import functools
@@ -47,8 +46,24 @@ def mlti(concentration: float = 2.0) -> Regularizer:
     In regression, inputs and labels are mixed alike. In classification the two tasks' classes are
     matched at random, and each pair is a new class. A row that finds no partner stays as it is.
 
+    It needs at least two tasks in a batch. It mixes at the input only, and always with another
+    task; its paper also mixes hidden layers, and a task with itself.
+
     Args:
         concentration: a, where the task's own share λ ~ Beta(a, a).
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.mlti()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Yao, Zhang and Finn, "Meta-learning with fewer tasks through task interpolation", ICLR 2022.
     """
     require_number("The concentration", concentration, positive=True)
     return Mlti(float(concentration))
@@ -78,7 +93,7 @@ def _blended(
 def _pair_classes(
     key: jax.Array, matches: jax.Array, rows: Rows, other: Rows
 ) -> tuple[jax.Array, jax.Array]:
-    """Each row's partner in the class that matches its own, and whether there is one."""
+    """Returns each row's partner in the class that matches its own, and whether there is one."""
     labels = rows.y.argmax(-1)
     receivers = rows.mask & (labels == jnp.arange(len(matches))[:, None])
     donors = other.mask & (other.y.argmax(-1) == matches[:, None])

@@ -1,4 +1,4 @@
-"""MR-MAML: Yin, Tucker, Zhou, Levine and Finn, "Meta-learning without memorization", ICLR 2020."""
+"""MR-MAML, which limits the information in an encoder."""
 
 import dataclasses
 import math
@@ -117,10 +117,26 @@ def mr_weights(
     The encoder is never adapted. Its kernels are drawn anew in each training pass, and their means
     serve at test time.
 
+    Its paper averages draws at test time, and starts without noise. The encoder is its linear
+    layers, so batch norm between them adapts unless `not_adapted` names it.
+
     Args:
         weight: β, the weight of the KL divergence, which is summed over the kernels' entries.
         encoder_layers: How many of the model's first linear layers form the encoder.
         deviation: The noise's first standard deviation. It is meta-learned for each entry.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.mr_weights()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Yin, Tucker, Zhou, Levine and Finn, "Meta-learning without memorization", ICLR 2020.
     """
     require_number("deviation", deviation, positive=True)
     return MrWeights(weight, encoder_layers, deviation)
@@ -133,8 +149,22 @@ def mr_activations(weight: float = 0.1, *, encoder_layers: int = 1) -> Regulariz
     noise at test time.
 
     Args:
-        weight: β, the weight of the KL divergence, which is averaged over query rows and units.
+        weight: β, the weight of the KL divergence, which is averaged over query rows and units. Its
+            paper has 5 for sinusoids.
         encoder_layers: How many of the model's first linear layers form the encoder.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.mr_activations()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Yin, Tucker, Zhou, Levine and Finn, "Meta-learning without memorization", ICLR 2020.
     """
     return MrActivations(weight, encoder_layers)
 

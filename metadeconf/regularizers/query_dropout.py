@@ -1,4 +1,4 @@
-"""MAML-Dropout: Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eq. 4."""
+"""MAML-Dropout, the first cure of Jiang et al."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -59,6 +59,19 @@ def query_dropout(
         columns: Drop only these entries of the input's last axis. This is not the paper's method:
             it tells the learner where the shortcut is.
         per_row: Draw a mask for each row. By default a task's rows share one, as in Eq. 4.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.query_dropout(0.1)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eq. 4.
     """
     require_share("The dropout rate", rate)
     if sites is None:

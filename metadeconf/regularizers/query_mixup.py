@@ -1,5 +1,4 @@
-"""Mixup within the query set: Jiang et al., ICML 2022, Appendix D.3, after Zhang et al.,
-"mixup: beyond empirical risk minimization", ICLR 2018."""
+"""Mixup within the query set."""
 
 from collections.abc import Iterable
 
@@ -25,5 +24,23 @@ def query_mixup(
     sites: str | Iterable[str] | None = None,
     share: float | None = None,
 ) -> Regularizer:
-    """Mixes each training query row with another one. The arguments are those of `metamix`."""
+    """Mixes each training query row with another one.
+
+    Args:
+        concentration, sites, share: As in `metamix`.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.query_mixup()
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Jiang et al., ICML 2022, Appendix D.3, after Zhang et al., "mixup: beyond empirical risk
+        minimization", ICLR 2018.
+    """
     return QueryMixup(concentration, as_sites(sites), share)

@@ -53,6 +53,16 @@ def label_scale(limit: float = 2.0) -> Regularizer:
 
     Args:
         limit: The factor is log-uniform from 1 / `limit` to `limit`.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.label_scale(2.0)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
     """
     return LabelScale(_checked(limit))
 
@@ -63,6 +73,16 @@ def input_scale(limit: float = 1.1, *, columns: Iterable[int] | None = None) -> 
     Args:
         limit: As in `label_scale`.
         columns: Scale only these entries of the input's last axis.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.input_scale(1.1)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
     """
     return InputScale(_checked(limit), as_columns("input_scale", columns))
 

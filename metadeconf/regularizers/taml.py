@@ -1,4 +1,4 @@
-"""TAML: Jamal and Qi, "Task agnostic meta-learning for few-shot learning", CVPR 2019."""
+"""TAML, which keeps the initial weights agnostic of the task."""
 
 import dataclasses
 from collections.abc import Callable
@@ -82,13 +82,28 @@ def inequality(measure: str, losses: jax.Array, real: jax.Array) -> jax.Array:
 def taml(weight: float = 0.1, *, measure: str = "theil") -> Regularizer:
     """Keeps the initial weights from favouring some tasks, as judged on their support sets.
 
+    Jiang et al. give no settings for it, so the defaults are ours.
+
     Args:
         weight: λ, the weight of the measure.
-        measure: For classes, "entropy" is that of the predictions after adaptation less that
-            before it, and "initial_entropy" is minus that before it. The others measure how
-            unequal a batch's losses are before adaptation: "theil", "generalized_entropy_0",
+        measure: For classes, "entropy" is that of the predictions after adaptation less that before
+            it, and "initial_entropy" is minus that before it. The others measure how unequal a
+            batch's losses are before adaptation: "theil", "generalized_entropy_0",
             "generalized_entropy_2", "atkinson", "gini" and "log_variance". They need at least two
             tasks in a batch, since they are 0 for one.
+
+    Returns:
+        A regularizer, for the `regularizers` argument of `learner`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> part = md.taml(0.1)
+        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
+        >>> part in learner.parts
+        True
+
+    References:
+        Jamal and Qi, "Task agnostic meta-learning for few-shot learning", CVPR 2019.
     """
     require_number("TAML's weight", weight)
     require_choice("TAML measure", measure, MEASURES)

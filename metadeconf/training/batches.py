@@ -11,7 +11,7 @@ from metadeconf.base.errors import require
 
 
 def step_keys(key: jax.Array, step: Any) -> jax.Array:
-    """The key that draws an outer step's tasks, and the one that the step takes."""
+    """Returns the key that draws an outer step's tasks, and the one that the step takes."""
     return jax.random.split(jax.random.fold_in(key, step))
 
 
@@ -20,7 +20,7 @@ def is_traceable(source: Any) -> bool:
 
 
 def host_batches(source: Any, key: jax.Array, tasks: int) -> Iterator[Episodes]:
-    """The batch of each outer step, from the first."""
+    """Returns the batch of each outer step, from the first."""
     if hasattr(source, "sample") and not isinstance(source, Iterable):
         return (source.sample(step_keys(key, step)[0], tasks) for step in itertools.count())
     require(

@@ -26,7 +26,7 @@ def save_progress(manager: ocp.CheckpointManager, progress: Progress) -> None:
 
 
 def latest_progress(manager: ocp.CheckpointManager, fresh: Progress) -> Progress:
-    """The last checkpoint, or `fresh` if there is none."""
+    """Returns the last checkpoint, or `fresh` if there is none."""
     step = manager.latest_step()
     if step is None:
         return fresh

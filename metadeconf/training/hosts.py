@@ -15,7 +15,7 @@ def is_first_host() -> bool:
 
 
 def from_first_host(tree: Any) -> Any:
-    """Every host must call this."""
+    """Returns the first host's value on every host. Every host must call this."""
     if jax.process_count() == 1 or tree is None:
         return tree
     return multihost_utils.broadcast_one_to_all(tree)

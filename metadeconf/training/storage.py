@@ -34,9 +34,30 @@ _MOMENTS = "constants.moments."
 
 
 def save(directory: str | os.PathLike[str], state: State) -> None:
-    """Stores `state` in a new or empty folder. Nothing is ever overwritten.
+    """Stores a state in a new or empty local folder. Nothing is ever overwritten.
+
+    The folder holds `state.json`, with the format version and the shapes of the data, and the
+    arrays as an Orbax checkpoint with a checksum. It holds no code, and can move between machines.
+    Format 1 describes one array of inputs and one label for each row, and format 2 any other data.
 
     Of several hosts, the first one writes, and the others return at once.
+
+    Args:
+        directory: The folder.
+        state: The `State` to store.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> state = md.init(learner, key, episodes)
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     md.save(folder, state)
+        ...     int(md.load(folder, learner).step)
+        0
     """
     import orbax.checkpoint as ocp  # Slow to import.
 
@@ -58,10 +79,28 @@ def save(directory: str | os.PathLike[str], state: State) -> None:
 def load(
     directory: str | os.PathLike[str], learner: Learner, *, episodes: Episodes | None = None
 ) -> State:
-    """Reads a state that `save` stored. `learner` must be built as the saved one was.
+    """Reads a state that `save` stored. It runs no code from the files.
 
     Args:
+        directory: The folder that `save` wrote.
+        learner: A learner with the same model, methods and optimizer as the saved one.
         episodes: An example batch. It is needed only if the data's pytree has classes of your own.
+
+    Returns:
+        The `State`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> state = md.init(learner, key, episodes)
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     md.save(folder, state)
+        ...     int(md.load(folder, learner).step)
+        0
     """
     folder = local_path(directory).absolute()
     if episodes is None:
@@ -106,7 +145,7 @@ def checksum(arrays: dict[str, np.ndarray]) -> str:
 
 
 def named_arrays(tree: Any) -> dict[str, np.ndarray]:
-    """Host arrays named by their paths, which any machine can read whatever its devices."""
+    """Names host arrays by their paths, so that any machine can read them whatever its devices."""
     return {name: np.asarray(_as_data(leaf)) for name, leaf in by_name(tree, ".").items()}
 
 

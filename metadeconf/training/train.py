@@ -39,23 +39,40 @@ def train(
     state: State | None = None,
     verbose: bool = True,
 ) -> State:
-    """Meta-trains, and returns the state that did best on `validation`, or without it the last.
-
-    It raises `DivergenceError` if the loss stops being finite.
+    """Meta-trains a learner, with a progress bar, validation and checkpoints.
 
     Args:
-        batches: A sampler, or any iterable of `Episodes`. A list or a data set starts again at its
-            end. If a generator ends, so does training, with a warning.
-        key: Decides the initial weights, a sampler's tasks, and all noise.
+        learner: The learner, as `md.learner` built it.
+        batches: A sampler, or any iterable of `Episodes`, such as a list, a generator, or a data
+            set of Grain or `tf.data`. A list or a data set starts again at its end. If a generator
+            ends, so does training, with a warning.
+        key: A PRNG key, which decides the initial weights, a sampler's tasks, and all noise.
         steps: The outer step at which to stop.
         workdir: A folder for checkpoints and a TensorBoard log. The same call then resumes bit for
-            bit, as long as `batches` gives the same ones from its start. `steps` may be raised.
+            bit, as long as `batches` gives the same ones from its start. `steps` may be raised. A
+            folder of another learner or other data is refused, as far as two steps on the first
+            batch can tell.
         validation: Held-out `Episodes`, or a sampler, of which 200 tasks are taken.
         task_batch: The tasks that a sampler draws for each step.
         validate_every: The steps between validations, and between checkpoints.
         patience: Stop after this many validations without a new best.
         state: Go on from this state, and not from a new one.
         verbose: Whether to show a progress bar on a terminal.
+
+    Returns:
+        The state that did best on `validation`, or without it the last one.
+
+    Raises:
+        DivergenceError: The loss is no longer finite.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> int(md.train(learner, [episodes], key=key, steps=3).step)
+        3
     """
     # The core runs with JAX's own packages alone.
     from metadeconf.training.loop import Schedule, Training

@@ -58,7 +58,7 @@ class Workdir:
 
     @property
     def data_digest(self) -> str | None:
-        """That which the folder has recorded, if a run has begun in it."""
+        """Returns the digest that the folder has recorded, if a run has begun in it."""
         if not self.manifest.exists():
             return None
         return str(*read_manifest(self.manifest, FORMAT_VERSION, "data_digest"))

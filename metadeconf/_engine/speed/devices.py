@@ -28,7 +28,7 @@ def in_shares(devices: Devices, function: OnShare, common: Any, divided: Any) ->
 
 
 def sum_of_shares(devices: Devices, function: OnShare, common: Any, divided: Any) -> Any:
-    """As `in_shares`, but every device gets the sum of the results."""
+    """Works as `in_shares` does, but gives every device the sum of the results."""
 
     def summed(common: Any, share: Any) -> Any:
         result = function(common, share)
@@ -48,12 +48,15 @@ def padded_to(length: int, tree: Any) -> Any:
 
 
 def on_every_device(devices: Devices, tree: Any) -> Any:
-    """Inside `jit`: makes each device hold all of `tree`, so that every host can read it."""
+    """Makes each device hold all of `tree`, so that every host can read it.
+
+    Call it inside `jit`.
+    """
     return jax.lax.with_sharding_constraint(tree, _whole(devices)) if devices else tree
 
 
 def copied_to(devices: Devices, tree: Any) -> Any:
-    """Outside `jit`: puts arrays that are the same on every host on all devices."""
+    """Puts arrays that are the same on every host on all devices. Call it outside `jit`."""
 
     def copy(leaf: Any) -> jax.Array:
         if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):

@@ -37,7 +37,7 @@ class Factors(NamedTuple):
         return jax.lax.collapse(layer.inputs, 0, -1).astype(self.inputs.dtype)
 
     def after(self, layer: Linear) -> jax.Array:
-        """The layer's inputs times this matrix."""
+        """Returns the layer's inputs times this matrix."""
         return (self.flat_inputs(layer) @ self.inputs.T) @ self.errors
 
 
@@ -45,14 +45,17 @@ class Change(struct.PyTreeNode):
     """What the inner steps have added to a kernel. It takes the kernel's place as a fast weight."""
 
     def probed(self) -> "Change":
-        """The form to differentiate the support loss in."""
+        """Returns the form to differentiate the support loss in."""
         return self
 
     def after_step(self, step: Any, rate: Any, gradient: Any) -> "Change":
         raise NotImplementedError
 
     def applied_to(self, layer: Linear, reads_support: bool) -> jax.Array:
-        """The layer's outputs. `reads_support` if its inputs are the support rows, untouched."""
+        """Returns the layer's outputs.
+
+        `reads_support` if its inputs are the support rows, untouched.
+        """
         raise NotImplementedError
 
 
@@ -118,7 +121,7 @@ def change_of(layer: Linear, fast: Named) -> Change | None:
 def empty_changes(
     learner: Learner, state: Adapted, support: Rows, layers_of: Callable[[], Sequence[Linear]]
 ) -> Named:
-    """A `Change` for each kernel on which this route is both exact and quicker.
+    """Returns a `Change` for each kernel on which this route is both exact and quicker.
 
     `layers_of` gives the linear calls of a support pass.
     """
@@ -177,7 +180,7 @@ def _takes_plain_steps(learner: Learner) -> bool:
 
 
 def _sole_operands(learner: Learner, state: Adapted, support: Rows) -> dict[str, Any]:
-    """For each weight that serves one product and nothing else, the other operand's shape.
+    """Finds each weight that serves one product and nothing else, and the other operand's shape.
 
     A model may tie a kernel to another layer or transform it, which only its trace shows.
     """

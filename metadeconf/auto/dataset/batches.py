@@ -34,7 +34,7 @@ def next_power_of_two(count: int) -> int:
 
 
 def rows_by_task(tasks: np.ndarray) -> dict[int, np.ndarray]:
-    """Each task's row numbers. Task -1 is left out."""
+    """Returns each task's row numbers. Task -1 is left out."""
     found = pd.Series(tasks).groupby(tasks).indices
     return {task: rows for task, rows in found.items() if task >= 0}
 

@@ -30,15 +30,17 @@ class ScoringSet(NamedTuple):
         return jax.tree.map(lambda leaf: leaf[: self.tasks], self.episodes)
 
     def shares(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each real query row: its weight, and its unit as a number from 0. A unit's weights
-        add up to 1, and within it every episode weighs the same."""
+        """Returns each real query row's weight, and its unit as a number from 0.
+
+        A unit's weights add up to 1, and within it every episode weighs the same.
+        """
         mask = self.episodes.query.mask
         shares = (mask / np.maximum(mask.sum(1, keepdims=True), 1))[mask]
         _, units = np.unique(self.units[mask], return_inverse=True)
         return shares / np.bincount(units, shares)[units], units
 
     def by_unit(self, row_scores: np.ndarray) -> np.ndarray:
-        """Each unit's mean of scores `[episodes, rows]`."""
+        """Returns each unit's mean of scores `[episodes, rows]`."""
         shares, units = self.shares()
         return np.bincount(units, shares * row_scores[self.episodes.query.mask])
 
@@ -61,7 +63,7 @@ class RowSampler(struct.PyTreeNode):
     ordered: bool = struct.field(pytree_node=False)
 
     def of_tasks(self, key: jax.Array, tasks: np.ndarray) -> Episodes:
-        """An episode of each of `tasks`, as NumPy arrays."""
+        """Returns an episode of each of `tasks`, as NumPy arrays."""
         places = np.arange(len(tasks) + -len(tasks) % _DRAWN_AT_ONCE).reshape(-1, _DRAWN_AT_ONCE)
         parts = [
             jax.device_get(run_compiled(_draw_each, (), self, key, tasks[some % len(tasks)], some))

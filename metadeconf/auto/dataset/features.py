@@ -96,7 +96,7 @@ Column = NumberColumn | TimeColumn | CategoryColumn
 def recognise(
     table: Table, name: str, tasks: np.ndarray, training: np.ndarray, categorical: bool
 ) -> tuple[Column, np.ndarray] | str:
-    """The column and its stored values, or the reason to leave it out.
+    """Returns the column and its stored values, or the reason to leave it out.
 
     `tasks` has each row's task, or -1. Only the `training` rows decide a column's scale.
     """
@@ -140,7 +140,7 @@ def untamed(inputs: np.ndarray) -> np.ndarray:
 
 
 def _tamed(scaled: np.ndarray) -> np.ndarray:
-    """NaN becomes 0."""
+    """Compresses wild values to a logarithmic scale, and turns NaN into 0."""
     tamed, wild = scaled.astype(np.float32), (scaled > _LINEAR_REACH) | (scaled < -_LINEAR_REACH)
     beyond = np.abs(scaled[wild]) - _LINEAR_REACH
     tamed[wild] = np.sign(scaled[wild]) * (_LINEAR_REACH + np.log1p(beyond))
@@ -160,7 +160,7 @@ def _logarithm(values: np.ndarray) -> list[float]:
 
 
 def holds_codes(cells: pd.Series) -> bool:
-    """Whether it is True and False, or a pandas category."""
+    """Tells whether it is True and False, or a pandas category."""
     return (
         isinstance(cells.dtype, pd.CategoricalDtype) or pd.api.types.infer_dtype(cells) == "boolean"
     )

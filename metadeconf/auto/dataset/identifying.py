@@ -21,7 +21,8 @@ _ROUNDING = 1e-10
 
 @dataclasses.dataclass(frozen=True)
 class Identifier:
-    """
+    """Describes a column that identifies the task.
+
     Attributes:
         share: Of its variance, the part that lies between tasks.
         informative: Whether it also goes with the labels, within tasks or from task to task.
@@ -34,7 +35,8 @@ class Identifier:
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """
+    """Says which inputs identify the task, and which of those go with the labels.
+
     Attributes:
         columns: Those that identify tasks, the strongest first.
         label_share: The share of the labels' variance that lies between tasks.
@@ -47,11 +49,12 @@ class Identity:
     label_spreads: Sequence[float] = ()
 
     def idle(self, schema: Schema) -> list[str]:
-        """Those that only name a task."""
+        """Returns the inputs that only name a task."""
         return [some.column for some in self._curable(schema) if not some.informative]
 
     def shifting(self, schema: Schema) -> list[str]:
-        """Those that go with the labels, and vary within a task around a level of its own."""
+        """Returns the inputs that go with the labels, and vary around a level that is the task's
+        own."""
         columns = self._curable(schema)
         return [some.column for some in columns if some.informative and some.share < CONSTANT]
 
@@ -68,7 +71,7 @@ class Identity:
 def measure_identity(
     schema: Schema, stored: np.ndarray, episodes: Episodes, ways: int | None
 ) -> Identity:
-    """`episodes` has one draw of each training task."""
+    """Finds the identifying inputs, from one draw of each training task."""
     parts = [
         [part[:real] for part in _task_statistics(*_whole(batch, ways))]
         for batch, real in in_batches(schema, stored, episodes)
@@ -84,7 +87,8 @@ def measure_identity(
         return float(between[places].sum() / total) if total > _ROUNDING else 0.0
 
     def goes_with_labels(places: slice) -> bool:
-        """Within tasks: either each task has a slope of its own, or they share a slight one."""
+        """Tests for a relation within tasks: either each task has a slope of its own, or they share
+        a slight one."""
         counts = scored[:, places].sum(1)
         by_task = scores[:, places].sum(1)[counts > 0] / counts[counts > 0]
         # By chance, a score is about χ² with one degree of freedom: mean 1, variance 2.
@@ -127,7 +131,10 @@ def _too_coarse(names: list[str], schema: Schema, stored: np.ndarray) -> list[st
 
 
 def _whole(batch: Episodes, ways: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each task's support and query rows together. A missing label counts as the task's mean."""
+    """Returns each task's support and query rows together.
+
+    A missing label counts as the task's mean.
+    """
     x, y, mask = (np.concatenate(sides, axis=1) for sides in list(zip(*batch, strict=True))[:3])
     y = np.eye(ways)[y] if ways else y
     known = mask[..., None] & ~np.isnan(y)
@@ -146,8 +153,9 @@ def _signatures(
 
 
 def _task_statistics(x: np.ndarray, y: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, ...]:
-    """For each task: the means and variances of its inputs and labels, its size, each input's
-    (size − 1)·r² with the labels, whether that is defined, and √(size − 1)·r with the first."""
+    """Returns, for each task, the means and variances of its inputs and labels, its size, each
+    input's (size − 1)·r² with the labels, whether that is defined, and √(size − 1)·r with the
+    first."""
     values = np.concatenate([x, y], axis=-1, dtype=float)
     real, width = mask[..., None], x.shape[-1]
     sizes = real.sum(1)

@@ -26,7 +26,8 @@ UNLABELLED = "with no label, not used"
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """
+    """Describes a column that is predicted.
+
     Attributes:
         ways: How many classes a task has, or None for numbers.
         classes: Their names, unless each task brings its own.
@@ -44,7 +45,7 @@ class Target:
     notation: Notation = dataclasses.field(default_factory=Notation)
 
     def read(self, table: Table, owned: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The labels as the model takes them, and which rows have one.
+        """Returns the labels as the model takes them, and which rows have one.
 
         `owned` marks the rows that belong to a task. The others, such as a row of units, may hold
         anything.
@@ -85,7 +86,7 @@ class Target:
         return dataclasses.replace(self, values=[*self.values, *np.unique(numbers[near]).tolist()])
 
     def scaled(self, values: np.ndarray) -> np.ndarray:
-        """`[rows, 1]`, which is NaN where a row has no label."""
+        """Standardises the labels as `[rows, 1]`, with NaN where a row has none."""
         return ((values - self.center) / self.spread)[:, None].astype(np.float32)
 
     def in_units(self, scaled: np.ndarray) -> np.ndarray:
@@ -95,7 +96,10 @@ class Target:
 def checked_labels(
     table: Table, cells: pd.Series, amounts: Amounts, owned: np.ndarray, alone: bool
 ) -> np.ndarray:
-    """`alone` is False for one of several targets, whose row is used if it has another."""
+    """Reads one target's labels.
+
+    `alone` is False for one of several targets, whose row is used if it has another.
+    """
     remedy = "or list it in --missing to leave such rows out"
     bounds = f"a label must be a number, and {amounts.bounded.sum():,} are only bounds"
     table.refuse(cells, amounts.bounded & owned, f"{bounds}; write a number in its place, {remedy}")
@@ -106,7 +110,7 @@ def checked_labels(
 
 
 def read_classes(table: Table, cells: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """As `as_codes`. A folder's name is a class whatever it spells."""
+    """Reads classes as `as_codes` does. A folder's name is a class whatever it spells."""
     codes, names = as_codes(as_text(cells) if table.folder else read_names(table, cells))
     table.count(cells, codes < 0, UNLABELLED)
     note_lookalikes(table, str(cells.name), names)
@@ -116,7 +120,10 @@ def read_classes(table: Table, cells: pd.Series) -> tuple[np.ndarray, list[str]]
 def read_labels(
     targets: Sequence[Target], table: Table, owned: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `Target.read`. Several targets are numbers, and a row needs a label for one of them."""
+    """Reads all targets as `Target.read` does.
+
+    Several targets are numbers, and a row needs a label for one of them.
+    """
     if len(targets) == 1:
         return targets[0].read(table, owned)
     names = [target.name for target in targets]
@@ -131,7 +138,7 @@ def read_labels(
 
 
 def class_values(names: list[str], like: pd.Series) -> np.ndarray:
-    """The names in the type of the column `like`, if that is numbers or True and False."""
+    """Returns the names in the type of the column `like`, if that is numbers or True and False."""
     values: Any = pd.Series(names, dtype=object)
     if pd.api.types.is_bool_dtype(like):
         values = values.str.lower() == "true"

@@ -38,7 +38,8 @@ _TRAINING_KEYS = 1000
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """
+    """Holds a table as tasks of numbers, with all that `fit` derives from it.
+
     Attributes:
         stored: A row for each row of the table, used or not.
         trials, fold_trials: The episodes that score each split, and each fold.
@@ -68,7 +69,7 @@ class Dataset:
         return results[0]
 
     def key(self, seed: int) -> jax.Array:
-        """A key for training, which no trial has."""
+        """Returns a key for training, which no scoring set has."""
         return jax.random.fold_in(jax.random.key(self.seed), _TRAINING_KEYS + seed)
 
     def batches(self, episodes: Episodes) -> Iterator[Episodes]:
@@ -84,7 +85,7 @@ def open_data(data: Source, settings: Settings) -> Table:
 
 
 def read_dataset(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, Tasks]:
-    """The schema, the stored rows and the tasks."""
+    """Returns the schema, the stored rows and the tasks."""
     schema, stored, tasks = (_from_images if table.folder else _from_columns)(table, settings)
     note_repeats(table, stored, tasks.labels, tasks.owners, tasks.names)
     return schema, stored, tasks
@@ -173,7 +174,8 @@ def _from_columns(table: Table, settings: Settings) -> tuple[Schema, np.ndarray,
 def _checked_purposes(
     table: Table, settings: Settings, smiles: str | None, order: str | None
 ) -> list[str]:
-    """The columns that have a purpose other than to be a plain input, once for each purpose."""
+    """Returns the columns that have a purpose other than to be a plain input, once for each
+    purpose."""
     targets = list(map(table.column, settings.targets(table.has)))
     require(targets, "Name the column to predict with --target.")
     check_limit("--target", "targets", len(targets), "fit them in several runs")

@@ -44,7 +44,7 @@ def declared_missing(table: Table, cells: pd.Series) -> np.ndarray:
 
 
 def real_range(values: np.ndarray) -> list[float]:
-    """The least and the greatest of the values that do not look like codes."""
+    """Returns the least and the greatest of the values that do not look like codes."""
     real = values[~np.isnan(values)]
     while len(real) and (
         ends := [end for end in (real.min(), real.max()) if _looks_like_code(end)]
@@ -54,7 +54,8 @@ def real_range(values: np.ndarray) -> list[float]:
 
 
 def plain_codes(values: np.ndarray, known_range: Sequence[float]) -> list[float]:
-    """The codes that a single cell shows to be such, beside the range of the real values."""
+    """Returns the codes that a single cell shows to be such, beside the range of the real
+    values."""
     low, high = known_range
     outside = np.unique(values[(values < low) | (values > high)]).tolist()
     return [
@@ -65,7 +66,8 @@ def plain_codes(values: np.ndarray, known_range: Sequence[float]) -> list[float]
 
 
 def missing_codes(values: np.ndarray) -> list[float]:
-    """Those, and the ones that it takes a whole column to tell from a measurement."""
+    """Finds the codes for a missing value, including those that it takes a whole column to tell
+    from a measurement."""
     low, high = real_range(values) or (0, 0)
     outside, counts = np.unique(values[(values < low) | (values > high)], return_counts=True)
     if low == high or not len(outside):
@@ -85,7 +87,7 @@ def missing_codes(values: np.ndarray) -> list[float]:
 
 
 def _gap(value: float, low: float, high: float) -> float:
-    """How far outside a range a value lies, as a multiple of it."""
+    """Tells how far outside a range a value lies, as a multiple of it."""
     return max(low - value, value - high) / (high - low) if high > low else 0
 
 

@@ -24,20 +24,24 @@ _LEAST_CASELESS = 3
 
 
 def as_names(cells: pd.Series) -> pd.Series:
-    """As `as_text`. pandas saves 7 as 7.0 if its column has an empty cell, so they are one name."""
+    """Reads cells as `as_text` does, but takes 7.0 for 7.
+
+    pandas saves it so if its column has an empty cell.
+    """
     codes, distinct = pd.factorize(as_text(cells))
     names = distinct.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True).str.normalize("NFC")
     return pd.Series(names.take(codes), cells.index, name=cells.name)
 
 
 def as_codes(text: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """Each cell's place among the sorted distinct names, or -1 if it is empty; and those names."""
+    """Returns each cell's place among the sorted distinct names, or -1 if it is empty; and those
+    names."""
     codes, names = pd.factorize(text.mask(text == ""), sort=True)
     return codes, names.tolist()
 
 
 def read_names(table: Table, cells: pd.Series, ids: bool = False) -> pd.Series:
-    """Each name in its commonest spelling, and "" where a cell stands for no value."""
+    """Returns each name in its commonest spelling, and "" where a cell stands for no value."""
     text = as_names(cells)
     counts = text.mask(unnamed(table, text, ids), "").value_counts(sort=False).sort_index()
     spellings = defaultdict(list)
@@ -76,7 +80,8 @@ def unnamed(table: Table, text: pd.Series, ids: bool = False) -> np.ndarray:
 
 
 def written_once(cells: pd.Series, outer: Sequence[pd.Series] = ()) -> bool:
-    """Whether each name stands only at the top of its rows, within the `outer` columns' names."""
+    """Tells whether each name stands only at the top of its rows, within the `outer` columns'
+    names."""
     text = as_names(cells)
     named = flags(text != "")
     keys = pd.DataFrame({place: some.to_numpy() for place, some in enumerate([*outer, text])})
@@ -94,8 +99,11 @@ def filled_down(table: Table, cells: pd.Series, fill_empty: bool) -> pd.Series:
 
 
 def places_among(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
-    """Each name's place among the `known` ones, or -1. A name that is not there as it is may
-    match the one that it could be a re-saved form of, as 1 is of 001 and of True."""
+    """Returns each name's place among the `known` ones, or -1.
+
+    A name that is not there as it is may match the one that it could be a re-saved form of, as 1 is
+    of 001 and of True.
+    """
     key = _truth if all(name.lower() in TRUTHS for name in known) else _loose_key
     places = {name: place for place, name in enumerate(known)}
     alike = {key: some[0] for key, some in _grouped(known, key).items() if len(some) == 1}
@@ -113,7 +121,8 @@ def note_lookalikes(table: Table, column: str, names: list[str]) -> None:
 
 
 def split_list(text: str) -> list[str]:
-    """The names in a comma list, where quotes protect a name that has a comma of its own."""
+    """Returns the names in a comma list, where quotes protect a name that has a comma of its
+    own."""
     names = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
     return [name.strip() for name in names if name.strip()]
 
@@ -146,7 +155,10 @@ def _tidied(name: str) -> str:
 
 
 def _spelling_key(name: str) -> str:
-    """The same for names that differ by a slip of typing. Mixed case, as in an id, is no slip."""
+    """Returns the same for names that differ by a slip of typing.
+
+    Mixed case, as in an id, is no slip.
+    """
     key = _tidied(name)
     styles = (key.lower(), key.upper(), key.capitalize(), key.title())
     return key.lower() if len(key) >= _LEAST_CASELESS and key in styles else key

@@ -64,7 +64,7 @@ class Notation:
         return _without_codes(table, cells, amounts, codes)
 
     def amounts(self, table: Table, cells: pd.Series, bare: Numbers) -> Amounts:
-        """With any codes still among them."""
+        """Reads the cells' numbers, with any codes for missing values still among them."""
         values, words, bounded = *bare, np.zeros(len(cells), bool)
         if self.unit is None:
             return Amounts(values, words, bounded)
@@ -118,7 +118,7 @@ def with_notation(kind: type, stored: dict[str, Any]) -> Any:
 
 
 def infer_notation(table: Table, cells: pd.Series) -> tuple[Notation, Amounts] | None:
-    """The notation and the amounts, or None if the column holds names, text or dates.
+    """Returns the notation and the amounts, or None if the column holds names, text or dates.
 
     It adds notes to the table only in the first case.
     """
@@ -173,7 +173,8 @@ def _without_codes(
 
 
 def _are_amounts(cells: pd.Series, bare: Numbers, amounts: Amounts) -> bool:
-    """Most cells are, or there are many different ones beside a few words, such as "ND"."""
+    """Tells whether a column holds amounts: most cells do, or many different ones stand beside a
+    few words, such as "ND"."""
     read = ~np.isnan(amounts.values)
     if not bare.words.any():
         return bool(read.any())
@@ -187,7 +188,10 @@ def _are_amounts(cells: pd.Series, bare: Numbers, amounts: Amounts) -> bool:
 
 
 def _with_unit(notation: Notation, parts: pd.DataFrame, bare: int) -> Notation | None:
-    """`parts` are of the cells that are no bare numbers. None if their units cannot be one."""
+    """Adds the column's unit, given the `parts` of the cells that are no bare numbers.
+
+    It returns None if their units do not agree.
+    """
     if parts.duration.sum() > bare:
         clocks = parts.text[parts.duration]
         long, short = (clocks[clocks.str.count(":") == count] for count in (2, 1))
@@ -218,7 +222,7 @@ def _with_unit(notation: Notation, parts: pd.DataFrame, bare: int) -> Notation |
 
 
 def _note_units(table: Table, cells: pd.Series, notation: Notation, dressed: np.ndarray) -> None:
-    """`dressed` marks the amounts that are no bare numbers."""
+    """Notes how units were read. `dressed` marks the amounts that are no bare numbers."""
     if pd.api.types.is_numeric_dtype(cells):
         return
     sample, said = as_text(cells.head(_SAMPLED_ROWS)), f"{table.name}: {cells.name!r}"

@@ -63,7 +63,7 @@ def check_room(table: Table, side: int) -> None:
 
 
 def load_images(table: Table, side: int, whites: Whites | None) -> np.ndarray:
-    """The images in colour, `[rows, side, side, 3]`."""
+    """Returns the images in colour, `[rows, side, side, 3]`."""
     check_room(table, side)
     shape, paths = (side, side, 3), image_paths(table)
     images, oblong = np.empty((len(paths), *shape), np.uint8), np.zeros(len(paths), bool)

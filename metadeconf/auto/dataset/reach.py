@@ -34,7 +34,7 @@ class Reach:
         return dataclasses.replace(reach, lowest=lowest, highest=highest)
 
     def excess(self, x: np.ndarray) -> np.ndarray:
-        """How far each row of `[tasks, rows, ...]` lies outside, in standard deviations."""
+        """Tells how far each row of `[tasks, rows, ...]` lies outside, in standard deviations."""
         if not self.inputs:
             return np.zeros(x.shape[:2])
         values = self._values(x)

@@ -36,7 +36,8 @@ def task_signatures(x: np.ndarray, y: np.ndarray, mask: np.ndarray) -> np.ndarra
 
 
 def related_columns(means: Mapping[str, np.ndarray], signatures: np.ndarray) -> list[str]:
-    """Of columns given as their mean inputs in each task, those that predict the signatures."""
+    """Finds the columns that predict the tasks' signatures, given their mean inputs in each
+    task."""
     # The level gets half of the false alarms, and the shapes share the rest.
     count = signatures.shape[1]
     limits = _FALSE_ALARMS / 2 / np.where(np.arange(count) == 0, 1, max(count - 1, 1))
@@ -45,7 +46,8 @@ def related_columns(means: Mapping[str, np.ndarray], signatures: np.ndarray) -> 
 
 
 def _chances(means: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Each signature's p-value, in F-tests of a line and, for a number, of a parabola too."""
+    """Returns each signature's p-value, in F-tests of a line and, for a number, of a parabola
+    too."""
     designs = [means]
     if means.shape[1] <= 2:
         ranked = _normal_scores(means)

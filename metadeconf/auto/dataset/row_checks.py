@@ -81,7 +81,7 @@ def note_repeats(
 
 
 def _hashes(rows: np.ndarray) -> np.ndarray:
-    """Of a random projection, which is far quicker than hashing each row."""
+    """Hashes a random projection of the rows, which is far quicker than hashing each whole row."""
     flat = rows.reshape(len(rows), -1)
     direction = np.random.default_rng(0).normal(size=flat.shape[1])
     parts = np.array_split(flat, flat.size // 100_000 + 1)

@@ -84,7 +84,7 @@ class Schema:
 
     @property
     def _quantities(self) -> int:
-        """How many inputs the times and the numbers give."""
+        """Tells how many inputs the times and the numbers give."""
         return sum(column.width for column in self._columns[: len(self.times) + len(self.numbers)])
 
     @property
@@ -103,7 +103,7 @@ class Schema:
         return sorted(place for name in names for place in self.places[name])
 
     def stored_places(self, name: str) -> range:
-        """Where a column lies in the stored rows."""
+        """Tells where a column lies in the stored rows."""
         start = self._quantities
         names = [column.name for column in self.categories]
         if name in names:
@@ -114,7 +114,7 @@ class Schema:
 
     @functools.cached_property
     def places(self) -> dict[str, range]:
-        """Each column's inputs."""
+        """Returns each column's inputs."""
         widths = {column.name: column.width for column in self._columns}
         widths |= {self.smiles: BITS} if self.smiles else {}
         ends = np.cumsum(list(widths.values()), dtype=int).tolist()
@@ -130,11 +130,11 @@ class Schema:
 
     @property
     def bits(self) -> int:
-        """How many inputs, at the end, are a fingerprint."""
+        """Tells how many inputs, at the end, are a fingerprint."""
         return BITS if self.smiles else 0
 
     def read(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
-        """The stored rows, and which of them are usable."""
+        """Returns the stored rows, and which of them are usable."""
         if self.image_size:
             return load_images(table, self.image_size, self.whites), np.ones(len(table), bool)
         for name, length in self.lists.items():
@@ -214,7 +214,10 @@ class Schema:
 def read_molecules(
     table: Table, smiles: str | None, standard: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Packed fingerprints, and which rows have one. Without a column, every row is usable."""
+    """Returns packed fingerprints, and which rows have one.
+
+    Without a column, every row is usable.
+    """
     if smiles is None:
         return np.zeros((len(table), 0), np.uint8), np.ones(len(table), bool)
     cells = table.cells(smiles)
@@ -230,7 +233,7 @@ def infer_schema(
     smiles: str | None,
     packed: np.ndarray,
 ) -> tuple[Schema, np.ndarray]:
-    """The schema for the columns `names`, beside any fingerprints, and the stored rows."""
+    """Returns the schema for the columns `names`, beside any fingerprints, and the stored rows."""
     found, left_out = [], defaultdict(list)
     ordered = sorted(names, key=header_key)  # So that the file's order does not matter.
     earlier = len(table.notes)

@@ -53,13 +53,13 @@ class Settings:
 
     @property
     def roles(self) -> dict[str, str]:
-        """The columns that are named for a purpose, other than the targets."""
+        """Returns the columns that are named for a purpose, other than the targets."""
         roles = ("task", "smiles", "order", "group")
         return {role: getattr(self, role) for role in roles if getattr(self, role) is not None}
 
     @property
     def wanted(self) -> list[str]:
-        """Every name that could be a column's, by which the header is found."""
+        """Lists every name that could be a column's, by which the header is found."""
         given = [*self.targets(lambda _: True), *self.roles.values()]
         parts = [part for text in given for part in split_list(text)]
         return [*given, *parts, *self.ignore, *self.categorical]
@@ -71,7 +71,7 @@ class Settings:
 
 
 def listed_values(missing: Missing) -> list[str] | None:
-    """The values of `missing` as text. One text may be a comma list."""
+    """Returns the values of `missing` as text. One text may be a comma list."""
     if missing is None or isinstance(missing, str):
         return None if missing is None else split_list(missing)
     values = missing if isinstance(missing, Iterable) else [missing]

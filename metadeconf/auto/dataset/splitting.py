@@ -12,7 +12,7 @@ _TRAINING_FOLDS = 3
 
 
 def linked_tasks(tasks: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """From each row's task and group, a number for each task that all related ones share.
+    """Numbers the tasks so that all related ones share a number, given each row's task and group.
 
     A task may be in several groups, which joins them, or in none, as -1.
     """
@@ -24,7 +24,10 @@ def linked_tasks(tasks: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def split_tasks(units: np.ndarray, least: int, seed: int) -> np.ndarray:
-    """Each task's place in `SPLITS`. A unit stays whole, and each split gets `least` tasks."""
+    """Returns each task's place in `SPLITS`.
+
+    A unit stays whole, and each split gets `least` tasks.
+    """
     sizes = np.bincount(units)
     share = max(round(_HELD_OUT_SHARE * len(units)), least)
     # RandomState's stream is frozen, unlike Generator's, so a split outlives NumPy upgrades.
@@ -46,7 +49,7 @@ def split_tasks(units: np.ndarray, least: int, seed: int) -> np.ndarray:
 
 
 def deal_folds(units: np.ndarray, places: np.ndarray, least: int, seed: int) -> np.ndarray:
-    """Each task's fold for cross-validation, or -1 for a test task.
+    """Returns each task's fold for cross-validation, or -1 for a test task.
 
     Fold 0 is the validation split. The training split gives up to three more, of whole units and
     of at least `least` tasks each.

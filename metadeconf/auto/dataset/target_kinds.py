@@ -37,7 +37,10 @@ class Labels(NamedTuple):
         return ~np.isnan(self.values) if self.classes is None else self.values >= 0
 
     def target(self, training: np.ndarray) -> Target:
-        """`training` marks the rows that decide its scale. Three or more numbers may be ratings."""
+        """Builds the target.
+
+        `training` marks the rows that decide its scale. Three or more numbers may be ratings.
+        """
         name, values = self.name, self.values[training & self.known]
         if self.classes is None:
             varies = len(values) and np.ptp(values) > 0

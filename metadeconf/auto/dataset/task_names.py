@@ -18,7 +18,7 @@ from metadeconf.base.phrases import listed
 
 
 def read_tasks(table: Table, task: str) -> tuple[np.ndarray, list[str]]:
-    """Each row's task as a place among the sorted names, or -1; and those names."""
+    """Returns each row's task as a place among the sorted names, or -1; and those names."""
     parts = _parts(table, named_columns(task, table.has))
     _count_unnamed(table, parts, "with no task, not used")
     return as_codes(_joined(parts))
@@ -35,7 +35,8 @@ def read_groups(table: Table, group: str, task: str) -> np.ndarray:
 def match_tasks(
     task: str | None, known: Table, asked: Table
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Each support row's task and each query row's, as places among the names, which come last.
+    """Returns each support row's task and each query row's, as places among the names, which come
+    last.
 
     One of the tables may lack a task column, if the other has one value in it.
     """

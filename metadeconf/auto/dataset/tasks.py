@@ -69,7 +69,7 @@ class Tasks(abc.ABC):
 
     @abc.abstractmethod
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
-        """Training episodes, as NumPy arrays that have row numbers for inputs."""
+        """Draws training episodes, as NumPy arrays that have row numbers for inputs."""
 
     @abc.abstractmethod
     def scoring_set(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> ScoringSet:
@@ -157,7 +157,7 @@ class GivenTasks(Tasks):
         return ScoringSet(episodes, len(tasks), self.units[self.owners[episodes.query.x]])
 
     def whole_tasks(self, among: np.ndarray, most_rows: int) -> Episodes:
-        """Every row of the tasks as a query, in pieces, beside its task's first support set.
+        """Makes every row of the tasks a query, in pieces, beside its task's first support set.
 
         If there are more than `most_rows`, whole tasks are left out.
         """
@@ -174,7 +174,7 @@ class GivenTasks(Tasks):
         )
 
     def with_rows(self, rows: np.ndarray) -> "GivenTasks":
-        """The same tasks, with their rows arranged otherwise."""
+        """Returns the same tasks, with their rows arranged otherwise."""
         other = copy.copy(self)
         members = self._whole.members._replace(rows=jnp.asarray(rows))
         other.rows, other._whole = rows, self._whole.replace(members=members)
@@ -261,7 +261,10 @@ class ClassPool(Tasks):
 
 
 def _in_real_tasks(owners: np.ndarray) -> np.ndarray:
-    """A row that is alone in its task is never used. It may be a footnote, or hold the units."""
+    """A row that is alone in its task is never used.
+
+    It may be a footnote, or hold the units.
+    """
     several = (owners >= 0) & (np.bincount(owners + 1)[owners + 1] > 1)
     return several if several.any() else owners >= 0
 

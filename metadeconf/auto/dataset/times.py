@@ -65,8 +65,11 @@ class TimeColumn:
         return self.encoded(values)
 
     def encoded(self, values: np.ndarray) -> np.ndarray:
-        """The time in float32, or NaN, and what that rounding lost. Without the second, rows that
-        are seconds apart in a table of many years would look simultaneous."""
+        """Returns the time in float32, or NaN, and what that rounding lost.
+
+        Without the second, rows that are seconds apart in a table of many years would look
+        simultaneous.
+        """
         scaled = (values - self.center) / self.spread
         rounded = scaled.astype(np.float32)
         parts = [rounded, np.nan_to_num(scaled - rounded), np.isnan(values)]
@@ -88,7 +91,8 @@ class TimeColumn:
         return xp.stack([anchor + origin + since, since / self.within], axis=-1)
 
     def outside(self, support: np.ndarray, mask: np.ndarray, query: np.ndarray) -> np.ndarray:
-        """How far each query row or its task lies outside the training period, as a share of it.
+        """Tells how far each query row or its task lies outside the training period, as a share of
+        it.
 
         So does a task that begins later than any in training did. All are `[tasks, rows]`.
         """
@@ -133,7 +137,10 @@ def read_days(table: Table, cells: pd.Series) -> Amounts:
 def time_column(
     name: str, dates: bool, values: np.ndarray, owners: np.ndarray, shots: int | None
 ) -> TimeColumn:
-    """From the training rows' times and tasks. `shots` is given if the column orders the rows."""
+    """Describes a column of times, from the training rows' times and tasks.
+
+    `shots` is given if the column orders the rows.
+    """
     center, spread = float(np.nanmean(values)), float(np.nanstd(values))
     times = pd.Series((values - center) / spread)
     by_task = times.groupby(owners)

@@ -18,7 +18,7 @@ _ID = r"(?:0\d+|\+.*|-?\d{16,}|\d+[eE]\d+)"
 
 
 def with_numbers(table: Table, schema: Schema, tasks: Collection[str]) -> dict[str, pd.Series]:
-    """The columns of text that hold numbers, with those cells as numbers. Ids stay text."""
+    """Returns the columns of text that hold numbers, with those cells as numbers. Ids stay text."""
     categories = [column.name for column in schema.categories]
     names = {table.column(name) for name in (*tasks, *categories) if table.has(name)}
     amounts = {table.column(name) for name in schema.places if table.has(name)} - names

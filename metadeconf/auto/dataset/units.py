@@ -32,8 +32,11 @@ _EVERYDAY = {"gr": "g", "C": "°C", "F": "°F"}
 
 
 def parts_of(cells: pd.Series) -> pd.DataFrame:
-    """For each cell: its `text`, `number` and `unit`; the `multiple` that its unit may be, or NaN;
-    and whether it is `bounded`, a `duration`, or an `amount` of any kind."""
+    """Splits each cell into its `text`, `number` and `unit`.
+
+    It also gives the `multiple` that the unit may be, or NaN, and whether the cell is `bounded`, a
+    `duration`, or an `amount` of any kind.
+    """
     codes, distinct = pd.factorize(as_text(cells))
     # Normalising would make 102 of 10².
     raised = (re.sub("[⁰¹²³⁴-⁹⁻]+", r"^\g<0>", some) for some in distinct)
@@ -54,7 +57,7 @@ def parts_of(cells: pd.Series) -> pd.DataFrame:
 
 
 def seconds_of(text: pd.Series, hours_first: bool) -> np.ndarray:
-    """Of durations. `hours_first` says whether 8:30 is 8:30:00, and not 0:08:30."""
+    """Turns durations into seconds. `hours_first` says whether 8:30 is 8:30:00, and not 0:08:30."""
     codes, distinct = pd.factorize(text)
     spans = pd.Series(distinct, dtype=object)
     times_of_day = spans.where(spans.str.contains("[AaPp][Mm]$"))
@@ -75,7 +78,10 @@ def spelled_alike(unit: str, other: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def conversion(unit: str, wanted: str) -> tuple[float, float]:
-    """The factor, or NaN, and the offset from `unit` to the `wanted` one. No unit is that one."""
+    """Returns the factor, or NaN, and the offset from `unit` to the `wanted` one.
+
+    No unit is that one.
+    """
     unit, wanted = (_EVERYDAY.get(some, some) for some in (unit, wanted))
     if unit in ("", wanted):
         return 1, 0

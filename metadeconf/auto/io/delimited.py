@@ -86,7 +86,8 @@ def _as_utf_8(name: str, content: bytes) -> tuple[bytes, list[str]]:
 
 
 def _header(name: str, head: list[str], wanted: Collection[str]) -> tuple[str, int, list[str], int]:
-    """The separator, the lines up to the header's end, the header, and the rows' usual width."""
+    """Returns the separator, the lines up to the header's end, the header, and the rows' usual
+    width."""
     options = []
     for separator in _SEPARATORS:
         lines = [line.strip() for line in head] if separator == " " else head
@@ -141,7 +142,8 @@ def _split(body: bytes, separator: str, width: int, above: int, quote: str) -> _
 
 
 def _lone_quote(body: bytes, rows: _Rows, separator: str, width: int) -> int | None:
-    """The first line whose quote is a ditto or inch mark, and so has made one cell of several."""
+    """Returns the first line whose quote is a ditto or inch mark, and so has made one cell of
+    several."""
     unclosed = rows.cells.index[-1] if body.count(b'"') % 2 else None
     number = rf"(?m)[{separator}]-?[\d.]+(?:[{separator}]|\r?$)"
     for line, *cells in rows.cells[(rows.breaks > 0) | (rows.widths < width)].itertuples():

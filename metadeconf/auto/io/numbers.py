@@ -86,7 +86,10 @@ def _bare(text: pd.Series) -> pd.Series:
 
 
 def _readings(text: pd.Series) -> dict[str, np.ndarray]:
-    """The values under each mark. Babel is slow, so it is asked once for each pattern of digits."""
+    """Returns the values under each mark.
+
+    Babel is slow, so it is asked once for each pattern of digits.
+    """
     patterns = text.str.extract(r"^[+-]?(?P<digits>[\d.,' ]*\d[.,]?)(?:[eE][+-]?\d+)?$").digits
     codes, distinct = pd.factorize(patterns.str.replace(r"\B0|[1-9]", "1", regex=True))
     readings = {}
@@ -112,13 +115,13 @@ def _floats(text: pd.Series) -> np.ndarray:
 
 
 def _marks_shown(readings: dict[str, np.ndarray]) -> set[str | None]:
-    """The marks that some cell needs in order to be a number."""
+    """Returns the marks that some cell needs in order to be a number."""
     read = {mark: ~np.isnan(values) for mark, values in readings.items()}
     return {mark for mark, own in read.items() if (own & (read["point"] != read["comma"])).any()}
 
 
 def _marks_in(table: Table) -> set[str | None]:
-    """Those that the table's columns of numbers show in their first rows."""
+    """Finds the decimal marks that the table's columns of numbers show in their first rows."""
     marks: set[str | None] = set()
     for _, cells in table.frame.head(_SAMPLED_ROWS).items():
         if cells.dtype != object and pd.api.types.is_string_dtype(cells):

@@ -31,7 +31,10 @@ _DAMAGE = (OSError, ValueError, KeyError, EOFError, SyntaxError, zlib.error, zip
 
 
 def open_table(source: Source, role: str, wanted: Collection[str], decimal: str | None) -> Table:
-    """`role` names a DataFrame in messages, and the `wanted` columns help to find the header."""
+    """Reads a table.
+
+    `role` names a DataFrame in messages, and the `wanted` columns help to find the header.
+    """
     if decimal is not None:
         require_choice("decimal mark", decimal, DECIMALS)
     require(
@@ -79,7 +82,7 @@ def _file(path: Path, wanted: Collection[str]) -> Table:
 
 
 def _images(folder: Path) -> Table:
-    """A row for each image. Its class is the path of the folder that holds it."""
+    """Returns a row for each image. Its class is the path of the folder that holds it."""
     names: list[str] = []
     for path in files_under(folder):
         names.append(path.relative_to(folder).as_posix())

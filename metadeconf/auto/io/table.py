@@ -20,7 +20,8 @@ MOST_TITLE_ROWS = 50
 
 @dataclasses.dataclass(eq=False)
 class Table:
-    """
+    """Holds a file's cells, and the notes on how they were read.
+
     Attributes:
         frame: The cells as the source gave them. The index numbers rows as the user sees them.
         notes: What was left out, filled in or assumed, in words.
@@ -61,7 +62,7 @@ class Table:
         return header_key(name) in self._by_key
 
     def column(self, name: str) -> str:
-        """A column's header, whatever its letter case and spaces."""
+        """Returns a column's header, whatever its letter case and spaces."""
         found = [name] if name in self.frame else self._by_key.get(header_key(name), [])
         if not found:
             known = listed(self.frame.columns)

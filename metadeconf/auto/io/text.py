@@ -10,7 +10,10 @@ _EXACT_WHOLE_FLOATS = 2**53
 
 
 def as_text(cells: pd.Series) -> pd.Series:
-    """Stripped text, with "" for an empty cell. A stored 7.0 is "7", as a sheet would show it."""
+    """Returns stripped text, with "" for an empty cell.
+
+    A stored 7.0 is "7", as a sheet would show it.
+    """
     if pd.api.types.infer_dtype(cells) == "bytes":
         cells = cells.str.decode("utf-8", "backslashreplace")
     text = cells.astype("string[pyarrow]").str.strip()

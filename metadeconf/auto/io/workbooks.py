@@ -71,7 +71,7 @@ def _as_header(cells: Any) -> list[str]:
 
 
 def _formulas(path: Path, title: str) -> list[tuple[int, int, str]]:
-    """The row, the column and the text of each."""
+    """Returns the row, the column and the text of each formula."""
     with contextlib.closing(openpyxl.load_workbook(path, read_only=True)) as book:
         book[title].reset_dimensions()
         cells = (cell for row in book[title].rows for cell in row if cell.data_type == "f")

@@ -42,7 +42,8 @@ _FACTORIES: dict[str, Callable[..., Any]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """
+    """Describes a learner in plain values, from which a stored fit builds it again.
+
     Attributes:
         inner: The arguments of `InnerLoop`.
         outer: The arguments of the outer optimizer, which only training reads.
@@ -56,7 +57,10 @@ class Architecture:
     ways: int | None
 
     def learner(self) -> md.Learner:
-        """Equal architectures give the same object, and so share their compiled programs."""
+        """Builds the learner.
+
+        Equal architectures give the same object, and so share their programs.
+        """
         return _learner(json.dumps(vars(self), sort_keys=True))
 
 
@@ -92,7 +96,7 @@ def _learner(text: str) -> md.Learner:
 def _optimizer(
     rate: float, steps: int, final_share: float, clip: float, decay: float, memory: float
 ) -> optax.GradientTransformation:
-    """Adam, whose rate falls to its `final_share`. Only the network's weights decay."""
+    """Builds Adam, whose rate falls to its `final_share`. Only the network's weights decay."""
     schedule = optax.cosine_decay_schedule(rate, steps, final_share)
     decayed = {"weights": True, "parts": False, "rates": False}
     return optax.chain(

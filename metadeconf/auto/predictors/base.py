@@ -12,7 +12,8 @@ LEAST_CHANCE = 1e-6
 
 
 class Prediction(NamedTuple):
-    """
+    """Holds a predictor's answers for the query rows.
+
     Attributes:
         values: `[tasks, rows, N]`: each target's number, or each class's probability.
         bounds: `[tasks, rows, N, 2]`: the ends of intervals at `LEVEL`, or None.
@@ -32,7 +33,7 @@ class Predictor(Protocol):
         """
 
     def to_dict(self) -> dict[str, Any]:
-        """All that it consists of, as plain values and NumPy arrays."""
+        """Returns all that the predictor consists of, as plain values and NumPy arrays."""
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:

@@ -142,7 +142,7 @@ def _scores(values: np.ndarray, ways: int | None) -> np.ndarray:
 def _summaries(
     episodes: Episodes, values: np.ndarray, ways: int | None, ordered: bool
 ) -> np.ndarray:
-    """For each query row: its inputs, the prior's prediction, and how the support set compares."""
+    """Returns each query row's inputs, the prior's prediction, and how the support set compares."""
     (x, y, mask, *_), asked = episodes.support, episodes.query.x
     y, real, tasks = dense_labels(y, ways), mask[..., None], np.arange(len(x))[:, None]
     sizes = real.sum(1, keepdims=True)

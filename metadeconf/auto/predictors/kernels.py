@@ -17,20 +17,26 @@ _SWEEPS = 3
 
 
 def typical_distance(episodes: Episodes, bits: int) -> float:
-    """The mean squared distance between a task's query rows and its support rows."""
+    """Returns the mean squared distance between a task's query rows and its support rows."""
     support, query = (_dense(rows.x, bits) for rows in episodes)
     real = episodes.query.mask[..., None] & episodes.support.mask[:, None]
     return float(squared_distances(query, support)[real].sum() / max(real.sum(), 1)) or 1.0
 
 
 def grams(episodes: Episodes, bits: int, distance: float) -> np.ndarray:
-    """`[kinds, tasks, support and query rows, support rows]`: constant, linear, Gaussian and
-    Tanimoto kernels. Padding in the support set is like no other row."""
+    """Computes constant, linear, Gaussian and Tanimoto kernels, as `[kinds, tasks, support and
+    query rows, support rows]`.
+
+    Padding in the support set is like no other row.
+    """
     return np.stack(list(_kernels(episodes, bits, distance))) * _real_pairs(episodes)
 
 
 def ridge_fit(kernel: np.ndarray, residuals: np.ndarray) -> np.ndarray:
-    """The query rows' values, from the support rows' `residuals`. The noise variance is 1."""
+    """Returns the query rows' values, from the support rows' `residuals`.
+
+    The noise variance is 1.
+    """
     shots = residuals.shape[1]
     return kernel[:, shots:] @ np.linalg.solve(kernel[:, :shots] + np.eye(shots), residuals)
 
@@ -38,7 +44,7 @@ def ridge_fit(kernel: np.ndarray, residuals: np.ndarray) -> np.ndarray:
 def ridge_values(
     weights: Sequence[float], episodes: Episodes, bits: int, distance: float, residuals: np.ndarray
 ) -> np.ndarray:
-    """`ridge_fit` for a weighted sum of the first few kernels, which are made one at a time."""
+    """Runs `ridge_fit` on a weighted sum of the first few kernels, which are made one at a time."""
     terms = zip(weights, _kernels(episodes, bits, distance), strict=False)
     return ridge_fit(
         sum(weight * kind for weight, kind in terms) * _real_pairs(episodes), residuals
@@ -48,7 +54,8 @@ def ridge_values(
 def tuned_weights(
     kinds: np.ndarray, support: np.ndarray, query: np.ndarray, mask: np.ndarray
 ) -> list[float]:
-    """Those with the least squared error on the `query` residuals, found one at a time."""
+    """Finds the kernels' weights with the least squared error on the `query` residuals, one by
+    one."""
     shares = mask / np.maximum(mask.sum(1, keepdims=True), 1)
 
     def error(weights: list[float]) -> float:
@@ -83,7 +90,7 @@ def _real_pairs(episodes: Episodes) -> np.ndarray:
 
 
 def _dense(x: np.ndarray, bits: int) -> np.ndarray:
-    """The rows as flat floats, without the fingerprint."""
+    """Returns the rows as flat floats, without the fingerprint."""
     flat = np.asarray(x).reshape(*x.shape[:2], -1)[..., : -bits or None].astype(float)
     return flat / 255 if holds_pixels(x, 2) else flat
 

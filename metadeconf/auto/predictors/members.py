@@ -31,7 +31,8 @@ class Member:
         return self.preparation.restore(made, episodes)
 
     def with_ways(self, ways: int) -> "Member":
-        """For tasks that bring their own classes, and more of them than in training."""
+        """Returns a copy for tasks that bring their own classes, and more of them than in
+        training."""
         assert isinstance(self.predictor, Network | Reference)
         return Member(self.preparation.replace(ways=ways), self.predictor.with_ways(ways))
 

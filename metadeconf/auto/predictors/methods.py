@@ -31,7 +31,8 @@ class Job(NamedTuple):
 
 
 class Base(abc.ABC):
-    """
+    """Describes the first word of a method's name.
+
     Attributes:
         recipe: That of its network, or None for a reference.
         builds_on: The base that must be fitted first.

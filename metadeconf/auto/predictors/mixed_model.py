@@ -24,7 +24,8 @@ _RIDGE = 1.0
 
 @dataclasses.dataclass(frozen=True)
 class MixedModel:
-    """
+    """Predicts with a linear mixed model.
+
     Attributes:
         fixed: `[inputs + 1, N]`, with the intercept last.
         slopes: The inputs with a random slope.
@@ -72,8 +73,10 @@ def fit_mixed_model(training: TrainingSet) -> MixedModel:
 def maximum_likelihood(
     x: np.ndarray, y: np.ndarray, owners: np.ndarray, slopes: list[int]
 ) -> tuple[np.ndarray, list[int], np.ndarray]:
-    """The fields of a `MixedModel`, from rows and their tasks. The fixed effects and the noise have
-    closed forms, so only the factor is searched for."""
+    """Returns the fields of a `MixedModel`, from rows and their tasks.
+
+    The fixed effects and the noise have closed forms, so only the factor is searched for.
+    """
     design, order = _with_ones(x), np.argsort(owners, kind="stable")
     both, random = np.hstack([design, y])[order], design[order][:, [-1, *slopes]]
     starts = np.unique(owners[order], return_index=True)[1]

@@ -60,7 +60,8 @@ class Network:
         return Prediction(*jax.device_get(made))
 
     def with_ways(self, ways: int) -> "Network":
-        """For tasks that bring their own classes, and more of them than in training."""
+        """Returns a copy for tasks that bring their own classes, and more of them than in
+        training."""
         backbone = self.architecture.learner().backbone
         require(
             isinstance(backbone, ClosedForm) and backbone.name != "task_prior",
@@ -161,8 +162,10 @@ def _first_state(learner: md.Learner, tasks: int, sampler: Sampler, key: jax.Arr
 
 
 def _class_bins(architecture: Architecture, dataset: Dataset) -> jax.Array | None:
-    """Each row's cluster, which is its bin where the labels are classes. The clusters are found
-    once for all folds, on the training split."""
+    """Returns each row's cluster, which is its bin where the labels are classes.
+
+    The clusters are found once for all folds, on the training split.
+    """
     count = dict(architecture.regularizers).get("bins", {}).get("count")
     if not (count and architecture.ways):
         return None

@@ -49,7 +49,7 @@ class Preparation(struct.PyTreeNode):
     def of(
         cls, cures: Collection[str], dataset: Dataset, among: np.ndarray, takes_mean: bool = False
     ) -> "Preparation":
-        """For a predictor that is trained on the tasks `among`."""
+        """Plans the preparation for a predictor that is trained on the tasks `among`."""
         drop, labels, inputs, undated, ordered = (name in cures for name in PREPARATIONS)
         schema, identity, targets = dataset.schema, dataset.identity, dataset.tasks.targets
         ways = None if ordered else targets[0].ways
@@ -92,15 +92,15 @@ class Preparation(struct.PyTreeNode):
 
     @property
     def indicators(self) -> range:
-        """The prepared inputs that say which target a row has."""
+        """Returns the prepared inputs that say which target a row has."""
         return range(len(self.kept), len(self.kept) + len(self.targets) * (len(self.targets) > 1))
 
     def places_of(self, inputs: Collection[int]) -> list[int]:
-        """Where some of the schema's inputs are among the prepared ones, if they are kept."""
+        """Tells where some of the schema's inputs are among the prepared ones, if they are kept."""
         return np.flatnonzero(np.isin(self.kept, list(inputs))).tolist()
 
     def with_target(self, target: Target) -> "Preparation":
-        """For a new task that brings ratings of its own."""
+        """Returns a copy for a new task that brings ratings of its own."""
         return self if self.ratings is None else self.replace(ratings=_ratings(target))
 
     def apply(self, episodes: Episodes) -> Episodes:
@@ -153,7 +153,7 @@ class Preparation(struct.PyTreeNode):
         return [rows._replace(x=(rows.x - centre) * factors) for rows in sides]
 
     def _numbers(self, rows: Rows) -> tuple[Any, Any]:
-        """The labels `[tasks, rows, targets]`, and which of them are known."""
+        """Returns the labels `[tasks, rows, targets]`, and which of them are known."""
         xp = rows.y.__array_namespace__()
         y = rows.y if self.ratings is None else self.ratings[rows.y][..., None]
         y = y[..., np.array(self.targets)]

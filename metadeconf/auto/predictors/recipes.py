@@ -32,7 +32,8 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """
+    """Says how one kind of network is built and trained.
+
     Attributes:
         steps, task_batch: The outer steps on a small table, and the tasks in each.
         stages: The shares of the steps at which it is scored.
@@ -57,7 +58,7 @@ class Recipe:
         return _IMAGE_TASK_BATCH if dataset.schema.image_size else self.task_batch
 
     def step_cost(self, dataset: Dataset) -> float:
-        """About how many multiplications the forward pass of an outer step takes."""
+        """Estimates how many multiplications the forward pass of an outer step takes."""
         schema, copies = dataset.schema, len(dataset.tasks.targets)
         support, query = (
             copies * rows.x.shape[1] for rows in dataset.scoring_sets["train"].episodes

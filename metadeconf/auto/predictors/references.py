@@ -23,7 +23,8 @@ _TREE_PASSES, _MOST_TREE_ROWS, _MOST_ROUNDS = 2, 400_000, 300
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
-    """
+    """Predicts by a method that is no meta-learner.
+
     Attributes:
         prior: The first guess if there are no `trees`: the mean label, or each class's share.
         weights, bits, distance: The correction's kernels; see `kernels`.
@@ -52,7 +53,8 @@ class Reference:
         return Prediction(as_chances(values) if self.classes else values)
 
     def with_ways(self, ways: int) -> "Reference":
-        """For tasks that bring their own classes, and more of them than in training."""
+        """Returns a copy for tasks that bring their own classes, and more of them than in
+        training."""
         return dataclasses.replace(self, prior=[1 / ways] * ways)
 
     def residuals(self, rows: Rows) -> np.ndarray:
@@ -63,12 +65,13 @@ class Reference:
 
 
 def fit_mean(training: TrainingSet) -> Stage:
-    """The support set's mean label, or its commonest class."""
+    """Returns the support set's mean label, or its commonest class."""
     return Stage(_mean(training))
 
 
 def fit_support(training: TrainingSet) -> Stage:
-    """A Gaussian process on the support set alone; with a Tanimoto kernel, for molecules."""
+    """Returns a Gaussian process on the support set alone; with a Tanimoto kernel, for
+    molecules."""
     return Stage(_corrected(_mean(training), training))
 
 

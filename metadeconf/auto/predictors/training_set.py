@@ -19,7 +19,8 @@ _LEAST_DRAWN, _MOST_DRAWN = 8000, 60_000
 
 @dataclasses.dataclass(frozen=True)
 class TrainingSet:
-    """
+    """Holds the tasks that one predictor is fitted on.
+
     Attributes:
         among: Marks the tasks, or the classes of a pool.
         seed: Differs between the members of an ensemble.
@@ -43,8 +44,10 @@ class TrainingSet:
         return int(self.dataset.tasks.rows_in(self.among).sum())
 
     def drawn(self) -> Episodes:
-        """Many episodes of row numbers. Their count is the same in every fold, and so are the
-        programs that read them."""
+        """Draws many episodes of row numbers.
+
+        Their count is the same in every fold, and so are the programs that read them.
+        """
         count = min(max(_LEAST_DRAWN, 4 * len(self.among)), _MOST_DRAWN)
         name = ("episodes", self.among.tobytes(), self.seed)
         return self.dataset.shared(
@@ -57,7 +60,8 @@ class TrainingSet:
             yield jax.tree.map(lambda leaf, real=real: leaf[:real], self.preparation.apply(batch))
 
     def episodes(self, query_rows: int, least: int = 1) -> Episodes:
-        """Prepared episodes with about that many query rows, or as many as fit in memory."""
+        """Returns prepared episodes with about that many query rows, or as many as fit in
+        memory."""
         tasks, width = self.dataset.tasks, math.prod(self.dataset.schema.row_shape)
         support, query = tasks.draw(self.among, self.key, 64)
         copies = len(self.preparation.targets)
@@ -68,7 +72,7 @@ class TrainingSet:
         return joined(list(self.prepared(drawn)))
 
     def split(self) -> tuple["TrainingSet", "TrainingSet"]:
-        """Most of the tasks, and the others. A single task or group serves as both."""
+        """Splits into most of the tasks and the others. A single task or group serves as both."""
         units = self.dataset.tasks.units
         own = np.random.default_rng(self.seed).permutation(np.unique(units[self.among]))
         held_out = self.among & np.isin(units, own[: math.ceil(_HELD_OUT_SHARE * len(own))])
@@ -76,7 +80,10 @@ class TrainingSet:
         return dataclasses.replace(self, among=rest), dataclasses.replace(self, among=held_out)
 
     def of_target(self, target: int) -> "TrainingSet":
-        """For one of several targets, and the tasks that have a label for it. There may be none."""
+        """Narrows to one of several targets, and the tasks that have a label for it.
+
+        There may be none.
+        """
         tasks, among = self.dataset.tasks, self.among
         if len(self.preparation.targets) > 1:
             labelled = tasks.owners[~np.isnan(tasks.labels[:, target])]

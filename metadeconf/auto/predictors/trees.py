@@ -42,7 +42,7 @@ class Trees:
 
 
 def tree_rows(x: np.ndarray, y: np.ndarray, mask: np.ndarray, start: Any = None) -> Any:
-    """The real rows of some episodes, in which each episode weighs the same.
+    """Returns the real rows of some episodes, in which each episode weighs the same.
 
     The trees add to `start`, which has numbers or logits.
     """

@@ -13,13 +13,18 @@ _SHOWN_COLUMNS = 12
 
 @dataclasses.dataclass(frozen=True)
 class Audit:
-    """The result of `audit`. Print it for the account that `metadeconf audit` gives.
+    """Holds the result of `audit`. Print it for the account that `metadeconf audit` gives.
+
+    `audit.json` has the same fields.
 
     Attributes:
         report: The chosen method's scores, as `memorization_report` gives them.
         columns: Those that identify the task: each one's `column`, `share` and `informative`.
         plain_maml: The report on plain MAML, if it was tried and another method was chosen.
         answers: The fit's outcome in plain words, by question.
+        verdict: The report's verdict.
+        method: The method that was audited.
+        advice: What to try next.
     """
 
     verdict: str

@@ -33,7 +33,7 @@ _NEXT = {
 
 
 def answers(results: Findings) -> dict[str, str]:
-    """What a reader wants to know, by question."""
+    """Returns what a reader wants to know, by question."""
     return {
         "How good is it?": _how_good(results),
         "Compared with what?": results.conclusion,
@@ -67,7 +67,7 @@ def advice(results: Findings) -> list[str]:
 
 
 def method_table(results: Findings) -> list[list[str]]:
-    """The candidates under a header, the best on validation tasks first."""
+    """Returns the candidates under a header, the best on validation tasks first."""
     classes = "log_loss" in results.candidates[0]
     loss = "log loss" if classes else results.metric
     rows = [

@@ -23,9 +23,11 @@ def blend_weights(
     ways: int | None,
     favourites: Sequence[int] = (),
 ) -> np.ndarray:
-    """`[methods, targets]`, at least 0 and adding up to 1 for each target. They minimise the
-    squared error, or for classes the log loss. The fewer the tasks, the further they are then moved
-    toward equal weights on the `favourites`."""
+    """Returns weights `[methods, targets]`, which are at least 0 and add up to 1 for each target.
+
+    They minimise the squared error, or for classes the log loss. The fewer the tasks, the further
+    they are then moved toward equal weights on the `favourites`.
+    """
     weights = _fitted_weights(predictions, scoring_set, ways)
     if favourites:
         pull = _FAVOUR / (_FAVOUR + len(np.unique(scoring_set.units)))
@@ -69,8 +71,11 @@ def _bagged(
 
 
 def _closest(misses: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Least squares on the simplex. With a row that asks for a sum of 1, non-negative least squares
-    finds a multiple of that solution."""
+    """Solves least squares on the simplex.
+
+    With a row that asks for a sum of 1, non-negative least squares finds a multiple of that
+    solution.
+    """
     moments = (shares[:, None] * misses).T @ misses
     sizes, directions = np.linalg.eigh(moments / (np.diag(moments).min() + 1e-30))
     root = np.sqrt(np.maximum(sizes, 0))[:, None] * directions.T
@@ -82,7 +87,8 @@ def _closest(misses: np.ndarray, shares: np.ndarray) -> np.ndarray:
 
 
 def _likeliest(chances: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """From the probability that each method gave each true class."""
+    """Finds the weights of least log loss, from the probability that each method gave each true
+    class."""
     step = -(-len(chances) // _MOST_ROWS)
     chances, shares, count = (
         chances[::step],

@@ -67,8 +67,10 @@ class Calibration:
         return dataclasses.replace(linked, slopes=best[:3], intercepts=best[3:] or 0.0)
 
     def _evidence(self, values: np.ndarray, support: Rows) -> np.ndarray:
-        """For each row and class: the log probability, and where the support set lacks the class,
-        that again and a 1."""
+        """Returns each row's log probability of each class.
+
+        Where the support set lacks the class, it adds that again, and a 1.
+        """
         chances = self._ordered(values) if self.ranks else values
         absent = np.zeros((len(values), 1, chances.shape[-1]), bool)
         if self.base_rates:
@@ -105,8 +107,8 @@ def base_rates(labels: np.ndarray, ways: int) -> list[float]:
 
 
 def widening(values: np.ndarray, sides: np.ndarray, query: Rows) -> list[float]:
-    """For each target, the least factor on the intervals' `sides` with which they cover `LEVEL` of
-    a task's labels."""
+    """Finds, for each target, the least factor on the intervals' `sides` with which they cover
+    `LEVEL` of a task's labels."""
     misses = query.y - values
     side = np.where(misses < 0, sides[..., 0], sides[..., 1])
     needed = np.abs(misses) / np.maximum(np.abs(side), np.finfo(np.float32).tiny ** 0.5)

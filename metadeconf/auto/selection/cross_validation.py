@@ -48,7 +48,8 @@ class Candidate:
 
 
 class CrossValidation:
-    """
+    """Trains methods in folds, and keeps their out-of-fold predictions.
+
     Attributes:
         trial: The episodes of all folds.
         tried: The candidates so far.
@@ -88,12 +89,12 @@ class CrossValidation:
                 self.failed[method] = outcome
 
     def best(self, among: Callable[[Method], bool]) -> Candidate | None:
-        """The earliest of those that tie."""
+        """Returns the earliest of those that tie."""
         kept = (candidate for method, candidate in self.tried.items() if among(method))
         return min(kept, key=lambda candidate: candidate.loss, default=None)
 
     def intervals(self, candidate: Candidate) -> Prediction:
-        """Its out-of-fold predictions again, with their bounds."""
+        """Makes a method's out-of-fold predictions again, with their bounds."""
         members = enumerate(candidate.ensemble.members)
         made = self.workers.map(lambda pair: self._predict(pair[0], pair[1], True), members)
         return Prediction(*map(np.concatenate, zip(*made, strict=True)))

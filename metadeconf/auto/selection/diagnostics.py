@@ -19,7 +19,7 @@ _BINS, _MOST_COLUMNS, _SHOT_COUNTS = 8, 40, 6
 
 
 def sample(dataset: Dataset, values: np.ndarray) -> list[list[float]]:
-    """Some pairs of a test label and its prediction, for the first target."""
+    """Picks some pairs of a test label and its prediction, for the first target."""
     query = dataset.scoring_sets["test"].episodes.query
     pairs = np.stack([query.y[..., 0], values[..., 0]], axis=-1)[query.mask]
     pairs = dataset.tasks.targets[0].in_units(pairs[~np.isnan(pairs[:, 0])])
@@ -27,8 +27,11 @@ def sample(dataset: Dataset, values: np.ndarray) -> list[list[float]]:
 
 
 def example_tasks(model: FittedModel, dataset: Dataset, made: Prediction) -> list[dict[str, Any]]:
-    """A few test tasks, for the first numeric target. Each row has a place: its rank in time if
-    there is an order, and otherwise the rank of what is predicted for it."""
+    """Returns a few test tasks, for the first numeric target.
+
+    Each row has a place: its rank in time if there is an order, and otherwise the rank of what is
+    predicted for it.
+    """
     scoring_set, target, times = (
         dataset.scoring_sets["test"],
         dataset.tasks.targets[0],
@@ -61,7 +64,7 @@ def example_tasks(model: FittedModel, dataset: Dataset, made: Prediction) -> lis
 
 
 def by_shots(model: FittedModel, dataset: Dataset) -> list[dict[str, Any]]:
-    """The loss with only the last few support rows; without `--task`, of each class."""
+    """Returns the loss with only the last few support rows; without `--task`, of each class."""
     scoring_set, shots = _some_episodes(dataset), dataset.tasks.shots
     support, query = scoring_set.episodes
     from_the_end = shots - 1 - np.arange(support.x.shape[1]) % shots
@@ -100,7 +103,7 @@ def reliability(dataset: Dataset, made: Prediction) -> list[list[float]]:
 
 
 def importance(model: FittedModel, dataset: Dataset) -> dict[str, float]:
-    """How much the loss grows, as a share of itself, when a column comes from other tasks.
+    """Tells how much the loss grows, as a share of itself, when a column comes from other tasks.
 
     Of many columns, only those are tried that are most correlated with the labels.
     """
@@ -136,7 +139,7 @@ def _some_episodes(dataset: Dataset) -> ScoringSet:
 
 
 def _donors(scoring_set: ScoringSet, places: np.ndarray) -> np.ndarray:
-    """For each row, a real row of the next episode, in the same half of it."""
+    """Picks for each row a real row of the next episode, in the same half of it."""
     shots, others = scoring_set.episodes.support.x.shape[1], np.roll(places, 1, axis=0)
     real = np.roll(scoring_set.episodes.query.mask.sum(1, keepdims=True), 1, axis=0)
     queries = np.take_along_axis(others, shots + np.arange(places.shape[1] - shots) % real, 1)

@@ -30,7 +30,7 @@ class Effort:
 
     @property
     def folds(self) -> int:
-        """How many folds are held out in turn. It is also the size of a stored ensemble."""
+        """Tells how many folds are held out in turn. It is also the size of a stored ensemble."""
         every, prior = len(self.dataset.fold_scoring_sets), BACKBONES["prior"]
         tasks = len(self.dataset.tasks.names)
         costly = 2 * every * prior.steps * prior.step_cost(self.dataset) > _WORK

@@ -48,7 +48,8 @@ class Ensemble:
 
 @dataclasses.dataclass(frozen=True)
 class Blend:
-    """
+    """Averages the predictions of several methods' ensembles.
+
     Attributes:
         weights: `[ensembles, targets]`, the heaviest first; for classes, one column.
         interval_source: The place of the ensemble whose intervals are used, if there is one.
@@ -71,7 +72,7 @@ class Blend:
 
     @property
     def shares(self) -> dict[str, float]:
-        """Each method's mean weight, the largest first."""
+        """Returns each method's mean weight, the largest first."""
         pairs = zip(self.ensembles, np.mean(self.weights, axis=1).tolist(), strict=True)
         return {some.method: share for some, share in sorted(pairs, key=lambda pair: -pair[1])}
 
@@ -96,7 +97,7 @@ class Blend:
 
 
 def sides(made: Prediction) -> np.ndarray:
-    """The ends of the intervals, measured from the values.
+    """Returns the ends of the intervals, measured from the values.
 
     A mixture's mean can lie outside its central interval, which is then stretched to it.
     """

@@ -26,7 +26,7 @@ _UNTRAINED = {"chosen_step": 0, "steps": 0, "cut_short": False, "seconds": 0.0, 
 
 
 def final_test(search: Search, model: FittedModel, named: Method | None) -> Findings:
-    """`model` is what `search` chose, before it is trained on all tasks."""
+    """Scores the `model` that `search` chose, before it is trained on all tasks."""
     dataset, workers = search.validation.dataset, search.validation.workers
     tasks, scoring_set, choice = dataset.tasks, dataset.scoring_sets["test"], str(named or BLEND)
     models = {

@@ -48,7 +48,7 @@ class Findings:
         return next(some for some in self.candidates if some["method"] == method)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, with None for a number that is not finite."""
+        """Returns plain values, with None for a number that is not finite."""
         fields = dataclasses.fields(self)
         return without_non_finite({field.name: getattr(self, field.name) for field in fields})
 
@@ -78,12 +78,13 @@ def read_findings(path: Path) -> Findings:
 
 
 def loss_of(candidate: dict[str, Any], field: str) -> Estimate:
-    """Its "validation", "test" or "behind" in the loss that methods are chosen by."""
+    """Returns a candidate's "validation", "test" or "behind" in the loss that methods are chosen
+    by."""
     return Estimate.from_dict(candidate.get("log_loss", candidate)[field])
 
 
 def is_clear(lead: Estimate) -> bool:
-    """Whether a difference, of either sign, can be trusted."""
+    """Tells whether a difference, of either sign, can be trusted."""
     return abs(lead.mean) > lead.ci95 and lead.tasks >= LEAST_TASKS
 
 

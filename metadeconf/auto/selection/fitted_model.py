@@ -27,7 +27,8 @@ _UNKNOWN_SLOPE = 1.5
 
 @dataclasses.dataclass(frozen=True)
 class FittedModel:
-    """
+    """Holds all that `predict` needs.
+
     Attributes:
         task_column: A name or a comma list of them, or None if tasks bring their own classes.
         undated: Predicts outside the training period. It reads only the time since a task's own
@@ -68,12 +69,12 @@ class FittedModel:
     def predict(
         self, stored: np.ndarray, episodes: Episodes, bounds: bool = False, each: Map = map
     ) -> Prediction:
-        """For episodes of row numbers. Numbers are on the scale of `Target.scaled`."""
+        """Predicts episodes of row numbers. Numbers are on the scale of `Target.scaled`."""
         one_batch = functools.partial(self._predict_batch, bounds, each)
         return predict_in_batches(one_batch, self.schema, stored, episodes)
 
     def undated_share(self, batch: Episodes) -> np.ndarray:
-        """For each query row: 0 within the training period, and 1 well outside it."""
+        """Gives each query row 0 within the training period, and 1 well outside it."""
         outside = np.zeros(batch.query.x.shape[:2])
         for column, place in zip(self.schema.times, self.schema.absolute_times, strict=True):
             support, query = (rows.x[..., place] for rows in batch)
@@ -85,7 +86,7 @@ class FittedModel:
         return dataclasses.replace(self, blend=self.blend.with_members(change), undated=undated)
 
     def with_ways(self, ways: int) -> "FittedModel":
-        """For tasks that bring their own classes, and more of them than in training.
+        """Returns a copy for tasks that bring their own classes, and more of them than in training.
 
         Methods that cannot take more classes leave the blend to the others.
         """

@@ -56,7 +56,8 @@ def read_model(folder: Path) -> FittedModel:
 
 
 def data_digest(model: FittedModel, table: Table, dataset: Dataset) -> str:
-    """The digest by which the work directory of `model` knows its data, if that is `table`."""
+    """Returns the digest by which the work directory of `model` knows its data, if that is
+    `table`."""
     tasks, (target,) = dataset.tasks, model.targets
     if (
         isinstance(tasks, GivenTasks) and tasks.times is not None

@@ -36,7 +36,7 @@ def predict_rows(
     query: np.ndarray,
     askers: np.ndarray,
 ) -> tuple[Prediction, Strangeness]:
-    """One row for each of `query`, which is NaN where its task, in `askers`, is -1.
+    """Predicts each row of `query`. It gives NaN where the row's task, in `askers`, is -1.
 
     Where a row's time is unknown, this averages over the times that it could be.
     """
@@ -77,7 +77,7 @@ def _packed(
     queries: dict[int, np.ndarray],
     labels: np.ndarray,
 ) -> list[Episodes]:
-    """The tasks in a few batches, each with support sets of about one size."""
+    """Returns the tasks in a few batches, each with support sets of about one size."""
     require(queries, "No query row can be read; check the SMILES.")
     most = max(len(supports.get(task, ())) for task in queries)
     groups = defaultdict(list)

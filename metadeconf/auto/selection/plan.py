@@ -61,7 +61,8 @@ def meta_learners(validation: CrossValidation) -> Iterator[list[Method]]:
 
 
 def undated(method: Method, dataset: Dataset) -> Method:
-    """The method in a form that neither a task's dates nor the level of its labels can mislead."""
+    """Returns the method in a form that neither a task's dates nor the level of its labels can
+    mislead."""
     numeric = not dataset.tasks.ways or "ordered" in method.cures
     return method.plus("undated", *["center"] * numeric)
 

@@ -16,8 +16,10 @@ def metric_name(targets: Sequence[Target]) -> str:
 def metric_scores(
     values: np.ndarray, scoring_set: ScoringSet, targets: Sequence[Target]
 ) -> np.ndarray:
-    """The accuracy, or the mean squared error in the labels' own units. The errors of several
-    targets are each divided by their labels' variance."""
+    """Returns the accuracy, or the mean squared error in the labels' own units.
+
+    The errors of several targets are each divided by their labels' variance.
+    """
     y = scoring_set.episodes.query.y
     if targets[0].ways:
         return scoring_set.by_unit(
@@ -28,7 +30,8 @@ def metric_scores(
 
 
 def losses(values: np.ndarray, scoring_set: ScoringSet, targets: Sequence[Target]) -> np.ndarray:
-    """What methods are chosen by: the squared error, or for classes the log loss."""
+    """Returns the loss that methods are chosen by: the squared error, or for classes the log
+    loss."""
     if not targets[0].ways:
         return metric_scores(values, scoring_set, targets)
     chances = np.take_along_axis(values, scoring_set.episodes.query.y[..., None], axis=-1)[..., 0]
@@ -36,8 +39,11 @@ def losses(values: np.ndarray, scoring_set: ScoringSet, targets: Sequence[Target
 
 
 def typical_loss(values: np.ndarray, scoring_set: ScoringSet, targets: Sequence[Target]) -> float:
-    """What decides how long to train. For numbers it is the mean of each episode's root mean
-    squared error, since a few unlucky support sets would otherwise decide alone."""
+    """Returns the loss that decides how long to train.
+
+    For numbers it is the mean of each episode's root mean squared error, since a few unlucky
+    support sets would otherwise decide alone.
+    """
     if targets[0].ways and values.shape[-1] > 1:
         return float(losses(values, scoring_set, targets).mean())
     _, y, mask, *_ = scoring_set.episodes.query
@@ -48,14 +54,18 @@ def typical_loss(values: np.ndarray, scoring_set: ScoringSet, targets: Sequence[
 
 
 def brier_scores(chances: np.ndarray, scoring_set: ScoringSet) -> np.ndarray:
-    """Half the squared distance to the one-hot label, which for two classes is the usual score."""
+    """Returns half the squared distance to the one-hot label, which for two classes is the usual
+    score."""
     labels = dense_labels(scoring_set.episodes.query.y, chances.shape[-1])
     return scoring_set.by_unit(np.square(chances - labels).sum(-1) / 2)
 
 
 def area_under_curve(chances: np.ndarray, scoring_set: ScoringSet) -> float:
-    """The ROC curve's, over all rows. With more than two classes, the mean of each against the
-    rest. It is NaN if the rows have one class only."""
+    """Returns the AUC over all rows.
+
+    With more than two classes, the mean of each against the rest. It is NaN if the rows have one
+    class only.
+    """
     from sklearn.metrics import roc_auc_score  # Slow to import.
 
     query, (shares, _) = scoring_set.episodes.query, scoring_set.shares()

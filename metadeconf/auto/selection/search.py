@@ -31,7 +31,8 @@ _CONTENDING, _TIED = 1.25, 1.05
 
 
 class Search:
-    """
+    """Holds what the search among the methods found.
+
     Attributes:
         candidates: The methods that were compared, in order.
         passed: Why each other method is not among them.
@@ -47,7 +48,8 @@ class Search:
         self.values = np.zeros(0)
 
     def choose(self, named: Method | None) -> FittedModel:
-        """A model whose members have seen no test task, and which no test task helped to choose."""
+        """Returns a model whose members have seen no test task, and which no test task helped to
+        choose."""
         dataset, references = self._dataset, plan.references(self._dataset)
         if named is None:
             rounds = plan.meta_learners(self.validation)
@@ -71,7 +73,7 @@ class Search:
         )
 
     def refit(self, model: FittedModel) -> FittedModel:
-        """The same blend, of members that learn from all tasks."""
+        """Returns the same blend, of members that learn from all tasks."""
         self._say("Training the chosen methods on all tasks.")
         blends = [model.blend, *filter(None, [model.undated])]
         methods = [Method.named(some.method) for blend in blends for some in blend.ensembles]
@@ -129,7 +131,7 @@ class Search:
         ), values
 
     def _favourites(self, candidates: Sequence[Candidate]) -> list[int]:
-        """The places of the best priors, if they are about as good as any method.
+        """Returns the places of the best priors, if they are about as good as any method.
 
         A fold's prior is one network on 60% of the tasks. The stored one is an ensemble on all of
         them, and gains far more from that than a reference does.
@@ -145,7 +147,7 @@ class Search:
         return [place for place, loss in typical.items() if loss <= _TIED * min(typical.values())]
 
     def _undated(self, blend: Blend, named: Method | None) -> Blend | None:
-        """The blend's leading methods again, as `Model.undated` needs them."""
+        """Returns the blend's leading methods again, as `FittedModel.undated` needs them."""
         leaders = [named] if named else []
         if named is None:
             heavy = (Method.named(name) for name, share in blend.shares.items() if share > _LEADING)

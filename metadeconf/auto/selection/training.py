@@ -67,7 +67,7 @@ class Trainer:
 
 
 def _kept_stages(folder: Path) -> list[tuple[Stage, float]]:
-    """Those up to the first that is missing or damaged, from which training goes on."""
+    """Reads the stages up to the first that is missing or damaged, from which training goes on."""
     done: list[tuple[Stage, float]] = []
     with contextlib.suppress(DamageError):
         while (place := folder / str(len(done) + 1)).exists():

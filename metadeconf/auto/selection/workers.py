@@ -24,7 +24,10 @@ class Workers:
         self._stopped = threading.Event()
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """The results in order. After an error or an interrupt, the other items stop soon."""
+        """Returns the results in order.
+
+        After an error or an interrupt, the other items stop soon.
+        """
 
         def run(place: int, item: Item) -> Result:
             if len(self._devices) == 1:

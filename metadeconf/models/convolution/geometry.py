@@ -39,12 +39,12 @@ class Geometry(NamedTuple):
         )
 
     def images(self, kernel: jax.Array, errors: jax.Array) -> jax.Array:
-        """The gradient at the images, given that at the outputs."""
+        """Returns the gradient at the images, given that at the outputs."""
         like = jax.ShapeDtypeStruct((len(errors), *self.size, kernel.shape[2]), errors.dtype)
         return jax.linear_transpose(lambda images: self.outputs(images, kernel), like)(errors)[0]
 
     def kernel(self, images: jax.Array, errors: jax.Array) -> jax.Array:
-        """The gradient at the kernel."""
+        """Returns the gradient at the kernel."""
         shape = (*self.window, images.shape[-1], errors.shape[-1])
         like = jax.ShapeDtypeStruct(shape, errors.dtype)
         return jax.linear_transpose(lambda kernel: self.outputs(images, kernel), like)(errors)[0]

@@ -25,13 +25,17 @@ def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Arra
 
 
 def planar_kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
-    """For few channels, whose patches are quicker to build as whole planes."""
+    """Computes the kernel's gradient for few channels, whose patches are quicker as whole
+    planes."""
     product = _planes(geometry, images) @ lax.collapse(errors, 0, 3)
     return product.reshape(*geometry.window, images.shape[-1], -1)
 
 
 def crossed_kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
-    """For stride 1. Images shifted across meet errors shifted down: 3 + 3 copies, not 9."""
+    """Computes the kernel's gradient for stride 1.
+
+    Images shifted across meet errors shifted down, which takes 3 + 3 copies and not 9.
+    """
     (height, width), ((top, bottom), sides) = geometry.window, geometry.padding
     across = Geometry(geometry.size, (1, width), (1, 1), ((0, 0), sides))
     ends = (height - 1 - top, height - 1 - bottom)
@@ -41,7 +45,7 @@ def crossed_kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> 
 
 
 def shifted(geometry: Geometry, images: jax.Array) -> list[jax.Array]:
-    """What each tap of the window sees, `[rows, *output_size, channels]`."""
+    """Returns what each tap of the window sees, `[rows, *output_size, channels]`."""
     padded = _padded(_padded(images, 1, *geometry.padding[0]), 2, *geometry.padding[1])
     (height, width), (down, across) = geometry.output_size, geometry.strides
 
@@ -64,14 +68,17 @@ def _patches(geometry: Geometry, images: jax.Array) -> jax.Array:
 
 
 def _planes(geometry: Geometry, images: jax.Array) -> jax.Array:
-    """The patches' transpose. It is quicker to transpose the images, and then shift them."""
+    """Returns the patches' transpose.
+
+    It is quicker to transpose the images, and then shift them.
+    """
     channels = lax.optimization_barrier(lax.collapse(jnp.moveaxis(images, -1, 0), 0, 2))
     planes = jnp.concatenate(shifted(geometry, channels))
     return planes.reshape(-1, len(images) * math.prod(geometry.output_size))
 
 
 def _overlapped(geometry: Geometry, side: int, values: jax.Array) -> jax.Array:
-    """Along one side, adds tap t of window w into place w·stride + t."""
+    """Adds tap t of window w into place w·stride + t, along one side."""
     axis, stride, (low, _) = side + 1, geometry.strides[side], geometry.padding[side]
     cells = math.ceil(geometry.size[side] / stride)
     shape = (

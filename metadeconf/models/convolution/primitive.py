@@ -36,11 +36,28 @@ def fast_conv(
     on_accelerators: bool = False,
     **options: Any,
 ) -> jax.Array:
-    """Stands in for `lax.conv_general_dilated`. A learner puts it into Flax's `Conv` by itself.
+    """Convolves as `lax.conv_general_dilated` does, but more quickly on a CPU.
 
-    On a CPU, XLA is many times slower than it could be at the convolutions of a meta-gradient. So
-    there, channels-last 2-D convolutions of up to 7×7, without dilation or groups, take our own
-    forms. Anything else goes to `lax`.
+    There, XLA is many times slower than it could be at the convolutions of a meta-gradient. So
+    channels-last 2-D convolutions of up to 7×7, without dilation or groups, take our own forms.
+    Anything else goes to `lax`. A learner puts this into Flax's `Conv` by itself.
+
+    Args:
+        lhs, rhs, window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers: As in
+            `lax`.
+        feature_group_count, options: As in `lax`.
+        on_accelerators: Take our own forms on a GPU or TPU too.
+
+    Returns:
+        The outputs of the convolution.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax.numpy as jnp
+        >>> images, kernel = jnp.ones((2, 8, 8, 1)), jnp.ones((3, 3, 1, 4))
+        >>> layout = ("NHWC", "HWIO", "NHWC")
+        >>> md.models.fast_conv(images, kernel, (2, 2), "SAME", dimension_numbers=layout).shape
+        (2, 4, 4, 4)
     """
     layout = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
     plain = (

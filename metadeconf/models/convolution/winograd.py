@@ -40,7 +40,7 @@ def outputs(geometry: Geometry, images: jax.Array, transformed: jax.Array) -> ja
 
 
 def transformed_gradient(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
-    """The gradient at the transformed kernel."""
+    """Returns the gradient at the transformed kernel."""
     counts, size = _tile_counts(geometry), geometry.output_size
     padding = tuple((0, count * TILE - side) for count, side in zip(counts, size, strict=True))
     tiles = _tiles(_TO_OUTPUTS, Geometry(size, (TILE, TILE), (TILE, TILE), padding), errors)
@@ -62,7 +62,7 @@ def _image_tiles(geometry: Geometry, images: jax.Array) -> jax.Array:
 
 
 def _tiles(matrix: np.ndarray, tiling: Geometry, images: jax.Array) -> jax.Array:
-    """`[span², tiles, channels]`."""
+    """Cuts images into tiles, as `[span², tiles, channels]`."""
     (side, _), (down, across) = tiling.window, tiling.strides
     vertical = tiling._replace(window=(side, 1), strides=(down, 1))
     rows = jnp.concatenate(shifted(vertical, images))
