@@ -72,7 +72,7 @@ def summary(scores: dict[str, dict[str, Any]]) -> pd.DataFrame:
 
 def main(arguments: Sequence[str]) -> None:
     define = Flags("real_tables")
-    define.path("data_dir", "The folder of the tables; see docs/datasets.md.")
+    define.path("data_dir", "The folder of the tables; see experiments/README.md.")
     define.path(
         "workdir", "Holds each fit and its score, so that a run resumes.", "runs/real_tables"
     )

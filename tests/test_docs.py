@@ -1,13 +1,14 @@
 """The docs' examples run, and what the docs refer to exists."""
 
+import inspect
 import re
 
 import pytest
 from helpers import ROOT
 
-import metadeconf as md
+from docs import make_api
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*.md")])
 
 
 def examples(page):
@@ -22,18 +23,32 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     exec(compile(source, page.name, "exec"), {"__name__": __name__})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
 def test_links_and_flagfiles_exist(page):
     text = page.read_text("utf-8")
-    links = [page.parent / link for link in re.findall(r"\]\((?!https?:)([^)#]+)", text)]
-    flagfiles = [ROOT / name for name in re.findall(r"experiments/flagfiles/\w+\.cfg", text)]
-    assert [path for path in links + flagfiles if not path.exists()] == []
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / link if link else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+    for name in re.findall(r"experiments/flagfiles/\w+\.cfg", text):
+        assert (ROOT / name).exists()
 
 
-def test_every_public_name_is_in_the_reference():
-    text = "".join(
-        (ROOT / "docs" / page).read_text("utf-8")
-        for page in ("api.md", "methods.md", "architecture.md")
-    )
-    names = [*md.__all__, *md.models.__all__, *md.data.__all__]
-    assert [name for name in names if not re.search(rf"`(\w+\.)*{name}\b", text)] == []
+def test_the_reference_is_current_and_has_every_public_name():
+    page = make_api.PAGE.read_text("utf-8")
+    assert page == make_api.page(), "Run python -m docs.make_api."
+    assert sorted(re.findall(r"^### (.*)", page, re.MULTILINE)) == sorted(make_api.public_names())
+
+
+@pytest.mark.parametrize(("name", "value"), make_api.public_names().items())
+def test_a_public_docstring_explains_each_argument_and_has_an_example(name, value):
+    assert value.__doc__
+    if not inspect.isclass(value):
+        explained = re.findall(r"^    (\w[\w, ]*):", inspect.getdoc(value), re.MULTILINE)
+        assert set(inspect.signature(value).parameters) <= set(", ".join(explained).split(", "))
+        assert f"{name}(" in value.__doc__.partition("Example:")[2]

@@ -61,9 +61,9 @@ class GroupedTable:
 
 
 def grouped_tables(folder: Path) -> dict[str, GroupedTable]:
-    """Reads every table that the folder's index lists. `docs/datasets.md` has the layout."""
+    """Reads every table that the folder's index lists. `experiments/README.md` has the layout."""
     index = folder / _INDEX
-    require(index.exists(), f"There is no {index}; see docs/datasets.md for the tables.")
+    require(index.exists(), f"There is no {index}; see experiments/README.md for the tables.")
     tables = {}
     for name, roles in json.loads(index.read_bytes()).items():
         rows = pd.read_csv(folder / f"{name}.csv.gz")

@@ -25,7 +25,7 @@ from experiments.reproduction.study import Study
 from experiments.reproduction.tables import TABLES
 from metadeconf.base.errors import InputError
 
-COMMITTED = Study("cpu", ROOT / "docs" / "cells")
+COMMITTED = Study("cpu", ROOT / "experiments" / "cells")
 
 
 def parsed(cell):
@@ -122,7 +122,7 @@ def test_the_tables_have_the_papers_rows():
 
 
 def test_the_manual_is_generated_from_the_committed_results():
-    page = (ROOT / "docs" / "results.md").read_text("utf-8")
+    page = (ROOT / "experiments" / "RESULTS.md").read_text("utf-8")
     assert regenerated(COMMITTED, page) == page
     assert all(f"<!-- generated: {name} -->" in page for name in ("claims", *TABLES))
     declared = {

@@ -22,7 +22,7 @@ _REFERENCE_NAMES = {
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Findings:
-    """`docs/own-data.md` describes each field. Those with a default came with format 2."""
+    """Holds the fields that `Results` describes. Those with a default came with format 2."""
 
     method: str
     metric: str
