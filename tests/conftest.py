@@ -15,8 +15,12 @@ hypothesis.settings.load_profile("quick")
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are garbage.
-if jaxlib.__version__.startswith("0.10."):  # It halves that time; 0.12 has no such flag.
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.getenv('XLA_FLAGS', '')}"
+if jaxlib.__version__.startswith("0.10."):  # These halve that time; later releases lack some.
+    os.environ["XLA_FLAGS"] = (
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+        f"--xla_cpu_experimental_ynn_fusion_type= {os.getenv('XLA_FLAGS', '')}"
+    )
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
 # Accelerators would otherwise round products far more coarsely than the tests allow.
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_num_cpu_devices", 3)
@@ -29,11 +33,13 @@ def private_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def forget_compiled_programs():
-    """Each one holds memory maps, and XLA crashes when a process has used up its share of those."""
+    """Tests share their programs. But each holds memory maps, of which Linux allows 65,530."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
 
 
 @pytest.fixture

@@ -6,24 +6,9 @@ import graphlib
 from helpers import ROOT
 
 # A module may import from its own folder, and from those before it.
-LAYERS = [
-    "base",
-    "models",
-    "backbones",
-    "regularizers",
-    "_engine",
-    "data",
-    "audit",
-    "training",
-    "auto.io",
-    "auto.dataset",
-    "auto.predictors",
-    "auto.selection",
-    "auto.report",
-    "auto",
-    "cli",
-    "__main__",
-]
+LAYERS = ["base", "models", "backbones", "regularizers", "_engine", "data", "audit", "training"]
+LAYERS += ["auto.io", "auto.dataset", "auto.predictors", "auto.selection", "auto.report"]
+LAYERS += ["auto", "cli", "__main__"]
 PACKAGE = ROOT / "metadeconf"
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path

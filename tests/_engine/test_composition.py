@@ -110,7 +110,8 @@ def test_a_frozen_model_changes_in_neither_loop():
     episodes = make_episodes(row=(4, 4, 1))
     learner, state = build(episodes, model=md.models.frozen(OwnNnx()))
     assert list(by_name(state.params)) == ["weights/head/bias", "weights/head/kernel"]
-    anil = build(episodes, model=OwnNnx(), backbone=md.anil())
+    (in_test_mode := OwnNnx()).eval()
+    anil = build(episodes, model=in_test_mode, backbone=md.anil())
     task = take(episodes, 0)
     np.testing.assert_allclose(
         adapted_scores(learner, state, task), adapted_scores(*anil, task), atol=1e-6

@@ -31,7 +31,7 @@ def test_tasks_have_distinct_rows_and_one_class_per_label(labels, seed):
     episodes = sampler(labels, bins=ROW_IDS[:, 0] % 4).sample(jax.random.key(seed), 20)
     chex.assert_shape([episodes.support.y, episodes.support.bins], (20, 6))
     chex.assert_shape(episodes.query.x, (20, 3, 1))
-    rows, given_labels, _, bins = jax.tree.map(lambda *parts: np.hstack(parts), *episodes)
+    rows, given_labels, _, bins, *_ = jax.tree.map(lambda *parts: np.hstack(parts), *episodes)
     np.testing.assert_array_equal(bins, rows[..., 0] % 4)
     for task_rows, task_labels in zip(rows[..., 0], given_labels, strict=True):
         assert len(set(task_rows)) == 9

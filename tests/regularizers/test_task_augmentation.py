@@ -16,9 +16,10 @@ seeds = st.integers(0, 999)
 
 def rewriter(part, ways=None):
     objective = md.classification(ways) if ways else md.regression()
-    learner = md.learner(md.models.mlp(()), objective)
     rewrite = jax.jit(
-        lambda key, episodes: part.rewrite_batch(key, encode_episodes(learner, episodes), objective)
+        lambda key, episodes: part.rewrite_batch(
+            key, encode_episodes(objective, episodes), objective
+        )
     )
     return lambda seed, episodes: jax.device_get(rewrite(jax.random.key(seed), episodes))
 
