@@ -21,6 +21,8 @@ if jaxlib.__version__.startswith("0.10."):  # These halve that time; later relea
         f"--xla_cpu_experimental_ynn_fusion_type= {os.getenv('XLA_FLAGS', '')}"
     )
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
+# An experiment would turn this on for all later tests, whose many tiny programs it slows down.
+jax.config.update("jax_enable_compilation_cache", False)
 # Accelerators would otherwise round products far more coarsely than the tests allow.
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_num_cpu_devices", 3)

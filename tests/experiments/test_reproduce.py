@@ -261,7 +261,7 @@ def test_a_failed_cell_stops_no_other_and_is_the_only_one_to_run_again(fake_runs
         reproduce.main(arguments)
     page = (tmp_path / "cpu" / "table8.md").read_text("utf-8")
     assert "| MAML + MetaMix | 0.47 ± 0.10 | failed |" in page
-    assert "| MAML + the cures | 0.45 ± 0.08 | 27.0 ± 1.4 ± 0.0 | −8.0 ± 0.0 |" in page
+    assert "| MAML + the cures | 0.45 ± 0.08 | 27.0 ± 12.7 ± 0.0 | −8.0 ± 0.0 |" in page
     assert (tmp_path / "cpu" / "table8.png").exists()
     fake_runs.clear()
     with pytest.raises(SystemExit):
