@@ -31,7 +31,7 @@ HEADINGS = {
     "Regularizers": "metadeconf.regularizers.",
     "Your own tables": "metadeconf.auto.",
     "Errors": "InputError DivergenceError",
-    "Extending": "ClosedForm solve_symmetric whitener metadeconf.base.",
+    "Extending": "solve_symmetric whitener metadeconf.base.",
 }
 # These methods serve the library alone.
 _INTERNAL = ("at_precision", "checked", "fold_in", "on_batch", "regularizers_with", "objective_for")
@@ -65,7 +65,9 @@ def page() -> str:
 
 def _entry(name: str, value: Any) -> str:
     is_class = inspect.isclass(value)
-    has_own_arguments = not is_class or name.endswith(("InnerLoop", "Rows", "Regressor"))
+    has_own_arguments = not is_class or name.endswith(
+        ("InnerLoop", "Rows", "Gaussians", "Linear", "Regressor")
+    )
     call = f"```text\n{_call(name, value)}\n```\n\n" if has_own_arguments else ""
     text = f"### {name}\n\n{call}{_markdown(inspect.cleandoc(value.__doc__))}\n"
     methods = _methods(value) if is_class and not issubclass(value, enum.Enum) else {}

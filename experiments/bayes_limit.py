@@ -23,7 +23,7 @@ from experiments.harness.launch import all_flags
 from experiments.harness.run import EvaluationKeys
 from metadeconf.audit.evaluation import Estimate
 from metadeconf.base.errors import require, short_errors
-from metadeconf.data.files import without_non_finite, write_json
+from metadeconf.base.files import without_non_finite, write_json
 from metadeconf.training.workdir import Workdir
 
 # Of the prior's points, only the likeliest add to the posterior mean.

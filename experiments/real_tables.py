@@ -21,7 +21,7 @@ from experiments.harness.flags import Flags
 from experiments.timing.processes import in_own_process
 from metadeconf import auto
 from metadeconf.base.errors import require_choice, short_errors
-from metadeconf.data.files import write_json
+from metadeconf.base.files import write_json
 
 
 def study_rivals(table: GroupedTable, folder: Path) -> dict[str, Any]:

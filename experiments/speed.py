@@ -17,7 +17,7 @@ from experiments.timing.processes import in_own_process
 from experiments.timing.with_metadeconf import initial_weights, learner_for
 from experiments.timing.workloads import PAPER_TASKS, WORKLOADS, Workload
 from metadeconf.base.errors import require_choice, short_errors
-from metadeconf.data.files import write_json
+from metadeconf.base.files import write_json
 
 # A contender whose step takes longer gets one turn.
 _SLOW_SECONDS = 8

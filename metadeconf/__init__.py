@@ -11,7 +11,6 @@ from metadeconf.audit.evaluation import evaluate
 from metadeconf.audit.report import Report, memorization_report
 from metadeconf.backbones.anil import anil
 from metadeconf.backbones.cavia import cavia
-from metadeconf.backbones.closed_form import ClosedForm
 from metadeconf.backbones.gaussian_process import gaussian_process
 from metadeconf.backbones.imaml import imaml
 from metadeconf.backbones.in_context import in_context
@@ -24,6 +23,7 @@ from metadeconf.backbones.reptile import reptile
 from metadeconf.backbones.ridge import ridge
 from metadeconf.backbones.t_net import t_net
 from metadeconf.backbones.task_prior import task_prior
+from metadeconf.base.closed_form import ClosedForm
 from metadeconf.base.contexts import Layout, Output, Pass, TaskContext
 from metadeconf.base.custom_objectives import model_objective, objective
 from metadeconf.base.episodes import Episodes, Rows, label_weights, masked_mean

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from experiments.datasets.sources import ARCHIVE_ERRORS
 from metadeconf.base.errors import InputError
-from metadeconf.data.files import cache_folder, replacing
+from metadeconf.base.files import cache_folder, replacing
 
 _TIMEOUT_SECONDS = 60
 

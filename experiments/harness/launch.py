@@ -10,8 +10,8 @@ from experiments.harness.machine import define_machine_flags, start_jax
 from experiments.harness.methods import define_method_flags
 from experiments.harness.run import Benchmark, run
 from metadeconf.base.errors import short_errors
+from metadeconf.base.files import local_path
 from metadeconf.data.cache import digest
-from metadeconf.data.files import local_path
 from metadeconf.training.loop import Schedule
 from metadeconf.training.workdir import Workdir
 

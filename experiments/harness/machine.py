@@ -12,7 +12,7 @@ from absl.flags import FlagValues
 
 from experiments.harness.flags import Flags
 from metadeconf.base.errors import InputError, require
-from metadeconf.data.files import cache_folder
+from metadeconf.base.files import cache_folder
 from metadeconf.training.hosts import connect_hosts
 
 _CACHE_BYTES = 2**30

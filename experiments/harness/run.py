@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from metadeconf.audit.evaluation import Estimate
 from metadeconf.audit.plots import audit_bars, learning_curves
 from metadeconf.audit.report import CONDITIONS, Report, audit_metrics, report_of
+from metadeconf.base.files import replacing, without_non_finite, write_json
 from metadeconf.base.learner import Learner
 from metadeconf.base.parts import Need
 from metadeconf.base.state import State
-from metadeconf.data.files import replacing, without_non_finite, write_json
 from metadeconf.data.samplers import Sampler
 from metadeconf.training.hosts import is_first_host
 from metadeconf.training.loop import Schedule, Training

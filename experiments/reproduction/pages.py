@@ -10,7 +10,7 @@ from experiments.reproduction.plots import table_plot
 from experiments.reproduction.study import Study
 from experiments.reproduction.tables import TABLES
 from metadeconf.base.errors import InputError, require
-from metadeconf.data.files import replacing
+from metadeconf.base.files import replacing
 
 _GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from experiments.reproduction.cells import Cell
 from metadeconf.base.errors import require
+from metadeconf.base.files import read_manifest, replacing
 from metadeconf.data.cache import digest
-from metadeconf.data.files import read_manifest, replacing
 
 FORMAT_VERSION = 1
 

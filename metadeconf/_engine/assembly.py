@@ -10,6 +10,7 @@ import optax
 from metadeconf._engine.hook_checks import check_hook_names
 from metadeconf.backbones.maml import maml
 from metadeconf.base.errors import require, require_count
+from metadeconf.base.head import Head
 from metadeconf.base.learner import Devices, InnerLoop, Learner
 from metadeconf.base.objectives import Objective
 from metadeconf.base.parts import Backbone, Need, Regularizer
@@ -128,6 +129,10 @@ def _check_types(built: Learner) -> None:
         require(fits, f"{name} is {value!r}; {remedy} a value such as {example}.")
 
     objective, optimizer = built.objective, built.optimizer
+    require(
+        not isinstance(built.adds_head, Head),
+        "head is True or False; to bring your own, make it the `head` of a md.Backbone subclass.",
+    )
     expect(
         "objective",
         objective,

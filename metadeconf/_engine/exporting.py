@@ -16,7 +16,7 @@ from metadeconf.base.state import Adapted, State
 from metadeconf.base.weight_names import HEAD, MODEL
 
 
-def weights(learner: Learner, source: Adapted | State, part: str = MODEL) -> Any:
+def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any:
     """Returns the weights of an adapted model, for use without this library.
 
     LoRA is merged in. Where batch norm takes the support set's statistics, those become its running
@@ -26,6 +26,7 @@ def weights(learner: Learner, source: Adapted | State, part: str = MODEL) -> Any
         learner: The learner, as `md.learner` built it.
         source: What `adapt` returned, or a `State` for the initial weights.
         part: "model", or "head" for the library's linear output layer, as `kernel` and `bias`.
+            Or give one of the learner's `parts`, for its own meta-learned parameters.
 
     Returns:
         For Linen, the variables for `module.apply`. For NNX, a state for `nnx.update`. For a pair,
@@ -44,8 +45,10 @@ def weights(learner: Learner, source: Adapted | State, part: str = MODEL) -> Any
         >>> md.weights(learner, adapted, "head")["kernel"].shape
         (3, 1)
     """
-    require_choice("part", part, (MODEL, HEAD))
     signature = checked_signature(learner, source, State if isinstance(source, State) else Adapted)
+    if part in learner.parts:
+        return source.params["parts"][learner.parts.index(part)]
+    require_choice("part", part, (MODEL, HEAD))
     if isinstance(source, State):
         part_params = source.params["parts"][0]
         start = learner.backbone.start(part_params, adaptable_weights(learner, source.params))

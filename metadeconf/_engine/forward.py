@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from metadeconf._engine.hook_checks import loss_term, shaped_like
+from metadeconf._engine.hook_checks import check_head, loss_term, shaped_like
 from metadeconf._engine.speed.low_rank import change_of, is_change
 from metadeconf._engine.survey import survey
 from metadeconf.base.contexts import Output, Pass
@@ -156,10 +156,9 @@ class Run:
         context = HeadContext(learner.objective, self._adapted.constants, self._linear, rows.x)
         self.altered = False
         predictive = learner.head.predictive(weights, flat, context)
-        if predictive is None:
-            grid = learner.head.apply(weights, flat, context)
-        else:
-            grid = predictive.mean()[:, None]
+        grid: Any = learner.head.apply(weights, flat, context) if predictive is None else None
+        check_head(learner.head, len(flat), grid, predictive)
+        grid = grid if predictive is None else predictive.mean()[:, None]
         # Most passes read only the scores, and then the grid is never computed.
         scores = None if self.altered else learner.head.direct_scores(weights, flat)
         scores = label_scores(grid) if scores is None else scores

@@ -8,7 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from metadeconf.base.errors import InputError, require
+from metadeconf.base.head import Head, LinearHead
+from metadeconf.base.learner import Learner
 from metadeconf.base.parts import Backbone, Part, Regularizer
+from metadeconf.base.predictive import Gaussians
+from metadeconf.base.weight_names import HEAD
 
 _MISSPELT_SIMILARITY = 0.9
 
@@ -25,6 +29,33 @@ def check_hook_names(part: Part) -> None:
         if name not in hooks and not name.startswith("_"):
             for hook in difflib.get_close_matches(name, hooks, 1, _MISSPELT_SIMILARITY):
                 raise InputError(f"{part.name} has a method {name}; did you mean the hook {hook}?")
+
+
+def check_solution(learner: Learner, solved: Any) -> None:
+    name = learner.backbone.name
+    require(isinstance(solved, dict), f'{name}.solve must return {{"head": weights}}.')
+    require(
+        not isinstance(learner.head, LinearHead) or isinstance(solved.get(HEAD, {}), dict),
+        f"{name} solves for weights that the linear head cannot take; set its `head` to a md.Head.",
+    )
+
+
+def check_head(head: Head, rows: int, grid: Any, predictive: Gaussians | None) -> None:
+    name = type(head).__name__
+    if predictive is not None:
+        shapes = [list(jnp.shape(some)) for some in predictive]
+        expected = [shapes[1][1:2], [rows, *shapes[1][1:]], shapes[1][:2]]
+        require(
+            len(shapes[1]) == 3 and shapes == expected,
+            f"{name}.predictive returned shapes {shapes}; expected [components], [{rows}, "
+            f"components, targets] and [{rows}, components].",
+        )
+    else:
+        require(
+            jnp.ndim(grid) == 3 and len(grid) == rows,
+            f"{name}.apply returned shape {list(jnp.shape(grid))}; expected [{rows}, M, N]. For "
+            "plain scores, return scores[:, None].",
+        )
 
 
 def shaped_like(given: Any, result: Any, part: Part, hook: str) -> Any:

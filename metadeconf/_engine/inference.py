@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from metadeconf._engine.forward import forward
 from metadeconf._engine.inner_loop import adapt_task
 from metadeconf._engine.input_checks import checked_key, encode_rows
-from metadeconf._engine.state_checks import checked_signature, fitted_rows
+from metadeconf._engine.state_checks import checked_signature, rows_for_signature
 from metadeconf.base.contexts import Output, Pass
 from metadeconf.base.episodes import Rows
 from metadeconf.base.errors import InputError, require_count, require_share
@@ -49,7 +49,7 @@ def adapt(
         True
     """
     signature = checked_signature(learner, state, State)
-    support = fitted_rows(learner, support, signature, "support", ("rows",))
+    support = rows_for_signature(learner, support, signature, "support", ("rows",))
     steps = learner.test_steps if steps is None else steps
     require_count("steps", steps, least=0)
     return _adapt(learner, state, support, key_or_default(key), steps)
@@ -95,7 +95,8 @@ def predict_distribution(
 ) -> jax.Array:
     """Gives class probabilities, or predictive intervals for numbers.
 
-    Intervals need the backbone `task_prior`, `mixture` or `gaussian_process`.
+    Intervals need the backbone `task_prior`, `mixture` or `gaussian_process`, or a `Head` of your
+    own that has a `predictive`.
 
     Args:
         learner, adapted, x, key, mask: As in `predict`.
@@ -136,7 +137,9 @@ def _checked(
     learner: Learner, adapted: Adapted, x: Any, mask: Any, key: jax.Array | None
 ) -> tuple[Rows, jax.Array]:
     signature = checked_signature(learner, adapted, Adapted)
-    return fitted_rows(learner, Rows(x, None, mask), signature, "", ("rows",)), key_or_default(key)
+    return rows_for_signature(
+        learner, Rows(x, None, mask), signature, "", ("rows",)
+    ), key_or_default(key)
 
 
 def _output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> Output:
@@ -158,7 +161,7 @@ def _intervals(
     if predictive is None:
         raise InputError(
             f"{learner.backbone.name} gives point predictions only; use predict, or for intervals "
-            "the backbone task_prior, mixture or gaussian_process."
+            "a backbone such as task_prior, mixture or gaussian_process."
         )
     ends = [predictive.quantile((1 + side * level) / 2) for side in (-1, 1)]
     return jnp.stack(ends, axis=-1).reshape(*scores.shape, 2)

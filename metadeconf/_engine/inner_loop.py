@@ -16,7 +16,7 @@ from metadeconf._engine.forward import (
     objective_score,
     score_rows,
 )
-from metadeconf._engine.hook_checks import shaped_like
+from metadeconf._engine.hook_checks import check_solution, shaped_like
 from metadeconf._engine.inner_update import InnerUpdate, adaptable_weights
 from metadeconf._engine.speed.low_rank import empty_changes
 from metadeconf._engine.speed.unrolling import scan_steps
@@ -133,10 +133,12 @@ class Adaptation:
         )
         features, rows = by_label(support, features)
         if not reads_support:
-            mask, weights = jax.tree.map(jnp.zeros_like, (rows.mask, rows.weights))
-            rows = rows._replace(mask=mask, weights=weights)
+            y, mask, weights = jax.tree.map(jnp.zeros_like, (rows.y, rows.mask, rows.weights))
+            rows = rows._replace(y=y, mask=mask, weights=weights)
         with learner.head.at_precision():
-            return learner.backbone.solve(initial.params["parts"][0], features, rows)
+            solved = learner.backbone.solve(initial.params["parts"][0], features, rows)
+        check_solution(learner, solved)
+        return solved
 
     def _shaped(self, gradient: Named, context: Pass) -> Named:
         inner = self._learner.inner

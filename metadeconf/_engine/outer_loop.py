@@ -12,7 +12,7 @@ from metadeconf._engine.hook_checks import loss_term
 from metadeconf._engine.input_checks import checked_key, encode_episodes
 from metadeconf._engine.speed.devices import on_every_device
 from metadeconf._engine.speed.spread import map_tasks, sum_chunks, together
-from metadeconf._engine.state_checks import fitted_episodes
+from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf._engine.task_loss import TrainingTask
 from metadeconf.base.episodes import Episodes, fill_padding, masked_mean
 from metadeconf.base.errors import require
@@ -62,7 +62,9 @@ def meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes
     References:
         Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eqs. 4 and 6.
     """
-    return _meta_loss(learner, state, checked_key(key), fitted_episodes(learner, state, episodes))
+    return _meta_loss(
+        learner, state, checked_key(key), episodes_for_state(learner, state, episodes)
+    )
 
 
 def meta_step(
@@ -97,7 +99,9 @@ def meta_step(
     References:
         Finn, Abbeel and Levine, "Model-agnostic meta-learning", ICML 2017.
     """
-    return _meta_step(learner, state, checked_key(key), fitted_episodes(learner, state, episodes))
+    return _meta_step(
+        learner, state, checked_key(key), episodes_for_state(learner, state, episodes)
+    )
 
 
 class _Batch:

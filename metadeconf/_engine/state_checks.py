@@ -38,7 +38,7 @@ def checked_signature(learner: Learner, state: Any, kind: type[State | Adapted])
     return state.signature
 
 
-def fitted_episodes(learner: Learner, state: State, episodes: Episodes) -> Episodes:
+def episodes_for_state(learner: Learner, state: State, episodes: Episodes) -> Episodes:
     """Returns `episodes` as arrays, once they, the state and the learner are known to fit."""
     return checked_episodes(learner, episodes, checked_signature(learner, state, State))
 
@@ -46,16 +46,16 @@ def fitted_episodes(learner: Learner, state: State, episodes: Episodes) -> Episo
 def checked_episodes(learner: Learner, episodes: Episodes, signature: Signature | None) -> Episodes:
     """Returns `episodes` as arrays that fit `signature`, or without one, each other."""
     require_episodes(episodes)
-    support = fitted_rows(learner, episodes.support, signature, "support", BATCH_AXES)
-    query = fitted_rows(learner, episodes.query, signature, "query", BATCH_AXES)
+    support = rows_for_signature(learner, episodes.support, signature, "support", BATCH_AXES)
+    query = rows_for_signature(learner, episodes.query, signature, "query", BATCH_AXES)
     if signature is None:
-        support = fitted_rows(
+        support = rows_for_signature(
             learner, support, Signature.of(learner.objective, query), "support", BATCH_AXES
         )
     return paired(support, query)
 
 
-def fitted_rows(
+def rows_for_signature(
     learner: Learner, rows: Rows, signature: Signature | None, name: str, axes: Sequence[str]
 ) -> Rows:
     """Checks rows against a state's signature.

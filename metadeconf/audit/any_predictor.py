@@ -20,7 +20,7 @@ from metadeconf._engine.input_checks import (
 )
 from metadeconf.audit.constant import best_constant, constant_scores
 from metadeconf.audit.evaluation import metric_and_error, scorable_tasks
-from metadeconf.audit.report import Report, other_tasks, report_of
+from metadeconf.audit.report import Report, report_of, swap_donors
 from metadeconf.base.episodes import Episodes, Rows, length, real_rows
 from metadeconf.base.errors import ShapeError, require
 from metadeconf.base.objectives import Objective
@@ -80,7 +80,7 @@ def audit_predictor(
             encode_episodes(objective, episodes).query,
         )
         after, swapped = (
-            _scores(predict, episodes, some) for some in (own, other_tasks(len(own), set_key))
+            _scores(predict, episodes, some) for some in (own, swap_donors(len(own), set_key))
         )
         before = _scores(predict, episodes, [None] * len(own)) if takes_none else swapped
         like = jax.ShapeDtypeStruct(after.shape[2:], after.dtype)

@@ -13,7 +13,7 @@ from metadeconf._engine.forward import forward, objective_score
 from metadeconf._engine.inference import adapt, key_or_default
 from metadeconf._engine.input_checks import encode_rows
 from metadeconf._engine.speed.spread import map_tasks
-from metadeconf._engine.state_checks import fitted_episodes
+from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.base.contexts import Pass
 from metadeconf.base.episodes import Episodes, Rows, label_weights, length
 from metadeconf.base.errors import require
@@ -102,7 +102,7 @@ def metrics_and_errors(
     steps: int | None = None,
 ) -> np.ndarray:
     """Returns each task's `metric_and_error`, as `[2, tasks]`."""
-    episodes = scorable_tasks(fitted_episodes(learner, state, episodes))
+    episodes = scorable_tasks(episodes_for_state(learner, state, episodes))
     tasks_in_order = np.arange(length(episodes.query.x))
     return task_metrics(learner, state, episodes, [tasks_in_order], key_or_default(key), steps)[0].T
 

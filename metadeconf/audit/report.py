@@ -11,7 +11,7 @@ import numpy as np
 
 from metadeconf._engine.inference import adapt, predict
 from metadeconf._engine.input_checks import checked_key, encode_episodes
-from metadeconf._engine.state_checks import fitted_episodes
+from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.audit.constant import best_constant, constant_scores
 from metadeconf.audit.evaluation import Estimate, metric_and_error, scorable_tasks, task_metrics
 from metadeconf.audit.verdict import Skills, judge, skill
@@ -147,7 +147,7 @@ def audit_metrics(
     Each set gives `[conditions, tasks, 2]`, with the `metric_and_error` last.
     """
     train, test = (
-        scorable_tasks(fitted_episodes(learner, state, episodes))
+        scorable_tasks(episodes_for_state(learner, state, episodes))
         for episodes in (train_episodes, test_episodes)
     )
     queries = _encoded_queries(learner, train)
@@ -182,7 +182,7 @@ def _measure(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes, constant: Any
 ) -> np.ndarray:
     swap_key, score_key = jax.random.split(key)
-    donors = other_tasks(length(episodes.query.x), swap_key)
+    donors = swap_donors(length(episodes.query.x), swap_key)
     # Queries go to their donors, so that one adaptation serves two conditions.
     tasks_in_order, received = np.arange(len(donors)), np.argsort(donors)
     (before,) = task_metrics(learner, state, episodes, [received], score_key, 0)
@@ -193,7 +193,7 @@ def _measure(
     return np.stack([before[donors], after, swapped[donors], np.asarray(reference, float)])
 
 
-def other_tasks(count: int, key: jax.Array) -> np.ndarray:
+def swap_donors(count: int, key: jax.Array) -> np.ndarray:
     """Returns each task's neighbour in a random cycle, so that no task gets itself."""
     order = np.asarray(jax.random.permutation(key, count))
     donors = np.empty_like(order)

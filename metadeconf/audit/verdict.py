@@ -48,8 +48,9 @@ def judge(train: Skills, test: Skills) -> tuple[str, str]:
         )
     if not all(np.isfinite(values).all() for values in (*train, *test)):
         return "inconclusive", (
-            "Some scores are not finite, or all labels are the same. Check the data, and lower "
-            "the inner learning rate or clip the inner gradients if adaptation diverges."
+            "Some scores are not finite, or all labels are the same. Check the data, and that "
+            "the model can answer from an empty support set. If gradient steps diverge, lower the "
+            "inner learning rate or clip the inner gradients."
         )
 
     train_after, test_after = Estimate.of(train.after), Estimate.of(test.after)

@@ -189,7 +189,7 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
         )
 
     def _objective(self) -> str | None:
-        """A few numbers are left for `fit` to take as classes that may be in order."""
+        """Returns None for a few numbered classes, so that `fit` may treat them as ratings."""
         numbered = (
             self.classes_.dtype.kind in "iuf" and 1 < len(self.classes_) <= MOST_NUMBERED_CLASSES
         )

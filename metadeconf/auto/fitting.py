@@ -17,12 +17,12 @@ from metadeconf.auto.io.reading import Source
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.results import Results, load
 from metadeconf.auto.selection.effort import Effort
-from metadeconf.auto.selection.final_test import final_test
+from metadeconf.auto.selection.final_scores import final_test
 from metadeconf.auto.selection.findings import BLEND, Findings, findings_from
 from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.auto.selection.search import Search
 from metadeconf.base.errors import DamageError, disk_errors, require
-from metadeconf.data.files import local_path
+from metadeconf.base.files import local_path
 from metadeconf.training.workdir import Workdir
 
 
@@ -85,6 +85,7 @@ def fit(
     Example:
         >>> from metadeconf import auto
         >>> sensors, support, query = auto.example()
+        >>> sensors = sensors[["sensor", "voltage", "concentration"]][:400]
         >>> options = {"task": "sensor", "target": "concentration", "method": "mean"}
         >>> auto.fit(sensors, verbose=False, **options).metric
         'mse'

@@ -24,8 +24,8 @@ from metadeconf.auto.predictors.members import Member
 from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.auto.selection.new_tasks import Strangeness, predict_rows
 from metadeconf.base.errors import require
+from metadeconf.base.files import local_path
 from metadeconf.base.phrases import counted, listed
-from metadeconf.data.files import local_path
 from metadeconf.data.images import common_whites
 
 

@@ -15,7 +15,7 @@ from metadeconf.auto.report.text import account
 from metadeconf.auto.selection.findings import Findings
 from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.base.errors import InputError
-from metadeconf.data.files import (
+from metadeconf.base.files import (
     local_path,
     replacing,
     require_free,
@@ -109,6 +109,7 @@ def load(folder: Folder) -> Results:
         >>> from metadeconf import auto
         >>> import tempfile
         >>> sensors, support, query = auto.example()
+        >>> sensors = sensors[["sensor", "voltage", "concentration"]][:400]
         >>> options = {"task": "sensor", "target": "concentration", "method": "mean"}
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     _ = auto.fit(sensors, workdir=folder, verbose=False, **options)
@@ -150,6 +151,7 @@ def predict(
         >>> from metadeconf import auto
         >>> import tempfile
         >>> sensors, support, query = auto.example()
+        >>> sensors = sensors[["sensor", "voltage", "concentration"]][:400]
         >>> options = {"task": "sensor", "target": "concentration", "method": "mean"}
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     _ = auto.fit(sensors, workdir=folder, verbose=False, **options)
@@ -177,6 +179,7 @@ def audit(workdir: Folder) -> Audit:
         >>> from metadeconf import auto
         >>> import tempfile
         >>> sensors, support, query = auto.example()
+        >>> sensors = sensors[["sensor", "voltage", "concentration"]][:400]
         >>> options = {"task": "sensor", "target": "concentration", "method": "mean"}
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     _ = auto.fit(sensors, workdir=folder, verbose=False, **options)

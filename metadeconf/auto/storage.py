@@ -12,8 +12,8 @@ from metadeconf.auto.selection import format_1
 from metadeconf.auto.selection.findings import Findings, read_findings, write_findings
 from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.base.errors import DamageError, require
+from metadeconf.base.files import format_version, write_json
 from metadeconf.data.cache import digest
-from metadeconf.data.files import format_version, write_json
 from metadeconf.training.workdir import MODEL, RESULTS, RUN, Workdir
 
 CANDIDATES, AUDIT, REPORT, _SOURCE = "candidates", "audit.json", "report.html", "source.json"

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.backbones.closed_form import ClosedForm
+from metadeconf.base.closed_form import ClosedForm
 from metadeconf.base.contexts import Output, Pass
 from metadeconf.base.episodes import Rows
 from metadeconf.base.errors import require, require_number

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from metadeconf.backbones.closed_form import ClosedForm
+from metadeconf.base.closed_form import ClosedForm
 from metadeconf.base.contexts import Layout
 from metadeconf.base.episodes import Rows, label_weights
 from metadeconf.base.errors import require, require_count
@@ -90,7 +90,7 @@ def in_context(width: int = 32, layers: int = 3, heads: int = 4) -> Backbone:
     """Adapts by attention: a small transformer reads the support rows' features and labels.
 
     The order of the rows does not matter, and no query row sees another. With `models.mlp(())` as
-    the model, it reads the inputs themselves. It needs many tasks, and memorises few.
+    the model, it reads the inputs themselves. Trained on few tasks, it memorises them.
 
     Args:
         width: The size of a token, which `heads` must divide.

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.backbones.closed_form import ClosedForm
+from metadeconf.base.closed_form import ClosedForm
 from metadeconf.base.episodes import Rows, label_weights
 from metadeconf.base.errors import require
 from metadeconf.base.head import Head, HeadContext

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from metadeconf.base.episodes import Rows, label_weights
 from metadeconf.base.errors import require, require_count
-from metadeconf.base.objectives import Classification, Objective, Score, label_mean, one_hot
+from metadeconf.base.objectives import Objective, Score, label_mean
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,29 +33,12 @@ class FunctionObjective(Objective):
                 require_count(name, getattr(self, name), least)
         require(not (self.ways and self.outputs), "There is an output for each way; give one.")
 
-    @property
-    def takes_any_labels(self) -> bool:  # type: ignore[override]
-        return not self.ways
-
-    @property
-    def judged_by_loss(self) -> bool:  # type: ignore[override]
-        return self.metric_function is not None and self.higher_is_better is None
-
-    def encode(self, y: Any) -> Any:
-        return one_hot(y, self.ways) if self.ways else y
-
     def loss(self, scores: Any, targets: Any) -> jax.Array:
         return self.loss_function(scores, targets)
 
     def metric(self, scores: Any, targets: Any, mask: jax.Array) -> jax.Array:
         values = (self.metric_function or self.loss_function)(scores, targets)
-        return label_mean(self.checked("metric", values, scores, targets, mask), mask)
-
-    def error(self, metric: Any) -> Any:
-        return -metric if self.higher_is_better else metric
-
-    def average(self, members: jax.Array) -> jax.Array:
-        return Classification(self.ways).average(members) if self.ways else members.mean(-2)
+        return self.checked("metric", values, scores, targets, mask)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -64,7 +64,10 @@ class Head(abc.ABC):
     def predictive(
         self, weights: Any, features: jax.Array, context: HeadContext
     ) -> Gaussians | None:
-        """Returns the distribution of the labels, for a regression head that has one."""
+        """Returns the distribution of the labels, for a regression head that has one.
+
+        Its mean is then the prediction, in place of what `apply` gives.
+        """
         return None
 
     def direct_scores(self, weights: Any, features: jax.Array) -> jax.Array | None:

@@ -124,7 +124,12 @@ class InnerLoop:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Learner:
-    """Holds the parts that `learner` bundles. Build one with that function."""
+    """Holds the parts that `learner` bundles. Build one with that function.
+
+    Attributes:
+        model, objective, backbone, regularizers, optimizer, inner: What `learner` was given.
+        parts: The backbone and the regularizers.
+    """
 
     model: Model
     objective: Objective

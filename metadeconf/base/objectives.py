@@ -30,39 +30,55 @@ class Objective(abc.ABC):
     A subclass needs only `loss`.
 
     Attributes:
-        ways: The number of classes, or None where the labels are no classes.
-        outputs: The scores for each label, if there is not one for each class or target.
-        takes_any_labels: Whether the labels may be any pytree, which reaches `loss` as it is.
-        calls_model: Whether `score` runs the model itself.
-        judged_by_loss: Whether the loss says which of two models is better, and not the metric.
         metric_name: What reports call the metric.
+        higher_is_better: The direction of a subclass's own `metric`. Without it, `train` and the
+            audit's verdict go by the loss.
+        ways: The number of classes, if the labels are classes. They then reach `loss` and `metric`
+            one-hot. Other labels may be any pytree, and reach them as they were given.
+        outputs: The scores for each label, if there is not one for each class or target.
+        calls_model: Whether `score` runs the model itself.
     """
 
     metric_name: str = "loss"
+    higher_is_better: bool | None = None
     ways: int | None = None
     outputs: int | None = None
-    takes_any_labels: bool = True
     calls_model: bool = False
-    judged_by_loss: bool = False
+
+    def __init_subclass__(cls) -> None:
+        # A new metric must inherit neither the name nor the direction of the one that it replaces.
+        if "metric" in vars(cls):
+            cls.metric_name = vars(cls).get("metric_name", "metric")
+            cls.higher_is_better = vars(cls).get("higher_is_better")
+
+    @property
+    def takes_any_labels(self) -> bool:
+        return not self.ways
+
+    @property
+    def judged_by_loss(self) -> bool:
+        return self.higher_is_better is None
 
     def encode(self, y: Any) -> Any:
         """Returns the labels as `loss` and the methods get them."""
-        return y
+        return one_hot(y, self.ways) if self.ways else y
 
     @abc.abstractmethod
     def loss(self, scores: Any, targets: Any) -> jax.Array:
         """Returns a value for each row, or for each label."""
 
     def metric(self, scores: Any, targets: Any, mask: jax.Array) -> jax.Array:
-        """Returns one value for the rows or labels that `mask` marks or weighs."""
-        return label_mean(self.loss(scores, targets), mask)
+        """Returns a value for each row or label, or one for all that `mask` marks or weighs."""
+        return self.loss(scores, targets)
 
     def error(self, metric: Any) -> Any:
         """Turns the metric into an error, for which lower is better."""
-        return metric
+        return -metric if self.higher_is_better else metric
 
     def average(self, members: jax.Array) -> jax.Array:
         """Returns the scores of the mean prediction of an ensemble `[rows, members, N]`."""
+        if self.ways:
+            return jax.nn.logmeanexp(jax.nn.log_softmax(members), axis=-2)
         return members.mean(-2)
 
     def score(self, scores: Any, rows: Rows, model: Callable[[Any], Any], key: Any) -> Score:
@@ -75,7 +91,10 @@ class Objective(abc.ABC):
         else:
             losses = self.loss(scores, targets)
         losses = self.checked("loss", losses, scores, targets, weights)
-        return Score(losses, self.metric(scores, targets, weights))
+        metric = jnp.asarray(self.metric(scores, targets, weights))
+        if metric.ndim:
+            metric = label_mean(self.checked("metric", metric, scores, targets, weights), weights)
+        return Score(losses, metric)
 
     def checked(self, name: str, values: Any, scores: Any, targets: Any, weights: Any) -> jax.Array:
         """Returns `values` as floats. There must be one for each entry of `weights`, or more."""
@@ -119,7 +138,11 @@ def one_hot(labels: jax.Array, count: int) -> jax.Array:
 @dataclasses.dataclass(frozen=True)
 class Regression(Objective):
     metric_name = "mse"
-    takes_any_labels = False
+    higher_is_better = False
+
+    @property
+    def takes_any_labels(self) -> bool:
+        return False
 
     def encode(self, y: jax.Array) -> jax.Array:
         return y.astype(jnp.result_type(y, 0.0))
@@ -136,6 +159,7 @@ class Regression(Objective):
 @dataclasses.dataclass(frozen=True)
 class CorrelatedRegression(Regression):
     metric_name = "r2"
+    higher_is_better = True
 
     def metric(self, scores: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
         weights = jnp.expand_dims(mask, range(mask.ndim, targets.ndim))
@@ -145,7 +169,7 @@ class CorrelatedRegression(Regression):
         return jnp.square(jax.vmap(pearson, 1)(*columns)).mean()
 
     def error(self, metric: Any) -> Any:
-        return 1 - metric
+        return 1 - metric if self.higher_is_better else metric
 
 
 def pearson(first: jax.Array, second: jax.Array, mask: jax.Array) -> jax.Array:
@@ -166,10 +190,7 @@ class Classification(Objective):
     ways: int = 2
 
     metric_name = "accuracy"
-    takes_any_labels = False
-
-    def encode(self, y: jax.Array) -> jax.Array:
-        return one_hot(y, self.ways)
+    higher_is_better = True
 
     def loss(self, scores: jax.Array, targets: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy(scores, targets)
@@ -180,10 +201,7 @@ class Classification(Objective):
         return label_mean(jnp.where(jnp.isfinite(scores).all(-1), correct, jnp.nan), mask)
 
     def error(self, metric: Any) -> Any:
-        return 1 - metric
-
-    def average(self, members: jax.Array) -> jax.Array:
-        return jax.nn.logmeanexp(jax.nn.log_softmax(members), axis=-2)
+        return 1 - metric if self.higher_is_better else metric
 
 
 def regression(metric: str = "mse") -> Objective:

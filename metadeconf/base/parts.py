@@ -9,6 +9,7 @@ import jax
 
 from metadeconf.base.contexts import Layout, Output, Pass, TaskContext
 from metadeconf.base.episodes import Episodes, Rows
+from metadeconf.base.errors import InputError
 from metadeconf.base.head import Head
 from metadeconf.base.model import Linear
 from metadeconf.base.objectives import Objective
@@ -64,7 +65,10 @@ class Part:
         return layer.outputs
 
     def row_loss(self, params: Any, output: Output, rows: Rows, context: Pass) -> jax.Array | float:
-        """Adds a value for each row, or for each label, to a pass's loss."""
+        """Adds a value for each row, or for each label, to a pass's loss.
+
+        It acts on support passes too, even at test time, unless it asks the `context`.
+        """
         return 0.0
 
 
@@ -78,7 +82,8 @@ class Backbone(Part):
 
     Attributes:
         lacks: The `Need`s that it cannot meet.
-        works_by: Completes the sentence "..., but NAME ", which explains what it lacks.
+        works_by: Words for the messages that refuse a combination, such as "has no query loss".
+        head: A `Head` to use in place of the linear one.
     """
 
     lacks: ClassVar[frozenset[Need]] = frozenset()
@@ -94,9 +99,10 @@ class Backbone(Part):
     def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
         """Returns the adapted fast weights, for a backbone that lacks inner steps.
 
-        Each labelled token or pixel comes as a row of its own.
+        It must leave out the rows that `support.mask` does not mark. For the model before
+        adaptation, none is marked. Each labelled token or pixel comes as a row of its own.
         """
-        raise NotImplementedError
+        raise InputError(f"{self.name} takes no inner steps, so it must define solve.")
 
     def rates(self, params: Any, rates: Named) -> Named:
         """Returns the inner rate of each fast weight, given the inner loop's."""
@@ -133,6 +139,7 @@ class Regularizer(Part):
 
     Attributes:
         needs: The `Need`s that it relies on. The learner is refused if its backbone lacks one.
+        head: A `Head` to use in place of the linear one.
         mixes_labels: Whether it must act last, so that the others see each row's own label.
         reads_support_sites: Whether its query passes read `context.support_sites`.
         test_draws: How many random support passes an inner step averages at test time.
@@ -181,13 +188,19 @@ class Regularizer(Part):
         before: Callable[[], jax.Array],
         after: Callable[[], jax.Array],
     ) -> jax.Array | float:
-        """Adds to a task's outer loss. The calls score its support set, `[rows, N]`."""
+        """Adds to a task's outer loss.
+
+        `before()` and `after()` score its support set before and after adaptation, as `[rows, N]`.
+        """
         return 0.0
 
     def batch_penalty(
         self, params: Any, initial_losses: Callable[[], tuple[jax.Array, jax.Array]]
     ) -> jax.Array | float:
-        """Adds to the outer loss. The call gives unadapted support losses, and a mask of tasks."""
+        """Adds to the outer loss of a batch.
+
+        `initial_losses()` gives each task's support loss before adaptation, and a mask of tasks.
+        """
         return 0.0
 
     def penalty(self, params: Any, weights: Any) -> jax.Array | float:

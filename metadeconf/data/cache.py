@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.data.files import cache_folder, local_path, replacing
+from metadeconf.base.files import cache_folder, local_path, replacing
 
 Arrays = dict[str, np.ndarray]
 # A folder, True for the user's cache folder, or False for none.

@@ -13,11 +13,7 @@ from metadeconf._engine.first_state import abstract_state
 from metadeconf._engine.state_checks import checked_episodes
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import DamageError, require
-from metadeconf.base.learner import Learner
-from metadeconf.base.signature import Signature
-from metadeconf.base.state import State
-from metadeconf.base.weight_names import by_name
-from metadeconf.data.files import (
+from metadeconf.base.files import (
     format_version,
     local_path,
     read_manifest,
@@ -25,6 +21,10 @@ from metadeconf.data.files import (
     require_free,
     write_json,
 )
+from metadeconf.base.learner import Learner
+from metadeconf.base.signature import Signature
+from metadeconf.base.state import State
+from metadeconf.base.weight_names import by_name
 from metadeconf.training.hosts import is_first_host
 
 # Format 1 has one array of inputs and one label for each row, and is still written for those.
@@ -120,7 +120,7 @@ def read_signature(folder: Path) -> Signature:
 
 
 def read_arrays(folder: Path) -> dict[str, np.ndarray]:
-    """The first release wrote no checksum."""
+    """Reads the arrays, and checks their checksum. States of the first release have none."""
     import orbax.checkpoint as ocp  # Slow to import.
 
     damage = DamageError(f"The arrays in {folder} are damaged; restore them from a copy.")

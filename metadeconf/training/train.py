@@ -10,12 +10,12 @@ import optax
 
 from metadeconf._engine.input_checks import checked_key
 from metadeconf._engine.outer_loop import meta_step
-from metadeconf._engine.state_checks import fitted_episodes
+from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import disk_errors, require, require_count
+from metadeconf.base.files import local_path
 from metadeconf.base.learner import Learner
 from metadeconf.base.state import State
-from metadeconf.data.files import local_path
 
 if TYPE_CHECKING:
     from metadeconf.training.loop import Training
@@ -96,7 +96,7 @@ def train(
     if hasattr(validation, "sample"):
         validation = validation.sample(jax.random.key(0), _VALIDATION_TASKS)
     if validation is not None:
-        validation = fitted_episodes(learner, training.first, validation)
+        validation = episodes_for_state(learner, training.first, validation)
     if workdir is None:
         return training.run(validation, None, verbose).best
     settings = {"experiment": "md.train", "key": jax.random.key_data(key).tolist()}
@@ -119,7 +119,7 @@ def train(
 
 
 def _probe(learner: Learner, training: "Training", validation: Episodes | None) -> list[float]:
-    """Numbers that tell runs apart. A learner holds functions, so only what it does can say."""
+    """Takes two steps, whose numbers tell runs apart. A learner's functions cannot be stored."""
     state, numbers = training.first, []
     for step in range(2):
         state, info = meta_step(learner, state, jax.random.key(step), training.example)

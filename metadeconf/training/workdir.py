@@ -8,7 +8,7 @@ from typing import Any
 import filelock
 
 from metadeconf.base.errors import InputError, require
-from metadeconf.data.files import read_manifest, write_json
+from metadeconf.base.files import read_manifest, write_json
 from metadeconf.training.hosts import is_first_host
 
 FORMAT_VERSION = 1

@@ -234,3 +234,48 @@ def test_a_learner_and_its_function_get_one_audit_and_the_constant_is_the_best_o
         )
     y = episodes.query.y
     assert own.train.constant.mean == pytest.approx(np.abs(y - np.median(y)).mean(), rel=1e-3)
+
+
+def test_a_subclass_for_classes_gets_them_one_hot_and_its_metric_has_no_assumed_direction():
+    class Own(md.Objective):
+        ways = 3
+
+        def loss(self, scores, targets):
+            return optax.softmax_cross_entropy(scores, targets)
+
+        def metric(self, scores, targets, mask):
+            return scores.argmax(-1) == targets.argmax(-1)
+
+    square = make_episodes(support=3, query=3, ways=3)  # Integer labels would broadcast.
+    own, stock = (built(some, square) for some in (Own(), md.classification(3)))
+    chex.assert_trees_all_close(md.meta_step(*own, KEY, square), md.meta_step(*stock, KEY, square))
+    assert md.evaluate(*own, square) == pytest.approx(md.evaluate(*stock, square))
+    assert (Own().metric_name, Own().judged_by_loss) == ("metric", True)
+
+
+class Flat(md.Head):
+    def apply(self, weights, features, context):
+        return features[:, :1]
+
+
+class Vague(Flat):
+    def predictive(self, weights, features, context):
+        return md.Gaussians(jnp.zeros(1), features[:, None, :1], features[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"head": Flat()}, "must define solve"),
+        ({"head": Flat(), "solve": lambda *_: jnp.ones(1)}, 'must return {"head"'),
+        ({"solve": lambda *_: {"head": jnp.ones(1)}}, "set its `head`"),
+        ({"head": Flat(), "solve": lambda *_: {}}, r"return scores\[:, None\]"),
+        ({"head": Vague(), "solve": lambda *_: {}}, "predictive returned shapes"),
+    ],
+)
+def test_a_mistake_in_a_users_head_is_named(members, message):
+    backbone = type("Own", (md.ClosedForm,), members)()
+    with pytest.raises(md.InputError, match=message):
+        jax.eval_shape(
+            lambda: md.meta_loss(*built(md.regression(), backbone=backbone), KEY, EPISODES)
+        )

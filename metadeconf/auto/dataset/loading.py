@@ -42,7 +42,7 @@ class Dataset:
 
     Attributes:
         stored: A row for each row of the table, used or not.
-        trials, fold_trials: The episodes that score each split, and each fold.
+        scoring_sets, fold_scoring_sets: The episodes that score each split, and each fold.
     """
 
     schema: Schema

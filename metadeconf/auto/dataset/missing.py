@@ -54,8 +54,7 @@ def real_range(values: np.ndarray) -> list[float]:
 
 
 def plain_codes(values: np.ndarray, known_range: Sequence[float]) -> list[float]:
-    """Returns the codes that a single cell shows to be such, beside the range of the real
-    values."""
+    """Finds values such as -999 that lie so far outside `known_range` that they mean "missing"."""
     low, high = known_range
     outside = np.unique(values[(values < low) | (values > high)]).tolist()
     return [

@@ -33,7 +33,7 @@ _REACH = 10
 
 
 class Amounts(NamedTuple):
-    """As `Numbers`. A cell that is `bounded`, such as <3, has the bound as its value."""
+    """Holds a column's numbers. A `bounded` cell, such as <3, has the bound as its value."""
 
     values: np.ndarray
     words: np.ndarray

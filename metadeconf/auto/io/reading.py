@@ -18,8 +18,8 @@ from metadeconf.auto.io.limits import check_limit, check_size
 from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_key
 from metadeconf.auto.io.workbooks import read_workbook
 from metadeconf.base.errors import InputError, require, require_choice
+from metadeconf.base.files import files_under, local_path
 from metadeconf.base.phrases import counted, listed
-from metadeconf.data.files import files_under, local_path
 from metadeconf.data.images import is_image
 
 Source: TypeAlias = pd.DataFrame | str | os.PathLike[str]

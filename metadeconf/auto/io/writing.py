@@ -8,7 +8,7 @@ import pandas as pd
 
 from metadeconf.auto.io.workbooks import as_cell, write_workbook
 from metadeconf.base.errors import InputError, require
-from metadeconf.data.files import replacing
+from metadeconf.base.files import replacing
 
 # A spreadsheet runs what starts so, unless it is a sign alone or a plain number.
 _FORMULA = r"\s*[=+\-@]\s*\S"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from metadeconf.base.errors import DamageError
-from metadeconf.data.files import read_manifest, replacing, write_json
+from metadeconf.base.files import read_manifest, replacing, write_json
 
 FORMAT_VERSION = 2
 MANIFEST, _ARRAYS = "model.json", "weights.npz"

@@ -24,7 +24,7 @@ from metadeconf.auto.predictors.preparation import Preparation
 from metadeconf.auto.predictors.recipes import Recipe
 from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.backbones.bayesian import Bayesian
-from metadeconf.backbones.closed_form import ClosedForm
+from metadeconf.base.closed_form import ClosedForm
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import DivergenceError, require
 from metadeconf.base.signature import Signature

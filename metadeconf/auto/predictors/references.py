@@ -76,7 +76,7 @@ def fit_support(training: TrainingSet) -> Stage:
 
 
 def fit_trees(training: TrainingSet) -> Stage:
-    """Trees pooled over most training tasks, and that process on what they leave of the others."""
+    """Fits trees on most tasks, and tunes a Gaussian process on their residuals in the others."""
     most, others = training.split()
     queries = [
         some.episodes(min(_TREE_PASSES * some.rows, _MOST_TREE_ROWS)).query

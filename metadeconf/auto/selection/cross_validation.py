@@ -51,7 +51,7 @@ class CrossValidation:
     """Trains methods in folds, and keeps their out-of-fold predictions.
 
     Attributes:
-        trial: The episodes of all folds.
+        scoring_set: The episodes of all folds.
         tried: The candidates so far.
         failed: The error of each method that could not be fitted.
     """

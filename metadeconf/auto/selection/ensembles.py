@@ -14,7 +14,7 @@ from metadeconf.base.episodes import Episodes
 # Beyond this many support rows, predictors hardly differ and each is slow. So one member stands for
 # its ensemble, and the leading methods for their blend.
 MANY_SUPPORT_ROWS, _LEADERS = 256, 2
-LEAST_WEIGHT = 1e-9
+TINY_WEIGHT = 1e-9
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
@@ -80,7 +80,7 @@ class Blend:
         source = self.interval_source if bounds else None
         weights = np.array(self.weights)
         if _has_many(episodes):
-            weights = (weights + LEAST_WEIGHT) * (np.arange(len(weights)) < _LEADERS)[:, None]
+            weights = (weights + TINY_WEIGHT) * (np.arange(len(weights)) < _LEADERS)[:, None]
             weights /= weights.sum(0)
         places = [place for place, own in enumerate(weights) if own.any() or place == source]
         predictions = each(lambda place: self.ensembles[place](episodes, place == source), places)

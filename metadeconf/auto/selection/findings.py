@@ -8,7 +8,7 @@ from metadeconf.audit.evaluation import Estimate
 from metadeconf.audit.verdict import LEAST_TASKS
 from metadeconf.auto.predictors.archives import checksum
 from metadeconf.base.errors import DamageError
-from metadeconf.data.files import format_version, read_manifest, without_non_finite, write_json
+from metadeconf.base.files import format_version, read_manifest, without_non_finite, write_json
 
 FORMAT_VERSION = 2
 BLEND = "blend"

@@ -14,7 +14,7 @@ from metadeconf.auto.dataset.reach import Reach
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.members import Member
-from metadeconf.auto.selection.ensembles import LEAST_WEIGHT, Blend, Ensemble, Map, sides
+from metadeconf.auto.selection.ensembles import TINY_WEIGHT, Blend, Ensemble, Map, sides
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import InputError
 
@@ -98,7 +98,7 @@ class FittedModel:
                 refusal = error
             else:
                 kept.append(dataclasses.replace(ensemble, members=members))
-                weights.append(weight + LEAST_WEIGHT)
+                weights.append(weight + TINY_WEIGHT)
         if refusal and not kept:
             raise refusal
         return dataclasses.replace(

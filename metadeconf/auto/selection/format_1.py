@@ -19,8 +19,8 @@ from metadeconf.auto.predictors.references import Reference
 from metadeconf.auto.selection.ensembles import Blend, Ensemble
 from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.base.errors import DamageError
+from metadeconf.base.files import read_manifest
 from metadeconf.data.cache import digest
-from metadeconf.data.files import read_manifest
 from metadeconf.data.ragged import arranged
 from metadeconf.training.storage import read_arrays, read_signature
 

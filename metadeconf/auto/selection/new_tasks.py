@@ -22,7 +22,7 @@ _SIZE_RATIO = 4
 
 
 class Strangeness(NamedTuple):
-    """How unlike training each query row is, as `Model.undated_share` and `Reach.excess` say."""
+    """Says how unlike training each query row is, in its time and in its other inputs."""
 
     undated_share: np.ndarray
     excess: np.ndarray

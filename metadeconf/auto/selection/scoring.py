@@ -1,4 +1,4 @@
-"""Scores predictions on a trial's episodes, with a value for each task, group or class."""
+"""Scores predictions on a scoring set, with a value for each task, group or class."""
 
 from collections.abc import Sequence
 

@@ -92,7 +92,7 @@ def fast_conv(
 
 
 def _is_ordinary(array: jax.Array) -> bool:
-    """The primitive has no rules for the sharding that a type can carry."""
+    """Tells whether the primitive can take an array. It has no rules for explicit sharding."""
     kind = jax.typeof(array)
     sharded = kind.manual_axis_type.varying or any(kind.sharding.spec)
     return bool(array.size and jnp.issubdtype(kind.dtype, jnp.floating) and not sharded)

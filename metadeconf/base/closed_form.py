@@ -9,7 +9,8 @@ from metadeconf.base.weight_names import Named
 class ClosedForm(Backbone):
     """Is the base of a backbone that takes no inner steps.
 
-    A subclass sets `head` to a `Head`. Its `solve` returns `{"head": weights}`, and that head then
+    A subclass sets `head` to a `Head`. Its `solve`, as in `Backbone`,
+    returns `{"head": weights}`, and that head then
     gets those weights.
     """
 
