@@ -1,5 +1,6 @@
 """Gives a model's weights back in its own form, for use without this library."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,14 +14,15 @@ from metadeconf.base.episodes import Rows
 from metadeconf.base.errors import require, require_choice
 from metadeconf.base.learner import Learner
 from metadeconf.base.state import Adapted, State
-from metadeconf.base.weight_names import HEAD, MODEL
+from metadeconf.base.weight_names import HEAD, MODEL, by_name, overlay
 
 
 def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any:
     """Returns the weights of an adapted model, for use without this library.
 
     LoRA is merged in. Where batch norm takes the support set's statistics, those become its running
-    averages.
+    averages. If the learner is transductive, run the model on batch statistics, as in training. The
+    weights hold neither the scaling of uint8 images nor `Rows.classes`.
 
     Args:
         learner: The learner, as `md.learner` built it.
@@ -54,14 +56,15 @@ def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any
         start = learner.backbone.start(part_params, adaptable_weights(learner, source.params))
         source = Adapted(source.params, source.constants, start, signature)
     rows = Rows(signature.inputs.zeros(1), None, jnp.ones(1, bool))
-    run = Run(learner, source, rows, Pass("query", False, jax.random.key(0)))
-    jax.eval_shape(
-        lambda: (
-            run.features(None).values
-            if run.weights[HEAD] is None
-            else run.head(run.features(None).values).scores
-        )
-    )
+    context, traced = Pass("query", False, jax.random.key(0)), []
+
+    def one_pass() -> Any:
+        traced.append(run := Run(learner, source, rows, context))
+        features = run.features(None).values
+        return features if run.weights[HEAD] is None else run.head(features).scores
+
+    jax.eval_shape(one_pass)
+    (run,), used = traced, Run(learner, source, rows, context).weights
     require(
         not run.acting,
         f"{' and '.join(run.acting)} acts inside the network at test time, which weights alone "
@@ -69,15 +72,20 @@ def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any
     )
     if part == HEAD:
         require(
-            run.weights[HEAD] is not None,
+            used[HEAD] is not None,
             "There is no head here; adapt first, or ask for the model.",
         )
-        return learner.head.as_linear(run.weights[HEAD])
-    names = run.norm_names if source.moments else []
+        return learner.head.as_linear(used[HEAD])
+    export = functools.partial(learner.model.export, used[MODEL], source.constants)
+    if not source.moments:  # A layer that has no running averages gets Flax's first ones.
+        first = {name: (jnp.zeros(shape), jnp.ones(shape)) for name, shape in run.norms}
+        return overlay(export(first), by_name(export({})))
     require(
-        len(set(names)) == len(names),
+        len(dict(run.norms)) == len(run.norms),
         "A batch norm layer is called twice, and can store only one set of statistics; export a "
         "function that calls md.predict with jax.export.",
     )
-    statistics = dict(zip(names, source.moments or (), strict=True))
-    return learner.model.export(run.weights[MODEL], source.constants, statistics)
+    pairs = zip(run.norms, source.moments, strict=True)
+    return export(
+        {name: (mean.reshape(shape), var.reshape(shape)) for (name, shape), (mean, var) in pairs}
+    )

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
+import numpy as np
 
-from metadeconf._engine.hook_checks import check_head, loss_term, shaped_like
+from metadeconf._engine.hook_checks import check_absent_classes, check_head, loss_term, shaped_like
 from metadeconf._engine.speed.low_rank import change_of, is_change
 from metadeconf._engine.survey import survey
 from metadeconf.base.contexts import Output, Pass
@@ -23,19 +25,17 @@ from metadeconf.base.episodes import (
     network_inputs,
     real_rows,
 )
-from metadeconf.base.errors import ShapeError
+from metadeconf.base.errors import ShapeError, require
 from metadeconf.base.head import HeadContext, label_scores
 from metadeconf.base.learner import Learner
 from metadeconf.base.model import FEATURES, Linear, Taps, through_input_sites
-from metadeconf.base.objectives import Score, label_mean
+from metadeconf.base.objectives import Score, among_classes, label_mean
 from metadeconf.base.parts import LossAndMetric
 from metadeconf.base.state import Adapted
 from metadeconf.base.weight_names import HEAD, MODEL, is_under
 
 # Sites fold in their number, so other places count from where no site will.
 _WEIGHTS_STREAM, _LOSS_STREAM, _OBJECTIVE_STREAM = 2**20, 2**21, 2**22
-# The logit of a class that a task lacks. Infinity would make its loss NaN.
-_RULED_OUT = -1e9
 
 
 class Trace(NamedTuple):
@@ -64,10 +64,6 @@ def flattened(features: Any, rows: int, label_axes: int = 0) -> jax.Array:
     return features.reshape(*features.shape[:kept], math.prod(features.shape[kept:]))
 
 
-def among_classes(scores: Any, classes: jax.Array | None) -> Any:
-    return scores if classes is None else jnp.where(classes, scores, _RULED_OUT)
-
-
 def for_part(adapted: Adapted, index: int, context: Pass) -> Pass:
     """Returns the context that the part at `index` gets."""
     plan = None if adapted.plans is None else adapted.plans[index]
@@ -83,15 +79,17 @@ class Run:
         weights: The network's, as this pass uses them.
         altered: Whether a hook has changed anything.
         acting: The parts that have changed a site's or a layer's values.
-        norm_names: The batch norm layers, in the order of their calls.
+        norms: The name and the feature shape of each batch norm layer, in the order of the calls.
     """
 
     def __init__(self, learner: Learner, adapted: Adapted, rows: Rows, context: Pass) -> None:
         self._learner, self._adapted, self._context = learner, adapted, context
         self._rows, self._survey = rows, survey(learner, adapted.signature.inputs)
         self.trace, self.altered = Trace(rows.x), False
+        self._classes = adapted.classes if rows.classes is None else rows.classes
         self.acting: dict[str, None] = {}
-        self.norm_names: list[str] = []
+        self.norms: list[tuple[str, tuple[int, ...]]] = []
+        self._transforms = jax.extend.core.get_opaque_trace_state()
         first, *others = adapted.params["parts"]
         whole = {name: weight for name, weight in adapted.fast.items() if not is_change(weight)}
         first, weights = learner.backbone.merge(first, adapted.params["weights"], whole)
@@ -147,13 +145,13 @@ class Run:
             with self._learner.head.at_precision():
                 grid, predictive, scores = self._library_head(features)
         layers = {layer.name: layer for layer in self.trace.layers}
-        classes = self._adapted.classes if self._rows.classes is None else self._rows.classes
-        return Output(grid, layers, predictive, among_classes(scores, classes))
+        return Output(grid, layers, predictive, among_classes(scores, self._classes))
 
     def _library_head(self, features: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
         learner, weights, places = self._learner, self.weights[HEAD], features.shape[:-1]
         flat, rows = by_label(Rows(self._rows.x, None, self._rows.mask), features)
-        context = HeadContext(learner.objective, self._adapted.constants, self._linear, rows.x)
+        constants = self._adapted.constants
+        context = HeadContext(learner.objective, constants, self._linear, rows.x, self._classes)
         self.altered = False
         predictive = learner.head.predictive(weights, flat, context)
         grid: Any = learner.head.apply(weights, flat, context) if predictive is None else None
@@ -193,13 +191,19 @@ class Run:
         )
 
     def _moments(self, name: str, values: jax.Array, axes: tuple[int, ...], mask: Any) -> Moments:
+        require(
+            self._learner.transductive
+            or self._transforms == jax.extend.core.get_opaque_trace_state(),
+            f"The batch norm layer {name} runs under a transform such as jit, remat, scan or vmap, "
+            "out of which a task's statistics cannot pass; move it out, or use LayerNorm.",
+        )
         stored, used = self._adapted.moments, self.trace.moments
         moments = (
             masked_moments(values, axes, self._rows.mask, mask)
             if stored is None
             else stored[len(used)]
         )
-        self.norm_names.append(name)
+        self.norms.append((name, tuple(np.delete(values.shape, axes).tolist())))
         self.trace = self.trace._replace(moments=(*used, moments))
         return moments
 
@@ -249,13 +253,14 @@ def objective_score(
     """Scores these rows by their objective, without the parts' terms."""
     objective = learner.objective_for(context.role)
 
-    def model(x: Any) -> Any:
+    def model(x: Any, mask: Any = None) -> Any:
         x = jax.tree.map(jnp.asarray, x)
-        mask = rows.mask if length(x) == len(rows.mask) else real_rows(x, None)
+        mask = rows.mask if mask is None and length(x) == len(rows.mask) else real_rows(x, mask)
         # Padding stays in place, where a derivative in these inputs expects it.
         inputs = Rows(network_inputs(x, real_rows(x, None)), None, mask, classes=rows.classes)
         return forward(learner, adapted, inputs, context).scores
 
+    check_absent_classes(objective, scores, rows)
     key = context.fold_in(_OBJECTIVE_STREAM).key if objective.calls_model else None
     return objective.score(scores, rows, model, key)
 

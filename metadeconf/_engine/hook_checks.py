@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from metadeconf.base.episodes import Rows
 from metadeconf.base.errors import InputError, require
 from metadeconf.base.head import Head, LinearHead
 from metadeconf.base.learner import Learner
+from metadeconf.base.objectives import RULED_OUT, Classification, Objective
 from metadeconf.base.parts import Backbone, Part, Regularizer
 from metadeconf.base.predictive import Gaussians
 from metadeconf.base.weight_names import HEAD
@@ -29,6 +31,27 @@ def check_hook_names(part: Part) -> None:
         if name not in hooks and not name.startswith("_"):
             for hook in difflib.get_close_matches(name, hooks, 1, _MISSPELT_SIMILARITY):
                 raise InputError(f"{part.name} has a method {name}; did you mean the hook {hook}?")
+
+
+def check_absent_classes(objective: Objective, scores: Any, rows: Rows) -> None:
+    """Refuses a loss or metric that the stand-in logit of an absent class would swamp."""
+    if rows.classes is None or objective.calls_model or type(objective) is Classification:
+        return
+    with jax.ensure_compile_time_eval():
+        y = jnp.zeros(rows.y.shape).at[..., 0].set(1)
+        probe = Rows(None, y, jnp.ones(len(y), bool))
+        first, second = (
+            objective.score(
+                jnp.zeros(scores.shape).at[..., -1].set(logit), probe, lambda _: None, None
+            )
+            for logit in (RULED_OUT, 2 * RULED_OUT)
+        )
+        same = jnp.all(jnp.array(list(map(jnp.allclose, first, second))))
+    require(
+        isinstance(same, jax.core.Tracer) or same or not len(y),
+        "The objective depends on the logits of classes that a task lacks, as label smoothing "
+        f"does. They are {RULED_OUT:g}, so leave them out of it with a mask like scores > -1e8.",
+    )
 
 
 def check_solution(learner: Learner, solved: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from metadeconf._engine.forward import among_classes
+from metadeconf._engine.hook_checks import check_absent_classes
 from metadeconf._engine.input_checks import (
     BATCH_AXES,
     as_inputs,
@@ -23,7 +23,7 @@ from metadeconf.audit.evaluation import metric_and_error, scorable_tasks
 from metadeconf.audit.report import Report, report_of, swap_donors
 from metadeconf.base.episodes import Episodes, Rows, length, real_rows
 from metadeconf.base.errors import ShapeError, require
-from metadeconf.base.objectives import Objective
+from metadeconf.base.objectives import Objective, among_classes
 
 Predictor = Callable[[Rows, Any], Any]
 _NO_EMPTY_SUPPORT = (
@@ -87,6 +87,7 @@ def audit_predictor(
         constant = best_constant(objective, queries, like) if constant is None else constant
 
         def score(scores: Any, rows: Rows) -> Any:
+            check_absent_classes(objective, scores, rows)
             return objective.score(among_classes(scores, rows.classes), rows, lambda _: None, None)
 
         conditions = [jax.vmap(score)(scores, queries) for scores in (before, after, swapped)]

@@ -8,9 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from metadeconf._engine.forward import among_classes
 from metadeconf.base.episodes import Rows, label_weights, length, masked_mean
-from metadeconf.base.objectives import Classification, Objective, Regression, Score, label_mean
+from metadeconf.base.objectives import (
+    Classification,
+    Objective,
+    Regression,
+    Score,
+    among_classes,
+    label_mean,
+)
 
 
 def best_constant(objective: Objective, queries: Rows, like: Any) -> Any:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from metadeconf.base.episodes import Rows, label_weights
 from metadeconf.base.errors import require, require_count
@@ -49,9 +48,7 @@ class ModelObjective(FunctionObjective):
         weights = label_weights(rows)
 
         def values(name: str, function: Callable[..., Any]) -> jax.Array:
-            result = jnp.asarray(function(model, rows, key))
-            whole = jnp.broadcast_to(result, weights.shape) if result.ndim == 0 else result
-            return self.checked(name, whole, None, None, weights)
+            return self.checked(name, function(model, rows, key), None, None, weights)
 
         losses = values("loss", self.loss_function)
         metrics = values("metric", self.metric_function) if self.metric_function else losses
@@ -107,9 +104,11 @@ def model_objective(
     Physics-informed, self-supervised and policy-gradient losses are of this kind.
 
     Args:
-        loss: `loss(model, rows, key)` gives a value for each of one task's `rows`, or one number.
-            `model(x)` gives the scores of any batch of inputs that are like `rows.x`, and can be
-            differentiated in them. `rows.y` may hold whatever describes the task, or be None.
+        loss: `loss(model, rows, key)` gives a value for each of one task's `rows`, so that the
+            library can leave out padding. `model(x)` gives the scores of any inputs that are like
+            `rows.x`, and can be differentiated in them. Batch norm takes `x` to be padded as `rows`
+            is if it has as many rows; `model(x, mask)` says otherwise. `rows.y` may hold whatever
+            describes the task, or be None. A class that the task lacks has a logit of -1e9.
         metric, name, higher_is_better, ways, outputs: As in `objective`.
 
     Returns:

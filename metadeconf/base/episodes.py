@@ -20,11 +20,13 @@ class Rows(NamedTuple):
 
     Attributes:
         x: Inputs: an array `[rows, ...]`, or any pytree of such arrays. uint8 images of `[height,
-            width, channels]` are divided by 255.
+            width, channels]` are divided by 255; give grids of codes as int32.
         y: Regression targets `[rows, targets]`, or integer class labels `[rows]`. For a label per
             token or pixel, those axes follow the rows. An `objective` of your own takes any pytree.
         mask: True for real rows and False for padding, `[rows]`, or the same for each label.
-            Numbers are weights. Padded rows and masked labels may hold any value.
+            Padded rows and masked labels may hold any value. Numbers are weights: a row of weight 2
+            counts as that row twice, except in batch norm's statistics. So their overall scale
+            matters to the Bayesian backbones and `in_context`, and to no mean loss.
         bins: Integer bin labels for `bins`, for each row or each label.
         classes: True for the classes that the task has, `[ways]`. No other is ever predicted.
         weights: The library sets this for hooks, whose `mask` is one boolean for each row. It holds

@@ -9,7 +9,6 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ _LIBRARIES = ("flax", "jax", "metadeconf", "optax")
 _DEEPEST = 40  # A closure may hold itself.
 
 
-def comparable(value: Any, depth: int = 0) -> Hashable:
+def comparable(value: Any, depth: int = 0) -> Any:
     """Returns a hashable key, which equals another only if the two values must behave alike."""
     if value is None or type(value) in (bool, int, float, str):
         return type(value), repr(value)
@@ -45,7 +44,9 @@ def _contents(value: Any) -> Any:
             return None
         held = [_held(cell) for cell in value.__closure__ or ()]
         return value.__defaults__, value.__kwdefaults__, held
-    if not _is_library(type(value).__module__):
+    # Flax's transforms make a class of their own from a user's, so the bases count too.
+    homes = {kind.__module__ for kind in type(value).__mro__} - {"abc", "builtins", "typing"}
+    if not homes or not all(map(_is_library, homes)):
         return None
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]

@@ -26,12 +26,15 @@ class HeadContext(NamedTuple):
         constants: The model's constants.
         linear: `Taps.linear`, which lets other parts act on a linear layer of the head.
         inputs: The rows' inputs, as they were before any site.
+        classes: True for the classes that the task has, if it says. The library rules out the
+            others afterwards, so only a head that normalises its scores needs this.
     """
 
     objective: Objective
     constants: Any
     linear: Callable[[Linear], jax.Array]
     inputs: jax.Array
+    classes: jax.Array | None = None
 
 
 class Head(abc.ABC):

@@ -16,6 +16,9 @@ import optax
 from metadeconf.base.episodes import Rows, label_weights, masked_mean
 from metadeconf.base.errors import ShapeError, require_choice, require_count
 
+# The logit of a class that a task lacks. Infinity would make its loss NaN.
+RULED_OUT = -1e9
+
 
 class Score(NamedTuple):
     """The loss of each row or label, and the metric of them all."""
@@ -111,6 +114,11 @@ class Objective(abc.ABC):
                 f"{list(map(list, shapes))}, so it has broadcast them; give them one shape."
             )
         return values
+
+
+def among_classes(scores: Any, classes: jax.Array | None) -> Any:
+    """Gives the classes that a task lacks no probability."""
+    return scores if classes is None else jnp.where(classes, scores, RULED_OUT)
 
 
 def label_mean(values: jax.Array, weights: jax.Array) -> jax.Array:

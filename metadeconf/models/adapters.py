@@ -32,10 +32,11 @@ def from_flax(
     - `BatchNorm` layers take their statistics from the task, without its padding or what their
       `mask` leaves out. A layer that uses its running averages in training keeps them, and they
       never change. Statistics from two or three values are noisy, so prefer `LayerNorm` for dense
-      networks with so few shots. `BatchNorm` cannot sit under `nn.remat` or `nn.scan`; to save
-      memory, use `InnerLoop(remat=True)`.
+      networks with so few shots. `BatchNorm` cannot sit under `jit`, `remat`, `scan` or `vmap`; to
+      save memory, use `InnerLoop(remat=True)`.
     - Variables other than parameters are constants. Those that the module updates itself, as
       `SpectralNorm` does, get one update in each outer step.
+    - Apart from batch norm, a model must treat each row on its own, since it sees padded rows too.
     - `Conv`, `Dense` and `Linear` layers get the fast paths as they are.
 
     Args:
@@ -101,7 +102,8 @@ def lora(
         model: Anything that `learner` takes.
         rank: The rank of each change, which starts at zero.
         layers: Layers, modules or single weights, by their paths, in which `*` matches anything. By
-            default every dense layer is changed, those of attention included.
+            default every kernel of up to three axes is changed: dense layers, attention and
+            1-D convolutions.
         whole: Those that learn all of their weights, such as the model's own output layer.
 
     Returns:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from metadeconf.base.episodes import Moments
 from metadeconf.base.model import Model, Taps
@@ -55,6 +56,5 @@ class Pretrained(Frozen):
         return self.model.apply(kept, its_constants, x, fixed)
 
     def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
-        return super().export(
-            weights, constants, dict(zip(self.norms, constants["moments"], strict=True))
-        )
+        fixed = jax.tree.map(lambda values: jnp.atleast_1d(values.squeeze()), constants["moments"])
+        return super().export(weights, constants, dict(zip(self.norms, fixed, strict=True)))

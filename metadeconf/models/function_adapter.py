@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import errors, nnx
 from flax import linen as nn
 
 from metadeconf.base.episodes import Moments
-from metadeconf.base.errors import require
+from metadeconf.base.errors import InputError, require
 from metadeconf.base.model import Model, Taps
 from metadeconf.base.weight_names import by_name, overlay
 
@@ -40,11 +41,21 @@ class FunctionModel(Model):
                 f"init returned {leaf!r} at {name}; return arrays alone, and keep the rest in a "
                 "closure, as with equinox.partition.",
             )
+        try:  # `init` may only hand over trained variables, whose collections `apply` then shows.
+            with nn.intercept_methods(watch):
+                jax.eval_shape(lambda: self.apply(tree, None, x, taps))
+        except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
+            raise InputError(
+                "The pair's apply needs a key or updates its variables, which it cannot do here; "
+                "give the Flax module itself, or md.models.from_flax(module, ...)."
+            ) from error
+        nnx_constants = _nnx_constants(tree)
         learned = {
             name
             for name, leaf in named.items()
             if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
             and collections.isdisjoint(name.split("/"))
+            and name not in nnx_constants
         }
         if len(learned) == len(named):
             return tree, None
@@ -71,3 +82,13 @@ class FunctionModel(Model):
             constants,
             is_leaf=lambda leaf: leaf is None,
         )
+
+
+def _nnx_constants(tree: Any) -> set[str]:
+    """Names the arrays of NNX variables that are no parameters, such as running averages."""
+
+    def is_constant(node: Any) -> bool:
+        return isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
+
+    only = jax.tree.map(lambda node: node if is_constant(node) else None, tree, is_leaf=is_constant)
+    return set(by_name(only))

@@ -68,7 +68,7 @@ def task_batch_norm(
     if bias is not None:
         normalised += bias.reshape(mean.shape)
     learned = [weight for weight in (scale, bias) if weight is not None]
-    return normalised.astype(jnp.result_type(given, 0.0, *learned))
+    return normalised.astype(layer.dtype or jnp.result_type(given, 0.0, *learned))
 
 
 def norms_of_training(model: Model, weights: Any, constants: Any, x: Any) -> list[str]:

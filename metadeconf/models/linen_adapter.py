@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import flax
 import jax
-import jax.numpy as jnp
 from flax import linen as nn
 from flax import traverse_util
 
@@ -29,6 +29,7 @@ from metadeconf.models.layers import (
 # Names the copy of a layer that runs another kernel, which is no layer of the model.
 _TWIN = "metadeconf_twin"
 _PARAMS, _STATISTICS = "params", "batch_stats"
+_PASSES = itertools.count()
 
 
 class LinenModel(Model):
@@ -49,9 +50,9 @@ class LinenModel(Model):
         )
         self._variables = variables and flax.core.unfreeze(flax.core.freeze(variables))
         self._module, self._arguments = module, arguments
-        modes = modes_for_testing(vars(module))
-        self._tested = module.clone(**modes) if modes else module
-        self._task_norms: list[str] | None = None if modes or arguments.at_test else []
+        # The bundled networks have no modes, which saves the trace that finds these.
+        bundled = type(module).__module__.startswith("metadeconf.")
+        self._task_norms: list[str] | None = [] if bundled else None
 
     @property
     def settings(self) -> tuple[Any, ...]:
@@ -82,18 +83,20 @@ class LinenModel(Model):
         for layer, moments in statistics.items():
             for name, values in zip(("mean", "var"), moments, strict=True):
                 path = (_STATISTICS, *filter(None, layer.split("/")), name)
-                flat[path] = jnp.atleast_1d(values.squeeze())
+                flat[path] = values.reshape(flat.get(path, values).shape)
         return {_PARAMS: {}} | traverse_util.unflatten_dict(flat)
 
     def _run(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, Any]:
         taps = taps._replace(frozen=taps.frozen and _STATISTICS in constants)
         task_norms = () if taps.training else self._norms_of_training(weights, constants, x)
-        module = self._module if taps.training else self._tested
         variables, arguments = {_PARAMS: weights, **constants}, self._arguments.for_pass(taps)
+        variables.pop("perturbations", None)  # They are zeros with the shape of the first batch.
+        # `nn.jit` would replay an earlier pass's taps, but it traces anew if this list differs.
+        mutable = [*variables.keys() - {_PARAMS}, f"metadeconf_pass_{next(_PASSES)}"]
         try:
             # Flax serves every stream that is not named, "dropout" included, from "params".
             with nn.intercept_methods(functools.partial(_intercept, taps, task_norms)):
-                return module.apply(variables, x, rngs=taps.key, mutable=[*constants], **arguments)
+                return self._module.apply(variables, x, rngs=taps.key, mutable=mutable, **arguments)
         except (flax.errors.ScopeParamShapeError, flax.errors.ScopeParamNotFoundError) as error:
             raise InputError(
                 f"The variables do not fit the module or the inputs: {error}"
@@ -122,6 +125,8 @@ def _intercept(
     context: Any,
 ) -> Any:
     layer = context.module  # A bound layer is this pass's own copy, so it may be changed.
+    if not taps.training:
+        _set_test_mode(layer)
     if context.method_name != "__call__":
         return call(*args, **kwargs)
     # A subclass's own method runs as it is, and comes here again when it calls its parent's.
@@ -148,6 +153,18 @@ def _intercept(
             bias = layer.param("bias", layer.bias_init, *like) if layer.use_bias else None
             return task_batch_norm(layer, path, x, scale, bias, kwargs.get("mask"), taps)
     return call(*args, **kwargs)
+
+
+def _set_test_mode(layer: nn.Module) -> None:
+    """Turns a layer's switches, and those in a dataclass of settings that it holds."""
+    fields = {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
+    changes = modes_for_testing(fields)
+    for name, value in fields.items():
+        is_settings = dataclasses.is_dataclass(value) and not isinstance(value, nn.Module | type)
+        if is_settings and (modes := modes_for_testing(getattr(value, "__dict__", {}))):
+            changes[name] = dataclasses.replace(value, **modes)
+    for name, value in changes.items():
+        object.__setattr__(layer, name, value)
 
 
 def _linear(layer: Any, inputs: jax.Array, outputs: jax.Array) -> Linear:

@@ -57,6 +57,11 @@ class Lora(Model):
     def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
         return self.model.apply(*self._merged(weights, constants), x, taps)
 
+    def updated_constants(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
+        merged, its_constants = self._merged(weights, constants)
+        updated = self.model.updated_constants(merged, its_constants, x, taps)
+        return {_BASE: (constants[_BASE][0], updated)}
+
     def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
         return self.model.export(*self._merged(weights, constants), statistics)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from metadeconf.base.episodes import Moments, length
+from metadeconf.base.errors import require
 from metadeconf.base.model import Linear, Model, Taps, plain_taps
 from metadeconf.base.weight_names import by_name, in_model, overlay
 from metadeconf.models.call_arguments import CallArguments, modes_for_testing, reseed
@@ -27,10 +28,10 @@ class NnxModel(Model):
     def __init__(self, module: nnx.Module, variables: Any, arguments: CallArguments) -> None:
         # The clone keeps later changes to the user's module out of the learner.
         module = nnx.clone(module)
-        if variables is not None:
-            nnx.update(module, variables)
         pieces: Any = nnx.split(module, *_KINDS)
         self._graph, self._weights, self._streams, self._constants = pieces
+        if variables is not None:
+            self._weights, self._constants = _with_values(variables, *pieces[1:])
         self._arguments, self._name = arguments, type(module).__name__
         self._task_norms: list[str] | None = None
 
@@ -82,6 +83,26 @@ class NnxModel(Model):
         if self._task_norms is None:
             self._task_norms = norms_of_training(self, weights, constants, x)
         return self._task_norms
+
+
+def _with_values(variables: Any, weights: Any, streams: Any, constants: Any) -> tuple[Any, Any]:
+    """Puts the arrays of an NNX state, or of its plain dict, in place of a module's own."""
+
+    def named(tree: Any) -> dict[str, Any]:
+        return {name.removesuffix("/value"): leaf for name, leaf in by_name(tree).items()}
+
+    given, known = named(variables), named(weights) | named(streams) | named(constants)
+    wrong = [name for name in named(weights) if name not in given]
+    wrong += [
+        name for name in given if name not in known or jnp.shape(given[name]) != known[name].shape
+    ]
+    require(
+        not wrong,
+        f"The variables do not fit the module at {', '.join(wrong[:3])}; give all of "
+        "nnx.state(module), or put some in with nnx.update and give the module alone.",
+    )
+    values = given | {f"{name}/value": leaf for name, leaf in given.items()}
+    return overlay(weights, values), overlay(constants, values)
 
 
 def _joined(path: Any) -> str:

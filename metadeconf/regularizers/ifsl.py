@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from metadeconf.base.errors import require, require_count
 from metadeconf.base.head import Head, HeadContext
 from metadeconf.base.learner import Learner
+from metadeconf.base.objectives import among_classes
 from metadeconf.base.parts import Regularizer
 from metadeconf.models.frozen_model import Pretrained
 
@@ -38,7 +39,7 @@ class SlicedHead(Head):
         shape = (len(features), self.slices, features.shape[1] // self.slices)
         sliced = jnp.concatenate([view.reshape(shape) for view in views], axis=-1)
         members = jnp.einsum("rsf,sfn->rsn", sliced, weights["kernel"]) + weights["bias"]
-        return context.objective.average(members)[:, None]
+        return context.objective.average(among_classes(members, context.classes))[:, None]
 
 
 @dataclasses.dataclass(frozen=True)

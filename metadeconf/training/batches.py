@@ -19,10 +19,12 @@ def is_traceable(source: Any) -> bool:
     return getattr(source, "traceable", False) is True
 
 
-def host_batches(source: Any, key: jax.Array, tasks: int) -> Iterator[Episodes]:
-    """Returns the batch of each outer step, from the first."""
+def host_batches(source: Any, key: jax.Array, tasks: int, first_step: int) -> Iterator[Episodes]:
+    """Returns the batch of each outer step, from `first_step`."""
     if hasattr(source, "sample") and not isinstance(source, Iterable):
-        return (source.sample(step_keys(key, step)[0], tasks) for step in itertools.count())
+        return (
+            source.sample(step_keys(key, step)[0], tasks) for step in itertools.count(first_step)
+        )
     require(
         isinstance(source, Iterable) and not isinstance(source, Episodes),
         f"batches is a {type(source).__name__}; give a sampler, or an iterable of md.Episodes, "

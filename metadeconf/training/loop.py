@@ -65,7 +65,8 @@ class Training:
         if is_traceable(source):
             self.example = source.sample(init_key, schedule.task_batch)
         else:
-            batches = host_batches(source, self._key, schedule.task_batch)
+            first_step = 0 if first is None else int(first.step)
+            batches = host_batches(source, self._key, schedule.task_batch, first_step)
             self.example = next(batches, None)
             require(
                 self.example is not None, "batches holds no episodes; a generator may be used up."
@@ -115,9 +116,8 @@ class Training:
         return progress
 
     def _stepper(self, progress: Progress, taken: int, on_steps: Callable[[int], Any]) -> Stepper:
-        if (
-            self._batches is not None
-        ):  # Those that an earlier run took are drawn again, and skipped.
+        if self._batches is not None:
+            # Those that an earlier run took are drawn again, and skipped.
             batches = itertools.islice(self._batches, taken, None)
             return HostStepper(self._learner, batches, self._key, on_steps)
         sampler = (

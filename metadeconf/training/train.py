@@ -56,7 +56,7 @@ def train(
         task_batch: The tasks that a sampler draws for each step.
         validate_every: The steps between validations, and between checkpoints.
         patience: Stop after this many validations without a new best.
-        state: Go on from this state, and not from a new one.
+        state: Go on from this state, and not from a new one. It is not itself validated.
         verbose: Whether to show a progress bar on a terminal.
 
     Returns:

@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from all_methods import METHODS
 from flax import linen as nn
@@ -150,6 +151,16 @@ def test_a_class_that_a_task_lacks_is_never_predicted_and_one_without_support_ma
             KEY,
             episodes._replace(query=episodes.query._replace(y=episodes.query.y * 3)),
         )
+
+
+@pytest.mark.parametrize("head", [(), md.ifsl(2)])
+def test_an_absent_class_gets_no_gradient_under_a_users_loss(head):
+    episodes, objective = make_episodes(ways=2), md.objective(optax.softmax_cross_entropy, ways=3)
+    classes = np.tile([True, True, False], (3, 1))
+    episodes = episodes._replace(query=episodes.query._replace(classes=classes))
+    learner = md.learner(nn.Dense(4), objective, regularizers=head, inner=md.InnerLoop(1))
+    gradient = loss_and_gradient(learner, md.init(learner, KEY, episodes), episodes)[1]
+    assert gradient["weights"]["head"]["bias"].any(0).tolist() == [True, True, False]
 
 
 def test_shuffled_labels_take_their_classes_along():

@@ -4,6 +4,7 @@ import itertools
 
 import jax.numpy as jnp
 import optax
+import pytest
 from flax import linen as nn
 from helpers import KEY, make_episodes
 
@@ -47,10 +48,11 @@ class Scaled(nn.Module):
         return SCALE * x
 
 
-def test_a_users_model_is_traced_again_after_a_global_has_changed():
+@pytest.mark.parametrize("kind", [Scaled, nn.remat(Scaled)])
+def test_a_users_model_is_traced_again_after_a_global_has_changed(kind):
     global SCALE
     episodes, losses = make_episodes(), set()
     for SCALE in (1.0, 2.0):  # noqa: B007
-        learner = built(model=Scaled(), inner=md.InnerLoop(0))
+        learner = built(model=kind(), inner=md.InnerLoop(0))
         losses.add(float(md.meta_loss(learner, md.init(learner, KEY, episodes), KEY, episodes)))
     assert len(losses) == 2

@@ -45,16 +45,16 @@ def test_a_users_form_of_a_stock_loss_has_its_meta_gradient(own, stock, episodes
 
 def test_the_inner_loss_may_differ_and_need_no_labels():
     def smallness(model, rows, key):
-        return jnp.square(model(rows.x + 1)).mean()
+        return jnp.square(model(rows.x + 1))
 
     inner = md.InnerLoop(1, 0.1, objective=md.model_objective(smallness))
     unlabelled = EPISODES._replace(support=EPISODES.support._replace(y=None))
     learner, state = built(md.regression(), unlabelled, nn.Dense(1), head=False, inner=inner)
 
     def plain(variables, task):
-        gradient = jax.grad(lambda some: smallness(nn.Dense(1).bind(some), task.support, None))(
-            variables
-        )
+        gradient = jax.grad(
+            lambda some: smallness(nn.Dense(1).bind(some), task.support, None).mean()
+        )(variables)
         adapted = optax.tree.add_scale(variables, -0.1, gradient)
         return jnp.square(nn.Dense(1).apply(adapted, task.query.x) - task.query.y).mean()
 
@@ -101,6 +101,13 @@ def test_a_metric_is_what_its_name_says():
             make_episodes(ways=2),
             {},
             "has broadcast them",
+        ),
+        (md.model_objective(lambda f, rows, key: f(rows.x).mean()), EPISODES, {}, "leave the mean"),
+        (
+            md.objective(lambda s, y: optax.softmax_cross_entropy(s, 0.7 * y + 0.1), ways=3),
+            CLASSES._replace(query=CLASSES.query._replace(classes=np.ones((3, 3), bool))),
+            {},
+            "classes that a task lacks",
         ),
         (md.objective(optax.huber_loss), CLASSES, {}, "give md.objective its outputs"),
         (md.regression(), EPISODES, {"head": False}, r"labels need \[4, 1\]"),

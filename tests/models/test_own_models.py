@@ -1,5 +1,7 @@
 """A user's module gives in a learner what it gives in plain Flax, or an error with the remedy."""
 
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -82,12 +84,20 @@ def test_trained_variables_go_in_and_come_out_as_they_are(variables, wrap):
             "'params'",
         ),
         (lambda variables: md.models.from_flax(nn.Dense(2), variables=variables), "do not fit"),
+        (
+            lambda _: md.models.from_flax(
+                NnxNormed(), variables={"first": nnx.state(NnxNormed().first)}
+            ),
+            "do not fit the module at last/",
+        ),
+        (lambda _: md.models.from_flax(nn.remat(Masked)()), "runs under a transform"),
+        (lambda _: (Noisy(False).init, Noisy(False).apply), "give the Flax module itself"),
         (lambda variables: md.models.lora(Normed(), layers="Conv_*"), "no layer under 'Conv_"),
     ],
 )
 def test_variables_that_would_be_lost_are_refused(variables, make, message):
     with pytest.raises(md.InputError, match=message):
-        own_head(make(variables))
+        md.meta_loss(*own_head(make(variables)), KEY, EPISODES)
 
 
 def test_an_adapted_linen_model_runs_alone_with_its_tasks_statistics():
@@ -95,6 +105,9 @@ def test_an_adapted_linen_model_runs_alone_with_its_tasks_statistics():
     adapted = md.adapt(learner, state, TASK.support)
     alone = Normed().apply(md.weights(learner, adapted), X, train=False)
     np.testing.assert_allclose(alone, md.predict(learner, adapted, X), atol=1e-5)
+    chex.assert_trees_all_equal(
+        md.weights(learner, state)["batch_stats"], Normed().init(KEY, X)["batch_stats"]
+    )
     assert np.abs(alone - adapted_scores(learner, state, TASK, steps=0)).max() > 0.01
 
 
@@ -145,6 +158,32 @@ def test_a_pairs_running_averages_are_not_trained_and_its_earlier_states_load(va
     chex.assert_trees_all_equal(from_named_arrays(earlier, state, "old"), stepped)
 
 
+def test_a_pair_that_hands_over_trained_variables_keeps_all_that_are_no_parameters():
+    class Scaled(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(2)(x) * self.variable("scales", "gain", jnp.ones, 2).value
+
+    variables, module = Scaled().init(KEY, X), NnxNormed()
+    module.eval()
+    graph, tree = nnx.split(module)
+    for pair, constants in (
+        ((lambda *_: variables, Scaled().apply), {"scales.gain"}),
+        (
+            (lambda *_: tree, lambda tree, x: nnx.merge(graph, tree)(x)),
+            {"norm.mean.value", "norm.var.value"},
+        ),
+    ):
+        assert set(named_arrays(own_head(pair)[1].constants)) == constants
+
+
+def test_an_nnx_modules_variables_may_be_a_plain_dict():
+    module = NnxNormed()
+    module(3 * X + 1)
+    model = md.models.from_flax(NnxNormed(), variables=nnx.to_pure_dict(nnx.state(module)))
+    chex.assert_trees_all_equal(md.weights(*own_head(model)), nnx.state(module))
+
+
 class Masked(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -180,6 +219,19 @@ class Noisy(nn.Module):
         return nn.Dense(2)(x)
 
 
+@dataclasses.dataclass(frozen=True)
+class Config:
+    deterministic: bool = False
+
+
+class Configured(nn.Module):
+    config: Config = Config()
+
+    @nn.compact
+    def __call__(self, x):
+        return Noisy()(self.perturb("inputs", x), jitter=not self.config.deterministic)
+
+
 class NnxNoisy(nnx.Module):
     def __init__(self):
         self.dropout, self.last = nnx.Dropout(0.5), nnx.Linear(3, 2, rngs=nnx.Rngs(0))
@@ -213,6 +265,9 @@ def noisy_pair(weights, x, key, training):
         lambda: md.models.from_flax(Noisy(), train=True, key=KEY),
         lambda: md.models.from_flax(Noisy(), jitter=True, at_test={"jitter": False}),
         lambda: Noisy(deterministic=False),
+        lambda: nn.Sequential([nn.Dense(3), Noisy(deterministic=False)]),
+        Configured,
+        lambda: nn.Sequential([nn.jit(nn.Dropout)(0.5, deterministic=False), nn.Dense(2)]),
         NnxNoisy,
         lambda: md.models.from_flax(NnxNoisy(), rngs=nnx.Rngs(0)),
         lambda: md.models.from_flax(NnxNoisy(), key=KEY),
@@ -238,10 +293,11 @@ class Spectral(nn.Module):
         return nn.SpectralNorm(nn.Dense(2))(x, update_stats=True)
 
 
-def test_linens_spectral_norm_gives_its_own_values_and_keeps_its_estimate_current():
+@pytest.mark.parametrize("wrap", [lambda model: model, md.models.lora])
+def test_linens_spectral_norm_gives_its_own_values_and_keeps_its_estimate_current(wrap):
     variables = Spectral().init(KEY, X)
     expected, updated = Spectral().apply(variables, X, mutable="batch_stats")
-    learner, state = own_head(md.models.from_flax(Spectral(), variables=variables))
+    learner, state = own_head(wrap(md.models.from_flax(Spectral(), variables=variables)))
     np.testing.assert_allclose(adapted_scores(learner, state, TASK, steps=0), expected, atol=1e-5)
     stepped, _ = md.meta_step(learner, state, KEY, EPISODES)
     chex.assert_trees_all_close(

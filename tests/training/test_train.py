@@ -59,6 +59,18 @@ def test_it_takes_the_steps_of_a_plain_loop_from_any_source():
         )
 
 
+def test_a_run_that_goes_on_from_a_state_draws_the_tasks_of_its_later_steps():
+    class ByKey(md.data.Sampler):
+        def sample(self, key, tasks):
+            return make_episodes(seed=np.asarray(jax.random.key_data(key)), bins=2)
+
+    half = md.train(LEARNER, ByKey(), steps=2, **OPTIONS)
+    chex.assert_trees_all_equal(
+        md.train(LEARNER, ByKey(), steps=4, state=half, **OPTIONS),
+        md.train(LEARNER, ByKey(), steps=4, **OPTIONS),
+    )
+
+
 def test_a_list_starts_again_and_a_generator_that_ends_stops_the_run():
     assert md.train(LEARNER, [EPISODES], steps=5, **OPTIONS).step == 5
     with pytest.warns(UserWarning, match="ran out after step 3"):
