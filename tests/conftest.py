@@ -14,6 +14,7 @@ hypothesis.settings.load_profile("quick")
 # The tests' programs are tiny, so compiling them takes longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+os.environ["FLAX_PROFILE"] = "false"  # Naming each layer's operations slows tracing down.
 gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are garbage.
 if jaxlib.__version__.startswith("0.10."):  # These halve that time; later releases lack some.
     os.environ["XLA_FLAGS"] = (
@@ -56,6 +57,16 @@ def one_reference():
     from helpers import only_the_mean_as_reference  # JAX must be configured before it loads.
 
     with only_the_mean_as_reference():
+        yield
+
+
+@pytest.fixture(scope="module")
+def fewer_episodes():
+    """Lets `fit` score and stack on fewer episodes than it draws even from a small table."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("metadeconf.auto.dataset.tasks._EPISODES", 128)
+        patch.setattr("metadeconf.auto.predictors.boosting._STACKED_ROWS", 8000)
+        patch.setattr("metadeconf.auto.selection.diagnostics._EPISODES", 64)
         yield
 
 

@@ -71,7 +71,15 @@ class Setup:
         return info.loss, state.params
 
 
-@pytest.fixture(scope="module", params=METHODS)
+QUICK = ("maml", "ridge", "query_dropout", "bins")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in METHODS
+    ],
+)
 def method(request):
     return Setup(METHODS[request.param])
 

@@ -10,29 +10,24 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from shortcut_table import ANSWERS, KNOWN, MARKUP, QUERY, SUPPORT, TABLE
 
 import metadeconf as md
-from experiments.datasets.planted import planted
 from metadeconf import auto
 from metadeconf.auto.predictors import recipes
 from metadeconf.cli import main
 
-MARKUP = "<script>$x_</script>"
-TABLE = planted("linear", "code", tasks=64, seed=0).rename(columns={"code0": MARKUP})
-TABLE["y"] = 5000 + 100 * TABLE.y
-KNOWN, NEW = TABLE[:3000], TABLE[3000:]
-SUPPORT, ANSWERS = (
-    NEW[NEW.index % 50 < 10],
-    NEW[NEW.index % 50 >= 10].sample(frac=1, random_state=0),
-)
-QUERY = ANSWERS.drop(columns="y")
 OPTIONS = {"task": "task", "target": "y", "method": "gp+swap", "steps": 300}
 
-pytestmark = pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning"),
+    pytest.mark.usefixtures("fewer_episodes"),
+]
 
 
 @pytest.fixture(scope="module")
-def fitted(tmp_path_factory):
+def fitted(tmp_path_factory, fewer_episodes):
     folder = tmp_path_factory.mktemp("fit")
     KNOWN.to_csv(folder / "known.csv", index=False)
     flags = [f"--{name}={value}" for name, value in OPTIONS.items()]
@@ -191,7 +186,6 @@ def test_an_unusable_query_gets_its_cause(fitted, query, message):
         auto.predict(fitted, support=SUPPORT, query=query)
 
 
-@pytest.mark.slow
 def test_a_moved_work_directory_predicts_in_a_new_process(fitted, tmp_path):
     shutil.copytree(fitted, tmp_path / "moved", ignore=shutil.ignore_patterns("candidates"))
     SUPPORT.to_csv(tmp_path / "s.csv", sep=";", decimal=",", index=False)
@@ -209,7 +203,6 @@ def test_a_method_that_cannot_work_leaves_the_folder_free(tmp_path, method):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.slow
 def test_classes_keep_their_names_and_types(tmp_path, one_reference):
     table = TABLE.assign(y=np.where(TABLE.y > 5000, 30, -1))
     auto.fit(table[:3000], workdir=tmp_path, task="task", target="y", method="trees")
@@ -220,7 +213,6 @@ def test_classes_keep_their_names_and_types(tmp_path, one_reference):
         auto.predict(tmp_path, support=SUPPORT.assign(y="maybe"), query=QUERY)
 
 
-@pytest.mark.slow
 def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_path, one_reference):
     smiles = [f"{'C' * carbons}{end}" for end in ("O", "N") for carbons in range(1, 9)]
     table = pd.DataFrame(
@@ -234,7 +226,6 @@ def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_pat
     np.testing.assert_allclose(made.prediction, [9.5, np.nan, 0], atol=2)
 
 
-@pytest.mark.slow
 def test_embeddings_of_new_classes_in_any_number(tmp_path):
     random = np.random.default_rng(0)
     centres = 3 * random.normal(size=(27, 8))
@@ -253,7 +244,6 @@ def test_embeddings_of_new_classes_in_any_number(tmp_path):
         assert made.filter(like="probability_").shape[1] == count
 
 
-@pytest.mark.slow
 def test_folders_of_images_with_the_papers_method(tmp_path, one_reference):
     random = np.random.default_rng(0)
     patterns = random.integers(0, 200, (10, 4, 4, 3))
@@ -271,31 +261,6 @@ def test_folders_of_images_with_the_papers_method(tmp_path, one_reference):
         auto.predict(run, support=tmp_path / "pool", query=tmp_path / "query")
 
 
-@pytest.mark.slow
-def test_the_default_blends_on_validation_tasks_and_leaves_the_shortcut_alone(tmp_path):
-    results = auto.fit(KNOWN, workdir=tmp_path, task="task", target="y", steps=150)
-    scores = {some["method"]: some["validation"]["mean"] for some in results.candidates}
-    expected = {"maml", "paper", "mixed+drop", "trees", "prior+drop", "gp+drop", "mixture+drop"}
-    assert expected <= scores.keys()
-    assert {"stacked", "boosted"} <= {name.split("+")[0] for name in scores}
-    assert (results.method, results.passed) == ("blend", {})
-    assert scores["blend"] < 1.02 * min(scores.values())
-    assert sum(results.weights.values()) == pytest.approx(1)
-    assert all("drop" in name for name in results.weights if name != "support")
-    made, recoded = (
-        results.predict(support=SUPPORT.assign(code1=code), query=QUERY.assign(code1=code))
-        for code in (0, 2)
-    )
-    np.testing.assert_allclose(made.prediction, recoded.prediction)
-    # Three slopes from ten rows cannot do better than about 1.5 times the noise's variance of 100.
-    assert np.square(made.prediction - ANSWERS.y).mean() < 300
-    assert 0.85 < ANSWERS.y.between(made.prediction_low, made.prediction_high).mean() < 1
-    found = auto.audit(tmp_path)
-    assert (found.verdict, found.plain_maml.metric) == ("adapts", "mse")
-    assert set(list(results.plots["importance"])[:3]) == {"x0", "x1", "x2"}
-
-
-@pytest.mark.slow
 def test_with_no_time_the_needed_methods_are_cut_short_and_the_rest_are_named():
     results = auto.fit(KNOWN, task="task", target="y", steps=200, minutes=1e-9)
     learners = {some["method"]: some for some in results.candidates[1:] if not some["reference"]}

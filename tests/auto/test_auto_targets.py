@@ -15,7 +15,8 @@ ROLES = {"task": "task", "target": "y", "shots": SHOTS}
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning"),
-    pytest.mark.usefixtures("one_reference"),
+    pytest.mark.usefixtures("one_reference", "fewer_episodes"),
+    pytest.mark.slow,
 ]
 
 
@@ -60,7 +61,7 @@ def drifting(count, seed, later=0, restarts=True):
 
 
 @pytest.fixture(scope="module")
-def dated():
+def dated(fewer_episodes):
     with only_the_mean_as_reference():
         return auto.fit(drifting(60, 0), method="gp", steps=300, **ROLES)
 
@@ -83,7 +84,6 @@ def test_a_query_far_from_its_support_set_gets_an_interval_that_holds_it(dated):
     assert coverage(made) > 0.9
 
 
-@pytest.mark.slow
 def test_the_order_is_an_input_and_may_be_left_out_of_the_query():
     def growing(count, seed):
         table = tasks_of(lambda x, own, noise: {"y": own + 0.3 * noise}, count, seed)
@@ -105,7 +105,7 @@ def test_the_order_is_an_input_and_may_be_left_out_of_the_query():
         assert coverage(made) > 0.93
 
 
-@pytest.mark.parametrize("method", ["protonet", pytest.param("stacked", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["protonet", "stacked"])
 def test_rare_classes_get_probabilities_that_beat_the_base_rate(method):
     def rare(x, own, noise):
         return {"y": np.where(1.5 * x + own / 2 + 1.7 * noise > 3, "yes", "no")}
@@ -148,7 +148,6 @@ def test_ratings_get_an_expected_value_and_a_new_rating_counts_as_a_number():
     ).all()
 
 
-@pytest.mark.slow
 def test_several_targets_share_what_a_support_set_says():
     def both(x, own, noise):
         return {"y": own * x + noise / 10, "z, in kg": 500 - 100 * own * x + 10 * noise[::-1]}

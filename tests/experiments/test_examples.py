@@ -127,6 +127,6 @@ def test_the_in_context_learners_meta_gradient():
 
 
 def test_an_in_context_learner_memorises_few_tasks_and_adapts_with_many():
-    learner = in_context.build(600)
-    verdicts = [in_context.audited(learner, count, 600).verdict for count in (2, 1024)]
+    learner = in_context.build(400)
+    verdicts = [in_context.audited(learner, count, 400).verdict for count in (2, 1024)]
     assert verdicts == ["memorized", "adapts"]

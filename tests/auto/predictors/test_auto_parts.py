@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 import metadeconf as md
 from experiments.datasets.planted import planted
 from metadeconf import auto
-from metadeconf.auto.dataset.draws import _distinct
 from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.dataset.splitting import SPLITS, linked_tasks, split_tasks
@@ -22,6 +21,7 @@ from metadeconf.auto.predictors import kernels
 from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.predictors.preparation import Preparation
+from metadeconf.data.ragged import _distinct
 
 DEFAULTS = {
     name: parameter.default
