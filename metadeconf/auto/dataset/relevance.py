@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, special
+import scipy
 
 # The chance that a column of random codes passes.
 _FALSE_ALARMS = 0.02
@@ -54,12 +54,12 @@ def _chances(means: np.ndarray, scores: np.ndarray) -> np.ndarray:
         designs = [ranked, np.hstack([ranked, np.square(ranked)])]
     chances = []
     for design in designs:
-        basis = linalg.orth(design - design.mean(0), _ROUNDING)
+        basis = scipy.linalg.orth(design - design.mean(0), _ROUNDING)
         used, spare = basis.shape[1], len(basis) - basis.shape[1] - 1
         explained = np.square(basis.T @ scores).sum(0) / (np.square(scores).sum(0) + _ROUNDING)
         testable = used > 0 and spare > 0
         chances.append(
-            special.betaincc(used / 2, spare / 2, explained) if testable else 1 + explained
+            scipy.special.betaincc(used / 2, spare / 2, explained) if testable else 1 + explained
         )
     return len(designs) * np.min(chances, axis=0)
 
@@ -72,5 +72,5 @@ def _components(values: np.ndarray, count: int) -> np.ndarray:
 def _normal_scores(values: np.ndarray) -> np.ndarray:
     """Replaces each column by the normal quantiles of its ranks, so that no wild task decides."""
     ranks = pd.DataFrame(values).round(6).rank().to_numpy()
-    scores = special.ndtri(ranks / (len(values) + 1))
+    scores = scipy.special.ndtri(ranks / (len(values) + 1))
     return scores - scores.mean(0)

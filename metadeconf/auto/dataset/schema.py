@@ -28,6 +28,7 @@ _UNNAMED = r"Unnamed: \d+"
 _CACHED_ROWS = 10_000
 # Arrow and NumPy release Python's lock, which pays for long columns.
 _READING_THREADS, _MANY_ROWS = 3, 20_000
+_ROWS_AT_ONCE = 2048
 _KINDS: dict[str, type] = {
     "times": TimeColumn,
     "numbers": NumberColumn,
@@ -267,4 +268,13 @@ def infer_schema(
     check_limit(
         "With one for each category, the input", "inputs", schema.row_shape[0], "use --ignore"
     )
-    return schema, np.hstack([*(stored for _, stored in found), packed], dtype=np.float32)
+    return schema, _side_by_side([*(stored for _, stored in found), packed])
+
+
+def _side_by_side(columns: list[np.ndarray]) -> np.ndarray:
+    """Joins columns a few rows at a time, which stay in the cache and so are joined sooner."""
+    joined = np.empty((len(columns[0]), sum(some.shape[1] for some in columns)), np.float32)
+    for start in range(0, len(joined), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        np.concatenate([some[rows] for some in columns], axis=1, out=joined[rows])
+    return joined

@@ -1,7 +1,7 @@
 """Deals whole tasks, or whole groups of them, into splits and into folds."""
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from metadeconf.base.errors import require
 
@@ -19,8 +19,10 @@ def linked_tasks(tasks: np.ndarray, groups: np.ndarray) -> np.ndarray:
     count, grouped = tasks.max() + 1, groups >= 0
     nodes = count + groups.max() + 1
     ends = (tasks[grouped], count + groups[grouped])
-    graph = sparse.coo_array((np.ones(grouped.sum()), ends), (nodes, nodes))
-    return np.unique(sparse.csgraph.connected_components(graph)[1][:count], return_inverse=True)[1]
+    graph = scipy.sparse.coo_array((np.ones(grouped.sum()), ends), (nodes, nodes))
+    return np.unique(
+        scipy.sparse.csgraph.connected_components(graph)[1][:count], return_inverse=True
+    )[1]
 
 
 def split_tasks(units: np.ndarray, least: int, seed: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import special
+import scipy
 
 from metadeconf.auto.predictors.base import LEAST_CHANCE, Prediction, Stage, dense_labels
 from metadeconf.auto.predictors.kernels import squared_distances
@@ -72,7 +72,7 @@ class Stacked:
         trust = ((sizes > 0) * self.shots / np.maximum(sizes, self.shots))[:, None, None]
         change = trust * self.trees(_summaries(episodes, values, ways, self.ordered))
         if ways:
-            return Prediction(special.softmax(_scores(values, ways) + change, axis=-1))
+            return Prediction(scipy.special.softmax(_scores(values, ways) + change, axis=-1))
         return Prediction(values + change, None if ends is None else ends + change[..., None])
 
 

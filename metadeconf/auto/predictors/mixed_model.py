@@ -9,7 +9,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from metadeconf.auto.dataset.tasks import GivenTasks
 from metadeconf.auto.predictors.base import Prediction, as_chances, dense_labels
@@ -97,7 +97,7 @@ def maximum_likelihood(
         return np.log(max(squares, 1e-12)) + spread, fixed, factor
 
     first = np.eye(size)[np.tril_indices(size)]
-    best = optimize.minimize(lambda some: profile(some)[0], first, method="Nelder-Mead").x
+    best = scipy.optimize.minimize(lambda some: profile(some)[0], first, method="Nelder-Mead").x
     _, fixed, factor = profile(best)
     return fixed, slopes, factor
 

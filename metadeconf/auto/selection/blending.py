@@ -6,7 +6,7 @@ The best weights on a few tasks are mostly noise, so they are averaged over resa
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from metadeconf.auto.dataset.draws import ScoringSet
 
@@ -80,7 +80,7 @@ def _closest(misses: np.ndarray, shares: np.ndarray) -> np.ndarray:
     sizes, directions = np.linalg.eigh(moments / (np.diag(moments).min() + 1e-30))
     root = np.sqrt(np.maximum(sizes, 0))[:, None] * directions.T
     count = len(root)
-    weights, _ = optimize.nnls(
+    weights, _ = scipy.optimize.nnls(
         np.vstack([root, np.ones(count)]), np.eye(count + 1)[-1], maxiter=1000
     )
     return weights / weights.sum()
@@ -102,5 +102,5 @@ def _likeliest(chances: np.ndarray, shares: np.ndarray) -> np.ndarray:
         return weights.sum() - shares @ np.log(mixed), 1 - (shares / mixed) @ chances
 
     options = {"jac": True, "bounds": [(0, None)] * count, "tol": 1e-10}
-    weights = optimize.minimize(loss, np.full(count, 1 / count), **options).x
+    weights = scipy.optimize.minimize(loss, np.full(count, 1 / count), **options).x
     return weights / weights.sum()

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import optimize, special
+import scipy
 
 from metadeconf.auto.dataset.draws import ScoringSet
 from metadeconf.auto.predictors.base import LEAST_CHANCE, LEVEL, as_chances
@@ -43,7 +43,7 @@ class Calibration:
     def __call__(self, values: np.ndarray, support: Rows) -> np.ndarray:
         logits = self._evidence(values, support) @ np.array(self.slopes) + self.intercepts
         floor = self.base_rates or np.full(logits.shape[-1], 1 / logits.shape[-1])
-        return (1 - _DOUBT) * special.softmax(logits, axis=-1) + _DOUBT * np.array(floor)
+        return (1 - _DOUBT) * scipy.special.softmax(logits, axis=-1) + _DOUBT * np.array(floor)
 
     def fitted(self, values: np.ndarray, scoring_set: ScoringSet) -> "Calibration":
         """Minimises the log loss, so it is no worse there than the base rate is."""
@@ -57,13 +57,15 @@ class Calibration:
         first = np.array([*self.slopes, *np.zeros(ways if self.base_rates else 0)])
 
         def loss(free: np.ndarray) -> tuple[float, np.ndarray]:
-            logs = special.log_softmax(terms @ free[:3] + (free[3:] if len(free) > 3 else 0), -1)
+            logs = scipy.special.log_softmax(
+                terms @ free[:3] + (free[3:] if len(free) > 3 else 0), -1
+            )
             misses, change = weights[:, None] * (np.exp(logs) - labels), free - first
             gradient = np.r_[np.tensordot(misses, terms, 2), misses.sum(0)][: len(free)]
             total = _CAUTION * change @ change / 2 - weights @ (labels * logs).sum(-1)
             return total, gradient + _CAUTION * change
 
-        best = optimize.minimize(loss, first, jac=True, method="L-BFGS-B").x.tolist()
+        best = scipy.optimize.minimize(loss, first, jac=True, method="L-BFGS-B").x.tolist()
         return dataclasses.replace(linked, slopes=best[:3], intercepts=best[3:] or 0.0)
 
     def _evidence(self, values: np.ndarray, support: Rows) -> np.ndarray:
@@ -83,7 +85,7 @@ class Calibration:
         return np.stack(np.broadcast_arrays(logs, absent * logs, absent), axis=-1)
 
     def _ordered(self, values: np.ndarray) -> np.ndarray:
-        below = special.expit(self.steepness * (np.sort(self.cuts) - values))
+        below = scipy.special.expit(self.steepness * (np.sort(self.cuts) - values))
         return np.diff(below, prepend=0, append=1)[..., list(self.ranks)]
 
     def _with_link(self, values: np.ndarray, y: np.ndarray, weights: np.ndarray) -> "Calibration":
@@ -97,7 +99,7 @@ class Calibration:
 
         # Standardised labels lie within about ±2.
         first = np.r_[1, -1.5, np.full(len(self.ranks) - 2, np.log(3 / (len(self.ranks) - 2)))]
-        return link(optimize.minimize(loss, first, bounds=[(-8, 8)] * len(first)).x)
+        return link(scipy.optimize.minimize(loss, first, bounds=[(-8, 8)] * len(first)).x)
 
 
 def base_rates(labels: np.ndarray, ways: int) -> list[float]:

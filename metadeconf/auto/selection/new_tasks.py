@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from metadeconf.auto.dataset.batches import in_batches, next_power_of_two, padded, rows_by_task
 from metadeconf.auto.predictors.base import LEVEL, Prediction
@@ -125,5 +125,5 @@ def _averaged(guesses: list[Prediction]) -> Prediction:
     if guesses[0].bounds is None:
         return Prediction(values.mean(0))
     variances = np.mean(np.square(list(map(sides, guesses))), axis=0)
-    variances += np.square(special.ndtri((1 + LEVEL) / 2)) * values.var(0)[..., None]
+    variances += np.square(scipy.special.ndtri((1 + LEVEL) / 2)) * values.var(0)[..., None]
     return Prediction(values.mean(0), values.mean(0)[..., None] + np.sqrt(variances) * [-1, 1])
