@@ -166,7 +166,7 @@ def from_named_arrays(arrays: dict[str, np.ndarray], like: Any, source: Path) ->
             "Build the learner with the model, regularizers and optimizer that it was saved with.",
         )
     leaves = (
-        jax.random.wrap_key_data(jnp.asarray(arrays[name]), dtype=leaf.dtype)
+        jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=_generator_of(leaf))
         if _is_key(leaf)
         else jnp.asarray(arrays[name])
         for name, leaf in expected.items()
@@ -193,6 +193,10 @@ def _with_constants_moved(
 
 def _is_key(leaf: Any) -> bool:
     return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+
+
+def _generator_of(key: Any) -> Any:
+    return jax.random.key_impl(jnp.zeros((), key.dtype))
 
 
 def _as_data(leaf: Any) -> Any:

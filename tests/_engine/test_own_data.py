@@ -63,6 +63,7 @@ REFUSALS = {
         if not METHODS[name].pretrained and name not in ("cavia at a site", "not_adapted")
     ],
 )
+@pytest.mark.slow
 def test_every_method_takes_such_data_or_says_why_not(kind, name):
     case, pooled = METHODS[name], kind != "tokens"
     episodes, options = sentences(case.ways, pooled), {"head": kind != "own head"}
@@ -86,6 +87,7 @@ def test_every_method_takes_such_data_or_says_why_not(kind, name):
 @pytest.mark.parametrize(
     "backbone", [md.maml(), md.protonet(), md.task_prior(1, 2)], ids=lambda some: some.name
 )
+@pytest.mark.slow
 def test_labelled_tokens_are_as_rows_of_their_own(backbone):
     tokens = make_episodes(row=(2, 3), ways=3)
     random = np.random.default_rng(0)
@@ -108,6 +110,7 @@ def test_labelled_tokens_are_as_rows_of_their_own(backbone):
 @pytest.mark.parametrize(
     "name", ["maml", "ridge", "protonet", "mixture", "gaussian_process", "task_prior for classes"]
 )
+@pytest.mark.slow
 def test_a_weight_of_two_counts_as_the_row_twice(name):
     case = METHODS[name]
     episodes, counts = make_episodes(tasks=1, query=4, ways=case.ways), np.array([2, 0, 1, 3])

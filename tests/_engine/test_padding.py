@@ -44,6 +44,7 @@ def pad(rows, generator, filler):
 
 @pytest.mark.parametrize("transductive", LEARNERS)
 @given(seed=st.integers(0, 1000), filler=st.sampled_from([0.0, np.nan, np.inf, 1e30]))
+@pytest.mark.slow
 def test_padding_changes_nothing(transductive, seed, filler):
     learner, generator = LEARNERS[transductive], np.random.default_rng(seed)
     state = md.init(learner, KEY, EPISODES)

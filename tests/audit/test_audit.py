@@ -51,6 +51,7 @@ RANDOM, OTHER = np.random.default_rng(0).uniform(-3, 3, (2, 200))
         (RANDOM, OTHER, 0.001, 0, "not_learned"),
     ],
 )
+@pytest.mark.slow
 def test_planted_problems_get_their_verdicts(
     train_offsets, test_offsets, inner_rate, steps, verdict
 ):

@@ -233,6 +233,7 @@ def test_an_inner_optimizer_equals_a_plain_optax_loop(optimizer):
 
 
 @pytest.mark.parametrize("optimizer", [optax.adam(0.01), optax.rmsprop(0.01), optax.lion(0.01)])
+@pytest.mark.slow
 def test_an_inner_gradient_of_exactly_zero_leaves_the_meta_gradient_finite(optimizer):
     blank_column = EPISODES._replace(
         support=EPISODES.support._replace(x=SUPPORT.x[None] * [0, 1, 1])

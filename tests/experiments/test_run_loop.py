@@ -75,6 +75,7 @@ def unbroken(tmp_path_factory):
     return workdir, finish(workdir)
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_leaves_its_results(unbroken):
     workdir, output = unbroken
     results = results_of(workdir)

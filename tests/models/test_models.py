@@ -95,6 +95,7 @@ class Nnx(nnx.Module):
 
 
 @pytest.mark.parametrize("make", [lambda: md.models.from_flax(Linen([6]), train=True), Nnx])
+@pytest.mark.slow
 def test_a_users_module_trains_and_its_layers_behave(make, tmp_path):
     learner = md.learner(make(), md.regression(), transductive=True)
     state = first = md.init(learner, KEY, EPISODES)

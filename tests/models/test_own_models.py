@@ -275,6 +275,7 @@ def noisy_pair(weights, x, key, training):
         lambda: (lambda key, x: jnp.ones((3, 2)), noisy_pair),
     ],
 )
+@pytest.mark.slow
 def test_a_models_own_noise_is_fresh_in_training_and_off_at_test_time(make):
     learner, state = own_head(make())
     keys = (KEY, OTHER_KEY)

@@ -28,6 +28,7 @@ class Plain(nn.Module):
 
 
 @pytest.mark.parametrize("schedule", [(0, 0), (0, 10**6)], ids=["recomputed", "unrolled"])
+@pytest.mark.slow
 def test_pooling_first_gives_the_plain_meta_gradient_whatever_the_scales_sign(
     schedule, float64, monkeypatch
 ):

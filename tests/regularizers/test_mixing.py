@@ -149,6 +149,7 @@ def test_channel_shuffle_waits_for_its_step_and_metamix_follows_it_to_its_site()
 
 @pytest.mark.parametrize("backbone", [md.maml(), md.anil()], ids=["maml", "anil"])
 @pytest.mark.parametrize("site", ["input", "layer1", "features"])
+@pytest.mark.slow
 def test_metamix_partners_run_under_the_query_passs_mask(site, backbone):
     """A row that is mixed with its own copy is unchanged only if both had the same mask."""
     rows = make_episodes(support=1).support

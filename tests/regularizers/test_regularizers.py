@@ -144,6 +144,7 @@ def test_inequality_measures_have_their_hand_computed_values(measure, expected):
 
 
 @pytest.mark.parametrize("measure", ["entropy", "initial_entropy", "theil"])
+@pytest.mark.slow
 def test_taml_adds_its_measure_on_the_support_sets(measure):
     episodes = make_episodes(ways=3)
     learner, state = build(episodes, md.taml(0.7, measure=measure), ways=3)

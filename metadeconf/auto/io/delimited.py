@@ -38,11 +38,11 @@ def read_delimited(name: str, content: bytes, wanted: Collection[str]) -> Table:
     head = list(itertools.islice(io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=""), 100))
     separator, above, header, width = _header(name, head, wanted)
     content, spaced = content[len("".join(head[:above]).encode()) :], f"{separator} "
-    if (
-        separator == " "
-        or spaced in head[above - 1]
-        or (b'"' in content and f'{spaced}"'.encode() in content)
-    ):
+    padded = spaced in head[above - 1] or (b'"' in content and f'{spaced}"'.encode() in content)
+    if separator == " ":  # Two spaces enclose an empty cell if all rows then fit the header.
+        plain = _split(content, separator, len(header), above, '"')
+        padded = spaced in head[above - 1] or (plain.widths != len(header)).any()
+    if padded:
         content = re.sub(f'(?m)("[^"]*")|(^|[{separator}]) +'.encode(), rb"\1\2", content)
     rows = _split(content, separator, width, above, '"')
     if b'"' in content and (line := _lone_quote(content, rows, separator, width)):
@@ -69,6 +69,9 @@ def read_delimited(name: str, content: bytes, wanted: Collection[str]) -> Table:
     unclosed = re.search(f'[{separator}]"[^"]+$'.encode(), tail) and content.count(b'"') % 2
     cut = unclosed or (tail and short.get(last) and not footnote)
     require(not cut, f"Line {last} of {name} is cut short; get a whole copy of the file.")
+    # A short row among aligned ones could lack any of its cells. A last one may be a footnote.
+    unclear = short & (rows.widths[first.index] > 1) & (first.index != last) & (separator == " ")
+    table.refuse(first, unclear, "spaces do not show which cell is empty; write NA in it")
     table.count(first, short, "with too few cells, filled with empty ones")
     table.count(first, rows.breaks[first.index], "with a quoted cell that spans several lines")
     return table
@@ -96,6 +99,8 @@ def _header(name: str, head: list[str], wanted: Collection[str]) -> tuple[str, i
         with contextlib.suppress(csv.Error):  # The wrong separator can make one huge cell.
             rows += ((reader.line_num, cells) for cells in reader if any(cells))
         for place, (line, cells) in enumerate(rows[:MOST_TITLE_ROWS]):
+            if any(cells == earlier for _, earlier in rows[:place]):
+                continue  # The rows above a repeat of the header are no title.
             width = statistics.mode([len(row) for _, row in rows[place + 1 :]] or [len(cells)])
             named, filled = header_fit(cells, wanted)
             check_limit(name, "columns", len(cells) * bool(named))

@@ -65,6 +65,14 @@ def test_a_lone_quote_swallows_no_row(tmp_path, separator, place, remarks):
     assert "Line 22 " in read.notes
 
 
+def test_an_empty_cell_between_spaces_shifts_no_other():
+    table = read_delimited("t.txt", b"a b c\n1  3\n4 5 6\n", ["a"])
+    assert table.frame.to_numpy().tolist() == [["1", "", "3"], ["4", "5", "6"]]
+    assert len(read_delimited("t.txt", b"a b c\n1  3\na b c\n", ["a"])) == 1
+    with pytest.raises(md.InputError, match=r"row 2.*which cell is empty"):
+        read_delimited("t.txt", b"a   b   c\n1       3\n4   5   6\n", ["a"])
+
+
 WORDS = st.text("abé;,|\t\"' \n", max_size=6).map("x{}y".format)
 NUMBERS = st.integers(-(10**8), 10**8).map(lambda cents: cents / 100)
 
@@ -137,6 +145,7 @@ def test_formulas_without_values_are_refused_unless_ignored(tmp_path, stored):
     path = tmp_path / "t.xlsx"
     PLOTS.assign(twice=[f"=B{row + 2}*2" for row in PLOTS.index]).to_excel(path, index=False)
     with_sheet_text(path, b"<v />", stored)
+    assert len(read_delimited("t.txt", b"a b c\n1  3\na b c\n", ["a"])) == 1
     with pytest.raises(md.InputError, match=r"row 2, column 'twice', '=B2\*2': its formulas"):
         Read(path)
     Read(path, ignore=["twice"]).assert_as(Read(PLOTS))
