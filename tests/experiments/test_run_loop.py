@@ -117,6 +117,7 @@ def test_a_killed_run_ends_bit_for_bit_like_an_unbroken_one(unbroken):
     np.testing.assert_equal(outcome(workdir), outcome(unbroken[0]))
 
 
+@pytest.mark.slow
 def test_other_settings_never_overwrite_a_run(unbroken):
     before = contents(unbroken[0])
     with pytest.raises(SystemExit, match="seed was 0 and is now 1"):
