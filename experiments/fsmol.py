@@ -1,6 +1,8 @@
 """Predicts drug activity on FS-Mol, which stands in for the pQSAR assays.
 
 python -m experiments.fsmol --flagfile=experiments/flagfiles/fsmol.cfg
+
+With --protocol=published, it scores `metadeconf fit` by FS-Mol's own protocol, and has other flags.
 """
 
 import sys
@@ -8,12 +10,15 @@ from collections.abc import Sequence
 
 from absl.flags import FlagValues
 
+from experiments.benchmarks import fsmol_protocol
 from experiments.benchmarks.activity import activity_benchmark, define_activity_flags
 from experiments.datasets import fsmol
 from experiments.datasets.downloads import data_folder
 from experiments.harness.flags import Flags, define_data_flags
 from experiments.harness.launch import launch
 from experiments.harness.run import Benchmark
+
+_PUBLISHED = "--protocol=published"
 
 
 def define_flags(define: Flags) -> None:
@@ -29,7 +34,10 @@ def build(flags: FlagValues) -> Benchmark:
 
 
 def main(arguments: Sequence[str]) -> None:
-    launch("fsmol", __doc__, define_flags, build, arguments)
+    if _PUBLISHED in arguments:
+        fsmol_protocol.main([some for some in arguments if some != _PUBLISHED])
+    else:
+        launch("fsmol", __doc__, define_flags, build, arguments)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from typing import Any
 
 from metadeconf import auto
 from metadeconf.auto.dataset.names import split_list
+from metadeconf.auto.dataset.settings import IMAGE_ENCODER, TEXT_ENCODER
 from metadeconf.auto.dataset.target_kinds import OBJECTIVES
 from metadeconf.auto.io.reading import DECIMALS
 from metadeconf.auto.io.writing import writer_for
@@ -95,6 +96,13 @@ def _parser() -> argparse.ArgumentParser:
     flag("--task", metavar="COLUMNS", help="each row's task; without it, classes are held out")
     flag("--shots", type=int, metavar="K", help="the labelled rows that a new task will have")
     flag("--smiles", metavar="COLUMN", help="a column of molecules")
+    flag("--text", **columns, help="a comma list of columns of free text")
+    flag(
+        "--encoder",
+        metavar="NAME",
+        help=f"a hub name or a folder, in place of {IMAGE_ENCODER} or {TEXT_ENCODER}; with none, "
+        "images are learned from scratch",
+    )
     flag("--method", metavar="NAME", help=_METHODS)
     flag(
         "--minutes", type=float, metavar="BUDGET", help="a time limit; by default the work is fixed"
@@ -107,7 +115,13 @@ def _parser() -> argparse.ArgumentParser:
     flag("--order", metavar="COLUMN", help="the time; a task's earliest rows are its support set")
     flag("--group", metavar="COLUMNS", help="keep tasks that share its value in one split")
     flag("--ways", type=int, metavar="N", help="without --task, the classes in a task (5)")
-    flag("--image-size", "--image_size", type=int, metavar="PIXELS", help="an image's side (32)")
+    flag(
+        "--image-size",
+        "--image_size",
+        type=int,
+        metavar="PIXELS",
+        help="an image's side (the encoder's own, or without one 32)",
+    )
     flag("--decimal", **decimal)
     flag("--missing", **missing)
 
@@ -119,6 +133,12 @@ def _parser() -> argparse.ArgumentParser:
     flag("--support", required=True, metavar="FILE", help="labelled rows of the new tasks")
     flag("--query", required=True, metavar="FILE", help="the rows to predict")
     flag("--out", required=True, metavar="FILE", help="a CSV, TSV, Parquet or xlsx file to write")
+    flag(
+        "--known",
+        metavar="FILE",
+        help="the molecules' results in other tasks (the fitted file); none uses structure alone",
+    )
+    flag("--encoder", metavar="DIR", help="a folder that holds the fit's own encoder")
     flag("--decimal", **decimal)
     flag("--missing", **missing)
 

@@ -1,14 +1,16 @@
 """Reads CIFAR-100 (Krizhevsky) in the few-shot split of Bertinetto et al."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import metadeconf as md
 from experiments.datasets.images import ENDING, read_images
-from experiments.datasets.sources import Source, reading, warn_unless_published
+from experiments.datasets.sources import File, Source, reading, warn_unless_published
 from experiments.datasets.splits import FOLD_PATTERN, FOLDS, Splits
 from metadeconf.base.errors import require
+from metadeconf.base.files import replacing
 from metadeconf.data.cache import Arrays
 
 SHAPE = (32, 32, 3)
@@ -46,11 +48,30 @@ def published_folds(classes: np.ndarray) -> np.ndarray:
     return np.select(held_out, [FOLDS["val"], FOLDS["test"]], FOLDS["train"])
 
 
+def unpack(place: Path, folder: Path) -> None:
+    """Copies the image files into `folder`, as `known/<class>/` and `test/<class>/`."""
+    with reading(place, _LAYOUT) as source:
+        found = _found(source)
+        for (_, name, stem), fold, file in zip(
+            found, _folds(list(found)), found.values(), strict=True
+        ):
+            part = "test" if fold == FOLDS["test"] else "known"
+            with replacing(folder / part / name.lower() / f"{stem}.png") as draft:
+                draft.write_bytes(file.read())
+
+
 def _read(source: Source) -> Arrays:
+    keys, images = read_images(_found(source), SHAPE)
+    return {"images": images, "classes": np.char.lower(np.array(keys))[:, 1], "folds": _folds(keys)}
+
+
+def _found(source: Source) -> dict[tuple[str, ...], File]:
     image = f"([^/]+)/([^/]+){ENDING}"
     found = source.find(f"{FOLD_PATTERN}/{image}") or source.find(f"(){image}")
     require(found, f"{source.place} has no images laid out as expected.")
-    keys, images = read_images(found, SHAPE)
+    return found
+
+
+def _folds(keys: Sequence[tuple[str, ...]]) -> np.ndarray:
     folders, classes, _ = np.char.lower(np.array(keys)).T
-    folds = [FOLDS[folder] for folder in folders] if folders[0] else published_folds(classes)
-    return {"images": images, "classes": classes, "folds": np.array(folds)}
+    return np.array([FOLDS[name] for name in folders]) if folders[0] else published_folds(classes)

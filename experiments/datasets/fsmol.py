@@ -25,14 +25,27 @@ _MOST_PACTIVITY = 20
 
 
 def measurements(place: Path) -> pd.DataFrame:
-    """All of them: `assay`, `fold`, `smiles`, `relation`, and `activity` or NaN."""
+    """All of them: `assay`, `fold`, `smiles`, `relation`, `activity` and `active`, or NaN."""
     with reading(place, _LAYOUT) as source:
         return _table(source)
 
 
 def _table(source: Source) -> pd.DataFrame:
     file = source.optional(r"activities\.[ct]sv(?:\.gz)?")
-    return _from_table(file) if file else _from_published(source)
+    table = _from_table(file) if file else _from_published(source)
+    listing = source.optional(r"fsmol-0\.1\.json")
+    return _in_listed_folds(table, listing) if listing else table
+
+
+def _in_listed_folds(table: pd.DataFrame, file: File) -> pd.DataFrame:
+    """Keeps the assays that the publishers' list names, in the folds that it gives them."""
+    try:
+        lists = json.loads(file.read()).items()
+        folds = {name.upper(): FOLDS[fold] for fold, names in lists for name in names}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged(file.name, error) from error
+    listed = table.assay.str.upper().map(folds)
+    return table[listed.notna()].assign(fold=listed.dropna().astype(int))
 
 
 def load(place: Path, least_compounds: int) -> Assays:
@@ -48,7 +61,7 @@ def load(place: Path, least_compounds: int) -> Assays:
 
 def _from_table(file: File) -> pd.DataFrame:
     columns = ("assay_id", "fold", "smiles", "relation", "pactivity")
-    table = read_columns(file, columns)
+    table = read_columns(file, columns, optional=["active"])
     folds = table.fold.str.lower().map(FOLDS)
     wrong = table.index[folds.isna() | (table.assay_id == "")]
     if len(wrong):
@@ -67,6 +80,7 @@ def _from_table(file: File) -> pd.DataFrame:
         # Spreadsheets and ChEMBL quote a relation, lest it be taken for a formula.
         relation=table.relation.str.strip("'"),
         activity=activities,
+        active=small_numbers(file, table.active),
     )
 
 
@@ -82,17 +96,18 @@ def _from_published(source: Source) -> pd.DataFrame:
         # As one text, since an array of strings is as wide as the longest SMILES.
         return {"json": np.frombuffer(json.dumps(rows).encode(), np.uint8)}
 
-    rows = json.loads(source.cached("fsmol", compute)["json"].tobytes())
-    return pd.DataFrame(rows, columns=["assay", "fold", "smiles", "relation", "activity"])
+    rows = json.loads(source.cached("fsmol-labelled", compute)["json"].tobytes())
+    return pd.DataFrame(rows, columns=["assay", "fold", "smiles", "relation", "activity", "active"])
 
 
-def _measurements(file: File) -> list[tuple[str, str, float]]:
-    """Each line's SMILES, relation, and −log10 of its molar value, or NaN."""
+def _measurements(file: File) -> list[tuple[str, str, float, float]]:
+    """Each line's SMILES, relation, −log10 of its molar value or NaN, and 1 if it is active."""
     lines = file.read().splitlines()
     try:
         records = [json.loads(line) for line in lines if line.strip()]
         named = [(str(record["SMILES"]), str(record["Relation"])) for record in records]
         values = np.array([float(record["RegressionProperty"] or "nan") for record in records])
+        labels = [float(record.get("Property", "nan")) for record in records]
     except (KeyError, TypeError) as error:
         raise InputError(
             f"A line of {file.name} lacks SMILES, Relation or RegressionProperty."
@@ -103,4 +118,4 @@ def _measurements(file: File) -> list[tuple[str, str, float]]:
         raise damaged(file.name, "it is empty")
     nanomolar = (values > _MOST_PERCENT).any() and not (values < 0).any()
     activities = 9 - np.log10(np.where(nanomolar & (values > 0), values, np.nan))
-    return [(*pair, activity) for pair, activity in zip(named, activities.tolist(), strict=True)]
+    return [(*pair, *rest) for pair, *rest in zip(named, activities.tolist(), labels, strict=True)]

@@ -13,11 +13,13 @@ from metadeconf.auto.io.text import as_text
 from metadeconf.base.errors import require
 
 
-def read_columns(file: File, columns: Sequence[str]) -> pd.DataFrame:
-    """The `columns` as stripped text. The index is the line number."""
+def read_columns(file: File, columns: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
+    """The `columns` as stripped text; `optional` ones may be blank. The index is the line number."""
     table = read_delimited(file.name, file.read(), columns)
     require(len(table), f"{file.name} has a header but no rows; replace it with a whole copy.")
-    return pd.DataFrame({name: as_text(table.cells(name)).astype(str) for name in columns})
+    found = [*columns, *filter(table.has, optional)]
+    cells = pd.DataFrame({name: as_text(table.cells(name)).astype(str) for name in found})
+    return cells.assign(**{name: "" for name in optional if name not in found})
 
 
 def small_numbers(file: File, cells: pd.Series) -> np.ndarray:

@@ -10,16 +10,19 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from metadeconf.auto import storage
+from metadeconf.auto.dataset.compounds import KnownResults
+from metadeconf.auto.dataset.encoders import encoder_name
 from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.names import joined_list
 from metadeconf.auto.dataset.settings import Missing, Settings, listed_values
 from metadeconf.auto.io.reading import Source
 from metadeconf.auto.predictors.methods import Method
-from metadeconf.auto.results import Results, load
+from metadeconf.auto.results import Results
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.final_scores import final_test
 from metadeconf.auto.selection.findings import BLEND, Findings, findings_from
 from metadeconf.auto.selection.fitted_model import FittedModel
+from metadeconf.auto.selection.origin import Origin
 from metadeconf.auto.selection.search import Search
 from metadeconf.base.errors import DamageError, disk_errors, require
 from metadeconf.base.files import local_path
@@ -44,9 +47,11 @@ def fit(
     group: str | Iterable[str] | None = None,
     minutes: float | None = None,
     ways: int | None = None,
-    image_size: int = 32,
+    image_size: int | None = None,
     decimal: str | None = None,
     missing: Missing = None,
+    text: str | Iterable[str] = (),
+    encoder: str | os.PathLike[str] | None = None,
     verbose: bool = True,
 ) -> Results:
     """Fits a model that adapts to a new task, and scores it on tasks that it never saw.
@@ -73,10 +78,15 @@ def fit(
         group: One or more columns. Tasks that share a value there stay in one split.
         minutes: A time limit, which makes the result depend on the machine; none by default.
         ways: Without `task`, the classes in a task; 5 by default.
-        image_size: The side to which images are scaled.
+        image_size: The side to which images are scaled; the encoder's own, or without one 32.
         decimal: "point" or "comma", for a file that leaves its decimal mark in doubt.
         missing: Values that stand for none, such as -999 or "glucose=0", beside the usual marks.
             With it, no such code is guessed. If it is empty, marks such as NA are names too.
+        text: Columns of free text, which a pretrained encoder turns into inputs.
+        encoder: A model on the Hugging Face hub or in a folder, as `md.models.pretrained` takes it.
+            By default it is "facebook/dinov2-small" for images, and
+            "sentence-transformers/all-MiniLM-L6-v2" for text. With "none", images are learned from
+            scratch.
         verbose: Whether to name each method on standard error as it is fitted.
 
     Returns:
@@ -110,7 +120,9 @@ def fit(
         image_size=image_size,
         decimal=decimal,
         missing=listed_values(missing),
-    )
+        text=_names(text) or None,
+        encoder=encoder_name(encoder),
+    ).resolved(images=isinstance(data, str | os.PathLike) and local_path(data).is_dir())
     named = None if str(method).lower() in ("auto", BLEND) else Method.named(method)
     folder = None if workdir is None else _free_or_resumable(local_path(workdir), settings)
     table = open_data(data, settings)
@@ -118,22 +130,28 @@ def fit(
     if named:
         named.check(dataset)
     effort, say = Effort(dataset, settings, named is not None), _say if verbose else lambda _: None
+    files = [Path(data).expanduser().resolve()] if isinstance(data, str | os.PathLike) else []
+    known = dataset.compounds.known if dataset.compounds else None
     if folder is None:
-        sources = [Path(data).expanduser().resolve()] if isinstance(data, str | os.PathLike) else []
-        return Results(*_fitted(effort, named, None, say), sources)
-    digest = storage.data_digest(dataset)
+        return Results(*_fitted(effort, named, None, say), Origin(files, known))
+    digest = storage.data_digest(table, dataset)
     with (
         disk_errors(folder.path),
         folder.claimed(storage.earlier_digest(folder, table, dataset) or digest),
     ):
         storage.record_source(folder.path, data)
         with contextlib.suppress(DamageError):
-            return load(folder.path)
+            return _stored(folder.path, known)
         folder.record(digest)
         storage.write_fit(
             folder.path, *_fitted(effort, named, folder.path / storage.CANDIDATES, say)
         )
-    return load(folder.path)
+    return _stored(folder.path, known)
+
+
+def _stored(path: Path, known: KnownResults | None) -> Results:
+    origin = Origin(storage.recorded_sources(path), known)
+    return Results(storage.stored_findings(path), storage.stored_model(path), origin)
 
 
 def _fitted(

@@ -4,11 +4,12 @@ import dataclasses
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from metadeconf.auto.dataset.compounds import Compounds, KnownResults, numbered
 from metadeconf.auto.dataset.labels import Target, class_values, read_classes, read_labels
 from metadeconf.auto.dataset.names import split_list
 from metadeconf.auto.dataset.pictures import image_paths, pool_splits
@@ -23,6 +24,7 @@ from metadeconf.auto.predictors.base import Prediction
 from metadeconf.auto.predictors.members import Member
 from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.auto.selection.new_tasks import Strangeness, predict_rows
+from metadeconf.auto.selection.origin import Origin, known_results
 from metadeconf.base.errors import require
 from metadeconf.base.files import local_path
 from metadeconf.base.phrases import counted, listed
@@ -33,17 +35,23 @@ class DataWarning(UserWarning):
     """Says that something in the data was left out, filled in or assumed."""
 
 
-def predict_table(
-    model: FittedModel,
-    support: Source,
-    query: Source,
-    out: str | os.PathLike[str] | None,
-    decimal: str | None,
-    missing: list[str] | None,
-    fitted_on: list[Path] | None,
-) -> pd.DataFrame:
-    """Does the work of `auto.predict`. `fitted_on` is None if the training file is not known."""
-    write = None if out is None else _writer(local_path(out), fitted_on, support, query)
+class Request(NamedTuple):
+    """Holds the arguments of `auto.predict`."""
+
+    support: Source
+    query: Source
+    out: str | os.PathLike[str] | None
+    decimal: str | None
+    missing: list[str] | None
+    known: Source | None
+    encoder: str | None
+
+
+def predict_table(model: FittedModel, origin: Origin, request: Request) -> pd.DataFrame:
+    support, query, out, decimal, missing, *_ = request
+    sources = (support, query, request.known)
+    write = None if out is None else _writer(local_path(out), origin.files, *sources)
+    model = dataclasses.replace(model, schema=model.schema.with_encoder(request.encoder))
     schema, task = model.schema, model.task_column
     tasks = [task, *split_list(task)] if task else []
     inputs, labels = [*schema.places, *schema.lists, *tasks], [some.name for some in model.targets]
@@ -54,10 +62,11 @@ def predict_table(
         schema.missing if missing is None else [*(schema.missing or ()), *missing]
     )
     require(len(asked), f"{asked.name} has no rows to predict.")
-    if schema.image_size:
+    if schema.reads_images:
         model = _for_images(model, known, asked)
     given = asked.frame
-    added = _new_columns(model, known, asked)
+    results = known_results(model, origin, request.known, decimal, asked.notes)
+    added = _new_columns(model, known, asked, results)
     asked.frame = given  # Without a column for each entry of its lists.
     clashes = [name for name in added if name in asked.frame]
     require(not clashes, f"{asked.name} already has {listed(clashes)}; rename or remove them.")
@@ -74,7 +83,7 @@ def predict_table(
     return result
 
 
-def _writer(out: Path, fitted_on: list[Path] | None, *sources: Source) -> Any:
+def _writer(out: Path, fitted_on: list[Path] | None, *sources: Source | None) -> Any:
     require(
         fitted_on is not None or not out.exists(),
         f"{out} exists, and the fit's source.json is damaged, so it could be the file that was "
@@ -89,7 +98,9 @@ def _writer(out: Path, fitted_on: list[Path] | None, *sources: Source) -> Any:
     return writer_for(out)
 
 
-def _new_columns(model: FittedModel, known: Table, asked: Table) -> dict[str, Any]:
+def _new_columns(
+    model: FittedModel, known: Table, asked: Table, results: KnownResults | None
+) -> dict[str, Any]:
     model = (
         _with_new_ratings(model, known) if model.task_column else _with_new_classes(model, known)
     )
@@ -98,6 +109,14 @@ def _new_columns(model: FittedModel, known: Table, asked: Table) -> dict[str, An
     if not model.targets[0].classes:
         labelled &= ~summary_rows(known, owners, model.targets[0].in_units(labels[:, 0]))
     (support, usable), (query, answerable) = map(model.schema.read, (known, asked))
+    if model.schema.known:
+        query, support = np.split(numbered(np.concatenate([query, support])), [len(query)])
+    if results and model.schema.smiles:
+        tasks = np.concatenate([askers, owners])
+        compounds = Compounds.of([asked, known], model.schema.smiles, results, names, tasks)
+        model = model.with_members(
+            lambda ensemble: [some.with_compounds(compounds) for some in ensemble.members]
+        )
     owners, askers = np.where(labelled & usable, owners, -1), np.where(answerable, askers, -1)
     sizes = np.bincount(owners[owners >= 0], minlength=len(names))
     wanted = np.unique(askers[askers >= 0])

@@ -2,18 +2,19 @@
 
 import dataclasses
 import os
-from pathlib import Path
 
 import pandas as pd
 
 from metadeconf.auto import storage
+from metadeconf.auto.dataset.encoders import encoder_name
 from metadeconf.auto.dataset.settings import Missing, listed_values
 from metadeconf.auto.io.reading import Source
-from metadeconf.auto.predicting import predict_table
+from metadeconf.auto.predicting import Request, predict_table
 from metadeconf.auto.report.audit import Audit, audit_of
 from metadeconf.auto.report.text import account
 from metadeconf.auto.selection.findings import Findings
 from metadeconf.auto.selection.fitted_model import FittedModel
+from metadeconf.auto.selection.origin import Origin
 from metadeconf.base.errors import InputError
 from metadeconf.base.files import (
     local_path,
@@ -53,11 +54,10 @@ class Results(Findings):
         identifying, audits, sample, plots: What the audit and its page show.
     """
 
-    def __init__(self, findings: Findings, model: FittedModel, sources: list[Path] | None) -> None:
-        """`sources` are the files that were fitted on, or None if they are not known."""
+    def __init__(self, findings: Findings, model: FittedModel, origin: Origin) -> None:
         fields = dataclasses.fields(findings)
         super().__init__(**{field.name: getattr(findings, field.name) for field in fields})
-        self._model, self._sources = model, sources
+        self._model, self._origin = model, origin
 
     def predict(
         self,
@@ -67,11 +67,12 @@ class Results(Findings):
         out: Folder | None = None,
         decimal: str | None = None,
         missing: Missing = None,
+        known: Source | None = None,
+        encoder: Folder | None = None,
     ) -> pd.DataFrame:
         """Adapts to new tasks and labels their query rows, as `auto.predict` does."""
-        return predict_table(
-            self._model, support, query, out, decimal, listed_values(missing), self._sources
-        )
+        options = (out, decimal, listed_values(missing), known, encoder_name(encoder))
+        return predict_table(self._model, self._origin, Request(support, query, *options))
 
     def audit(self) -> Audit:
         """Tells whether the model has memorised its training tasks. It writes no file."""
@@ -84,7 +85,7 @@ class Results(Findings):
         try:
             with replacing(path) as draft:
                 storage.write_fit(draft, self, self._model)
-                for source in self._sources or ():
+                for source in self._origin.files or ():
                     storage.record_source(draft, source)
         except OSError as error:
             raise InputError(f"Cannot write to {path} ({error.strerror}).") from error
@@ -118,7 +119,7 @@ def load(folder: Folder) -> Results:
     """
     path = local_path(folder)
     findings = storage.stored_findings(path)
-    return Results(findings, storage.stored_model(path), storage.recorded_sources(path))
+    return Results(findings, storage.stored_model(path), Origin(storage.recorded_sources(path)))
 
 
 def predict(
@@ -129,6 +130,8 @@ def predict(
     out: Folder | None = None,
     decimal: str | None = None,
     missing: Missing = None,
+    known: Source | None = None,
+    encoder: Folder | None = None,
 ) -> pd.DataFrame:
     """Adapts a stored fit to new tasks, and predicts their query rows.
 
@@ -142,6 +145,10 @@ def predict(
         out: Also write the result to this CSV, TSV, Parquet or xlsx file.
         decimal: As in `fit`.
         missing: Further values that stand for none, beside those that `fit` was given.
+        known: For molecules, a table of their results in other tasks; by default the file that was
+            fitted on. With "none", only their structures are used.
+        encoder: A folder that holds the fit's own encoder, if it has moved or the hub is out of
+            reach.
 
     Returns:
         The query's rows and columns in order, with `prediction`, and with `prediction_low` and
@@ -158,10 +165,9 @@ def predict(
         ...     auto.predict(folder, support=support, query=query).prediction.shape
         (90,)
     """
+    options = (out, decimal, listed_values(missing), known, encoder_name(encoder))
     results = load(workdir)
-    return predict_table(
-        results._model, support, query, out, decimal, listed_values(missing), results._sources
-    )
+    return predict_table(results._model, results._origin, Request(support, query, *options))
 
 
 def audit(workdir: Folder) -> Audit:

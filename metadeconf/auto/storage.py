@@ -5,6 +5,8 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
+
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.predictors import archives
@@ -56,10 +58,14 @@ def _damage(folder: Path, what: str) -> DamageError:
     )
 
 
-def data_digest(dataset: Dataset) -> str:
-    tasks = dataset.tasks
-    described = (dataset.schema, tasks.targets, tasks.names, tasks.units, tasks.times)
-    return _DIGEST_PREFIX + digest(dataset.stored, tasks.labels, tasks.owners, *described)
+def data_digest(table: Table, dataset: Dataset) -> str:
+    tasks, schema = dataset.tasks, dataset.schema
+    described = (schema, tasks.targets, tasks.names, tasks.units, tasks.times)
+    # Another machine rounds an encoder's outputs otherwise, so its inputs stand for them.
+    contents, stored = [some.contents(table) for some in schema.encoded], dataset.stored
+    if contents:
+        stored = np.delete(stored, schema.inputs_of(some.name for some in schema.encoded), axis=1)
+    return _DIGEST_PREFIX + digest(stored, tasks.labels, tasks.owners, *described, *contents)
 
 
 def earlier_digest(folder: Workdir, table: Table, dataset: Dataset) -> str | None:

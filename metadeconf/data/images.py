@@ -55,17 +55,27 @@ def read_image(
         return pixels(ImageOps.exif_transpose(image), shape, whites), image.size
 
 
+def whole_image(path: Path, whites: Whites | None) -> Image.Image:
+    """Returns the image upright, in colour and at its own size."""
+    with _opened(str(path), path) as image:
+        return _flattened(ImageOps.exif_transpose(image), whites).convert("RGB")
+
+
 def pixels(image: Image.Image, shape: Shape, whites: Whites | None = None) -> np.ndarray:
-    """Without `whites`, a deep image is scaled by its own range."""
     height, width, channels = shape
+    converted = _flattened(image, whites).convert("L" if channels == 1 else "RGB")
+    return np.asarray(converted.resize((width, height), Image.Resampling.LANCZOS)).reshape(shape)
+
+
+def _flattened(image: Image.Image, whites: Whites | None) -> Image.Image:
+    """Returns it opaque and in 8 bits. Without `whites`, a deep image has its own scale."""
     if image.mode[0] in "IF":  # Pillow would clip such grey, and not scale it.
         grey = _grey(image)
         white = whites[image.mode[0]] if whites else _white(grey)
         image = Image.fromarray(np.round(grey.clip(0, white) * 255 / white).astype(np.uint8))
     if image.has_transparency_data:  # Otherwise black strokes on nothing would be all black.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    converted = image.convert("L" if channels == 1 else "RGB")
-    return np.asarray(converted.resize((width, height), Image.Resampling.LANCZOS)).reshape(shape)
+    return image
 
 
 @contextlib.contextmanager

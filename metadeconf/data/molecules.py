@@ -1,4 +1,4 @@
-"""Morgan fingerprints by RDKit, as packed bits."""
+"""Fingerprints as packed bits, and descriptors, by RDKit."""
 
 import contextlib
 import importlib.util
@@ -16,8 +16,16 @@ from metadeconf.data.cache import Arrays, CachePlace, cached_in, digest
 
 BITS, RADIUS = 1024, 2
 # Raise this when the same SMILES would give other arrays, so that old caches are not read.
-_RECIPE = 2
+_RECIPE = 3
 _CHUNK = 2000
+_COUNT_BITS = 2048
+# Properties that are quick to compute, each with about its spread among drug-like molecules.
+_DESCRIPTORS = {
+    **{"amw": 100, "NumHeavyAtoms": 7, "NumHeteroatoms": 3, "CrippenMR": 28, "CrippenClogP": 1.6},
+    **{"tpsa": 35, "lipinskiHBA": 2.3, "lipinskiHBD": 1.4, "NumRotatableBonds": 3},
+    **{"NumAmideBonds": 1, "FractionCSP3": 0.2, "NumRings": 1.2, "NumAromaticRings": 1.1},
+    **{"NumAliphaticRings": 1.1, "NumHeterocycles": 1.2, "NumAromaticHeterocycles": 1},
+}
 # RDKit would stop at a space or a foreign character, and give half a molecule. Only the extensions
 # of CXSMILES may follow a space.
 _WHOLE = re.compile(r"\s*[!-~]+(?:\s+\|[ -~]*\|(?: [ -~]*)?)?\s*")
@@ -33,6 +41,21 @@ class Fingerprints(NamedTuple):
     compounds: np.ndarray
 
 
+class Descriptions(NamedTuple):
+    """Holds the fields of `Fingerprints` for each distinct SMILES, and more about its molecule.
+
+    Attributes:
+        counts: `[molecules, 3, bytes]`: how often it has each of Morgan's environments of atoms, of
+            those of pharmacophore features, and of atom pairs. RDKit writes a count as a few bits.
+        descriptors: Its size, polarity, flexibility and rings, in about standard deviations.
+    """
+
+    packed: np.ndarray
+    compounds: np.ndarray
+    counts: np.ndarray
+    descriptors: np.ndarray
+
+
 def fingerprints(
     smiles: Sequence[str], cache: CachePlace = True, standard: bool = False
 ) -> Fingerprints:
@@ -40,6 +63,17 @@ def fingerprints(
 
     With `standard`, a fingerprint is that of the uncharged parent molecule, without its salts and
     solvents, and it tells stereoisomers apart.
+    """
+    found, places = descriptions(smiles, cache, standard)
+    return Fingerprints(found.packed[places], found.compounds[places])
+
+
+def descriptions(
+    smiles: Sequence[str], cache: CachePlace, standard: bool = True
+) -> tuple[Descriptions, np.ndarray]:
+    """Describes the distinct SMILES, and gives each one's place among them.
+
+    Only `standard` molecules get counts and descriptors.
     """
     require(
         importlib.util.find_spec("rdkit") and importlib.util.find_spec("joblib"),
@@ -51,8 +85,7 @@ def fingerprints(
         _RECIPE, BITS, RADIUS, standard, importlib.import_module("rdkit").__version__, distinct
     )
     arrays = cached_in(cache, f"fingerprints-{name}", lambda: _in_parallel(distinct, standard))
-    rows = np.array([places[text] for text in smiles], int)
-    return Fingerprints(arrays["packed"][rows], arrays["compounds"][rows])
+    return Descriptions(**arrays), np.array([places[text] for text in smiles], int)
 
 
 def unpacked(packed: jax.Array) -> jax.Array:
@@ -69,17 +102,20 @@ def _in_parallel(smiles: list[str], standard: bool) -> Arrays:
         for part in parallel(joblib.delayed(_of_chunk)(chunk, standard) for chunk in chunks):
             parts.append(part)
             bar.update(len(part.packed))
-    return Fingerprints(*map(np.concatenate, zip(*parts, strict=True)))._asdict()
+    return Descriptions(*map(np.concatenate, zip(*parts, strict=True)))._asdict()
 
 
-def _of_chunk(smiles: list[str], standard: bool) -> Fingerprints:
+def _of_chunk(smiles: list[str], standard: bool) -> Descriptions:
     from rdkit import Chem, rdBase
-    from rdkit.Chem import rdFingerprintGenerator
+    from rdkit.Chem import rdFingerprintGenerator, rdMolDescriptors
 
     generator = rdFingerprintGenerator.GetMorganGenerator(
         radius=RADIUS, fpSize=BITS, includeChirality=standard
     )
+    counters, properties = _counters(), rdMolDescriptors.Properties(list(_DESCRIPTORS))
     packed, compounds = np.zeros((len(smiles), BITS // 8), np.uint8), [""] * len(smiles)
+    counts = np.zeros((len(smiles), len(counters) * standard, _COUNT_BITS // 8), np.uint8)
+    descriptors = np.zeros((len(smiles), len(_DESCRIPTORS) * standard), np.float32)
     with rdBase.BlockLogs():
         parent = _parent_maker() if standard else lambda molecule: molecule
         for index, text in enumerate(smiles):
@@ -89,7 +125,24 @@ def _of_chunk(smiles: list[str], standard: bool) -> Fingerprints:
             if molecule:
                 packed[index] = np.packbits(generator.GetFingerprintAsNumPy(molecule))
                 compounds[index] = digest(Chem.MolToSmiles(molecule))
-    return Fingerprints(packed, np.array(compounds, str))
+            if molecule and standard:
+                bits = [counter.GetFingerprintAsNumPy(molecule) for counter in counters]
+                counts[index] = np.packbits(bits, axis=-1)
+                values = list(properties.ComputeProperties(molecule))
+                descriptors[index] = np.divide(values, list(_DESCRIPTORS.values()))
+    return Descriptions(packed, np.array(compounds, str), counts, descriptors)
+
+
+def _counters() -> list[Any]:
+    from rdkit.Chem import rdFingerprintGenerator as makers
+
+    options = {"fpSize": _COUNT_BITS, "countSimulation": True}
+    features = makers.GetMorganFeatureAtomInvGen()
+    return [
+        makers.GetMorganGenerator(RADIUS, includeChirality=True, **options),
+        makers.GetMorganGenerator(RADIUS, atomInvariantsGenerator=features, **options),
+        makers.GetAtomPairGenerator(**options),
+    ]
 
 
 def _parent_maker() -> Callable[[Any], Any]:

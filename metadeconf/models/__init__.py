@@ -2,7 +2,19 @@
 
 from metadeconf.models.adapters import from_flax, frozen, lora
 from metadeconf.models.convolution import fast_conv
+from metadeconf.models.hub.encoder import Encoder, pretrained
 from metadeconf.models.layers import Site
 from metadeconf.models.networks import convnet, encoder_decoder, mlp
 
-__all__ = ["Site", "convnet", "encoder_decoder", "fast_conv", "from_flax", "frozen", "lora", "mlp"]
+__all__ = [
+    "Encoder",
+    "Site",
+    "convnet",
+    "encoder_decoder",
+    "fast_conv",
+    "from_flax",
+    "frozen",
+    "lora",
+    "mlp",
+    "pretrained",
+]

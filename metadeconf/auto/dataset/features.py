@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from metadeconf.auto.dataset.encoders import EncodedColumn
 from metadeconf.auto.dataset.missing import MANY_VALUES
 from metadeconf.auto.dataset.names import as_codes, as_names, places_among, read_names, unnamed
 from metadeconf.auto.dataset.notation import Amounts, Notation, infer_notation
@@ -22,6 +23,7 @@ _LINEAR_REACH = 5
 _FAR = 50
 _SAMPLED = 100_000
 _LONG_TAIL_SKEW = 1.0
+_PROSE_WORDS = 4
 _PADDED_CODE, _FRACTION = r"0\d+", r"-?\d*[.,]\d+"
 
 
@@ -90,7 +92,7 @@ class CategoryColumn:
         return codes[:, None].astype(np.float32)
 
 
-Column = NumberColumn | TimeColumn | CategoryColumn
+Column = NumberColumn | TimeColumn | EncodedColumn | CategoryColumn
 
 
 def recognise(
@@ -189,13 +191,21 @@ def _category(table: Table, cells: pd.Series, training: np.ndarray) -> Any:
         f"The column {cells.name!r} of {table.name}",
         "categories",
         len(names),
-        "leave it out with --ignore, or name it in --smiles if it holds molecules",
+        "name it in --ignore, in --text if it is prose, or in --smiles if it holds molecules",
     )
     if len(set(codes[training].tolist())) < 2:
         return "the same in all training rows"
     counts = np.bincount(codes[training & (codes >= 0)], minlength=len(names))
+    is_prose = np.median([len(name.split()) for name in names]) >= _PROSE_WORDS
     if np.count_nonzero(counts) > counts.sum() / 2 and np.count_nonzero(counts) > 1:
-        return "text that seldom repeats (if it holds molecules, name it in --smiles)"
+        if is_prose:
+            return "prose (to use it, name it in --text)"
+        return "text that seldom repeats (name it in --text, or if it holds molecules in --smiles)"
+    if is_prose and len(names) > MANY_VALUES:
+        table.notes.append(
+            f"{table.name}: {cells.name!r} looks like prose, and is taken as categories. To use "
+            "its meaning, name it in --text."
+        )
     if len(names) < text[text != ""].nunique():
         table.notes.append(
             f"{table.name}: categories of {cells.name!r} that differ only in letter case are one."

@@ -59,12 +59,13 @@ class Identity:
         return [some.column for some in columns if some.informative and some.share < CONSTANT]
 
     def _curable(self, schema: Schema) -> list[Identifier]:
-        """A fingerprint is what a model is for, and times that pass have cures of their own."""
+        """Molecules and texts are what a model is for, and times have cures of their own."""
+        wanted = [schema.smiles, *(column.name for column in schema.encoded)]
         times = [column.name for column in schema.times]
         return [
             some
             for some in self.columns
-            if some.column != schema.smiles and (some.column not in times or some.share > CONSTANT)
+            if some.column not in wanted and (some.column not in times or some.share > CONSTANT)
         ]
 
 

@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from metadeconf.auto.dataset.batches import in_batches, joined
+from metadeconf.auto.dataset.compounds import Compounds, KnownResults, numbered, read_molecules
 from metadeconf.auto.dataset.draws import ScoringSet
 from metadeconf.auto.dataset.embeddings import holds_lists, spread_lists
+from metadeconf.auto.dataset.encoders import EncodedColumn
 from metadeconf.auto.dataset.features import Column, recognise
 from metadeconf.auto.dataset.identifying import Identity, measure_identity
 from metadeconf.auto.dataset.names import joined_list, named_columns
 from metadeconf.auto.dataset.pictures import check_room, image_paths, in_class_order, pool_splits
 from metadeconf.auto.dataset.row_checks import note_repeats
-from metadeconf.auto.dataset.schema import Schema, infer_schema, read_molecules
+from metadeconf.auto.dataset.schema import Schema, infer_schema
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.dataset.splitting import SPLITS
 from metadeconf.auto.dataset.tasks import ClassPool, GivenTasks, Tasks
@@ -28,7 +30,7 @@ from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.reading import CLASS, Source, open_table
 from metadeconf.auto.io.table import Table
 from metadeconf.base.episodes import Episodes
-from metadeconf.base.errors import require
+from metadeconf.base.errors import InputError, require
 from metadeconf.data.images import common_whites
 
 # Validation runs again and again, so it has fewer.
@@ -43,6 +45,7 @@ class Dataset:
     Attributes:
         stored: A row for each row of the table, used or not.
         scoring_sets, fold_scoring_sets: The episodes that score each split, and each fold.
+        compounds: The rows' molecules and all tasks' results for them, where those can be used.
     """
 
     schema: Schema
@@ -54,6 +57,7 @@ class Dataset:
     identity: Identity
     notes: list[str]
     seed: int
+    compounds: Compounds | None = None
     _shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -104,6 +108,12 @@ def load_dataset(table: Table, settings: Settings) -> Dataset:
         once_each = joined([scoring_set.once_each for scoring_set in fold_scoring_sets])
         identity = measure_identity(schema, stored, once_each, tasks.ways)
     task_column = joined_list(_columns(table, settings.task)) if settings.task else None
+    compounds = None
+    if schema.smiles and task_column and KnownResults.can_hold(tasks.targets):
+        known = KnownResults.read(table.quiet(), task_column, schema.smiles, tasks.targets[0])
+        compounds = Compounds.of([table], schema.smiles, known, tasks.names, tasks.owners)
+        compounds = compounds.with_groups(tasks.names, tasks.units)
+        schema, stored = dataclasses.replace(schema, known=known.digest), numbered(stored)
     return Dataset(
         schema,
         stored,
@@ -114,6 +124,7 @@ def load_dataset(table: Table, settings: Settings) -> Dataset:
         identity,
         list(dict.fromkeys(table.notes)),
         settings.seed,
+        compounds,
     )
 
 
@@ -127,30 +138,39 @@ def split_scoring_sets(tasks: Tasks, seed: int) -> dict[str, ScoringSet]:
 
 def _from_images(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, Tasks]:
     given = ["target"] * (settings.target not in (None, CLASS)) + list(settings.roles)
-    given += [name for name in ("ignore", "categorical") if getattr(settings, name)]
+    given += [name for name in ("ignore", "categorical", "text") if getattr(settings, name)]
     given += ["objective"] * (settings.objective == "regression")
     require(
         not given,
         f"{table.name} is a folder of images, whose subfolders are the classes; leave out "
         f"--{', --'.join(given)}.",
     )
-    check_room(table, settings.image_size)
+    if not settings.encoder:
+        check_room(table, settings.image_size or 0)
     whites = common_whites(image_paths(table))
     pool_splits(table)
     in_class_order(table)
     tasks = ClassPool(table, dataclasses.replace(settings, target=CLASS), np.ones(len(table), bool))
     schema = Schema(image_size=settings.image_size, whites=whites)
+    if settings.encoder:
+        column = EncodedColumn.of_images(table, settings.encoder, settings.image_size)
+        schema = Schema(encoded=[column], whites=whites)
     return schema, schema.read(table)[0], tasks
 
 
 def _from_columns(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, Tasks]:
     smiles, order = (name and table.column(name) for name in (settings.smiles, settings.order))
-    ignored, categorical = (
-        set(map(table.column, names)) for names in (settings.ignore, settings.categorical)
+    ignored, categorical, texts = (
+        set(map(table.column, names))
+        for names in (settings.ignore, settings.categorical, settings.text or ())
     )
     named = _checked_purposes(table, settings, smiles, order)
+    for name in texts & {*named, order, *ignored, *categorical}:
+        raise InputError(f"The --text column {name!r} has another purpose too; choose one.")
     inputs, lists = set(table.frame.columns) - ignored - set(named), {}
-    for name in sorted(name for name in inputs - categorical if holds_lists(table.cells(name))):
+    for name in sorted(
+        name for name in inputs - categorical - texts if holds_lists(table.cells(name))
+    ):
         entries = spread_lists(table, name)
         inputs, lists[name] = inputs - {name} | set(entries), len(entries)
     packed, usable = read_molecules(table, smiles)
@@ -158,6 +178,9 @@ def _from_columns(table: Table, settings: Settings) -> tuple[Schema, np.ndarray,
     training = tasks.rows_in(tasks.folds >= 0)
 
     def read_column(name: str) -> tuple[Column, np.ndarray] | str:
+        if name in texts:
+            encoded = EncodedColumn.of_text(table, name, str(settings.encoder))
+            return encoded, encoded.read(table)
         if tasks.times is None or name != order:
             return recognise(table, name, tasks.owners, training, name in categorical)
         times, dates = tasks.times[training], holds_dates(table.cells(name))

@@ -10,28 +10,28 @@ from typing import Any
 
 import numpy as np
 
+from metadeconf.auto.dataset.compounds import read_molecules
 from metadeconf.auto.dataset.embeddings import spread_lists
+from metadeconf.auto.dataset.encoders import EncodedColumn
 from metadeconf.auto.dataset.features import CategoryColumn, Column, NumberColumn
 from metadeconf.auto.dataset.notation import with_notation
 from metadeconf.auto.dataset.pictures import load_images
 from metadeconf.auto.dataset.times import TimeColumn
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.table import Table, header_key
-from metadeconf.auto.io.text import as_text
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
-from metadeconf.data.molecules import BITS, fingerprints
+from metadeconf.data.molecules import BITS
 
 _UNNAMED = r"Unnamed: \d+"
-# Fewer fingerprints are quick to compute, and would only litter the cache.
-_CACHED_ROWS = 10_000
 # Arrow and NumPy release Python's lock, which pays for long columns.
 _READING_THREADS, _MANY_ROWS = 3, 20_000
 _ROWS_AT_ONCE = 2048
 _KINDS: dict[str, type] = {
     "times": TimeColumn,
     "numbers": NumberColumn,
+    "encoded": EncodedColumn,
     "categories": CategoryColumn,
 }
 
@@ -39,12 +39,15 @@ _KINDS: dict[str, type] = {
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schema:
     """Rows are stored compactly, and `inputs` makes inputs of them. Both hold the times, then the
-    numbers, the categories and the fingerprint. Images come alone, and are stored as they are used.
+    numbers, the encoded columns, the categories and the fingerprint. Images come alone.
 
     Attributes:
+        image_size: The side of images that are stored and used as pixels, with no encoder.
         habits, missing: As the fitted `Table` showed, or was told.
         lists: The columns that hold a list in each cell, and the lists' length.
         standard_molecules: Whether a fingerprint is the parent molecule's, with stereochemistry.
+        known: The digest of the `KnownResults` that were fitted on, if there are any. Each row's
+            place in its `Compounds` then comes last, beyond the inputs that `row_shape` counts.
         whites: The scale of deep images. With None, each image has its own.
     """
 
@@ -58,6 +61,8 @@ class Schema:
     lists: dict[str, int] = dataclasses.field(default_factory=dict)
     standard_molecules: bool = False
     whites: dict[str, float] | None = None
+    encoded: Sequence[EncodedColumn] = ()
+    known: str | None = None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schema":
@@ -65,6 +70,7 @@ class Schema:
             "times": [with_notation(TimeColumn, some) for some in stored["times"]],
             "numbers": [with_notation(NumberColumn, some) for some in stored["numbers"]],
             "categories": [CategoryColumn(**some) for some in stored["categories"]],
+            "encoded": [EncodedColumn(**some) for some in stored.get("encoded", ())],
         }
         return cls(**stored | columns)
 
@@ -81,12 +87,16 @@ class Schema:
 
     @property
     def _columns(self) -> list[Column]:
-        return [*self.times, *self.numbers, *self.categories]
+        return [*self.times, *self.numbers, *self.encoded, *self.categories]
 
     @property
     def _quantities(self) -> int:
-        """Tells how many inputs the times and the numbers give."""
-        return sum(column.width for column in self._columns[: len(self.times) + len(self.numbers)])
+        """Tells how many inputs come before the categories."""
+        return sum(column.width for column in self._columns[: -len(self.categories) or None])
+
+    @property
+    def reads_images(self) -> bool:
+        return bool(self.image_size) or any(column.image_size for column in self.encoded)
 
     @property
     def absolute_times(self) -> list[int]:
@@ -100,6 +110,14 @@ class Schema:
     def order(self) -> TimeColumn | None:
         return next((column for column in self.times if column.orders), None)
 
+    def with_encoder(self, name: str | None) -> "Schema":
+        """Returns a copy that finds the same encoder under another name, if one is given."""
+        if name is None:
+            return self
+        require(self.encoded, "The model was fitted without an encoder; leave out --encoder.")
+        moved = [dataclasses.replace(some, encoder=name, revision=None) for some in self.encoded]
+        return dataclasses.replace(self, encoded=moved)
+
     def inputs_of(self, names: Iterable[str]) -> list[int]:
         return sorted(place for name in names for place in self.places[name])
 
@@ -110,7 +128,7 @@ class Schema:
         if name in names:
             return range(start + names.index(name), start + names.index(name) + 1)
         if name == self.smiles:
-            return range(start + len(names), start + len(names) + BITS // 8)
+            return range(start + len(names), start + len(names) + BITS // 8 + bool(self.known))
         return self.places[name]
 
     @functools.cached_property
@@ -138,6 +156,8 @@ class Schema:
         """Returns the stored rows, and which of them are usable."""
         if self.image_size:
             return load_images(table, self.image_size, self.whites), np.ones(len(table), bool)
+        if self.reads_images:
+            return self.encoded[0].read(table, self.whites), np.ones(len(table), bool)
         for name, length in self.lists.items():
             if table.has(name):
                 spread_lists(table, name, length)
@@ -181,9 +201,13 @@ class Schema:
             parts.append(rows[..., sum(column.width for column in self.times) :])
             return rows.__array_namespace__().concatenate(parts, axis=-1)
 
+        def decoded(rows: Any) -> Any:
+            x = self.decode(with_times(rows))
+            xp = x.__array_namespace__()
+            return xp.concatenate([x, rows[..., -1:]], axis=-1) if self.known else x
+
         return Episodes._make(
-            rows._replace(x=self.decode(with_times(x)))
-            for rows, x in zip(episodes, (support, query), strict=True)
+            rows._replace(x=decoded(x)) for rows, x in zip(episodes, (support, query), strict=True)
         )
 
     def decode(self, stored: Any) -> Any:
@@ -195,13 +219,16 @@ class Schema:
         widths = np.array([column.width for column in self.categories], int)
         owners = np.repeat(np.arange(len(widths)), widths)
         levels = np.arange(len(owners)) - (np.cumsum(widths) - widths)[owners]
-        bits = xp.unpackbits(stored[..., start + len(widths) :].astype(np.uint8), axis=-1)
+        packed = stored[..., start + len(widths) :][..., : self.bits // 8]
+        bits = xp.unpackbits(packed.astype(np.uint8), axis=-1)
         parts = [stored[..., :start], stored[..., start + owners] == levels, bits]
         return xp.concatenate(parts, axis=-1, dtype=np.float32)
 
     def __str__(self) -> str:
         if self.image_size:
             return f"images, at {self.image_size}×{self.image_size} in colour"
+        if self.reads_images:
+            return f"images, at {self.encoded[0].image_size} pixels, {self.encoded[0].credit}"
         quantities: list[TimeColumn | NumberColumn] = [*self.times, *self.numbers]
         kinds = {
             "numbers": [column.name for column in quantities if not column.dates],
@@ -209,22 +236,10 @@ class Schema:
             "categories": [column.name for column in self.categories],
             "molecules": [self.smiles] if self.smiles else [],
         }
-        return "; ".join(f"{kind} {listed(names)}" for kind, names in kinds.items() if names)
-
-
-def read_molecules(
-    table: Table, smiles: str | None, standard: bool = True
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns packed fingerprints, and which rows have one.
-
-    Without a column, every row is usable.
-    """
-    if smiles is None:
-        return np.zeros((len(table), 0), np.uint8), np.ones(len(table), bool)
-    cells = table.cells(smiles)
-    packed, compounds = fingerprints(as_text(cells).tolist(), len(cells) > _CACHED_ROWS, standard)
-    table.count(cells, compounds == "", "whose SMILES is empty or does not parse, not used")
-    return packed, compounds != ""
+        parts = [f"{kind} {listed(names)}" for kind, names in kinds.items() if names]
+        if texts := [column.name for column in self.encoded]:
+            parts.append(f"text {listed(texts)}, {self.encoded[0].credit}")
+        return "; ".join(parts)
 
 
 def infer_schema(

@@ -8,7 +8,9 @@ from metadeconf.base.errors import require, require_count, require_number
 
 Missing = str | float | Iterable[str | float] | None
 _MOST_SHOTS = 500
-_IMAGE_SIZES = range(16, 225)
+_IMAGE_SIZES, _SIZE_FROM_SCRATCH = range(16, 225), 32
+IMAGE_ENCODER, TEXT_ENCODER = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
+NONE = "none"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +31,11 @@ class Settings:
     group: str | None = None
     minutes: float | None = None
     ways: int | None = None
-    image_size: int = 32
+    image_size: int | None = None
     decimal: str | None = None
     missing: list[str] | None = None
+    text: list[str] | None = None
+    encoder: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("shots", 1), ("steps", 1), ("ways", 2), ("seed", 0)):
@@ -44,12 +48,26 @@ class Settings:
             (self.shots or 0) <= _MOST_SHOTS, f"shots is {self.shots}; the limit is {_MOST_SHOTS}."
         )
         require(
-            self.image_size in _IMAGE_SIZES,
+            self.image_size is None or self.image_size in _IMAGE_SIZES,
             f"image_size is {self.image_size!r}; give {_IMAGE_SIZES[0]} to {_IMAGE_SIZES[-1]}.",
         )
         for name in ("order", "group"):
             require(self.task or not getattr(self, name), f"--{name} needs a --task column.")
         require(not (self.task and self.ways), "--ways is for data without a --task column.")
+
+    def resolved(self, images: bool) -> "Settings":
+        """Fills in the encoder and the image size. None then means that no encoder is used."""
+        unwanted, usual = str(self.encoder).lower() == NONE and self.encoder, None
+        if images or self.text:
+            usual = IMAGE_ENCODER if images else TEXT_ENCODER
+        require(
+            usual or unwanted or not self.encoder,
+            "--encoder is for a folder of images, or for the columns that --text names.",
+        )
+        require(not (unwanted and self.text), "--text needs an encoder; leave out --encoder=none.")
+        encoder = None if unwanted else self.encoder or usual
+        size = self.image_size or (None if images and encoder else _SIZE_FROM_SCRATCH)
+        return dataclasses.replace(self, encoder=encoder, image_size=size)
 
     @property
     def roles(self) -> dict[str, str]:
@@ -62,7 +80,7 @@ class Settings:
         """Lists every name that could be a column's, by which the header is found."""
         given = [*self.targets(lambda _: True), *self.roles.values()]
         parts = [part for text in given for part in split_list(text)]
-        return [*given, *parts, *self.ignore, *self.categorical]
+        return [*given, *parts, *self.ignore, *self.categorical, *(self.text or ())]
 
     def targets(self, is_column: Callable[[str], bool]) -> list[str]:
         if isinstance(self.target, str):

@@ -24,6 +24,15 @@ def read_tasks(table: Table, task: str) -> tuple[np.ndarray, list[str]]:
     return as_codes(_joined(parts))
 
 
+def in_real_tasks(owners: np.ndarray) -> np.ndarray:
+    """A row that is alone in its task is never used.
+
+    It may be a footnote, or hold the units.
+    """
+    several = (owners >= 0) & (np.bincount(owners + 1)[owners + 1] > 1)
+    return several if several.any() else owners >= 0
+
+
 def read_groups(table: Table, group: str, task: str) -> np.ndarray:
     """An empty cell has no group, unless the tasks too are named once, above their rows."""
     outermost = table.cells(named_columns(task, table.has)[0])

@@ -24,7 +24,7 @@ from metadeconf.auto.dataset.splitting import (
     split_tasks,
 )
 from metadeconf.auto.dataset.target_kinds import infer_labels, refuse_unread_amounts
-from metadeconf.auto.dataset.task_names import read_groups, read_tasks
+from metadeconf.auto.dataset.task_names import in_real_tasks, read_groups, read_tasks
 from metadeconf.auto.dataset.times import read_days
 from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
@@ -121,7 +121,7 @@ class GivenTasks(Tasks):
     def __init__(self, table: Table, settings: Settings, usable: np.ndarray) -> None:
         owners, names = read_tasks(table, settings.roles["task"])
         note_lookalikes(table, settings.roles["task"], names)
-        targets, owned = settings.targets(table.has), _in_real_tasks(owners)
+        targets, owned = settings.targets(table.has), in_real_tasks(owners)
         columns = [
             infer_labels(table, name, settings.objective, owned, len(targets) == 1)
             for name in targets
@@ -258,15 +258,6 @@ class ClassPool(Tasks):
             queries=int(min(_CLASS_QUERIES, spare)),
             among=self.rows_in(among),
         )
-
-
-def _in_real_tasks(owners: np.ndarray) -> np.ndarray:
-    """A row that is alone in its task is never used.
-
-    It may be a footnote, or hold the units.
-    """
-    several = (owners >= 0) & (np.bincount(owners + 1)[owners + 1] > 1)
-    return several if several.any() else owners >= 0
 
 
 def _shuffled(among: np.ndarray) -> np.ndarray:

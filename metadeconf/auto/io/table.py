@@ -33,6 +33,7 @@ class Table:
         missing: The values that the user said stand for none, each alone or as COLUMN=VALUE.
         marks: The decimal marks that its columns show, once that has been needed.
         uncomputed: For a column that has formulas with no stored value, the first such row.
+        molecules: What RDKit has made of a column, once that has been needed.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Table:
     missing: Sequence[str] | None = None
     marks: set[str | None] | None = None
     uncomputed: dict[str, int] = dataclasses.field(default_factory=dict)
+    molecules: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(len(self.frame.columns), f"{self.name} has no columns; give a table with a header.")
@@ -77,6 +79,10 @@ class Table:
             wrong = cells.index == self.uncomputed[str(cells.name)]
             self.refuse(cells, wrong, f"{advice}, or leave the column out with --ignore")
         return cells
+
+    def quiet(self) -> "Table":
+        """Returns the same table, for a reading whose notes nobody needs."""
+        return dataclasses.replace(self, notes=[], shown=set(self.shown))
 
     def add(self, columns: pd.DataFrame) -> None:
         self.frame = pd.concat([self.frame, columns], axis=1)

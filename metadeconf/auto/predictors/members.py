@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from metadeconf.auto.dataset.compounds import Compounds
 from metadeconf.auto.predictors.base import Prediction, Predictor
 from metadeconf.auto.predictors.boosting import Boosted, Stacked
 from metadeconf.auto.predictors.mixed_model import MixedModel
 from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.preparation import Preparation
+from metadeconf.auto.predictors.profiles import Profiled
+from metadeconf.auto.predictors.prototypes import Prototypes
 from metadeconf.auto.predictors.references import Reference
 from metadeconf.base.episodes import Episodes, Rows
 
@@ -30,10 +33,21 @@ class Member:
         made = self.predictor(self.preparation.apply(episodes), bounds)
         return self.preparation.restore(made, episodes)
 
+    @property
+    def reads_compounds(self) -> bool:
+        return isinstance(self.predictor, Profiled)
+
+    def with_compounds(self, compounds: Compounds | None) -> "Member":
+        """Returns a copy that looks its rows' molecules up there, if it needs to. They are never
+        stored, since they hold training rows."""
+        if not isinstance(self.predictor, Profiled):
+            return self
+        return Member(self.preparation, dataclasses.replace(self.predictor, compounds=compounds))
+
     def with_ways(self, ways: int) -> "Member":
         """Returns a copy for tasks that bring their own classes, and more of them than in
         training."""
-        assert isinstance(self.predictor, Network | Reference)
+        assert isinstance(self.predictor, Network | Reference | Prototypes)
         return Member(self.preparation.replace(ways=ways), self.predictor.with_ways(ways))
 
 
@@ -66,6 +80,8 @@ _KINDS: dict[str, type[Predictor]] = {
     "reference": Reference,
     "mixed model": MixedModel,
     "separate": Separate,
+    "prototypes": Prototypes,
+    "profiled": Profiled,
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metadeconf.auto.dataset.loading import Dataset
-from metadeconf.auto.predictors import boosting, mixed_model, references
+from metadeconf.auto.predictors import boosting, mixed_model, profiles, prototypes, references
 from metadeconf.auto.predictors.base import Predictor, Stage
 from metadeconf.auto.predictors.members import Separate
 from metadeconf.auto.predictors.networks import train_network
@@ -44,6 +44,10 @@ class Base(abc.ABC):
     builds_on: str | None = None
     is_random: bool = True
     fills_classes: bool = True
+
+    def prepared(self, preparation: Preparation, dataset: Dataset) -> Preparation:
+        """Adjusts the preparation that the method's cures ask for."""
+        return preparation
 
     @abc.abstractmethod
     def check(self, name: str, job: Job) -> None:
@@ -84,6 +88,41 @@ class _WithTrees(_MetaLearner):
 
     def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
         return self._grow(job.foundation, job.training, done)
+
+
+class _Profiles(Base):
+    is_random = False
+
+    def prepared(self, preparation: Preparation, dataset: Dataset) -> Preparation:
+        return preparation.by_molecule(dataset.schema) if dataset.compounds else preparation
+
+    def check(self, name: str, job: Job) -> None:
+        require(
+            job.training.dataset.compounds and (job.training.preparation.ways or 0) <= 2,
+            f"{name} needs --task, --smiles, and one target of numbers, two classes or, with "
+            "+ordered, ratings; choose another.",
+        )
+
+    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
+        if not done:
+            yield profiles.fit_profiled(job.training)
+
+
+@dataclasses.dataclass
+class _ClassMeans(Base):
+    stages: Callable[[TrainingSet, Sequence[Stage]], Iterator[Stage]]
+    is_random: bool = False
+    fills_classes: bool = False
+
+    def check(self, name: str, job: Job) -> None:
+        require(
+            prototypes.suits(job.training.dataset),
+            f"{name} is for classes without --task, with at most {prototypes.MOST_INPUTS:,} inputs "
+            "or an --encoder; choose another.",
+        )
+
+    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
+        return self.stages(job.training, done)
 
 
 @dataclasses.dataclass
@@ -128,10 +167,13 @@ REFERENCES: dict[str, Base] = {
         most_inputs=mixed_model.MOST_INPUTS,
     ),
     "trees": _Reference(references.fit_trees, is_random=True, fills_classes=True, needs_tasks=True),
+    "nearest": _ClassMeans(prototypes.train_nearest),
 }
 LEARNERS: dict[str, Base] = {name: _MetaLearner(recipe) for name, recipe in BACKBONES.items()} | {
     "boosted": _WithTrees(boosting.train_boosted),
     "stacked": _WithTrees(boosting.train_stacked),
+    "profiles": _Profiles(),
+    "metric": _ClassMeans(prototypes.train_metric),
 }
 
 
@@ -149,8 +191,8 @@ class Method(NamedTuple):
         require(len(bases) == 1, f"{name!r} joins {' and '.join(bases)}; keep one of them.")
         method = cls(bases[0], frozenset(words) - {bases[0]})
         require(
-            not (method.is_reference and method.regularizers),
-            f"{method.base} is not meta-trained, so it takes only {', '.join(PREPARATIONS)}.",
+            method.kind.recipe or not method.regularizers,
+            f"{method.base} trains no network, so it takes only {', '.join(PREPARATIONS)}.",
         )
         return method
 
@@ -179,7 +221,7 @@ class Method(NamedTuple):
 
     def preparation(self, dataset: Dataset, among: np.ndarray) -> Preparation:
         takes_mean = bool(self.kind.recipe and self.kind.recipe.takes_mean)
-        return Preparation.of(self.cures, dataset, among, takes_mean)
+        return self.kind.prepared(Preparation.of(self.cures, dataset, among, takes_mean), dataset)
 
     def check(self, dataset: Dataset) -> None:
         """Raises an error if the method does not suit the data."""

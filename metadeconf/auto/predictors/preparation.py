@@ -12,6 +12,7 @@ from flax import struct
 
 from metadeconf.auto.dataset.labels import Target
 from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.predictors.base import Prediction
 from metadeconf.base.episodes import Episodes, Rows
 from metadeconf.base.errors import require
@@ -98,6 +99,15 @@ class Preparation(struct.PyTreeNode):
     def places_of(self, inputs: Collection[int]) -> list[int]:
         """Tells where some of the schema's inputs are among the prepared ones, if they are kept."""
         return np.flatnonzero(np.isin(self.kept, list(inputs))).tolist()
+
+    def by_molecule(self, schema: Schema) -> "Preparation":
+        """Returns a copy that keeps each row's place among the compounds, and no fingerprint."""
+        plain = self.kept < schema.row_shape[0] - schema.bits
+        return self.replace(
+            kept=np.append(self.kept[plain], np.int32(schema.row_shape[0])),
+            factors=np.append(self.factors[plain], np.float32(1)),
+            centred=np.append(self.centred[plain], np.float32(0)),
+        )
 
     def with_target(self, target: Target) -> "Preparation":
         """Returns a copy for a new task that brings ratings of its own."""

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from metadeconf.auto.dataset.encoders import LENGTH
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.architecture import Architecture, Call, built
 from metadeconf.auto.predictors.preparation import Preparation
@@ -78,7 +79,7 @@ class Recipe:
         inputs = Inputs() if schema.image_size else _inputs(dataset, preparation)
         backbone, wide = self.backbone(inputs), _is_wide(dataset)
         # A step on the first layer grows with a row's squared length. A molecule sets some 50 bits.
-        length = len(schema.places) + 49 * bool(schema.bits)
+        length = len(schema.places) + 49 * bool(schema.bits) + LENGTH**2 * len(schema.encoded)
         rate = (0.3 if ways else 0.05) / max(1, length / 30)
         inner = {
             "steps": 2 if wide else 3,

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from metadeconf.auto.dataset.batches import in_batches, joined
+from metadeconf.auto.dataset.compounds import Compounds
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.preparation import Preparation
 from metadeconf.base.episodes import Episodes
@@ -42,6 +43,14 @@ class TrainingSet:
     @property
     def rows(self) -> int:
         return int(self.dataset.tasks.rows_in(self.among).sum())
+
+    @property
+    def compounds(self) -> Compounds | None:
+        """Returns the dataset's, without the test tasks' results unless it trains on those."""
+        compounds, tasks = self.dataset.compounds, self.dataset.tasks
+        if compounds is None or self.among[tasks.in_split("test")].any():
+            return compounds
+        return self.dataset.shared("compounds", lambda: compounds.without(tasks.names_in("test")))
 
     def drawn(self) -> Episodes:
         """Draws many episodes of row numbers.

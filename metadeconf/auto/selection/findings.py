@@ -17,6 +17,7 @@ _REFERENCE_NAMES = {
     "support": "a model of the support set alone",
     "mixed": "a linear mixed model",
     "trees": "boosted trees",
+    "nearest": "the nearest class mean",
 }
 
 

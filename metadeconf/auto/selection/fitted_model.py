@@ -66,6 +66,11 @@ class FittedModel:
     def __reduce__(self) -> tuple[Any, ...]:
         return FittedModel.from_dict, (self.to_dict(),)
 
+    @property
+    def reads_compounds(self) -> bool:
+        blends = filter(None, [self.blend, self.undated])
+        return any(some.members[0].reads_compounds for blend in blends for some in blend.ensembles)
+
     def predict(
         self, stored: np.ndarray, episodes: Episodes, bounds: bool = False, each: Map = map
     ) -> Prediction:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from metadeconf.audit.report import Report, report_of
+from metadeconf.audit.report import Report, Scores, report_of
 from metadeconf.auto.dataset.draws import ScoringSet
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.base import dense_labels
@@ -34,11 +34,23 @@ def audit_model(model: FittedModel, dataset: Dataset) -> Report:
 
     objective = classification(tasks.ways) if tasks.ways else regression()
     report = report_of(objective, *scored(functools.partial(metric_scores, targets=tasks.targets)))
+    judged = report
     if tasks.ways and dataset.task_column:
         # Where one class is rare, no model is much more accurate than a constant, however good.
         judged = report_of(regression(), *scored(brier_scores))
-        report = dataclasses.replace(report, verdict=judged.verdict, explanation=judged.explanation)
-    return dataclasses.replace(report, metric=metric_name(tasks.targets))
+    explanation = judged.explanation + _blind_share(judged.test) * bool(dataset.task_column)
+    return dataclasses.replace(
+        report, metric=metric_name(tasks.targets), verdict=judged.verdict, explanation=explanation
+    )
+
+
+def _blind_share(errors: Scores) -> str:
+    """Says how much of the score needs no support set, if the model beats a constant at all."""
+    blind, whole = (errors.constant.mean - some.mean for some in (errors.before, errors.after))
+    if not whole > errors.after.ci95:
+        return ""
+    share = min(max(blind / whole, 0), 1)
+    return f" On held-out tasks, {share:.0%} of its lead over a constant needs no support set."
 
 
 def _conditions(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from metadeconf.auto.dataset.identifying import IDENTIFYING
 from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.predictors import prototypes
 from metadeconf.auto.predictors.methods import MAML, PAPER, Method
 from metadeconf.auto.predictors.mixed_model import MOST_INPUTS
 from metadeconf.auto.selection.cross_validation import CrossValidation
@@ -15,7 +16,7 @@ _MOSTLY_LEVELS = 0.7
 
 
 def references(dataset: Dataset) -> list[Method]:
-    methods = [Method("mean"), Method("support")]
+    methods = [Method("mean"), Method("support"), *[Method("nearest")] * prototypes.suits(dataset)]
     if dataset.task_column:
         methods += [Method("trees"), Method("trees").plus(*_dropping(dataset), *_centring(dataset))]
         if dataset.schema.row_shape[0] <= MOST_INPUTS:
@@ -27,7 +28,8 @@ def meta_learners(validation: CrossValidation) -> Iterator[list[Method]]:
     """Rounds of methods, the most needed first. A round depends on how the earlier ones did."""
     dataset = validation.dataset
     if not dataset.task_column:
-        yield [Method("protonet"), MAML, PAPER, Method("ridge"), Method("protonet").plus("mlti")]
+        first = [Method("metric")] * prototypes.suits(dataset) + [Method("protonet")]
+        yield [*first, MAML, PAPER, Method("ridge"), Method("protonet").plus("mlti")]
         return
     drop, target = _dropping(dataset), dataset.tasks.targets[0]
     priors = [Method("prior").plus(*drop, "noise"), Method("prior").plus(*drop)]
@@ -39,7 +41,9 @@ def meta_learners(validation: CrossValidation) -> Iterator[list[Method]]:
     ordered = (
         [priors[0], Method("gp").plus(*drop), Method("mixed").plus(*drop)] if target.values else []
     )
+    profiles = Method("profiles").plus(*drop, *["ordered"] * bool(target.values))
     yield [
+        *[profiles] * bool(dataset.compounds),
         priors[0],
         MAML,
         PAPER,

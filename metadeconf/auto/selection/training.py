@@ -1,6 +1,7 @@
 """Trains a method on some tasks, and keeps each stage in the work directory so that it resumes."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,15 +56,19 @@ class Trainer:
         folder = self._folder and self._folder / str(method) / str(seed)
         done = _kept_stages(folder) if folder else []
         seconds = done[-1][1] if done else 0.0
-        for stage, taken in done:
-            yield Trained(Member(preparation, stage.predictor), stage.steps, stage.cut_short, taken)
+
+        def trained(stage: Stage, taken: float) -> Trained:
+            member = Member(preparation, stage.predictor).with_compounds(training.compounds)
+            return Trained(member, stage.steps, stage.cut_short, taken)
+
+        yield from itertools.starmap(trained, done)
         coming = method.kind.train(job, [stage for stage, _ in done])
         for count, stage in enumerate(coming, start=len(done) + 1):
             taken = seconds + time.monotonic() - started
             if folder:
                 record = stage._asdict() | {"predictor": tagged(stage.predictor)}
                 write_archive(folder / str(count), {"stage": record, "seconds": taken})
-            yield Trained(Member(preparation, stage.predictor), stage.steps, stage.cut_short, taken)
+            yield trained(stage, taken)
 
 
 def _kept_stages(folder: Path) -> list[tuple[Stage, float]]:

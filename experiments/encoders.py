@@ -1,0 +1,110 @@
+"""Scores `metadeconf fit` with its pretrained encoders, beside the nearest class mean.
+
+python -m experiments.encoders --workdir=runs/encoders
+
+It fits the training and validation classes, and scores 5-way tasks of the test classes. The study
+"speed" times the encoders beside transformers, and needs the peers extra and an idle machine.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+import metadeconf as md
+from experiments.datasets import cifar_fs
+from experiments.datasets.downloads import data_folder
+from experiments.datasets.sources import reading
+from experiments.datasets.tables import read_columns
+from experiments.harness.flags import Flags
+from experiments.timing import encoding
+from metadeconf import auto
+from metadeconf.audit.evaluation import Estimate
+from metadeconf.auto import storage
+from metadeconf.auto.io.reading import CLASS, Source, open_table
+from metadeconf.auto.predictors.prototypes import Prototypes
+from metadeconf.auto.selection.fitted_model import predict_in_batches
+from metadeconf.base.errors import require_choice, short_errors
+
+_WAYS, _QUERIES = 5, 15
+
+
+def images(data_dir: Path, folder: Path) -> tuple[Source, Source, dict[str, Any]]:
+    """Returns the known classes, the test classes, and what `fit` must be told."""
+    cifar_fs.unpack(data_dir, folder)
+    return folder / "known", folder / "test", {}
+
+
+def texts(data_dir: Path, folder: Path) -> tuple[Source, Source, dict[str, Any]]:
+    """Deals the sorted intents in turn to training, validation and the test."""
+    table = questions(data_dir)
+    is_test = table[CLASS].isin(sorted(set(table[CLASS]))[2::3])
+    return table[~is_test], table[is_test], {"target": CLASS, "text": "text"}
+
+
+def questions(data_dir: Path) -> pd.DataFrame:
+    with reading(data_dir, "train.csv and test.csv, with the columns text and category.") as source:
+        files = (
+            source.optional(rf"{name}\.csv\.gz") or source.one(f"{name}.csv")
+            for name in ("train", "test")
+        )
+        parts = [read_columns(file, ("text", "category")) for file in files]
+    return pd.concat(parts, ignore_index=True).rename(columns={"category": CLASS})
+
+
+DATA: dict[str, Callable[..., Any]] = {"cifar_fs": images, "banking77": texts}
+
+
+def accuracies(folder: Path, test: Source, shots: int, tasks: int) -> dict[str, str]:
+    """Scores a stored fit and the nearest class mean on the same tasks."""
+    model, table = storage.stored_model(folder), open_table(test, "The test classes", [], None)
+    stored, classes = model.schema.read(table)[0], table.cells(CLASS).to_numpy(str)
+    sampler = md.data.class_sampler(
+        np.arange(len(stored)), classes, ways=_WAYS, shots=shots, queries=_QUERIES
+    )
+    drawn = jax.device_get(sampler.sample(jax.random.key(0), tasks))
+    episodes = md.Episodes._make(rows._replace(mask=np.ones(rows.y.shape, bool)) for rows in drawn)
+    own, nearest = (
+        100 * (made.values.argmax(-1) == episodes.query.y).mean(1)
+        for made in (
+            model.predict(stored, episodes),
+            predict_in_batches(Prototypes(_WAYS), model.schema, stored, episodes),
+        )
+    )
+    scores = {"fit": own, "nearest class mean": nearest, "paired gain": own - nearest}
+    return {name: str(Estimate.of(some)) for name, some in scores.items()}
+
+
+def main(arguments: Sequence[str]) -> None:
+    define = Flags("encoders")
+    define.path("workdir", "Holds the images and the fits.", "runs/encoders")
+    define.path(
+        "data_dir", "Holds the folders cifar_fs and banking77; by default $METADECONF_DATA."
+    )
+    define.words("studies", f"A comma list of {', '.join(DATA)}, speed.", ",".join(DATA))
+    define.text("method", "As in metadeconf fit.", "auto")
+    define.text("encoder", "As in metadeconf fit.")
+    define.count("test_tasks", "Tasks for each figure.", 1000, least=2)
+    with short_errors():
+        flags = define.parse(arguments, __doc__)
+        root = data_folder(flags.data_dir, "")
+        for study in flags.studies:
+            require_choice("study", study, [*DATA, "speed"])
+        for study in filter(DATA.__contains__, flags.studies):
+            known, test, roles = DATA[study](root / study, Path(flags.workdir, study))
+            roles |= {"method": flags.method, "encoder": flags.encoder, "verbose": False}
+            for shots in (1, 5):
+                folder = Path(flags.workdir, f"{study}-{shots}")
+                weights = auto.fit(known, workdir=folder, shots=shots, **roles).weights
+                scores = accuracies(folder, test, shots, flags.test_tasks)
+                print(f"{study}, {shots}-shot: {scores}; the blend: {weights}", flush=True)
+        if "speed" in flags.studies:
+            print(encoding.rates(questions(root / "banking77").text.tolist()).round(1).to_string())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

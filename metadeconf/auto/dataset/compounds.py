@@ -1,0 +1,191 @@
+"""A table's molecules, and what other tasks have measured for each: its activity profile."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy
+
+from metadeconf.auto.dataset.labels import Target
+from metadeconf.auto.dataset.task_names import in_real_tasks, read_tasks
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.io.text import as_text
+from metadeconf.data.cache import digest
+from metadeconf.data.molecules import BITS, Descriptions, descriptions
+
+# Fewer molecules are quick to describe, and would only litter the cache.
+_CACHED_ROWS = 1000
+_WILDEST = 2.5
+# A result that is its task's mean still shows that the molecule was tested.
+_TESTED = 1e-6
+_RIDGE, _MOST_FITTED = 0.3, 300
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class KnownResults:
+    """Holds each compound's result in each task, standardised within that task.
+
+    Attributes:
+        profiles: A sparse `[compounds + 1, tasks]`, whose last row is empty.
+        packed: Each compound's fingerprint.
+        digest: Names the table's content, in any order of its rows.
+    """
+
+    compounds: pd.Index
+    tasks: pd.Index
+    profiles: Any
+    packed: np.ndarray
+    digest: str
+    _models: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def can_hold(targets: Sequence[Target]) -> bool:
+        """Tells whether the labels lie on one scale."""
+        return len(targets) == 1 and ((targets[0].ways or 0) <= 2 or bool(targets[0].values))
+
+    @classmethod
+    def empty(cls) -> "KnownResults":
+        none, packed = pd.Index([], str), np.zeros((0, BITS // 8), np.uint8)
+        return cls(none, none, scipy.sparse.csr_array((1, 0), dtype=np.float32), packed, "")
+
+    @classmethod
+    def read(cls, table: Table, task: str, smiles: str, target: Target) -> "KnownResults":
+        """Takes every labelled row, also of tasks that are too small to be trained on."""
+        owners, names = read_tasks(table, task)
+        labels, labelled = target.read(table, in_real_tasks(owners))
+        values = np.take(target.values, labels) if target.values else labels.ravel()
+        described, places = _described(table, smiles)
+        rows = pd.DataFrame({"molecule": places, "task": owners, "value": values.astype(float)})
+        rows = rows[labelled & (owners >= 0)]
+        texts = as_text(table.cells(smiles)).to_numpy()[rows.index]
+        content = digest(names, sorted(zip(rows.task, texts, rows.value, strict=True)))
+        rows = rows[described.compounds[rows.molecule] != ""]
+        compounds, first, codes = np.unique(described.compounds, True, True)
+        means = rows.value.groupby([codes[rows.molecule], rows.task]).mean()
+        by_task = means.groupby(level=1)
+        scores = ((means - by_task.transform("mean")) / by_task.transform("std", ddof=0)).fillna(0)
+        scores = scores.clip(-_WILDEST, _WILDEST).mask(scores.abs() < _TESTED, _TESTED)
+        where = tuple(means.index.get_level_values(level) for level in (0, 1))
+        shape = (len(compounds) + 1, len(names))
+        profiles = scipy.sparse.csr_array((scores.to_numpy(np.float32), where), shape)
+        packed = described.packed[first]
+        return cls(pd.Index(compounds), pd.Index(names), profiles, packed, content)
+
+    @functools.cached_property
+    def centres(self) -> np.ndarray:
+        """Returns each task's mean of `unit_fingerprints`."""
+        means = np.zeros((len(self.tasks), BITS), np.float32)
+        for task in np.flatnonzero(np.diff(self._by_task.indptr)):
+            means[task] = self._results(task)[0].mean(0)
+        return means
+
+    @functools.cached_property
+    def centre_lengths(self) -> np.ndarray:
+        return np.linalg.norm(self.centres, axis=1)
+
+    def model(self, task: int) -> np.ndarray:
+        """Returns the weights of a ridge regression of a task's results, from its centre."""
+        if task not in self._models:
+            x, y = self._results(task)
+            x -= self.centres[task]
+            self._models[task] = x.T @ np.linalg.solve(
+                x @ x.T + _RIDGE * np.eye(len(x), dtype="f4"), y
+            )
+        return self._models[task]
+
+    @functools.cached_property
+    def _by_task(self) -> Any:
+        return self.profiles.tocsc()
+
+    def _results(self, task: int) -> tuple[np.ndarray, np.ndarray]:
+        # Compounds are in the order of their hashes, so the first ones are a random sample.
+        start, end = self._by_task.indptr[task : task + 2]
+        some = slice(start, min(end, start + _MOST_FITTED))
+        return unit_fingerprints(self.packed[self._by_task.indices[some]]), self._by_task.data[some]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Compounds:
+    """Holds the molecule of each row, by the row's number.
+
+    Attributes:
+        places, profile_rows: Each row's place in `described`, and in `known.profiles`.
+        own: Each row's task among the known ones, or -1.
+        groups: For each known task, a number that it shares with those in its group.
+        usable: Marks the known tasks whose results may be read at all.
+    """
+
+    described: Descriptions
+    known: KnownResults
+    places: np.ndarray
+    profile_rows: np.ndarray
+    own: np.ndarray
+    groups: np.ndarray
+    usable: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        tables: Sequence[Table],
+        smiles: str,
+        known: KnownResults,
+        names: Sequence[str],
+        owners: np.ndarray,
+    ) -> "Compounds":
+        """Numbers the rows of all `tables` in turn. `owners` has each one's task among `names`."""
+        parts, places = zip(*(_described(table, smiles) for table in tables), strict=True)
+        starts = np.cumsum([0, *(len(part.packed) for part in parts)])
+        described = Descriptions._make(map(np.concatenate, zip(*parts, strict=True)))
+        joined = np.concatenate(list(map(np.add, places, starts)))
+        profile_rows = known.compounds.get_indexer(described.compounds) % known.profiles.shape[0]
+        own, count = np.append(known.tasks.get_indexer(names), -1)[owners], len(known.tasks)
+        every = np.ones(count, bool)
+        return cls(described, known, joined, profile_rows[joined], own, np.arange(count), every)
+
+    def with_groups(self, names: Sequence[str], units: np.ndarray) -> "Compounds":
+        groups = self.groups.copy()
+        groups[self.known.tasks.get_indexer(names)] = len(groups) + units
+        return dataclasses.replace(self, groups=groups)
+
+    def without(self, names: Sequence[str]) -> "Compounds":
+        return dataclasses.replace(self, usable=self.usable & ~self.known.tasks.isin(names))
+
+    def visible_to(self, row: int) -> np.ndarray:
+        """Marks the known tasks that a row may read. Its own, or its group's, hold its answer."""
+        own = self.own[row]
+        return self.usable if own < 0 else self.usable & (self.groups != self.groups[own])
+
+
+def read_molecules(
+    table: Table, smiles: str | None, standard: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns packed fingerprints, and which rows have one.
+
+    Without a column, every row is usable.
+    """
+    if smiles is None:
+        return np.zeros((len(table), 0), np.uint8), np.ones(len(table), bool)
+    described, places = _described(table, smiles, standard)
+    parsed = (described.compounds != "")[places]
+    table.count(table.cells(smiles), ~parsed, "whose SMILES is empty or does not parse, not used")
+    return described.packed[places], parsed
+
+
+def numbered(stored: np.ndarray) -> np.ndarray:
+    """Adds each row's number as a last column. Float32 holds it exactly, within the limits."""
+    return np.column_stack([stored, np.arange(len(stored), dtype=stored.dtype)])
+
+
+def unit_fingerprints(packed: np.ndarray) -> np.ndarray:
+    bits = np.unpackbits(packed, axis=-1).astype(np.float32)
+    return bits / np.sqrt(bits.sum(-1, keepdims=True).clip(1))
+
+
+def _described(table: Table, smiles: str, standard: bool = True) -> tuple[Descriptions, np.ndarray]:
+    if smiles not in table.molecules:
+        texts = as_text(table.cells(smiles)).tolist()
+        table.molecules[smiles] = descriptions(texts, len(texts) > _CACHED_ROWS, standard)
+    return table.molecules[smiles]

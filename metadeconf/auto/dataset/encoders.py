@@ -1,0 +1,139 @@
+"""A folder's images or a column's texts, as the features that a pretrained encoder gives them."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from metadeconf.auto.dataset.names import unnamed
+from metadeconf.auto.dataset.pictures import image_paths
+from metadeconf.auto.dataset.settings import NONE
+from metadeconf.auto.io.limits import check_limit
+from metadeconf.auto.io.reading import FILE
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.io.text import as_text
+from metadeconf.base.errors import InputError, require
+from metadeconf.data.cache import digest
+from metadeconf.data.images import Whites, whole_image
+from metadeconf.data.vector_cache import VectorCache
+from metadeconf.models.hub.checkpoint import UnavailableError
+from metadeconf.models.hub.encoder import Encoder, pretrained
+
+# The length of each row's features, which then weigh about as much as 16 standardised numbers.
+LENGTH = 4
+_IMAGES_AT_ONCE, _TEXTS_AT_ONCE = 64, 4096
+# No encoder reads this far, and the tokenizer would go through all of a text before cutting it.
+_MOST_CHARACTERS = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class EncodedColumn:
+    """Records which encoder reads a column, so that `predict` uses the very same one.
+
+    Attributes:
+        encoder: A name on the hub, or the whole path of a folder.
+        revision, checksum, image_size: As the `Encoder` has them.
+    """
+
+    name: str
+    width: int
+    encoder: str
+    revision: str | None
+    checksum: str
+    image_size: int | None
+
+    @classmethod
+    def of_images(cls, table: Table, name: str, image_size: int | None) -> "EncodedColumn":
+        remedy = "To train from scratch without it, give --encoder=none."
+        encoder = _loaded(name, None, image_size, remedy)
+        require(encoder.image_size, f"{name} reads text; name an image encoder in --encoder.")
+        return cls._of(table, FILE, name, encoder)
+
+    @classmethod
+    def of_text(cls, table: Table, column: str, name: str) -> "EncodedColumn":
+        remedy = "Name a folder that holds it in --encoder, or leave out --text."
+        encoder = _loaded(name, None, None, remedy)
+        require(not encoder.image_size, f"{name} reads images; name a text encoder in --encoder.")
+        return cls._of(table, column, name, encoder)
+
+    @classmethod
+    def _of(cls, table: Table, column: str, name: str, encoder: Encoder) -> "EncodedColumn":
+        width = encoder.module.shape.width
+        check_limit(f"Once encoded, {table.name}", "cells", len(table) * width)
+        return cls(column, width, name, encoder.revision, encoder.checksum, encoder.image_size)
+
+    @property
+    def credit(self) -> str:
+        return (
+            f"through the pretrained {self.encoder if self.revision else Path(self.encoder).name}"
+        )
+
+    def read(self, table: Table, whites: Whites | None = None) -> np.ndarray:
+        """Returns `[rows, width]`, with zeros for an empty text."""
+        check_limit(f"Once encoded, {table.name}", "cells", len(table) * self.width)
+        keys = self.contents(table)
+        if self.image_size:
+            paths = image_paths(table)
+            features = self._features(keys, lambda row: whole_image(paths[row], whites), whites)
+        else:
+            texts = self._texts(table)
+            features = self._features(keys, texts.__getitem__, None)
+            features[empty := np.array([not text for text in texts])] = 0
+            table.count(table.cells(self.name), empty, "with no text, taken as missing")
+        return features * (LENGTH / np.linalg.norm(features, axis=1, keepdims=True).clip(1e-12))
+
+    def contents(self, table: Table) -> list[bytes]:
+        """Returns a hash of each row's image file or text."""
+        if self.image_size:
+            return [hashlib.sha256(path.read_bytes()).digest() for path in image_paths(table)]
+        return [hashlib.sha256(text.encode()).digest() for text in self._texts(table)]
+
+    def _texts(self, table: Table) -> list[str]:
+        text = as_text(table.cells(self.name))
+        return text.mask(unnamed(table, text), "").str[:_MOST_CHARACTERS].tolist()
+
+    def _features(
+        self, keys: Sequence[bytes], example: Callable[[int], Any], whites: Whites | None
+    ) -> np.ndarray:
+        encoder, rows = self._same_encoder(), {key: row for row, key in enumerate(keys)}
+        cache = VectorCache(f"features-{digest(self.checksum, self.image_size, whites or None)}")
+        found = cache.read(rows)
+        new = [key for key in rows if key not in found]
+        size, unit = (_IMAGES_AT_ONCE, "image") if self.image_size else (_TEXTS_AT_ONCE, "text")
+        with tqdm(desc="Encoding", total=len(new), unit=unit, leave=False, delay=2) as bar:
+            for some in (new[start : start + size] for start in range(0, len(new), size)):
+                features = encoder.encode(example(rows[key]) for key in some)
+                require(np.isfinite(features).all(), f"{self.encoder} is damaged; get it again.")
+                cache.write(computed := dict(zip(some, features, strict=True)))
+                found |= computed
+                bar.update(len(some))
+        return np.array([found[key] for key in keys], np.float32).reshape(-1, self.width)
+
+    def _same_encoder(self) -> Encoder:
+        remedy = "Name a folder with the same files in --encoder."
+        encoder = _loaded(self.encoder, self.revision, self.image_size, remedy)
+        require(
+            encoder.checksum == self.checksum,
+            f"{self.encoder} has other weights or settings than the fit was made with. {remedy}",
+        )
+        return encoder
+
+
+def encoder_name(given: str | os.PathLike[str] | None) -> str | None:
+    """Writes a folder with its whole path, so that it is found from anywhere."""
+    if given is None or str(given).lower() == NONE:
+        return given and NONE
+    path = Path(given).expanduser()
+    return str(path.resolve() if path.is_dir() else given)
+
+
+def _loaded(name: str, revision: str | None, image_size: int | None, remedy: str) -> Encoder:
+    try:
+        return pretrained(name, revision=revision, image_size=image_size)
+    except UnavailableError as error:
+        raise InputError(f"{error} {remedy}") from error

@@ -1,0 +1,122 @@
+"""A meta-learner for molecules: boosted trees that learn from many tasks to weigh the `Evidence`."""
+
+import dataclasses
+import time
+from typing import Any
+
+import numpy as np
+import scipy
+
+from metadeconf.auto.dataset.batches import padded, rows_by_task
+from metadeconf.auto.dataset.compounds import Compounds
+from metadeconf.auto.dataset.tasks import GivenTasks
+from metadeconf.auto.predictors.base import Prediction, Stage
+from metadeconf.auto.predictors.evidence import Evidence
+from metadeconf.auto.predictors.training_set import TrainingSet
+from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
+from metadeconf.base.episodes import Episodes
+
+_QUERIES, _MOST_ROUNDS = 32, 400
+_ROWS_FOR_AN_EPISODE, _LEAST_EPISODES, _MOST_EPISODES = 15, 500, 20_000
+# Support sets have these multiples of the shots, with these chances.
+_SIZES = {0: 0.03, 0.3: 0.05, 1: 0.72, 2: 0.1, 4: 0.1}
+_MOST_SUPPORT_ROWS = 128
+# A task is drawn in proportion to its rows, up to this many. Small ones would soon repeat.
+_AMPLE_ROWS = 160
+# This share of the episodes sees no other task, as with --known=none.
+_BLIND_SHARE = 0.05
+_OPTIONS = {"learning_rate": 0.07, "num_leaves": 31, "feature_fraction": 0.4}
+_OPTIONS |= {"min_data_in_leaf": 300}
+
+
+@dataclasses.dataclass(frozen=True)
+class Profiled:
+    """A row's last input is its number in the `compounds`, and the trees read the others too."""
+
+    trees: Trees
+    ways: int | None
+    compounds: Compounds | None = None
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Profiled":
+        return cls(Trees(stored["trees"]), stored["ways"])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"trees": self.trees.text, "ways": self.ways}
+
+    def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
+        assert self.compounds
+        x, start = _inputs(
+            self.compounds, episodes, self.ways, np.ones(len(episodes.query.x), bool)
+        )
+        scores = start + self.trees(x)
+        return Prediction(scipy.special.softmax(scores, axis=-1) if self.ways else scores)
+
+
+def fit_profiled(training: TrainingSet) -> Stage:
+    """Trains on most tasks, for as long as that helps on the others."""
+    most, others = training.split()
+    deadline = time.monotonic() + training.seconds / 2
+    validation = _tree_rows(others, deadline - training.seconds * 0.4, 0.5)
+    rows = _tree_rows(most, deadline, 1.25)
+    rest = dataclasses.replace(training, seconds=training.seconds / 2)
+    hurried = time.monotonic() > deadline
+    trees, cut_short = grow_trees(rest, rows, _MOST_ROUNDS, validation, **_OPTIONS)
+    return Stage(Profiled(trees, training.preparation.ways), cut_short=cut_short or hurried)
+
+
+def _tree_rows(training: TrainingSet, deadline: float, effort: float) -> Any:
+    compounds, ways = training.compounds, training.preparation.ways
+    assert compounds
+    count = np.clip(training.rows / _ROWS_FOR_AN_EPISODE, _LEAST_EPISODES, _MOST_EPISODES)
+    random, parts = np.random.default_rng(training.seed), []
+    for batch in training.prepared(_drawn(training, int(effort * count), random)):
+        sighted = random.random(len(batch.query.x)) > _BLIND_SHARE
+        x, start = _inputs(compounds, batch, ways, sighted)
+        parts.append((x, batch.query.y, batch.query.mask, start))
+        training.check_in()
+        if time.monotonic() > deadline:
+            break
+    return tree_rows(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _drawn(training: TrainingSet, count: int, random: np.random.Generator) -> Episodes:
+    """Draws support sets of many sizes, so that the trees suit whatever a new task brings."""
+    tasks = training.dataset.tasks
+    assert isinstance(tasks, GivenTasks)
+    members = rows_by_task(np.where(tasks.rows_in(training.among), tasks.owners, -1)[tasks.rows])
+    chances = np.minimum(list(map(len, members.values())), _AMPLE_ROWS)
+    sizes = tasks.shots * random.choice(list(_SIZES), count, p=list(_SIZES.values()))
+    sizes = np.minimum(sizes, max(tasks.shots, _MOST_SUPPORT_ROWS)).astype(int)
+    support, query = [], []
+    for task, size in zip(
+        random.choice(list(members), count, p=chances / chances.sum()), sizes, strict=True
+    ):
+        rows = tasks.rows[members[task]]
+        size = min(size, max(tasks.shots, len(rows) - _QUERIES // 2))
+        rows = random.permutation(rows) if tasks.times is None else rows
+        support.append(rows[:size])
+        query.append(random.permutation(rows[size:])[:_QUERIES])
+    longest = max(1, *map(len, support))
+    return Episodes(padded(support, longest, tasks.labels), padded(query, _QUERIES, tasks.labels))
+
+
+def _inputs(
+    compounds: Compounds, episodes: Episodes, ways: int | None, sighted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns what the trees read, and the numbers or logits that they add to."""
+    (known, y, real, *_), (asked, _, wanted, *_) = episodes
+    labels, parts = 2.0 * y - 1 if ways else y[..., 0], []
+    guesses = np.zeros(wanted.shape)
+    for task, own in enumerate(wanted):
+        rows = np.r_[known[task, real[task], -1], asked[task, own, -1]].astype(int)
+        visible = compounds.visible_to(int(asked[task, 0, -1])) & sighted[task]
+        evidence = Evidence(compounds, rows, labels[task, real[task]], visible)
+        parts.append(evidence.terms())
+        guesses[task, own] = evidence.level + evidence.spread * parts[-1][:, 0]
+    terms = np.zeros((*wanted.shape, parts[0].shape[1]), np.float32)
+    terms[wanted] = np.concatenate(parts)
+    x = np.concatenate([terms, asked[..., :-1]], axis=-1, dtype=np.float32)
+    if not ways:
+        return x, guesses[..., None]
+    return x, np.log(np.clip((1 + guesses[..., None] * [-1, 1]) / 2, 0.05, 0.95))

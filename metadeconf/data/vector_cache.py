@@ -1,0 +1,52 @@
+"""Keeps a vector for each example by its content, so that none is computed twice."""
+
+import contextlib
+import sqlite3
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from metadeconf.base.files import cache_folder
+
+
+class VectorCache:
+    """Is one SQLite file in the user's cache. If that fails, it warns and keeps nothing."""
+
+    def __init__(self, name: str) -> None:
+        self._path = cache_folder() / f"{name}.sqlite"
+
+    def read(self, keys: Iterable[bytes]) -> dict[bytes, np.ndarray]:
+        """Returns the vectors that it has."""
+        found = {}
+        with self._warning(), self._opened() as database:
+            for key in keys:
+                for (vector,) in database.execute(
+                    "SELECT vector FROM vectors WHERE key = ?", [key]
+                ):
+                    found[key] = np.frombuffer(vector, "<f4")
+        return found
+
+    def write(self, vectors: Mapping[bytes, np.ndarray]) -> None:
+        rows = [(key, vector.astype("<f4").tobytes()) for key, vector in vectors.items()]
+        with self._warning(), self._opened() as database:
+            database.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", rows)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.touch(mode=0o600)  # A text can be guessed from its vector.
+        with contextlib.closing(sqlite3.connect(self._path, timeout=60)) as database, database:
+            database.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector)")
+            yield database
+
+    @contextlib.contextmanager
+    def _warning(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            warnings.warn(
+                f"Cannot use the cache {self._path} ({error}), so this work will be repeated; "
+                "delete that file, or set METADECONF_CACHE to a writable folder.",
+                stacklevel=1,
+            )

@@ -1,0 +1,110 @@
+"""`pretrained`, which makes a model of the library from a checkpoint."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen as nn
+
+from metadeconf.base.errors import require, require_count
+from metadeconf.models.call_arguments import CallArguments
+from metadeconf.models.hub.checkpoint import Checkpoint
+from metadeconf.models.hub.images import Cropper, image_encoder
+from metadeconf.models.hub.text import Tokenizer, text_encoder
+from metadeconf.models.linen_adapter import LinenModel
+
+_BUILDERS: dict[str, Any] = {"dinov2": image_encoder, "vit": image_encoder, "bert": text_encoder}
+# XLA leaves a core idle between matrix products, which a second batch fills.
+_BATCHES_AT_ONCE = 2
+
+
+class Encoder(LinenModel):
+    """Is a pretrained model that maps rows to features. `pretrained` builds one.
+
+    Attributes:
+        module: The Linen module, whose `apply` takes `variables`, or what `md.weights` gives.
+        variables: Its pretrained weights.
+        revision: The hub's commit that they come from, or None for a folder.
+        checksum: Names the content of the model's files.
+        image_size: The height to which `prepare` brings images, or None for a text encoder.
+    """
+
+    def __init__(
+        self, module: nn.Module, params: Any, inputs: Cropper | Tokenizer, checkpoint: Checkpoint
+    ) -> None:
+        self.module, self.variables, self._inputs = (
+            module,
+            jax.device_put({"params": params}),
+            inputs,
+        )
+        self.revision, self.checksum = checkpoint.revision, checkpoint.checksum()
+        self.image_size = inputs.height if isinstance(inputs, Cropper) else None
+        super().__init__(module, self.variables, CallArguments.of(module, {}, None))
+
+    def prepare(self, examples: Iterable[Any]) -> Any:
+        """Turns examples into the inputs of `Rows`, with the model's own preprocessing.
+
+        Pillow images or uint8 arrays become uint8 `[examples, height, width, 3]`. Texts become a
+        dict of `ids` and `mask`, each `[examples, tokens]`, and are cut at the model's limit.
+        """
+        return self._inputs(examples)
+
+    def encode(self, examples: Iterable[Any]) -> np.ndarray:
+        """Returns the features `[examples, width]` of images or texts."""
+        rows, batches = zip(*self._inputs.batches(self.prepare(examples)), strict=True)
+        features = functools.partial(_features, self.module, self.variables)
+        with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
+            parts = list(pool.map(lambda batch: np.asarray(features(batch)), batches))
+        # A batch is filled up with repeats of its rows.
+        return np.concatenate(parts)[np.unique(np.concatenate(rows), return_index=True)[1]]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _features(module: nn.Module, variables: Any, x: Any) -> jax.Array:
+    with jax.default_matmul_precision("highest"):
+        return module.apply(variables, x)  # type: ignore[return-value]
+
+
+def pretrained(
+    name: str | os.PathLike[str], *, revision: str | None = None, image_size: int | None = None
+) -> Encoder:
+    """Loads a pretrained encoder of images or text, and runs no code from its files.
+
+    DINOv2 and ViT give the last state of their class token. BERT-style sentence encoders pool
+    their tokens as their files say, or else take the mean. The sites between the blocks are
+    "layer1", "layer2", ... Wrap it in `frozen` or `lora`, or all of its weights will adapt.
+
+    Args:
+        name: A model on the Hugging Face hub, or a folder. It needs a `model.safetensors`.
+        revision: A commit, tag or branch on the hub; the main branch by default.
+        image_size: The height to which `prepare` brings images; the model's own by default. A
+            smaller one is quicker, and far less accurate.
+
+    Returns:
+        An `Encoder`.
+
+    Example:
+        >>> import metadeconf as md
+        >>> name = "sentence-transformers/all-MiniLM-L6-v2"
+        >>> encoder = md.models.pretrained(name)  # doctest: +SKIP
+        >>> encoder.encode(["Where is my card?", "I lost it."]).shape  # doctest: +SKIP
+        (2, 384)
+
+    References:
+        Oquab et al., "DINOv2", TMLR 2024. Dosovitskiy et al., "An image is worth 16x16 words",
+        ICLR 2021. Reimers and Gurevych, "Sentence-BERT", EMNLP 2019.
+    """
+    checkpoint = Checkpoint(name, revision)
+    kind = checkpoint.settings("config.json").get("model_type")
+    require(kind in _BUILDERS, f"{name} is of the kind {kind!r}; choose {', '.join(_BUILDERS)}.")
+    module, params, inputs = _BUILDERS[kind](checkpoint)
+    if image_size is not None:
+        require_count("image_size", image_size)
+        require(isinstance(inputs, Cropper), f"{name} reads text, so it has no image size.")
+        inputs = dataclasses.replace(inputs, zoom=image_size / inputs.height)
+    return Encoder(module, params, inputs, checkpoint)

@@ -1,0 +1,122 @@
+"""Pretrained encoders, against a plain NumPy route and against `transformers`."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+from helpers import KEY, take, write_files
+from PIL import Image
+from tiny_encoders import features, write_checkpoint
+
+import metadeconf as md
+
+RANDOM = np.random.default_rng(0)
+PHOTOS = [RANDOM.integers(256, size=shape, dtype=np.uint8) for shape in ((30, 47, 3), (41, 9, 3))]
+TEXTS = ["a b zebra c", "b"]
+
+
+def encoded(encoder, x):
+    return jax.jit(encoder.module.apply)(encoder.variables, x if isinstance(x, dict) else x / 255)
+
+
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "bert"])
+def test_an_encoder_gives_what_plain_numpy_does(kind, tmp_path):
+    encoder = md.models.pretrained(write_checkpoint(tmp_path, kind))
+    x = encoder.prepare(TEXTS if kind == "bert" else PHOTOS)
+    expected = [features(kind, some) for some in (([2, 3, 1, 4], [3]) if kind == "bert" else x)]
+    np.testing.assert_allclose(encoded(encoder, x), expected, atol=1e-4)
+
+
+def test_an_image_is_scaled_by_its_short_side_and_cropped_in_the_middle(tmp_path):
+    stripes = np.repeat([[0, 200, 0]], [16, 32, 16], axis=1).repeat(16, axis=0).astype(np.uint8)
+    crop = md.models.pretrained(write_checkpoint(tmp_path, "vit")).prepare([stripes])
+    np.testing.assert_array_equal(crop, np.full((1, 6, 6, 3), 200))
+
+
+def test_a_sentence_models_own_pooling_and_length_hold(tmp_path):
+    files = {
+        "modules.json": '[{"type": "sentence_transformers.models.Normalize"}]',
+        "sentence_bert_config.json": '{"max_seq_length": 2, "do_lower_case": true}',
+    }
+    encoder = md.models.pretrained(write_files(write_checkpoint(tmp_path, "bert"), files))
+    expected = features("bert", [2, 3])
+    found = encoded(encoder, encoder.prepare(["A B C"]))[0]
+    np.testing.assert_allclose(found, expected / np.linalg.norm(expected), atol=1e-4)
+
+
+def tasks_for(encoder, kind):
+    x = encoder.prepare((TEXTS if kind == "bert" else PHOTOS) * 2)
+    rows = md.Rows(jax.tree.map(lambda leaf: leaf.reshape(2, 2, *leaf.shape[1:]), x), [[0, 1]] * 2)
+    return md.Episodes(*[rows._replace(y=np.array(rows.y), bins=np.array(rows.y))] * 2)
+
+
+@pytest.mark.slow
+def test_lora_adapts_an_encoder_and_its_weights_come_out(tmp_path):
+    encoder = md.models.pretrained(write_checkpoint(tmp_path, "bert"))
+    model, episodes = md.models.lora(encoder, 1, layers="*/value"), tasks_for(encoder, "bert")
+    learner = md.learner(model, md.classification(2), inner=md.InnerLoop(1, 0.5))
+    adapted = md.adapt(learner, md.init(learner, KEY, episodes), take(episodes.support, 0))
+    variables, head = md.weights(learner, adapted), md.weights(learner, adapted, "head")
+    x = take(episodes.query.x, 0)
+    scores = jax.jit(encoder.module.apply)(variables, x) @ head["kernel"] + head["bias"]
+    np.testing.assert_allclose(scores, md.predict(learner, adapted, x), atol=1e-4)
+    before, after = (some["params"]["block0"] for some in (encoder.variables, variables))
+    chex.assert_trees_all_equal(before["key"], after["key"])
+    assert (before["value"]["kernel"] != after["value"]["kernel"]).any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dinov2", "bert"])
+def test_a_frozen_encoder_takes_the_cures(kind, tmp_path):
+    encoder = md.models.pretrained(write_checkpoint(tmp_path, kind))
+    cures = md.query_dropout(0.3, sites="layer1"), md.bins(2), md.label_shuffle(), md.metamix()
+    learner = md.learner(md.models.frozen(encoder), md.classification(2), regularizers=cures)
+    episodes = tasks_for(encoder, kind)
+    assert np.isfinite(md.meta_loss(learner, md.init(learner, KEY, episodes), KEY, episodes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "files", "message"),
+    [
+        ({"model_type": "llama"}, {}, "of the kind 'llama'"),
+        ({"hidden_act": "relu"}, {}, "hidden_act='relu'"),
+        ({"num_hidden_layers": 3}, {}, "lack encoder.layer.2"),
+        ({}, {"model.safetensors": "cut"}, "safetensors of .* is damaged"),
+        ({}, {"config.json": "{"}, "config.json of .* is damaged"),
+        ({}, {"modules.json": '[{"type": "models.Dense"}]'}, "pools its tokens by Dense"),
+    ],
+)
+def test_a_checkpoint_that_would_be_run_wrongly_is_refused(changes, files, message, tmp_path):
+    with pytest.raises(md.InputError, match=message):
+        md.models.pretrained(write_files(write_checkpoint(tmp_path, "bert", **changes), files))
+
+
+def test_a_path_that_is_no_folder_and_no_name_is_refused(tmp_path):
+    with pytest.raises(md.InputError, match="is no folder"):
+        md.models.pretrained(tmp_path / "absent")
+
+
+@pytest.fixture
+def transformers():
+    return pytest.importorskip("transformers", reason='needs pip install ".[peers]"')
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224"])
+def test_a_real_image_encoder_matches_transformers(name, transformers):
+    photos, encoder = list(map(Image.fromarray, PHOTOS)), md.models.pretrained(name)
+    inputs = transformers.AutoImageProcessor.from_pretrained(name)(photos, return_tensors="pt")
+    states = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state.detach()
+    np.testing.assert_allclose(encoded(encoder, encoder.prepare(photos)), states[:, 0], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_real_sentence_encoder_matches_transformers(transformers):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Où est ma carte ?", "lost " * 400]
+    encoder, options = md.models.pretrained(name), {"padding": True, "truncation": True}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(texts, max_length=256, return_tensors="pt", **options)
+    states = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state.detach()
+    sums = (states * inputs["attention_mask"][..., None]).sum(1)
+    expected = sums / sums.norm(dim=1, keepdim=True)
+    np.testing.assert_allclose(encoded(encoder, encoder.prepare(texts)), expected, atol=1e-4)
