@@ -154,7 +154,8 @@ def _fit(file: Path, folder: Path, method: str) -> str:
         time.perf_counter() - started,
         peak_bytes(resource.getrusage(resource.RUSAGE_SELF)),
     )
-    return f"{results}\n\n{results.audit().report}\n\nThe fit took {seconds:.0f} s and {peak / 1e9:.1f} GB."
+    cost = f"The fit took {seconds:.0f} s and {peak / 1e9:.1f} GB."
+    return f"{results}\n\n{results.audit().report}\n\n{cost}"
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -14,7 +14,7 @@ from metadeconf.base.errors import require
 
 
 def read_columns(file: File, columns: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
-    """The `columns` as stripped text; `optional` ones may be blank. The index is the line number."""
+    """The columns as stripped text, by line number. An `optional` one that is absent is blank."""
     table = read_delimited(file.name, file.read(), columns)
     require(len(table), f"{file.name} has a header but no rows; replace it with a whole copy.")
     found = [*columns, *filter(table.has, optional)]

@@ -16,7 +16,7 @@ _BATCHES = {IMAGE_ENCODER: (4, 16), TEXT_ENCODER: (32, 128)}
 
 
 def rates(texts: Sequence[str]) -> pd.DataFrame:
-    """Returns the examples a second, after a pass that compiles. PyTorch gets its best batch size."""
+    """Returns the examples a second, once compiled. PyTorch gets its best batch size."""
     images = list(np.random.default_rng(0).integers(256, size=(_IMAGES, 32, 32, 3), dtype=np.uint8))
     examples = {IMAGE_ENCODER: images, TEXT_ENCODER: list(texts[:: max(len(texts) // _TEXTS, 1)])}
     contenders = {"metadeconf": _ours, "transformers": _theirs}

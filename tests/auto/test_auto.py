@@ -254,7 +254,7 @@ def test_folders_of_images_with_the_papers_method(tmp_path, one_reference):
                 pixels = patterns[number] + random.integers(0, 30, (4, 4, 3))
                 Image.fromarray(pixels.astype(np.uint8)).save(place / f"{copy}.png")
     run = tmp_path / "run"
-    auto.fit(tmp_path / "pool", workdir=run, method="paper", steps=5, image_size=16)
+    auto.fit(tmp_path / "pool", workdir=run, method="paper", steps=5, image_size=16, encoder="none")
     made = auto.predict(run, support=tmp_path / "support", query=tmp_path / "query")
     assert (made.prediction == made["class"]).mean() > 0.9
     with pytest.raises(md.InputError, match="fit with --ways=8"):

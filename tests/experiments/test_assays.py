@@ -8,6 +8,7 @@ import shutil
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import KEY, benchmark_of, results_of, write_files
 from scipy import stats
@@ -15,6 +16,7 @@ from scipy import stats
 import metadeconf as md
 from experiments import drug
 from experiments import fsmol as fsmol_experiment
+from experiments.benchmarks import fsmol_protocol
 from experiments.datasets import fsmol, pqsar
 from metadeconf.data import molecules
 
@@ -217,3 +219,21 @@ def test_real_fsmol_assays_keep_to_their_folds(real_data, tmp_path):
         assert {fold_of[name] for name in assays.assays[rows]} == {fold}
     dropped = ("without_potency", "bounds_or_inexact", "unparsed_smiles", "repeats_merged")
     assert all(0 < assays.counts[name] < len(kept) / 3 for name in dropped)
+
+
+def test_the_publishers_list_decides_which_assays_count_and_in_which_fold(tmp_path):
+    table = "assay_id,fold,smiles,relation,pactivity,active\nA,train,CO,=,7,1\nB,train,CN,=,5,0\n"
+    files = {"activities.csv": table, "fsmol-0.1.json": '{"train": [], "test": ["B"]}'}
+    found = fsmol.measurements(write_files(tmp_path, files))
+    assert found[["assay", "fold", "active"]].to_numpy().tolist() == [["B", 2, 0]]
+
+
+def test_the_protocol_stratifies_and_scores_the_gain_in_average_precision():
+    rows = pd.DataFrame({"assay": "A", "smiles": SMILES, "active": np.arange(20) < 5})
+    drawn = fsmol_protocol.episodes(rows, shots=8, draws=3)
+    support, query = drawn[drawn.support], drawn[~drawn.support]
+    assert (
+        support.groupby("episode").active.agg(["size", "sum"]).to_numpy().tolist() == [[8, 2]] * 3
+    )
+    assert fsmol_protocol.delta_auprc(query, query.active * 1.0).tolist() == [1 - 3 / 12]
+    assert fsmol_protocol.delta_auprc(query, np.zeros(36)).tolist() == [0]

@@ -1,4 +1,4 @@
-"""A meta-learner for molecules: boosted trees that learn from many tasks to weigh the `Evidence`."""
+"""A meta-learner for molecules: trees that learn from many tasks to weigh the `Evidence`."""
 
 import dataclasses
 import time

@@ -20,8 +20,8 @@ from metadeconf.base.episodes import Episodes
 
 MOST_INPUTS = 4096
 # Each stage's ridge on the variances within classes, and its damping. Both are multiples of a mean
-# variance, and the first stage stays nearest to the features as they are.
-_STAGES = ((16, 0.3), (4, 1), (1.5, 2), (0.7, 1.5))
+# variance. The first stage stays near the features as they are, and the last suits a few columns.
+_STAGES = ((8, 0.5), (2.5, 1.5), (1, 2), (0.02, 0.1))
 _MOST_VALUES = 20_000_000
 # Calibration fits the real one, which this only has to come near.
 _SHARPNESS = 10
