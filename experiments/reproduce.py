@@ -34,7 +34,11 @@ def define_flags() -> Flags:
     define.path("results", "The folder for the cells' result files; by default --workdir/cells.")
     define.choice("reading", "How to read what the paper leaves open.", list(READINGS))
     define.switch("core", "Run only the cells that the verdicts call for.")
-    define.count("jobs", "Cells to run at once, each on one device.", 1)
+    define.count(
+        "jobs",
+        "Cells to run at once, each on one device, and on its own GPU if there are enough.",
+        1,
+    )
     define.count("machines", "How many machines share the cells.", 1)
     define.count("machine", "This one's place, from 0. It takes every --machines-th cell.", 0, 0)
     define.switch("list", "Show this machine's cells and their flags, and run none.")
@@ -44,7 +48,7 @@ def define_flags() -> Flags:
 
 
 def run_cells(study: Study, cells: Mapping[Cell, str], folder: Path, jobs: int) -> None:
-    processes = Processes(folder, ["--devices=1"] if jobs > 1 else [])
+    processes = Processes(folder, jobs)
 
     def finish(cell: Cell) -> Record:
         record = run_cell(cell, processes)

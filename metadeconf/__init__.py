@@ -1,140 +1,21 @@
 """Meta-learning in JAX that detects and cures task memorization."""
 
-from metadeconf import data, models
-from metadeconf._engine.assembly import learner
-from metadeconf._engine.exporting import weights
-from metadeconf._engine.inference import adapt, predict, predict_distribution
-from metadeconf._engine.initialization import init
-from metadeconf._engine.outer_loop import meta_loss, meta_step
-from metadeconf.audit.any_predictor import audit_predictor
-from metadeconf.audit.evaluation import evaluate
-from metadeconf.audit.report import Report, memorization_report
-from metadeconf.backbones.anil import anil
-from metadeconf.backbones.cavia import cavia
-from metadeconf.backbones.gaussian_process import gaussian_process
-from metadeconf.backbones.imaml import imaml
-from metadeconf.backbones.in_context import in_context
-from metadeconf.backbones.linear_algebra import solve_symmetric, whitener
-from metadeconf.backbones.maml import maml
-from metadeconf.backbones.meta_sgd import meta_sgd
-from metadeconf.backbones.mixture import mixture
-from metadeconf.backbones.protonet import protonet
-from metadeconf.backbones.reptile import reptile
-from metadeconf.backbones.ridge import ridge
-from metadeconf.backbones.t_net import t_net
-from metadeconf.backbones.task_prior import task_prior
-from metadeconf.base.closed_form import ClosedForm
-from metadeconf.base.contexts import Layout, Output, Pass, TaskContext
-from metadeconf.base.custom_objectives import model_objective, objective
-from metadeconf.base.episodes import Episodes, Rows, label_weights, masked_mean
-from metadeconf.base.errors import DivergenceError, InputError
-from metadeconf.base.head import Head, HeadContext
-from metadeconf.base.learner import InnerLoop, Learner
-from metadeconf.base.model import Linear, Model, Taps
-from metadeconf.base.objectives import Objective, classification, regression
-from metadeconf.base.parts import Backbone, Need, Regularizer
-from metadeconf.base.predictive import Gaussians
-from metadeconf.base.state import Adapted, State
-from metadeconf.base.step_weights import annealed_weights
-from metadeconf.data.pretraining import pretrain
-from metadeconf.regularizers.bins import bins
-from metadeconf.regularizers.channel_shuffle import channel_shuffle
-from metadeconf.regularizers.dropgrad import dropgrad
-from metadeconf.regularizers.feature_swap import feature_swap
-from metadeconf.regularizers.ifsl import ifsl
-from metadeconf.regularizers.meta_augmentation import label_shift, label_shuffle
-from metadeconf.regularizers.meta_dropout import meta_dropout
-from metadeconf.regularizers.metamix import metamix
-from metadeconf.regularizers.mlti import mlti
-from metadeconf.regularizers.mr_maml import mr_activations, mr_weights
-from metadeconf.regularizers.query_dropout import query_dropout
-from metadeconf.regularizers.query_mixup import query_mixup
-from metadeconf.regularizers.scaling import input_scale, label_scale
-from metadeconf.regularizers.taml import taml
-from metadeconf.regularizers.weight_decay import weight_decay
-from metadeconf.training.storage import load, save
-from metadeconf.training.train import train
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Adapted",
-    "Backbone",
-    "ClosedForm",
-    "DivergenceError",
-    "Episodes",
-    "Gaussians",
-    "Head",
-    "HeadContext",
-    "InnerLoop",
-    "InputError",
-    "Layout",
-    "Learner",
-    "Linear",
-    "Model",
-    "Need",
-    "Objective",
-    "Output",
-    "Pass",
-    "Regularizer",
-    "Report",
-    "Rows",
-    "State",
-    "Taps",
-    "TaskContext",
-    "adapt",
-    "anil",
-    "annealed_weights",
-    "audit_predictor",
-    "bins",
-    "cavia",
-    "channel_shuffle",
-    "classification",
-    "data",
-    "dropgrad",
-    "evaluate",
-    "feature_swap",
-    "gaussian_process",
-    "ifsl",
-    "imaml",
-    "in_context",
-    "init",
-    "input_scale",
-    "label_scale",
-    "label_shift",
-    "label_shuffle",
-    "label_weights",
-    "learner",
-    "load",
-    "maml",
-    "masked_mean",
-    "memorization_report",
-    "meta_dropout",
-    "meta_loss",
-    "meta_sgd",
-    "meta_step",
-    "metamix",
-    "mixture",
-    "mlti",
-    "model_objective",
-    "models",
-    "mr_activations",
-    "mr_weights",
-    "objective",
-    "predict",
-    "predict_distribution",
-    "pretrain",
-    "protonet",
-    "query_dropout",
-    "query_mixup",
-    "regression",
-    "reptile",
-    "ridge",
-    "save",
-    "solve_symmetric",
-    "t_net",
-    "taml",
-    "task_prior",
-    "train",
-    "weight_decay",
-    "weights",
-    "whitener",
-]
+if TYPE_CHECKING:
+    from metadeconf._api import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    """The library is imported when it is first used, so that `metadeconf --help` need not wait."""
+    if name == "__all__" or not name.startswith("_"):
+        api = importlib.import_module("metadeconf._api")
+        globals().update({some: getattr(api, some) for some in ("__all__", *api.__all__)})
+    if name not in globals():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__getattr__("__all__"), *globals()})

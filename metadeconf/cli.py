@@ -7,22 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from metadeconf import auto
-from metadeconf.auto.dataset.names import split_list
-from metadeconf.auto.dataset.settings import IMAGE_ENCODER, TEXT_ENCODER
-from metadeconf.auto.dataset.target_kinds import OBJECTIVES
-from metadeconf.auto.io.reading import DECIMALS
-from metadeconf.auto.io.writing import writer_for
-from metadeconf.auto.predictors.methods import CURES, LEARNERS, REFERENCES
-from metadeconf.auto.storage import AUDIT, REPORT
 from metadeconf.base.errors import require, short_errors
 from metadeconf.base.phrases import counted
 
-_METHODS = (
-    f"auto (the default, a blend); paper (dropout and bins); a meta-learner "
-    f"({', '.join(LEARNERS)}) or a reference ({', '.join(REFERENCES)}), with any cures after a + "
-    f"({', '.join(CURES)})"
-)
+# Each command imports `auto` itself. That takes seconds, for which --help should not wait.
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -32,6 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _fit(data: str, **options: Any) -> None:
+    from metadeconf import auto
+
     results = auto.fit(data, **options)
     print(
         f"\n{results}\n\nFor plots and the audit's evidence: metadeconf audit {options['workdir']}"
@@ -39,10 +29,15 @@ def _fit(data: str, **options: Any) -> None:
 
 
 def _audit(workdir: str) -> None:
+    from metadeconf import auto
+    from metadeconf.auto.storage import AUDIT, REPORT
+
     print(f"{auto.audit(workdir)}\n\nWrote {Path(workdir, AUDIT)} and {Path(workdir, REPORT)}.")
 
 
 def _predict(workdir: str, **options: Any) -> None:
+    from metadeconf import auto
+
     with warnings.catch_warnings():
         warnings.simplefilter("always", auto.DataWarning)
         warnings.showwarning = _show_warning
@@ -55,12 +50,21 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _example(folder: str) -> None:
+    from metadeconf import auto
+    from metadeconf.auto.io.writing import writer_for
+
     files = {Path(folder, f"{name}.csv"): table for name, table in auto.example()._asdict().items()}
     for path in files:
         require(not path.exists(), f"{path} exists; choose another folder.")
     for path, table in files.items():
         writer_for(path)(table)
     print(f"Wrote {', '.join(map(str, files))}.")
+
+
+def _listed(text: str) -> list[str]:
+    from metadeconf.auto.dataset.names import split_list
+
+    return split_list(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,10 +82,13 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run)
         return added.add_argument
 
-    decimal: dict[str, Any] = {"choices": DECIMALS, "help": "the decimal mark, if it is in doubt"}
-    missing: dict[str, Any] = {"type": split_list, "action": "extend", "metavar": "VALUES"}
+    decimal: dict[str, Any] = {
+        "choices": ("point", "comma"),
+        "help": "the decimal mark, if it is in doubt",
+    }
+    missing: dict[str, Any] = {"type": _listed, "action": "extend", "metavar": "VALUES"}
     missing["help"] = "a comma list of values that stand for none, each alone or as COLUMN=VALUE"
-    columns: dict[str, Any] = {"type": split_list, "action": "extend", "metavar": "COLUMNS"}
+    columns: dict[str, Any] = {"type": _listed, "action": "extend", "metavar": "COLUMNS"}
 
     flag = command("fit", _fit, "Fit on many small tasks, and test on held-out ones.")
     flag(
@@ -100,16 +107,23 @@ def _parser() -> argparse.ArgumentParser:
     flag(
         "--encoder",
         metavar="NAME",
-        help=f"a hub name or a folder, in place of {IMAGE_ENCODER} or {TEXT_ENCODER}; with none, "
-        "images are learned from scratch",
+        help="a pretrained model on the hub or in a folder; with none, images start from scratch",
     )
-    flag("--method", metavar="NAME", help=_METHODS)
+    flag(
+        "--method",
+        metavar="NAME",
+        help="auto blends all that suit; or name one, such as prior, paper, trees or gp+swap",
+    )
     flag(
         "--minutes", type=float, metavar="BUDGET", help="a time limit; by default the work is fixed"
     )
     flag("--steps", type=int, metavar="N", help="outer steps for each meta-learner")
     flag("--seed", type=int, metavar="S", help="decides the split and the weights (0)")
-    flag("--objective", choices=OBJECTIVES, help="by default, told from the target's values")
+    flag(
+        "--objective",
+        choices=("regression", "classification"),
+        help="by default, told from the target's values",
+    )
     flag("--ignore", **columns, help="a comma list of columns that are not inputs")
     flag("--categorical", **columns, help="a comma list of columns whose numbers are codes")
     flag("--order", metavar="COLUMN", help="the time; a task's earliest rows are its support set")

@@ -6,7 +6,17 @@ import graphlib
 from helpers import ROOT
 
 # A module may import from its own folder, and from those before it.
-LAYERS = ["base", "models", "backbones", "regularizers", "_engine", "data", "audit", "training"]
+LAYERS = [
+    "base",
+    "models",
+    "backbones",
+    "regularizers",
+    "_engine",
+    "data",
+    "audit",
+    "training",
+    "_api",
+]
 LAYERS += ["auto.io", "auto.dataset", "auto.predictors", "auto.selection", "auto.report"]
 LAYERS += ["auto", "cli", "__main__"]
 PACKAGE = ROOT / "metadeconf"

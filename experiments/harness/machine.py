@@ -4,13 +4,17 @@ import contextlib
 import math
 import os
 import re
+import shutil
+import subprocess
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from absl.flags import FlagValues
 
 from experiments.harness.flags import Flags
+from metadeconf._engine.speed.threads import cores
 from metadeconf.base.errors import InputError, require
 from metadeconf.base.files import cache_folder
 from metadeconf.training.hosts import connect_hosts
@@ -60,15 +64,10 @@ def start_jax(flags: FlagValues) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _cores() -> int:
-    """Those that this process may use, where the system tells."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def split_cpu(tasks: int, most_cores: int | None) -> None:
     """A core that takes whole tasks is quicker than one that shares in every small operation."""
     with contextlib.suppress(RuntimeError):  # JAX is running already, in the caller's program.
-        jax.config.update("jax_num_cpu_devices", most_cores or min(_cores(), tasks))
+        jax.config.update("jax_num_cpu_devices", most_cores or min(cores(), tasks))
         if most_cores:
             os.environ.setdefault("PJRT_NPROC", str(most_cores))  # The size of XLA's thread pool.
         os.environ["XLA_FLAGS"] = f"{_PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
@@ -83,3 +82,22 @@ def devices_for(tasks: int, most_on_a_host: int | None) -> list[Any] | None:
     turns = math.ceil(share / min(len(own[:most_on_a_host]) for own in by_host.values()))
     devices = [device for own in by_host.values() for device in own[: math.ceil(share / turns)]]
     return devices if len(devices) > 1 else None
+
+
+def visible_gpus() -> list[str]:
+    """Names the GPUs as CUDA_VISIBLE_DEVICES does. Asking JAX would claim their memory."""
+    if (given := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in given.replace(" ", "").split(",") if name not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    return re.findall(r"GPU-\S+", subprocess.run(command, capture_output=True, text=True).stdout)
+
+
+def job_environments(jobs: int, gpus: Sequence[str]) -> list[dict[str, str]]:
+    """Deals the GPUs to the jobs. Jobs that share one take only the memory that they need."""
+    sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if jobs > len(gpus) else {}
+    return [
+        {"CUDA_VISIBLE_DEVICES": gpus[job % len(gpus)], **sharing} if gpus else {}
+        for job in range(jobs)
+    ]

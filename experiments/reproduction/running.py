@@ -5,6 +5,7 @@ import json
 import math
 import multiprocessing
 import os
+import queue
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from experiments.harness.machine import job_environments, visible_gpus
 from experiments.reproduction.cells import Cell
 from experiments.reproduction.comparisons import sign_of
 from experiments.reproduction.records import Record
@@ -127,8 +129,11 @@ class Processes:
         stopped: Once set, no further run starts.
     """
 
-    def __init__(self, folder: Path, machine_flags: Sequence[str]) -> None:
-        self._folder, self._machine_flags = folder, machine_flags
+    def __init__(self, folder: Path, jobs: int) -> None:
+        self._folder, self._machine_flags = folder, ["--devices=1"] * (jobs > 1)
+        self._environments: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
+        for environment in job_environments(jobs, visible_gpus() if jobs > 1 else []):
+            self._environments.put(environment)
         self.stopped = False
         # Short runs would spend a fifth of their time on imports.
         self._context = multiprocessing.get_context("forkserver")
@@ -141,10 +146,11 @@ class Processes:
         results = workdir / RESULTS
         whole = [*arguments, *self._machine_flags, "--test_last", f"--workdir={workdir}"]
         self._folder.mkdir(parents=True, exist_ok=True)
+        environment, log = self._environments.get(), workdir.with_suffix(".log")
         try:
             if not results.exists():
                 with ProcessPoolExecutor(1, self._context) as pool:
-                    pool.submit(_run, experiment, whole, workdir.with_suffix(".log")).result()
+                    pool.submit(_run, experiment, whole, log, environment).result()
             return dict(json.loads(results.read_bytes()))
         except DivergenceError:
             return None
@@ -152,6 +158,8 @@ class Processes:
             raise RunFailed(f"{results.name} is damaged; delete it in {workdir.name}.") from error
         except Exception as error:  # A killed process, too, must not stop the other cells.
             raise RunFailed(str(error) or repr(error)) from error
+        finally:
+            self._environments.put(environment)
 
     def stop(self) -> None:
         """Ends the runs under way, which resume from their checkpoints."""
@@ -160,7 +168,8 @@ class Processes:
             process.terminate()
 
 
-def _run(experiment: str, arguments: Sequence[str], log: Path) -> None:
+def _run(experiment: str, arguments: Sequence[str], log: Path, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
     with log.open("a", encoding="utf-8") as file:
         print("python -m", f"experiments.{experiment}", *arguments, file=file, flush=True)
         for stream in (1, 2):

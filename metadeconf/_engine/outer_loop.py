@@ -11,7 +11,8 @@ import optax
 from metadeconf._engine.hook_checks import loss_term
 from metadeconf._engine.input_checks import checked_key, encode_episodes
 from metadeconf._engine.speed.devices import on_every_device
-from metadeconf._engine.speed.spread import map_tasks, sum_chunks, together
+from metadeconf._engine.speed.spread import Share, map_tasks, sum_chunks, together
+from metadeconf._engine.speed.threads import on_threads, thread_shares
 from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf._engine.task_loss import TrainingTask
 from metadeconf.base.episodes import Episodes, fill_padding, masked_mean
@@ -99,9 +100,11 @@ def meta_step(
     References:
         Finn, Abbeel and Levine, "Model-agnostic meta-learning", ICML 2017.
     """
-    return _meta_step(
-        learner, state, checked_key(key), episodes_for_state(learner, state, episodes)
-    )
+    key, episodes = checked_key(key), episodes_for_state(learner, state, episodes)
+    shares, totals = thread_shares(learner, state, episodes), None
+    if shares > 1:
+        totals = on_threads(_share_totals, (learner, shares), shares, state, key, episodes)
+    return _meta_step(learner, state, key, episodes, totals)
 
 
 class _Batch:
@@ -129,11 +132,13 @@ class _Batch:
         )
         return map_tasks(self._learner, one_task, state, self._episodes, self._tasks_key)
 
-    def means(self) -> tuple[jax.Array, Any, jax.Array]:
-        """Returns the tasks' mean outer loss, its gradient, and their mean metric."""
-        *sums, metric = sum_chunks(
-            self._learner, self._totals, self._state, self._episodes, self._tasks_key
-        )
+    def totals(self, share: Share | None = None) -> Any:
+        """Sums the tasks' outer losses, their gradients and their metrics."""
+        given = (self._state, self._episodes, self._tasks_key)
+        return sum_chunks(self._learner, self._chunk_totals, *given, share)
+
+    def means(self, totals: Any) -> tuple[jax.Array, Any, jax.Array]:
+        *sums, metric = totals
         return *_divided(sums, self.contributing), _divided(metric, self._scored(self._episodes))
 
     def penalty(self, params: Any) -> jax.Array:
@@ -165,7 +170,7 @@ class _Batch:
             state.params["weights"][MODEL], state.constants, rows.x, taps
         )
 
-    def _totals(self, state: State, tasks: Episodes, keys: jax.Array) -> tuple[Any, Any, Any]:
+    def _chunk_totals(self, state: State, tasks: Episodes, keys: jax.Array) -> tuple[Any, Any, Any]:
         """Sums one chunk's losses, gradients and metrics.
 
         Differentiating chunk by chunk frees each one's activations before the next starts.
@@ -218,12 +223,21 @@ def _meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episode
     return masked_mean(losses, batch.contributing) + batch.penalty(state.params)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _share_totals(
+    learner: Learner, shares: int, place: int, state: State, key: jax.Array, episodes: Episodes
+) -> Any:
+    return _Batch(learner, state, key, episodes).totals(Share(place, shares))
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _meta_step(
-    learner: Learner, state: State, key: jax.Array, episodes: Episodes
+    learner: Learner, state: State, key: jax.Array, episodes: Episodes, of_shares: list[Any] | None
 ) -> tuple[State, Info]:
+    """`of_shares` has the totals of each share of the tasks, if threads have computed those."""
     batch = _Batch(learner, state, key, episodes)
-    loss, gradient, metric = batch.means()
+    totals = functools.reduce(optax.tree.add, of_shares) if of_shares else batch.totals()
+    loss, gradient, metric = batch.means(totals)
     loss, gradient = optax.tree.add(
         (loss, gradient), jax.value_and_grad(batch.penalty)(state.params)
     )

@@ -66,6 +66,10 @@ class TaskSampler(PoolSampler):
         index = (some_task >= np.array([group.stop for group in self.groups])).sum()
         return jax.lax.switch(index, [functools.partial(on_group, group) for group in self.groups])
 
+    @property
+    def _has_one_shape(self) -> bool:
+        return len(self.groups) == 1
+
     def every_task(self, key: jax.Array) -> Iterator[Episodes]:
         """Returns one draw of each task, without a task axis, padded only as far as its size
         group."""

@@ -39,6 +39,11 @@ class Sampler(struct.PyTreeNode):
         """Calls `function` on a training batch, whose padded size may depend on the key."""
         return function(self.sample(key, tasks))
 
+    @property
+    def _has_one_shape(self) -> bool:
+        """Tells whether all the batches of `on_batch` have the same size."""
+        return True
+
 
 class PoolSampler(Sampler):
     """Draws each task on its own, so that each device can draw its share of a batch."""

@@ -1,5 +1,6 @@
 """Training batches that come from Python: an iterable of episodes, or a sampler that NumPy runs."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import require
+from metadeconf.data.samplers import Sampler
 
 
 def step_keys(key: jax.Array, step: Any) -> jax.Array:
@@ -31,6 +33,18 @@ def host_batches(source: Any, key: jax.Array, tasks: int, first_step: int) -> It
         "such as [episodes] for a single batch.",
     )
     return _repeated(source)
+
+
+def traced_batches(
+    sampler: Sampler, key: jax.Array, tasks: int, first_step: int
+) -> Iterator[Episodes]:
+    """Returns the very batches that the compiled loop would draw, from `first_step`."""
+    return (_traced_batch(sampler, key, tasks, step) for step in itertools.count(first_step))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _traced_batch(sampler: Sampler, key: jax.Array, tasks: int, step: int) -> Episodes:
+    return sampler.on_batch(lambda batch: batch, step_keys(key, step)[0], tasks)
 
 
 def _repeated(source: Iterable[Episodes]) -> Iterator[Episodes]:

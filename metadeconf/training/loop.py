@@ -15,12 +15,13 @@ from tqdm import tqdm
 
 from metadeconf._engine.initialization import init
 from metadeconf._engine.outer_loop import Info
+from metadeconf._engine.speed.threads import thread_shares
 from metadeconf.audit.evaluation import Estimate, metrics_and_errors
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import DivergenceError, require
 from metadeconf.base.learner import Learner
 from metadeconf.base.state import State
-from metadeconf.training.batches import host_batches, is_traceable
+from metadeconf.training.batches import host_batches, is_traceable, traced_batches
 from metadeconf.training.hosts import from_first_host, is_first_host
 from metadeconf.training.progress import Progress
 from metadeconf.training.stepper import CompiledStepper, HostStepper, Stepper
@@ -58,7 +59,10 @@ class Training:
         key: jax.Array,
         schedule: Schedule,
         first: State | None = None,
+        threads: bool = False,
     ) -> None:
+        """With `threads`, large steps leave the compiled loop, so that all cores take a share."""
+        self._threads = threads
         self._learner, self._source, self._schedule = learner, source, schedule
         init_key, self._key = jax.random.split(key)
         self._batches: Iterator[Episodes] | None = None
@@ -118,14 +122,20 @@ class Training:
     def _stepper(self, progress: Progress, taken: int, on_steps: Callable[[int], Any]) -> Stepper:
         if self._batches is not None:
             # Those that an earlier run took are drawn again, and skipped.
-            batches = itertools.islice(self._batches, taken, None)
-            return HostStepper(self._learner, batches, self._key, on_steps)
+            remaining = itertools.islice(self._batches, taken, None)
+            return HostStepper(self._learner, remaining, self._key, on_steps)
         sampler = (
             self._source if progress.bins is None else self._source.replace(bins=progress.bins)
         )
-        return CompiledStepper(
-            self._learner, sampler, self._key, self._schedule.task_batch, on_steps
-        )
+        tasks, state = self._schedule.task_batch, progress.state
+        if (
+            self._threads
+            and sampler._has_one_shape
+            and thread_shares(self._learner, state, self.example) > 1
+        ):
+            batches = traced_batches(sampler, self._key, tasks, int(state.step))
+            return HostStepper(self._learner, batches, self._key, on_steps)
+        return CompiledStepper(self._learner, sampler, self._key, tasks, on_steps)
 
     def _validated(
         self,

@@ -88,7 +88,7 @@ def train(
         require_count("patience", patience)
         require(validation is not None, "patience needs validation tasks to judge by.")
     schedule = Schedule(steps, task_batch, validate_every, patience)
-    training = Training(learner, batches, checked_key(key), schedule, state)
+    training = Training(learner, batches, checked_key(key), schedule, state, threads=True)
     require(
         steps > int(training.first.step),
         f"The state is at step {int(training.first.step)} already; steps says where to stop.",

@@ -112,13 +112,18 @@ import sys
 import chex, flax.linen, flax.nnx, jax, optax
 from absl import flags
 before = set(flags.FLAGS), dict(jax.config.values)
-import metadeconf
+from metadeconf import meta_step
 assert (set(flags.FLAGS), dict(jax.config.values)) == before
 heavy = {"tensorflow", "tensorflow_datasets", "rdkit", "pandas", "matplotlib", "torch"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_commands_help_loads_no_heavy_package():
+    program = "import sys, metadeconf.cli; assert not {'jax', 'numpy'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

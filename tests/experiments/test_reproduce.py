@@ -316,7 +316,7 @@ def test_the_smoke_budget_gives_what_the_ordinary_experiment_gives(tmp_path):
 
 @pytest.mark.slow
 def test_a_process_tells_divergence_from_other_faults(tmp_path):
-    run = running.Processes(tmp_path, [])
+    run = running.Processes(tmp_path, jobs=1)
     short = ["--steps=3", "--inner_clip=0", "--regularizers=none", "--step_weights=last"]
     assert run("sinusoid", [*short, "--inner_learning_rate=1e9"]) is None
     with pytest.raises(RunFailed, match="Unknown regularizer"):
@@ -325,7 +325,7 @@ def test_a_process_tells_divergence_from_other_faults(tmp_path):
 
 @pytest.mark.slow
 def test_the_last_state_scores_as_if_it_had_been_selected(tmp_path):
-    run = running.Processes(tmp_path, [])
+    run = running.Processes(tmp_path, jobs=1)
     # So large a rate makes the first state the best.
     wild = ["--steps=6", "--regularizers=none", "--outer_learning_rate=0.3", "--test_tasks=12"]
     stopped, whole = (run("sinusoid", [*wild, f"--validate_every={every}"]) for every in (1, 6))

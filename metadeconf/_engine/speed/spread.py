@@ -1,13 +1,13 @@
 """Runs a function over a batch of tasks. The choices made here affect speed, never results.
 
-Each device takes a share of the tasks. It runs its share in chunks, one after another, and a
+Each device or thread takes a share of the tasks. It runs that in chunks, one after another, and a
 chunk's tasks together. A task's key depends only on its place in the batch.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,13 @@ _TASKS_AT_ONCE = 64
 OnTasks = Callable[[Any, Episodes, jax.Array], Any]
 
 
+class Share(NamedTuple):
+    """Names one `of` so many equal parts of a batch, by its `place`, which may be traced."""
+
+    place: Any
+    of: int
+
+
 def map_tasks(
     learner: Learner, function: OnTasks, common: Any, episodes: Episodes, key: jax.Array
 ) -> Any:
@@ -37,18 +44,24 @@ def map_tasks(
         one_task = functools.partial(function, common)
         return _scan(lambda _, chunk: (None, together(one_task, *chunk)), None, chunks)[1]
 
-    chunks = _chunked(learner, episodes, key)
+    chunks = _chunked(learner, episodes, key, device_count(learner.devices))
     stacked = on_every_device(learner.devices, in_shares(learner.devices, in_turn, common, chunks))
     tasks = length(episodes.query.x)
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:tasks], stacked)
 
 
 def sum_chunks(
-    learner: Learner, function: OnTasks, common: Any, episodes: Episodes, key: jax.Array
+    learner: Learner,
+    function: OnTasks,
+    common: Any,
+    episodes: Episodes,
+    key: jax.Array,
+    share: Share | None = None,
 ) -> Any:
     """Adds `function(common, tasks, task_keys)` over the chunks, in the memory that one takes.
 
-    The episodes need masks. The tasks that pad a chunk have no real rows.
+    The episodes need masks. The tasks that pad a chunk have no real rows. With a `share`, only
+    that part of the chunks is added.
     """
 
     def in_turn(common: Any, chunks: Any) -> Any:
@@ -62,11 +75,18 @@ def sum_chunks(
         zero = optax.tree.zeros_like(traced_once.eval_shape(common, *_first(chunks)))
         return _scan(add, zero, chunks)[0]
 
-    tasks, keys = _chunked(learner, episodes, key)
+    shares = share.of if share else device_count(learner.devices)
+    tasks, keys = _chunked(learner, episodes, key, shares)
     chunks, size = keys.shape[:2]
     real = (jnp.arange(chunks * size) < length(episodes.query.x)).reshape(chunks, size, 1)
     tasks = Episodes._make(rows._replace(mask=rows.mask & real) for rows in tasks)
-    return sum_of_shares(learner.devices, in_turn, common, (tasks, keys))
+    if share is None:
+        return sum_of_shares(learner.devices, in_turn, common, (tasks, keys))
+
+    def own(leaf: jax.Array) -> jax.Array:
+        return leaf.reshape(shares, chunks // shares, *leaf.shape[1:])[share.place]
+
+    return in_turn(common, jax.tree.map(own, (tasks, keys)))
 
 
 def together(
@@ -78,12 +98,13 @@ def together(
     return _stack_of_one(function(*_first((tasks, keys))))
 
 
-def _chunked(learner: Learner, episodes: Episodes, key: jax.Array) -> tuple[Episodes, jax.Array]:
-    """Tasks and their keys as `[chunks, size, ...]`, with as many chunks for each device."""
-    devices = device_count(learner.devices)
-    share = math.ceil(length(episodes.query.x) / devices)
+def _chunked(
+    learner: Learner, episodes: Episodes, key: jax.Array, shares: int
+) -> tuple[Episodes, jax.Array]:
+    """Tasks and their keys as `[chunks, size, ...]`, with as many chunks for each share."""
+    share = math.ceil(length(episodes.query.x) / shares)
     turns = math.ceil(share / (learner.tasks_at_once or _default_at_once(learner, episodes)))
-    chunks, size = devices * turns, math.ceil(share / turns)
+    chunks, size = shares * turns, math.ceil(share / turns)
     keyed = padded_to(chunks * size, (episodes, task_keys(key, episodes)))
     return jax.tree.map(lambda leaf: leaf.reshape(chunks, size, *leaf.shape[1:]), keyed)
 

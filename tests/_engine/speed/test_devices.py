@@ -13,7 +13,7 @@ from flax import linen as nn
 from helpers import KEY, build, make_episodes, take
 
 import metadeconf as md
-from experiments.harness.machine import devices_for
+from experiments.harness.machine import devices_for, job_environments, visible_gpus
 from metadeconf._engine.speed.devices import copied_to
 
 DEVICES = jax.devices("cpu")
@@ -134,3 +134,11 @@ def test_bfloat16_leaves_a_recurrent_state_its_own_type():
     episodes, model = make_episodes(row=(4, 3)), nn.RNN(nn.SimpleCell(4))
     learner, state = build(episodes, model=model, compute_dtype=jnp.bfloat16)
     assert jax.eval_shape(lambda: md.meta_loss(learner, state, KEY, episodes)).dtype == "float32"
+
+
+def test_jobs_get_a_gpu_each_while_there_are_enough(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2, 5")
+    enough, shared = (job_environments(jobs, visible_gpus()) for jobs in (2, 3))
+    assert enough == [{"CUDA_VISIBLE_DEVICES": name} for name in "25"]
+    assert [some["CUDA_VISIBLE_DEVICES"] for some in shared] == ["2", "5", "2"]
+    assert {some["XLA_PYTHON_CLIENT_PREALLOCATE"] for some in shared} == {"false"}
