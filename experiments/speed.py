@@ -58,8 +58,9 @@ def report(label: str, turns: dict[str, list[Turn]], least_seconds: float) -> di
             f"{max(turn.peak_bytes for turn in own) / 1e9:9.2f}{share:>17}"
         )
     peer = min(PYTORCH_PEERS.keys() & medians, key=medians.__getitem__, default=None)
-    if peer and "metadeconf" in medians:
-        print(f"metadeconf is {medians[peer] / medians['metadeconf']:.2f} times as fast as {peer}.")
+    for name in ("metadeconf", "default_settings"):
+        if peer and name in medians:
+            print(f"{name} is {medians[peer] / medians[name]:.2f} times as fast as {peer}.")
     sys.stdout.flush()
     return medians
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import metadeconf as md
-from experiments.timing.workloads import BLOCKS, OUTER_RATE, Dense, Workload
+from experiments.timing.workloads import BLOCKS, OUTER_RATE, Dense, Transformer, Workload
 
 # Adds to each parameter's `grad`, and returns the outer loss.
 AddMetaGradient = Callable[[Workload, Any, list[Any]], float]
@@ -50,6 +50,8 @@ def network_for(workload: Workload, weights: Any) -> Any:
     """The same network with the same weights."""
     model, shape, layers = weights["model"], workload.network, []
     head = weights["head"]["kernel"]
+    if isinstance(shape, Transformer):
+        return _Tagger(*model.values(), _linear(head, weights["head"]["bias"][0]))
     if isinstance(shape, Dense):
         for index in range(len(shape.widths)):
             layers.append(_linear(**model[f"Dense_{index}"]))
@@ -70,6 +72,35 @@ def network_for(workload: Workload, weights: Any) -> Any:
         # PyTorch flattens channels first.
         head = head.reshape(-1, shape.filters, head.shape[1]).swapaxes(0, 1).reshape(head.shape)
     return nn.Sequential(*layers, _linear(head, weights["head"]["bias"][0]))
+
+
+class _Tagger(nn.Module):
+    def __init__(self, weights: Any, head: Any) -> None:
+        super().__init__()
+        attention, parts = weights["MultiHeadAttention_0"], ("query", "key", "value", "out")
+        width, self.heads, _ = attention["query"]["kernel"].shape
+        self.words = nn.Embedding.from_pretrained(_tensor(weights["Embed_0"]["embedding"]), False)
+        self.attention = nn.ModuleList(
+            _linear(some["kernel"].reshape(width, width), some["bias"].ravel())
+            for some in map(attention.get, parts)
+        )
+        self.norms = nn.ModuleList(nn.LayerNorm(width, eps=1e-6) for _ in range(3))
+        for index, norm in enumerate(self.norms):
+            own = weights[f"LayerNorm_{index}"]
+            norm.weight.data, norm.bias.data = _tensor(own["scale"]), _tensor(own["bias"])
+        # Flax numbers the outer layer first, since it is built first.
+        first, second = (_linear(**weights[f"Dense_{index}"]) for index in (1, 0))
+        self.mlp, self.head = nn.Sequential(first, nn.GELU("tanh"), second), head
+
+    def forward(self, ids: Any) -> Any:
+        """The fused attention of PyTorch has no second derivative, so it is written out."""
+        tokens, (*projections, out) = self.words(ids), self.attention
+        x = self.norms[0](tokens)
+        q, k, v = (some(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for some in projections)
+        read = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+        tokens = tokens + out(read.transpose(1, 2).flatten(2))
+        tokens = tokens + self.mlp(self.norms[1](tokens))
+        return self.head(self.norms[2](tokens)).mT  # The loss takes the classes before the tokens.
 
 
 def _linear(kernel: np.ndarray, bias: np.ndarray | None = None) -> Any:

@@ -12,7 +12,7 @@ from flax import linen as nn
 import metadeconf as md
 from experiments.harness.machine import devices_for, split_cpu
 from experiments.timing import jax_machine
-from experiments.timing.workloads import INNER_RATE, OUTER_RATE, Dense, Workload
+from experiments.timing.workloads import INNER_RATE, OUTER_RATE, Workload
 from metadeconf._engine.speed.devices import copied_to
 
 accelerator_bytes = jax_machine.accelerator_bytes
@@ -94,11 +94,9 @@ def _cpu_forms(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
 def learner_for(
     workload: Workload, *, multi_step: bool = False, remat: bool = False, **options: Any
 ) -> md.Learner:
-    network, steps = workload.network, workload.inner_steps
+    steps = workload.inner_steps
     return md.learner(
-        md.models.mlp(network.widths, batch_norm=network.batch_norm)
-        if isinstance(network, Dense)
-        else md.models.convnet(network.filters, downsample=network.downsample),
+        workload.network.module(),
         md.regression() if workload.ways is None else md.classification(workload.ways),
         optimizer=optax.adam(OUTER_RATE),
         inner=md.InnerLoop(

@@ -10,7 +10,14 @@ from flax import linen as nn
 
 import metadeconf as md
 from experiments.timing import jax_machine
-from experiments.timing.workloads import BLOCKS, INNER_RATE, OUTER_RATE, Dense, Workload
+from experiments.timing.workloads import (
+    BLOCKS,
+    INNER_RATE,
+    OUTER_RATE,
+    Dense,
+    Transformer,
+    Workload,
+)
 
 accelerator_bytes = jax_machine.accelerator_bytes
 
@@ -59,6 +66,8 @@ def _features(workload: Workload, model: Any, x: jax.Array) -> jax.Array:
         return jax.nn.standardize(x, tuple(range(x.ndim - 1))) * own["scale"] + own["bias"]
 
     network = workload.network
+    if isinstance(network, Transformer):
+        return network.module().apply({"params": model}, x)  # type: ignore[return-value]
     if isinstance(network, Dense):
         for index in range(len(network.widths)):
             layer = model[f"Dense_{index}"]

@@ -5,8 +5,10 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from flax import linen as nn
 
 import metadeconf as md
+from experiments.examples.tagger import WORDS, Tagger
 
 INNER_RATE = 0.01
 OUTER_RATE = 1e-3
@@ -16,6 +18,9 @@ BLOCKS = 4
 class Dense(NamedTuple):
     widths: tuple[int, ...]
     batch_norm: bool
+
+    def module(self) -> nn.Module:
+        return md.models.mlp(self.widths, batch_norm=self.batch_norm)
 
     def products(self, row_shape: tuple[int, ...], outputs: int) -> list[int]:
         """The multiplications that each layer spends on one row."""
@@ -27,6 +32,9 @@ class Convolutional(NamedTuple):
     filters: int
     downsample: str
 
+    def module(self) -> nn.Module:
+        return md.models.convnet(self.filters, downsample=self.downsample)
+
     def products(self, row_shape: tuple[int, ...], outputs: int) -> list[int]:
         (side, _, channels), layers = row_shape, []
         for _ in range(BLOCKS):
@@ -36,10 +44,23 @@ class Convolutional(NamedTuple):
         return [*layers, (1 if self.downsample == "none" else side**2) * channels * outputs]
 
 
+class Transformer(NamedTuple):
+    """The tagger of `experiments.examples`, on sentences that are all of one length."""
+
+    width: int
+
+    def module(self) -> nn.Module:
+        return nn.Sequential([lambda ids: {"ids": ids, "real": ids >= 0}, Tagger(self.width)])
+
+    def products(self, row_shape: tuple[int, ...], outputs: int) -> list[int]:
+        (tokens,) = row_shape
+        return [0, tokens * self.width * (6 * self.width + 2 * tokens + outputs)]
+
+
 class Workload(NamedTuple):
     """`devices` is the most that its experiment uses, if that sets a limit."""
 
-    network: Dense | Convolutional
+    network: Dense | Convolutional | Transformer
     row_shape: tuple[int, ...]
     ways: int | None
     tasks: int
@@ -53,6 +74,9 @@ class Workload(NamedTuple):
         generator = np.random.default_rng(0)
 
         def rows(count: int) -> md.Rows:
+            if isinstance(self.network, Transformer):
+                ids = generator.integers(WORDS, size=(self.tasks, count, *self.row_shape))
+                return md.Rows(ids, ids % (self.ways or 1))
             x = generator.standard_normal((self.tasks, count, *self.row_shape), np.float32)
             if self.ways is None:
                 return md.Rows(x, generator.standard_normal((self.tasks, count, 1), np.float32))
@@ -77,6 +101,7 @@ WORKLOADS = {
     "omniglot": Workload(Convolutional(64, "stride"), (28, 28, 1), 20, 4, 20, 20),
     "miniimagenet": Workload(Convolutional(32, "pool"), (84, 84, 3), 5, 2, 5, 25),
     "omniglot_unpooled": Workload(Convolutional(64, "none"), (28, 28, 1), 20, 2, 20, 20),
+    "transformer": Workload(Transformer(16), (8,), 3, 8, 4, 4, devices=1),
 }
 # The paper gives no task batch for sinusoids.
 PAPER_TASKS = {"drug": 8, "omniglot": 8, "miniimagenet": 4, "omniglot_unpooled": 8}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from metadeconf.auto.dataset.batches import rows_by_task
 from metadeconf.auto.dataset.compounds import Compounds, KnownResults, numbered
 from metadeconf.auto.dataset.labels import Target, class_values, read_classes, read_labels
 from metadeconf.auto.dataset.names import split_list
@@ -55,25 +56,25 @@ def predict_table(model: FittedModel, origin: Origin, request: Request) -> pd.Da
     schema, task = model.schema, model.task_column
     tasks = [task, *split_list(task)] if task else []
     inputs, labels = [*schema.places, *schema.lists, *tasks], [some.name for some in model.targets]
-    known = open_table(support, "The support set", [*inputs, *labels], decimal)
+    labelled = open_table(support, "The support set", [*inputs, *labels], decimal)
     asked = open_table(query, "The query set", inputs, decimal)
-    known.habits = asked.habits = schema.habits
-    known.missing = asked.missing = (
+    labelled.habits = asked.habits = schema.habits
+    labelled.missing = asked.missing = (
         schema.missing if missing is None else [*(schema.missing or ()), *missing]
     )
     require(len(asked), f"{asked.name} has no rows to predict.")
     if schema.reads_images:
-        model = _for_images(model, known, asked)
+        model = _for_images(model, labelled, asked)
     given = asked.frame
-    results = known_results(model, origin, request.known, decimal, asked.notes)
-    added = _new_columns(model, known, asked, results)
+    results = known_results(model, origin, request.known, asked)
+    added = _new_columns(model, labelled, asked, results)
     asked.frame = given  # Without a column for each entry of its lists.
     clashes = [name for name in added if name in asked.frame]
     require(not clashes, f"{asked.name} already has {listed(clashes)}; rename or remove them.")
     if asked.folder and (asked.frame[CLASS] == "").all():
         del asked.frame[CLASS]
     result = pd.concat([asked.frame, pd.DataFrame(added, index=asked.frame.index)], axis=1)
-    for note in dict.fromkeys([*known.notes, *asked.notes]):
+    for note in dict.fromkeys([*labelled.notes, *asked.notes]):
         warnings.warn(note, DataWarning, stacklevel=3)
     if write:
         typed = keeps_types(Path(out or "")) and not isinstance(query, pd.DataFrame)
@@ -99,30 +100,33 @@ def _writer(out: Path, fitted_on: list[Path] | None, *sources: Source | None) ->
 
 
 def _new_columns(
-    model: FittedModel, known: Table, asked: Table, results: KnownResults | None
+    model: FittedModel, labelled: Table, asked: Table, results: KnownResults | None
 ) -> dict[str, Any]:
     model = (
-        _with_new_ratings(model, known) if model.task_column else _with_new_classes(model, known)
+        _with_new_ratings(model, labelled)
+        if model.task_column
+        else _with_new_classes(model, labelled)
     )
-    owners, askers, names = match_tasks(model.task_column, known, asked)
-    labels, labelled = read_labels(model.targets, known, owners >= 0)
+    owners, askers, names = match_tasks(model.task_column, labelled, asked)
+    labels, has_label = read_labels(model.targets, labelled, owners >= 0)
     if not model.targets[0].classes:
-        labelled &= ~summary_rows(known, owners, model.targets[0].in_units(labels[:, 0]))
-    (support, usable), (query, answerable) = map(model.schema.read, (known, asked))
+        has_label &= ~summary_rows(labelled, owners, model.targets[0].in_units(labels[:, 0]))
+    (support, usable), (query, answerable) = map(model.schema.read, (labelled, asked))
     if model.schema.known:
         query, support = np.split(numbered(np.concatenate([query, support])), [len(query)])
-    if results and model.schema.smiles:
+    owners, askers = np.where(has_label & usable, owners, -1), np.where(answerable, askers, -1)
+    if results:
         tasks = np.concatenate([askers, owners])
-        compounds = Compounds.of([asked, known], model.schema.smiles, results, names, tasks)
+        compounds = Compounds.of([asked, labelled], str(model.schema.smiles), results, names, tasks)
+        compounds = _without_own_results(compounds, tasks, model.targets[0].on_scale(labels), asked)
         model = model.with_members(
             lambda ensemble: [some.with_compounds(compounds) for some in ensemble.members]
         )
-    owners, askers = np.where(labelled & usable, owners, -1), np.where(answerable, askers, -1)
     sizes = np.bincount(owners[owners >= 0], minlength=len(names))
     wanted = np.unique(askers[askers >= 0])
     if len(wanted):
         most = sizes[wanted].max() * len(model.targets)
-        check_limit(f"A task of {known.name}", "support rows", most)
+        check_limit(f"A task of {labelled.name}", "support rows", most)
     unasked = [names[task] for task in np.setdiff1d(np.flatnonzero(sizes), wanted)]
     if unsupported := [names[task] for task in wanted if not sizes[task]]:
         asked.notes.append(
@@ -141,7 +145,29 @@ def _new_columns(
             )
     made, strangeness = predict_rows(model, support, labels, owners, query, askers)
     _note_doubts(asked, askers >= 0, made, strangeness)
-    return _classes(model.targets[0], known, made) if classes else _numbers(model, made)
+    return _classes(model.targets[0], labelled, made) if classes else _numbers(model, made)
+
+
+def _without_own_results(
+    compounds: Compounds, tasks: np.ndarray, labels: np.ndarray, asked: Table
+) -> Compounds:
+    """A new task may be among the known ones under another name, which would give it away.
+
+    `tasks` has the query's rows first, and `labels` only the support rows.
+    """
+    own, first = compounds.own.copy(), len(asked)
+    for task, rows in rows_by_task(tasks[first:]).items():
+        if (
+            own[first + rows[0]] < 0
+            and (copy := compounds.copy_of(first + rows, labels[rows])) >= 0
+        ):
+            own[tasks == task] = copy
+    if copies := compounds.known.tasks[np.unique(own[own != compounds.own])].tolist():
+        asked.notes.append(
+            f"The known results of {listed(copies)} repeat a support set's labels, so they are "
+            "taken as that task's own, and not used."
+        )
+    return dataclasses.replace(compounds, own=own)
 
 
 def _note_doubts(
@@ -159,10 +185,10 @@ def _note_doubts(
         asked.count(asked.frame.iloc[:, 0], used & marked, what)
 
 
-def _for_images(model: FittedModel, known: Table, asked: Table) -> FittedModel:
+def _for_images(model: FittedModel, labelled: Table, asked: Table) -> FittedModel:
     """A kind of deep image that training lacked gets its scale from the support set."""
-    paths, whites = [image_paths(table) for table in (asked, known)], model.schema.whites
-    pool_splits(known)
+    paths, whites = [image_paths(table) for table in (asked, labelled)], model.schema.whites
+    pool_splits(labelled)
     pool_splits(asked)
     if whites is None:
         return model
@@ -173,8 +199,8 @@ def _for_images(model: FittedModel, known: Table, asked: Table) -> FittedModel:
     return dataclasses.replace(model, schema=dataclasses.replace(model.schema, whites=whites))
 
 
-def _with_new_ratings(model: FittedModel, known: Table) -> FittedModel:
-    targets = [target.with_values_in(known) for target in model.targets]
+def _with_new_ratings(model: FittedModel, labelled: Table) -> FittedModel:
+    targets = [target.with_values_in(labelled) for target in model.targets]
     return dataclasses.replace(model, targets=targets).with_members(
         lambda ensemble: [
             Member(some.preparation.with_target(targets[0]), some.predictor)
@@ -183,14 +209,14 @@ def _with_new_ratings(model: FittedModel, known: Table) -> FittedModel:
     )
 
 
-def _with_new_classes(model: FittedModel, known: Table) -> FittedModel:
+def _with_new_classes(model: FittedModel, labelled: Table) -> FittedModel:
     (target,) = model.targets
-    _, classes = read_classes(known, known.cells(target.name))
+    _, classes = read_classes(labelled, labelled.cells(target.name))
     require(
         len(classes) > 1,
-        f"{known.name} needs examples of two classes or more; for images, a subfolder for each.",
+        f"{labelled.name} needs examples of two classes or more; for images, a subfolder for each.",
     )
-    check_limit(known.name, "classes", len(classes))
+    check_limit(labelled.name, "classes", len(classes))
     if len(classes) > (target.ways or 0):
         model = model.with_ways(len(classes))
     return dataclasses.replace(model, targets=[dataclasses.replace(target, classes=classes)])
@@ -207,12 +233,12 @@ def _numbers(model: FittedModel, made: Prediction) -> dict[str, Any]:
     return columns
 
 
-def _classes(target: Target, known: Table, made: Prediction) -> dict[str, Any]:
+def _classes(target: Target, labelled: Table, made: Prediction) -> dict[str, Any]:
     names = target.classes or []
     # A model of five ways may be asked about three classes.
     chances = made.values[:, : len(names)].astype(float)
     chances /= chances.sum(1, keepdims=True)
-    winners = pd.Series(class_values(names, known.cells(target.name))[chances.argmax(1)])
+    winners = pd.Series(class_values(names, labelled.cells(target.name))[chances.argmax(1)])
     columns = {f"probability_{name}": some for name, some in zip(names, chances.T, strict=True)}
     if target.values:
         columns["expected_value"] = chances @ target.values[: len(names)]

@@ -52,6 +52,11 @@ def test_each_text_is_encoded_once_and_an_empty_one_is_missing(bert, monkeypatch
     assert [len(texts) for texts in seen] == [3, 1]
 
 
+def test_text_in_an_unknown_script_is_counted(bert):
+    EncodedColumn.of_text(table := table_of(["a b 猫", "猫"]), "text", bert).read(table)
+    assert "1 row whose text the encoder can hardly read" in table.notes[0]
+
+
 def test_a_damaged_cache_only_warns(bert, tmp_path):
     column = EncodedColumn.of_text(table := table_of(["a"]), "text", bert)
     before = column.read(table)

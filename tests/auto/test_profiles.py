@@ -48,11 +48,14 @@ def test_a_profile_holds_each_tasks_standard_score_of_the_parent_molecule():
     assert dict(zip(compounds.known.tasks, profile, strict=True)) == pytest.approx(expected, 1e-5)
 
 
-def test_no_label_of_a_tasks_own_group_or_of_a_test_task_reaches_its_evidence():
+def test_no_label_of_a_tasks_own_group_or_of_a_held_out_task_reaches_its_evidence():
     table = KNOWN.assign(lab=KNOWN.index // 80)
+    table.loc[table.index % 80 < 4, "assay"] += ", too small to train on"
     compounds, tasks = training_compounds(table, group="lab")
     rows = np.flatnonzero(tasks.owners == tasks.in_split("train").argmax())
-    hidden = (table.lab == table.lab[rows[0]]) | table.assay.isin(tasks.names_in("test"))
+    hidden = (table.lab == table.lab[rows[0]]) | ~table.lab.isin(
+        table.lab[table.assay.isin(tasks.names_in("train"))]
+    )
 
     def with_other_labels(where):
         changed = table.assign(y=table.y.mask(where, RANDOM.normal(size=800)))
@@ -105,6 +108,17 @@ def test_predict_reads_other_tasks_results_from_the_fitted_file(fitted, tmp_path
     # The new task's own rows are among these, and must not give its answers away.
     given = auto.predict(folder / "fit", known=ASSAYS, **new)
     np.testing.assert_allclose(given.prediction, made.prediction, atol=1e-3)
+
+    with pytest.warns(auto.DataWarning, match="results of 'a20' repeat"):
+        unnamed = {name: rows.drop(columns="assay") for name, rows in new.items()}
+        np.testing.assert_allclose(
+            results.predict(known=ASSAYS, **unnamed).prediction, given.prediction
+        )
+    coded = KNOWN.assign(y=KNOWN.y.mask(KNOWN.index % 3 == 0, 0))
+    with pytest.warns(auto.DataWarning, match="267 rows with no label"):
+        results.predict(known=coded, missing="y=0", **new)
+    with pytest.raises(md.InputError, match=r"no usable result.*does not parse"):
+        results.predict(known=KNOWN.assign(smiles="C("), **new)
 
     results.save(tmp_path)
     (tmp_path / "source.json").unlink()  # As after a fit on a DataFrame.

@@ -96,27 +96,40 @@ def test_a_path_that_is_no_folder_and_no_name_is_refused(tmp_path):
         md.models.pretrained(tmp_path / "absent")
 
 
-@pytest.fixture
-def transformers():
-    return pytest.importorskip("transformers", reason='needs pip install ".[peers]"')
+# The first features of the last example, as transformers gives them.
+REAL = {
+    "facebook/dinov2-small": [-1.6231, 0.85273, -1.74983, -0.78871],
+    "sentence-transformers/all-MiniLM-L6-v2": [0.00027, 0.01105, 0.04598, -0.0007],
+}
+SENTENCES = ["lost " * 400, "Où est ma carte ?"]
+
+
+def by_transformers(name):
+    transformers = pytest.importorskip("transformers", reason='needs pip install ".[peers]"')
+    model = transformers.AutoModel.from_pretrained(name)
+    if model.config.model_type != "bert":
+        prepare = transformers.AutoImageProcessor.from_pretrained(name)
+        inputs = prepare(list(map(Image.fromarray, PHOTOS)), return_tensors="pt")
+        return model(**inputs).last_hidden_state.detach()[:, 0]
+    options = {"padding": True, "truncation": True, "max_length": 256, "return_tensors": "pt"}
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES, **options)
+    sums = (model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]).sum(1).detach()
+    return sums / sums.norm(dim=1, keepdim=True)
+
+
+def by_metadeconf(name):
+    encoder = md.models.pretrained(name)
+    return encoder.encode(PHOTOS if encoder.image_size else SENTENCES)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224"])
-def test_a_real_image_encoder_matches_transformers(name, transformers):
-    photos, encoder = list(map(Image.fromarray, PHOTOS)), md.models.pretrained(name)
-    inputs = transformers.AutoImageProcessor.from_pretrained(name)(photos, return_tensors="pt")
-    states = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state.detach()
-    np.testing.assert_allclose(encoded(encoder, encoder.prepare(photos)), states[:, 0], atol=1e-4)
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_encoder_gives_the_features_that_transformers_gave(name):
+    np.testing.assert_allclose(by_metadeconf(name)[-1, :4], REAL[name], atol=1e-4)
 
 
 @pytest.mark.slow
-def test_a_real_sentence_encoder_matches_transformers(transformers):
-    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Où est ma carte ?", "lost " * 400]
-    encoder, options = md.models.pretrained(name), {"padding": True, "truncation": True}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    inputs = tokenizer(texts, max_length=256, return_tensors="pt", **options)
-    states = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state.detach()
-    sums = (states * inputs["attention_mask"][..., None]).sum(1)
-    expected = sums / sums.norm(dim=1, keepdim=True)
-    np.testing.assert_allclose(encoded(encoder, encoder.prepare(texts)), expected, atol=1e-4)
+@pytest.mark.parametrize("name", [*REAL, "google/vit-base-patch16-224"])
+def test_a_real_encoder_matches_transformers(name):
+    expected = by_transformers(name)
+    np.testing.assert_allclose(by_metadeconf(name), expected, atol=1e-4)

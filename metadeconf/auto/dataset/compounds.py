@@ -21,6 +21,8 @@ _CACHED_ROWS = 1000
 _WILDEST = 2.5
 # A result that is its task's mean still shows that the molecule was tested.
 _TESTED = 1e-6
+# So many different numbers, or so many labels of any kind, are a copy if they all match.
+_TELLING_NUMBERS, _TELLING_CLASSES = 5, 24
 _RIDGE, _MOST_FITTED = 0.3, 300
 
 
@@ -56,13 +58,12 @@ class KnownResults:
         """Takes every labelled row, also of tasks that are too small to be trained on."""
         owners, names = read_tasks(table, task)
         labels, labelled = target.read(table, in_real_tasks(owners))
-        values = np.take(target.values, labels) if target.values else labels.ravel()
         described, places = _described(table, smiles)
-        rows = pd.DataFrame({"molecule": places, "task": owners, "value": values.astype(float)})
+        rows = pd.DataFrame({"molecule": places, "task": owners, "value": target.on_scale(labels)})
         rows = rows[labelled & (owners >= 0)]
         texts = as_text(table.cells(smiles)).to_numpy()[rows.index]
         content = digest(names, sorted(zip(rows.task, texts, rows.value, strict=True)))
-        rows = rows[described.compounds[rows.molecule] != ""]
+        rows = rows[read_molecules(table, smiles)[1][rows.index]]
         compounds, first, codes = np.unique(described.compounds, True, True)
         means = rows.value.groupby([codes[rows.molecule], rows.task]).mean()
         by_task = means.groupby(level=1)
@@ -145,13 +146,28 @@ class Compounds:
         every = np.ones(count, bool)
         return cls(described, known, joined, profile_rows[joined], own, np.arange(count), every)
 
-    def with_groups(self, names: Sequence[str], units: np.ndarray) -> "Compounds":
-        groups = self.groups.copy()
-        groups[self.known.tasks.get_indexer(names)] = len(groups) + units
-        return dataclasses.replace(self, groups=groups)
-
     def without(self, names: Sequence[str]) -> "Compounds":
-        return dataclasses.replace(self, usable=self.usable & ~self.known.tasks.isin(names))
+        """Hides those tasks, and all that share a group with one."""
+        hidden = np.isin(self.groups, self.groups[self.known.tasks.isin(names)])
+        return dataclasses.replace(self, usable=self.usable & ~hidden)
+
+    def copy_of(self, rows: np.ndarray, labels: np.ndarray) -> int:
+        """Finds a known task that repeats these labels too exactly for chance, or gives -1."""
+        distinct = len(np.unique(labels))
+        if distinct < 2 or len(rows) < (
+            _TELLING_NUMBERS if distinct == len(rows) else _TELLING_CLASSES
+        ):
+            return -1
+        results = self.known.profiles[self.profile_rows[rows]]
+        for task in np.flatnonzero(np.bincount(results.indices) == len(rows)):
+            own = results[:, [task]].toarray()[:, 0]
+            free = np.abs(own) < _WILDEST
+            is_telling = (
+                free.sum() >= _TELLING_NUMBERS - 1 and np.ptp(own[free]) and np.ptp(labels[free])
+            )
+            if is_telling and np.corrcoef(own[free], labels[free])[0, 1] > 1 - 1e-9:
+                return int(task)
+        return -1
 
     def visible_to(self, row: int) -> np.ndarray:
         """Marks the known tasks that a row may read. Its own, or its group's, hold its answer."""

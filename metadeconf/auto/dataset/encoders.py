@@ -26,6 +26,8 @@ from metadeconf.models.hub.encoder import Encoder, pretrained
 
 # The length of each row's features, which then weigh about as much as 16 standardised numbers.
 LENGTH = 4
+# Raise this when the same image or text would give other features, so that no old cache is read.
+_RECIPE = 1
 _IMAGES_AT_ONCE, _TEXTS_AT_ONCE = 64, 4096
 # No encoder reads this far, and the tokenizer would go through all of a text before cutting it.
 _MOST_CHARACTERS = 100_000
@@ -49,7 +51,9 @@ class EncodedColumn:
 
     @classmethod
     def of_images(cls, table: Table, name: str, image_size: int | None) -> "EncodedColumn":
-        remedy = "To train from scratch without it, give --encoder=none."
+        remedy = (
+            "--encoder may name a folder that holds it, and --encoder=none trains from scratch."
+        )
         encoder = _loaded(name, None, image_size, remedy)
         require(encoder.image_size, f"{name} reads text; name an image encoder in --encoder.")
         return cls._of(table, FILE, name, encoder)
@@ -76,15 +80,21 @@ class EncodedColumn:
     def read(self, table: Table, whites: Whites | None = None) -> np.ndarray:
         """Returns `[rows, width]`, with zeros for an empty text."""
         check_limit(f"Once encoded, {table.name}", "cells", len(table) * self.width)
-        keys = self.contents(table)
+        keys, encoder = self.contents(table), self._same_encoder()
         if self.image_size:
             paths = image_paths(table)
-            features = self._features(keys, lambda row: whole_image(paths[row], whites), whites)
+            features = self._features(
+                encoder, keys, lambda row: whole_image(paths[row], whites), whites
+            )
         else:
             texts = self._texts(table)
-            features = self._features(keys, texts.__getitem__, None)
+            features = self._features(encoder, keys, texts.__getitem__, None)
             features[empty := np.array([not text for text in texts])] = 0
             table.count(table.cells(self.name), empty, "with no text, taken as missing")
+            strange = (
+                "whose text the encoder can hardly read (another --encoder may know its language)"
+            )
+            table.count(table.cells(self.name), encoder.unknown_shares(texts) > 0.5, strange)
         return features * (LENGTH / np.linalg.norm(features, axis=1, keepdims=True).clip(1e-12))
 
     def contents(self, table: Table) -> list[bytes]:
@@ -98,10 +108,16 @@ class EncodedColumn:
         return text.mask(unnamed(table, text), "").str[:_MOST_CHARACTERS].tolist()
 
     def _features(
-        self, keys: Sequence[bytes], example: Callable[[int], Any], whites: Whites | None
+        self,
+        encoder: Encoder,
+        keys: Sequence[bytes],
+        example: Callable[[int], Any],
+        whites: Whites | None,
     ) -> np.ndarray:
-        encoder, rows = self._same_encoder(), {key: row for row, key in enumerate(keys)}
-        cache = VectorCache(f"features-{digest(self.checksum, self.image_size, whites or None)}")
+        rows = {key: row for row, key in enumerate(keys)}
+        cache = VectorCache(
+            f"features-{digest(_RECIPE, self.checksum, self.image_size, whites or None)}"
+        )
         found = cache.read(rows)
         new = [key for key in rows if key not in found]
         size, unit = (_IMAGES_AT_ONCE, "image") if self.image_size else (_TEXTS_AT_ONCE, "text")

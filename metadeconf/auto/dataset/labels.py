@@ -89,6 +89,10 @@ class Target:
         """Standardises the labels as `[rows, 1]`, with NaN where a row has none."""
         return ((values - self.center) / self.spread)[:, None].astype(np.float32)
 
+    def on_scale(self, labels: np.ndarray) -> np.ndarray:
+        """Returns a number for each of the labels that `read` gives. A rating gets its own."""
+        return (np.take(self.values, labels) if self.values else labels.ravel()).astype(float)
+
     def in_units(self, scaled: np.ndarray) -> np.ndarray:
         return scaled.astype(float) * self.spread + self.center
 

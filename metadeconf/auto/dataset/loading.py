@@ -22,7 +22,8 @@ from metadeconf.auto.dataset.pictures import check_room, image_paths, in_class_o
 from metadeconf.auto.dataset.row_checks import note_repeats
 from metadeconf.auto.dataset.schema import Schema, infer_schema
 from metadeconf.auto.dataset.settings import Settings
-from metadeconf.auto.dataset.splitting import SPLITS
+from metadeconf.auto.dataset.splitting import SPLITS, linked_tasks
+from metadeconf.auto.dataset.task_names import read_groups, read_tasks
 from metadeconf.auto.dataset.tasks import ClassPool, GivenTasks, Tasks
 from metadeconf.auto.dataset.times import time_column
 from metadeconf.auto.io.dates import holds_dates
@@ -112,7 +113,12 @@ def load_dataset(table: Table, settings: Settings) -> Dataset:
     if schema.smiles and task_column and KnownResults.can_hold(tasks.targets):
         known = KnownResults.read(table.quiet(), task_column, schema.smiles, tasks.targets[0])
         compounds = Compounds.of([table], schema.smiles, known, tasks.names, tasks.owners)
-        compounds = compounds.with_groups(tasks.names, tasks.units)
+        if settings.group:  # Of all tasks, since one that is too small to train on is still read.
+            owners = read_tasks(table.quiet(), task_column)[0]
+            groups = read_groups(table.quiet(), settings.group, task_column)[owners >= 0]
+            compounds = dataclasses.replace(
+                compounds, groups=linked_tasks(owners[owners >= 0], groups)
+            )
         schema, stored = dataclasses.replace(schema, known=known.digest), numbered(stored)
     return Dataset(
         schema,

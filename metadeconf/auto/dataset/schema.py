@@ -16,6 +16,7 @@ from metadeconf.auto.dataset.encoders import EncodedColumn
 from metadeconf.auto.dataset.features import CategoryColumn, Column, NumberColumn
 from metadeconf.auto.dataset.notation import with_notation
 from metadeconf.auto.dataset.pictures import load_images
+from metadeconf.auto.dataset.settings import NONE
 from metadeconf.auto.dataset.times import TimeColumn
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.table import Table, header_key
@@ -115,6 +116,7 @@ class Schema:
         if name is None:
             return self
         require(self.encoded, "The model was fitted without an encoder; leave out --encoder.")
+        require(name != NONE, "The model needs the encoder that it was fitted with, and not none.")
         moved = [dataclasses.replace(some, encoder=name, revision=None) for some in self.encoded]
         return dataclasses.replace(self, encoded=moved)
 

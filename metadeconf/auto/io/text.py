@@ -7,6 +7,7 @@ import pandas as pd
 _NO_VALUE = r"|n/?a|n\.a\.?|(?-i:NaN|nan|NAN|NaT)|null|<na>|\\n|"
 _NO_VALUE += r"\.[a-z]?|\?+|-{1,3}|[–—]|#n/a|#[a-z/0]+!|#name\?"
 _EXACT_WHOLE_FLOATS = 2**53
+_SEARCHED = 200
 
 
 def as_text(cells: pd.Series) -> pd.Series:
@@ -31,7 +32,8 @@ def has_no_value(text: pd.Series) -> np.ndarray:
 
 
 def matches(text: pd.Series, pattern: str) -> np.ndarray:
-    return flags(text.str.count(pattern) > 0)
+    """Searches the start of each cell, since some patterns take very long on pages of prose."""
+    return flags(text.str.slice(0, _SEARCHED).str.count(pattern) > 0)
 
 
 def flags(marked: pd.Series) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Sums up what a support set of molecules, and other tasks' results, say about each query molecule.
 
-No term belongs to one molecule or one task. So a model of these terms cannot learn either by heart,
-and it holds for any table of known results. Most terms are the mean of a Gaussian process.
+No term names a molecule or a task, so a model of them holds for any table of known results. Most
+are the mean of a Gaussian process. Stored fits read them by place, so none may change or move.
 """
 
 from typing import Any

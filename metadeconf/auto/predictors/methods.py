@@ -117,8 +117,8 @@ class _ClassMeans(Base):
     def check(self, name: str, job: Job) -> None:
         require(
             prototypes.suits(job.training.dataset),
-            f"{name} is for classes without --task, with at most {prototypes.MOST_INPUTS:,} inputs "
-            "or an --encoder; choose another.",
+            f"{name} is for classes without --task, of at most {prototypes.MOST_INPUTS:,} inputs, "
+            "and takes images only through an encoder; choose another.",
         )
 
     def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:

@@ -25,6 +25,9 @@ _MOST_SUPPORT_ROWS = 128
 _AMPLE_ROWS = 160
 # This share of the episodes sees no other task, as with --known=none.
 _BLIND_SHARE = 0.05
+# The others miss up to this share of the tasks. A profile that lacked only its own task would give
+# that label away, to trees that have learned the molecule's total.
+_MOST_HIDDEN = 0.3
 _OPTIONS = {"learning_rate": 0.07, "num_leaves": 31, "feature_fraction": 0.4}
 _OPTIONS |= {"min_data_in_leaf": 300}
 
@@ -56,22 +59,24 @@ class Profiled:
 def fit_profiled(training: TrainingSet) -> Stage:
     """Trains on most tasks, for as long as that helps on the others."""
     most, others = training.split()
-    deadline = time.monotonic() + training.seconds / 2
-    validation = _tree_rows(others, deadline - training.seconds * 0.4, 0.5)
-    rows = _tree_rows(most, deadline, 1.25)
+    compounds, deadline = most.compounds, time.monotonic() + training.seconds / 2
+    assert compounds
+    validation = _tree_rows(others, compounds, deadline - training.seconds * 0.4, 0.5)
+    rows = _tree_rows(most, compounds, deadline, 1.25)
     rest = dataclasses.replace(training, seconds=training.seconds / 2)
     hurried = time.monotonic() > deadline
     trees, cut_short = grow_trees(rest, rows, _MOST_ROUNDS, validation, **_OPTIONS)
     return Stage(Profiled(trees, training.preparation.ways), cut_short=cut_short or hurried)
 
 
-def _tree_rows(training: TrainingSet, deadline: float, effort: float) -> Any:
-    compounds, ways = training.compounds, training.preparation.ways
-    assert compounds
+def _tree_rows(training: TrainingSet, compounds: Compounds, deadline: float, effort: float) -> Any:
+    ways = training.preparation.ways
     count = np.clip(training.rows / _ROWS_FOR_AN_EPISODE, _LEAST_EPISODES, _MOST_EPISODES)
     random, parts = np.random.default_rng(training.seed), []
     for batch in training.prepared(_drawn(training, int(effort * count), random)):
-        sighted = random.random(len(batch.query.x)) > _BLIND_SHARE
+        blind, share = random.random((2, len(batch.query.x), 1))
+        hidden = np.where(blind < _BLIND_SHARE, 1, share * _MOST_HIDDEN)
+        sighted = random.random((len(hidden), len(compounds.usable))) > hidden
         x, start = _inputs(compounds, batch, ways, sighted)
         parts.append((x, batch.query.y, batch.query.mask, start))
         training.check_in()
@@ -105,11 +110,11 @@ def _inputs(
     compounds: Compounds, episodes: Episodes, ways: int | None, sighted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns what the trees read, and the numbers or logits that they add to."""
-    (known, y, real, *_), (asked, _, wanted, *_) = episodes
+    (shown, y, real, *_), (asked, _, wanted, *_) = episodes
     labels, parts = 2.0 * y - 1 if ways else y[..., 0], []
     guesses = np.zeros(wanted.shape)
     for task, own in enumerate(wanted):
-        rows = np.r_[known[task, real[task], -1], asked[task, own, -1]].astype(int)
+        rows = np.r_[shown[task, real[task], -1], asked[task, own, -1]].astype(int)
         visible = compounds.visible_to(int(asked[task, 0, -1])) & sighted[task]
         evidence = Evidence(compounds, rows, labels[task, real[task]], visible)
         parts.append(evidence.terms())

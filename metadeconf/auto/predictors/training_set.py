@@ -46,11 +46,12 @@ class TrainingSet:
 
     @property
     def compounds(self) -> Compounds | None:
-        """Returns the dataset's, without the test tasks' results unless it trains on those."""
-        compounds, tasks = self.dataset.compounds, self.dataset.tasks
-        if compounds is None or self.among[tasks.in_split("test")].any():
-            return compounds
-        return self.dataset.shared("compounds", lambda: compounds.without(tasks.names_in("test")))
+        """Returns the dataset's, without the results of the tasks that are held out.
+
+        A model could otherwise tell a held-out label from the training rows' profiles.
+        """
+        compounds, names = self.dataset.compounds, self.dataset.tasks.names
+        return compounds and compounds.without([names[at] for at in np.flatnonzero(~self.among)])
 
     def drawn(self) -> Episodes:
         """Draws many episodes of row numbers.

@@ -1,5 +1,6 @@
 """Finds the results that were known for molecules, which a stored fit does not hold itself."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from metadeconf.auto.dataset.compounds import KnownResults
 from metadeconf.auto.dataset.names import split_list
 from metadeconf.auto.dataset.settings import NONE
 from metadeconf.auto.io.reading import Source, open_table
+from metadeconf.auto.io.table import Table
 from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.base.errors import InputError, require
 
@@ -17,7 +19,7 @@ class Origin(NamedTuple):
     """Says where a model's training rows are.
 
     Attributes:
-        files: The files that were fitted on, or None if their record is damaged.
+        files: The file that was fitted on; none for a DataFrame, and None if the record is damaged.
         results: The molecules' known results, as long as the fit is still in memory.
     """
 
@@ -26,9 +28,11 @@ class Origin(NamedTuple):
 
 
 def known_results(
-    model: FittedModel, origin: Origin, given: Source | None, decimal: str | None, notes: list[str]
+    model: FittedModel, origin: Origin, given: Source | None, query: Table
 ) -> KnownResults | None:
-    """Returns None if the model reads none. What was assumed is added to `notes`."""
+    """Returns None if the model reads none. A `given` table is read as the `query` is, which also
+    gets the notes."""
+    notes = query.notes
     if not model.reads_compounds:
         if given is not None:
             notes.append("The model reads no results of other tasks, so --known is not used.")
@@ -36,7 +40,11 @@ def known_results(
     if isinstance(given, str) and given.lower() == NONE:
         return KnownResults.empty()
     if given is not None:
-        return _read(model, given, decimal, notes)
+        table = _opened(model, given, query.decimal, query.missing)
+        found = _read(model, table)
+        require(found.profiles.nnz, f"{table.name} has no usable result. {' '.join(table.notes)}")
+        notes += table.notes
+        return found
     if origin.results:
         return origin.results
     if origin.files == []:
@@ -53,20 +61,24 @@ def known_results(
     (path,) = origin.files
     require(path.exists(), f"{need}, and {path} is gone. {_REMEDY}")
     try:
-        found = _read(model, path, None, [])
+        found = _read(model, _opened(model, path, None, model.schema.missing))
     except InputError as error:
         raise InputError(f"{need}, which has changed. {error} {_REMEDY}") from error
     require(found.digest == model.schema.known, f"{need}, and {path} has changed. {_REMEDY}")
     return found
 
 
-def _read(
-    model: FittedModel, source: Source, decimal: str | None, notes: list[str]
-) -> KnownResults:
-    task, smiles, (target,) = str(model.task_column), str(model.schema.smiles), model.targets
-    wanted = [task, *split_list(task), smiles, target.name]
+def _opened(
+    model: FittedModel, source: Source, decimal: str | None, missing: Sequence[str] | None
+) -> Table:
+    task = str(model.task_column)
+    wanted = [task, *split_list(task), str(model.schema.smiles), model.targets[0].name]
     table = open_table(source, "The known results", wanted, decimal)
-    table.habits, table.missing = model.schema.habits, model.schema.missing
-    found = KnownResults.read(table, task, smiles, target)
-    notes += table.notes
-    return found
+    table.habits, table.missing = model.schema.habits, missing
+    return table
+
+
+def _read(model: FittedModel, table: Table) -> KnownResults:
+    return KnownResults.read(
+        table, str(model.task_column), str(model.schema.smiles), model.targets[0]
+    )

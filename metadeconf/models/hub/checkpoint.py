@@ -30,9 +30,12 @@ class Checkpoint:
     """
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None) -> None:
-        self.name, is_folder = str(name), Path(name).is_dir()
+        self.name, path = str(name), Path(name).expanduser()
+        is_folder = path.is_dir()
+        if not is_folder and (path.is_absolute() or self.name.startswith(".")):
+            raise UnavailableError(f"{name} is no folder; check the path.")
         require(not (is_folder and revision), f"{name} is a folder, which has no revisions.")
-        self.folder = Path(name) if is_folder else _downloaded(self.name, revision)
+        self.folder = path if is_folder else _downloaded(self.name, revision)
         self.revision = None if is_folder else self.folder.name
 
     def checksum(self) -> str:

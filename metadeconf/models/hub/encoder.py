@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -63,6 +63,13 @@ class Encoder(LinenModel):
         # A batch is filled up with repeats of its rows.
         return np.concatenate(parts)[np.unique(np.concatenate(rows), return_index=True)[1]]
 
+    def unknown_shares(self, texts: Sequence[str]) -> np.ndarray:
+        """Returns the share of each text's tokens that the model's vocabulary lacks."""
+        require(
+            isinstance(self._inputs, Tokenizer), "This encoder reads images, and has no tokens."
+        )
+        return self._inputs.unknown_shares(texts)  # type: ignore[union-attr]
+
 
 @functools.partial(jax.jit, static_argnums=0)
 def _features(module: nn.Module, variables: Any, x: Any) -> jax.Array:
@@ -89,11 +96,15 @@ def pretrained(
         An `Encoder`.
 
     Example:
-        >>> import metadeconf as md
+        >>> import jax, metadeconf as md
         >>> name = "sentence-transformers/all-MiniLM-L6-v2"
         >>> encoder = md.models.pretrained(name)  # doctest: +SKIP
         >>> encoder.encode(["Where is my card?", "I lost it."]).shape  # doctest: +SKIP
         (2, 384)
+        >>> x = jax.tree.map(lambda rows: rows[None], encoder.prepare(["a", "b"]))  # doctest: +SKIP
+        >>> rows, model = md.Rows(x, [[0, 1]]), md.models.lora(encoder, 4)  # doctest: +SKIP
+        >>> learner = md.learner(model, md.classification(2))  # doctest: +SKIP
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))  # doctest: +SKIP
 
     References:
         Oquab et al., "DINOv2", TMLR 2024. Dosovitskiy et al., "An image is worth 16x16 words",

@@ -2,7 +2,7 @@
 Gurevych, EMNLP 2019)."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ _PARTS |= {
 _MEAN, _FIRST = "pooling_mode_mean_tokens", "pooling_mode_cls_token"
 # Each length is compiled anew, so texts are padded to a multiple of this.
 _LENGTH_STEP = 8
-_TOKENS_AT_ONCE = 512
+_TOKENS_AT_ONCE, _TEXTS_AT_ONCE = 512, 4096
 
 
 class SentenceTransformer(nn.Module):
@@ -74,14 +74,24 @@ class Tokenizer:
     def __call__(self, texts: Iterable[str]) -> dict[str, np.ndarray]:
         listed = [] if isinstance(texts, str) else list(texts)
         require(listed and all(isinstance(some, str) for some in listed), "Give a list of texts.")
-        cleaned = [text.strip().lower() if self.lowers else text.strip() for text in listed]
-        encoded = [some.ids for some in self.tokenizer.encode_batch(cleaned)]
+        encoded = [some.ids for some in self.tokenizer.encode_batch(self._cleaned(listed))]
         lengths = np.array(list(map(len, encoded)))
         size = min(lengths.max() + -lengths.max() % _LENGTH_STEP, self.longest)
         mask = np.arange(size) < lengths[:, None]
         ids = np.zeros(mask.shape, np.int32)
         ids[mask] = np.concatenate(encoded)
         return {"ids": ids, "mask": mask}
+
+    def unknown_shares(self, texts: Sequence[str]) -> np.ndarray:
+        unknown, shares = getattr(self.tokenizer.model, "unk_token", None), []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = self._cleaned(texts[start : start + _TEXTS_AT_ONCE])
+            for text in self.tokenizer.encode_batch(some, add_special_tokens=False):
+                shares.append(text.tokens.count(unknown) / max(len(text), 1))
+        return np.array(shares)
+
+    def _cleaned(self, texts: Sequence[str]) -> list[str]:
+        return [text.strip().lower() if self.lowers else text.strip() for text in texts]
 
     def batches(self, x: dict[str, np.ndarray]) -> Iterator[tuple[np.ndarray, Any]]:
         """Yields row numbers and their inputs. A text's own length decides the shape of its batch,
