@@ -118,4 +118,7 @@ def _measurements(file: File) -> list[tuple[str, str, float, float]]:
         raise damaged(file.name, "it is empty")
     nanomolar = (values > _MOST_PERCENT).any() and not (values < 0).any()
     activities = 9 - np.log10(np.where(nanomolar & (values > 0), values, np.nan))
-    return [(*pair, *rest) for pair, *rest in zip(named, activities.tolist(), labels, strict=True)]
+    return [
+        (*pair, value, label)
+        for pair, value, label in zip(named, activities.tolist(), labels, strict=True)
+    ]

@@ -51,7 +51,7 @@ def network_for(workload: Workload, weights: Any) -> Any:
     model, shape, layers = weights["model"], workload.network, []
     head = weights["head"]["kernel"]
     if isinstance(shape, Transformer):
-        return _Tagger(*model.values(), _linear(head, weights["head"]["bias"][0]))
+        return _Tagger(model["layers_1"], _linear(head, weights["head"]["bias"][0]))
     if isinstance(shape, Dense):
         for index in range(len(shape.widths)):
             layers.append(_linear(**model[f"Dense_{index}"]))

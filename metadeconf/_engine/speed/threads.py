@@ -73,7 +73,8 @@ def _is_large(state: State, episodes: Episodes) -> bool:
 def _is_eager() -> bool:
     here = jax.extend.core.get_opaque_trace_state()
     with jax.core.eval_context():
-        return here == jax.extend.core.get_opaque_trace_state() and not jax.config.jax_disable_jit
+        is_outermost = here == jax.extend.core.get_opaque_trace_state()
+    return is_outermost and not jax.config.values["jax_disable_jit"]
 
 
 def _is_on_one_cpu(array: jax.Array) -> bool:

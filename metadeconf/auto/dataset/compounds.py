@@ -79,7 +79,7 @@ class KnownResults:
     def centres(self) -> np.ndarray:
         """Returns each task's mean of `unit_fingerprints`."""
         means = np.zeros((len(self.tasks), BITS), np.float32)
-        for task in np.flatnonzero(np.diff(self._by_task.indptr)):
+        for task in np.flatnonzero(np.diff(self._by_task.indptr)).tolist():
             means[task] = self._results(task)[0].mean(0)
         return means
 

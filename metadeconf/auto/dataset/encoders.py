@@ -143,7 +143,7 @@ class EncodedColumn:
 def encoder_name(given: str | os.PathLike[str] | None) -> str | None:
     """Writes a folder with its whole path, so that it is found from anywhere."""
     if given is None or str(given).lower() == NONE:
-        return given and NONE
+        return None if given is None else NONE
     path = Path(given).expanduser()
     return str(path.resolve() if path.is_dir() else given)
 

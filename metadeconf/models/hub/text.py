@@ -109,7 +109,7 @@ def text_encoder(checkpoint: Checkpoint) -> tuple[nn.Module, Any, Tokenizer]:
     """Returns the module, its parameters, and the function that prepares its inputs."""
     shape = Shape.of(checkpoint.settings("config.json"), norm_first=False)
     weights = TorchWeights(checkpoint.arrays(), "bert")
-    params = weights.blocks(shape, _PARTS) | {
+    params: dict[str, Any] = weights.blocks(shape, _PARTS) | {
         "words": {"embedding": weights["embeddings.word_embeddings.weight"]},
         "positions": weights["embeddings.position_embeddings.weight"],
         "segment": weights["embeddings.token_type_embeddings.weight"][0],
