@@ -1,6 +1,7 @@
 """The command `metadeconf`. It parses flags, calls `metadeconf.auto`, and prints."""
 
 import argparse
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from metadeconf.base.phrases import counted
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
     given = vars(_parser().parse_args(arguments))
     with short_errors():
         given.pop("run")(**given)

@@ -1,6 +1,7 @@
 """Sets JAX up for an experiment: its devices, its hosts and its cache of compiled programs."""
 
 import contextlib
+import gc
 import math
 import os
 import re
@@ -45,6 +46,7 @@ def start_jax(flags: FlagValues) -> None:
         flags.coordinator is None or re.fullmatch(r".+:\d+", flags.coordinator),
         f"--coordinator is {flags.coordinator!r}; give ADDRESS:PORT, such as 10.0.0.1:8476.",
     )
+    gc.set_threshold(50_000)  # Tracing makes many objects, and little garbage.
     split_cpu(flags.task_batch, flags.devices)
     if flags.distributed or flags.coordinator:
         try:
