@@ -15,6 +15,7 @@ hypothesis.settings.load_profile("quick")
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 os.environ["FLAX_PROFILE"] = "false"  # Naming each layer's operations slows tracing down.
+gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are garbage.
 if jaxlib.__version__.startswith("0.10."):  # These halve that time; later releases lack some.
     os.environ["XLA_FLAGS"] = (
         "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
@@ -26,12 +27,10 @@ jax.config.update("jax_enable_compilation_cache", False)
 # Accelerators would otherwise round products far more coarsely than the tests allow.
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_num_cpu_devices", 3)
-# Tracing makes very many objects, and few of them are garbage. Searching them takes a long time.
-gc.disable()
 
 
 def pytest_sessionfinish():
-    gc.freeze()  # pytest would search them all several times before it exits.
+    gc.freeze()  # pytest would search all objects several times before it exits.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,7 +47,6 @@ def forget_compiled_programs():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
-        gc.collect()
 
 
 @pytest.fixture
