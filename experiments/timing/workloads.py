@@ -50,7 +50,9 @@ class Transformer(NamedTuple):
     width: int
 
     def module(self) -> nn.Module:
-        return nn.Sequential([lambda ids: {"ids": ids, "real": ids >= 0}, Tagger(self.width)])
+        return nn.Sequential(
+            [lambda ids: {"x": {"ids": ids, "real": ids >= 0}}, Tagger(self.width)]
+        )
 
     def products(self, row_shape: tuple[int, ...], outputs: int) -> list[int]:
         (tokens,) = row_shape
