@@ -17,8 +17,9 @@ from metadeconf import auto
 pytestmark = pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
 
 
-def assert_predicts_as_it_did(workdir, inputs, expected):
-    predicted = auto.predict(workdir, support=inputs / "support.csv", query=inputs / "query.csv")
+def assert_predicts_as_it_did(workdir, inputs, expected, **options):
+    files = {name: inputs / f"{name}.csv" for name in ("support", "query")}
+    predicted = auto.predict(workdir, **files, **options)
     added = "^(prediction|probability|expected)"
     pd.testing.assert_frame_equal(
         predicted.filter(regex=added).reset_index(drop=True).apply(pd.to_numeric),
@@ -42,6 +43,13 @@ def test_a_stored_fit_predicts_and_audits_as_it_did(version, method, tmp_path):
     stored = json.loads((workdir / "results.json").read_text())
     assert stored["format_version"] == version
     assert auto.audit(workdir).verdict == stored["audits"][stored["method"]]["verdict"]
+
+
+def test_a_stored_fit_on_molecules_finds_each_term_in_its_place(tmp_path):
+    pytest.importorskip("rdkit", reason="needs the drug extra")
+    shutil.unpack_archive(ROOT / "tests/molecule_fit_in_format_2.zip", tmp_path)
+    known, expected = tmp_path / "known.csv", tmp_path / "predicted.csv"
+    assert_predicts_as_it_did(tmp_path / "fit", tmp_path, expected, known=known)
 
 
 def test_a_work_directory_in_format_1_knows_its_data_and_is_saved_whole_in_format_2(tmp_path):
