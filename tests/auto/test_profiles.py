@@ -9,6 +9,7 @@ from helpers import only_the_mean_as_reference
 
 import metadeconf as md
 from metadeconf import auto
+from metadeconf.auto.dataset.compounds import read_molecules
 from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.predictors.evidence import Evidence
@@ -46,6 +47,13 @@ def test_a_profile_holds_each_tasks_standard_score_of_the_parent_molecule():
     expected = pd.Series(scores.to_numpy()[1::40], KNOWN.assay[1::40]).to_dict() | {"small": -1}
     profile = compounds.known.profiles.toarray()[compounds.profile_rows[1]]
     assert dict(zip(compounds.known.tasks, profile, strict=True)) == pytest.approx(expected, 1e-5)
+
+
+def test_one_table_gives_a_salt_its_parent_and_for_a_fit_in_format_1_itself():
+    table = open_data(pd.DataFrame({"smiles": ["CN", "NC.Cl"]}), Settings())
+    (parents, _), (plain, _) = (read_molecules(table, "smiles", some) for some in (True, False))
+    assert (parents[0] == parents[1]).all()
+    assert (plain[0] != plain[1]).any()
 
 
 def test_no_label_of_a_tasks_own_group_or_of_a_held_out_task_reaches_its_evidence():

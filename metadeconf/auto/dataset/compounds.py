@@ -201,7 +201,7 @@ def unit_fingerprints(packed: np.ndarray) -> np.ndarray:
 
 
 def _described(table: Table, smiles: str, standard: bool = True) -> tuple[Descriptions, np.ndarray]:
-    if smiles not in table.molecules:
+    if (smiles, standard) not in table.molecules:
         texts = as_text(table.cells(smiles)).tolist()
-        table.molecules[smiles] = descriptions(texts, len(texts) > _CACHED_ROWS, standard)
-    return table.molecules[smiles]
+        table.molecules[smiles, standard] = descriptions(texts, len(texts) > _CACHED_ROWS, standard)
+    return table.molecules[smiles, standard]

@@ -33,7 +33,7 @@ class Table:
         missing: The values that the user said stand for none, each alone or as COLUMN=VALUE.
         marks: The decimal marks that its columns show, once that has been needed.
         uncomputed: For a column that has formulas with no stored value, the first such row.
-        molecules: What RDKit has made of a column, once that has been needed.
+        molecules: What RDKit has made of a column, standardised or not, once that has been needed.
     """
 
     name: str
@@ -47,7 +47,7 @@ class Table:
     missing: Sequence[str] | None = None
     marks: set[str | None] | None = None
     uncomputed: dict[str, int] = dataclasses.field(default_factory=dict)
-    molecules: dict[str, Any] = dataclasses.field(default_factory=dict)
+    molecules: dict[tuple[str, bool], Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(len(self.frame.columns), f"{self.name} has no columns; give a table with a header.")
