@@ -98,6 +98,10 @@ def together(
     return _stack_of_one(function(*_first((tasks, keys))))
 
 
+def has_images(episodes: Episodes) -> bool:
+    return any(leaf.ndim >= 5 for leaf in jax.tree.leaves(episodes.support.x))
+
+
 def _chunked(
     learner: Learner, episodes: Episodes, key: jax.Array, shares: int
 ) -> tuple[Episodes, jax.Array]:
@@ -111,9 +115,8 @@ def _chunked(
 
 def _default_at_once(learner: Learner, episodes: Episodes) -> int:
     # One image task fills a CPU's cores, and several at once overflow its caches.
-    images = any(leaf.ndim >= 5 for leaf in jax.tree.leaves(episodes.support.x))
     platform = learner.devices[0].platform if learner.devices else jax.default_backend()
-    return 1 if images and platform == "cpu" else _TASKS_AT_ONCE
+    return 1 if has_images(episodes) and platform == "cpu" else _TASKS_AT_ONCE
 
 
 def _scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, chunks: Any) -> tuple[Any, Any]:

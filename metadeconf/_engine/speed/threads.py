@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.extend.core
 
+from metadeconf._engine.speed.spread import has_images
 from metadeconf.base.episodes import Episodes, length
 from metadeconf.base.learner import Learner
 from metadeconf.base.state import State
@@ -36,7 +37,7 @@ def thread_shares(learner: Learner, state: State, episodes: Episodes) -> int:
     if learner.devices or learner.tasks_at_once or not _is_large(state, episodes):
         return 1
     arrays = [leaf for leaf in jax.tree.leaves((state, episodes)) if isinstance(leaf, jax.Array)]
-    if not _is_eager() or not all(map(_is_on_one_cpu, arrays)):
+    if not (_is_eager() and jax.default_backend() == "cpu" and all(map(_is_on_one_cpu, arrays))):
         return 1
     tasks = length(episodes.query.x)
     return math.ceil(tasks / math.ceil(tasks / min(cores(), _MOST_SHARES)))
@@ -64,9 +65,8 @@ def _slot(jaxpr: Any, placed: Hashable) -> list[Any]:
 
 
 def _is_large(state: State, episodes: Episodes) -> bool:
-    inputs = [jax.tree.leaves(rows.x) for rows in episodes]
-    rows = sum(math.prod(leaves[0].shape[:2]) for leaves in inputs)
-    factor = _IMAGE_FACTOR if any(leaf.ndim >= 5 for leaf in inputs[0]) else 1
+    rows = sum(math.prod(jax.tree.leaves(side.x)[0].shape[:2]) for side in episodes)
+    factor = _IMAGE_FACTOR if has_images(episodes) else 1
     return factor * rows * sum(leaf.size for leaf in jax.tree.leaves(state.params)) >= _LEAST_WORK
 
 
@@ -78,6 +78,4 @@ def _is_eager() -> bool:
 
 
 def _is_on_one_cpu(array: jax.Array) -> bool:
-    return [device.platform for device in array.devices()] == [
-        "cpu"
-    ] and jax.default_backend() == "cpu"
+    return [device.platform for device in array.devices()] == ["cpu"]

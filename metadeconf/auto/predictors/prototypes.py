@@ -74,9 +74,9 @@ def train_metric(training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage
     means = np.stack([x[classes == one].mean(0) for one in range(classes.max() + 1)])
     center = means.mean(0)
     within, total = (some.T @ some for some in (x - means[classes], x - center))
+    variances, axes = _spectrum(within)
     for count, (ridge, damping) in list(enumerate(_STAGES, start=1))[len(done) :]:
-        sizes, directions = _spectrum(within)
-        whitening = directions / np.sqrt(sizes + ridge)
+        whitening = axes / np.sqrt(variances + ridge)
         sizes, directions = _spectrum(whitening.T @ total @ whitening)
         transform = whitening @ directions * np.sqrt(sizes / (sizes + damping))
         parts = (some.astype(np.float32) for some in (center, transform))
