@@ -14,6 +14,8 @@ from experiments.harness.machine import devices_for, split_cpu
 from experiments.timing import jax_machine
 from experiments.timing.workloads import INNER_RATE, OUTER_RATE, Workload
 from metadeconf._engine.speed.devices import copied_to
+from metadeconf.data.samplers import Sampler
+from metadeconf.training.stepper import CompiledStepper
 
 accelerator_bytes = jax_machine.accelerator_bytes
 
@@ -32,7 +34,7 @@ def prepare(
     own_convolution: bool = False,
     **options: Any,
 ) -> Callable[[int], float]:
-    """The experiments make each core a device, and take their steps inside one compiled loop.
+    """The experiments make each core a device, and take their steps in the loop of `md.train`.
 
     Without `weights`, the learner draws its own.
     """
@@ -54,33 +56,35 @@ def prepare(
     state, key, episodes = copied_to(
         learner.devices, jax.device_put((state, jax.random.key(0), episodes))
     )
+    stepper = CompiledStepper(learner, _SameBatch(episodes), key, workload.tasks, lambda _: None)
 
-    def call_by_call(state: md.State, episodes: md.Episodes, count: int) -> tuple[md.State, Any]:
+    def call_by_call(state: md.State, count: int) -> tuple[md.State, Any]:
         for _ in range(count):
             state, info = md.meta_step(learner, state, key, episodes)
         return state, info.loss
 
-    @jax.jit
-    def in_one_loop(state: md.State, episodes: md.Episodes, count: int) -> tuple[md.State, Any]:
-        def step(_: Any, carry: Any) -> Any:
-            # The episodes pass through a barrier, so that no work on them is shared between steps.
-            state, batch = jax.lax.optimization_barrier(carry[:2])
-            step_key = jax.random.fold_in(jax.random.key(0), state.step)
-            state, info = md.meta_step(learner, state, step_key, batch)
-            return state, batch, info.loss
-
-        return jax.lax.fori_loop(0, count, step, (state, episodes, 0.0))[::2]
+    def in_one_loop(state: md.State, count: int) -> tuple[md.State, Any]:
+        state, means, _ = stepper.advance(state, int(state.step) + count)
+        return state, means.loss
 
     def take_steps(count: int) -> float:
         nonlocal state
         forms = nn.intercept_methods(_cpu_forms) if own_convolution else contextlib.nullcontext()
         with jax_machine.in_float32(), forms:
-            state, loss = (in_one_loop if as_in_experiments else call_by_call)(
-                state, episodes, count
-            )
+            state, loss = (in_one_loop if as_in_experiments else call_by_call)(state, count)
         return float(loss)
 
     return take_steps
+
+
+class _SameBatch(Sampler):
+    episodes: md.Episodes
+
+    traceable = True
+
+    def sample(self, key: jax.Array, tasks: int) -> md.Episodes:
+        # The barrier ties the batch to the step's key, so that steps share no work on it.
+        return jax.lax.optimization_barrier((self.episodes, key))[0]
 
 
 def _cpu_forms(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from metadeconf._engine.forward import flattened
 from metadeconf._engine.inner_update import adaptable_weights, fixed_rates, init_step_rates
 from metadeconf._engine.input_checks import encode_episodes
+from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.devices import on_every_device
 from metadeconf._engine.survey import survey
 from metadeconf.base.contexts import Layout
@@ -38,7 +39,7 @@ def abstract_state(learner: Learner, signature: Signature) -> State:
     return jax.eval_shape(lambda: first_state(learner, jax.random.key(0), Episodes(rows, rows)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program(Effort.BRIEF, static_argnums=0)
 def first_state(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
     """Builds the first state from episodes that have been checked."""
     signature = Signature.of(learner.objective, episodes.query)

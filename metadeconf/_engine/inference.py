@@ -1,6 +1,5 @@
 """Uses a trained state on a new task."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from metadeconf._engine.forward import forward
 from metadeconf._engine.inner_loop import adapt_task
 from metadeconf._engine.input_checks import checked_key, encode_rows
+from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.state_checks import checked_signature, rows_for_signature
 from metadeconf.base.contexts import Output, Pass
 from metadeconf.base.episodes import Rows
@@ -126,7 +126,7 @@ def key_or_default(key: jax.Array | None) -> jax.Array:
     return jax.random.key(0) if key is None else checked_key(key)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4))
+@program(Effort.BRIEF, static_argnums=(0, 4))
 def _adapt(learner: Learner, state: State, support: Rows, key: jax.Array, steps: int) -> Adapted:
     return adapt_task(
         learner, state, encode_rows(learner.objective, support, learner.head.groups), key, steps
@@ -148,12 +148,12 @@ def _output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> O
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program(Effort.BRIEF, static_argnums=0)
 def _predict(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> jax.Array:
     return _output(learner, adapted, rows, key).scores
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4))
+@program(Effort.BRIEF, static_argnums=(0, 4))
 def _intervals(
     learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array, level: float
 ) -> jax.Array:

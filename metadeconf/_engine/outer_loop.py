@@ -10,6 +10,7 @@ import optax
 
 from metadeconf._engine.hook_checks import loss_term
 from metadeconf._engine.input_checks import checked_key, encode_episodes
+from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.devices import on_every_device
 from metadeconf._engine.speed.spread import Share, map_tasks, sum_chunks, together
 from metadeconf._engine.speed.threads import on_threads, thread_shares
@@ -101,10 +102,10 @@ def meta_step(
         Finn, Abbeel and Levine, "Model-agnostic meta-learning", ICML 2017.
     """
     key, episodes = checked_key(key), episodes_for_state(learner, state, episodes)
-    shares, totals = thread_shares(learner, state, episodes), None
-    if shares > 1:
-        totals = on_threads(_share_totals, (learner, shares), shares, state, key, episodes)
-    return _meta_step(learner, state, key, episodes, totals)
+    if (shares := thread_shares(learner, state, episodes)) == 1:
+        return _meta_step(learner, state, key, episodes)
+    totals = on_threads(_share_totals, (learner, shares), shares, state, key, episodes)
+    return _step_from_shares(learner, state, key, episodes, totals)
 
 
 class _Batch:
@@ -216,28 +217,44 @@ def _divided(totals: Any, counted: jax.Array) -> Any:
     return jax.tree.map(lambda total: total / count.astype(total.dtype), totals)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program(Effort.BRIEF, static_argnums=0)
 def _meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> jax.Array:
     batch = _Batch(learner, state, key, episodes)
     losses, _ = batch.for_each_task(state.params, TrainingTask.outer_loss)
     return masked_mean(losses, batch.contributing) + batch.penalty(state.params)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@program(Effort.STEPS, static_argnums=(0, 1))
 def _share_totals(
     learner: Learner, shares: int, place: int, state: State, key: jax.Array, episodes: Episodes
 ) -> Any:
     return _Batch(learner, state, key, episodes).totals(Share(place, shares))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program(Effort.STEPS, static_argnums=0)
 def _meta_step(
-    learner: Learner, state: State, key: jax.Array, episodes: Episodes, of_shares: list[Any] | None
+    learner: Learner, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
-    """`of_shares` has the totals of each share of the tasks, if threads have computed those."""
+    return _updated(learner, state, key, episodes, _Batch.totals)
+
+
+@program(Effort.BRIEF, static_argnums=0)
+def _step_from_shares(
+    learner: Learner, state: State, key: jax.Array, episodes: Episodes, totals: list[Any]
+) -> tuple[State, Info]:
+    summed = functools.reduce(optax.tree.add, totals)
+    return _updated(learner, state, key, episodes, lambda _: summed)
+
+
+def _updated(
+    learner: Learner,
+    state: State,
+    key: jax.Array,
+    episodes: Episodes,
+    totals_of: Callable[[_Batch], Any],
+) -> tuple[State, Info]:
     batch = _Batch(learner, state, key, episodes)
-    totals = functools.reduce(optax.tree.add, of_shares) if of_shares else batch.totals()
-    loss, gradient, metric = batch.means(totals)
+    loss, gradient, metric = batch.means(totals_of(batch))
     loss, gradient = optax.tree.add(
         (loss, gradient), jax.value_and_grad(batch.penalty)(state.params)
     )

@@ -1,6 +1,5 @@
 """Scores a state on tasks, with an interval over those tasks."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from jax.experimental import multihost_utils
 from metadeconf._engine.forward import forward, objective_score
 from metadeconf._engine.inference import adapt, key_or_default
 from metadeconf._engine.input_checks import encode_rows
+from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.spread import map_tasks
 from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.base.contexts import Pass
@@ -139,7 +139,7 @@ def task_metrics(
     return np.asarray(metrics, np.float64).swapaxes(0, 1)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 5))
+@program(Effort.BRIEF, static_argnums=(0, 5))
 def _task_metrics(
     learner: Learner,
     state: State,

@@ -11,6 +11,7 @@ import numpy as np
 
 from metadeconf._engine.inference import adapt, predict
 from metadeconf._engine.input_checks import checked_key, encode_episodes
+from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.audit.constant import best_constant, constant_scores
 from metadeconf.audit.evaluation import Estimate, metric_and_error, scorable_tasks, task_metrics
@@ -201,7 +202,7 @@ def swap_donors(count: int, key: jax.Array) -> np.ndarray:
     return donors
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program(Effort.BRIEF, static_argnums=0)
 def _encoded_queries(learner: Learner, episodes: Episodes) -> Rows:
     return encode_episodes(learner.objective, episodes).query
 
@@ -220,7 +221,7 @@ def _row_of_scores(learner: Learner, state: State, episodes: Episodes) -> Any:
     return jax.eval_shape(first_row, state, episodes)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program(Effort.BRIEF, static_argnums=0)
 def _constant_metrics(
     learner: Learner, state: State, episodes: Episodes, constant: Any
 ) -> jax.Array:

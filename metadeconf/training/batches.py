@@ -6,10 +6,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
+from metadeconf._engine.speed.threads import is_on_one_cpu
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import require
 from metadeconf.data.samplers import Sampler
+
+# Small batches reach the compiled loop this many at a time. A larger one gets its own call.
+_STACK, _MOST_STACKED_BYTES = 32, 2**16
 
 
 def step_keys(key: jax.Array, step: Any) -> jax.Array:
@@ -40,6 +45,36 @@ def traced_batches(
 ) -> Iterator[Episodes]:
     """Returns the very batches that the compiled loop would draw, from `first_step`."""
     return (_traced_batch(sampler, key, tasks, step) for step in itertools.count(first_step))
+
+
+def is_stackable(batch: Episodes) -> bool:
+    """Tells whether a batch is small, and lies where NumPy can read it without a transfer."""
+    leaves = jax.tree.leaves(batch)
+    return sum(leaf.nbytes for leaf in leaves) <= _MOST_STACKED_BYTES and all(
+        not isinstance(leaf, jax.Array) or is_on_one_cpu(leaf) for leaf in leaves
+    )
+
+
+def stacked(batches: Iterable[Episodes]) -> Iterator[tuple[Episodes, int]]:
+    """Yields stacks of successive batches of one shape, and how many each holds.
+
+    Zeros fill a stack up, so that all those of one shape share a program.
+    """
+    for (structure, types), alike in itertools.groupby(batches, _outline):
+        while True:
+            stack, count = [np.zeros((_STACK, *shape), dtype) for shape, dtype in types], 0
+            # Each batch is copied at once, since a generator may refill the same arrays.
+            for count, batch in enumerate(itertools.islice(alike, _STACK), start=1):
+                for slots, leaf in zip(stack, jax.tree.leaves(batch), strict=True):
+                    slots[count - 1] = leaf
+            if not count:
+                break
+            yield structure.unflatten(stack), count
+
+
+def _outline(batch: Episodes) -> tuple[Any, Any]:
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
 @functools.partial(jax.jit, static_argnums=2)

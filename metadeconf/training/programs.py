@@ -11,13 +11,9 @@ from typing import Any
 
 import jax
 
+from metadeconf._engine.speed.compiling import Effort, Program
+
 _MOST_PROGRAMS = 64
-# On a CPU these halve the time to compile small programs, and make them no slower.
-_CPU_OPTIONS: dict[str, Any] = {
-    "xla_backend_optimization_level": 1,
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_experimental_ynn_fusion_type": "",
-}
 _LOOKUP = threading.Lock()
 
 
@@ -32,9 +28,9 @@ def run_compiled(
     return program(*arguments)
 
 
-class _Program:
+class _Shared:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._jitted = jax.jit(function, compiler_options=_compiler_options())
+        self._jitted = Program(function, Effort.TINY)
         self._compiling, self._compiled = threading.Lock(), False
 
     def __call__(self, *arguments: Any) -> Any:
@@ -47,24 +43,5 @@ class _Program:
 
 
 @functools.lru_cache(maxsize=_MOST_PROGRAMS)
-def _program(function: Callable[..., Any], settings: tuple[Hashable, ...], _: Hashable) -> _Program:
-    return _Program(functools.partial(function, *settings))
-
-
-@functools.cache
-def _compiler_options() -> dict[str, Any]:
-    """XLA's options come and go with its releases, and it refuses those that it does not know."""
-
-    def is_known(name: str) -> bool:
-        try:
-            jax.jit(lambda: 0).lower().compile({name: _CPU_OPTIONS[name]})
-        except jax.errors.JaxRuntimeError:
-            return False
-        return True
-
-    # Whoever has turned optimisation off wants programs to compile more quickly still.
-    applies = jax.default_backend() == "cpu" and not jax.config.read(
-        "jax_disable_most_optimizations"
-    )
-    names = _CPU_OPTIONS if applies else ()
-    return {name: _CPU_OPTIONS[name] for name in names if is_known(name)}
+def _program(function: Callable[..., Any], settings: tuple[Hashable, ...], _: Hashable) -> _Shared:
+    return _Shared(functools.partial(function, *settings))

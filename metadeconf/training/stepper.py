@@ -1,7 +1,8 @@
-"""Takes outer steps, inside one compiled loop where the sampler allows that."""
+"""Takes outer steps, many in one compiled loop wherever that is quicker."""
 
 import abc
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -13,13 +14,16 @@ import numpy as np
 import optax
 
 from metadeconf._engine.outer_loop import Info, meta_step
+from metadeconf._engine.speed.compiling import Effort, Program, program
 from metadeconf._engine.speed.devices import copied_to
+from metadeconf._engine.speed.threads import thread_shares
 from metadeconf._engine.speed.unrolling import SECONDS_PER_DISPATCH
+from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.learner import Learner
 from metadeconf.base.state import State
 from metadeconf.data.samplers import Sampler
-from metadeconf.training.batches import step_keys
+from metadeconf.training.batches import is_stackable, stacked, step_keys
 from metadeconf.training.hosts import from_first_host
 
 
@@ -41,7 +45,9 @@ class Stepper(abc.ABC):
         """
         first = step = int(state.step)
         totals = Info._make(jnp.zeros(len(Info._fields), jnp.float32))
+        # The loops write each state over the last, so they get a copy of the caller's.
         state, totals = copied_to(self._learner.devices, (state, totals))
+        state = jax.device_put(state, may_alias=False)
         self._prepare(state, totals, end)  # Ahead of the clock, so that compilation is not timed.
         seconds = 0.0
         while step < end and seconds < limit and np.isfinite(totals).all():
@@ -83,15 +89,16 @@ class CompiledStepper(Stepper):
 
     def _prepare(self, state: State, totals: Info, stop: int) -> None:
         if self._program is None:
-            traced = jax.jit(functools.partial(take_steps, self._learner, self._tasks))
-            self._program = traced.lower(*self._inputs, state, totals, stop).compile()
+            steps = functools.partial(take_steps, self._learner, self._tasks)
+            jitted = Program(steps, Effort.STEPS, donate_argnums=2).outermost
+            self._program = jitted.lower(*self._inputs, state, totals, stop).compile()
 
     def _dispatch(self, state: State, totals: Info, stop: int) -> tuple[State, Info]:
         return self._program(*self._inputs, state, totals, stop)
 
 
 class HostStepper(Stepper):
-    """Takes a batch from Python for each step, while the device works on the one before."""
+    """Takes its batches from Python, and draws the next while the device works on the last."""
 
     def __init__(
         self,
@@ -104,10 +111,23 @@ class HostStepper(Stepper):
         self._batches, self._key = batches, key
 
     def _dispatch(self, state: State, totals: Info, stop: int) -> tuple[State, Info]:
-        for step, batch in zip(range(int(state.step), stop), self._batches, strict=False):
-            state, info = meta_step(self._learner, state, _step_key(self._key, step), batch)
-            totals = _added(totals, info)
+        learner, step = self._learner, int(state.step)
+        # Reading a state's shapes is allowed even after a loop has written over its values.
+        check = functools.partial(episodes_for_state, learner, state)
+        batches = map(check, itertools.islice(self._batches, stop - step))
+        for alone, group in itertools.groupby(batches, functools.partial(self._goes_alone, state)):
+            if alone:
+                for batch in group:
+                    state, info = meta_step(learner, state, _step_key(self._key, step), batch)
+                    totals, step = _added(totals, info), step + 1
+            else:
+                for stack, count in stacked(group):
+                    step += count
+                    state, totals = _stacked_steps(learner, stack, self._key, state, totals, step)
         return state, totals
+
+    def _goes_alone(self, state: State, batch: Episodes) -> bool:
+        return not is_stackable(batch) or thread_shares(self._learner, state, batch) > 1
 
 
 def take_steps(
@@ -119,16 +139,35 @@ def take_steps(
     totals: Info,
     stop: int,
 ) -> tuple[State, Info]:
+    def take_step(state: State) -> tuple[State, Info]:
+        sample_key, step_key = step_keys(key, state.step)
+        on_batch = functools.partial(meta_step, learner, state, step_key)
+        return sampler.on_batch(on_batch, sample_key, tasks, learner.devices)
+
+    return _loop(take_step, state, totals, stop)
+
+
+@program(Effort.STEPS, static_argnums=0, donate_argnums=3)
+def _stacked_steps(
+    learner: Learner, stack: Episodes, key: jax.Array, first: State, totals: Info, stop: int
+) -> tuple[State, Info]:
+    def take_step(state: State) -> tuple[State, Info]:
+        batch = jax.tree.map(lambda leaf: leaf[state.step - first.step], stack)
+        return meta_step(learner, state, step_keys(key, state.step)[1], batch)
+
+    return _loop(take_step, first, totals, stop)
+
+
+def _loop(
+    take_step: Callable[[State], tuple[State, Info]], state: State, totals: Info, stop: int
+) -> tuple[State, Info]:
     def unfinished(carry: tuple[State, Info]) -> jax.Array:
         state, totals = carry
         return (state.step < stop) & jnp.isfinite(jnp.stack(totals)).all()
 
     def step(carry: tuple[State, Info]) -> tuple[State, Info]:
-        state, totals = carry
-        sample_key, step_key = step_keys(key, state.step)
-        take_step = functools.partial(meta_step, learner, state, step_key)
-        state, info = sampler.on_batch(take_step, sample_key, tasks, learner.devices)
-        return state, _added(totals, info)
+        state, info = take_step(carry[0])
+        return state, _added(carry[1], info)
 
     return jax.lax.while_loop(unfinished, step, (state, totals))
 

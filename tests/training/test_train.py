@@ -59,6 +59,26 @@ def test_it_takes_the_steps_of_a_plain_loop_from_any_source():
         )
 
 
+def test_batches_of_changing_size_in_refilled_arrays_take_the_steps_of_a_plain_loop():
+    # Runs longer than a stack, of one batch, and of batches too large to stack.
+    sizes = [3] * 35 + [2, 3, 3] + [900] * 2 + [2]
+    plain = [make_episodes(seed=seed, tasks=tasks, bins=2) for seed, tasks in enumerate(sizes)]
+
+    def refilled():
+        buffers = jax.tree.map(np.array, plain[0])
+        for batch, tasks in zip(plain, sizes, strict=True):
+            if tasks == 3:
+                jax.tree.map(np.copyto, buffers, batch)
+            yield buffers if tasks == 3 else batch
+
+    first = expected = md.init(LEARNER, KEY, EPISODES)
+    for batch in plain:
+        expected, _ = md.meta_step(LEARNER, expected, KEY, batch)
+    trained = md.train(LEARNER, refilled(), key=KEY, steps=len(sizes), state=first)
+    chex.assert_trees_all_close(trained, expected, atol=1e-6)
+    chex.assert_trees_all_equal(first, md.init(LEARNER, KEY, EPISODES))  # It was not donated.
+
+
 def test_a_run_that_goes_on_from_a_state_draws_the_tasks_of_its_later_steps():
     class ByKey(md.data.Sampler):
         def sample(self, key, tasks):

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.extend.core
 
+from metadeconf._engine.speed.compiling import Program, is_eager
 from metadeconf._engine.speed.spread import has_images
 from metadeconf.base.episodes import Episodes, length
 from metadeconf.base.learner import Learner
@@ -37,18 +37,18 @@ def thread_shares(learner: Learner, state: State, episodes: Episodes) -> int:
     if learner.devices or learner.tasks_at_once or not _is_large(state, episodes):
         return 1
     arrays = [leaf for leaf in jax.tree.leaves((state, episodes)) if isinstance(leaf, jax.Array)]
-    if not (_is_eager() and jax.default_backend() == "cpu" and all(map(_is_on_one_cpu, arrays))):
+    if not (is_eager() and jax.default_backend() == "cpu" and all(map(is_on_one_cpu, arrays))):
         return 1
     tasks = length(episodes.query.x)
     return math.ceil(tasks / math.ceil(tasks / min(cores(), _MOST_SHARES)))
 
 
 def on_threads(
-    function: Any, settings: tuple[Hashable, ...], shares: int, *arguments: Any
+    function: Program, settings: tuple[Hashable, ...], shares: int, *arguments: Any
 ) -> list[Any]:
-    """Returns the jitted `function(*settings, place, *arguments)` for each share's place."""
+    """Returns `function(*settings, place, *arguments)` for each share's place."""
     # It is traced here, since JAX's options and Flax's interceptors belong to the calling thread.
-    traced = function.trace(*settings, 0, *arguments)
+    traced = function.outermost.trace(*settings, 0, *arguments)
     placed = tuple(getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments))
     slot = _slot(traced.jaxpr, placed)
     if not slot:
@@ -70,12 +70,5 @@ def _is_large(state: State, episodes: Episodes) -> bool:
     return factor * rows * sum(leaf.size for leaf in jax.tree.leaves(state.params)) >= _LEAST_WORK
 
 
-def _is_eager() -> bool:
-    here = jax.extend.core.get_opaque_trace_state()
-    with jax.core.eval_context():
-        is_outermost = here == jax.extend.core.get_opaque_trace_state()
-    return is_outermost and not jax.config.values["jax_disable_jit"]
-
-
-def _is_on_one_cpu(array: jax.Array) -> bool:
-    return [device.platform for device in array.devices()] == ["cpu"]
+def is_on_one_cpu(array: jax.Array) -> bool:
+    return [device.platform for device in array.sharding.device_set] == ["cpu"]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from metadeconf.models.convolution import patches, winograd
-from metadeconf.models.convolution.geometry import Geometry
+from metadeconf.models.convolution.geometry import CHANNELS_LAST, Geometry
 
 _FEW_CHANNELS = 4
 _WINOGRAD_CHANNELS, _WINOGRAD_SIDE = 48, 12
@@ -43,8 +43,30 @@ def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Arra
         )
     if images.shape[-1] <= _FEW_CHANNELS:
         return patches.planar_kernel(geometry, images, errors)
-    form = patches.crossed_kernel if geometry.strides == (1, 1) else patches.kernel
+    form = patches.crossed_kernel if geometry.strides == (1, 1) else _kernel_by_convolving
     return _sum_blocks(form, geometry, images, errors)
+
+
+def _kernel_by_convolving(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
+    """Convolves the images with the errors, with rows in the place of channels.
+
+    XLA is quick only where channels come last, so the barriers keep it from folding the transposes.
+    """
+    sides = zip(*geometry[:4], geometry.output_size, strict=True)
+    padding = [
+        (low, (count - 1) * stride + window - size - low)
+        for size, window, stride, (low, _), count in sides
+    ]
+    convolved = lax.conv_general_dilated(
+        lax.optimization_barrier(images.transpose(3, 1, 2, 0)),
+        lax.optimization_barrier(errors.transpose(1, 2, 0, 3)),
+        (1, 1),
+        padding,
+        rhs_dilation=geometry.strides,
+        dimension_numbers=CHANNELS_LAST,
+        precision=geometry.precision,
+    )
+    return lax.optimization_barrier(convolved).transpose(1, 2, 0, 3)
 
 
 def _outputs_in_pairs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Array:

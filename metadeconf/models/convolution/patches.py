@@ -19,11 +19,6 @@ def images(geometry: Geometry, kernel: jax.Array, errors: jax.Array) -> jax.Arra
     return values
 
 
-def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
-    product = _plain_product(lax.collapse(errors, 0, 3).T, _patches(geometry, images)).T
-    return product.reshape(*geometry.window, images.shape[-1], -1)
-
-
 def planar_kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
     """Computes the kernel's gradient for few channels, whose patches are quicker as whole
     planes."""
