@@ -6,12 +6,12 @@ python -m experiments.sinusoid --flagfile=experiments/flagfiles/sinusoid.cfg
 import functools
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from absl.flags import FlagValues
 from flax import linen as nn
-from matplotlib.figure import Figure
 
 import metadeconf as md
 from experiments.datasets.sinusoids import FAMILIES, SinusoidSampler
@@ -22,6 +22,9 @@ from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
 from metadeconf.base.errors import require, require_choice
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _EVALUATION_QUERIES = 100
 _ENCODER_OUTPUTS = 5
@@ -83,8 +86,10 @@ def build(flags: FlagValues) -> Benchmark:
 
 def plot_fits(
     learner: md.Learner, known: SinusoidSampler, held_out: SinusoidSampler, state: md.State
-) -> Figure:
+) -> "Figure":
     """The model before and after adaptation, on a few training and held-out tasks."""
+    from matplotlib.figure import Figure  # Slow to import.
+
     columns = 4
     figure = Figure(figsize=(12, 5.5), layout="constrained")
     grid = figure.subplots(2, columns, sharex=True, sharey=True)

@@ -1,6 +1,7 @@
 """The command `metadeconf`. It parses flags, calls `metadeconf.auto`, and prints."""
 
 import argparse
+import atexit
 import gc
 import sys
 import warnings
@@ -15,10 +16,24 @@ from metadeconf.base.phrases import counted
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
+    """Without `arguments` it reads the command line, and takes the process to be its own."""
     given = vars(_parser().parse_args(arguments))
+    run = given.pop("run")
     with short_errors():
-        given.pop("run")(**given)
+        if arguments is None:
+            _start_quickly(predicts=run is _predict)
+        run(**given)
+
+
+def _start_quickly(predicts: bool) -> None:
+    gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
+    atexit.register(gc.freeze)  # Python would search them all again before it exits.
+    if predicts:
+        # LightGBM imports scikit-learn if it can, which takes a quarter of a prediction's time.
+        sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
+        from metadeconf._engine.speed.compiling import keep_programs
+
+        keep_programs()
 
 
 def _fit(data: str, **options: Any) -> None:

@@ -15,12 +15,11 @@ import jax
 from absl.flags import FlagValues
 
 from experiments.harness.flags import Flags
+from metadeconf._engine.speed.compiling import keep_programs
 from metadeconf._engine.speed.threads import cores
 from metadeconf.base.errors import InputError, require
-from metadeconf.base.files import cache_folder
 from metadeconf.training.hosts import connect_hosts
 
-_CACHE_BYTES = 2**30
 # By default XLA ends the process when one CPU device waits 40 s for another, as in a long test.
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds=86400"
 
@@ -60,10 +59,7 @@ def start_jax(flags: FlagValues) -> None:
             "The hosts have different numbers of devices; on CPUs, give all the same --devices.",
         )
         connect_hosts(tuple(devices_for(flags.task_batch, flags.devices) or ()))
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    keep_programs()
 
 
 def split_cpu(tasks: int, most_cores: int | None) -> None:

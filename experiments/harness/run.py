@@ -2,14 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
-from matplotlib.figure import Figure
 
 from metadeconf.audit.evaluation import Estimate
-from metadeconf.audit.plots import audit_bars, learning_curves
 from metadeconf.audit.report import CONDITIONS, Report, audit_metrics, report_of
 from metadeconf.base.files import replacing, without_non_finite, write_json
 from metadeconf.base.learner import Learner
@@ -18,8 +16,12 @@ from metadeconf.base.state import State
 from metadeconf.data.samplers import Sampler
 from metadeconf.training.hosts import is_first_host
 from metadeconf.training.loop import Schedule, Training
+from metadeconf.training.progress import Progress
 from metadeconf.training.storage import save
 from metadeconf.training.workdir import Workdir
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _EVALUATION_SEED = 2022
 
@@ -64,7 +66,7 @@ class Benchmark:
     test: Sampler
     audit: Sampler | None = None
     data_digest: str = ""
-    plots: Mapping[str, Callable[[State], Figure]] = dataclasses.field(default_factory=dict)
+    plots: Mapping[str, Callable[[State], "Figure"]] = dataclasses.field(default_factory=dict)
     final_test: Callable[[State, jax.Array], FinalTest] | None = None
 
 
@@ -98,15 +100,7 @@ def run(
         if not is_first_host():
             return
 
-        figures = {
-            "learning_curves": learning_curves(progress.history, metric, best_step),
-            "audit": audit_bars(report),
-            **{name: plot(best) for name, plot in benchmark.plots.items()},
-        }
-        for name, figure in figures.items():
-            with replacing(workdir.plots / f"{name}.png") as draft:
-                figure.savefig(draft, dpi=120)
-
+        _draw(benchmark, progress, report, workdir)
         selected = next(record for record in progress.history if record["step"] == best_step)
         closed_form = Need.INNER_STEPS in learner.backbone.lacks
         results = {
@@ -129,6 +123,20 @@ def run(
         write_json(workdir.results, without_non_finite(results))
     print(f"\n{report}\n\n{test.text}")
     print(f"Results and plots are in {workdir.path}")
+
+
+def _draw(benchmark: Benchmark, progress: Progress, report: Report, workdir: Workdir) -> None:
+    from metadeconf.audit.plots import audit_bars, learning_curves  # Slow to import.
+
+    best, metric = jax.device_get(progress.best), benchmark.learner.objective.metric_name
+    figures = {
+        "learning_curves": learning_curves(progress.history, metric, int(best.step)),
+        "audit": audit_bars(report),
+        **{name: plot(best) for name, plot in benchmark.plots.items()},
+    }
+    for name, figure in figures.items():
+        with replacing(workdir.plots / f"{name}.png") as draft:
+            figure.savefig(draft, dpi=120)
 
 
 def _tested(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, FinalTest]:

@@ -4,13 +4,19 @@ The options belong to single programs, so nothing changes for the caller's. JAX 
 the outermost `jit`, so inside the caller's transforms a program is an ordinary jitted function.
 """
 
+import contextlib
 import enum
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.extend.core
+
+from metadeconf.base.files import cache_folder
+
+_CACHE_BYTES = 2**30
 
 
 class Effort(enum.Enum):
@@ -42,6 +48,17 @@ class Program:
 
 def program(effort: Effort, **options: Any) -> Callable[[Callable[..., Any]], Program]:
     return lambda function: Program(function, effort, **options)
+
+
+def keep_programs() -> None:
+    """Turns on JAX's cache on disk. It serves the whole process, so only commands call this."""
+    folder = cache_folder() / "compiled"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if jax.config.values["jax_compilation_cache_dir"] is None and os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def is_eager() -> bool:
