@@ -30,7 +30,7 @@ def run_compiled(
 
 class _Shared:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._jitted = Program(function, Effort.TINY)
+        self._jitted = Program(function, Effort.SIDE_BY_SIDE)
         self._compiling, self._compiled = threading.Lock(), False
 
     def __call__(self, *arguments: Any) -> Any:

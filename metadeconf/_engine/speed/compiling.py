@@ -24,10 +24,10 @@ class Effort(enum.Enum):
 
     # A fifth sooner than by default, and as quick to run.
     STEPS = (("xla_backend_optimization_level", 1),)
-    # Half as long to compile, and up to a sixth slower to run.
+    # Half as long to compile, and up to a third slower to run.
     BRIEF = (*STEPS, ("xla_cpu_use_fusion_emitters", False))
-    # The library of fused operations pays only in larger networks.
-    TINY = (*BRIEF, ("xla_cpu_experimental_ynn_fusion_type", ""))
+    # Where other programs keep the cores busy, sharing a small operation among them only costs.
+    SIDE_BY_SIDE = (*BRIEF, ("xla_cpu_multi_thread_eigen", False))
 
 
 class Program:

@@ -1,0 +1,45 @@
+"""Programs with their own compiler options, which the rest of the suite turns off."""
+
+import chex
+import jax
+import pytest
+from helpers import KEY, make_episodes
+
+import metadeconf as md
+from metadeconf._engine.speed import compiling
+from metadeconf._engine.speed.compiling import Effort, Program
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="The options are a CPU's.")
+
+
+@pytest.fixture
+def optimising():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.mark.parametrize("effort", Effort)
+def test_a_program_with_options_also_runs_inside_any_transform(optimising, effort):
+    cube = Program(lambda x: x**3, effort)
+    assert compiling.compiler_options(effort)
+    assert cube(2.0) == jax.jit(cube)(2.0) == jax.lax.map(cube, jax.numpy.full(1, 2.0)) == 8
+    assert jax.grad(cube)(2.0) == 12
+    assert jax.vmap(cube)(jax.numpy.arange(3)).tolist() == [0, 1, 8]
+    with jax.disable_jit():
+        assert cube(2.0) == 8
+
+
+def test_an_option_that_this_xla_lacks_is_left_out(optimising):
+    class Later:
+        value = (*Effort.STEPS.value, ("xla_cpu_no_such_option", True))
+
+    assert compiling.compiler_options(Later) == dict(Effort.STEPS.value)
+
+
+def test_the_options_do_not_change_a_step(optimising):
+    learner, episodes = md.learner(md.models.mlp((4,)), md.regression()), make_episodes()
+    given = (learner, md.init(learner, KEY, episodes), KEY, episodes)
+    plain = jax.jit(md.meta_step, static_argnums=0)
+    with_options = Program(md.meta_step, Effort.SIDE_BY_SIDE, static_argnums=0)
+    chex.assert_trees_all_close(with_options(*given), plain(*given), atol=1e-6)
