@@ -47,7 +47,8 @@ def small(folder: Path) -> None:
         part.to_csv(folder / f"{name}.csv", index=False)
     _measure_fit(f"fit, {_TASKS} tasks of {ROWS} rows", folder / "known.csv")
     files = [f"--{name}={folder / name}.csv" for name in ("support", "query", "out")]
-    measure("predict, 10 tasks", "predict", folder / "known", *files)
+    for label in ("predict, 10 tasks", "the same again, with its programs cached"):
+        measure(label, "predict", folder / "known", *files)
     one_task = table.sample(_MOST_SUPPORT + _MANY_QUERIES, replace=True, random_state=0).assign(
         task="new"
     )
@@ -103,6 +104,7 @@ def main(arguments: Sequence[str]) -> None:
     define = Flags("cost")
     define.words("tables", f"A comma list of {', '.join(STUDIES)}.", ",".join(STUDIES))
     with short_errors(), tempfile.TemporaryDirectory() as folder:
+        os.environ["METADECONF_CACHE"] = f"{folder}/cache"  # Earlier runs must not help this one.
         for name in define.parse(arguments, __doc__).tables:
             require_choice("table", name, STUDIES)
             STUDIES[name](Path(folder))
