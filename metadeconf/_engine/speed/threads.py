@@ -71,4 +71,5 @@ def _is_large(state: State, episodes: Episodes) -> bool:
 
 
 def is_on_one_cpu(array: jax.Array) -> bool:
-    return [device.platform for device in array.sharding.device_set] == ["cpu"]
+    devices: set[Any] = array.sharding.device_set
+    return [device.platform for device in devices] == ["cpu"]
