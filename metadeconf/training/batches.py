@@ -61,14 +61,13 @@ def stacked(batches: Iterable[Episodes]) -> Iterator[tuple[Episodes, int]]:
     Zeros fill a stack up, so that all those of one shape share a program.
     """
     for (structure, types), alike in itertools.groupby(batches, _outline):
-        while True:
+        for first in alike:
             stack, count = [np.zeros((_STACK, *shape), dtype) for shape, dtype in types], 0
             # Each batch is copied at once, since a generator may refill the same arrays.
-            for count, batch in enumerate(itertools.islice(alike, _STACK), start=1):
+            for batch in itertools.chain([first], itertools.islice(alike, _STACK - 1)):
                 for slots, leaf in zip(stack, jax.tree.leaves(batch), strict=True):
-                    slots[count - 1] = leaf
-            if not count:
-                break
+                    slots[count] = leaf
+                count += 1
             yield structure.unflatten(stack), count
 
 

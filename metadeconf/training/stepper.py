@@ -45,10 +45,8 @@ class Stepper(abc.ABC):
         """
         first = step = int(state.step)
         totals = Info._make(jnp.zeros(len(Info._fields), jnp.float32))
-        # The loops write each state over the last, so they get a copy of the caller's.
         state, totals = copied_to(self._learner.devices, (state, totals))
-        state = jax.device_put(state, may_alias=False)
-        self._prepare(state, totals, end)  # Ahead of the clock, so that compilation is not timed.
+        state = self._prepared(state, totals)  # Ahead of the clock, so compilation is not timed.
         seconds = 0.0
         while step < end and seconds < limit and np.isfinite(totals).all():
             started = time.perf_counter()
@@ -63,8 +61,9 @@ class Stepper(abc.ABC):
             step, seconds = step + taken, seconds + elapsed
         return state, Info._make(float(total) / max(step - first, 1) for total in totals), seconds
 
-    def _prepare(self, state: State, totals: Info, stop: int) -> None:  # noqa: B027
-        """Compiles what `_dispatch` will run."""
+    def _prepared(self, state: State, totals: Info) -> State:
+        """Returns a state for `_dispatch`, which may write over it."""
+        return _copied(state)
 
     @abc.abstractmethod
     def _dispatch(self, state: State, totals: Info, stop: int) -> tuple[State, Info]:
@@ -85,13 +84,14 @@ class CompiledStepper(Stepper):
     ) -> None:
         super().__init__(learner, on_steps)
         self._tasks, self._inputs = tasks, copied_to(learner.devices, (sampler, key))
-        self._program: Any = program
+        own = functools.partial(take_steps, learner, tasks)
+        self._program = program or Program(own, Effort.STEPS, donate_argnums=2)
+        self._donates = program is None
 
-    def _prepare(self, state: State, totals: Info, stop: int) -> None:
-        if self._program is None:
-            steps = functools.partial(take_steps, self._learner, self._tasks)
-            jitted = Program(steps, Effort.STEPS, donate_argnums=2).outermost
-            self._program = jitted.lower(*self._inputs, state, totals, stop).compile()
+    def _prepared(self, state: State, totals: Info) -> State:
+        if not self._donates:
+            return state
+        return self._dispatch(_copied(state), totals, int(state.step))[0]  # It takes no step.
 
     def _dispatch(self, state: State, totals: Info, stop: int) -> tuple[State, Info]:
         return self._program(*self._inputs, state, totals, stop)
@@ -116,6 +116,8 @@ class HostStepper(Stepper):
         check = functools.partial(episodes_for_state, learner, state)
         batches = map(check, itertools.islice(self._batches, stop - step))
         for alone, group in itertools.groupby(batches, functools.partial(self._goes_alone, state)):
+            if not np.isfinite(totals).all():
+                break
             if alone:
                 for batch in group:
                     state, info = meta_step(learner, state, _step_key(self._key, step), batch)
@@ -127,7 +129,11 @@ class HostStepper(Stepper):
         return state, totals
 
     def _goes_alone(self, state: State, batch: Episodes) -> bool:
-        return not is_stackable(batch) or thread_shares(self._learner, state, batch) > 1
+        # Inside a loop, JAX could not name the operation that gave a NaN.
+        debugging = any(jax.config.values[f"jax_debug_{name}"] for name in ("nans", "infs"))
+        return (
+            debugging or not is_stackable(batch) or thread_shares(self._learner, state, batch) > 1
+        )
 
 
 def take_steps(
@@ -169,7 +175,19 @@ def _loop(
         state, info = take_step(carry[0])
         return state, _added(carry[1], info)
 
+    # An optimizer may widen its state in the first step, and a loop's types must not change.
+    later, _ = jax.eval_shape(take_step, state)
+    state = jax.tree.map(lambda leaf, like: _as_type(leaf, like.dtype), state, later)
     return jax.lax.while_loop(unfinished, step, (state, totals))
+
+
+def _as_type(leaf: jax.Array, dtype: Any) -> jax.Array:
+    return leaf if leaf.dtype == dtype else leaf.astype(dtype)
+
+
+@program(Effort.BRIEF)
+def _copied(state: State) -> State:
+    return jax.tree.map(jnp.copy, state)
 
 
 @jax.jit

@@ -244,7 +244,8 @@ def test_embeddings_of_new_classes_in_any_number(tmp_path):
         assert made.filter(like="probability_").shape[1] == count
 
 
-def test_folders_of_images_with_the_papers_method(tmp_path, one_reference):
+def test_folders_of_images_with_the_papers_method(tmp_path, one_reference, monkeypatch):
+    monkeypatch.setattr("metadeconf.auto.predictors.networks._CLASSIFIER_STEPS", 3)
     random = np.random.default_rng(0)
     patterns = random.integers(0, 200, (10, 4, 4, 3))
     for folder, classes in (("pool", range(8)), ("support", (8, 9)), ("query", (8, 9))):

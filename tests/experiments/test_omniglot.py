@@ -148,7 +148,7 @@ def test_the_real_archives_give_the_published_split(omniglot_folder):
 @pytest.mark.slow
 def test_a_short_run_learns_on_the_real_images(omniglot_folder, tmp_path):
     short = "--ways=5 --filters=16 --train_classes=200 --steps=60 --task_batch=2 --inner_steps=1"
-    cheap = "--classifier_steps=3 --test_inner_steps=2 --validation_tasks=5 --test_tasks=60"
+    cheap = "--regularizers=dropout --test_inner_steps=2 --validation_tasks=5 --test_tasks=60"
     places = [f"--data_dir={omniglot_folder}", f"--workdir={tmp_path}"]
     experiment.main([*short.split(), *cheap.split(), *places])
     results = json.loads((tmp_path / "results.json").read_text())

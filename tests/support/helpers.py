@@ -1,5 +1,6 @@
 """Small tasks and shortcuts that the tests share."""
 
+import functools
 import io
 import json
 from pathlib import Path
@@ -43,6 +44,7 @@ def in_float64(state):
     )
 
 
+@functools.partial(jax.jit, static_argnums=0)  # One program compiles sooner than its two halves.
 def loss_and_gradient(learner, state, episodes, key=KEY):
     return jax.value_and_grad(
         lambda params: md.meta_loss(learner, state.replace(params=params), key, episodes)

@@ -79,6 +79,26 @@ def test_batches_of_changing_size_in_refilled_arrays_take_the_steps_of_a_plain_l
     chex.assert_trees_all_equal(first, md.init(LEARNER, KEY, EPISODES))  # It was not donated.
 
 
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+@pytest.mark.parametrize("source", [[EPISODES], SAMPLER], ids=["list", "sampler"])
+def test_an_optimizer_may_widen_its_state(source):
+    wide = optax.GradientTransformation(
+        lambda _: jax.numpy.zeros((), "bfloat16"),
+        lambda updates, n, _: (updates, n + np.float32(1)),
+    )
+    learner = md.learner(LEARNER.model, md.regression(), optimizer=wide, inner=md.InnerLoop(0))
+    count = md.train(learner, source, steps=3, **OPTIONS).optimizer_state
+    assert (count, count.dtype) == (3, np.float32)
+
+
+def test_a_nan_is_reported_at_its_own_step_and_jax_can_name_its_operation():
+    given = [EPISODES, shifted(np.nan), make_episodes(tasks=900, bins=2)]
+    with pytest.raises(md.DivergenceError, match="at step 2"):
+        md.train(LEARNER, given, key=KEY, steps=3)
+    with jax.debug_nans(), pytest.raises(FloatingPointError, match=r"encountered in (?!while)"):
+        md.train(LEARNER, given, key=KEY, steps=3)
+
+
 def test_a_run_that_goes_on_from_a_state_draws_the_tasks_of_its_later_steps():
     class ByKey(md.data.Sampler):
         def sample(self, key, tasks):

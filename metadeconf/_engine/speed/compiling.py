@@ -4,7 +4,6 @@ The options belong to single programs, so nothing changes for the caller's. JAX 
 the outermost `jit`, so inside the caller's transforms a program is an ordinary jitted function.
 """
 
-import contextlib
 import enum
 import functools
 import os
@@ -14,6 +13,7 @@ from typing import Any
 import jax
 import jax.extend.core
 
+from metadeconf.base.errors import InputError
 from metadeconf.base.files import cache_folder
 
 _CACHE_BYTES = 2**30
@@ -22,9 +22,9 @@ _CACHE_BYTES = 2**30
 class Effort(enum.Enum):
     """How hard XLA works on a program. The value is the options that say so."""
 
-    # A fifth sooner than by default, and as quick to run.
+    # It compiles a fifth sooner than by default, and runs as quickly.
     STEPS = (("xla_backend_optimization_level", 1),)
-    # Half as long to compile, and up to a third slower to run.
+    # It compiles in half the time, and runs up to a third more slowly.
     BRIEF = (*STEPS, ("xla_cpu_use_fusion_emitters", False))
     # Where other programs keep the cores busy, sharing a small operation among them only costs.
     SIDE_BY_SIDE = (*BRIEF, ("xla_cpu_multi_thread_eigen", False))
@@ -52,9 +52,10 @@ def program(effort: Effort, **options: Any) -> Callable[[Callable[..., Any]], Pr
 
 def keep_programs() -> None:
     """Turns on JAX's cache on disk. It serves the whole process, so only commands call this."""
-    folder = cache_folder() / "compiled"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        (folder := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError, InputError):  # The programs are then compiled each time.
+        return
     if jax.config.values["jax_compilation_cache_dir"] is None and os.access(folder, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

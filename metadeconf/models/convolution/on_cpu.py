@@ -52,7 +52,8 @@ def _kernel_by_convolving(geometry: Geometry, images: jax.Array, errors: jax.Arr
 
     XLA is quick only where channels come last, so the barriers keep it from folding the transposes.
     """
-    sides = zip(*geometry[:4], geometry.output_size, strict=True)
+    shapes = (geometry.size, geometry.window, geometry.strides, geometry.padding)
+    sides = zip(*shapes, geometry.output_size, strict=True)
     padding = [
         (low, (count - 1) * stride + window - size - low)
         for size, window, stride, (low, _), count in sides

@@ -18,7 +18,8 @@ from metadeconf._engine import inner_loop
 from metadeconf._engine.speed import low_rank
 
 WIDE = 16
-MLP = md.models.mlp((WIDE, WIDE), activation=jnp.tanh, batch_norm=True)
+MLP = md.models.mlp((WIDE, WIDE), activation=jnp.tanh, first_bias_range=1.0)
+NORMALISED = md.models.mlp((WIDE, WIDE), activation=jnp.tanh, batch_norm=True)
 BOTH = {"model/Dense_0/kernel", "model/Dense_1/kernel"}
 
 
@@ -62,7 +63,7 @@ def loop(**options):
 
 
 CASES = {
-    "plain": (MLP, {}, BOTH),
+    "plain": (NORMALISED, {}, BOTH),
     "first order": (MLP, loop(first_order=True), BOTH),
     "rates, multi-step loss and remat": (
         MLP,
@@ -70,7 +71,7 @@ CASES = {
         BOTH,
     ),
     "regularizers": (
-        MLP,
+        NORMALISED,
         {"regularizers": (md.query_dropout(0.3), md.bins(2, label_range=(0, 1)), md.metamix())},
         BOTH,
     ),
@@ -85,8 +86,8 @@ CASES = {
     "meta_sgd": (MLP, {"backbone": md.meta_sgd()}, set()),
     "dropgrad": (MLP, {"regularizers": md.dropgrad(0.3)}, set()),
     "too many steps": (MLP, {"inner": md.InnerLoop(3, 0.1)}, {"model/Dense_0/kernel"}),
-    "biases, and dropout on the inputs of donors": (
-        md.models.mlp((WIDE, WIDE), activation=jnp.tanh, first_bias_range=1.0),
+    "dropout on the inputs of donors": (
+        MLP,
         {"regularizers": (md.query_dropout(0.3, sites="input"), md.metamix())},
         BOTH,
     ),
