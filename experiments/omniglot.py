@@ -28,6 +28,8 @@ NETWORKS: dict[str, Callable[[int], nn.Module]] = {
     "pooled": functools.partial(md.models.convnet, downsample="pool"),
     "unpooled": functools.partial(md.models.convnet, downsample="none"),
     "deep": md.models.encoder_decoder,
+    "deep_strided": functools.partial(md.models.encoder_decoder, downsample="stride"),
+    "deep_28": functools.partial(md.models.encoder_decoder, pool=False, downsample="stride"),
 }
 _FILTERS = 64
 

@@ -15,12 +15,13 @@ from pathlib import Path
 from absl.flags import FlagValues
 
 from experiments.harness.flags import Flags
+from experiments.harness.processes import Processes
 from experiments.reproduction.budgets import BUDGETS
-from experiments.reproduction.cells import Cell
+from experiments.reproduction.cells import AnyCell
 from experiments.reproduction.methods import READINGS
 from experiments.reproduction.pages import read_manual, update_manual, write_pages
 from experiments.reproduction.records import Record, read_record, write_record
-from experiments.reproduction.running import Processes, run_cell
+from experiments.reproduction.running import run_cell
 from experiments.reproduction.study import Study
 from experiments.reproduction.tables import TABLES
 from metadeconf.base.errors import InputError, require, require_choice, short_errors
@@ -47,10 +48,10 @@ def define_flags() -> Flags:
     return define
 
 
-def run_cells(study: Study, cells: Mapping[Cell, str], folder: Path, jobs: int) -> None:
+def run_cells(study: Study, cells: Mapping[AnyCell, str], folder: Path, jobs: int) -> None:
     processes = Processes(folder, jobs)
 
-    def finish(cell: Cell) -> Record:
+    def finish(cell: AnyCell) -> Record:
         record = run_cell(cell, processes)
         if not processes.stopped:  # An interruption is no failure.
             write_record(study.folder, cell, record)

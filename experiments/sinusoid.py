@@ -5,7 +5,8 @@ python -m experiments.sinusoid --flagfile=experiments/flagfiles/sinusoid.cfg
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
@@ -14,13 +15,15 @@ from absl.flags import FlagValues
 from flax import linen as nn
 
 import metadeconf as md
+from experiments.benchmarks.tour import tour
 from experiments.datasets.sinusoids import FAMILIES, SinusoidSampler
 from experiments.datasets.yin_test_tasks import YinTestSampler
 from experiments.harness.flags import Flags
-from experiments.harness.launch import launch
+from experiments.harness.launch import all_flags, launch
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
+from metadeconf.audit.advice import REMOVED_INPUTS
 from metadeconf.base.errors import require, require_choice
 
 if TYPE_CHECKING:
@@ -32,11 +35,14 @@ _ACTIVATIONS = {"relu": nn.relu, "silu": nn.silu}
 
 
 def define_flags(define: Flags) -> None:
-    define.choice("family", "The paper's curves, Yin et al.'s, or Finn et al.'s.", list(FAMILIES))
+    define.choice(
+        "family", "The curves and their codes; see experiments/README.md.", list(FAMILIES)
+    )
     define.choice("test_code", "The code that a held-out task carries.", ["random", "nearest"])
     define.switch("hide_code", "Set the code to 0 in all tasks: the shortcut-free reference.")
     define.count("test_shots", "Support examples in evaluation; --shots if unset.")
     define.switch("yin_test_tasks", "Test on the 100 tasks of Yin et al.'s notebook.")
+    define.switch("tour", "Also train plain MAML and the paper's method, and show all three.")
     define.count("width", "The units in each hidden layer.", 40)
     define.count("depth", "The hidden layers.", 2)
     define.choice("activation", "What follows each of them.", list(_ACTIVATIONS))
@@ -48,8 +54,12 @@ def build(flags: FlagValues) -> Benchmark:
         require_choice("dropout site", site, ("hidden", "input", "code", "features"))
     require(
         not flags.yin_test_tasks
-        or (flags.family, flags.test_code, flags.hide_code) == ("amplitude", "random", False),
-        "--yin_test_tasks needs --family=amplitude and --test_code=random, without --hide_code.",
+        or (
+            flags.family in ("amplitude", "notebook")
+            and (flags.test_code, flags.hide_code) == ("random", False)
+        ),
+        "--yin_test_tasks needs --family=amplitude or notebook, and --test_code=random, without "
+        "--hide_code.",
     )
     family = FAMILIES[flags.family]
     network = md.models.mlp(
@@ -78,9 +88,10 @@ def build(flags: FlagValues) -> Benchmark:
         learner=learner,
         train=train,
         validation=held_out,
-        test=YinTestSampler(known.shots) if flags.yin_test_tasks else held_out,
+        test=YinTestSampler(known.shots, family.unused) if flags.yin_test_tasks else held_out,
         audit=known,
         plots={"fits": functools.partial(plot_fits, learner, known, held_out)},
+        data_cures=(REMOVED_INPUTS,) * (flags.hide_code or not code),
     )
 
 
@@ -111,8 +122,20 @@ def plot_fits(
     return figure
 
 
+def _conduct(
+    flags: FlagValues, benchmark: Benchmark, folder: Path, train: Callable[[], str]
+) -> str:
+    def rival(arguments: list[str]) -> Benchmark:
+        return build(all_flags("sinusoid", define_flags).parse(arguments, __doc__))
+
+    if not flags.tour:
+        return train()
+    require(jax.process_count() == 1, "--tour runs on one host.")
+    return tour(flags, benchmark, folder, train, rival)
+
+
 def main(arguments: Sequence[str]) -> None:
-    launch("sinusoid", __doc__, define_flags, build, arguments)
+    launch("sinusoid", __doc__, define_flags, build, arguments, _conduct)
 
 
 if __name__ == "__main__":

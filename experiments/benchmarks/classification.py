@@ -79,4 +79,5 @@ def classification_benchmark(
         validation=validation,
         test=test,
         data_digest=digest(images, classes, *in_split),
+        data_cures=("label_shuffle",) * (flags.labels == "shuffled"),
     )

@@ -19,7 +19,6 @@ _LAYOUT = (
     "fs-mol.tar or its files, {train,valid,test}/<assay>.jsonl.gz; or activities.csv.gz, with the "
     "columns assay_id, fold, smiles, relation and pactivity."
 )
-# The published files state no unit. An assay with no value above this is taken to be in percent.
 _MOST_PERCENT = 200
 _MOST_PACTIVITY = 20
 
@@ -96,7 +95,7 @@ def _from_published(source: Source) -> pd.DataFrame:
         # As one text, since an array of strings is as wide as the longest SMILES.
         return {"json": np.frombuffer(json.dumps(rows).encode(), np.uint8)}
 
-    rows = json.loads(source.cached("fsmol-labelled", compute)["json"].tobytes())
+    rows = json.loads(source.cached("fsmol-potencies", compute)["json"].tobytes())
     return pd.DataFrame(rows, columns=["assay", "fold", "smiles", "relation", "activity", "active"])
 
 
@@ -116,9 +115,22 @@ def _measurements(file: File) -> list[tuple[str, str, float, float]]:
         raise damaged(file.name, error) from error
     if not records:
         raise damaged(file.name, "it is empty")
-    nanomolar = (values > _MOST_PERCENT).any() and not (values < 0).any()
+    nanomolar = _is_nanomolar(values, np.array(labels))
     activities = 9 - np.log10(np.where(nanomolar & (values > 0), values, np.nan))
     return [
         (*pair, value, label)
         for pair, value, label in zip(named, activities.tolist(), labels, strict=True)
     ]
+
+
+def _is_nanomolar(values: np.ndarray, labels: np.ndarray) -> bool:
+    """The files state no unit. An active molecule has a low concentration, but a high percentage.
+
+    Without both labels, only the size of the values can tell.
+    """
+    inactive, active = (values[(labels == label) & np.isfinite(values)] for label in (0, 1))
+    if (values < 0).any():
+        return False
+    if len(active) and len(inactive):
+        return bool(np.median(active) < np.median(inactive))
+    return bool((values > _MOST_PERCENT).any())

@@ -22,26 +22,35 @@ class Family(NamedTuple):
         levels: The grid points in each range, from which training tasks are drawn. With 0, all
             tasks are continuous and carry no code.
         noise: The standard deviation of the noise.
+        coded: The places of the parameters that each one-hot code names together.
+        unused: How many of the highest grid points no task has, and no code names.
     """
 
     ranges: tuple[tuple[float, float], ...]
     levels: int
     noise: float
+    coded: tuple[tuple[int, ...], ...] = ((0,),)
+    unused: int = 0
 
     @property
     def code_columns(self) -> range:
-        return range(1, 1 + self.levels * len(self.ranges))
+        return range(1, 1 + sum(self.levels ** len(places) for places in self.coded))
 
     @property
     def label_range(self) -> tuple[float, float]:
         return -self.ranges[0][1], self.ranges[0][1]
 
 
+_A, _W, _B = (0.1, 5.0), (0.5, 2.0), (0.0, 2 * math.pi)
 FAMILIES = {
     # Jiang et al. (2022), Appendix D.1. The grid is our choice.
-    "paper": Family(((0.1, 5.0), (0.5, 2.0), (0.0, 2 * math.pi)), levels=10, noise=0.3),
-    # Yin et al. (2020), §6.1.
+    "paper": Family((_A, _W, _B), levels=10, noise=0.3, coded=((0,), (1,), (2,))),
+    # Its words may also mean one code for each pair of A and b.
+    "joint": Family((_A, _W, _B), levels=10, noise=0.3, coded=((0, 2), (1,))),
+    "one_frequency": Family((_A, (1.0, 1.0), _B), levels=10, noise=0.3, coded=((0,), (2,))),
+    # Yin et al. (2020), §6.1, and as their notebook has it.
     "amplitude": Family(((0.1, 4.0),), levels=20, noise=0.1),
+    "notebook": Family(((0.1, 4.0),), levels=20, noise=0.1, unused=4),
     # Finn et al. (2017), §5.1.
     "ordinary": Family(((0.1, 5.0), (1.0, 1.0), (0.0, math.pi)), levels=0, noise=0.0),
 }
@@ -54,12 +63,16 @@ def curve(
 
 
 def with_code(u: jax.Array, levels: jax.Array, family: Family) -> jax.Array:
-    code = jax.nn.one_hot(levels, family.levels).reshape(-1)
+    def one_hot(places: tuple[int, ...]) -> jax.Array:
+        number = sum(levels[place] * family.levels**power for power, place in enumerate(places))
+        return jax.nn.one_hot(number, family.levels ** len(places))
+
+    code = jnp.concatenate(list(map(one_hot, family.coded)))
     return jnp.concatenate([u, jnp.tile(code, (len(u), 1))], axis=1)
 
 
 class SinusoidSampler(PoolSampler):
-    """Draws tasks with inputs `[u, code]`, where the code is one-hot for each parameter.
+    """Draws tasks with inputs `[u, code]`, where the code is one-hot for each coded group.
 
     Attributes:
         code: "exact" draws parameters from the grid and gives their true code. Otherwise they are
@@ -79,7 +92,7 @@ class SinusoidSampler(PoolSampler):
         family, rows = self.family, self.shots + self.queries
         level_key, parameter_key, input_key, noise_key = jax.random.split(key, 4)
         low, high = jnp.array(family.ranges).T
-        levels = jax.random.randint(level_key, low.shape, 0, family.levels)
+        levels = jax.random.randint(level_key, low.shape, 0, family.levels - family.unused)
         if self.code == "exact" and family.levels:
             share = levels / (family.levels - 1)
         else:

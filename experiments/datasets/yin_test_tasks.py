@@ -26,6 +26,7 @@ class YinTestSampler(PoolSampler):
     """
 
     shots: int = struct.field(pytree_node=False)
+    unused_codes: int = struct.field(pytree_node=False, default=0)
 
     def _task(self, key: jax.Array, place: jax.Array) -> md.Episodes:
         task_key, code_key, support_key, query_key = jax.random.split(key, 4)
@@ -33,7 +34,7 @@ class YinTestSampler(PoolSampler):
         shares = jax.random.choice(task_key, np.stack(draws))
         unit = jnp.array([0.0, 1.0])
         amplitude = jnp.interp(shares[0, 0], unit, jnp.array(_FAMILY.ranges[0]))
-        level = jax.random.randint(code_key, (1,), 0, _FAMILY.levels)
+        level = jax.random.randint(code_key, (1,), 0, _FAMILY.levels - self.unused_codes)
 
         def rows(u: jax.Array, noise: float, noise_key: jax.Array) -> md.Rows:
             y = curve(u, amplitude) + noise * jax.random.normal(noise_key, u.shape)

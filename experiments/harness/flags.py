@@ -16,7 +16,7 @@ FLAGFILES = Path(__file__).parent.parent / "flagfiles"
 # These say where things are and run, and what else is reported. They change only rounding, so a
 # run may resume with others.
 _PLACES = (
-    *("workdir", "data_dir", "download_url", "test_last"),
+    *("workdir", "data_dir", "download_url", "test_last", "track", "tour"),
     *("devices", "tasks_at_once", "remat", "distributed", "coordinator", "hosts", "host"),
 )
 
@@ -111,6 +111,9 @@ def define_run_flags(define: Flags) -> None:
     define.count("validation_tasks", "Tasks that select the state to test.")
     define.count("test_tasks", "Tasks on each side of the audit, and in the test unless of assays.")
     define.switch("test_last", "Also test the state after the last step, with no early stopping.")
+    define.switch(
+        "track", "At each validation, also record the test score, and that before adaptation."
+    )
 
 
 def define_data_flags(define: Flags, tfds: bool = False) -> None:

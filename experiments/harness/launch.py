@@ -1,6 +1,8 @@
 """Runs an experiment from its command line."""
 
+import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from absl.flags import FlagValues
 
@@ -14,6 +16,9 @@ from metadeconf.base.files import local_path
 from metadeconf.data.cache import digest
 from metadeconf.training.loop import Schedule
 from metadeconf.training.workdir import Workdir
+
+# Calls its last argument, which does the run, and returns the text to print at the end.
+Conductor = Callable[[FlagValues, Benchmark, Path, Callable[[], str]], str]
 
 
 def all_flags(name: str, define_own: Callable[[Flags], None]) -> Flags:
@@ -30,6 +35,7 @@ def launch(
     define_flags: Callable[[Flags], None],
     build: Callable[[FlagValues], Benchmark],
     arguments: Sequence[str],
+    conduct: Conductor = lambda flags, benchmark, folder, train: train(),
 ) -> None:
     with short_errors():
         flags = all_flags(name, define_flags).parse(arguments, usage)
@@ -40,12 +46,18 @@ def launch(
         path = local_path(flags.workdir or f"runs/{name}-{digest(chosen)[:8]}")
         workdir = Workdir(path, settings)
         start_jax(flags)
-        run(
-            build(flags),
+        benchmark = build(flags)
+        train = functools.partial(
+            run,
+            benchmark,
             Schedule(flags.steps, flags.task_batch, flags.validate_every),
             workdir,
             seed=flags.seed,
             validation_tasks=flags.validation_tasks,
             test_tasks=flags.test_tasks,
             test_last=flags.test_last,
+            track=flags.track,
+            initializer=flags.initializer,
         )
+        if text := conduct(flags, benchmark, workdir.path, train):
+            print(f"\n{text}")

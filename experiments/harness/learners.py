@@ -8,6 +8,7 @@ import optax
 from absl.flags import FlagValues
 
 import metadeconf as md
+from experiments.harness.first_weights import INITIALIZERS
 from experiments.harness.flags import Flags
 from experiments.harness.machine import devices_for
 from experiments.harness.methods import BACKBONES, REGULARIZERS, ConfiguredPart, DataFacts
@@ -49,6 +50,7 @@ def define_loop_flags(define: Flags) -> None:
         "last (the last step alone), equal, or a comma list with a weight for each inner step.",
         "annealed",
     )
+    define.text("initializer", f"{' or '.join(INITIALIZERS)}; Flax's own if unset.")
     define.switch("bfloat16", "Run the network in bfloat16. Weights and losses stay in float32.")
     define.choice("outer_optimizer", "What takes the outer steps.", list(_OUTER_OPTIMIZERS))
     define.number("outer_learning_rate", "Its first rate.")
@@ -58,6 +60,8 @@ def define_loop_flags(define: Flags) -> None:
 
 def build_learner(flags: FlagValues, model: Any, facts: DataFacts) -> tuple[md.Learner, str]:
     """Returns the learner, and a line that describes its method."""
+    if flags.initializer is not None:
+        require_choice("initializer", flags.initializer, INITIALIZERS)
     backbone = BACKBONES[flags.backbone](flags, facts)
     regularizers = {name: REGULARIZERS[name](flags, facts) for name in _regularizer_names(flags)}
     inner = _inner_loop(flags, backbone, regularizers.values())

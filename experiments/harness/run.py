@@ -1,14 +1,16 @@
 """A whole experiment: train, select, test, audit, and write the results."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
-from metadeconf.audit.evaluation import Estimate
-from metadeconf.audit.report import CONDITIONS, Report, audit_metrics, report_of
+from experiments.harness.first_weights import redrawn
+from metadeconf.audit.evaluation import Estimate, evaluate
+from metadeconf.audit.report import CONDITIONS, Report, audit_metrics, report_of, with_advice
 from metadeconf.base.files import replacing, without_non_finite, write_json
 from metadeconf.base.learner import Learner
 from metadeconf.base.parts import Need
@@ -57,6 +59,7 @@ class Benchmark:
         data_digest: Names the data that was read, so that a run never resumes on other data.
         plots: Further plots of the selected state, by file name.
         final_test: The benchmark's own test protocol, in place of the audit's held-out score.
+        data_cures: The cures that the tasks themselves hold, which advice then leaves out.
     """
 
     description: str
@@ -68,6 +71,15 @@ class Benchmark:
     data_digest: str = ""
     plots: Mapping[str, Callable[[State], "Figure"]] = dataclasses.field(default_factory=dict)
     final_test: Callable[[State, jax.Array], FinalTest] | None = None
+    data_cures: tuple[str, ...] = ()
+
+    def with_bins(self, bins: Any) -> "Benchmark":
+        """All its samplers draw from one pool, and so take the same bin labels."""
+        if bins is None:
+            return self
+        samplers = {name: some for name, some in vars(self).items() if isinstance(some, Sampler)}
+        binned = {name: some.replace(bins=jax.device_put(bins)) for name, some in samplers.items()}
+        return dataclasses.replace(self, **binned)  # type: ignore[arg-type]
 
 
 def run(
@@ -79,16 +91,22 @@ def run(
     validation_tasks: int,
     test_tasks: int,
     test_last: bool = False,
-) -> None:
-    """With `test_last`, the state after the last step is tested too."""
+    track: bool = False,
+    initializer: str | None = None,
+) -> str:
+    """Returns the audit and the test score as text, on the first host. The options are flags."""
     learner, metric = benchmark.learner, benchmark.learner.objective.metric_name
     with workdir.claimed(benchmark.data_digest):
         print(f"{benchmark.description}\nWork directory: {workdir.path}", flush=True)
+        training = Training(learner, benchmark.train, jax.random.key(seed), schedule)
+        if initializer:
+            training.first = redrawn(training.first, initializer, jax.random.key(seed))
+        benchmark = benchmark.with_bins(training.bins_in(workdir))
         validation = benchmark.validation.sample(
             EvaluationKeys.fixed().validation, validation_tasks
         )
-        training = Training(learner, benchmark.train, jax.random.key(seed), schedule)
-        progress = training.run(validation, workdir)
+        tracked = functools.partial(_tracked, benchmark, validation_tasks)
+        progress = training.run(validation, workdir, watch=tracked if track else None)
         best, best_step = jax.device_get(progress.best), int(progress.best.step)
         if not workdir.model.exists():
             save(workdir.model, best)
@@ -98,7 +116,7 @@ def run(
         if test_last and int(progress.state.step) > best_step:
             last = _tested(benchmark, jax.device_get(progress.state), test_tasks)
         if not is_first_host():
-            return
+            return ""
 
         _draw(benchmark, progress, report, workdir)
         selected = next(record for record in progress.history if record["step"] == best_step)
@@ -121,8 +139,16 @@ def run(
             **({"last": _entries(*last)} if test_last else {}),
         }
         write_json(workdir.results, without_non_finite(results))
-    print(f"\n{report}\n\n{test.text}")
-    print(f"Results and plots are in {workdir.path}")
+    return f"{report}\n\n{test.text}\nResults and plots are in {workdir.path}"
+
+
+def _tracked(benchmark: Benchmark, tasks: int, state: State) -> dict[str, float]:
+    keys, score = EvaluationKeys.fixed(), functools.partial(evaluate, benchmark.learner, state)
+    known = (benchmark.audit or benchmark.train).sample(keys.known, tasks)
+    return {
+        "test": score(benchmark.test.sample(keys.test, tasks)).mean,
+        "train_before": score(known, steps=0).mean,
+    }
 
 
 def _draw(benchmark: Benchmark, progress: Progress, report: Report, workdir: Workdir) -> None:
@@ -145,7 +171,8 @@ def _tested(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, Fin
     held_out = benchmark.test.sample(keys.test, tasks)
     metrics = audit_metrics(benchmark.learner, state, keys.audit, known, held_out)
     train, test = (some[..., 0] for some in metrics)
-    report = report_of(objective, train, test)
+    in_use = [*benchmark.data_cures, *(part.name for part in benchmark.learner.parts)]
+    report = with_advice(report_of(objective, train, test), objective, in_use)
     if benchmark.final_test:
         return report, benchmark.final_test(state, keys.test)
     text = f"Test {objective.metric_name}: {report.test.after} (95% interval, {tasks} tasks)"

@@ -1,8 +1,9 @@
 """A cell is one method in one setting, under one reading of the paper."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from experiments.reproduction.searches import climb, keep_gains
 from metadeconf.data.cache import digest
 
 FlagSet = Mapping[str, Any]
@@ -15,6 +16,7 @@ class TableMethod(NamedTuple):
         searched: The flag whose value is chosen on validation tasks.
         repeated: Whether it has three seeds even in a setting whose other methods have one.
         takes_added: Whether it gets the regularizers that a setting adds.
+        trials: By experiment, changes of flags to try in place of that search.
         experiment: Runs in place of the setting's, once and with no search.
     """
 
@@ -25,6 +27,7 @@ class TableMethod(NamedTuple):
     searched: str = "inner_learning_rate"
     repeated: bool = False
     takes_added: bool = True
+    trials: Mapping[str, Sequence[FlagSet]] = {}
     experiment: str | None = None
 
 
@@ -90,8 +93,33 @@ class Cell(NamedTuple):
         chosen = [] if value is None else [f"--{self.searched}={value}"]
         return [*self.flags, *chosen, f"--seed={seed}"]
 
+    def search(self, merit: Callable[[Any], float]) -> None:
+        climb(self.values, merit)
 
-def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> Cell:
+
+class TunedCell(NamedTuple):
+    """Works as a `Cell` does, but each of its `values` changes some flags, as pairs."""
+
+    experiment: str
+    flags: tuple[str, ...]
+    values: tuple[tuple[tuple[str, Any], ...], ...]
+    seeds: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.experiment}-{digest(*self)[:8]}"
+
+    def arguments(self, value: str, seed: int) -> list[str]:
+        return [*self.flags, *value.split(), f"--seed={seed}"]
+
+    def search(self, merit: Callable[[Any], float]) -> None:
+        keep_gains(list(map(dict, self.values)), merit)
+
+
+AnyCell = Cell | TunedCell
+
+
+def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> AnyCell:
     if method.experiment:
         return Cell(method.experiment, _written(setting.flags), None, (), 1)
     parts = [own for name in method.regularizers for own in setting.stands_for.get(name, (name,))]
@@ -104,6 +132,9 @@ def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> Cell:
     added = setting.added if method.takes_added else ()
     flags |= {"regularizers": ",".join([*parts, *added]) or "none", **read, **method.flags}
     seeds = max(setting.seeds, setting.repeated_seeds if method.repeated and not read else 1)
+    if trials := method.trials.get(setting.experiment):
+        changes = tuple(tuple(change.items()) for change in trials)
+        return TunedCell(setting.experiment, _written(flags), changes, seeds)
     values = setting.searches[method.searched]
     if reading.inner_rates and method.searched == "inner_learning_rate":
         values = (reading.inner_rates[setting.experiment],)

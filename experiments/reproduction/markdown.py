@@ -135,6 +135,8 @@ def _gain(study: Study, panel: Panel, row: Row, record: Record) -> str:
 
 def _rate(record: Record) -> str:
     """A search that ends without a worse value on each side has run out of values."""
+    if isinstance(record.chosen, str):
+        return f"`{record.chosen}`"
     tried = [value for value, _ in record.search]
     ran_out = len(tried) > 1 and record.chosen in (tried[0], tried[-1])
     return f"{record.chosen or ''}{', at the limit' if ran_out else ''}"

@@ -1,5 +1,8 @@
 """The tables' methods, and the readings of the paper that they run under."""
 
+from collections.abc import Mapping
+
+from experiments.reproduction import trials
 from experiments.reproduction.cells import Reading, TableMethod
 
 _CURES = ("dropout", "bins")
@@ -30,6 +33,10 @@ def _repeated(label: str, *regularizers: str, **flags: object) -> TableMethod:
     return _maml_with(label, *regularizers, **flags)._replace(repeated=True)
 
 
+def _tuned(label: str, own: Mapping[str, trials.Trials], *regularizers: str) -> TableMethod:
+    return _repeated(f"{label}, tuned", *regularizers)._replace(trials=own)
+
+
 def _closed_form(label: str, backbone: str, *regularizers: str, **flags: object) -> TableMethod:
     """It has no inner steps to weigh or to tune, and its kernel cannot follow mixed rows."""
     flags |= {"step_weights": "last"}
@@ -43,6 +50,9 @@ _PAPERS = {
     "dropout": _repeated("MAML + dropout", "dropout"),
     "bins": _repeated("MAML + bins", "bins"),
     "metamix+cures": _maml_with("MAML + MetaMix + the cures", *_CURES, "metamix"),
+    "maml:tuned": _tuned("MAML", trials.MAML),
+    "metamix:tuned": _tuned("MAML + MetaMix", trials.METAMIX, "metamix"),
+    "cures:tuned": _tuned("MAML + the cures", trials.CURES, *_CURES),
     "cavia": TableMethod("CAVIA", "cavia", searched="context_rate"),
     "weight_decay": _maml_with("Weight decay", "weight_decay"),
     "dropgrad": _maml_with("DropGrad", "dropgrad"),
@@ -101,6 +111,11 @@ READINGS = {
     "last_state": Reading("no early stopping", last_state=True),
     "customary_rate": Reading("the customary inner rate", inner_rates=CUSTOMARY_RATES),
     "nearest": Reading("nearest test codes", {"test_code": "nearest"}, experiment="sinusoid"),
+    "joint_code": Reading("a joint code", {"family": "joint"}, experiment="sinusoid"),
+    "one_frequency": Reading(
+        "a fixed frequency", {"family": "one_frequency"}, experiment="sinusoid"
+    ),
+    "amplitude": Reading("Yin et al.'s curves", {"family": "amplitude"}, experiment="sinusoid"),
     "features": Reading("dropout on the last layer", {"dropout_sites": "features"}, "dropout"),
     "input": Reading("dropout on all inputs", {"dropout_sites": "input"}, "dropout", "sinusoid"),
     "per_row": Reading("a mask for each row", {"dropout_per_row": True}, "dropout"),

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from experiments.reproduction.cells import Cell
+from experiments.reproduction.cells import AnyCell
 from metadeconf.base.errors import require
 from metadeconf.base.files import read_manifest, replacing
 from metadeconf.data.cache import digest
@@ -18,8 +18,10 @@ class Record(NamedTuple):
 
     Attributes:
         search: Each value tried and its validation score, which is None where training diverged.
+            For a tuned cell, a value is the flags of a trial.
         seeds: For each seed: the `step` that was tested, its `test` mean, the audit's `verdict`,
-            and its score on training tasks `before` adaptation.
+            and its score on training tasks `before` adaptation. A tracked run adds its `curve`:
+            each validation's step, test score and score before adaptation.
         scores: Each test task's score, averaged over the seeds.
         last: `seeds` and `scores` after the last step, or a `failure`, where they differ.
         seconds: How long it took, without the runs that had ended before a resume.
@@ -27,8 +29,8 @@ class Record(NamedTuple):
 
     failure: str | None = None
     metric: str = ""
-    search: Sequence[tuple[float, float | None]] = ()
-    chosen: float | None = None
+    search: Sequence[tuple[Any, float | None]] = ()
+    chosen: float | str | None = None
     seeds: Sequence[Mapping[str, Any]] = ()
     scores: Sequence[float] = ()
     last: Mapping[str, Any] = {}
@@ -39,7 +41,7 @@ class Record(NamedTuple):
         return self._replace(**self.last)
 
 
-def write_record(folder: Path, cell: Cell, record: Record) -> None:
+def write_record(folder: Path, cell: AnyCell, record: Record) -> None:
     fields = {"format_version": FORMAT_VERSION, "cell": cell._asdict(), **record._asdict()}
     fields["checksum"] = _checksum(record)
     # A line for each field, and not for each score, keeps the files short.
@@ -48,7 +50,7 @@ def write_record(folder: Path, cell: Cell, record: Record) -> None:
         draft.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
-def read_record(folder: Path, cell: Cell) -> Record | None:
+def read_record(folder: Path, cell: AnyCell) -> Record | None:
     path = folder / f"{cell.name}.json"
     if not path.exists():
         return None

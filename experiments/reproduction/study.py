@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from experiments.reproduction.budgets import BUDGETS
-from experiments.reproduction.cells import Cell, Setting, cell_of
+from experiments.reproduction.cells import AnyCell, Setting, cell_of
 from experiments.reproduction.methods import METHODS, READINGS
 from experiments.reproduction.records import Record, read_record
 from experiments.reproduction.tables import PaperTable
@@ -29,7 +29,7 @@ class Study(NamedTuple):
     def under(self, reading: str | None) -> "Study":
         return self._replace(reading=reading or self.reading)
 
-    def cell(self, setting: str, method: str) -> Cell | None:
+    def cell(self, setting: str, method: str) -> AnyCell | None:
         """None where this budget has no stand-in for the setting."""
         if setting not in self.settings:
             return None
@@ -44,9 +44,9 @@ class Study(NamedTuple):
         record = self.record(setting, method)
         return None if record is None or record.failure else record
 
-    def cells(self, tables: Iterable[PaperTable], only_core: bool = False) -> dict[Cell, str]:
+    def cells(self, tables: Iterable[PaperTable], only_core: bool = False) -> dict[AnyCell, str]:
         """Each cell once, with its name in words."""
-        found: dict[Cell, str] = {}
+        found: dict[AnyCell, str] = {}
         for table in tables:
             own = [
                 (cell, f"{panel.setting}, {row.method}, {row.reading or self.reading}")

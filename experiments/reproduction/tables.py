@@ -53,6 +53,7 @@ ABLATION = ("maml", "bins", "dropout", "maml+cures")
 _PAIR = ("maml", "maml+cures")
 _ALL = tuple(METHODS)
 _SINUSOIDS = ("sinusoid_5", "sinusoid_10")
+_OTHER_CURVES = ("joint_code", "one_frequency", "amplitude")
 _IMAGES = ("omniglot_1", "omniglot_5", "miniimagenet_1", "miniimagenet_5")
 # Each setting's experiment, and its shortcut-free reference.
 _CHEAP = {"sinusoid_10": ("sinusoid", "hidden_code"), "omniglot_1": ("omniglot", "shuffled")}
@@ -82,7 +83,8 @@ def _under_readings(experiment: str, methods: Sequence[str], core: bool = True) 
         Row(method, core=core, reading=name)
         for name, reading in READINGS.items()
         for method in methods
-        if reading.experiment in (None, experiment)
+        if name not in _OTHER_CURVES
+        and reading.experiment in (None, experiment)
         and reading.regularizer in (None, *METHODS[method].regularizers)
     ]
 
@@ -92,11 +94,24 @@ def _ablation_under_readings(setting: str, experiment: str, reference: str) -> P
     return Panel(setting, [*rows, Row(reference, reading="customary_rate")])
 
 
+def _sinusoid_readings(setting: str, column: int) -> Panel:
+    rows = [
+        Row(method, published.TABLE1[method][column], reading=name)
+        for name in ("primary", "nearest", *_OTHER_CURVES)
+        for method in _PAIR
+    ]
+    return Panel(setting, rows)
+
+
 _BINS = ("maml", *(f"bins={count}" for count in BIN_COUNTS))
 _RATES = ("maml", *(f"dropout={rate}" for rate in DROPOUT_RATES))
 _HEAD_RATES = (
     *map(Row, ("maml", "slow_head", "bins", "bins_fast_head")),
     Row("bins", against="slow_head"),
+)
+_TUNED = (
+    Row("maml:tuned", against="maml"),
+    *(Row(method, against="maml:tuned") for method in ("metamix:tuned", "cures:tuned")),
 )
 _DEPTHS = _panels(
     published.TABLE5,
@@ -174,6 +189,14 @@ TABLES = {
     "head_rate": PaperTable(
         "Do bins only slow the head down?",
         [Panel(name, _HEAD_RATES) for name in _CHEAP],
+    ),
+    "tuning": PaperTable(
+        "Twelve trials for each method",
+        [Panel(name, _TUNED) for name in _CHEAP],
+    ),
+    "sinusoids": PaperTable(
+        "Which sinusoids are the paper's?",
+        [_sinusoid_readings(setting, place) for place, setting in enumerate(_SINUSOIDS)],
     ),
     "readings": PaperTable(
         "The ablation and the ordinary setting under the other readings",

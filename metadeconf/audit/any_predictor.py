@@ -20,7 +20,7 @@ from metadeconf._engine.input_checks import (
 )
 from metadeconf.audit.constant import best_constant, constant_scores
 from metadeconf.audit.evaluation import metric_and_error, scorable_tasks
-from metadeconf.audit.report import Report, report_of, swap_donors
+from metadeconf.audit.report import Report, report_of, swap_donors, with_advice
 from metadeconf.base.episodes import Episodes, Rows, length, real_rows
 from metadeconf.base.errors import ShapeError, require
 from metadeconf.base.objectives import Objective, among_classes
@@ -96,6 +96,7 @@ def audit_predictor(
         measured.append(np.array([measure(some, queries) for some in conditions], float))
     train, test = (some[..., 0] for some in measured)
     report = report_of(objective, train, test, [some[..., 1] for some in measured])
+    report = with_advice(report, objective, in_use=())
     return dataclasses.replace(
         report, explanation=report.explanation + _NO_EMPTY_SUPPORT * (not takes_none)
     )

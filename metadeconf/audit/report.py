@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from metadeconf._engine.inference import adapt, predict
 from metadeconf._engine.input_checks import checked_key, encode_episodes
 from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.state_checks import episodes_for_state
+from metadeconf.audit.advice import advice
 from metadeconf.audit.constant import best_constant, constant_scores
 from metadeconf.audit.evaluation import Estimate, metric_and_error, scorable_tasks, task_metrics
 from metadeconf.audit.verdict import Skills, judge, skill
@@ -133,7 +134,8 @@ def memorization_report(
     """
     measured = audit_metrics(learner, state, key, train_episodes, test_episodes)
     train, test = (some[..., 0] for some in measured)
-    return report_of(learner.objective, train, test, [some[..., 1] for some in measured])
+    report = report_of(learner.objective, train, test, [some[..., 1] for some in measured])
+    return with_advice(report, learner.objective, [part.name for part in learner.parts])
 
 
 def audit_metrics(
@@ -177,6 +179,14 @@ def report_of(
 
     known, held_out = (Scores._make(map(Estimate.of, metrics)) for metrics in (train, test))
     return Report(objective.metric_name, known, held_out, *judge(*map(skills, errors)))
+
+
+def with_advice(report: Report, objective: Objective, in_use: Collection[str]) -> Report:
+    """Adds the cures to try, if the model has memorised. `in_use` names those that it has."""
+    if report.verdict != "memorized":
+        return report
+    explanation = f"{report.explanation} {advice(objective, in_use)}"
+    return dataclasses.replace(report, explanation=explanation)
 
 
 def _measure(

@@ -71,8 +71,7 @@ def judge(train: Skills, test: Skills) -> tuple[str, str]:
         return "memorized", (
             "The model has memorised training tasks: it answers them without their support sets, "
             "and does worse on held-out tasks even after adapting. Adaptation makes up "
-            f"{made_up:.0%} of the gap. Shuffle the labels or remove the inputs that identify a "
-            "task if you can; query dropout on those inputs also helps."
+            f"{made_up:.0%} of the gap."
         )
     if (
         train_after.low >= _LEARNED
@@ -81,8 +80,7 @@ def judge(train: Skills, test: Skills) -> tuple[str, str]:
     ):
         return "memorized", (
             "The model has memorised training tasks: it needs their support sets, but little of "
-            "what it has learned carries over to held-out tasks. Remove or centre the inputs that "
-            "identify a task, or give more tasks."
+            "what it has learned carries over to held-out tasks."
         )
     if max(train_after.high, test_after.high, Estimate.of(test.before).high) < _LEARNED:
         return "not_learned", (

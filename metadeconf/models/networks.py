@@ -55,16 +55,19 @@ class ConvNet(nn.Module):
 
 class EncoderDecoder(nn.Module):
     filters: int
+    pool: bool = True
+    downsample: str = "none"
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         _check_images(x, least_side=5)
         x = Site(name="encoder1")(nn.relu(_conv(32, stride=2)(x)))
-        x = Site(name="encoder2")(max_pool(nn.relu(_conv(48, stride=2)(x))))
+        x = nn.relu(_conv(48, stride=2)(x))
+        x = Site(name="encoder2")(max_pool(x) if self.pool else x)
         x = Site(name="encoder3")(nn.relu(_conv(64, stride=2)(x)))
         code = nn.Dense(_CODE_SIDE**2)(jax.lax.collapse(x, 1))
         x = Site(name="code")(code.reshape(-1, _CODE_SIDE, _CODE_SIDE, 1))
-        return ConvNet(self.filters, blocks=4, downsample="none", name="decoder")(x)
+        return ConvNet(self.filters, blocks=4, downsample=self.downsample, name="decoder")(x)
 
 
 def mlp(
@@ -128,14 +131,18 @@ def convnet(filters: int = 64, *, downsample: str = "stride", blocks: int = 4) -
     return ConvNet(filters, blocks, downsample)
 
 
-def encoder_decoder(filters: int = 64) -> nn.Module:
+def encoder_decoder(filters: int = 64, *, pool: bool = True, downsample: str = "none") -> nn.Module:
     """Builds the deep network of Jiang et al.'s Table 5.
 
-    Three strided convolutions encode an image as a 14×14 code, which an unpooled `convnet` reads.
+    Three strided convolutions encode an image as a 14×14 code, which a `convnet` reads.
     The sites are "encoder1" to "encoder3", "code", and "decoder/block1" to "decoder/block3".
 
     Args:
         filters: The channels of that `convnet`.
+        pool: Also max-pool in the encoder. That suits 128×128 images, but leaves a 2×2 map of a
+            28×28 one.
+        downsample: That `convnet`'s, "none" or "stride". With "none" it averages over the code's
+            196 places, and learns slowly.
 
     Returns:
         A Linen module that maps rows to features.
@@ -151,7 +158,8 @@ def encoder_decoder(filters: int = 64) -> nn.Module:
         Yin et al., "Meta-learning without memorization", ICLR 2020.
     """
     require_count("filters", filters)
-    return EncoderDecoder(filters)
+    require_choice("downsample", downsample, ("none", "stride"))
+    return EncoderDecoder(filters, pool, downsample)
 
 
 def _conv(filters: int, stride: int, use_bias: bool = True) -> nn.Conv:

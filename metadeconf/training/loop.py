@@ -78,15 +78,27 @@ class Training:
             self._batches = itertools.chain([self.example], batches)
         self.first = init(learner, init_key, self.example) if first is None else first
 
+    def bins_in(self, workdir: Workdir) -> Any:
+        """Returns the pool's bin labels as the run has them, which a checkpoint decides."""
+        fresh = self._fresh()
+        if fresh.bins is None:
+            return None
+        with _journal(workdir, fresh) as (progress, _):
+            return progress.bins
+
     def run(
-        self, validation: Episodes | None, workdir: Workdir | None, verbose: bool = True
+        self,
+        validation: Episodes | None,
+        workdir: Workdir | None,
+        verbose: bool = True,
+        watch: Callable[[State], dict[str, float]] | None = None,
     ) -> Progress:
-        """Trains from any checkpoint in `workdir`, or from the start, to the schedule's end."""
-        bins = (
-            from_first_host(getattr(self._source, "bins", None)) if self._batches is None else None
-        )
+        """Trains from any checkpoint in `workdir`, or from the start, to the schedule's end.
+
+        `watch` gives further figures for the history at each validation. They decide nothing.
+        """
         schedule, start = self._schedule, int(self.first.step)
-        with _journal(workdir, Progress(self.first, self.first, bins, [], 0.0)) as (progress, keep):
+        with _journal(workdir, self._fresh()) as (progress, keep):
             done, quiet = int(progress.state.step), None if verbose and is_first_host() else True
             if done > start and verbose:
                 print(f"Resuming from step {done}.", file=sys.stderr, flush=True)
@@ -103,6 +115,7 @@ class Training:
                     done = int(state.step)
                     _stop_if_diverged(state, means, progress, workdir)
                     progress = self._validated(progress, state, means, seconds, validation)
+                    progress.history[-1] |= watch(state) if watch else {}
                     keep(progress)
                     record = progress.history[-1]
                     bar.set_postfix(
@@ -118,6 +131,10 @@ class Training:
                 f"the inner learning rate or the test steps, or clip the gradients, {_AFRESH}."
             )
         return progress
+
+    def _fresh(self) -> Progress:
+        bins = getattr(self._source, "bins", None) if self._batches is None else None
+        return Progress(self.first, self.first, from_first_host(bins), [], 0.0)
 
     def _stepper(self, progress: Progress, taken: int, on_steps: Callable[[int], Any]) -> Stepper:
         if self._batches is not None:

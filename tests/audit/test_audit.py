@@ -6,9 +6,12 @@ import optax
 import pytest
 from flax import linen as nn
 from helpers import KEY, adapted_scores, make_episodes, take, with_head
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
 import metadeconf as md
+from metadeconf.audit.advice import REMOVED_INPUTS, advice
 from metadeconf.audit.verdict import Skills, judge, skill
 
 
@@ -117,6 +120,15 @@ def test_verdict_rules(train, test, noise, verdict, phrase):
     found, reason = judge(*(Skills(*(mean + jitter for mean in means)) for means in (train, test)))
     assert found == verdict
     assert phrase in reason
+
+
+@given(st.sets(st.sampled_from(["feature_swap", "query_dropout", "label_shuffle", REMOVED_INPUTS])))
+def test_advice_names_every_cure_but_those_in_use(in_use):
+    parts = (md.feature_swap(), md.query_dropout(0.1), md.label_shuffle())
+    words = {part.name: part.name for part in parts} | {REMOVED_INPUTS: "removing"}
+    text = advice(md.classification(2), in_use)
+    assert {name for name, word in words.items() if word not in text} == in_use
+    assert "label_shuffle" not in advice(md.regression(), in_use)
 
 
 def test_one_task_that_diverges_does_not_hide_memorization():

@@ -201,6 +201,25 @@ def test_fsmols_published_files_read_as_its_table_does(tmp_path):
         fsmol.load(loose, 4)
 
 
+@pytest.mark.parametrize(
+    ("values", "labels", "nanomolar"),
+    [
+        ([20, 90, 260], [0, 1, 1], False),  # An activation of over 200%.
+        ([20, 90, 260], [1, 0, 0], True),
+        ([2, 9, 60], [1, 1, 0], True),  # Potent molecules alone.
+        ([-5, 90, 260], [1, 0, 0], False),
+    ],
+)
+def test_a_published_assays_labels_tell_its_unit(values, labels, nanomolar, tmp_path):
+    records = [
+        {"SMILES": smiles, "Relation": "=", "RegressionProperty": value, "Property": label}
+        for smiles, value, label in zip(SMILES, values, labels, strict=False)
+    ]
+    files = {"train/CHEMBL1.jsonl": "\n".join(map(json.dumps, records))}
+    found = fsmol.measurements(write_files(tmp_path, files)).activity
+    np.testing.assert_allclose(found, 9 - np.log10(values) if nanomolar else np.nan)
+
+
 @pytest.mark.slow
 def test_real_fsmol_assays_keep_to_their_folds(real_data, tmp_path):
     """A part of the file, since fingerprints for all take minutes."""

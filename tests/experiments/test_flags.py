@@ -18,13 +18,14 @@ def parse(name, *arguments):
 @pytest.mark.parametrize(
     ("name", "argument", "message"),
     [
-        ("sinusoid", "--family=cosine", "paper|amplitude"),
+        ("sinusoid", "--family=cosine", "paper|joint"),
         ("sinusoid", "--backbone=mammal", "<maml"),
         ("sinusoid", "--regularizers=dropot", "choose from none, dropout, bins"),
         ("sinusoid", "--regularizers=none,bins", "one or the other"),
         ("sinusoid", "--regularizers=dropout,dropout", "twice"),
         ("sinusoid", "--dropout_sites=output", "hidden, input, code"),
         ("sinusoid", "--dropout_rate=1", "below 1"),
+        ("sinusoid", "--initializer=he", "choose from glorot"),
         ("sinusoid", "--steps=0", "--steps=0"),
         ("sinusoid", "--shots=many", "--shots=many"),
         ("sinusoid", "--outer_learning_rate=nan", "finite number"),

@@ -12,15 +12,17 @@ from experiments import reproduce, sinusoid
 from experiments.harness import learners
 from experiments.harness.launch import all_flags
 from experiments.harness.methods import DataFacts
-from experiments.reproduction import published, running
+from experiments.harness.processes import Processes, RunFailed
+from experiments.reproduction import published
 from experiments.reproduction.budgets import BUDGETS
-from experiments.reproduction.cells import Cell
+from experiments.reproduction.cells import Cell, TunedCell
 from experiments.reproduction.claims import CLAIMS
 from experiments.reproduction.markdown import table_text
 from experiments.reproduction.methods import METHODS, NOT_THE_PAPERS, READINGS
 from experiments.reproduction.pages import regenerated
 from experiments.reproduction.records import Record, read_record, write_record
-from experiments.reproduction.running import RunFailed, run_cell
+from experiments.reproduction.running import run_cell
+from experiments.reproduction.searches import spelled
 from experiments.reproduction.study import Study
 from experiments.reproduction.tables import TABLES
 from metadeconf.base.errors import InputError
@@ -32,6 +34,8 @@ def parsed(cell):
     name = "sinusoid" if cell.experiment == "bayes_limit" else cell.experiment
     module = importlib.import_module(f"experiments.{name}")
     value = cell.values[-1] if cell.values else None
+    if isinstance(cell, TunedCell):
+        value = spelled(dict(pair for change in cell.values for pair in change))
     return all_flags(name, module.define_flags).parse(cell.arguments(value, 1), "")
 
 
@@ -79,9 +83,8 @@ def test_every_method_may_try_as_many_values():
     for budget in ("cpu", "paper"):
         study = Study(budget, ROOT)
         cells = {study.cell(setting, method) for setting in study.settings for method in METHODS}
-        sizes = {len(set(cell.values)) for cell in cells if cell.experiment != "bayes_limit"}
-        assert len(sizes) == 1
-        assert min(sizes) >= 3
+        sizes = {(type(cell), len(set(cell.values))) for cell in cells if len(cell.values) > 1}
+        assert sizes == {(Cell, 13), (TunedCell, 12)}
 
 
 @pytest.mark.parametrize("budget", BUDGETS)
@@ -183,6 +186,21 @@ def test_the_search_goes_on_until_both_neighbours_are_worse(best, diverges, trie
     assert record.chosen == (2 if diverges else best)
 
 
+def test_tuning_keeps_each_change_that_gains_on_validation_tasks():
+    changes = ((("a", 0), ("b", 0)), (("a", 1),), (("b", 1),), (("a", 2),), (("b", 2),))
+    errors, calls = {(0, 0): 5, (1, 0): 4, (1, 1): 6, (2, 0): None, (1, 2): 3}, []
+
+    def run(experiment, arguments):
+        calls.append(tuple(int(argument.split("=")[1]) for argument in arguments))
+        error = errors[calls[-1][:2]]
+        test = {"test": {"mean": 0}, "test_scores": [-(error or 0)]}
+        return error and {"metric": "mse", "validation": {"mean": error}, **test}
+
+    record = run_cell(TunedCell("sinusoid", (), changes, 2), run)
+    assert calls == [*((*pair, 0) for pair in errors), (1, 2, 1)]
+    assert (record.chosen, record.scores) == ("--a=1 --b=2", [-3])
+
+
 def test_a_cell_fails_if_every_value_diverges():
     record = run_cell(CELL, runner({1: 3, 2: 1, 3: 5}, diverges={(1, 0), (2, 1), (3, 0)}))
     assert "diverged" in record.failure
@@ -251,7 +269,7 @@ def fake_runs(monkeypatch):
             "audit": {"train": {"before": {"mean": 0.5, "ci95": 0.1, "tasks": 2}}},
         }
 
-    monkeypatch.setattr(running.Processes, "__call__", run)
+    monkeypatch.setattr(Processes, "__call__", run)
     return calls
 
 
@@ -316,7 +334,7 @@ def test_the_smoke_budget_gives_what_the_ordinary_experiment_gives(tmp_path):
 
 @pytest.mark.slow
 def test_a_process_tells_divergence_from_other_faults(tmp_path):
-    run = running.Processes(tmp_path, jobs=1)
+    run = Processes(tmp_path, jobs=1)
     short = ["--steps=3", "--inner_clip=0", "--regularizers=none", "--step_weights=last"]
     assert run("sinusoid", [*short, "--inner_learning_rate=1e9"]) is None
     with pytest.raises(RunFailed, match="Unknown regularizer"):
@@ -325,7 +343,7 @@ def test_a_process_tells_divergence_from_other_faults(tmp_path):
 
 @pytest.mark.slow
 def test_the_last_state_scores_as_if_it_had_been_selected(tmp_path):
-    run = running.Processes(tmp_path, jobs=1)
+    run = Processes(tmp_path, jobs=1)
     # So large a rate makes the first state the best.
     wild = ["--steps=6", "--regularizers=none", "--outer_learning_rate=0.3", "--test_tasks=12"]
     stopped, whole = (run("sinusoid", [*wild, f"--validate_every={every}"]) for every in (1, 6))

@@ -15,19 +15,31 @@ def sample(family, code, noisy_queries=False):
 
 def coded_curve(family, x):
     u, code = x[..., :1], x[..., 1:]
-    if family == "amplitude":
+    if family in ("amplitude", "notebook"):
+        assert code.any((0, 1)).sum() == {"amplitude": 20, "notebook": 16}[family]
         return code @ np.linspace(0.1, 4, 20)[:, None] * np.sin(u)
+    parts = np.split(code, [10, 20], -1)
+    if family == "joint":
+        pairs = code[..., :100].reshape(*code.shape[:2], 10, 10)
+        parts = [pairs.sum(-2), code[..., 100:], pairs.sum(-1)]
+    if family == "one_frequency":
+        parts = [parts[0], np.eye(10)[3], parts[1]]  # The fourth frequency is 1.
     amplitude, frequency, phase = (
         part @ np.linspace(*ends, 10)[:, None]
-        for part, ends in zip(
-            np.split(code, 3, -1), [(0.1, 5), (0.5, 2), (0, 2 * np.pi)], strict=True
-        )
+        for part, ends in zip(parts, [(0.1, 5), (0.5, 2), (0, 2 * np.pi)], strict=True)
     )
     return amplitude * np.sin(frequency * u + phase)
 
 
 @pytest.mark.parametrize(
-    ("family", "columns", "noise"), [("paper", 31, 0.3), ("amplitude", 21, 0.1)]
+    ("family", "columns", "noise"),
+    [
+        ("paper", 31, 0.3),
+        ("joint", 111, 0.3),
+        ("one_frequency", 21, 0.3),
+        ("amplitude", 21, 0.1),
+        ("notebook", 21, 0.1),
+    ],
 )
 def test_a_training_tasks_code_gives_its_curve(family, columns, noise):
     support, query = sample(family, "exact")

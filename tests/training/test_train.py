@@ -1,6 +1,7 @@
 """`md.train`, on samplers and on iterables."""
 
 import itertools
+import json
 import shutil
 
 import chex
@@ -11,6 +12,7 @@ import pytest
 from helpers import KEY, make_episodes
 
 import metadeconf as md
+from experiments.harness.run import Benchmark, run
 from metadeconf.training.loop import Schedule, Training
 from metadeconf.training.workdir import Workdir
 
@@ -171,6 +173,25 @@ def test_resuming_keeps_the_bins_and_survives_damage(tmp_path):
     resumed = train_in(tmp_path, 6, SAMPLER.replace(bins=SAMPLER.bins + 1))
     chex.assert_trees_all_equal(resumed.arrays, whole.arrays)
     assert resumed.history == whole.history
+
+
+@pytest.mark.slow
+def test_held_out_tasks_keep_their_bins_when_a_run_resumes(tmp_path):
+    def results(name, steps, bins):
+        pool = md.data.class_sampler(x, np.arange(24) // 6, ways=2, shots=3, queries=3)
+        benchmark = Benchmark("", learner, *[pool.replace(bins=jax.device_put(bins))] * 3)
+        folder = Workdir(tmp_path / name, {})
+        run(benchmark, Schedule(steps, 2, 2), folder, seed=0, validation_tasks=4, test_tasks=4)
+        return json.loads(folder.results.read_bytes()) | {"seconds_per_step": 0}
+
+    x, bins = np.random.default_rng(0).normal(size=(24, 2)).astype("f4"), np.arange(24) % 2
+    part = md.bins(2, in_inner_loop=True)
+    learner = md.learner(
+        LEARNER.model, md.classification(2), regularizers=part, inner=md.InnerLoop(1, 5.0)
+    )
+    results("resumed", 2, bins)
+    # Another machine may cluster the same pool differently.
+    assert results("resumed", 4, 1 - bins) == results("unbroken", 4, bins)
 
 
 def test_a_run_with_no_finite_validation_score_fails():

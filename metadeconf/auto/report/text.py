@@ -51,7 +51,8 @@ def advice(results: Findings) -> list[str]:
     idle = [some["column"] for some in results.identifying if not some["informative"]]
     if verdict == "memorized" and results.method != BLEND:
         lines.insert(0, "Fit again without --method, so that the cures are tried.")
-    if verdict == "memorized" and idle:
+    reads_idle = any("drop" not in method.split("+") for method in results.weights)
+    if verdict == "memorized" and idle and reads_idle:
         lines.append(
             f"Leave out with --ignore the columns that only name a task, among {listed(idle)}."
         )

@@ -1,0 +1,131 @@
+"""Trains plain MAML and the paper's method beside a run on sinusoids, and shows all three."""
+
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from absl.flags import FlagValues
+
+import metadeconf as md
+from experiments.harness.processes import Processes, RunFailed
+from experiments.harness.run import Benchmark, EvaluationKeys
+from metadeconf.audit.evaluation import Estimate
+from metadeconf.base.errors import InputError
+from metadeconf.base.files import replacing
+from metadeconf.training.workdir import MODEL, RESULTS
+
+# Each has the paper's network, and the inner rate that validation tasks chose in Table 1.
+_RIVALS = {
+    "plain MAML": ("--regularizers=none", "--inner_learning_rate=0.03"),
+    "the paper's dropout and bins": ("--dropout_sites=hidden", "--inner_learning_rate=0.09"),
+}
+_SHARED_FLAGS = (
+    *("family", "test_code", "hide_code", "yin_test_tasks", "shots", "test_shots", "queries"),
+    *("seed", "steps", "task_batch", "validate_every", "validation_tasks", "test_tasks"),
+)
+_PLOT, _PLOTTED_TASKS = "plots/tour.png", 4
+
+Build = Callable[[list[str]], Benchmark]
+
+
+class Contestant(NamedTuple):
+    label: str
+    learner: md.Learner
+    folder: Path
+
+    @property
+    def results(self) -> dict[str, Any]:
+        return dict(json.loads((self.folder / RESULTS).read_bytes()))
+
+    def row(self) -> list[str]:
+        results = self.results
+        flags, known = results["flags"], results["audit"]["train"]
+        return [
+            self.label,
+            f"{flags['depth']}×{flags['width']}",
+            *(f"{Estimate.from_dict(known[name]).mean:.2f}" for name in ("before", "after")),
+            "{:.2f} ± {:.2f}".format(*Estimate.from_dict(results["test"])[:2]),
+            results["verdict"],
+        ]
+
+
+def tour(
+    flags: FlagValues, own: Benchmark, folder: Path, train: Callable[[], Any], build: Build
+) -> str:
+    """Returns the text to print. The rivals take turns on another core, while `train` runs."""
+    shared = [flags[name].serialize() for name in _SHARED_FLAGS if flags[name].value is not None]
+    rivals = {label: [*shared, *arguments] for label, arguments in _RIVALS.items()}
+    processes = Processes(folder / "rivals", jobs=1)
+    print(f"Also training {' and '.join(rivals)} on the same tasks.", flush=True)
+    with ThreadPoolExecutor(1) as pool:
+        started = {
+            label: pool.submit(processes, "sinusoid", some) for label, some in rivals.items()
+        }
+        try:
+            train()
+            finished = [label for label, future in started.items() if future.result()]
+        except RunFailed as error:
+            raise InputError(f"A rival failed: {error}") from error
+        finally:
+            processes.stop()
+    contestants = [
+        Contestant(
+            label, build(rivals[label]).learner, processes.folder_of("sinusoid", rivals[label])
+        )
+        for label in finished
+    ]
+    parts = [flags.backbone, *(name for name in flags.regularizers if name != "none")]
+    contestants.append(Contestant(" + ".join(parts), own.learner, folder))
+    _draw(contestants, _typical_tasks(own, contestants[0]), folder / _PLOT)
+    diverged = [f"Training diverged for {label}." for label in rivals if label not in finished]
+    closing = f"{_PLOT} has their curves, and {RESULTS} the last row's scores, in\n{folder}"
+    return "\n".join([_table(contestants), "", *diverged, closing])
+
+
+def _typical_tasks(own: Benchmark, first: Contestant) -> md.Episodes:
+    """Takes the middle test task of each quarter, by error. A few random ones could all be easy."""
+    ranked = np.argsort(np.array(first.results["test_scores"], float))
+    middles = (np.arange(_PLOTTED_TASKS) + 0.5) / _PLOTTED_TASKS * len(ranked)
+    tasks = own.test.sample(EvaluationKeys.fixed().test, len(ranked))
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[ranked[middles.astype(int)]], tasks)
+
+
+def _table(contestants: list[Contestant]) -> str:
+    lines = [
+        ["", "", "training tasks,", "training tasks,", "new tasks,", ""],
+        ["mean squared error", "layers", "no support set", "adapted", "adapted", "verdict"],
+        *(some.row() for some in contestants),
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _draw(contestants: list[Contestant], episodes: md.Episodes, path: Path) -> None:
+    from matplotlib.figure import Figure  # Slow to import.
+
+    figure = Figure(figsize=(12, 7), layout="constrained")
+    grid = figure.subplots(
+        len(contestants), _PLOTTED_TASKS, sharex=True, sharey=True, squeeze=False
+    )
+    for row, (label, learner, folder) in zip(grid, contestants, strict=True):
+        state = md.load(folder / MODEL, learner)
+        for place, axes in enumerate(row):
+            support, query = jax.tree.map(lambda leaf, at=place: leaf[at], episodes)
+            order = np.argsort(query.x[:, 0])
+            x = query.x[order]
+            fit = md.predict(learner, md.adapt(learner, state, support), x)
+            axes.plot(x[:, 0], query.y[order], color="black", label="true curve")
+            axes.plot(x[:, 0], fit, color="C1", linewidth=2, label="prediction")
+            axes.plot(support.x[:, 0], support.y, "o", color="C2", label="support set")
+        row[0].set_title(label, loc="left")
+    figure.supxlabel(
+        f"u, in the same new tasks, from an easy one for {contestants[0].label} to a hard one"
+    )
+    figure.supylabel("y")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    with replacing(path) as draft:
+        figure.savefig(draft, dpi=120)

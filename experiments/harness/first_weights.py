@@ -1,0 +1,33 @@
+"""Draws a network's first weights as the code of a published protocol does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from metadeconf.base.state import State
+from metadeconf.base.weight_names import HEAD, by_name
+
+Initializer = Callable[[jax.Array, Any, Any], jax.Array]
+
+_GLOROT = jax.nn.initializers.glorot_uniform()
+# How each draws the kernels of the model, and that of the head. Biases start at 0.
+INITIALIZERS: dict[str, tuple[Initializer, Initializer]] = {
+    "glorot": (_GLOROT, _GLOROT),
+    "unit_head": (_GLOROT, jax.nn.initializers.normal(1.0)),
+}
+
+
+def redrawn(state: State, initializer: str, key: jax.Array) -> State:
+    weights, (of_model, of_head) = state.params["weights"], INITIALIZERS[initializer]
+
+    def draw(place: int, name: str, weight: jax.Array) -> jax.Array:
+        if name.endswith("/kernel"):
+            own = of_head if name.startswith(HEAD) else of_model
+            return own(jax.random.fold_in(key, place), weight.shape, weight.dtype)
+        return jnp.zeros_like(weight) if name.endswith("/bias") else weight
+
+    leaves = [draw(place, *pair) for place, pair in enumerate(by_name(weights).items())]
+    weights = jax.tree.unflatten(jax.tree.structure(weights), leaves)
+    return state.replace(params=state.params | {"weights": weights})
