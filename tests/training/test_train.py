@@ -61,6 +61,7 @@ def test_it_takes_the_steps_of_a_plain_loop_from_any_source():
         )
 
 
+@pytest.mark.slow
 def test_batches_of_changing_size_in_refilled_arrays_take_the_steps_of_a_plain_loop():
     # Runs longer than a stack, of one batch, and of batches too large to stack.
     sizes = [3] * 35 + [2, 3, 3] + [900] * 2 + [2]
@@ -93,6 +94,7 @@ def test_an_optimizer_may_widen_its_state(source):
     assert (count, count.dtype) == (3, np.float32)
 
 
+@pytest.mark.slow
 def test_a_nan_is_reported_at_its_own_step_and_jax_can_name_its_operation():
     given = [EPISODES, shifted(np.nan), make_episodes(tasks=900, bins=2)]
     with pytest.raises(md.DivergenceError, match="at step 2"):
