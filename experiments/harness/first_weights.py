@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from metadeconf.base.state import State
-from metadeconf.base.weight_names import HEAD, by_name
+from metadeconf.base.weight_names import HEAD, by_name, overlay
 
 Initializer = Callable[[jax.Array, Any, Any], jax.Array]
 
@@ -28,6 +28,6 @@ def redrawn(state: State, initializer: str, key: jax.Array) -> State:
             return own(jax.random.fold_in(key, place), weight.shape, weight.dtype)
         return jnp.zeros_like(weight) if name.endswith("/bias") else weight
 
-    leaves = [draw(place, *pair) for place, pair in enumerate(by_name(weights).items())]
-    weights = jax.tree.unflatten(jax.tree.structure(weights), leaves)
-    return state.replace(params=state.params | {"weights": weights})
+    named = by_name(weights).items()
+    drawn = {name: draw(place, name, weight) for place, (name, weight) in enumerate(named)}
+    return state.replace(params=state.params | {"weights": overlay(weights, drawn)})

@@ -18,7 +18,6 @@ from metadeconf.base.state import State
 from metadeconf.data.samplers import Sampler
 from metadeconf.training.hosts import is_first_host
 from metadeconf.training.loop import Schedule, Training
-from metadeconf.training.progress import Progress
 from metadeconf.training.storage import save
 from metadeconf.training.workdir import Workdir
 
@@ -118,7 +117,7 @@ def run(
         if not is_first_host():
             return ""
 
-        _draw(benchmark, progress, report, workdir)
+        _draw(benchmark, progress.history, best, report, workdir)
         selected = next(record for record in progress.history if record["step"] == best_step)
         closed_form = Need.INNER_STEPS in learner.backbone.lacks
         results = {
@@ -151,12 +150,18 @@ def _tracked(benchmark: Benchmark, tasks: int, state: State) -> dict[str, float]
     }
 
 
-def _draw(benchmark: Benchmark, progress: Progress, report: Report, workdir: Workdir) -> None:
+def _draw(
+    benchmark: Benchmark,
+    history: list[dict[str, Any]],
+    best: State,
+    report: Report,
+    workdir: Workdir,
+) -> None:
     from metadeconf.audit.plots import audit_bars, learning_curves  # Slow to import.
 
-    best, metric = jax.device_get(progress.best), benchmark.learner.objective.metric_name
+    metric = benchmark.learner.objective.metric_name
     figures = {
-        "learning_curves": learning_curves(progress.history, metric, int(best.step)),
+        "learning_curves": learning_curves(history, metric, int(best.step)),
         "audit": audit_bars(report),
         **{name: plot(best) for name, plot in benchmark.plots.items()},
     }
