@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 from absl.flags import FlagValues
+from flax import linen as nn
 
 import metadeconf as md
 from experiments.datasets.poses import TURN, Poses
@@ -11,11 +12,26 @@ from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
+from metadeconf.base.errors import require
 from metadeconf.data.cache import digest
 from metadeconf.data.images import Shape
 
+# Views of one object differ by about this in brightness, and kernels start at a length of 1.
+_CONTRAST = 0.1
+
+
+class Thumbnail(nn.Module):
+    """Has no weights: an image's features are its means over a grid."""
+
+    side: int
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        window = (x.shape[1] // self.side, x.shape[2] // self.side)
+        return jax.lax.collapse(nn.avg_pool(x, window, window), 1) / _CONTRAST
+
 
 def define_angle_flags(define: Flags) -> None:
+    define.count("thumbnail", "Use no network, but each image shrunk to this many pixels a side.")
     define.count("filters", "The decoder's filters in each block.")
 
 
@@ -23,7 +39,13 @@ def angle_benchmark(
     flags: FlagValues, title: str, shape: Shape, load: Callable[[], Poses]
 ) -> Benchmark:
     facts = DataFacts(md.regression(), shape, label_range=(0, TURN), label_period=TURN)
-    learner, method = build_learner(flags, md.models.encoder_decoder(flags.filters), facts)
+    require(
+        not flags.thumbnail or shape[0] % flags.thumbnail == 0,
+        f"--thumbnail is {flags.thumbnail}; give a divisor of the images' side, {shape[0]}.",
+    )
+    deep = md.models.encoder_decoder(flags.filters)
+    network = Thumbnail(flags.thumbnail) if flags.thumbnail else deep
+    learner, method = build_learner(flags, network, facts)
     pixels, angles, objects, splits = load()
     images, in_split = jax.device_put(pixels), splits.examples(objects, "object")
     train, validation, test = (

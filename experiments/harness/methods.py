@@ -57,6 +57,7 @@ Builder = Callable[[FlagValues, DataFacts], ConfiguredPart]
 def define_method_flags(define: Flags) -> None:
     define.choice("backbone", "What adapts, and how.", list(BACKBONES))
     define.count("context_size", "cavia: the context's length; 5, or 100 for images, if unset.")
+    define.text("context_site", "cavia: the site that the context scales and shifts.")
     define.number("context_rate", "cavia: the inner rate, in place of --inner_learning_rate.", 1.0)
     define.number("imaml_strength", "imaml: the pull toward the initial weights.", 1.0)
     define.count("imaml_solver_steps", "imaml: conjugate-gradient steps.", 5)
@@ -111,8 +112,8 @@ def _from_flags(factory: Callable[..., Any], **flag_of_argument: str) -> Builder
 
 
 def _cavia(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
-    rate = flags.context_rate
-    return ConfiguredPart(md.cavia(flags.context_size), f"inner rate {rate}", inner_rate=rate)
+    part, rate = md.cavia(flags.context_size, site=flags.context_site), flags.context_rate
+    return ConfiguredPart(part, f"inner rate {rate}", inner_rate=rate)
 
 
 def _gaussian_process(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:

@@ -1,10 +1,10 @@
-"""MAML beside the programs that it is timed against, from the same weights."""
+"""MAML and iMAML beside other programs, from the same weights."""
 
 import chex
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, in_float64, loss_and_gradient
+from helpers import KEY, build, in_float64, loss_and_gradient, make_episodes
 
 import metadeconf as md
 from experiments.timing import with_metadeconf, with_stock_jax
@@ -59,3 +59,42 @@ def test_the_meta_gradient_is_pytorchs(ours, peer):
     # Through batch norm, torch.func's second derivative differs from that of all the others.
     inexact = peer.module == "torch_func" and getattr(workload.network, "batch_norm", True)
     assert np.linalg.norm(own - theirs) < (0.05 if inexact else 1e-8) * np.linalg.norm(own)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver_steps", [1, 5])
+def test_the_implicit_gradient_is_torchopts_far_from_convergence(solver_steps, float64):
+    torchopt = pytest.importorskip("torchopt", reason='needs pip install ".[peers]"')
+    import torch
+
+    strength, episodes = 2.0, make_episodes(tasks=1, support=6, dtype="f8")
+    learner, state = build(episodes, backbone=md.imaml(strength, solver_steps=solver_steps))
+    state = in_float64(state)
+    leaves, tree = jax.tree.flatten(state.params["weights"])
+    start = tuple(torch.tensor(np.array(leaf), requires_grad=True) for leaf in leaves)
+    support, query = ((torch.tensor(rows.x[0]), torch.tensor(rows.y[0])) for rows in episodes)
+
+    def error(fast, x, y):
+        weights = tree.unflatten(fast)
+        for layer in weights["model"].values():
+            x = torch.tanh(x @ layer["kernel"] + layer["bias"])
+        head = weights["head"]
+        return (x @ head["kernel"].reshape(-1, 1) + head["bias"].ravel() - y).square().mean()
+
+    def pulled(fast, start):
+        distance = sum((own - first).square().sum() for own, first in zip(fast, start, strict=True))
+        return error(fast, *support) + strength / 2 * distance
+
+    slope = torch.func.grad(pulled)
+    solve = torchopt.linear_solve.solve_cg(maxiter=solver_steps, atol=0, rtol=0)
+
+    @torchopt.diff.implicit.custom_root(slope, argnums=1, solve=solve)
+    def adapted(fast, start):
+        for _ in range(2):
+            fast = tuple(own - 0.1 * way for own, way in zip(fast, slope(fast, start), strict=True))
+        return fast
+
+    theirs = error(adapted(tuple(leaf.detach() for leaf in start), start), *query)
+    gradient = tree.unflatten(some.numpy() for some in torch.autograd.grad(theirs, start))
+    loss, ours = loss_and_gradient(learner, state, episodes)
+    chex.assert_trees_all_close((loss, ours["weights"]), (theirs.item(), gradient), rtol=1e-6)
