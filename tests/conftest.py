@@ -66,8 +66,9 @@ def one_reference():
 
 @pytest.fixture(scope="module")
 def fewer_episodes():
-    """Lets `fit` score and stack on fewer episodes than it draws even from a small table."""
+    """Lets `fit` use fewer episodes and folds than it does even on a small table."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("metadeconf.auto.dataset.splitting._TRAINING_FOLDS", 1)
         patch.setattr("metadeconf.auto.dataset.tasks._EPISODES", 128)
         patch.setattr("metadeconf.auto.predictors.boosting._STACKED_ROWS", 8000)
         patch.setattr("metadeconf.auto.selection.diagnostics._EPISODES", 64)

@@ -1,5 +1,7 @@
 """MAML and iMAML beside other programs, from the same weights."""
 
+from importlib.util import find_spec
+
 import chex
 import jax
 import numpy as np
@@ -11,6 +13,8 @@ from experiments.timing import with_metadeconf, with_stock_jax
 from experiments.timing.contenders import PYTORCH_PEERS
 from experiments.timing.workloads import Convolutional, Dense, Workload
 
+# A mark skips before the costly fixture runs.
+with_pytorch = pytest.mark.skipif(not find_spec("torch"), reason='needs pip install ".[peers]"')
 WORKLOADS = {
     "mlp": Workload(Dense((8, 8), False), (5,), None, 2, 6, 4),
     "wide mlp with batch norm": Workload(Dense((64, 8), True), (60,), None, 2, 6, 4),
@@ -41,6 +45,7 @@ def test_the_meta_gradient_is_stock_jaxs(ours, float64):
     )
 
 
+@with_pytorch
 @pytest.mark.parametrize("peer", PYTORCH_PEERS.values(), ids=PYTORCH_PEERS)
 def test_the_meta_gradient_is_pytorchs(ours, peer):
     module = pytest.importorskip(

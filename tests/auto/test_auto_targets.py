@@ -1,5 +1,7 @@
 """Times, rare classes, ratings and several targets, from `fit` to `predict`."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -148,6 +150,7 @@ def test_ratings_get_an_expected_value_and_a_new_rating_counts_as_a_number():
     ).all()
 
 
+@mock.patch("metadeconf.auto.dataset.splitting._TRAINING_FOLDS", 3)  # One fold stops too early.
 def test_several_targets_share_what_a_support_set_says():
     def both(x, own, noise):
         return {"y": own * x + noise / 10, "z, in kg": 500 - 100 * own * x + 10 * noise[::-1]}
