@@ -16,6 +16,7 @@ from experiments.harness.run import Benchmark, EvaluationKeys
 from metadeconf.audit.evaluation import Estimate
 from metadeconf.base.errors import InputError
 from metadeconf.base.files import replacing
+from metadeconf.base.phrases import aligned
 from metadeconf.training.workdir import MODEL, RESULTS
 
 # Each has the paper's network, and the inner rate that validation tasks chose in Table 1.
@@ -100,8 +101,7 @@ def _table(contestants: list[Contestant]) -> str:
         ["mean squared error", "layers", "no support set", "adapted", "adapted", "verdict"],
         *(some.row() for some in contestants),
     ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return aligned(lines)
 
 
 def _draw(contestants: list[Contestant], episodes: md.Episodes, path: Path) -> None:

@@ -84,6 +84,22 @@ def split(characters: np.ndarray, train_classes: int | None = None) -> Splits:
     return Splits(train[:train_classes], mixed[:validation], ordered[known:])
 
 
+def reoriented(
+    images: np.ndarray, characters: np.ndarray, splits: Splits, count: int
+) -> tuple[np.ndarray, np.ndarray, Splits]:
+    """Makes `count` classes of each training character: its quarter turns, then their mirrors."""
+    require(count <= 8, f"--orientations is {count}, but a square has only 8; give fewer.")
+    known = np.isin(characters, splits.train)
+    pictures, names, train = [images], [characters], [splits.train]
+    for way in range(1, count):
+        turned = np.rot90(images[known], way, axes=(1, 2))
+        pictures.append(turned if way < 4 else turned[:, :, ::-1])
+        names.append(np.char.add(characters[known], f"/{way}"))
+        train.append(np.char.add(splits.train, f"/{way}"))
+    more = splits._replace(train=np.concatenate(train))
+    return np.concatenate(pictures), np.concatenate(names), more
+
+
 def _decode(source: Source) -> Arrays:
     found = source.find(r"([^/]+/character\d+)/([^/]+)\.png")
     require(found, f"{source.place} has no images laid out as expected.")

@@ -1,7 +1,6 @@
 """A whole experiment: train, select, test, audit, and write the results."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 from experiments.harness.first_weights import redrawn
 from metadeconf.audit.evaluation import Estimate, evaluate
 from metadeconf.audit.report import CONDITIONS, Report, audit_metrics, report_of, with_advice
+from metadeconf.base.episodes import Episodes
 from metadeconf.base.files import replacing, without_non_finite, write_json
 from metadeconf.base.learner import Learner
 from metadeconf.base.parts import Need
@@ -104,8 +104,8 @@ def run(
         validation = benchmark.validation.sample(
             EvaluationKeys.fixed().validation, validation_tasks
         )
-        tracked = functools.partial(_tracked, benchmark, validation_tasks)
-        progress = training.run(validation, workdir, watch=tracked if track else None)
+        watch = _tracker(benchmark, validation_tasks) if track else None
+        progress = training.run(validation, workdir, watch=watch)
         best, best_step = jax.device_get(progress.best), int(progress.best.step)
         if not workdir.model.exists():
             save(workdir.model, best)
@@ -141,13 +141,17 @@ def run(
     return f"{report}\n\n{test.text}\nResults and plots are in {workdir.path}"
 
 
-def _tracked(benchmark: Benchmark, tasks: int, state: State) -> dict[str, float]:
-    keys, score = EvaluationKeys.fixed(), functools.partial(evaluate, benchmark.learner, state)
-    known = (benchmark.audit or benchmark.train).sample(keys.known, tasks)
-    return {
-        "test": score(benchmark.test.sample(keys.test, tasks)).mean,
-        "train_before": score(known, steps=0).mean,
+def _tracker(benchmark: Benchmark, tasks: int) -> Callable[[State], dict[str, float]]:
+    known, held_out = _known_and_held_out(benchmark, tasks)
+    return lambda state: {
+        "test": evaluate(benchmark.learner, state, held_out).mean,
+        "train_before": evaluate(benchmark.learner, state, known, steps=0).mean,
     }
+
+
+def _known_and_held_out(benchmark: Benchmark, tasks: int) -> tuple[Episodes, Episodes]:
+    keys, known = EvaluationKeys.fixed(), benchmark.audit or benchmark.train
+    return known.sample(keys.known, tasks), benchmark.test.sample(keys.test, tasks)
 
 
 def _draw(
@@ -172,8 +176,7 @@ def _draw(
 
 def _tested(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, FinalTest]:
     objective, keys = benchmark.learner.objective, EvaluationKeys.fixed()
-    known = (benchmark.audit or benchmark.train).sample(keys.known, tasks)
-    held_out = benchmark.test.sample(keys.test, tasks)
+    known, held_out = _known_and_held_out(benchmark, tasks)
     metrics = audit_metrics(benchmark.learner, state, keys.audit, known, held_out)
     train, test = (some[..., 0] for some in metrics)
     in_use = [*benchmark.data_cures, *(part.name for part in benchmark.learner.parts)]

@@ -78,9 +78,37 @@ def _paper() -> dict[str, Setting]:
         "omniglot_5": _varied(
             omniglot, "Omniglot, 20-way 5-shot.", shots=5, queries=5, task_batch=6
         ),
-        "omniglot_deep": _varied(omniglot, "Omniglot, 20-way 1-shot, deep.", network="deep"),
+        "omniglot_full": _varied(omniglot, "Omniglot, 20-way 1-shot.", track=True),
+        "omniglot_shallow": _varied(omniglot, "Omniglot, 20-way 1-shot."),
+        "omniglot_deep": _varied(omniglot, "Omniglot, 20-way 1-shot, deep.", network="deep_28"),
         **_by_shots(photos, "miniimagenet", "miniImageNet, 5-way {}-shot.", 1, 5),
         **_by_shots(ordinary, "ordinary", "miniImageNet, shuffled labels, 5-way {}-shot.", 1, 5),
+    }
+
+
+def _on_the_whole_pool(small: Setting) -> dict[str, Setting]:
+    """These carry the rates that were chosen on the small pool, in the twelve trials and in
+    ProtoNet's own search. The cures' trials kept the paper's dropout and bins."""
+    carried = small._replace(
+        flags={"test_inner_steps": 10, "head_rate_factor": 10},
+        flags_with={"bins": {"head_rate_factor": 50}},
+        searches={"inner_learning_rate": (0.38,), "outer_learning_rate": (0.01,)},
+        repeated_seeds=1,
+    )
+    long, short = (
+        carried._replace(title=f"{steps} steps on all 1,020 training characters, with {n} filters.")
+        for steps, n in (("15,000", 64), ("4,000", 32))
+    )
+    short = short._replace(flags={**short.flags, "steps": 4_000, "filters": 32, "test_tasks": 200})
+    # Nothing was tuned on the deep network, so it searches.
+    deep = short._replace(searches=_ladders(0.38, ratio=2))
+    title = "Omniglot, 20-way 1-shot"
+    return {
+        "omniglot_full": _varied(
+            long, f"{title}, strided.", steps=15_000, shots=1, queries=1, track=True
+        ),
+        "omniglot_shallow": _varied(short, f"{title}, strided."),
+        "omniglot_deep": _varied(deep, f"{title}, deep.", network="deep_28"),
     }
 
 
@@ -103,12 +131,6 @@ def _cpu() -> dict[str, Setting]:
             repeated_seeds=3,
         )
     )
-    deep = omniglot._replace(
-        title="1,200 steps, since it learns more slowly, on the same characters, with 32 filters.",
-        flags={**omniglot.flags, "steps": 1_200, "validate_every": 200},
-        searches=_ladders(0.5, 10, 0.005),
-        repeated_seeds=1,
-    )
     length = {"steps": 1_000, "validate_every": 250, "queries": 3}
     photos = _on_classes(Setting("1,000 steps.", "cifar_fs", length, _ladders(0.1, 1, 0.002)))
     ordinary = photos._replace(flags={**photos.flags, "labels": "shuffled"}, repeated_seeds=3)
@@ -118,7 +140,7 @@ def _cpu() -> dict[str, Setting]:
         "drug_1": _varied(drug, "FS-Mol for pQSAR, 16-shot."),
         **_by_shots(pose, "pose", "COIL-100 for pose, {}-shot.", 10, 15),
         **_by_shots(omniglot, "omniglot", "Omniglot, 20-way {}-shot, strided.", 1, 5),
-        "omniglot_deep": _varied(deep, "Omniglot, 20-way 1-shot, deep.", network="deep"),
+        **_on_the_whole_pool(omniglot),
         **_by_shots(photos, "miniimagenet", stand_in + ", 5-way {}-shot.", 1, 5),
         **_by_shots(ordinary, "ordinary", stand_in + ", shuffled labels, 5-way {}-shot.", 1, 5),
     }
@@ -131,7 +153,7 @@ def _smoke(setting: Setting) -> Setting:
     return setting._replace(
         title=f"{setting.title.split('. ')[0]}. 4 steps, which only show that it runs.",
         flags=flags,
-        searches={name: (values[_RUNGS.index(0)],) for name, values in setting.searches.items()},
+        searches={name: (values[len(values) // 2],) for name, values in setting.searches.items()},
         seeds=1,
         repeated_seeds=1,
     )

@@ -60,7 +60,7 @@ class Reading(NamedTuple):
         regularizer: The one that it concerns, if it does not concern every method.
         experiment: Likewise.
         last_state: Whether it takes the scores of the last step, and not of the best one.
-        inner_rates: By experiment, an inner rate that takes the place of the search.
+        inner_rates: By experiment, an inner rate for all layers, in place of the search.
     """
 
     label: str
@@ -128,6 +128,10 @@ def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> AnyCell:
     flags = dict(setting.flags)
     for name in parts:
         flags |= setting.flags_with.get(name, {})
+    values = setting.searches.get(method.searched, ())
+    if reading.inner_rates and method.searched == "inner_learning_rate":
+        values = (reading.inner_rates[setting.experiment],)
+        flags.pop("head_rate_factor", None)
     flags |= {"backbone": method.backbone}
     added = setting.added if method.takes_added else ()
     flags |= {"regularizers": ",".join([*parts, *added]) or "none", **read, **method.flags}
@@ -135,9 +139,6 @@ def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> AnyCell:
     if trials := method.trials.get(setting.experiment):
         changes = tuple(tuple(change.items()) for change in trials)
         return TunedCell(setting.experiment, _written(flags), changes, seeds)
-    values = setting.searches[method.searched]
-    if reading.inner_rates and method.searched == "inner_learning_rate":
-        values = (reading.inner_rates[setting.experiment],)
     return Cell(setting.experiment, _written(flags), method.searched, values, seeds)
 
 

@@ -10,12 +10,15 @@ from experiments.reproduction.methods import BACKBONES, READINGS
 from experiments.reproduction.study import Study
 
 _CHANCE = 1 / 20
-_SHALLOW, _DEEP, _CURES = "omniglot_1", "omniglot_deep", "maml+cures"
+_SMALL, _FULL, _SHALLOW, _DEEP = "omniglot_1", "omniglot_full", "omniglot_shallow", "omniglot_deep"
+_CURES = "maml+cures"
 _COLUMNS: dict[str, Iterable[str]] = {
     "sinusoid_5": published.TABLE1,
     "sinusoid_10": published.TABLE1,
-    _SHALLOW: published.TABLE4,
+    _SMALL: published.TABLE4,
 }
+_TUNED_SETTINGS = ("sinusoid_10", _SMALL)
+_TUNED = {"maml": "maml:tuned", "maml+metamix": "metamix:tuned", _CURES: "cures:tuned"}
 
 
 class Claim(NamedTuple):
@@ -48,11 +51,18 @@ def _falls_to_chance(setting: str) -> list[Check]:
     ]
 
 
+def _beats_at_best(setting: str, method: str, baseline: str) -> Check:
+    """Takes the tuned rows where both methods have one."""
+    if setting in _TUNED_SETTINGS and {method, baseline} <= _TUNED.keys():
+        return beats(setting, _TUNED[method], _TUNED[baseline])
+    return beats(setting, method, baseline)
+
+
 def _beats_baselines(setting: str) -> list[Check]:
     others = [name for name in _COLUMNS[setting] if name.split("+")[0] not in BACKBONES]
     return [
-        *(beats(setting, _CURES, name) for name in ("maml", *others)),
-        *(beats(setting, f"{name}+cures", f"{name}+metamix") for name in BACKBONES),
+        *(_beats_at_best(setting, _CURES, name) for name in ("maml", *others)),
+        *(_beats_at_best(setting, f"{name}+cures", f"{name}+metamix") for name in BACKBONES),
         beats(setting, "metamix+cures", "maml+metamix"),
     ]
 
@@ -70,7 +80,8 @@ CLAIMS = (
         "Plain MAML memorises on non-mutually-exclusive tasks, and a deeper network more so.",
         [
             *_memorises("sinusoid_10", "hidden_code"),
-            *_memorises(_SHALLOW, "shuffled"),
+            *_memorises(_SMALL, "shuffled"),
+            *_memorises(_FULL, "shuffled"),
             *_memorises(_DEEP, "shuffled"),
             Check("deep MAML does worse than shallow", _DEPTHS, checks.is_worse),
             Check("deep MAML knows more before adaptation", _DEPTHS, checks.knows_more_beforehand),
@@ -78,13 +89,17 @@ CLAIMS = (
     ),
     Claim(
         "Dropout and bins each help, and both together help most.",
-        [beats(setting, *pair) for setting in ("sinusoid_10", _SHALLOW) for pair in _ABLATION],
+        [beats(setting, *pair) for setting in ("sinusoid_10", _SMALL) for pair in _ABLATION],
     ),
     Claim(
         "They help all four backbones.",
         [
-            *(beats(setting, f"{name}+cures", name) for setting in _COLUMNS for name in BACKBONES),
-            *(beats(setting, _CURES, "maml") for setting in (_DEEP, "drug_1", "pose_10")),
+            *(
+                _beats_at_best(setting, f"{name}+cures", name)
+                for setting in _COLUMNS
+                for name in BACKBONES
+            ),
+            *(beats(setting, _CURES, "maml") for setting in (_FULL, _DEEP, "drug_1", "pose_10")),
         ],
     ),
     Claim(
@@ -93,7 +108,7 @@ CLAIMS = (
     ),
     Claim(
         "They bring accuracy before adaptation down to chance.",
-        [*_falls_to_chance(_SHALLOW), *_falls_to_chance(_DEEP)],
+        [*_falls_to_chance(_FULL), *_falls_to_chance(_DEEP)],
     ),
     Claim(
         "They do no harm in the ordinary setting.",
@@ -132,7 +147,8 @@ def verdict_in_words(study: Study, own: Sequence[Check]) -> str:
         if verdict(study.under(name), own) is Verdict.SEEN
     ]
     if primary is not Verdict.SEEN and others:
-        return f"seen only with {', or with '.join(others)}"
+        saviours = others[0] if len(others) == 1 else f"{len(others)} other readings"
+        return f"seen only with {saviours}"
     return primary.words
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from experiments.benchmarks.activity import USEFUL_R2
 from experiments.reproduction import claims
+from experiments.reproduction.cells import AnyCell, TunedCell
 from experiments.reproduction.checks import Check, Verdict
 from experiments.reproduction.comparisons import Interval, before_adaptation, gain, score
 from experiments.reproduction.methods import METHODS, NOT_THE_PAPERS, READINGS
@@ -62,36 +63,33 @@ def table_text(study: Study, table: PaperTable, whole: bool = True) -> str:
 
 
 def claims_text(study: Study) -> str:
-    summary = [
+    lines = [
         (f"{number}. {claim.words}", f"**{claims.verdict_in_words(study, claim.checks)}**")
         for number, claim in enumerate(claims.CLAIMS, 1)
     ]
-    evidence = [
+    return _grid(("claim", f"verdict at the `{study.budget}` budget"), lines)
+
+
+def checks_text(study: Study) -> str:
+    lines = [
         (str(number), f"`{setting}`", *_evidence(study, claim.checks_in(setting)))
         for number, claim in enumerate(claims.CLAIMS, 1)
         for setting in claim.settings
     ]
-    return "\n\n".join(
-        [
-            _grid(("claim", f"verdict at the `{study.budget}` budget"), summary),
-            _grid(("claim", "setting", "verdict", "its checks, in the primary reading"), evidence),
-        ]
-    )
+    kinds = (kind.words for kind in reversed(Verdict))
+    return _grid(("claim", "setting", "verdict", *kinds, "readings still to run"), lines)
 
 
-def _evidence(study: Study, checks: Sequence[Check]) -> tuple[str, str]:
-    """Names the checks that were not seen, and counts the rest."""
+def _evidence(study: Study, checks: Sequence[Check]) -> list[str]:
+    """The verdict, and how many checks have each outcome in the primary reading."""
     outcomes = [claims.outcome(study.under("primary"), check) for check in checks]
-    parts = []
-    for kind in (Verdict.SEEN, Verdict.UNDECIDED, None, Verdict.NOT_SEEN):
-        own = [check.words for check, found in zip(checks, outcomes, strict=True) if found is kind]
-        named = f" ({'; '.join(own)})" if kind is Verdict.NOT_SEEN and len(own) <= 3 else ""
-        if own:
-            parts.append(f"{len(own)} {'without results' if kind is None else kind.words}{named}")
-    words = claims.verdict_in_words(study, checks)
-    if None not in outcomes and (left := claims.readings_left_open(study, checks)):
-        words += f"; not run with {', or with '.join(left)}"
-    return words, ", ".join(parts)
+    if None in outcomes:
+        return [f"{outcomes.count(None)} of {len(checks)} checks have no results", *[""] * 4]
+    counts = [
+        *map(outcomes.count, reversed(Verdict)),
+        len(claims.readings_left_open(study, checks)),
+    ]
+    return [claims.verdict_in_words(study, checks), *(str(count or "") for count in counts)]
 
 
 def _record(study: Study, panel: Panel, row: Row) -> Record | None:
@@ -113,7 +111,8 @@ def _panel_text(study: Study, table: PaperTable, panel: Panel, whole: bool) -> l
             if record and not record.failure:
                 entries = [_with_intervals(score(record), record.metric)]
                 entries += [entry(record) for _, entry in measures]
-                entries += [_gain(study, panel, row, record), _rate(record)]
+                cell = study.under(row.reading).cell(panel.setting, row.method)
+                entries += [_gain(study, panel, row, record), _rate(cell, record)]
             lines.append([label, row.published, *entries, *[""] * len(header)][: len(header)])
     if not any(row.published for row in panel.rows):
         header, *lines = ([line[0], *line[2:]] for line in (header, *lines))
@@ -133,9 +132,9 @@ def _gain(study: Study, panel: Panel, row: Row, record: Record) -> str:
     return f"{unit * found.mean:+.{digits}f} ± {unit * found.width:.{digits}f}".replace("-", "−")
 
 
-def _rate(record: Record) -> str:
+def _rate(cell: AnyCell | None, record: Record) -> str:
     """A search that ends without a worse value on each side has run out of values."""
-    if isinstance(record.chosen, str):
+    if isinstance(cell, TunedCell):
         return f"`{record.chosen}`"
     tried = [value for value, _ in record.search]
     ran_out = len(tried) > 1 and record.chosen in (tried[0], tried[-1])

@@ -4,30 +4,35 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from experiments.reproduction.markdown import LEGEND, claims_text, table_text
+from matplotlib.figure import Figure
+
+from experiments.reproduction.markdown import LEGEND, checks_text, claims_text, table_text
 from experiments.reproduction.methods import READINGS
-from experiments.reproduction.plots import table_plot
+from experiments.reproduction.plots import curves_plot, table_plot
 from experiments.reproduction.study import Study
 from experiments.reproduction.tables import TABLES
 from metadeconf.base.errors import InputError, require
 from metadeconf.base.files import replacing
 
 _GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+# By what follows a table's name in the file's.
+_PLOTS = {".png": table_plot, "_curves.png": curves_plot}
 
 
 def write_pages(study: Study, names: Iterable[str], folder: Path) -> None:
-    """`NAME.md` and `NAME.png` for each table, and `claims.md`."""
+    """`NAME.md` and the plots of each table, and `claims.md`."""
     heading = f"Budget: `{study.budget}`, with {READINGS[study.reading].label}. {LEGEND}"
     for name in names:
         stem = name if study.reading == "primary" else f"{name}-{study.reading}"
         _write(folder / f"{stem}.md", f"{heading}\n\n{table_text(study, TABLES[name])}\n")
-        _plot(study, name, folder / f"{stem}.png")
-    _write(folder / "claims.md", claims_text(study) + "\n")
+        for ending, plot in _PLOTS.items():
+            _save(plot(study, TABLES[name]), folder / f"{stem}{ending}")
+    _write(folder / "claims.md", f"{claims_text(study)}\n\n{checks_text(study)}\n")
 
 
 def regenerated(study: Study, page: str) -> str:
     """Fills what lies between `<!-- generated: NAME -->` and `<!-- end -->`."""
-    blocks = {"claims": claims_text(study), "legend": LEGEND}
+    blocks = {"claims": claims_text(study), "checks": checks_text(study), "legend": LEGEND}
     blocks |= {name: table_text(study, table, whole=False) for name, table in TABLES.items()}
 
     def filled(match: re.Match[str]) -> str:
@@ -50,9 +55,10 @@ def update_manual(study: Study, path: Path) -> None:
     """Regenerates the page's tables, and the plots that it shows as `plots/NAME.png`."""
     page = read_manual(path)
     _write(path, regenerated(study, page))
-    for name in TABLES:
-        if f"(plots/{name}.png)" in page:
-            _plot(study, name, path.parent / "plots" / f"{name}.png")
+    for name, table in TABLES.items():
+        for ending, plot in _PLOTS.items():
+            if f"(plots/{name}{ending})" in page:
+                _save(plot(study, table), path.parent / "plots" / f"{name}{ending}")
 
 
 def _write(path: Path, text: str) -> None:
@@ -60,7 +66,7 @@ def _write(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def _plot(study: Study, name: str, path: Path) -> None:
-    if figure := table_plot(study, TABLES[name]):
+def _save(figure: Figure | None, path: Path) -> None:
+    if figure:
         with replacing(path) as draft:
             figure.savefig(draft, dpi=100)

@@ -1,5 +1,6 @@
-"""A table as a plot: each row's score and interval, with the paper's figure beside it."""
+"""A table's results as plots."""
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -12,7 +13,7 @@ from experiments.reproduction.tables import PaperTable, Row
 
 
 def table_plot(study: Study, table: PaperTable) -> Figure | None:
-    """None if no cell has finished."""
+    """Each row's score and interval, with the paper's figure. None if no cell has finished."""
     panels = []
     for panel in table.panels:
         found = {
@@ -37,6 +38,35 @@ def table_plot(study: Study, table: PaperTable) -> Figure | None:
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     figure.legend(marks.values(), marks.keys(), loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def curves_plot(study: Study, table: PaperTable) -> Figure | None:
+    """The first seed's scores against the steps. None unless the table has tracked runs."""
+    records = {
+        label_of(row): record
+        for panel in table.panels
+        for row in panel.rows
+        if not row.reading
+        and (record := study.finished(panel.setting, row.method))
+        and "curve" in record.seeds[0]
+    }
+    if not records:
+        return None
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    new, known = figure.subplots(1, 2)
+    for label, record in records.items():
+        steps, test, before = np.transpose(record.seeds[0]["curve"])
+        new.plot(steps, unit_of(record.metric) * test, label=label)
+        known.plot(steps, unit_of(record.metric) * before)
+    titles = ("New tasks, after adaptation", "Training tasks, before adaptation")
+    for axes, title in zip((new, known), titles, strict=True):
+        axes.set(title=title, xlabel="outer steps", xlim=(0, None))
+        axes.set_ylabel(METRICS[record.metric].removeprefix("test "))
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"{table.title}, at the {study.budget} budget")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 

@@ -1,4 +1,4 @@
-"""The paper's tables and figures, and two of our own, as panels of rows."""
+"""The paper's tables and figures, and some of our own, as panels of rows."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -113,10 +113,15 @@ _TUNED = (
     Row("maml:tuned", against="maml"),
     *(Row(method, against="maml:tuned") for method in ("metamix:tuned", "cures:tuned")),
 )
+_LONG_RUNS = (
+    *(Row(method, published.TABLE4[method][0]) for method in _PAIR),
+    *map(Row, ("shuffled", "protonet")),
+    *(Row(method, reading="last_state") for method in _PAIR),
+)
 _DEPTHS = _panels(
     published.TABLE5,
-    ("omniglot_1", "omniglot_deep"),
-    {"omniglot_1": _ALL, "omniglot_deep": _ALL},
+    ("omniglot_shallow", "omniglot_deep"),
+    {"omniglot_shallow": _ALL, "omniglot_deep": _ALL},
     ("shuffled",),
 )
 _DEPTH_READINGS = (
@@ -185,6 +190,11 @@ TABLES = {
             _panel("miniimagenet_1", _RATES, ()),
             _panel("sinusoid_10", _RATES),
         ],
+    ),
+    "long_runs": PaperTable(
+        "Omniglot on the whole training pool",
+        [Panel("omniglot_full", _LONG_RUNS)],
+        ("before", "step"),
     ),
     "head_rate": PaperTable(
         "Do bins only slow the head down?",

@@ -1,4 +1,4 @@
-"""Counts and lists, as messages give them."""
+"""Counts, lists and tables, as messages give them."""
 
 from collections.abc import Collection
 from typing import Any
@@ -13,3 +13,8 @@ def listed(names: Collection[Any]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -114,5 +114,6 @@ def test_a_claim_is_as_weak_as_its_weakest_check_and_names_a_reading_that_saves_
     saved = {"dropout": record(0.4), "maml+cures": record(0.5)}
     assert after("per_row", saved) == "seen only with a mask for each row"
     assert readings_left_open(study, own) == []
+    assert after("features", saved) == "seen only with 2 other readings"
     assert after("primary", {"maml+cures": record(0.5)}) == "seen"
     assert verdict_in_words(study, CLAIMS[1].checks) == "undecided"  # No sinusoid has been run.

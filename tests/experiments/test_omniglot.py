@@ -14,6 +14,7 @@ import metadeconf as md
 from experiments import omniglot as experiment
 from experiments.datasets import omniglot
 from experiments.datasets.downloads import data_folder
+from experiments.datasets.splits import Splits
 
 NOWHERE = "file:///absent"
 
@@ -154,3 +155,18 @@ def test_a_short_run_learns_on_the_real_images(omniglot_folder, tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["metric"] == "accuracy"
     assert results["test"]["mean"] - results["test"]["ci95"] > 0.25
+
+
+def test_orientations_make_new_classes_of_training_characters_alone():
+    images = np.arange(16).reshape(4, 2, 2, 1)
+    splits = Splits(*map(np.array, (["a"], ["b"], ["c"])))
+    more, names, wider = omniglot.reoriented(images, np.array([*"aabc"]), splits, 8)
+    np.testing.assert_array_equal(more[:4], images)
+    assert len({image.tobytes() for image in more}) == len(more) == 18
+    assert [some.sum() for some in wider.examples(names, "class")] == [16, 1, 1]
+    for name in wider.train:
+        first, second = more[names == name]
+        assert sorted(first.ravel()) == [0, 1, 2, 3]
+        np.testing.assert_array_equal(second, first + 4)  # A class has one orientation.
+    with pytest.raises(md.InputError, match="only 8"):
+        omniglot.reoriented(images, names[:4], splits, 9)

@@ -7,6 +7,7 @@ from helpers import KEY, benchmark_of, png, results_of, write_files
 
 import metadeconf as md
 from experiments import coil100, pose
+from experiments.benchmarks.angles import Thumbnail
 from experiments.datasets import poses
 
 TURNS = np.array([0.0, 0.25, 0.5, 0.9])
@@ -81,6 +82,14 @@ def test_pose_runs_end_to_end(tmp_path):
     results = results_of(pose, pose_files(tmp_path / "data"), tmp_path / "run", *flags)
     assert (results["metric"], results["test"]["tasks"]) == ("mse", 3)
     assert 0 < results["test"]["mean"] < 100
+
+
+def test_a_thumbnail_is_the_mean_of_each_cell():
+    image = np.arange(16.0).reshape(1, 4, 4, 1)
+    features = Thumbnail(2).apply({}, image)
+    np.testing.assert_allclose(features / features[0, 0], [np.array([2.5, 4.5, 10.5, 12.5]) / 2.5])
+    with pytest.raises(md.InputError, match="divisor of the images' side, 64"):
+        benchmark_of(coil100, "--thumbnail=7")
 
 
 def test_coil_in_colour_at_full_size_reads_as_the_grey_copy(tmp_path):

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 
 import numpy as np
 import pytest
@@ -16,10 +17,11 @@ from experiments.harness.processes import Processes, RunFailed
 from experiments.reproduction import published
 from experiments.reproduction.budgets import BUDGETS
 from experiments.reproduction.cells import Cell, TunedCell
-from experiments.reproduction.claims import CLAIMS
+from experiments.reproduction.claims import CLAIMS, verdict_in_words
 from experiments.reproduction.markdown import table_text
 from experiments.reproduction.methods import METHODS, NOT_THE_PAPERS, READINGS
 from experiments.reproduction.pages import regenerated
+from experiments.reproduction.plots import curves_plot
 from experiments.reproduction.records import Record, read_record, write_record
 from experiments.reproduction.running import run_cell
 from experiments.reproduction.searches import spelled
@@ -96,8 +98,20 @@ def test_the_customary_rate_is_the_published_protocols_and_changes_nothing_else(
         protocol = (ROOT / "experiments" / "flagfiles" / f"{name}.cfg").read_text("utf-8")
         (rate,) = cell.values
         assert f"--inner_learning_rate={rate}" in protocol.splitlines()
-        assert cell.flags == study.under("primary").cell(setting, "maml+cures").flags
+        primary = study.under("primary").cell(setting, "maml+cures")
+        assert set(cell.flags) == set(primary.flags) - {"--head_rate_factor=50"}
         assert study.cell(setting, "gp") == study.under("primary").cell(setting, "gp")
+
+
+def test_the_long_runs_carry_the_settings_that_were_chosen_on_the_small_pool():
+    sources = {"maml": "maml:tuned", "maml+cures": "cures:tuned", "protonet": "protonet"}
+    for method, source in sources.items():
+        cell, chosen = (
+            COMMITTED.cell("omniglot_full", method),
+            COMMITTED.record("omniglot_1", source).chosen,
+        )
+        expected = [f"--{cell.searched}={chosen}"] if method == source else chosen.split()
+        assert set(expected) <= set(cell.arguments(*cell.values, 0))
 
 
 def test_tables_and_readings_share_the_cells_that_they_do_not_change():
@@ -127,7 +141,11 @@ def test_the_tables_have_the_papers_rows():
 def test_the_manual_is_generated_from_the_committed_results():
     page = (ROOT / "experiments" / "RESULTS.md").read_text("utf-8")
     assert regenerated(COMMITTED, page) == page
-    assert all(f"<!-- generated: {name} -->" in page for name in ("claims", *TABLES))
+    assert all(f"<!-- generated: {name} -->" in page for name in ("checks", *TABLES))
+    opening = re.findall(r"^\d\. \*\*(.*?)\*\* \*(.*?)\.\*", page, re.MULTILINE)
+    assert opening == [
+        (claim.words, verdict_in_words(COMMITTED, claim.checks).capitalize()) for claim in CLAIMS
+    ]
     declared = {
         cell.name for name in READINGS for cell in COMMITTED.under(name).cells(TABLES.values())
     }
@@ -220,6 +238,23 @@ def test_the_last_state_is_a_reading_of_the_same_runs(scores, expected, tmp_path
     best, last = (study.under(name).finished("sinusoid_5", "maml") for name in (None, "last_state"))
     assert (best.scores, best.seeds[0]["step"]) == ([1, 3], 5)
     assert (last and (last.scores, last.seeds[0]["step"])) == (expected and (expected, 10))
+
+
+def test_a_tracked_runs_curves_are_kept_and_drawn(tmp_path):
+    study, table = Study("cpu", tmp_path), TABLES["long_runs"]
+    history = [
+        {"step": 500, "test": 0.6, "train_before": 0.1},
+        {"step": 1000},  # As after a resume without --track.
+        {"step": 1500, "test": 0.5, "train_before": 0.9},
+    ]
+    untracked = runner({1: 1, 2: 2, 3: 1}, metric="accuracy")
+    cell = study.cell("omniglot_full", "maml")
+    write_record(study.folder, cell, run_cell(CELL, untracked))
+    assert curves_plot(study, table) is None
+    tracked = run_cell(CELL, lambda *command: untracked(*command) | {"history": history})
+    write_record(study.folder, cell, tracked)
+    drawn = [axes.lines[0].get_xydata() for axes in curves_plot(study, table).axes]
+    np.testing.assert_allclose(drawn, [[[500, 60], [1500, 50]], [[500, 10], [1500, 90]]])
 
 
 def test_another_cells_file_is_refused(tmp_path):
@@ -335,7 +370,13 @@ def test_the_smoke_budget_gives_what_the_ordinary_experiment_gives(tmp_path):
 @pytest.mark.slow
 def test_a_process_tells_divergence_from_other_faults(tmp_path):
     run = Processes(tmp_path, jobs=1)
-    short = ["--steps=3", "--inner_clip=0", "--regularizers=none", "--step_weights=last"]
+    short = [
+        "--steps=3",
+        "--inner_steps=2",
+        "--inner_clip=0",
+        "--regularizers=none",
+        "--step_weights=last",
+    ]
     assert run("sinusoid", [*short, "--inner_learning_rate=1e9"]) is None
     with pytest.raises(RunFailed, match="Unknown regularizer"):
         run("sinusoid", ["--regularizers=dropot"])
@@ -346,6 +387,7 @@ def test_the_last_state_scores_as_if_it_had_been_selected(tmp_path):
     run = Processes(tmp_path, jobs=1)
     # So large a rate makes the first state the best.
     wild = ["--steps=6", "--regularizers=none", "--outer_learning_rate=0.3", "--test_tasks=12"]
+    wild += ["--validation_tasks=12", "--inner_steps=1"]
     stopped, whole = (run("sinusoid", [*wild, f"--validate_every={every}"]) for every in (1, 6))
     assert stopped["best_step"] < 6
     assert stopped["test_scores"] != whole["test_scores"]

@@ -4,13 +4,11 @@ import math
 import textwrap
 from typing import Any
 
-import numpy as np
-
 from metadeconf.audit.evaluation import Estimate
 from metadeconf.audit.verdict import LEAST_TASKS
 from metadeconf.auto.predictors.base import LEVEL
 from metadeconf.auto.selection.findings import BLEND, Findings, is_clear, loss_of
-from metadeconf.base.phrases import counted, listed
+from metadeconf.base.phrases import aligned, counted, listed
 
 WIDTH = 96
 _MEMORISED = {
@@ -127,11 +125,6 @@ def wrapped(paragraphs: list[str], indent: str = "") -> str:
     return "\n".join(
         textwrap.fill(text, WIDTH, subsequent_indent=indent, **options) for text in paragraphs
     )
-
-
-def aligned(rows: list[list[str]]) -> str:
-    widths = np.max([list(map(len, row)) for row in rows], axis=0) + 2
-    return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _how_good(results: Findings) -> str:
