@@ -55,14 +55,15 @@ def curves_plot(study: Study, table: PaperTable) -> Figure | None:
         return None
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     new, known = figure.subplots(1, 2)
-    for label, record in records.items():
-        steps, test, before = np.transpose(record.seeds[0]["curve"])
-        new.plot(steps, unit_of(record.metric) * test, label=label)
-        known.plot(steps, unit_of(record.metric) * before)
+    metric = next(iter(records.values())).metric
+    for label, tracked in records.items():
+        steps, test, before = np.transpose(tracked.seeds[0]["curve"])
+        new.plot(steps, unit_of(metric) * test, label=label)
+        known.plot(steps, unit_of(metric) * before)
     titles = ("New tasks, after adaptation", "Training tasks, before adaptation")
     for axes, title in zip((new, known), titles, strict=True):
         axes.set(title=title, xlabel="outer steps", xlim=(0, None))
-        axes.set_ylabel(METRICS[record.metric].removeprefix("test "))
+        axes.set_ylabel(METRICS[metric].removeprefix("test "))
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"{table.title}, at the {study.budget} budget")
