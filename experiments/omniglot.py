@@ -41,7 +41,7 @@ def define_flags(define: Flags) -> None:
     define.choice("network", "The network.", list(NETWORKS))
     define.count("filters", "The filters in each of its four blocks.", _FILTERS)
     define.count("train_classes", "Train on only this many of the 1,020 training characters.")
-    define.count("orientations", "Turn and mirror each of them into this many classes, up to 8.")
+    define.count("orientations", "Turn and mirror each of them into this many classes.", most=8)
 
 
 def build(flags: FlagValues) -> Benchmark:
@@ -52,7 +52,9 @@ def build(flags: FlagValues) -> Benchmark:
             folder = data_folder(flags.data_dir, "omniglot")
             images, characters = omniglot.load(folder, flags.download_url)
         splits = omniglot.split(characters, flags.train_classes)
-        return omniglot.reoriented(images, characters, splits, flags.orientations or 1)
+        if not flags.orientations:
+            return images, characters, splits
+        return omniglot.reoriented(images, characters, splits, flags.orientations)
 
     title, network = f"Omniglot, {flags.network} network", NETWORKS[flags.network](flags.filters)
     return classification_benchmark(

@@ -88,7 +88,6 @@ def reoriented(
     images: np.ndarray, characters: np.ndarray, splits: Splits, count: int
 ) -> tuple[np.ndarray, np.ndarray, Splits]:
     """Makes `count` classes of each training character: its quarter turns, then their mirrors."""
-    require(count <= 8, f"--orientations is {count}, but a square has only 8; give fewer.")
     known = np.isin(characters, splits.train)
     pictures, names, train = [images], [characters], [splits.train]
     for way in range(1, count):

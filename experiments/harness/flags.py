@@ -36,8 +36,15 @@ class Flags:
         self._values = flags.FlagValues()
         self._values.set_gnu_getopt(True)
 
-    def count(self, name: str, text: str, default: int | None = None, least: int = 1) -> None:
-        flags.DEFINE_integer(name, default, text, least, 2**31 - 1, flag_values=self._values)
+    def count(
+        self,
+        name: str,
+        text: str,
+        default: int | None = None,
+        least: int = 1,
+        most: int = 2**31 - 1,
+    ) -> None:
+        flags.DEFINE_integer(name, default, text, least, most, flag_values=self._values)
 
     def number(self, name: str, text: str, default: float | None = None) -> None:
         flags.DEFINE_float(name, default, text, flag_values=self._values)

@@ -61,6 +61,21 @@ def _in_full(experiment: str) -> Setting:
     return Setting(title, experiment, flags, _ladders(CUSTOMARY_RATES[experiment]), seeds=3)
 
 
+def _deep(omniglot: Setting) -> Setting:
+    return _varied(omniglot, "Omniglot, 20-way 1-shot, deep.", network="deep_28")
+
+
+def _collapsing(omniglot: Setting, title: str, **flags: Any) -> Setting:
+    """Few characters and the customary rate, where MAML memorises most."""
+    setting = omniglot._replace(
+        title=f"{title} The pool has 100 characters, and the inner rate is the customary one.",
+        flags={**omniglot.flags, "train_classes": 100, **flags},
+        searches={**omniglot.searches, "inner_learning_rate": (CUSTOMARY_RATES["omniglot"],)},
+        repeated_seeds=1,
+    )
+    return _deep(setting)
+
+
 def _paper() -> dict[str, Setting]:
     # Appendix D.3 trains for 50 epochs, and for 60 with dropout.
     drug = _on_assays(_in_full("drug"))._replace(flags_with={"dropout": {"steps": 30_000}})
@@ -80,7 +95,8 @@ def _paper() -> dict[str, Setting]:
         ),
         "omniglot_full": _varied(omniglot, "Omniglot, 20-way 1-shot.", track=True),
         "omniglot_shallow": _varied(omniglot, "Omniglot, 20-way 1-shot."),
-        "omniglot_deep": _varied(omniglot, "Omniglot, 20-way 1-shot, deep.", network="deep_28"),
+        "omniglot_deep": _deep(omniglot),
+        "omniglot_deep_few": _collapsing(omniglot, omniglot.title),
         **_by_shots(photos, "miniimagenet", "miniImageNet, 5-way {}-shot.", 1, 5),
         **_by_shots(ordinary, "ordinary", "miniImageNet, shuffled labels, 5-way {}-shot.", 1, 5),
     }
@@ -95,20 +111,20 @@ def _on_the_whole_pool(small: Setting) -> dict[str, Setting]:
         searches={"inner_learning_rate": (0.38,), "outer_learning_rate": (0.01,)},
         repeated_seeds=1,
     )
-    long, short = (
-        carried._replace(title=f"{steps} steps on all 1,020 training characters, with {n} filters.")
-        for steps, n in (("15,000", 64), ("4,000", 32))
+    long = carried._replace(
+        title="15,000 steps on all 1,020 training characters, with 64 filters.",
+        flags={**carried.flags, "steps": 15_000, "shots": 1, "queries": 1, "track": True},
     )
-    short = short._replace(flags={**short.flags, "steps": 4_000, "filters": 32, "test_tasks": 200})
+    short = carried._replace(
+        title="4,000 steps on all 1,020 training characters, with 32 filters.",
+        flags={**carried.flags, "steps": 4_000, "filters": 32, "test_tasks": 200},
+    )
     # Nothing was tuned on the deep network, so it searches.
     deep = short._replace(searches=_ladders(0.38, ratio=2))
-    title = "Omniglot, 20-way 1-shot"
     return {
-        "omniglot_full": _varied(
-            long, f"{title}, strided.", steps=15_000, shots=1, queries=1, track=True
-        ),
-        "omniglot_shallow": _varied(short, f"{title}, strided."),
-        "omniglot_deep": _varied(deep, f"{title}, deep.", network="deep_28"),
+        "omniglot_full": _varied(long, "Omniglot, 20-way 1-shot, strided."),
+        "omniglot_shallow": _varied(short, "Omniglot, 20-way 1-shot, strided."),
+        "omniglot_deep": _deep(deep),
     }
 
 
@@ -141,6 +157,9 @@ def _cpu() -> dict[str, Setting]:
         **_by_shots(pose, "pose", "COIL-100 for pose, {}-shot.", 10, 15),
         **_by_shots(omniglot, "omniglot", "Omniglot, 20-way {}-shot, strided.", 1, 5),
         **_on_the_whole_pool(omniglot),
+        "omniglot_deep_few": _collapsing(
+            omniglot, "2,000 steps, with 32 filters.", steps=2_000, test_inner_steps=10
+        ),
         **_by_shots(photos, "miniimagenet", stand_in + ", 5-way {}-shot.", 1, 5),
         **_by_shots(ordinary, "ordinary", stand_in + ", shuffled labels, 5-way {}-shot.", 1, 5),
     }

@@ -86,8 +86,7 @@ class Cell(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Follows from what is run, so tables share it, and no other cell's result can pass."""
-        return f"{self.experiment}-{digest(*self)[:8]}"
+        return _name(self)
 
     def arguments(self, value: float | None, seed: int) -> list[str]:
         chosen = [] if value is None else [f"--{self.searched}={value}"]
@@ -107,7 +106,7 @@ class TunedCell(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.experiment}-{digest(*self)[:8]}"
+        return _name(self)
 
     def arguments(self, value: str, seed: int) -> list[str]:
         return [*self.flags, *value.split(), f"--seed={seed}"]
@@ -128,18 +127,25 @@ def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> AnyCell:
     flags = dict(setting.flags)
     for name in parts:
         flags |= setting.flags_with.get(name, {})
-    values = setting.searches.get(method.searched, ())
+    values, fixed = setting.searches.get(method.searched, ()), dict(read)
     if reading.inner_rates and method.searched == "inner_learning_rate":
         values = (reading.inner_rates[setting.experiment],)
-        flags.pop("head_rate_factor", None)
+        fixed |= {method.searched: values[0], "head_rate_factor": 1}
+        flags.pop("head_rate_factor", None)  # The reading's rate is for all layers.
     flags |= {"backbone": method.backbone}
     added = setting.added if method.takes_added else ()
     flags |= {"regularizers": ",".join([*parts, *added]) or "none", **read, **method.flags}
     seeds = max(setting.seeds, setting.repeated_seeds if method.repeated and not read else 1)
     if trials := method.trials.get(setting.experiment):
-        changes = tuple(tuple(change.items()) for change in trials)
+        # No trial may undo the reading.
+        changes = tuple(tuple({**change, **fixed}.items()) for change in trials)
         return TunedCell(setting.experiment, _written(flags), changes, seeds)
     return Cell(setting.experiment, _written(flags), method.searched, values, seeds)
+
+
+def _name(cell: AnyCell) -> str:
+    """Follows from what is run, so tables share it, and no other cell's result can pass."""
+    return f"{cell.experiment}-{digest(*cell)[:8]}"
 
 
 def _written(flags: FlagSet) -> tuple[str, ...]:

@@ -30,11 +30,15 @@ class Verdict(enum.IntEnum):
 
 
 class Check(NamedTuple):
-    """`rule` gets the record of each `(setting, method)`. The first names the check's setting."""
+    """`rule` gets the record of each `(setting, method)` in `cells`."""
 
     words: str
     cells: tuple[tuple[str, str], ...]
     rule: Callable[..., Verdict]
+
+    @property
+    def setting(self) -> str:
+        return self.cells[0][0]
 
 
 def beats(setting: str, method: str, baseline: str) -> Check:

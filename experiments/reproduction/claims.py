@@ -8,6 +8,7 @@ from experiments.reproduction import checks, published
 from experiments.reproduction.checks import Check, Verdict, beats
 from experiments.reproduction.methods import BACKBONES, READINGS
 from experiments.reproduction.study import Study
+from experiments.reproduction.tables import TABLES
 
 _CHANCE = 1 / 20
 _SMALL, _FULL, _SHALLOW, _DEEP = "omniglot_1", "omniglot_full", "omniglot_shallow", "omniglot_deep"
@@ -17,7 +18,7 @@ _COLUMNS: dict[str, Iterable[str]] = {
     "sinusoid_10": published.TABLE1,
     _SMALL: published.TABLE4,
 }
-_TUNED_SETTINGS = ("sinusoid_10", _SMALL)
+_TUNED_IN = {panel.setting for panel in TABLES["tuning"].panels}
 _TUNED = {"maml": "maml:tuned", "maml+metamix": "metamix:tuned", _CURES: "cures:tuned"}
 
 
@@ -27,10 +28,10 @@ class Claim(NamedTuple):
 
     @property
     def settings(self) -> list[str]:
-        return list(dict.fromkeys(check.cells[0][0] for check in self.checks))
+        return list(dict.fromkeys(check.setting for check in self.checks))
 
     def checks_in(self, setting: str) -> list[Check]:
-        return [check for check in self.checks if check.cells[0][0] == setting]
+        return [check for check in self.checks if check.setting == setting]
 
 
 def _memorises(setting: str, reference: str) -> list[Check]:
@@ -53,7 +54,7 @@ def _falls_to_chance(setting: str) -> list[Check]:
 
 def _beats_at_best(setting: str, method: str, baseline: str) -> Check:
     """Takes the tuned rows where both methods have one."""
-    if setting in _TUNED_SETTINGS and {method, baseline} <= _TUNED.keys():
+    if setting in _TUNED_IN and {method, baseline} <= _TUNED.keys():
         return beats(setting, _TUNED[method], _TUNED[baseline])
     return beats(setting, method, baseline)
 

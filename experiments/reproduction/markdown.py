@@ -80,6 +80,16 @@ def checks_text(study: Study) -> str:
     return _grid(("claim", "setting", "verdict", *kinds, "readings still to run"), lines)
 
 
+def each_check_text(study: Study) -> str:
+    lines = []
+    for number, claim in enumerate(claims.CLAIMS, 1):
+        for check in claim.checks:
+            found = claims.outcome(study.under("primary"), check)
+            words = "no results" if found is None else found.words
+            lines.append((str(number), f"`{check.setting}`", check.words, words))
+    return _grid(("claim", "setting", "check", "in the primary reading"), lines)
+
+
 def _evidence(study: Study, checks: Sequence[Check]) -> list[str]:
     """The verdict, and how many checks have each outcome in the primary reading."""
     outcomes = [claims.outcome(study.under("primary"), check) for check in checks]

@@ -6,7 +6,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from experiments.reproduction.markdown import LEGEND, checks_text, claims_text, table_text
+from experiments.reproduction.markdown import (
+    LEGEND,
+    checks_text,
+    claims_text,
+    each_check_text,
+    table_text,
+)
 from experiments.reproduction.methods import READINGS
 from experiments.reproduction.plots import curves_plot, table_plot
 from experiments.reproduction.study import Study
@@ -27,7 +33,8 @@ def write_pages(study: Study, names: Iterable[str], folder: Path) -> None:
         _write(folder / f"{stem}.md", f"{heading}\n\n{table_text(study, TABLES[name])}\n")
         for ending, plot in _PLOTS.items():
             _save(plot(study, TABLES[name]), folder / f"{stem}{ending}")
-    _write(folder / "claims.md", f"{claims_text(study)}\n\n{checks_text(study)}\n")
+    blocks = (text(study) for text in (claims_text, checks_text, each_check_text))
+    _write(folder / "claims.md", "\n\n".join(blocks) + "\n")
 
 
 def regenerated(study: Study, page: str) -> str:

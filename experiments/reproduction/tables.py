@@ -128,6 +128,11 @@ _DEPTH_READINGS = (
     *(Row(method, reading="last_state") for method in _PAIR),
     *(Row(method, reading="customary_rate") for method in (*_PAIR, "shuffled")),
 )
+_COLLAPSE = tuple(
+    Row(method, core=False, reading=reading)
+    for reading in (None, "last_state")
+    for method in (*_PAIR, "shuffled")
+)
 
 TABLES = {
     "table1": PaperTable(
@@ -160,6 +165,11 @@ TABLES = {
     "table5": PaperTable(
         "Table 5: shallow against deep",
         [Panel(setting, [*rows, *_DEPTH_READINGS]) for setting, rows in _DEPTHS],
+        ("before", "step"),
+    ),
+    "collapse": PaperTable(
+        "Do the cures save a deep network that has collapsed?",
+        [Panel("omniglot_deep_few", _COLLAPSE)],
         ("before", "step"),
     ),
     "table6": PaperTable(

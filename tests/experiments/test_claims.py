@@ -10,6 +10,7 @@ from experiments.reproduction import checks
 from experiments.reproduction.checks import Verdict
 from experiments.reproduction.claims import CLAIMS, readings_left_open, verdict_in_words
 from experiments.reproduction.comparisons import gain, score
+from experiments.reproduction.markdown import each_check_text
 from experiments.reproduction.records import Record, write_record
 from experiments.reproduction.study import Study
 
@@ -108,6 +109,9 @@ def test_a_claim_is_as_weak_as_its_weakest_check_and_names_a_reading_that_saves_
     assert after("primary", helped) == "undecided"
     assert after("primary", {"maml+cures": Record(failure="Out of memory.")}) == "undecided"
     assert after("primary", {"maml+cures": record(0.3)}) == "not seen"
+    listed = each_check_text(study)
+    assert "| 2 | `omniglot_1` | MAML + bins beats MAML | seen |" in listed
+    assert "| 2 | `omniglot_1` | MAML + the cures beats MAML + bins | not seen |" in listed
     left = readings_left_open(study, own)
     assert "a mask for each row" in left
     assert "no early stopping" not in left

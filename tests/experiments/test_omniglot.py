@@ -121,6 +121,7 @@ def test_the_data_folder_comes_from_the_flag_or_the_environment(monkeypatch, tmp
         ("--shots=3", r"character\d+ has 3 examples, but a task needs 4"),
         ("--train_classes=99", "there are 26 training characters"),
         ("--train_classes=2", "needs 3 classes, but there are 2"),
+        ("--orientations=9", r"not an integer in the range \[1, 8\]"),
     ],
 )
 def test_too_little_data_gets_a_message(archives, tmp_path, argument, message):
@@ -168,5 +169,3 @@ def test_orientations_make_new_classes_of_training_characters_alone():
         first, second = more[names == name]
         assert sorted(first.ravel()) == [0, 1, 2, 3]
         np.testing.assert_array_equal(second, first + 4)  # A class has one orientation.
-    with pytest.raises(md.InputError, match="only 8"):
-        omniglot.reoriented(images, names[:4], splits, 9)

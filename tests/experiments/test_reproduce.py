@@ -123,6 +123,21 @@ def test_tables_and_readings_share_the_cells_that_they_do_not_change():
     assert len(others) == len(READINGS) - 2  # "last_state" and "five_steps" leave it alone.
 
 
+@pytest.mark.parametrize(
+    ("reading", "expected"),
+    [
+        ("customary_rate", {"inner_learning_rate": 0.1, "head_rate_factor": 1}),
+        ("features", {"dropout_sites": ["features"]}),
+        ("per_row", {"dropout_per_row": True}),
+    ],
+)
+def test_no_trial_undoes_a_reading(reading, expected):
+    cell = COMMITTED.under(reading).cell("omniglot_1", "cures:tuned")
+    for count in range(1, len(cell.values) + 1):
+        flags = parsed(cell._replace(values=cell.values[:count]))
+        assert {name: flags[name].value for name in expected} == expected
+
+
 def test_claims_rest_on_core_cells_and_our_variants_never_count_for_the_paper():
     core = COMMITTED.cells(TABLES.values(), only_core=True)
     for number, claim in enumerate(CLAIMS, 1):
