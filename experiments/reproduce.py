@@ -102,7 +102,9 @@ def main(arguments: Sequence[str]) -> None:
         if flags.list:
             with contextlib.suppress(BrokenPipeError):  # A reader such as `head` has had enough.
                 for cell, label in cells.items():
-                    print(f"{cell.name} ({label}): {_state(records[cell])}\n   ", *cell.flags)
+                    found = records[cell]
+                    own = cell.arguments(found.chosen, 0) if found and found.chosen else cell.flags
+                    print(f"{cell.name} ({label}): {_state(found)}\n   ", *own)
             return
         require(
             not flags.report_only or any(study.folder.glob("*.json")),

@@ -4,6 +4,7 @@ python -m experiments.sinusoid --flagfile=experiments/flagfiles/sinusoid.cfg
 """
 
 import functools
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -139,4 +140,5 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no rival outlives a tour.
     main(sys.argv[1:])

@@ -43,6 +43,10 @@ def angle_benchmark(
         not flags.thumbnail or shape[0] % flags.thumbnail == 0,
         f"--thumbnail is {flags.thumbnail}; give a divisor of the images' side, {shape[0]}.",
     )
+    require(
+        not (flags.thumbnail and flags.not_adapted),
+        "--thumbnail has no layers; add --not_adapted= with no value.",
+    )
     deep = md.models.encoder_decoder(flags.filters)
     network = Thumbnail(flags.thumbnail) if flags.thumbnail else deep
     learner, method = build_learner(flags, network, facts)

@@ -84,7 +84,12 @@ def tour(
     _draw(contestants, _typical_tasks(own, contestants[0]), folder / _PLOT)
     diverged = [f"Training diverged for {label}." for label in rivals if label not in finished]
     closing = f"{_PLOT} has their curves, and {RESULTS} the last row's scores, in\n{folder}"
-    return "\n".join([_table(contestants), "", *diverged, closing])
+    constant = Estimate.from_dict(contestants[-1].results["audit"]["test"]["constant"]).mean
+    reading = (
+        f"The last row is this run's own. A constant scores {constant:.2f} on new tasks. A model\n"
+        "that does well with no support set has learned its training tasks by heart."
+    )
+    return "\n".join([_table(contestants), "", *diverged, reading, closing])
 
 
 def _typical_tasks(own: Benchmark, first: Contestant) -> md.Episodes:

@@ -99,6 +99,7 @@ class SinusoidSampler(PoolSampler):
             share = jax.random.uniform(parameter_key, low.shape)
         if self.code == "nearest":
             levels = jnp.round(share * (family.levels - 1)).astype(int)
+            levels = jnp.minimum(levels, family.levels - family.unused - 1)
 
         u = jax.random.uniform(input_key, (rows, 1), minval=INPUT_RANGE[0], maxval=INPUT_RANGE[1])
         x = with_code(u, levels, family)

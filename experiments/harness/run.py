@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from experiments.harness.first_weights import redrawn
+from metadeconf.audit.advice import advice
 from metadeconf.audit.evaluation import Estimate, evaluate
 from metadeconf.audit.report import CONDITIONS, Report, audit_metrics, report_of, with_advice
 from metadeconf.base.episodes import Episodes
@@ -179,8 +180,8 @@ def _tested(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, Fin
     known, held_out = _known_and_held_out(benchmark, tasks)
     metrics = audit_metrics(benchmark.learner, state, keys.audit, known, held_out)
     train, test = (some[..., 0] for some in metrics)
-    in_use = [*benchmark.data_cures, *(part.name for part in benchmark.learner.parts)]
-    report = with_advice(report_of(objective, train, test), objective, in_use)
+    cures = advice(objective, known.query.x, benchmark.learner, benchmark.data_cures)
+    report = with_advice(report_of(objective, train, test), cures)
     if benchmark.final_test:
         return report, benchmark.final_test(state, keys.test)
     text = f"Test {objective.metric_name}: {report.test.after} (95% interval, {tasks} tasks)"

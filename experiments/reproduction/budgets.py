@@ -1,9 +1,11 @@
 """The settings of each budget: smoke, cpu and paper."""
 
+import functools
 from typing import Any
 
 from experiments.reproduction.cells import Setting
 from experiments.reproduction.methods import CUSTOMARY_RATES, PRIMARY_FLAGS
+from experiments.reproduction.trials import slowed
 
 _FEW_STEPS = {"steps": 4, "validate_every": 4, "validation_tasks": 4, "test_tasks": 8}
 _RUNGS = range(-6, 7)
@@ -79,7 +81,9 @@ def _collapsing(omniglot: Setting, title: str, **flags: Any) -> Setting:
 def _paper() -> dict[str, Setting]:
     # Appendix D.3 trains for 50 epochs, and for 60 with dropout.
     drug = _on_assays(_in_full("drug"))._replace(flags_with={"dropout": {"steps": 30_000}})
-    omniglot = _on_classes(_in_full("omniglot"))
+    # The trials' rates lie around 1.5, and this protocol's is 0.1.
+    slower = functools.partial(slowed, 15)
+    omniglot = _on_classes(_in_full("omniglot"))._replace(fitted_trials=slower)
     photos = _on_classes(_in_full("miniimagenet"))
     ordinary = photos._replace(flags={**photos.flags, "labels": "shuffled"})
     return {
@@ -111,12 +115,13 @@ def _on_the_whole_pool(small: Setting) -> dict[str, Setting]:
         searches={"inner_learning_rate": (0.38,), "outer_learning_rate": (0.01,)},
         repeated_seeds=1,
     )
+    heads = "Unless the rate is the customary one, the head's is 10 times it, or 50 with bins."
     long = carried._replace(
-        title="15,000 steps on all 1,020 training characters, with 64 filters.",
+        title=f"15,000 steps on all 1,020 training characters, with 64 filters. {heads}",
         flags={**carried.flags, "steps": 15_000, "shots": 1, "queries": 1, "track": True},
     )
     short = carried._replace(
-        title="4,000 steps on all 1,020 training characters, with 32 filters.",
+        title=f"4,000 steps on all 1,020 training characters, with 32 filters. {heads}",
         flags={**carried.flags, "steps": 4_000, "filters": 32, "test_tasks": 200},
     )
     # Nothing was tuned on the deep network, so it searches.
@@ -173,6 +178,7 @@ def _smoke(setting: Setting) -> Setting:
         title=f"{setting.title.split('. ')[0]}. 4 steps, which only show that it runs.",
         flags=flags,
         searches={name: (values[len(values) // 2],) for name, values in setting.searches.items()},
+        fitted_trials=lambda trials: trials[:1],
         seeds=1,
         repeated_seeds=1,
     )

@@ -40,6 +40,7 @@ class Setting(NamedTuple):
         stands_for: The regularizers that a method's own ones mean here.
         added: Regularizers that its methods get on top.
         flags_with: Further flags for the methods that have a regularizer.
+        fitted_trials: Fits a tuned method's trials to this setting.
     """
 
     title: str
@@ -51,6 +52,7 @@ class Setting(NamedTuple):
     stands_for: Mapping[str, tuple[str, ...]] = {}
     added: tuple[str, ...] = ()
     flags_with: Mapping[str, FlagSet] = {}
+    fitted_trials: Callable[[Sequence[FlagSet]], Sequence[FlagSet]] = list
 
 
 class Reading(NamedTuple):
@@ -138,7 +140,9 @@ def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> AnyCell:
     seeds = max(setting.seeds, setting.repeated_seeds if method.repeated and not read else 1)
     if trials := method.trials.get(setting.experiment):
         # No trial may undo the reading.
-        changes = tuple(tuple({**change, **fixed}.items()) for change in trials)
+        changes = tuple(
+            tuple({**change, **fixed}.items()) for change in setting.fitted_trials(trials)
+        )
         return TunedCell(setting.experiment, _written(flags), changes, seeds)
     return Cell(setting.experiment, _written(flags), method.searched, values, seeds)
 

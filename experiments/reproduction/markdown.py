@@ -32,9 +32,9 @@ MEASURES: dict[str, tuple[str, Callable[[Record], str]]] = {
 LEGEND = (
     "A score is followed by its 95% intervals over test tasks and, if it has several, over seeds. "
     "A gain is over the plain backbone, on the same tasks, and is positive where the row is "
-    "better; its interval joins both kinds. The rate is the one that the search chose. Rows in "
-    "italics are not the paper's. Where the paper's entry has several parts, they follow the order "
-    "of our columns."
+    "better; its interval joins both kinds. The rate was chosen on validation tasks, unless a "
+    "reading or the setting fixes it. Rows in italics are not the paper's. Where the paper's entry "
+    "has several parts, they follow the order of our columns."
 )
 
 

@@ -39,7 +39,7 @@ def write_pages(study: Study, names: Iterable[str], folder: Path) -> None:
 
 def regenerated(study: Study, page: str) -> str:
     """Fills what lies between `<!-- generated: NAME -->` and `<!-- end -->`."""
-    blocks = {"claims": claims_text(study), "checks": checks_text(study), "legend": LEGEND}
+    blocks = {"checks": checks_text(study), "legend": LEGEND}
     blocks |= {name: table_text(study, table, whole=False) for name, table in TABLES.items()}
 
     def filled(match: re.Match[str]) -> str:

@@ -1,13 +1,22 @@
 """The 12 trials of each tuned method. Each changes the best settings so far.
 
-The first is the method as its table has it. No trial changes the outer loop.
+The first is the method as its table has it at the cpu budget. No trial changes the outer loop.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 Trials = list[dict[str, Any]]
+
+
+def slowed(factor: float, trials: Iterable[Mapping[str, Any]]) -> Trials:
+    """The same trials, with each inner rate divided by `factor`."""
+    rate = "inner_learning_rate"
+    return [
+        {**trial, rate: float(f"{trial[rate] / factor:.2g}")} if rate in trial else dict(trial)
+        for trial in trials
+    ]
 
 
 def _rates(*pairs: tuple[float, float]) -> Trials:

@@ -1,20 +1,36 @@
-"""Says what to try against memorization, and leaves out what is in use already."""
+"""Says what to try against memorization, and leaves out what is in use or cannot work."""
 
 from collections.abc import Collection
+from typing import Any
 
+from metadeconf.base.learner import Learner
 from metadeconf.base.objectives import Objective
+from metadeconf.base.parts import Need
 
 # The cure that changes the data, where all the others are a part's name.
 REMOVED_INPUTS = "removed inputs"
-_FOR_ANY_LABELS = {
+_CURES = {
+    "label_shuffle": "label_shuffle, if your tasks keep fixed labels that mean nothing",
     REMOVED_INPUTS: "removing or centring the inputs that identify a task",
     "feature_swap": "feature_swap",
     "query_dropout": "query_dropout on the columns that identify a task",
 }
-_FOR_CLASSES = {"label_shuffle": "label_shuffle, if a label means nothing across tasks"}
 
 
-def advice(objective: Objective, in_use: Collection[str]) -> str:
-    cures = (_FOR_CLASSES if objective.ways else {}) | _FOR_ANY_LABELS
-    untried = [words for name, words in cures.items() if name not in in_use]
+def advice(
+    objective: Objective, x: Any, learner: Learner | None = None, data_cures: Collection[str] = ()
+) -> str:
+    """`x` holds a batch of tasks' inputs, and `data_cures` names the cures that they have had."""
+    lacks = learner.backbone.lacks if learner else frozenset()
+    has_columns = getattr(x, "ndim", None) == 3
+    works = {
+        # A head that is solved from the support set has no order of labels to memorise.
+        "label_shuffle": objective.ways and Need.INNER_STEPS not in lacks,
+        "feature_swap": has_columns,
+        "query_dropout": has_columns and Need.QUERY_LOSS not in lacks,
+    }
+    in_use = {*data_cures, *(part.name for part in (learner.parts if learner else ()))}
+    untried = [
+        words for name, words in _CURES.items() if works.get(name, True) and name not in in_use
+    ]
     return f"Try {'; or '.join([*untried, 'more training tasks'])}."

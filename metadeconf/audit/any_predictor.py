@@ -18,6 +18,7 @@ from metadeconf._engine.input_checks import (
     paired,
     require_episodes,
 )
+from metadeconf.audit.advice import advice
 from metadeconf.audit.constant import best_constant, constant_scores
 from metadeconf.audit.evaluation import metric_and_error, scorable_tasks
 from metadeconf.audit.report import Report, report_of, swap_donors, with_advice
@@ -96,7 +97,7 @@ def audit_predictor(
         measured.append(np.array([measure(some, queries) for some in conditions], float))
     train, test = (some[..., 0] for some in measured)
     report = report_of(objective, train, test, [some[..., 1] for some in measured])
-    report = with_advice(report, objective, in_use=())
+    report = with_advice(report, advice(objective, sets[0].query.x))
     return dataclasses.replace(
         report, explanation=report.explanation + _NO_EMPTY_SUPPORT * (not takes_none)
     )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -135,7 +135,7 @@ def memorization_report(
     measured = audit_metrics(learner, state, key, train_episodes, test_episodes)
     train, test = (some[..., 0] for some in measured)
     report = report_of(learner.objective, train, test, [some[..., 1] for some in measured])
-    return with_advice(report, learner.objective, [part.name for part in learner.parts])
+    return with_advice(report, advice(learner.objective, train_episodes.query.x, learner))
 
 
 def audit_metrics(
@@ -181,12 +181,11 @@ def report_of(
     return Report(objective.metric_name, known, held_out, *judge(*map(skills, errors)))
 
 
-def with_advice(report: Report, objective: Objective, in_use: Collection[str]) -> Report:
-    """Adds the cures to try, if the model has memorised. `in_use` names those that it has."""
+def with_advice(report: Report, words: str) -> Report:
+    """Adds the cures to try, if the model has memorised."""
     if report.verdict != "memorized":
         return report
-    explanation = f"{report.explanation} {advice(objective, in_use)}"
-    return dataclasses.replace(report, explanation=explanation)
+    return dataclasses.replace(report, explanation=f"{report.explanation} {words}")
 
 
 def _measure(

@@ -132,9 +132,10 @@ def convnet(filters: int = 64, *, downsample: str = "stride", blocks: int = 4) -
 
 
 def encoder_decoder(filters: int = 64, *, pool: bool = True, downsample: str = "none") -> nn.Module:
-    """Builds the deep network of Jiang et al.'s Table 5.
+    """Builds Yin et al.'s pose network, which Jiang et al. cite for their Table 5.
 
-    Three strided convolutions encode an image as a 14×14 code, which a `convnet` reads.
+    Three strided convolutions encode an image as a 14×14 code, which a `convnet` reads. For
+    28×28 images, give `pool=False` and `downsample="stride"`, or it hardly learns.
     The sites are "encoder1" to "encoder3", "code", and "decoder/block1" to "decoder/block3".
 
     Args:

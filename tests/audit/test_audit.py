@@ -122,13 +122,47 @@ def test_verdict_rules(train, test, noise, verdict, phrase):
     assert phrase in reason
 
 
-@given(st.sets(st.sampled_from(["feature_swap", "query_dropout", "label_shuffle", REMOVED_INPUTS])))
+CURES = {
+    part.name: part
+    for part in (md.feature_swap(), md.query_dropout(0.1, columns=[0]), md.label_shuffle())
+}
+
+
+@given(st.sets(st.sampled_from([*CURES, REMOVED_INPUTS])))
 def test_advice_names_every_cure_but_those_in_use(in_use):
-    parts = (md.feature_swap(), md.query_dropout(0.1), md.label_shuffle())
-    words = {part.name: part.name for part in parts} | {REMOVED_INPUTS: "removing"}
-    text = advice(md.classification(2), in_use)
+    used = [part for name, part in CURES.items() if name in in_use]
+    learner = md.learner(md.models.mlp(()), md.classification(2), regularizers=used)
+    words = {name: name for name in CURES} | {REMOVED_INPUTS: "removing"}
+    text = advice(learner.objective, np.ones((2, 4, 3)), learner, in_use & {REMOVED_INPUTS})
     assert {name for name, word in words.items() if word not in text} == in_use
-    assert "label_shuffle" not in advice(md.regression(), in_use)
+    assert "label_shuffle" not in advice(md.regression(), np.ones((2, 4, 3)))
+
+
+@pytest.mark.parametrize(
+    ("backbone", "row", "expected"),
+    [
+        (md.maml(), (4, 4, 1), {"label_shuffle"}),
+        (md.reptile(), (3,), {"label_shuffle", "feature_swap"}),
+        (md.protonet(), (3,), {"feature_swap", "query_dropout"}),
+    ],
+)
+def test_advice_names_only_cures_that_can_work(backbone, row, expected):
+    model, objective = md.models.mlp((2,)), md.classification(2)
+    episodes = make_episodes(row=row, ways=2)
+    text = advice(objective, episodes.query.x, md.learner(model, objective, backbone=backbone))
+    assert {name for name in CURES if name in text} == expected
+    cured = md.learner(model, objective, backbone=backbone, regularizers=map(CURES.get, expected))
+    jax.eval_shape(lambda: md.init(cured, KEY, episodes))
+
+
+def test_a_memorised_models_report_advises_only_the_cures_that_it_lacks():
+    train, test = offset_tasks(BY_CODE, CODES, 0), offset_tasks(OTHER, CODES, 1)
+    inner, part = md.InnerLoop(1, 0.05), md.feature_swap()
+    learner = md.learner(md.models.mlp(()), md.regression(), inner=inner, regularizers=part)
+    state = with_head(md.init(learner, KEY, train), BY_CODE[:8, None], np.zeros((1, 1)))
+    report = md.memorization_report(learner, state, KEY, train, test)
+    assert report.verdict == "memorized"
+    assert {name for name in CURES if name in report.explanation} == {"query_dropout"}
 
 
 def test_one_task_that_diverges_does_not_hide_memorization():

@@ -26,6 +26,7 @@ def parse(name, *arguments):
         ("sinusoid", "--dropout_sites=output", "hidden, input, code"),
         ("sinusoid", "--dropout_rate=1", "below 1"),
         ("sinusoid", "--initializer=he", "choose from glorot"),
+        ("sinusoid", "--backbone=cavia --context_site=layer9", "choose from input"),
         ("sinusoid", "--steps=0", "--steps=0"),
         ("sinusoid", "--shots=many", "--shots=many"),
         ("sinusoid", "--outer_learning_rate=nan", "finite number"),
@@ -45,7 +46,7 @@ def parse(name, *arguments):
 )
 def test_a_wrong_flag_gets_a_short_message_and_takes_no_folder(name, argument, message, tmp_path):
     with pytest.raises(SystemExit) as stopped:
-        EXPERIMENTS[name].main([f"--workdir={tmp_path}/run", argument])
+        EXPERIMENTS[name].main([f"--workdir={tmp_path}/run", *argument.split()])
     assert message in str(stopped.value)
     assert len(str(stopped.value)) < 250
     assert not list(tmp_path.iterdir())

@@ -121,13 +121,14 @@ def test_the_data_folder_comes_from_the_flag_or_the_environment(monkeypatch, tmp
         ("--shots=3", r"character\d+ has 3 examples, but a task needs 4"),
         ("--train_classes=99", "there are 26 training characters"),
         ("--train_classes=2", "needs 3 classes, but there are 2"),
+        ("--train_classes=1 --orientations=2", "needs 3 classes, but there are 2"),
         ("--orientations=9", r"not an integer in the range \[1, 8\]"),
     ],
 )
 def test_too_little_data_gets_a_message(archives, tmp_path, argument, message):
     with pytest.raises(SystemExit, match=message):
         experiment.main(
-            [f"--data_dir={archives}", f"--workdir={tmp_path}/run", "--ways=3", argument]
+            [f"--data_dir={archives}", f"--workdir={tmp_path}/run", "--ways=3", *argument.split()]
         )
 
 

@@ -90,6 +90,8 @@ def test_a_thumbnail_is_the_mean_of_each_cell():
     np.testing.assert_allclose(features / features[0, 0], [np.array([2.5, 4.5, 10.5, 12.5]) / 2.5])
     with pytest.raises(md.InputError, match="divisor of the images' side, 64"):
         benchmark_of(coil100, "--thumbnail=7")
+    with pytest.raises(md.InputError, match="add --not_adapted="):
+        benchmark_of(coil100, "--thumbnail=8")
 
 
 def test_coil_in_colour_at_full_size_reads_as_the_grey_copy(tmp_path):

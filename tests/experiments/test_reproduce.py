@@ -138,6 +138,14 @@ def test_no_trial_undoes_a_reading(reading, expected):
         assert {name: flags[name].value for name in expected} == expected
 
 
+@pytest.mark.parametrize("budget", BUDGETS)
+@pytest.mark.parametrize("setting", ["sinusoid_10", "omniglot_1"])
+def test_the_trials_start_where_the_search_does(budget, setting):
+    plain, tuned = (Study(budget, ROOT).cell(setting, name) for name in ("maml", "maml:tuned"))
+    assert dict(tuned.values[0])[plain.searched] == plain.values[len(plain.values) // 2]
+    assert len(tuned.values) == (1 if budget == "smoke" else 12)
+
+
 def test_claims_rest_on_core_cells_and_our_variants_never_count_for_the_paper():
     core = COMMITTED.cells(TABLES.values(), only_core=True)
     for number, claim in enumerate(CLAIMS, 1):

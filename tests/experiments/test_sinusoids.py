@@ -63,6 +63,12 @@ def test_held_out_tasks_are_off_the_grid(code):
         assert abs(np.corrcoef(amplitude, coded)[0, 1]) < 0.15
 
 
+@pytest.mark.parametrize("code", ["random", "nearest"])
+def test_held_out_tasks_have_only_codes_that_training_used(code):
+    used = sample("notebook", code).query.x[..., 1:].any((0, 1))
+    np.testing.assert_array_equal(used, np.arange(20) < 16)
+
+
 def test_ordinary_tasks_are_clean_shifted_sines_with_no_code():
     support, query = sample("ordinary", "exact")
     chex.assert_shape(support.x, (500, 5, 1))

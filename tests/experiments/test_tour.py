@@ -11,6 +11,8 @@ from PIL import Image
 import metadeconf as md
 from experiments import sinusoid
 from experiments.harness.first_weights import redrawn
+from experiments.harness.launch import all_flags
+from metadeconf.training.workdir import MODEL
 
 
 @pytest.mark.slow
@@ -29,6 +31,7 @@ def test_the_tour_shows_three_runs_on_the_same_tasks_and_keeps_our_own_results(t
     for some in (own, *rivals):
         assert some["audit"]["test"]["constant"] == own["audit"]["test"]["constant"]
         assert f"{some['test']['mean']:.2f} ± {some['test']['ci95']:.2f}" in printed
+    assert f"A constant scores {own['audit']['test']['constant']['mean']:.2f}" in printed
     with Image.open(tmp_path / "plots" / "tour.png") as plot:
         assert np.asarray(plot).std() > 0
     (tracked,) = own["history"]
@@ -46,3 +49,17 @@ def test_an_initializer_gives_each_layer_its_published_variance(name, head_varia
     assert hidden["kernel"].var() == pytest.approx(2 / 250, rel=0.05)
     assert weights["head"]["kernel"].var() == pytest.approx(head_variance, rel=0.05)
     assert not hidden["bias"].any()
+
+
+@pytest.mark.slow
+def test_a_run_starts_from_its_initializer(tmp_path):
+    still = (
+        "--regularizers=none --steps=1 --outer_learning_rate=0 --validation_tasks=2 --test_tasks=2"
+    )
+    arguments = [*still.split(), "--initializer=unit_head", f"--workdir={tmp_path}"]
+    sinusoid.main(arguments)
+    learner = sinusoid.build(
+        all_flags("sinusoid", sinusoid.define_flags).parse(arguments, "")
+    ).learner
+    head = md.load(tmp_path / MODEL, learner).params["weights"]["head"]["kernel"]
+    assert 0.5 < head.var() < 2  # Flax's own would give 1/40.

@@ -54,6 +54,13 @@ def test_the_deep_network_has_the_published_shapes():
     }
 
 
+def test_the_deep_network_for_small_images_keeps_its_maps():
+    found = site_shapes(md.models.encoder_decoder(8, pool=False, downsample="stride"), (28, 28, 1))
+    sides = [shape[0] for site, shape in found.items() if site != "features"]
+    assert sides == [28, 14, 7, 4, 14, 7, 4, 2]
+    assert found["features"] == (8,)  # The fourth block leaves one place.
+
+
 def test_a_bundled_network_matches_stock_flax():
     model, episodes = md.models.convnet(4, blocks=2), make_episodes(row=(6, 6, 1))
     learner = md.learner(model, md.regression(), transductive=True)
