@@ -11,6 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import Any
 
 from absl.flags import FlagValues
 
@@ -74,6 +75,12 @@ def _state(record: Record | None) -> str:
     return f"failed. {record.failure}" if record.failure else f"done in {record.seconds:.0f} s"
 
 
+def _flags_of(cell: AnyCell, record: Record | None) -> Sequence[str]:
+    """Once a search has ended, they repeat its chosen run."""
+    chosen: Any = record and record.chosen
+    return cell.arguments(chosen, 0) if chosen else cell.flags
+
+
 def _table_names(flags: FlagValues) -> list[str]:
     require(flags.table, f"Give --table: all, or a comma list of {', '.join(TABLES)}.")
     for name in flags.table:
@@ -103,8 +110,7 @@ def main(arguments: Sequence[str]) -> None:
             with contextlib.suppress(BrokenPipeError):  # A reader such as `head` has had enough.
                 for cell, label in cells.items():
                     found = records[cell]
-                    own = cell.arguments(found.chosen, 0) if found and found.chosen else cell.flags
-                    print(f"{cell.name} ({label}): {_state(found)}\n   ", *own)
+                    print(f"{cell.name} ({label}): {_state(found)}\n   ", *_flags_of(cell, found))
             return
         require(
             not flags.report_only or any(study.folder.glob("*.json")),
