@@ -5,13 +5,12 @@ import json
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, make_episodes
+from helpers import KEY, benchmark_of, make_episodes
 from PIL import Image
 
 import metadeconf as md
 from experiments import sinusoid
 from experiments.harness.first_weights import redrawn
-from experiments.harness.launch import all_flags
 from metadeconf.training.workdir import MODEL
 
 
@@ -58,8 +57,6 @@ def test_a_run_starts_from_its_initializer(tmp_path):
     )
     arguments = [*still.split(), "--initializer=unit_head", f"--workdir={tmp_path}"]
     sinusoid.main(arguments)
-    learner = sinusoid.build(
-        all_flags("sinusoid", sinusoid.define_flags).parse(arguments, "")
-    ).learner
+    learner = benchmark_of(sinusoid, *arguments).learner
     head = md.load(tmp_path / MODEL, learner).params["weights"]["head"]["kernel"]
     assert 0.5 < head.var() < 2  # Flax's own would give 1/40.
