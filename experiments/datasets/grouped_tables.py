@@ -50,6 +50,21 @@ class GroupedTable:
         """The squared error, which for two classes is the Brier score."""
         return self.mean_over_tasks(np.square(predictions - self.labels(self.query)))
 
+    def for_validation(self) -> "GroupedTable":
+        """Splits the known tasks alone in the same way, so that designs can be compared on them."""
+        random = np.random.default_rng(0)
+        tasks = self.train[self.task]
+        new = tasks.isin(random.permutation(tasks.unique())[: tasks.nunique() // 3])
+        lottery = random.random(len(tasks)) if self.order is None else self.train[self.order]
+        ranks = pd.Series(lottery, tasks.index).groupby(tasks).rank(method="first")
+        early = ranks <= self.shots
+        return dataclasses.replace(
+            self,
+            train=self.train[~new],
+            support=self.train[new & early],
+            query=self.train[new & ~early],
+        )
+
     def with_shortcut(self) -> "GroupedTable":
         """Adds columns of random numbers that are constant within each task, and so name it."""
         parts = {name: getattr(self, name) for name in ("train", "support", "query")}
