@@ -271,6 +271,7 @@ def score_rows(
     """Returns the mean loss, with the parts' terms, and the metric."""
     output, weights = forward(learner, adapted, rows, context, body), label_weights(rows)
     losses, metric = objective_score(learner, adapted, rows, context, output.scores)
+    losses = jnp.zeros_like(losses) if learner.backbone.brings_loss else losses
     places, others = losses.shape if output.grid is None else output.grid.shape[:-2], []
     for index, (part, part_params) in enumerate(
         zip(learner.parts, adapted.params["parts"], strict=True)

@@ -65,7 +65,7 @@ def check_solution(learner: Learner, solved: Any) -> None:
 
 def check_head(head: Head, rows: int, grid: Any, predictive: Gaussians | None) -> None:
     name = type(head).__name__
-    if predictive is not None:
+    if isinstance(predictive, tuple):
         shapes = [list(jnp.shape(some)) for some in predictive]
         expected = [shapes[1][1:2], [rows, *shapes[1][1:]], shapes[1][:2]]
         require(
@@ -73,7 +73,7 @@ def check_head(head: Head, rows: int, grid: Any, predictive: Gaussians | None) -
             f"{name}.predictive returned shapes {shapes}; expected [components], [{rows}, "
             f"components, targets] and [{rows}, components].",
         )
-    else:
+    elif predictive is None:
         require(
             jnp.ndim(grid) == 3 and len(grid) == rows,
             f"{name}.apply returned shape {list(jnp.shape(grid))}; expected [{rows}, M, N]. For "

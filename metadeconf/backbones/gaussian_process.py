@@ -15,7 +15,8 @@ from metadeconf.backbones.bayesian import (
     noise_variance,
     precisions,
 )
-from metadeconf.backbones.linear_algebra import whitener
+from metadeconf.gp.conditioning import given_numbers
+from metadeconf.gp.kernels import tanimoto
 from metadeconf.base.columns import Columns, as_columns, check_columns, check_flat_rows
 from metadeconf.base.contexts import Layout
 from metadeconf.base.episodes import Rows
@@ -44,17 +45,15 @@ class KernelHead(BayesianHead):
         return total + scales[2] * tanimoto(*bits)
 
     def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
-        params, known, mask, root, residuals = weights
+        params, known, posterior = weights
         asked = (features, context.inputs)
-        between = mask[:, None] * self.kernel(params, known, asked)
-        explained = root @ between
         prior = jax.vmap(lambda row: self.kernel(params, row, row)[0, 0])(
             jax.tree.map(lambda side: side[:, None], asked)
         )
-        left = jnp.maximum(prior - jnp.square(explained).sum(0), 0)
+        change, left = posterior.at(self.kernel(params, known, asked), prior)
         return Gaussians(
             jnp.zeros(1, left.dtype),
-            (features @ params["mean"] + explained.T @ residuals)[:, None],
+            (features @ params["mean"] + change)[:, None],
             (left + noise_variance(params["log_noise"]))[:, None],
         )
 
@@ -89,14 +88,14 @@ class GaussianProcess(Bayesian):
         }
 
     def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
-        known, mask = (features, support.x), support.mask
-        # Padding becomes independent of every other row.
-        covariance = jnp.outer(mask, mask) * self.head.kernel(params, known, known)
-        noise = noise_variance(params["log_noise"]) * jnp.eye(len(mask), dtype=covariance.dtype)
-        noise /= precisions(support)
-        root = whitener(covariance + noise)
-        residuals = root @ (support.y - features @ params["mean"])
-        return {HEAD: (params, known, mask, root, residuals)}
+        known = (features, support.x)
+        posterior = given_numbers(
+            self.head.kernel(params, known, known),
+            support.y - features @ params["mean"],
+            noise_variance(params["log_noise"]) / precisions(support),
+            support.mask,
+        )
+        return {HEAD: (params, known, posterior)}
 
 
 def gaussian_process(
@@ -127,10 +126,3 @@ def gaussian_process(
         informatics", Neural Networks 2005.
     """
     return GaussianProcess(likelihood_weight, as_columns("Tanimoto", tanimoto))
-
-
-def tanimoto(first: jax.Array, second: jax.Array) -> jax.Array:
-    """Returns the shared bits over all bits for each pair of rows, or 0 for two empty ones."""
-    shared = jnp.matmul(first, second.T, precision="highest")
-    either = jnp.square(first).sum(-1)[:, None] + jnp.square(second).sum(-1) - shared
-    return shared / jnp.where(either > 0, either, 1)

@@ -14,7 +14,7 @@ from metadeconf.backbones.bayesian import (
     noise_variance,
     precisions,
 )
-from metadeconf.backbones.linear_algebra import whitener
+from metadeconf.gp.linear_algebra import whitener
 from metadeconf.base.contexts import Layout
 from metadeconf.base.episodes import Rows
 from metadeconf.base.errors import require_count

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.backbones.linear_algebra import solve_symmetric
+from metadeconf.gp.linear_algebra import solve_symmetric
 from metadeconf.base.closed_form import ClosedForm
 from metadeconf.base.contexts import Layout
 from metadeconf.base.episodes import Rows, label_weights

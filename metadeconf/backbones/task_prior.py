@@ -1,133 +1,90 @@
 """A meta-learned prior over tasks: a mixture of Gaussian processes that adapts in closed form."""
 
 import dataclasses
-import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.backbones.bayesian import FIRST_LOG_NOISE, Bayesian, noise_variance, precisions
-from metadeconf.backbones.posteriors import Posterior, given_classes, given_numbers
-from metadeconf.backbones.prior_kernel import LOG_PACE, Points, PriorKernel, dot, positive
-from metadeconf.base.columns import Columns, as_columns, check_columns, check_flat_rows
+from metadeconf.backbones.bayesian import Bayesian
+from metadeconf.base.columns import as_columns, check_columns, check_flat_rows, column_mask
 from metadeconf.base.contexts import Layout, Output, Pass
-from metadeconf.base.episodes import Rows, is_array, label_weights, masked_mean
-from metadeconf.base.errors import require, require_count
+from metadeconf.base.episodes import Rows, is_array, label_weights
+from metadeconf.base.errors import require, require_choice, require_count
 from metadeconf.base.head import Head, HeadContext
 from metadeconf.base.learner import Learner
-from metadeconf.base.model import FEATURES
+from metadeconf.base.model import FEATURES, INPUT
 from metadeconf.base.parts import Backbone
 from metadeconf.base.predictive import Gaussians
 from metadeconf.base.weight_names import HEAD, Named
+from metadeconf.gp.distributions import Predictive
+from metadeconf.gp.likelihoods import Likelihood
+from metadeconf.gp.prior import Prior
 
-# With more inputs than this, the linear mean is scaled down, so that a step moves it no further.
-_FEW_INPUTS = 30
-# A class that a task lacks starts with a logit this much lower.
-_ABSENT_MARGIN = 30
+_ROLES = ("time", "tanimoto", "outputs", "mean", "groups", "bound")
+# Beyond this, a query label's loss grows only as a logarithm, so a wild one cannot steer training.
+_WILD_LOSS = 20.0
 
 
-class Prior(NamedTuple):
-    """The prior at some rows: `means` is `[components, rows, N]`, and `noise` has each label's
-    variance as `[components, rows]`, or is None for classes."""
+@dataclasses.dataclass(frozen=True)
+class LabelDistribution:
+    """Gives a `Predictive` the shapes of `Gaussians`, for one target.
 
-    points: Points
-    means: jax.Array
-    noise: jax.Array | None
+    `informed` says whether the task had a support row.
+    """
+
+    predictive: Predictive
+    informed: jax.Array
+
+    def mean(self) -> jax.Array:
+        return self.predictive.mean()[:, None]
+
+    def quantile(self, share: float) -> jax.Array:
+        return self.predictive.quantile(share)[:, None]
 
 
 @dataclasses.dataclass(frozen=True)
 class PriorHead(Head):
-    kernel: PriorKernel
-    mean: Columns
+    prior: Prior
 
-    def inputs(self, features: Any, x: Any) -> tuple[Any, np.ndarray, np.ndarray]:
-        """Returns what the prior reads directly, and which columns of it the mean and the kernel
-        take."""
-        direct = x if x.ndim == 2 and jnp.issubdtype(x.dtype, jnp.floating) else features
-        linear = np.setdiff1d(np.arange(direct.shape[-1]), self.mean or ())
-        return direct, linear, np.setdiff1d(linear, self.kernel.tanimoto or ())
-
-    def linear_inputs(self, features: jax.Array, x: jax.Array) -> jax.Array:
-        direct, linear, _ = self.inputs(features, x)
-        return _take(direct, linear) / math.sqrt(max(len(linear) / _FEW_INPUTS, 1))
-
-    def prior(self, params: Any, features: jax.Array, x: jax.Array, summary: jax.Array) -> Prior:
-        """Computes the prior at some rows.
-
-        `summary` is the support set's mean of the `linear_inputs`.
-        """
-        direct, _, plain = self.inputs(features, x)
-        direct = direct.astype(features.dtype)
-        learned = dot(features, params["basis"])
-        roles = (self.kernel.time, self.kernel.tanimoto, self.kernel.outputs)
-        amplitude = _bounded_factor(dot(features, params["amplitude"]))
-        points = Points(
-            _take(direct, plain), learned, amplitude, *(_take(direct, some) for some in roles)
-        )
-        mean = dot(features, params["mean"]) + dot(summary, params["context"])
-        mean += dot(self.linear_inputs(features, x), params["linear"])
-        mean += _take(direct, self.mean) if self.mean else 0
-        means = mean + params["intercepts"][:, None] + dot(learned, params["offsets"])
-        if "log_noise" not in params:
-            return Prior(points, means, None)
-        by_row = jnp.log(_bounded_factor(dot(features, params["noise"])))
-        log_noise = FIRST_LOG_NOISE + LOG_PACE * params["log_noise"][:, None] + by_row
-        return Prior(points, means, noise_variance(log_noise))
-
-    def weighted(self, params: Any, terms: dict[str, jax.Array]) -> jax.Array:
-        """Returns each component's sum of the kernel's terms, on a new first axis."""
-        scales = positive(params["log_scales"]).T
-        weighted = (
-            first * jnp.expand_dims(scale, range(1, terms[name].ndim + 1)) * terms[name]
-            for (name, first), scale in zip(
-                self.kernel.first_variances.items(), scales, strict=True
-            )
-        )
-        return sum(weighted, jnp.zeros((), scales.dtype))
-
-    def latent(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
-        """Returns the distribution of the labels, or for classes of the logits."""
-        params, known, summary, posterior = weights
-        points, means, noise = self.prior(params, features, context.inputs, summary)
-        between = self.weighted(params, self.kernel.terms(params["kernel"], known, points))
-        variances = self.weighted(params, self.kernel.diagonals(params["kernel"], points))
-        left = jnp.maximum(variances - jnp.square(dot(posterior.root, between)).sum(1), 0)
-        return Gaussians(
-            jax.nn.log_softmax(params.get("log_shares", 0) + posterior.log_evidence),
-            (means + dot(posterior.weights.mT, between).mT).swapaxes(0, 1),
-            (left if noise is None else left + noise).T,
-        )
-
-    def predictive(
-        self, weights: Any, features: jax.Array, context: HeadContext
-    ) -> Gaussians | None:
-        return None if context.objective.ways else self.latent(weights, features, context)
+    def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Any:
+        params, known = weights
+        if context.objective.ways:
+            return None
+        if self.prior.likelihood:
+            predictive = self.prior.predictive(params, known, features, context.inputs)
+            return LabelDistribution(predictive, known.informed)
+        rows, variances = self.prior.latent(params, known, features, context.inputs)
+        return Gaussians(known.log_weights, rows.means.swapaxes(0, 1), (variances + rows.noise).T)
 
     def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
-        latent = self.latent(weights, features, context)
         if not context.objective.ways:
-            return latent.mean()[:, None]
-        # MacKay's approximation of the mean probability, for the difference of two logits.
-        logits = latent.means / jnp.sqrt(1 + math.pi / 4 * latent.variances)[..., None]
-        joint = latent.log_weights[:, None] + jax.nn.log_softmax(logits)
-        return jax.nn.logsumexp(joint, axis=1, keepdims=True)
+            return self.predictive(weights, features, context).mean()[:, None]
+        joint = self.prior.class_log_probabilities(*weights, features, context.inputs)  # type: ignore[call-arg]
+        return jax.nn.logsumexp(joint, axis=0)[:, None]
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskPrior(Bayesian):
     components: int
     rank: int
-    kernel: PriorKernel
-    mean: Columns
+    prior: Prior
 
     @property
     def head(self) -> PriorHead:
-        return PriorHead(self.kernel, self.mean)
+        return PriorHead(self.prior)
+
+    @property
+    def brings_loss(self) -> bool:
+        return self.prior.likelihood is not None
 
     def check(self, learner: Learner) -> None:
+        require(
+            not (self.prior.likelihood and learner.objective.ways),
+            f"{self.name}'s likelihood is for numbers; leave it out, or use md.regression().",
+        )
         for part in learner.regularizers:
             require(
                 not part.mixes_labels,
@@ -136,19 +93,20 @@ class TaskPrior(Bayesian):
             )
 
     def init(self, key: jax.Array, layout: Layout) -> Any:
-        x, outputs = layout.task.query.x, layout.task.query.y.shape[-1]
+        prior, x, outputs = self.prior, layout.task.query.x, layout.task.query.y.shape[-1]
         self._check_columns(layout, outputs)
         width, count, dtype = layout.sites[FEATURES][-1], self.components, layout.dtype
         features = np.zeros((0, width))
-        _, linear, plain = self.head.inputs(
+        _, linear, plain = prior.inputs(
             features, x if is_array(x) and not layout.label_axes else features
         )
         basis_key, offsets_key = jax.random.split(key)
         # The components start as a calm, a usual and a wild kind of task.
-        log_scales = jnp.asarray(np.linspace(-1, 1, count) * (count > 1) / LOG_PACE, dtype)
+        log_scales = jnp.asarray(np.linspace(-1, 1, count) * (count > 1) / prior.pace, dtype)
+        kernel = {"log_relevance": jnp.zeros((3, len(plain)), dtype)}
         params = {
-            "kernel": self.kernel.init(len(plain), dtype),
-            "log_scales": jnp.tile(log_scales[:, None], len(self.kernel.first_variances)),
+            "kernel": kernel,
+            "log_scales": jnp.tile(log_scales[:, None], len(prior.terms)),
             "basis": jax.random.normal(basis_key, (width, self.rank), dtype) * 0.3 / width**0.5,
             "amplitude": jnp.zeros(width, dtype),
             "mean": jnp.zeros((width, outputs), dtype),
@@ -157,33 +115,50 @@ class TaskPrior(Bayesian):
             "intercepts": jnp.zeros((count, outputs), dtype),
             "offsets": 0.1 * jax.random.normal(offsets_key, (count, self.rank, outputs), dtype),
         }
+        if prior.time:
+            kernel["log_decay"] = jnp.zeros(len(prior.time), dtype)
+        if prior.outputs:
+            kernel["loadings"] = jnp.eye(len(prior.outputs), dtype=dtype)
         if count > 1:
             params["log_shares"] = jnp.zeros(count, dtype)
         if not layout.objective.ways:
             params |= {"log_noise": log_scales, "noise": jnp.zeros(width, dtype)}
+        if prior.likelihood:
+            params |= {"tails": jnp.zeros(count, dtype), "log_errors": jnp.zeros(2, dtype)}
+        if prior.likelihood and prior.likelihood.has_extra_zeros:
+            params |= {"zeros": jnp.zeros(count, dtype), "zeros_by_row": jnp.zeros(width, dtype)}
         return params
 
+    def at_site(self, params: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
+        # A query's mark would tell the network about its label, and a level's code is no amount.
+        hidden = (*(self.prior.bound or ()), *(self.prior.groups or ()))
+        if site != INPUT or not hidden:
+            return values
+        return jnp.where(column_mask(hidden, values.shape[-1]), 0, values)
+
     def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
-        head, (x, y, mask, *_), weights = self.head, support, label_weights(support)
-        summary = masked_mean(head.linear_inputs(features, x), weights)
-        points, means, noise = head.prior(params, features, x, summary)
-        covariances = head.weighted(params, self.kernel.terms(params["kernel"], points, points))
-
-        def condition(covariance: jax.Array, mean: jax.Array, noise: Any) -> Posterior:
-            if noise is None:
-                absent = 0 if support.classes is None else ~support.classes
-                return given_classes(covariance, mean - _ABSENT_MARGIN * absent, y, weights)
-            return given_numbers(covariance, mean, y, mask, noise / precisions(support))
-
-        return {HEAD: (params, points, summary, jax.vmap(condition)(covariances, means, noise))}
+        weights = label_weights(support).astype(features.dtype)
+        known = self.prior.condition(params, features, support.x, support.y, weights, support.classes)
+        return {HEAD: (params, known)}
 
     def row_loss(self, params: Any, output: Output, rows: Rows, context: Pass) -> Any:
-        # For classes, the objective's own loss is the likelihood.
-        return 0.0 if output.predictive is None else super().row_loss(params, output, rows, context)
+        if output.predictive is None:  # For classes, the objective's own loss is the likelihood.
+            return 0.0
+        if not isinstance(output.predictive, LabelDistribution):
+            return super().row_loss(params, output, rows, context)
+        predictive, labels = output.predictive.predictive, self.prior.labels(rows.x, rows.y)
+        likelihood = predictive.likelihood
+        # The error is measured against its usual size, which is learned, with and without support.
+        usual = likelihood.deviance(*(likelihood.inverse(0 * labels.values + at) for at in (2, 0)))
+        log_size = self.prior.pace * params["log_errors"][output.predictive.informed.sum()]
+        errors = likelihood.error(labels, predictive.mean()) / (usual / 4 + 1e-30)
+        error = (_tamed(errors * jnp.exp(-log_size), 10 * _WILD_LOSS) + log_size) / 2
+        return error + self.likelihood_weight * _tamed(-predictive.latent_log_prob(labels))
 
     def _check_columns(self, layout: Layout, outputs: int) -> None:
-        for role, columns in (vars(self.kernel) | {"mean": self.mean}).items():
-            if columns:
+        prior = self.prior
+        for role in _ROLES:
+            if columns := getattr(prior, role):
                 check_flat_rows(f"{self.name}'s {role}", layout)
                 check_columns(f"{self.name}'s {role}", columns, layout)
                 require(
@@ -194,9 +169,18 @@ class TaskPrior(Bayesian):
                     f"{self.name}'s {role} reads input columns, so make the inputs floats.",
                 )
         require(
-            self.mean is None or len(self.mean) == outputs,
+            prior.mean is None or len(prior.mean) == outputs,
             f"{self.name}'s mean needs a column for each of the {outputs} targets or classes.",
         )
+        require(
+            not prior.likelihood or (outputs == 1 and not layout.label_axes),
+            f"{self.name}'s likelihood needs one label for each row, of the shape [rows, 1].",
+        )
+
+
+def _tamed(losses: jax.Array, reach: float = _WILD_LOSS) -> jax.Array:
+    beyond = jnp.maximum(losses - reach, 0)
+    return jnp.minimum(losses, reach) + reach * jnp.log1p(beyond / reach)
 
 
 def task_prior(
@@ -207,6 +191,9 @@ def task_prior(
     tanimoto: Iterable[int] | None = None,
     outputs: Iterable[int] | None = None,
     mean: Iterable[int] | None = None,
+    groups: Iterable[int] | None = None,
+    bound: int | None = None,
+    likelihood: str | Likelihood | None = None,
     likelihood_weight: float = 0.5,
 ) -> Backbone:
     """Meta-learns how tasks vary, and adapts to a new one by Bayes' rule.
@@ -225,6 +212,11 @@ def task_prior(
     takes two Newton steps of Laplace's approximation. With more than two classes, those steps use a
     bound on the curvature, and stop short of the mode.
 
+    With a `likelihood`, the process is on a latent scale, and adaptation uses expectation
+    propagation. Labels keep their own units, have heavy tails, and are doubted where the rest of
+    the support set contradicts them. The backbone then trains on its own loss, which adds the
+    likelihood's deviance to the labels' negative log probability.
+
     The linear terms and the distances read the inputs directly, so `query_dropout` does not hide a
     column from them. Leave such a column out, or use `feature_swap`.
 
@@ -238,6 +230,14 @@ def task_prior(
             those go together within a task is learned.
         mean: Input columns with another model's predictions, such as those of boosted trees. They
             are added to the mean, so give one for each target, or a logit for each class.
+        groups: Input columns with the code of a row's level in a further grouping, such as its
+            product. A task's rows of one level share an effect. The network does not see them.
+        bound: An input column that is 1 where the true label is at least the given one, -1 where
+            it is at most that, and 0 where it is exact. The network does not see it. It needs a
+            `likelihood`.
+        likelihood: The kind of one numeric target: "normal", "count", "positive", "proportion" or
+            "rating" (1 to 5), or any `likelihoods.Likelihood`. A name suits labels of about 1;
+            for others give, say, `md.likelihoods.Count().fitted(labels)`.
         likelihood_weight: As in `mixture`. Classes are trained on their likelihood alone.
 
     Returns:
@@ -245,9 +245,14 @@ def task_prior(
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.task_prior()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
-        >>> part in learner.parts
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 8, 2)), np.full((1, 8, 1), 20.0))
+        >>> backbone = md.task_prior(likelihood="count")
+        >>> learner = md.learner(md.models.mlp((8,)), md.regression(), backbone=backbone)
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> low, high = md.predict_distribution(learner, adapted, rows.x[0])[0, 0].tolist()
+        >>> 0 <= low < 20 < high and high.is_integer()
         True
 
     References:
@@ -257,20 +262,10 @@ def task_prior(
     """
     require_count("components", components)
     require_count("rank", rank)
-    roles = {"time": time, "tanimoto": tanimoto, "outputs": outputs, "mean": mean}
-    columns = {role: as_columns(f"task_prior's {role}", given) for role, given in roles.items()}
-    given_mean = columns.pop("mean")
-    return TaskPrior(likelihood_weight, components, rank, PriorKernel(**columns), given_mean)
-
-
-def _take(x: jax.Array, columns: Any) -> jax.Array:
-    """A run of columns is sliced, which is far quicker to compile and to run than a gather."""
-    places = np.asarray(() if columns is None else columns, int)
-    first = int(places[0]) if len(places) else 0
-    run = np.array_equal(places, first + np.arange(len(places)))
-    return x[:, first : first + len(places)] if run else x[:, places]
-
-
-def _bounded_factor(logarithm: jax.Array) -> jax.Array:
-    """Returns about exp(logarithm), but within e^±2, so that a strange row gets no wild factor."""
-    return jnp.exp(2 * jnp.tanh(logarithm / 2))
+    if isinstance(likelihood, str):
+        require_choice("likelihood", likelihood, Likelihood.kinds)
+        likelihood = Likelihood.kinds[likelihood]()
+    require(bound is None or likelihood, 'bound needs a likelihood, such as likelihood="normal".')
+    given = zip(_ROLES, (time, tanimoto, outputs, mean, groups, bound), strict=True)
+    columns = {role: as_columns(f"task_prior's {role}", places) for role, places in given}
+    return TaskPrior(likelihood_weight, components, rank, Prior.of(likelihood, **columns))

@@ -89,6 +89,11 @@ class Backbone(Part):
     lacks: ClassVar[frozenset[Need]] = frozenset()
     works_by: ClassVar[str] = ""
 
+    @property
+    def brings_loss(self) -> bool:
+        """Tells whether its `row_loss` replaces the objective's loss. The metric stays."""
+        return False
+
     def start(self, params: Any, adaptable: Named) -> Named:
         """Returns the fast weights before adaptation.
 

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 import metadeconf as md
 from metadeconf.backbones.bayesian import noise_variance
-from metadeconf.backbones.gaussian_process import tanimoto
+from metadeconf.gp.kernels import tanimoto
 from metadeconf.base.predictive import Gaussians
 
 SUPPORT, QUERY, TARGETS = 4, 5, 2

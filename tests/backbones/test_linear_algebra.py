@@ -10,7 +10,7 @@ import pytest
 from helpers import KEY, build, make_episodes, up_to_second_derivatives
 
 import metadeconf as md
-from metadeconf.backbones.linear_algebra import solve_symmetric, whitener
+from metadeconf.gp.linear_algebra import solve_symmetric, whitener
 
 CLOSED_FORMS = [md.ridge(), md.mixture(2, 2), md.gaussian_process()]
 

@@ -10,7 +10,7 @@ from scipy import optimize, special, stats
 from scipy.spatial.distance import cdist
 
 import metadeconf as md
-from metadeconf.backbones import posteriors
+from metadeconf.gp.conditioning import given_classes
 
 LINEAR = md.models.mlp(())
 SUPPORT = 4
@@ -78,7 +78,7 @@ def test_it_holds_a_random_intercept_around_a_given_mean(float64):
 
 
 @pytest.mark.parametrize("ways", [2, 3])
-def test_the_class_posterior_tends_to_the_mode_and_ignores_padding(float64, monkeypatch, ways):
+def test_the_class_posterior_tends_to_the_mode_and_ignores_padding(float64, ways):
     random = np.random.default_rng(ways)
     basis, mean = random.normal(size=(7, 3)) / 2, random.normal(size=(7, ways))
     y, mask = np.eye(ways)[random.integers(ways, size=7)], np.arange(7) < 6
@@ -89,8 +89,7 @@ def test_the_class_posterior_tends_to_the_mode_and_ignores_padding(float64, monk
 
     mode = basis @ optimize.minimize(loss, np.zeros(3 * ways), tol=1e-9).x.reshape(3, ways)
     for steps, tolerance in ((2, 0.03 if ways == 2 else 0.25), (20, 1e-5)):
-        monkeypatch.setattr(posteriors, "_NEWTON_STEPS", steps)
-        found = posteriors.given_classes(basis @ basis.T, mean, y, mask)
+        found = given_classes(basis @ basis.T, mean, y, mask, steps)
         np.testing.assert_allclose(basis @ basis.T @ found.weights, mode, atol=tolerance)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from metadeconf.backbones.gaussian_process import tanimoto
+from metadeconf.gp.kernels import tanimoto
 from metadeconf.base.episodes import Episodes, holds_pixels
 
 # The squared lengths of the Gaussian kernels, as multiples of a typical squared distance.

@@ -1,0 +1,96 @@
+"""The few operations that NumPy and JAX spell differently. JAX is imported only for its arrays."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import scipy
+
+Array: TypeAlias = Any
+Carry = TypeVar("Carry")
+# From this size on, LAPACK's triangular inverse is quicker than NumPy's batched general one.
+_LARGE_MATRIX = 48
+
+
+def namespace(*arrays: Array) -> Any:
+    """Returns `jax.numpy` if any of the arrays belongs to JAX, and otherwise `numpy`."""
+    for array in arrays:
+        if not isinstance(array, np.ndarray | np.generic | float | int | None):
+            return array.__array_namespace__()
+    return np
+
+
+def special(*arrays: Array) -> Any:
+    """Returns the module of special functions, such as `ndtr` and `gammaln`, for these arrays."""
+    if namespace(*arrays) is np:
+        return scipy.special
+    import jax.scipy.special
+
+    return jax.scipy.special
+
+
+def dot(first: Array, second: Array) -> Array:
+    """Multiplies matrices in full precision, which accelerators do not use by default."""
+    xp = namespace(first, second)
+    return first @ second if xp is np else xp.matmul(first, second, precision="highest")
+
+
+def constant(value: Array) -> Array:
+    """Returns the same value, through which no gradient passes."""
+    if namespace(value) is np:
+        return value
+    import jax
+
+    return jax.lax.stop_gradient(value)
+
+
+def repeat(count: int, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """Applies `step` to a tuple of arrays `count` times. JAX compiles the step only once."""
+    if namespace(*carry) is np:  # type: ignore[misc]
+        for _ in range(count):
+            carry = step(carry)
+        return carry
+    import jax
+
+    return jax.lax.fori_loop(0, count, lambda _, carry: step(carry), carry)
+
+
+def inverse_factor(matrices: Array) -> Array:
+    """Inverts the lower Cholesky factor of each matrix on the last two axes."""
+    xp = namespace(matrices)
+    if xp is not np:
+        from metadeconf.gp.linear_algebra import whitener
+
+        return xp.vectorize(whitener, signature="(n,n)->(n,n)")(matrices)
+    factors = np.linalg.cholesky(matrices)
+    if factors.shape[-1] < _LARGE_MATRIX:
+        return np.linalg.inv(factors)
+    for place in np.ndindex(factors.shape[:-2]):
+        factors[place] = scipy.linalg.lapack.dtrtri(factors[place], lower=True)[0]
+    return factors
+
+
+def log_sum_exp(values: Array, axis: int) -> Array:
+    xp = namespace(values)
+    largest = constant(values.max(axis, keepdims=True))
+    return xp.log(xp.exp(values - largest).sum(axis)) + xp.squeeze(largest, axis)
+
+
+def log_softmax(values: Array, axis: int = -1) -> Array:
+    return values - namespace(values).expand_dims(log_sum_exp(values, axis), axis)
+
+
+def median(values: Array, mask: Array) -> Array:
+    """Returns the median of the marked values on the last axis, which is kept; or 0 if none is."""
+    xp = namespace(values, mask)
+    if not values.shape[-1]:
+        return values.sum(-1, keepdims=True)
+    count = xp.broadcast_to(mask, values.shape).sum(-1, keepdims=True)
+    ranked, ranks = xp.sort(xp.where(mask, values, np.inf), axis=-1), xp.arange(values.shape[-1])
+    middle = (ranks == (count - 1) // 2) | (ranks == count // 2)
+    return xp.where(middle & (count > 0), ranked, 0).sum(-1, keepdims=True) / (2 - count % 2)
+
+
+def normal_log_density(values: Array, mean: Array, variance: Array) -> Array:
+    xp = namespace(values, mean, variance)
+    return -(xp.square(values - mean) / variance + xp.log(2 * np.pi * variance)) / 2

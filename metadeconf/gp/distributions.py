@@ -1,0 +1,186 @@
+"""Predictive distributions: of classes, and of numbers under a likelihood."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from metadeconf.gp.arrays import Array, log_sum_exp, namespace, repeat
+from metadeconf.gp.likelihoods.base import LEAST_PROBABILITY, Labels, Likelihood
+
+# Enough to find a count of 100,000 exactly, or a number to a millionth of its spread.
+_BISECTIONS = 24
+# No class gets less, so that one surprise cannot make a log loss infinite.
+LEAST_CHANCE = 1e-6
+
+
+class Distribution(abc.ABC):
+    """Is the base of what a predictor returns: a belief about each query label.
+
+    A subclass is a dataclass, whose arrays have the tasks on their first axis.
+    """
+
+    @abc.abstractmethod
+    def mean(self) -> Array:
+        """Returns each label's mean. For classes, that is each class's probability."""
+
+    def quantile(self, level: float) -> Array:
+        """Returns the least value that each label stays at or below with that probability."""
+        raise NotImplementedError
+
+    def log_prob(self, labels: Labels) -> Array:
+        """Returns each label's log density, or its log probability if it is discrete or a bound."""
+        raise NotImplementedError
+
+    def sample(self, random: np.random.Generator) -> Array:
+        """Draws each label once, independently of the others."""
+        return self.quantile(random.random(self.mean().shape))  # type: ignore[arg-type]
+
+    @classmethod
+    def mixture(cls, parts: Sequence[Self], weights: Sequence[Array]) -> Self:
+        """Mixes distributions, with weights `[tasks, 1]` that add up to 1."""
+        raise NotImplementedError
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        """Averages distributions of one form, such as those of an ensemble's members."""
+        return cls.mixture(parts, [np.full((1, 1), 1 / len(parts))] * len(parts))
+
+    def for_tasks(self, tasks: Any) -> Self:
+        """Returns the distributions of some tasks."""
+        return self.combined([self], lambda arrays: arrays[0][tasks])
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Puts the tasks of several batches one after another."""
+        return parts[0].combined(parts, np.concatenate)
+
+    @staticmethod
+    def combined(parts: Sequence[Any], combine: Callable[[list[Array]], Array]) -> Any:
+        """Returns a distribution each of whose arrays combines those of the parts."""
+        fields = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
+        arrays = {name: combine([getattr(part, name) for part in parts]) for name in fields}
+        return dataclasses.replace(parts[0], **arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Categorical(Distribution):
+    """Holds each class's probability, `[tasks, rows, classes]`."""
+
+    probabilities: Array
+
+    def mean(self) -> Array:
+        return self.probabilities
+
+    def log_prob(self, labels: Labels) -> Array:
+        own = np.take_along_axis(self.probabilities, labels.values[..., None], axis=-1)[..., 0]
+        return np.log(np.maximum(own, LEAST_CHANCE))
+
+    def sample(self, random: np.random.Generator) -> Array:
+        return random.multinomial(1, self.probabilities).argmax(-1)
+
+    @classmethod
+    def mixture(cls, parts: Sequence[Self], weights: Sequence[Array]) -> Self:
+        pairs = zip(parts, weights, strict=True)
+        return cls(sum(weight[..., None] * part.probabilities for part, weight in pairs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictive(Distribution):
+    """A mixture of normal latent values, seen through a likelihood.
+
+    Attributes:
+        weights, means, variances: Of the components, `[..., components, labels]`. The first half
+            of a predictor's components have its usual noise, and the second half its heavy tails.
+        zeros: The probability of an extra zero, `[..., labels]`. The components share the rest.
+    """
+
+    likelihood: Likelihood
+    weights: Array
+    means: Array
+    variances: Array
+    zeros: Array
+
+    def mean(self) -> Array:
+        expected = self.likelihood.expected(self.means, self.variances)
+        return (1 - self.zeros) * (self.weights * expected).sum(-2)
+
+    def cdf(self, y: Array) -> Array:
+        """Returns the probability that each label is at most `y`."""
+        return self.zeros * (y >= 0) + (1 - self.zeros) * self._components_cdf(y)
+
+    def quantile(self, level: float) -> Array:
+        xp, likelihood = namespace(self.means), self.likelihood
+        wanted = (level - self.zeros) / (1 - self.zeros)
+
+        def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (ends[0] + ends[1]) / 2
+            below = self._components_cdf(likelihood.inverse(middle)) < wanted
+            return xp.where(below, middle, ends[0]), xp.where(below, ends[1], middle)
+
+        # Components that cannot hold a quantile would only cost the search its digits.
+        matter = self.weights > 1e-9
+        lows, highs = likelihood.bracket(self.means, self.variances)
+        ends = xp.where(matter, lows, np.inf).min(-2), xp.where(matter, highs, -np.inf).max(-2)
+        return xp.where(wanted > 0, likelihood.inverse(repeat(_BISECTIONS, halve, ends)[1]), 0)
+
+    def log_prob(self, labels: Labels) -> Array:
+        log_probs = self.latent_log_prob(labels) + self.likelihood.log_slope(labels)
+        possible = self.likelihood.allows(labels.values)
+        possible = possible if labels.sides is None else possible | (labels.sides != 0)
+        return namespace(log_probs).where(possible, log_probs, -np.inf)
+
+    def latent_log_prob(self, labels: Labels) -> Array:
+        """Returns `log_prob` without the link's slope, which no prediction can change."""
+        xp = namespace(self.means)
+        aligned = Labels._make(None if field is None else field[..., None, :] for field in labels)
+        each = self.likelihood.log_prob(self.means, self.variances, aligned)
+        mixed = log_sum_exp(xp.log(self.weights + LEAST_PROBABILITY) + each, -2)
+        if not self.likelihood.has_extra_zeros:
+            return mixed
+        return with_extra_zeros(mixed, self.zeros, labels)
+
+    def moved(self, shift: Array = 0.0, factor: Array = 1.0) -> Self:
+        """Adds to the latent means, and multiplies the latent variances."""
+        return dataclasses.replace(
+            self, means=self.means + shift, variances=self.variances * factor
+        )
+
+    @classmethod
+    def mixture(cls, parts: Sequence[Self], weights: Sequence[Array]) -> Self:
+        pairs = list(zip(parts, weights, strict=True))
+        zeros = sum(weight * part.zeros for part, weight in pairs)
+        shares = [
+            (weight * (1 - part.zeros) / (1 - zeros))[..., None, :] * part.weights
+            for part, weight in pairs
+        ]
+        means, variances = ([getattr(part, name) for part in parts] for name in _MOMENTS)
+        joined = (np.concatenate(arrays, axis=-2) for arrays in (shares, means, variances))
+        return cls(parts[0].likelihood, *joined, zeros)  # type: ignore[call-arg]
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        """Merges corresponding components by their moments, so that their number does not grow."""
+        stacked = cls.combined(parts, np.stack)
+        weights = stacked.weights + LEAST_PROBABILITY
+        shares = weights / weights.sum(0)
+        means = (shares * stacked.means).sum(0)
+        variances = (shares * (stacked.variances + np.square(stacked.means - means))).sum(0)
+        return cls(stacked.likelihood, weights.mean(0), means, variances, stacked.zeros.mean(0))
+
+    def _components_cdf(self, y: Array) -> Array:
+        below = self.likelihood.cdf(self.means, self.variances, y[..., None, :])
+        return (self.weights * below).sum(-2)
+
+
+_MOMENTS = ("means", "variances")
+
+
+def with_extra_zeros(log_probs: Array, zeros: Array, labels: Labels) -> Array:
+    """Returns the labels' log probabilities if a share `zeros` of all labels is 0 regardless."""
+    xp, (y, sides) = namespace(log_probs), labels
+    may_be_zero = y == 0 if sides is None else (y == 0) | (sides < 0)
+    ordinary = log_probs + xp.log1p(-zeros)
+    return xp.where(may_be_zero, xp.logaddexp(ordinary, xp.log(zeros + LEAST_PROBABILITY)), ordinary)
