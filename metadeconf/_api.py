@@ -14,7 +14,6 @@ from metadeconf.backbones.cavia import cavia
 from metadeconf.backbones.gaussian_process import gaussian_process
 from metadeconf.backbones.imaml import imaml
 from metadeconf.backbones.in_context import in_context
-from metadeconf.gp.linear_algebra import solve_symmetric, whitener
 from metadeconf.backbones.maml import maml
 from metadeconf.backbones.meta_sgd import meta_sgd
 from metadeconf.backbones.mixture import mixture
@@ -38,6 +37,7 @@ from metadeconf.base.state import Adapted, State
 from metadeconf.base.step_weights import annealed_weights
 from metadeconf.data.pretraining import pretrain
 from metadeconf.gp import likelihoods
+from metadeconf.gp.linear_algebra import solve_symmetric, whitener
 from metadeconf.regularizers.bins import bins
 from metadeconf.regularizers.channel_shuffle import channel_shuffle
 from metadeconf.regularizers.dropgrad import dropgrad

@@ -47,7 +47,7 @@ def _fit(data: str, **options: Any) -> None:
 
 def _audit(workdir: str) -> None:
     from metadeconf import auto
-    from metadeconf.auto.storage import AUDIT, REPORT
+    from metadeconf.auto.model.storage import AUDIT, REPORT
 
     print(f"{auto.audit(workdir)}\n\nWrote {Path(workdir, AUDIT)} and {Path(workdir, REPORT)}.")
 
@@ -145,6 +145,14 @@ def _parser() -> argparse.ArgumentParser:
     flag("--categorical", **columns, help="a comma list of columns whose numbers are codes")
     flag("--order", metavar="COLUMN", help="the time; a task's earliest rows are its support set")
     flag("--group", metavar="COLUMNS", help="keep tasks that share its value in one split")
+    flag(
+        "--likelihood",
+        metavar="KIND",
+        help="normal, count, positive, proportion or rating; by default the data decides",
+    )
+    flag("--bound", metavar="COLUMN", help="marks =, < or > that say whose label is only a bound")
+    flag("--weight", metavar="COLUMN", help="how much each row counts")
+    flag("--keep", **columns, help="a comma list of inputs that are neither shrunk nor dropped")
     flag("--ways", type=int, metavar="N", help="without --task, the classes in a task (5)")
     flag(
         "--image-size",
@@ -161,13 +169,26 @@ def _parser() -> argparse.ArgumentParser:
 
     flag = command("predict", _predict, "Adapt to new tasks, and label their query rows.")
     flag("workdir", metavar="DIR", help="the work directory of a fit")
-    flag("--support", required=True, metavar="FILE", help="labelled rows of the new tasks")
+    flag("--support", metavar="FILE", help="labelled rows of the new tasks, if they have any")
     flag("--query", required=True, metavar="FILE", help="the rows to predict")
     flag("--out", required=True, metavar="FILE", help="a CSV, TSV, Parquet or xlsx file to write")
     flag(
         "--known",
         metavar="FILE",
         help="the molecules' results in other tasks (the fitted file); none uses structure alone",
+    )
+    flag(
+        "--quantiles",
+        type=_listed,
+        action="extend",
+        metavar="LEVELS",
+        help="a comma list such as 0.1,0.9; each adds a column",
+    )
+    flag("--explain", action="store_true", help="split each prediction into its inputs' effects")
+    flag(
+        "--bound",
+        metavar="COLUMN",
+        help="the support set's marks =, < or >, if fit had no such column",
     )
     flag("--encoder", metavar="DIR", help="a folder that holds the fit's own encoder")
     flag("--decimal", **decimal)

@@ -122,6 +122,14 @@ def predict_distribution(
     return _intervals(learner, adapted, *_checked(learner, adapted, x, mask, key), float(level))
 
 
+def predictive_variance(learner: Learner, adapted: Adapted, x: Any) -> jax.Array:
+    """Returns the variance `[rows, targets]` of the labels, for a head that has `Gaussians`."""
+    predictive = _output(learner, adapted, *_checked(learner, adapted, x, None, None)).predictive
+    assert predictive is not None
+    spread = jnp.square(predictive.means - predictive.mean()[:, None])
+    return jnp.exp(predictive.log_weights) @ (spread + predictive.variances[..., None])
+
+
 def key_or_default(key: jax.Array | None) -> jax.Array:
     return jax.random.key(0) if key is None else checked_key(key)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from metadeconf.auto.example import example
 from metadeconf.auto.fitting import fit
-from metadeconf.auto.predicting import DataWarning
+from metadeconf.auto.model.predicting import DataWarning
 from metadeconf.auto.report.audit import Audit
 from metadeconf.auto.results import Results, audit, load, predict
 

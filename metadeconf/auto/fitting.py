@@ -9,20 +9,26 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from metadeconf.auto import storage
 from metadeconf.auto.dataset.compounds import KnownResults
 from metadeconf.auto.dataset.encoders import encoder_name
-from metadeconf.auto.dataset.loading import load_dataset, open_data
+from metadeconf.auto.dataset.loading import Dataset, load_dataset, open_data
 from metadeconf.auto.dataset.names import joined_list
 from metadeconf.auto.dataset.settings import Missing, Settings, listed_values
+from metadeconf.auto.evaluation.final_scores import final_test
+from metadeconf.auto.evaluation.findings import BLEND, Findings, findings_from
 from metadeconf.auto.io.reading import Source
+from metadeconf.auto.model import storage
+from metadeconf.auto.model.fitted_model import FittedModel
+from metadeconf.auto.model.origin import Origin
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.results import Results
 from metadeconf.auto.selection.effort import Effort
-from metadeconf.auto.selection.final_scores import final_test
-from metadeconf.auto.selection.findings import BLEND, Findings, findings_from
-from metadeconf.auto.selection.fitted_model import FittedModel
-from metadeconf.auto.selection.origin import Origin
+from metadeconf.auto.selection.label_kinds import (
+    check_method,
+    fallback_for,
+    screened,
+    with_kind_of_label,
+)
 from metadeconf.auto.selection.search import Search
 from metadeconf.base.errors import DamageError, disk_errors, require
 from metadeconf.base.files import local_path
@@ -52,6 +58,10 @@ def fit(
     missing: Missing = None,
     text: str | Iterable[str] = (),
     encoder: str | os.PathLike[str] | None = None,
+    likelihood: str | None = None,
+    bound: str | None = None,
+    weight: str | None = None,
+    keep: str | Iterable[str] = (),
     verbose: bool = True,
 ) -> Results:
     """Fits a model that adapts to a new task, and scores it on tasks that it never saw.
@@ -87,6 +97,11 @@ def fit(
             By default it is "facebook/dinov2-small" for images, and
             "sentence-transformers/all-MiniLM-L6-v2" for text. With "none", images are learned from
             scratch.
+        likelihood: The kind of a numeric label: "normal", "count", "positive", "proportion",
+            "rating", or the name of your own `Likelihood`. By default the data decides.
+        bound: A column of =, < and >, which says whose label is only a bound.
+        weight: A column that says how much each row counts, beside the others.
+        keep: Input columns that must be neither shrunk nor dropped.
         verbose: Whether to name each method on standard error as it is fitted.
 
     Returns:
@@ -122,18 +137,21 @@ def fit(
         missing=listed_values(missing),
         text=_names(text) or None,
         encoder=encoder_name(encoder),
+        likelihood=likelihood,
+        bound=_name(bound),
+        weight=_name(weight),
+        keep=_names(keep) or None,
     ).resolved(images=isinstance(data, str | os.PathLike) and local_path(data).is_dir())
     named = None if str(method).lower() in ("auto", BLEND) else Method.named(method)
     folder = None if workdir is None else _free_or_resumable(local_path(workdir), settings)
     table = open_data(data, settings)
     dataset = load_dataset(table, settings)
-    if named:
-        named.check(dataset)
-    effort, say = Effort(dataset, settings, named is not None), _say if verbose else lambda _: None
+    check_method(named, dataset)
+    say = _say if verbose else lambda _: None
     files = [Path(data).expanduser().resolve()] if isinstance(data, str | os.PathLike) else []
     known = dataset.compounds.known if dataset.compounds else None
     if folder is None:
-        return Results(*_fitted(effort, named, None, say), Origin(files, known))
+        return Results(*_fitted(dataset, named, None, say), Origin(files, known))
     digest = storage.data_digest(table, dataset)
     with (
         disk_errors(folder.path),
@@ -144,7 +162,7 @@ def fit(
             return _stored(folder.path, known)
         folder.record(digest)
         storage.write_fit(
-            folder.path, *_fitted(effort, named, folder.path / storage.CANDIDATES, say)
+            folder.path, *_fitted(dataset, named, folder.path / storage.CANDIDATES, say)
         )
     return _stored(folder.path, known)
 
@@ -155,16 +173,20 @@ def _stored(path: Path, known: KnownResults | None) -> Results:
 
 
 def _fitted(
-    effort: Effort, named: Method | None, folder: Path | None, say: Callable[[str], None]
+    dataset: Dataset, named: Method | None, folder: Path | None, say: Callable[[str], None]
 ) -> tuple[Findings, FittedModel]:
     # The folds fill the cores, and the threads of NumPy's BLAS would only spin beside them.
     with threadpool_limits(1):
-        search = Search(effort, folder, say)
-        model = search.choose(named)
+        dataset = with_kind_of_label(dataset, named)
+        search = Search(Effort(dataset, dataset.settings, named is not None), folder, say)
+        screening = screened(dataset, named)
+        choice = search.choose(named, screening)
         say("Scoring on the test tasks.")
-        findings = final_test(search, model, named)
+        findings = final_test(search, choice, named, screening.log_scores)
+        refitted = search.refit(choice, fallback_for(choice, dataset))
+        model = FittedModel.of(dataset, *refitted, findings.coverage is not None)
         # As they are stored, so that results are the same with and without a work directory.
-        return findings_from(findings.to_dict()), search.refit(model)
+        return findings_from(findings.to_dict()), model
 
 
 def _free_or_resumable(path: Path, settings: Settings) -> Workdir:

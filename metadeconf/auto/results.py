@@ -2,19 +2,22 @@
 
 import dataclasses
 import os
+from collections.abc import Iterable
 
+import numpy as np
 import pandas as pd
 
-from metadeconf.auto import storage
 from metadeconf.auto.dataset.encoders import encoder_name
 from metadeconf.auto.dataset.settings import Missing, listed_values
+from metadeconf.auto.evaluation.findings import Findings
 from metadeconf.auto.io.reading import Source
-from metadeconf.auto.predicting import Request, predict_table
+from metadeconf.auto.model import storage
+from metadeconf.auto.model.fitted_model import FittedModel
+from metadeconf.auto.model.origin import Origin
+from metadeconf.auto.model.predicting import predict_table, score_table
+from metadeconf.auto.model.requests import Request
 from metadeconf.auto.report.audit import Audit, audit_of
 from metadeconf.auto.report.text import account
-from metadeconf.auto.selection.findings import Findings
-from metadeconf.auto.selection.fitted_model import FittedModel
-from metadeconf.auto.selection.origin import Origin
 from metadeconf.base.errors import InputError
 from metadeconf.base.files import (
     local_path,
@@ -39,7 +42,13 @@ class Results(Findings):
             in which each is divided by its variance.
         test: The test score, as `mean`, `ci95` and `tasks`.
         coverage: The share of test labels inside the intervals, in the same form.
+        held_out: The same `score` and `coverage` over all tasks that were held out at some point,
+            each as `mean`, the `low` and `high` ends of its 95% interval, and `tasks`.
         unit: What `tasks` counts.
+        likelihood: The kind of a numeric label, such as "count"; a comma list for several targets.
+        likelihoods: Each target's kind in words, as `descriptions`, and the held-out `log_scores` of
+            the kinds that competed.
+        unused: The columns that the model does not read, though `--ignore` did not name them.
         targets: Each numeric target's `test` and `coverage`.
         scores: For classes, `log_loss`, `base_rate_log_loss`, `brier`, `auc` and any
             `expected_value_mse`.
@@ -62,17 +71,31 @@ class Results(Findings):
     def predict(
         self,
         *,
-        support: Source,
+        support: Source | None = None,
         query: Source,
         out: Folder | None = None,
         decimal: str | None = None,
         missing: Missing = None,
         known: Source | None = None,
         encoder: Folder | None = None,
+        bound: str | None = None,
+        quantiles: float | Iterable[float] = (),
+        explain: bool = False,
     ) -> pd.DataFrame:
         """Adapts to new tasks and labels their query rows, as `auto.predict` does."""
-        options = (out, decimal, listed_values(missing), known, encoder_name(encoder))
-        return predict_table(self._model, self._origin, Request(support, query, *options))
+        options = (out, decimal, listed_values(missing), known, encoder_name(encoder), bound)
+        request = Request(support, query, *options, _levels(quantiles), explain)
+        return predict_table(self._model, self._origin, request)
+
+    def log_score(
+        self, *, support: Source | None = None, query: Source, bound: str | None = None
+    ) -> pd.Series:
+        """Returns the log probability of each labelled query row's label, after adaptation.
+
+        It is a log density for a continuous label, and NaN for a row without a label. The arguments
+        are those of `predict`, and a query's label may be a bound too.
+        """
+        return score_table(self._model, self._origin, Request(support, query, bound=bound))
 
     def audit(self) -> Audit:
         """Tells whether the model has memorised its training tasks. It writes no file."""
@@ -125,13 +148,16 @@ def load(folder: Folder) -> Results:
 def predict(
     workdir: Folder,
     *,
-    support: Source,
+    support: Source | None = None,
     query: Source,
     out: Folder | None = None,
     decimal: str | None = None,
     missing: Missing = None,
     known: Source | None = None,
     encoder: Folder | None = None,
+    bound: str | None = None,
+    quantiles: float | Iterable[float] = (),
+    explain: bool = False,
 ) -> pd.DataFrame:
     """Adapts a stored fit to new tasks, and predicts their query rows.
 
@@ -140,7 +166,8 @@ def predict(
 
     Args:
         workdir: The folder that `fit` wrote.
-        support: Labelled rows of one or more new tasks, in any form that `fit` takes.
+        support: Labelled rows of one or more new tasks, in any form that `fit` takes. Leave it out
+            for tasks that have no labels yet.
         query: The rows to predict. They need no labels, and no task column if there is one task.
         out: Also write the result to this CSV, TSV, Parquet or xlsx file.
         decimal: As in `fit`.
@@ -149,6 +176,10 @@ def predict(
             fitted on. With "none", only their structures are used.
         encoder: A folder that holds the fit's own encoder, if it has moved or the hub is out of
             reach.
+        bound: The support set's column of =, < and >, if it is not the one that `fit` was given.
+        quantiles: Levels between 0 and 1. Each adds a column such as `quantile_0.9`.
+        explain: Whether to add `effect_baseline`, an `effect_NAME` for each input, and
+            `effect_support`. They add up to the prediction, or to the predicted class's probability.
 
     Returns:
         The query's rows and columns in order, with `prediction`, and with `prediction_low` and
@@ -165,9 +196,9 @@ def predict(
         ...     auto.predict(folder, support=support, query=query).prediction.shape
         (90,)
     """
-    options = (out, decimal, listed_values(missing), known, encoder_name(encoder))
-    results = load(workdir)
-    return predict_table(results._model, results._origin, Request(support, query, *options))
+    options = (out, decimal, listed_values(missing), known, encoder_name(encoder), bound)
+    results, request = load(workdir), Request(support, query, *options, _levels(quantiles), explain)
+    return predict_table(results._model, results._origin, request)
 
 
 def audit(workdir: Folder) -> Audit:
@@ -205,3 +236,14 @@ def audit(workdir: Folder) -> Audit:
     except OSError as error:
         raise InputError(f"Cannot write to {folder} ({error.strerror}); copy it first.") from error
     return found
+
+
+def _levels(quantiles: float | Iterable[float]) -> list[float]:
+    try:
+        return (
+            np.ravel(quantiles if np.isscalar(quantiles) else list(quantiles))
+            .astype(float)
+            .tolist()
+        )  # type: ignore[arg-type]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"quantiles is {quantiles!r}; give numbers between 0 and 1.") from error

@@ -15,8 +15,6 @@ from metadeconf.backbones.bayesian import (
     noise_variance,
     precisions,
 )
-from metadeconf.gp.conditioning import given_numbers
-from metadeconf.gp.kernels import tanimoto
 from metadeconf.base.columns import Columns, as_columns, check_columns, check_flat_rows
 from metadeconf.base.contexts import Layout
 from metadeconf.base.episodes import Rows
@@ -27,6 +25,8 @@ from metadeconf.base.model import FEATURES
 from metadeconf.base.parts import Backbone
 from metadeconf.base.predictive import Gaussians
 from metadeconf.base.weight_names import HEAD, Named
+from metadeconf.gp.conditioning import given_numbers
+from metadeconf.gp.kernels import tanimoto
 
 # A row's learned features, and its inputs.
 Points = tuple[jax.Array, jax.Array]

@@ -14,7 +14,6 @@ from metadeconf.backbones.bayesian import (
     noise_variance,
     precisions,
 )
-from metadeconf.gp.linear_algebra import whitener
 from metadeconf.base.contexts import Layout
 from metadeconf.base.episodes import Rows
 from metadeconf.base.errors import require_count
@@ -23,6 +22,7 @@ from metadeconf.base.model import FEATURES
 from metadeconf.base.parts import Backbone
 from metadeconf.base.predictive import Gaussians
 from metadeconf.base.weight_names import HEAD, Named
+from metadeconf.gp.linear_algebra import whitener
 
 
 class WeightPosterior(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.gp.linear_algebra import solve_symmetric
 from metadeconf.base.closed_form import ClosedForm
 from metadeconf.base.contexts import Layout
 from metadeconf.base.episodes import Rows, label_weights
@@ -15,6 +14,7 @@ from metadeconf.base.errors import require_number
 from metadeconf.base.head import Head, HeadContext
 from metadeconf.base.parts import Backbone
 from metadeconf.base.weight_names import HEAD, Named
+from metadeconf.gp.linear_algebra import solve_symmetric
 
 # Fits of one-hot labels lie in about [0, 1], which is too flat for logits.
 _FIRST_LOGIT_SCALE = 10

@@ -138,7 +138,9 @@ class TaskPrior(Bayesian):
 
     def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
         weights = label_weights(support).astype(features.dtype)
-        known = self.prior.condition(params, features, support.x, support.y, weights, support.classes)
+        known = self.prior.condition(
+            params, features, support.x, support.y, weights, support.classes
+        )
         return {HEAD: (params, known)}
 
     def row_loss(self, params: Any, output: Output, rows: Rows, context: Pass) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from metadeconf.base.errors import require
 
@@ -10,6 +10,7 @@ Node = TypeVar("Node")
 _CLASS, _TUPLE = "stored class", "stored tuple"
 # The metadata of a field that is never stored, such as one that holds training rows.
 TRANSIENT = {"transient": True}
+_CLASSES: dict[str, type] = {}
 
 
 class Stored:
@@ -19,15 +20,13 @@ class Stored:
     default does. The class is found again by its name, among those that have been imported.
     """
 
-    classes: ClassVar[dict[str, type]] = {}
-
     def __init_subclass__(cls) -> None:
-        module = Stored.classes.get(cls.__name__, cls).__module__
+        module = _CLASSES.get(cls.__name__, cls).__module__
         require(
             module == cls.__module__ or not module.startswith("metadeconf."),
             f"{module} already has a class named {cls.__name__}; give yours another name.",
         )
-        Stored.classes[cls.__name__] = cls
+        _CLASSES[cls.__name__] = cls
 
 
 def encode(value: Any) -> Any:
@@ -50,11 +49,11 @@ def decode(plain: Any) -> Any:
     if isinstance(value, dict) and _CLASS in value:
         name = value.pop(_CLASS)
         require(
-            name in Stored.classes,
+            name in _CLASSES,
             f"The stored model uses the class {name}, which is no part of metadeconf; import the "
             "module that defines it first.",
         )
-        return Stored.classes[name](**value)
+        return _CLASSES[name](**value)
     return value
 
 
@@ -70,6 +69,13 @@ def replace_all(tree: Node, kind: type, change: Callable[[Any], Any]) -> Node:
         return type(value)(**fields)
 
     return visit(tree)
+
+
+def find_all(tree: Any, kind: type[Node]) -> list[Node]:
+    """Returns the instances of `kind` in a tree."""
+    found: list[Node] = []
+    replace_all(tree, kind, found.append)
+    return found
 
 
 def _fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:

@@ -48,7 +48,8 @@ class Posterior(NamedTuple):
 
 def ridge_weights(covariance: np.ndarray, residuals: np.ndarray, noise: Array) -> np.ndarray:
     """Returns only the `weights` of `given_numbers`, which is quicker. `noise` may be a number."""
-    diagonal = np.eye(covariance.shape[-1]) * np.asarray(noise)[..., None]
+    identity = np.eye(covariance.shape[-1], dtype=covariance.dtype)
+    diagonal = identity * np.asarray(noise, covariance.dtype)[..., None]
     return np.linalg.solve(covariance + diagonal, residuals)
 
 
@@ -58,7 +59,9 @@ def given_numbers(covariance: Array, residuals: Array, noise: Array, mask: Array
     own = xp.diagonal(covariance, axis1=-2, axis2=-1)
     # Rounding errors grow with the rows, and would make the factor fail where rows repeat.
     rounding = float(xp.finfo(own.dtype).eps) * (100 + 2 * mask.sum(-1, keepdims=True)) * own
-    diagonal = xp.where(mask, noise + rounding, 1)[..., None] * xp.eye(own.shape[-1], dtype=own.dtype)
+    diagonal = xp.where(mask, noise + rounding, 1)[..., None] * xp.eye(
+        own.shape[-1], dtype=own.dtype
+    )
     root = inverse_factor(mask[..., None] * mask[..., None, :] * covariance + diagonal)
     log_determinant = -2 * xp.log(xp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)
     root = root * mask[..., None, :]
@@ -67,7 +70,9 @@ def given_numbers(covariance: Array, residuals: Array, noise: Array, mask: Array
     return Posterior(dot(root.mT, whitened), root, log_evidence)
 
 
-def given_classes(covariance: Array, mean: Array, y: Array, weights: Array, steps: int) -> Posterior:
+def given_classes(
+    covariance: Array, mean: Array, y: Array, weights: Array, steps: int
+) -> Posterior:
     """Conditions logits on one-hot labels. The prior `mean` and `y` are `[..., rows, ways]`.
 
     All classes share one bound on a row's curvature, so that one factor serves them all. With two

@@ -142,6 +142,12 @@ class Predictive(Distribution):
             return mixed
         return with_extra_zeros(mixed, self.zeros, labels)
 
+    def moments(self) -> tuple[Array, Array]:
+        """Returns the mean and the variance of each latent value."""
+        mean = (self.weights * self.means).sum(-2)
+        spread = self.variances + (self.means - mean[..., None, :]) ** 2
+        return mean, (self.weights * spread).sum(-2)
+
     def moved(self, shift: Array = 0.0, factor: Array = 1.0) -> Self:
         """Adds to the latent means, and multiplies the latent variances."""
         return dataclasses.replace(
@@ -170,6 +176,18 @@ class Predictive(Distribution):
         variances = (shares * (stacked.variances + np.square(stacked.means - means))).sum(0)
         return cls(stacked.likelihood, weights.mean(0), means, variances, stacked.zeros.mean(0))
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """A part with fewer components than another repeats its last one, with no weight."""
+        most = max(part.means.shape[-2] for part in parts)
+
+        def filled(part: Self) -> Self:
+            room = ((0, 0), (0, most - part.means.shape[-2]), (0, 0))
+            moments = {name: np.pad(getattr(part, name), room, "edge") for name in _MOMENTS}
+            return dataclasses.replace(part, weights=np.pad(part.weights, room), **moments)
+
+        return super().joined(list(map(filled, parts)))
+
     def _components_cdf(self, y: Array) -> Array:
         below = self.likelihood.cdf(self.means, self.variances, y[..., None, :])
         return (self.weights * below).sum(-2)
@@ -183,4 +201,6 @@ def with_extra_zeros(log_probs: Array, zeros: Array, labels: Labels) -> Array:
     xp, (y, sides) = namespace(log_probs), labels
     may_be_zero = y == 0 if sides is None else (y == 0) | (sides < 0)
     ordinary = log_probs + xp.log1p(-zeros)
-    return xp.where(may_be_zero, xp.logaddexp(ordinary, xp.log(zeros + LEAST_PROBABILITY)), ordinary)
+    return xp.where(
+        may_be_zero, xp.logaddexp(ordinary, xp.log(zeros + LEAST_PROBABILITY)), ordinary
+    )

@@ -143,7 +143,9 @@ class Prior(Stored):
         weights, shares = weights[..., None, :], params.get("log_shares", xp.zeros(1, y.dtype))
         if self.likelihood:
             labels = self.labels(x[..., None, :, :], y[..., None, :, :])
-            return Conditioned(*known, *self._given_labels(rows, covariance, labels, weights, shares))
+            return Conditioned(
+                *known, *self._given_labels(rows, covariance, labels, weights, shares)
+            )
         if rows.noise is None:
             absent = 0 if classes is None else self.absent_margin * ~classes
             posterior = given_classes(
@@ -151,7 +153,9 @@ class Prior(Stored):
             )
         else:
             noise = rows.noise / xp.where(weights > 0, weights, 1)
-            posterior = given_numbers(covariance, y[..., None, :, :] - rows.means, noise, weights > 0)
+            posterior = given_numbers(
+                covariance, y[..., None, :, :] - rows.means, noise, weights > 0
+            )
         return Conditioned(*known, posterior, log_softmax(shares + posterior.log_evidence))
 
     def latent(self, params: Any, known: Conditioned, features: Array, x: Array) -> tuple[Any, ...]:
@@ -160,7 +164,9 @@ class Prior(Stored):
         rows = self._rows(params, features, x, known.summary, known.informed)
         between = self._covariance(params, known.points, rows.points)
         loadings = (rows.points.loadings**2).sum(-1)[..., None, :] if self.outputs else 1.0
-        variances = loadings * self._summed(params, [k.diagonal(rows.points) for k in self.terms], 1)
+        variances = loadings * self._summed(
+            params, [k.diagonal(rows.points) for k in self.terms], 1
+        )
         if self.likelihood:
             scales = known.scales
             means, noise, zeros = (
@@ -282,7 +288,9 @@ class Prior(Stored):
 
     def _points(self, params: Any, features: Array, direct: Array) -> Points:
         own, plain = params["kernel"], _take(direct, self.inputs(direct, direct)[2])
-        slopes, smooth, rough = self._positive(own["log_relevance"]) / max(plain.shape[-1], 1) ** 0.5
+        slopes, smooth, rough = (
+            self._positive(own["log_relevance"]) / max(plain.shape[-1], 1) ** 0.5
+        )
         time, loadings = _take(direct, self.time), _take(direct, self.outputs)
         return Points(
             plain * slopes,

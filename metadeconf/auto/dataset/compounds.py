@@ -13,17 +13,31 @@ from metadeconf.auto.dataset.labels import Target
 from metadeconf.auto.dataset.task_names import in_real_tasks, read_tasks
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text
+from metadeconf.base.codec import Stored
 from metadeconf.data.cache import digest
 from metadeconf.data.molecules import BITS, Descriptions, descriptions
+from metadeconf.gp.conditioning import ridge_weights
 
 # Fewer molecules are quick to describe, and would only litter the cache.
 _CACHED_ROWS = 1000
-_WILDEST = 2.5
-# A result that is its task's mean still shows that the molecule was tested.
-_TESTED = 1e-6
 # So many different numbers, or so many labels of any kind, are a copy if they all match.
 _TELLING_NUMBERS, _TELLING_CLASSES = 5, 24
-_RIDGE, _MOST_FITTED = 0.3, 300
+
+
+@dataclasses.dataclass(frozen=True)
+class ResultSettings(Stored):
+    """Says how known results are summed up. A stored fit keeps these.
+
+    Attributes:
+        wildest: Results are clipped to this many of their task's standard deviations.
+        tested: Stands for a result that is its task's mean, which still shows a test.
+        ridge, most_fitted: The penalty of a task's own model, and the molecules that it fits on.
+    """
+
+    wildest: float = 2.5
+    tested: float = 1e-6
+    ridge: float = 0.3
+    most_fitted: int = 300
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +55,7 @@ class KnownResults:
     profiles: Any
     packed: np.ndarray
     digest: str
+    settings: ResultSettings = dataclasses.field(default_factory=ResultSettings)
     _models: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @staticmethod
@@ -54,10 +69,12 @@ class KnownResults:
         return cls(none, none, scipy.sparse.csr_array((1, 0), dtype=np.float32), packed, "")
 
     @classmethod
-    def read(cls, table: Table, task: str, smiles: str, target: Target) -> "KnownResults":
+    def read(
+        cls, table: Table, task: str, smiles: str, target: Target, settings: ResultSettings
+    ) -> "KnownResults":
         """Takes every labelled row, also of tasks that are too small to be trained on."""
         owners, names = read_tasks(table, task)
-        labels, labelled = target.read(table, in_real_tasks(owners))
+        labels, _, labelled = target.read(table, in_real_tasks(owners))
         described, places = _described(table, smiles)
         rows = pd.DataFrame({"molecule": places, "task": owners, "value": target.on_scale(labels)})
         rows = rows[labelled & (owners >= 0)]
@@ -68,12 +85,13 @@ class KnownResults:
         means = rows.value.groupby([codes[rows.molecule], rows.task]).mean()
         by_task = means.groupby(level=1)
         scores = ((means - by_task.transform("mean")) / by_task.transform("std", ddof=0)).fillna(0)
-        scores = scores.clip(-_WILDEST, _WILDEST).mask(scores.abs() < _TESTED, _TESTED)
+        scores = scores.clip(-settings.wildest, settings.wildest)
+        scores = scores.mask(scores.abs() < settings.tested, settings.tested)
         where = tuple(means.index.get_level_values(level) for level in (0, 1))
         shape = (len(compounds) + 1, len(names))
         profiles = scipy.sparse.csr_array((scores.to_numpy(np.float32), where), shape)
         packed = described.packed[first]
-        return cls(pd.Index(compounds), pd.Index(names), profiles, packed, content)
+        return cls(pd.Index(compounds), pd.Index(names), profiles, packed, content, settings)
 
     @functools.cached_property
     def centres(self) -> np.ndarray:
@@ -92,9 +110,7 @@ class KnownResults:
         if task not in self._models:
             x, y = self._results(task)
             x -= self.centres[task]
-            self._models[task] = x.T @ np.linalg.solve(
-                x @ x.T + _RIDGE * np.eye(len(x), dtype="f4"), y
-            )
+            self._models[task] = x.T @ ridge_weights(x @ x.T, y, self.settings.ridge)
         return self._models[task]
 
     @functools.cached_property
@@ -104,7 +120,7 @@ class KnownResults:
     def _results(self, task: int) -> tuple[np.ndarray, np.ndarray]:
         # Compounds are in the order of their hashes, so the first ones are a random sample.
         start, end = self._by_task.indptr[task : task + 2]
-        some = slice(start, min(end, start + _MOST_FITTED))
+        some = slice(start, min(end, start + self.settings.most_fitted))
         return unit_fingerprints(self.packed[self._by_task.indices[some]]), self._by_task.data[some]
 
 
@@ -161,7 +177,7 @@ class Compounds:
         results = self.known.profiles[self.profile_rows[rows]]
         for task in np.flatnonzero(np.bincount(results.indices) == len(rows)):
             own = results[:, [task]].toarray()[:, 0]
-            free = np.abs(own) < _WILDEST
+            free = np.abs(own) < self.known.settings.wildest
             is_telling = (
                 free.sum() >= _TELLING_NUMBERS - 1 and np.ptp(own[free]) and np.ptp(labels[free])
             )

@@ -17,6 +17,7 @@ from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.reading import FILE
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text
+from metadeconf.base.codec import Stored
 from metadeconf.base.errors import InputError, require
 from metadeconf.data.cache import digest
 from metadeconf.data.images import Whites, whole_image
@@ -34,12 +35,13 @@ _MOST_CHARACTERS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
-class EncodedColumn:
+class EncodedColumn(Stored):
     """Records which encoder reads a column, so that `predict` uses the very same one.
 
     Attributes:
         encoder: A name on the hub, or the whole path of a folder.
         revision, checksum, image_size: As the `Encoder` has them.
+        length: That of each row's features.
     """
 
     name: str
@@ -48,6 +50,7 @@ class EncodedColumn:
     revision: str | None
     checksum: str
     image_size: int | None
+    length: float = dataclasses.field(default=LENGTH, repr=False)
 
     @classmethod
     def of_images(cls, table: Table, name: str, image_size: int | None) -> "EncodedColumn":
@@ -95,7 +98,9 @@ class EncodedColumn:
                 "whose text the encoder can hardly read (another --encoder may know its language)"
             )
             table.count(table.cells(self.name), encoder.unknown_shares(texts) > 0.5, strange)
-        return features * (LENGTH / np.linalg.norm(features, axis=1, keepdims=True).clip(1e-12))
+        return features * (
+            self.length / np.linalg.norm(features, axis=1, keepdims=True).clip(1e-12)
+        )
 
     def contents(self, table: Table) -> list[bytes]:
         """Returns a hash of each row's image file or text."""

@@ -8,18 +8,20 @@ import numpy as np
 import pandas as pd
 
 from metadeconf.auto.dataset.encoders import EncodedColumn
+from metadeconf.auto.dataset.groupings import Grouping
 from metadeconf.auto.dataset.missing import MANY_VALUES
 from metadeconf.auto.dataset.names import as_codes, as_names, places_among, read_names, unnamed
 from metadeconf.auto.dataset.notation import Amounts, Notation, infer_notation
-from metadeconf.auto.dataset.times import TimeColumn, read_days, time_column
+from metadeconf.auto.dataset.times import TimeColumn, read_days, rounded, time_column
 from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, flags
+from metadeconf.base.codec import Stored
 
 MOST_LEVELS = 256
-# Further from the centre than this many spreads, values grow as a logarithm.
-_LINEAR_REACH = 5
+# In a grouping, whose levels all have an effect, one with this share of the rows is an input too.
+_COMMON_LEVEL = 0.01
 _FAR = 50
 _SAMPLED = 100_000
 _LONG_TAIL_SKEW = 1.0
@@ -28,12 +30,14 @@ _PADDED_CODE, _FRACTION = r"0\d+", r"-?\d*[.,]\d+"
 
 
 @dataclasses.dataclass(frozen=True)
-class NumberColumn:
+class NumberColumn(Stored):
     """Standardised. If it `has_gaps` in training, a further input says where it is empty.
 
     Attributes:
         logarithm: For amounts with a long tail, whose logarithm is a further input: what is added
             before it is taken, and its mean and standard deviation.
+        linear_reach: Further from the centre than this many spreads, values grow as a logarithm.
+        grouping: For whole numbers that behave as ids, whose values each have an effect too.
     """
 
     name: str
@@ -43,17 +47,28 @@ class NumberColumn:
     has_gaps: bool
     logarithm: Sequence[float] = ()
     notation: Notation = dataclasses.field(default_factory=Notation)
+    linear_reach: float = dataclasses.field(default=5.0, repr=False)
+    grouping: Grouping | None = dataclasses.field(default=None, repr=False)
 
     @property
     def width(self) -> int:
         return 1 + self.has_gaps + bool(self.logarithm)
 
     def read(self, table: Table) -> np.ndarray:
+        """Reads a new table. The first input of an empty cell is NaN, for the model to fill in."""
         cells = table.cells(self.name)
         parsed = (read_days if self.dates else self.notation.read)(table, cells)
         far = np.abs(parsed.values - self.center) > _FAR * self.spread
         table.count(cells, far, "with a value far from those in training, perhaps in another unit")
-        return self.encoded(table, cells, parsed)
+        inputs = self.encoded(table, cells, parsed)
+        inputs[np.isnan(parsed.values), 0] = np.nan
+        return inputs
+
+    def shown(self, stored: np.ndarray) -> list[float]:
+        """Takes some stored values back to the column's own unit, rounded for a plot."""
+        within = np.clip(stored, -self.linear_reach, self.linear_reach)
+        scaled = within + np.sign(stored) * np.expm1(np.abs(stored - within))
+        return rounded(scaled, self.center, self.spread)
 
     def encoded(self, table: Table, cells: pd.Series, parsed: Amounts) -> np.ndarray:
         gaps, kind = np.isnan(parsed.values), "date" if self.dates else "number"
@@ -65,20 +80,29 @@ class NumberColumn:
             floor, center, spread = self.logarithm
             scaled.append((np.log(np.maximum(parsed.values, 0) + floor) - center) / spread)
         return np.stack(
-            list(map(_tamed, scaled)) + [gaps] * self.has_gaps, axis=1, dtype=np.float32
+            [_tamed(part, self.linear_reach) for part in scaled] + [gaps] * self.has_gaps,
+            axis=1,
+            dtype=np.float32,
         )
 
 
 @dataclasses.dataclass(frozen=True)
-class CategoryColumn:
-    """Stored as its place among `levels`, or -1, and one-hot for the model."""
+class CategoryColumn(Stored):
+    """Stored as its place among `levels`, or -1, and one-hot for the model.
+
+    If it is a `grouping` too, every level that recurs has an effect, and `levels` are the commonest.
+    """
 
     name: str
     levels: list[str]
+    grouping: Grouping | None = dataclasses.field(default=None, repr=False)
 
     @property
     def width(self) -> int:
         return len(self.levels)
+
+    def shown(self, stored: np.ndarray) -> list[str]:
+        return [[*self.levels, "any other"][int(code)] for code in stored]
 
     def read(self, table: Table) -> np.ndarray:
         cells = table.cells(self.name)
@@ -88,7 +112,8 @@ class CategoryColumn:
         empty = (codes < 0) & unnamed(table, text)
         table.count(cells, empty, "with no category, taken as none of the known ones")
         unknown = "with a category that is unseen or rare in training, taken as none of the known"
-        table.count(cells, (codes < 0) & ~empty, f"{unknown} ones")
+        strange = self.grouping.read(table)[:, 0] < 0 if self.grouping else True
+        table.count(cells, (codes < 0) & ~empty & strange, f"{unknown} ones")
         return codes[:, None].astype(np.float32)
 
 
@@ -96,22 +121,28 @@ Column = NumberColumn | TimeColumn | EncodedColumn | CategoryColumn
 
 
 def recognise(
-    table: Table, name: str, tasks: np.ndarray, training: np.ndarray, categorical: bool
+    table: Table,
+    name: str,
+    tasks: np.ndarray,
+    training: np.ndarray,
+    categorical: bool,
+    grouped: bool,
 ) -> tuple[Column, np.ndarray] | str:
     """Returns the column and its stored values, or the reason to leave it out.
 
-    `tasks` has each row's task, or -1. Only the `training` rows decide a column's scale.
+    `tasks` has each row's task, or -1. Only the `training` rows decide a column's scale. Categories
+    may be a `Grouping` if the rows are `grouped` into given tasks.
     """
     cells = table.cells(name)
     if categorical or holds_codes(cells):
-        return _category(table, cells, tasks >= 0)
+        return _category(table, cells, tasks, grouped)
     if (padded := padded_codes(cells)).any():
         table.count(cells, padded, "with a leading zero, so the column is taken as categories")
-        return _category(table, cells, tasks >= 0)
+        return _category(table, cells, tasks, grouped)
     dates = holds_dates(cells)
     found = (Notation(), read_days(table, cells)) if dates else infer_notation(table, cells)
     if found is None:
-        return _category(table, cells, tasks >= 0)
+        return _category(table, cells, tasks, grouped)
     notation, parsed = found
     filled = parsed.values[training & ~np.isnan(parsed.values)]
     if not len(filled) or np.ptp(filled) == 0:
@@ -135,17 +166,11 @@ def recognise(
     return column, column.encoded(table, cells, parsed)
 
 
-def untamed(inputs: np.ndarray) -> np.ndarray:
-    """Takes a `NumberColumn`'s input back to standard deviations."""
-    beyond = np.maximum(np.abs(inputs) - _LINEAR_REACH, 0)
-    return np.clip(inputs, -_LINEAR_REACH, _LINEAR_REACH) + np.sign(inputs) * np.expm1(beyond)
-
-
-def _tamed(scaled: np.ndarray) -> np.ndarray:
+def _tamed(scaled: np.ndarray, reach: float) -> np.ndarray:
     """Compresses wild values to a logarithmic scale, and turns NaN into 0."""
-    tamed, wild = scaled.astype(np.float32), (scaled > _LINEAR_REACH) | (scaled < -_LINEAR_REACH)
-    beyond = np.abs(scaled[wild]) - _LINEAR_REACH
-    tamed[wild] = np.sign(scaled[wild]) * (_LINEAR_REACH + np.log1p(beyond))
+    tamed, wild = scaled.astype(np.float32), (scaled > reach) | (scaled < -reach)
+    beyond = np.abs(scaled[wild]) - reach
+    tamed[wild] = np.sign(scaled[wild]) * (reach + np.log1p(beyond))
     tamed[np.isnan(tamed)] = 0
     return tamed
 
@@ -184,8 +209,8 @@ def padded_codes(cells: pd.Series) -> np.ndarray:
     return padded & (not text.str.fullmatch(f"(?:{shorter}|{_FRACTION})").any())
 
 
-def _category(table: Table, cells: pd.Series, training: np.ndarray) -> Any:
-    text = read_names(table, cells)
+def _category(table: Table, cells: pd.Series, tasks: np.ndarray, grouped: bool) -> Any:
+    text, training = read_names(table, cells), tasks >= 0
     codes, names = as_codes(_folded(text))
     check_limit(
         f"The column {cells.name!r} of {table.name}",
@@ -197,7 +222,8 @@ def _category(table: Table, cells: pd.Series, training: np.ndarray) -> Any:
         return "the same in all training rows"
     counts = np.bincount(codes[training & (codes >= 0)], minlength=len(names))
     is_prose = np.median([len(name.split()) for name in names]) >= _PROSE_WORDS
-    if np.count_nonzero(counts) > counts.sum() / 2 and np.count_nonzero(counts) > 1:
+    grouping = Grouping.of(table, str(cells.name), tasks) if grouped else None
+    if np.count_nonzero(counts) > max(counts.sum() / 2, 1) and not grouping:
         if is_prose:
             return "prose (to use it, name it in --text)"
         return "text that seldom repeats (name it in --text, or if it holds molecules in --smiles)"
@@ -210,8 +236,11 @@ def _category(table: Table, cells: pd.Series, training: np.ndarray) -> Any:
         table.notes.append(
             f"{table.name}: categories of {cells.name!r} that differ only in letter case are one."
         )
-    commonest = np.argsort(-counts, kind="stable")[: min(MOST_LEVELS, np.count_nonzero(counts))]
-    column = CategoryColumn(str(cells.name), [names[place] for place in sorted(commonest)])
+    wanted = np.count_nonzero(counts > (_COMMON_LEVEL * counts.sum() if grouping else 0))
+    commonest = np.argsort(-counts, kind="stable")[: min(MOST_LEVELS, max(wanted, 1))]
+    column = CategoryColumn(
+        str(cells.name), [names[place] for place in sorted(commonest)], grouping
+    )
     return column, column.read(table)
 
 

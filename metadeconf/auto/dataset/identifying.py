@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from metadeconf.auto.dataset.batches import in_batches
+from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.relevance import related_columns, task_signatures
 from metadeconf.auto.dataset.schema import Schema
-from metadeconf.base.episodes import Episodes
 
 # Several columns with this share of their variance between tasks name a task well.
 IDENTIFYING, CONSTANT = 0.3, 0.999
@@ -40,17 +40,21 @@ class Identity:
     Attributes:
         columns: Those that identify tasks, the strongest first.
         label_share: The share of the labels' variance that lies between tasks.
-        input_spreads, label_spreads: Standard deviations within a task.
+        input_spreads: Standard deviations within a task.
+        input_shares: Of each input's variance, the part that lies between tasks.
+        kept: The columns that `--keep` names.
     """
 
     columns: Sequence[Identifier] = ()
     label_share: float = 0.0
     input_spreads: Sequence[float] = ()
-    label_spreads: Sequence[float] = ()
+    input_shares: Sequence[float] = ()
+    kept: Sequence[str] = ()
 
     def idle(self, schema: Schema) -> list[str]:
         """Returns the inputs that only name a task."""
-        return [some.column for some in self._curable(schema) if not some.informative]
+        silent = [column.column for column in self._curable(schema) if not column.informative]
+        return [name for name in silent if name not in self.kept]
 
     def shifting(self, schema: Schema) -> list[str]:
         """Returns the inputs that go with the labels, and vary around a level that is the task's
@@ -72,16 +76,13 @@ class Identity:
 def measure_identity(
     schema: Schema, stored: np.ndarray, episodes: Episodes, ways: int | None
 ) -> Identity:
-    """Finds the identifying inputs, from one draw of each training task."""
-    parts = [
-        [part[:real] for part in _task_statistics(*_whole(batch, ways))]
-        for batch, real in in_batches(schema, stored, episodes)
-    ]
+    """Finds the identifying inputs, from one draw of each training task, with standardised labels."""
+    (width,), batches = schema.row_shape, in_batches(schema, stored, episodes)
+    parts = [_task_statistics(*_whole(batch, ways, width)) for batch in batches]
     means, variances, sizes, scores, scored, slopes = map(np.concatenate, zip(*parts, strict=True))
     within = variances.mean(0)
     # The means of small tasks differ even if all tasks are alike.
     between = np.maximum(means.var(0, ddof=1) - (variances / sizes).mean(0), 0)
-    (width,) = schema.row_shape
 
     def share(places: slice) -> float:
         total = (between + within)[places].sum()
@@ -109,8 +110,9 @@ def measure_identity(
         shares = {name: share for name, share in shares.items() if name not in harmless}
     columns = [Identifier(name, share, name not in doubtful) for name, share in shares.items()]
     columns.sort(key=lambda column: -column.share)
+    by_input = (between / (between + within + _ROUNDING))[:width].tolist()
     spreads = np.sqrt(np.where(within > _ROUNDING, within, 1)).tolist()
-    return Identity(columns, share(slice(width, None)), spreads[:width], spreads[width:])
+    return Identity(columns, share(slice(width, None)), spreads[:width], by_input)
 
 
 def _too_coarse(names: list[str], schema: Schema, stored: np.ndarray) -> list[str]:
@@ -119,7 +121,7 @@ def _too_coarse(names: list[str], schema: Schema, stored: np.ndarray) -> list[st
     categories, kept = {column.name for column in schema.categories}, []
     groups: list[np.ndarray] = []
     for name in names:
-        values = stored[..., schema.stored_places(name).start]
+        values = stored[..., schema.stored_places(name)[0]]
         usual = np.quantile(values, 0.5, axis=1, method="lower")
         coarse = name in categories or len(np.unique(values)) <= 2
         # A flag that marks one task names it, however few groups it makes.
@@ -131,7 +133,9 @@ def _too_coarse(names: list[str], schema: Schema, stored: np.ndarray) -> list[st
     return kept
 
 
-def _whole(batch: Episodes, ways: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _whole(
+    batch: Episodes, ways: int | None, width: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns each task's support and query rows together.
 
     A missing label counts as the task's mean.
@@ -140,15 +144,15 @@ def _whole(batch: Episodes, ways: int | None) -> tuple[np.ndarray, np.ndarray, n
     y = np.eye(ways)[y] if ways else y
     known = mask[..., None] & ~np.isnan(y)
     level = y.sum(1, where=known, keepdims=True) / np.maximum(known.sum(1, keepdims=True), 1)
-    return x, np.where(known, y, level), mask
+    return x[..., :width], np.where(known, y, level), mask
 
 
 def _signatures(
     schema: Schema, stored: np.ndarray, episodes: Episodes, ways: int | None, inputs: list[int]
 ) -> np.ndarray:
     parts = []
-    for batch, real in in_batches(schema, stored, episodes):
-        x, y, mask = (part[:real] for part in _whole(batch, ways))
+    for batch in in_batches(schema, stored, episodes):
+        x, y, mask = _whole(batch, ways, schema.row_shape[0])
         parts.append((x[..., inputs[:_MOST_EXPLAINERS]], y[..., :_MOST_LABELS], mask))
     return task_signatures(*map(np.concatenate, zip(*parts, strict=True)))
 

@@ -18,6 +18,7 @@ from metadeconf.auto.dataset.names import (
 from metadeconf.auto.dataset.notation import Amounts, Notation
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text
+from metadeconf.base.codec import Stored
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
 
@@ -25,7 +26,7 @@ UNLABELLED = "with no label, not used"
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class Target(Stored):
     """Describes a column that is predicted.
 
     Attributes:
@@ -44,19 +45,21 @@ class Target:
     values: list[float] | None = None
     notation: Notation = dataclasses.field(default_factory=Notation)
 
-    def read(self, table: Table, owned: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the labels as the model takes them, and which rows have one.
+    def read(self, table: Table, owned: np.ndarray) -> tuple[np.ndarray, Any, np.ndarray]:
+        """Returns the labels and their sides as `Answers` has them, and which rows have a label.
 
         `owned` marks the rows that belong to a task. The others, such as a row of units, may hold
         anything.
         """
         cells = table.cells(self.name)
         if self.classes is None:
-            values = self.numbers(table, owned)
-            return self.scaled(values), ~np.isnan(values)
+            amounts = self.numbers(table, owned)
+            return amounts.values[:, None], amounts.sides[:, None], ~np.isnan(amounts.values)
         if self.values is not None:
-            places = pd.Index(self.values).get_indexer(self.numbers(table, owned))
-            return np.maximum(places, 0), places >= 0
+            amounts = self.numbers(table, owned)
+            table.refuse(cells, (amounts.sides != 0) & owned, "a class cannot be a bound")
+            places = pd.Index(self.values).get_indexer(amounts.values)
+            return np.maximum(places, 0), None, places >= 0
         text = as_text(cells) if table.folder else as_names(cells)
         codes, names = as_codes(text)
         places = np.append(places_among(names, self.classes), -1)[codes]
@@ -64,9 +67,9 @@ class Target:
         table.count(cells, unlabelled, UNLABELLED)
         advice = f"the model was fitted on the classes {listed(self.classes)}"
         table.refuse(cells, (places < 0) & ~unlabelled & owned, advice)
-        return np.maximum(places, 0), places >= 0
+        return np.maximum(places, 0), None, places >= 0
 
-    def numbers(self, table: Table, owned: np.ndarray, alone: bool = True) -> np.ndarray:
+    def numbers(self, table: Table, owned: np.ndarray, alone: bool = True) -> Amounts:
         cells = table.cells(self.name)
         return checked_labels(table, cells, self.notation.read(table, cells), owned, alone)
 
@@ -91,26 +94,24 @@ class Target:
 
     def on_scale(self, labels: np.ndarray) -> np.ndarray:
         """Returns a number for each of the labels that `read` gives. A rating gets its own."""
-        return (np.take(self.values, labels) if self.values else labels.ravel()).astype(float)
-
-    def in_units(self, scaled: np.ndarray) -> np.ndarray:
-        return scaled.astype(float) * self.spread + self.center
+        if self.values:
+            return np.take(self.values, labels).astype(float)
+        return (labels if self.ways else self.scaled(labels[:, 0])[:, 0]).astype(float)
 
 
 def checked_labels(
     table: Table, cells: pd.Series, amounts: Amounts, owned: np.ndarray, alone: bool
-) -> np.ndarray:
-    """Reads one target's labels.
+) -> Amounts:
+    """Checks one target's labels.
 
     `alone` is False for one of several targets, whose row is used if it has another.
     """
     remedy = "or list it in --missing to leave such rows out"
-    bounds = f"a label must be a number, and {amounts.bounded.sum():,} are only bounds"
-    table.refuse(cells, amounts.bounded & owned, f"{bounds}; write a number in its place, {remedy}")
+    table.count(cells, amounts.sides != 0, "whose label is a bound, used as such")
     table.refuse(cells, amounts.words & owned, f"a label must be a number; mend it, {remedy}")
     unlabelled = np.isnan(amounts.values)
     table.count(cells, unlabelled, UNLABELLED if alone else "with no label for this target")
-    return amounts.values
+    return amounts
 
 
 def read_classes(table: Table, cells: pd.Series) -> tuple[np.ndarray, list[str]]:
@@ -123,7 +124,7 @@ def read_classes(table: Table, cells: pd.Series) -> tuple[np.ndarray, list[str]]
 
 def read_labels(
     targets: Sequence[Target], table: Table, owned: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, Any, np.ndarray]:
     """Reads all targets as `Target.read` does.
 
     Several targets are numbers, and a row needs a label for one of them.
@@ -132,13 +133,14 @@ def read_labels(
         return targets[0].read(table, owned)
     names = [target.name for target in targets]
     require(any(map(table.has, names)), f"{table.name} has none of the targets {listed(names)}.")
-    labels = np.full((len(table), len(targets)), np.nan, np.float32)
+    labels = np.full((len(table), len(targets)), np.nan)
+    sides = np.zeros_like(labels)
     for place, target in enumerate(targets):
         if table.has(target.name):
-            labels[:, [place]] = target.scaled(target.numbers(table, owned, alone=False))
+            labels[:, place], _, _, sides[:, place] = target.numbers(table, owned, alone=False)
         else:
             table.notes.append(f"{table.name} has no column {target.name!r}, so no labels for it.")
-    return labels, np.isfinite(labels).sum(1) > 0
+    return labels, sides, np.isfinite(labels).sum(1) > 0
 
 
 def class_values(names: list[str], like: pd.Series) -> np.ndarray:

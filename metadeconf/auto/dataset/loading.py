@@ -9,18 +9,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
-from metadeconf.auto.dataset.batches import in_batches, joined
+from metadeconf.auto.dataset.batches import in_batches
 from metadeconf.auto.dataset.compounds import Compounds, KnownResults, numbered, read_molecules
-from metadeconf.auto.dataset.draws import ScoringSet
 from metadeconf.auto.dataset.embeddings import holds_lists, spread_lists
 from metadeconf.auto.dataset.encoders import EncodedColumn
-from metadeconf.auto.dataset.features import Column, recognise
+from metadeconf.auto.dataset.episodes import Episodes, joined
+from metadeconf.auto.dataset.features import Column, NumberColumn, recognise
+from metadeconf.auto.dataset.groupings import Grouping, Pairs, holds_ids
 from metadeconf.auto.dataset.identifying import Identity, measure_identity
+from metadeconf.auto.dataset.label_marks import holds_sides
 from metadeconf.auto.dataset.names import joined_list, named_columns
 from metadeconf.auto.dataset.pictures import check_room, image_paths, in_class_order, pool_splits
 from metadeconf.auto.dataset.row_checks import note_repeats
 from metadeconf.auto.dataset.schema import Schema, infer_schema
+from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.dataset.splitting import SPLITS, linked_tasks
 from metadeconf.auto.dataset.task_names import read_groups, read_tasks
@@ -30,7 +34,6 @@ from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.reading import CLASS, Source, open_table
 from metadeconf.auto.io.table import Table
-from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import InputError, require
 from metadeconf.data.images import common_whites
 
@@ -45,21 +48,60 @@ class Dataset:
 
     Attributes:
         stored: A row for each row of the table, used or not.
-        scoring_sets, fold_scoring_sets: The episodes that score each split, and each fold.
+        pairs: For each of the schema's groupings, its pairs of a task and a level.
         compounds: The rows' molecules and all tasks' results for them, where those can be used.
+        columns: The names that the table gives the settings' task, bound and weight columns.
+        left_out: The columns that could not serve as inputs.
     """
 
     schema: Schema
     stored: np.ndarray
     tasks: Tasks
-    task_column: str | None
-    scoring_sets: dict[str, ScoringSet]
-    fold_scoring_sets: list[ScoringSet]
-    identity: Identity
+    settings: Settings
+    columns: dict[str, str]
     notes: list[str]
-    seed: int
+    left_out: list[str]
+    pairs: list[Pairs]
     compounds: Compounds | None = None
     _shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def task_column(self) -> str | None:
+        return self.columns.get("task")
+
+    @property
+    def seed(self) -> int:
+        return self.settings.seed
+
+    @functools.cached_property
+    def scoring_sets(self) -> dict[str, ScoringSet]:
+        """Returns the episodes that score each split."""
+        return split_scoring_sets(self.tasks, self.seed)
+
+    @functools.cached_property
+    def fold_scoring_sets(self) -> list[ScoringSet]:
+        """Returns the episodes that score each fold."""
+        tasks, key, most = self.tasks, jax.random.key(self.seed), _MOST_SCORED_TASKS["validation"]
+        return [self.scoring_sets["validation"]] + [
+            tasks.scoring_set(
+                tasks.folds == fold, jax.random.fold_in(key, len(SPLITS) + fold), most
+            )
+            for fold in range(1, tasks.folds.max() + 1)
+        ]
+
+    @functools.cached_property
+    def identity(self) -> Identity:
+        if not self.task_column:
+            return Identity()
+        tasks = self.tasks
+        episodes = joined([fold.first(fold.tasks).episodes for fold in self.fold_scoring_sets])
+        if not tasks.ways:
+            scales = np.array([(target.center, target.spread) for target in tasks.targets]).T
+            episodes = Episodes._make(
+                rows._replace(y=(rows.y - scales[0]) / scales[1]) for rows in episodes
+            )
+        identity = measure_identity(self.schema, self.stored, episodes, tasks.ways)
+        return dataclasses.replace(identity, kept=self.settings.keep or ())
 
     @functools.cached_property
     def stored_on_device(self) -> jax.Array:
@@ -78,8 +120,13 @@ class Dataset:
         return jax.random.fold_in(jax.random.key(self.seed), _TRAINING_KEYS + seed)
 
     def batches(self, episodes: Episodes) -> Iterator[Episodes]:
-        """Episodes of row numbers, as inputs. The last batch is filled up with repeats."""
-        return (batch for batch, _ in in_batches(self.schema, self.stored, episodes))
+        """Yields episodes of row numbers as inputs."""
+        return in_batches(self.schema, self.stored, episodes)
+
+    def as_amounts(self) -> "Dataset":
+        """Returns the same data, with labels that are numbered classes taken as amounts."""
+        assert isinstance(self.tasks, GivenTasks)
+        return dataclasses.replace(self, tasks=self.tasks.as_amounts(), _shared={})
 
 
 def open_data(data: Source, settings: Settings) -> Table:
@@ -92,26 +139,32 @@ def open_data(data: Source, settings: Settings) -> Table:
 def read_dataset(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, Tasks]:
     """Returns the schema, the stored rows and the tasks."""
     schema, stored, tasks = (_from_images if table.folder else _from_columns)(table, settings)
-    note_repeats(table, stored, tasks.labels, tasks.owners, tasks.names)
+    note_repeats(table, stored, tasks.answers.y, tasks.owners, tasks.names)
     return schema, stored, tasks
 
 
 def load_dataset(table: Table, settings: Settings) -> Dataset:
     schema, stored, tasks = read_dataset(table, settings)
-    scoring_sets = split_scoring_sets(tasks, settings.seed)
-    key, most = jax.random.key(settings.seed), _MOST_SCORED_TASKS["validation"]
-    fold_scoring_sets = [scoring_sets["validation"]] + [
-        tasks.scoring_set(tasks.folds == fold, jax.random.fold_in(key, len(SPLITS) + fold), most)
-        for fold in range(1, tasks.folds.max() + 1)
-    ]
-    identity = Identity()
-    if settings.task:
-        once_each = joined([scoring_set.once_each for scoring_set in fold_scoring_sets])
-        identity = measure_identity(schema, stored, once_each, tasks.ways)
-    task_column = joined_list(_columns(table, settings.task)) if settings.task else None
+    roles = {
+        role: settings.roles[role] for role in ("task", "bound", "weight") if role in settings.roles
+    }
+    columns = {role: joined_list(_columns(table, names)) for role, names in roles.items()}
+    task_column = columns.get("task")
+    kept = list(map(table.column, settings.keep or ()))
+    for name in kept:
+        require(
+            name in schema.places,
+            f"The --keep column {name!r} is no input. {' '.join(table.notes)}".strip(),
+        )
+    pairs = []
+    for place, grouping in enumerate(schema.groupings, start=schema.first_code):
+        pairs.append(Pairs.of(grouping, stored[:, place], tasks.owners))
+        stored[:, place] = pairs[-1].codes
     compounds = None
     if schema.smiles and task_column and KnownResults.can_hold(tasks.targets):
-        known = KnownResults.read(table.quiet(), task_column, schema.smiles, tasks.targets[0])
+        known = KnownResults.read(
+            table.quiet(), task_column, schema.smiles, tasks.targets[0], schema.result_settings
+        )
         compounds = Compounds.of([table], schema.smiles, known, tasks.names, tasks.owners)
         if settings.group:  # Of all tasks, since one that is too small to train on is still read.
             owners = read_tasks(table.quiet(), task_column)[0]
@@ -120,17 +173,9 @@ def load_dataset(table: Table, settings: Settings) -> Dataset:
                 compounds, groups=linked_tasks(owners[owners >= 0], groups)
             )
         schema, stored = dataclasses.replace(schema, known=known.digest), numbered(stored)
+    settings, notes = dataclasses.replace(settings, keep=kept), list(dict.fromkeys(table.notes))
     return Dataset(
-        schema,
-        stored,
-        tasks,
-        task_column,
-        scoring_sets,
-        fold_scoring_sets,
-        identity,
-        list(dict.fromkeys(table.notes)),
-        settings.seed,
-        compounds,
+        schema, stored, tasks, settings, columns, notes, table.left_out, pairs, compounds
     )
 
 
@@ -182,13 +227,19 @@ def _from_columns(table: Table, settings: Settings) -> tuple[Schema, np.ndarray,
     packed, usable = read_molecules(table, smiles)
     tasks = (GivenTasks if settings.task else ClassPool)(table, settings, usable)
     training = tasks.rows_in(tasks.folds >= 0)
+    for name in sorted(inputs - categorical) if not (tasks.ways or settings.bound) else ():
+        require(
+            not holds_sides(table.cells(name), tasks.owners >= 0),
+            f"The column {name!r} holds marks such as = and >. If they say which labels are only "
+            f"bounds, give --bound={name}; otherwise name it in --categorical or --ignore.",
+        )
 
     def read_column(name: str) -> tuple[Column, np.ndarray] | str:
         if name in texts:
             encoded = EncodedColumn.of_text(table, name, str(settings.encoder))
             return encoded, encoded.read(table)
         if tasks.times is None or name != order:
-            return recognise(table, name, tasks.owners, training, name in categorical)
+            return _plain_column(table, name, tasks, name in categorical)
         times, dates = tasks.times[training], holds_dates(table.cells(name))
         if np.ptp(times) == 0:
             return "the same in all training rows"
@@ -198,6 +249,23 @@ def _from_columns(table: Table, settings: Settings) -> tuple[Schema, np.ndarray,
 
     schema, stored = infer_schema(table, inputs, read_column, smiles, packed)
     return dataclasses.replace(schema, lists=lists), stored, tasks
+
+
+def _plain_column(
+    table: Table, name: str, tasks: Tasks, categorical: bool
+) -> tuple[Column, np.ndarray] | str:
+    """Reads numbers, dates or categories. Whole numbers that behave as ids are a grouping too."""
+    training, grouped = tasks.rows_in(tasks.folds >= 0), isinstance(tasks, GivenTasks)
+    read = recognise(table, name, tasks.owners, training, categorical, grouped)
+    if isinstance(read, str) or not (grouped and isinstance(read[0], NumberColumn)):
+        return read
+    if (pd.to_numeric(table.cells(name)[training][:200], errors="coerce") % 1 != 0).any():
+        return read
+    labels = pd.Series(tasks.answers.y.reshape(len(training), -1)[training, 0]).rank()
+    labels -= labels.groupby(tasks.owners[training]).transform("mean")
+    if not holds_ids(read[1][training, 0], labels.fillna(0).to_numpy()):
+        return read
+    return dataclasses.replace(read[0], grouping=Grouping.of(table, name, tasks.owners)), read[1]
 
 
 def _checked_purposes(
@@ -213,8 +281,13 @@ def _checked_purposes(
         "Several targets must all be numbers; fit a target of classes on its own.",
     )
     named = [*targets, *_columns(table, settings.task), *_columns(table, settings.group)]
-    named += filter(None, [smiles])
-    for role, name in [*(("target", name) for name in targets), ("smiles", smiles)]:
+    marks = {
+        role: table.column(name)
+        for role, name in settings.roles.items()
+        if role in ("bound", "weight")
+    }
+    named += filter(None, [smiles, *marks.values()])
+    for role, name in [*(("target", name) for name in targets), ("smiles", smiles), *marks.items()]:
         require(
             name is None or [*named, order].count(name) < 2,
             f"The --{role} column {name!r} has another purpose too; choose one.",

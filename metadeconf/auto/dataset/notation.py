@@ -5,7 +5,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,7 @@ from metadeconf.auto.dataset.units import SECONDS, conversion, parts_of, seconds
 from metadeconf.auto.io.numbers import CURRENCIES, Numbers, as_numbers
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, flags
+from metadeconf.base.codec import Stored
 from metadeconf.base.phrases import listed
 
 _PERCENT, _HOUR, _SAMPLED_ROWS = "%", 3600, 1000
@@ -33,15 +34,19 @@ _REACH = 10
 
 
 class Amounts(NamedTuple):
-    """Holds a column's numbers. A `bounded` cell, such as <3, has the bound as its value."""
+    """Holds a column's numbers. A `bounded` cell, such as <3, has the bound as its value.
+
+    `sides` is as in `Labels`. It is 0 for a rough value such as ~3, which is `bounded` too.
+    """
 
     values: np.ndarray
     words: np.ndarray
     bounded: np.ndarray
+    sides: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
-class Notation:
+class Notation(Stored):
     """A model keeps this for each column, so that new tables are read as the fitted one was.
 
     Attributes:
@@ -66,8 +71,9 @@ class Notation:
     def amounts(self, table: Table, cells: pd.Series, bare: Numbers) -> Amounts:
         """Reads the cells' numbers, with any codes for missing values still among them."""
         values, words, bounded = *bare, np.zeros(len(cells), bool)
+        sides = np.zeros(len(cells))
         if self.unit is None:
-            return Amounts(values, words, bounded)
+            return Amounts(values, words, bounded, sides)
         if (percent := _in_percent(cells)).any() or self.unit == _PERCENT:
             other = values / 100 if self.unit == _PERCENT else values * 100
             values = np.where(
@@ -79,7 +85,8 @@ class Notation:
             digits[words] = parts.number.to_numpy()
             values[words] = self._in_own_unit(as_numbers(table, digits).values[words], parts)
             bounded[words] = parts.bounded & ~np.isnan(values[words])
-        return Amounts(values, words & np.isnan(values), bounded)
+            sides[words] = parts.side * bounded[words]
+        return Amounts(values, words & np.isnan(values), bounded, sides)
 
     def _in_own_unit(self, numbers: np.ndarray, parts: pd.DataFrame) -> np.ndarray:
         own, (codes, units) = self.unit or "", pd.factorize(parts.unit)
@@ -110,11 +117,6 @@ class Notation:
         low, high = self.known_range or (np.nan, np.nan)
         least = max(low - (high - low) / 2, low / 3 if low > 0 else -np.inf)
         return (values >= least) & (values <= high + (high - low) / 2)
-
-
-def with_notation(kind: type, stored: dict[str, Any]) -> Any:
-    """Rebuilds a stored column or target that has a notation."""
-    return kind(**stored | {"notation": Notation(**stored.get("notation", {}))})
 
 
 def infer_notation(table: Table, cells: pd.Series) -> tuple[Notation, Amounts] | None:

@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.auto.dataset.compounds import read_molecules
+from metadeconf.auto.dataset.compounds import ResultSettings, read_molecules
 from metadeconf.auto.dataset.embeddings import spread_lists
 from metadeconf.auto.dataset.encoders import EncodedColumn
+from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.features import CategoryColumn, Column, NumberColumn
-from metadeconf.auto.dataset.notation import with_notation
+from metadeconf.auto.dataset.groupings import Grouping
 from metadeconf.auto.dataset.pictures import load_images
 from metadeconf.auto.dataset.settings import NONE
 from metadeconf.auto.dataset.times import TimeColumn
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.table import Table, header_key
-from metadeconf.base.episodes import Episodes
+from metadeconf.base.codec import Stored
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
 from metadeconf.data.molecules import BITS
@@ -38,9 +39,10 @@ _KINDS: dict[str, type] = {
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Schema:
+class Schema(Stored):
     """Rows are stored compactly, and `inputs` makes inputs of them. Both hold the times, then the
-    numbers, the encoded columns, the categories and the fingerprint. Images come alone.
+    numbers, the encoded columns, the categories and the fingerprint. The codes of any groupings follow,
+    beyond the inputs that `row_shape` counts. Images come alone.
 
     Attributes:
         image_size: The side of images that are stored and used as pixels, with no encoder.
@@ -48,8 +50,9 @@ class Schema:
         lists: The columns that hold a list in each cell, and the lists' length.
         standard_molecules: Whether a fingerprint is the parent molecule's, with stereochemistry.
         known: The digest of the `KnownResults` that were fitted on, if there are any. Each row's
-            place in its `Compounds` then comes last, beyond the inputs that `row_shape` counts.
+            place in its `Compounds` then comes last of all.
         whites: The scale of deep images. With None, each image has its own.
+        result_settings: How the `KnownResults` are summed up.
     """
 
     times: Sequence[TimeColumn] = ()
@@ -64,16 +67,7 @@ class Schema:
     whites: dict[str, float] | None = None
     encoded: Sequence[EncodedColumn] = ()
     known: str | None = None
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Schema":
-        columns: dict[str, Any] = {
-            "times": [with_notation(TimeColumn, some) for some in stored["times"]],
-            "numbers": [with_notation(NumberColumn, some) for some in stored["numbers"]],
-            "categories": [CategoryColumn(**some) for some in stored["categories"]],
-            "encoded": [EncodedColumn(**some) for some in stored.get("encoded", ())],
-        }
-        return cls(**stored | columns)
+    result_settings: ResultSettings = dataclasses.field(default_factory=ResultSettings, repr=False)
 
     # Equal schemas share their compiled programs.
     def __eq__(self, other: object) -> bool:
@@ -84,7 +78,7 @@ class Schema:
 
     @functools.cached_property
     def _text(self) -> str:
-        return repr(self)
+        return repr((self, self.groupings))
 
     @property
     def _columns(self) -> list[Column]:
@@ -94,6 +88,16 @@ class Schema:
     def _quantities(self) -> int:
         """Tells how many inputs come before the categories."""
         return sum(column.width for column in self._columns[: -len(self.categories) or None])
+
+    @property
+    def groupings(self) -> list[Grouping]:
+        columns: list[NumberColumn | CategoryColumn] = [*self.numbers, *self.categories]
+        return [column.grouping for column in columns if column.grouping]
+
+    @property
+    def first_code(self) -> int:
+        """Tells where the groupings' codes begin in the stored rows."""
+        return self._quantities + len(self.categories) + self.bits // 8
 
     @property
     def reads_images(self) -> bool:
@@ -123,15 +127,16 @@ class Schema:
     def inputs_of(self, names: Iterable[str]) -> list[int]:
         return sorted(place for name in names for place in self.places[name])
 
-    def stored_places(self, name: str) -> range:
+    def stored_places(self, name: str) -> list[int]:
         """Tells where a column lies in the stored rows."""
-        start = self._quantities
-        names = [column.name for column in self.categories]
+        start, names = self._quantities, [column.name for column in self.categories]
+        grouped = [grouping.name for grouping in self.groupings]
+        code = [self.first_code + grouped.index(name)] if name in grouped else []
         if name in names:
-            return range(start + names.index(name), start + names.index(name) + 1)
+            return [start + names.index(name), *code]
         if name == self.smiles:
-            return range(start + len(names), start + len(names) + BITS // 8 + bool(self.known))
-        return self.places[name]
+            return [*range(start + len(names), self.first_code), *[-1] * bool(self.known)]
+        return [*self.places[name], *code]
 
     @functools.cached_property
     def places(self) -> dict[str, range]:
@@ -172,7 +177,20 @@ class Schema:
         )
         packed, usable = read_molecules(table, self.smiles, self.standard_molecules)
         columns = [column.read(table) for column in self._columns]
-        return np.hstack([*columns, packed], dtype=np.float32), usable
+        codes = [grouping.read(table) for grouping in self.groupings]
+        return np.hstack([*columns, packed, *codes], dtype=np.float32), usable
+
+    def comparable(self, table: Table, stored: np.ndarray) -> tuple[np.ndarray, list[list[bytes]]]:
+        """Returns the stored rows without the encoded columns, and hashes of those columns' cells.
+
+        Another machine rounds an encoder's outputs otherwise, so a digest cannot rest on them.
+        """
+        if not self.encoded:
+            return stored, []
+        places = self.inputs_of(column.name for column in self.encoded)
+        return np.delete(stored, places, axis=1), [
+            column.contents(table) for column in self.encoded
+        ]
 
     def varies(self, stored: np.ndarray) -> np.ndarray:
         """Marks the inputs that some stored rows have anything to teach about."""
@@ -183,7 +201,7 @@ class Schema:
         numbers = self.inputs_of(column.name for column in self.numbers)
         marks[numbers] = np.ptp(stored, axis=0)[numbers] > 0
         for category in self.categories:
-            codes = stored[:, self.stored_places(category.name).start]
+            codes = stored[:, self.stored_places(category.name)[0]]
             marks[self.places[category.name]] = np.isin(np.arange(category.width), codes)
         return marks
 
@@ -191,7 +209,6 @@ class Schema:
         """Replaces the row numbers in `episodes` by inputs. It takes NumPy or JAX arrays."""
         support, query = (stored[rows.x] for rows in episodes)
         mask = episodes.support.mask
-        mask = np.ones(support.shape[:2], bool) if mask is None else mask
 
         def with_times(rows: Any) -> Any:
             if not self.times:
@@ -205,8 +222,9 @@ class Schema:
 
         def decoded(rows: Any) -> Any:
             x = self.decode(with_times(rows))
-            xp = x.__array_namespace__()
-            return xp.concatenate([x, rows[..., -1:]], axis=-1) if self.known else x
+            if not (self.groupings or self.known):
+                return x
+            return x.__array_namespace__().concatenate([x, rows[..., self.first_code :]], axis=-1)
 
         return Episodes._make(
             rows._replace(x=decoded(x)) for rows, x in zip(episodes, (support, query), strict=True)
@@ -236,6 +254,7 @@ class Schema:
             "numbers": [column.name for column in quantities if not column.dates],
             "dates": [column.name for column in quantities if column.dates],
             "categories": [column.name for column in self.categories],
+            "with an effect for each level,": [grouping.name for grouping in self.groupings],
             "molecules": [self.smiles] if self.smiles else [],
         }
         parts = [f"{kind} {listed(names)}" for kind, names in kinds.items() if names]
@@ -263,6 +282,7 @@ def infer_schema(
         for name, read in zip(ordered, pool.map(named_or_not, ordered), strict=True):
             if isinstance(read, str):
                 left_out[read].append(name)
+                table.left_out.append(name)
             else:
                 found.append(read)
     table.notes[earlier:] = sorted(table.notes[earlier:])  # The threads add them in any order.
@@ -285,7 +305,8 @@ def infer_schema(
     check_limit(
         "With one for each category, the input", "inputs", schema.row_shape[0], "use --ignore"
     )
-    return schema, _side_by_side([*(stored for _, stored in found), packed])
+    codes = [grouping.read(table) for grouping in schema.groupings]
+    return schema, _side_by_side([*(stored for _, stored in found), packed, *codes])
 
 
 def _side_by_side(columns: list[np.ndarray]) -> np.ndarray:

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterable
 
 from metadeconf.auto.dataset.names import named_columns, split_list
-from metadeconf.base.errors import require, require_count, require_number
+from metadeconf.base.errors import require, require_choice, require_count, require_number
+from metadeconf.gp.likelihoods import Likelihood
 
 Missing = str | float | Iterable[str | float] | None
 _MOST_SHOTS = 500
@@ -36,6 +37,10 @@ class Settings:
     missing: list[str] | None = None
     text: list[str] | None = None
     encoder: str | None = None
+    likelihood: str | None = None
+    bound: str | None = None
+    weight: str | None = None
+    keep: list[str] | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("shots", 1), ("steps", 1), ("ways", 2), ("seed", 0)):
@@ -51,7 +56,13 @@ class Settings:
             self.image_size is None or self.image_size in _IMAGE_SIZES,
             f"image_size is {self.image_size!r}; give {_IMAGE_SIZES[0]} to {_IMAGE_SIZES[-1]}.",
         )
-        for name in ("order", "group"):
+        if self.likelihood is not None:
+            require_choice("likelihood", self.likelihood, Likelihood.kinds)
+        require(
+            self.objective != "classification" or not (self.likelihood or self.bound),
+            "--likelihood and --bound are for numbers; leave out --objective=classification.",
+        )
+        for name in ("order", "group", "likelihood", "bound", "weight"):
             require(self.task or not getattr(self, name), f"--{name} needs a --task column.")
         require(not (self.task and self.ways), "--ways is for data without a --task column.")
 
@@ -70,9 +81,15 @@ class Settings:
         return dataclasses.replace(self, encoder=encoder, image_size=size)
 
     @property
+    def asks_for_numbers(self) -> bool:
+        """Tells whether labels are amounts even if they are a few whole numbers."""
+        named = self.likelihood not in (None, "rating")
+        return self.objective == "regression" or named or self.bound is not None
+
+    @property
     def roles(self) -> dict[str, str]:
         """Returns the columns that are named for a purpose, other than the targets."""
-        roles = ("task", "smiles", "order", "group")
+        roles = ("task", "smiles", "order", "group", "bound", "weight")
         return {role: getattr(self, role) for role in roles if getattr(self, role) is not None}
 
     @property
@@ -80,7 +97,14 @@ class Settings:
         """Lists every name that could be a column's, by which the header is found."""
         given = [*self.targets(lambda _: True), *self.roles.values()]
         parts = [part for text in given for part in split_list(text)]
-        return [*given, *parts, *self.ignore, *self.categorical, *(self.text or ())]
+        return [
+            *given,
+            *parts,
+            *self.ignore,
+            *self.categorical,
+            *(self.text or ()),
+            *(self.keep or ()),
+        ]
 
     def targets(self, is_column: Callable[[str], bool]) -> list[str]:
         if isinstance(self.target, str):

@@ -18,12 +18,13 @@ MOST_NUMBERED_CLASSES = 10
 _SELDOM = 3
 
 
-class Labels(NamedTuple):
+class LabelColumn(NamedTuple):
     """A target column before the tasks are split.
 
     Attributes:
         values: Each row's number, or NaN; or its place among the `classes`, or -1.
         numbers: What each class stands for, if they are all numbers.
+        sides: For numbers, their `Labels.sides`.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Labels(NamedTuple):
     notation: Notation
     classes: list[str] | None = None
     numbers: list[float] | None = None
+    sides: np.ndarray | None = None
 
     @property
     def known(self) -> np.ndarray:
@@ -59,7 +61,7 @@ class Labels(NamedTuple):
 
 def infer_labels(
     table: Table, name: str, objective: str | None, owned: np.ndarray, alone: bool = True
-) -> Labels:
+) -> LabelColumn:
     """Numbers or classes, as the `objective` says or else as the cells suggest.
 
     `owned` is as in `Target.read`. `alone` is False for one of several targets, which are numbers.
@@ -70,25 +72,29 @@ def infer_labels(
     numeric = objective == "regression" or not alone
     named = objective == "classification" or (holds_codes(cells) and not numeric)
     found = None if named else infer_notation(table, cells)
+    if found is None and not named and _holds_bounds(table, cells):
+        found = Notation(""), Notation("").read(table, cells)
     if found is None and not numeric:
         codes, classes = read_classes(table, cells)
-        return Labels(name, codes, Notation(), classes)
+        return LabelColumn(name, codes, Notation(), classes)
     notation, amounts = found or (Notation(), Notation().read(table, cells))
     distinct = np.unique(amounts.values[~np.isnan(amounts.values) & owned])
+    numeric = numeric or amounts.sides[owned].any()
     if not numeric and 1 < len(distinct) <= MOST_NUMBERED_CLASSES and (distinct % 1 == 0).all():
-        kind = "classes" if len(distinct) == 2 else "classes that may be in order"
-        table.notes.append(
-            f"{name!r} has only {len(distinct)} whole numbers, which are taken as {kind}; "
-            "--objective=regression would take them as amounts."
-        )
+        if len(distinct) == 2:
+            table.notes.append(
+                f"{name!r} has only 2 whole numbers, which are taken as classes; "
+                "--objective=regression would take them as amounts."
+            )
         return _numbered_classes(table, cells, notation, amounts, owned)
     if not numeric and len(distinct) > MOST_NUMBERED_CLASSES and not holds_codes(cells):
         advice = "a leading zero suggests a class; give --objective=regression or classification"
         table.refuse(cells, padded_codes(cells), advice)
-    return Labels(name, checked_labels(table, cells, amounts, owned, alone), notation)
+    values, _, _, sides = checked_labels(table, cells, amounts, owned, alone)
+    return LabelColumn(name, values, notation, sides=sides)
 
 
-def refuse_unread_amounts(table: Table, labels: Labels) -> None:
+def refuse_unread_amounts(table: Table, labels: LabelColumn) -> None:
     """Classes that are many, have digits and seldom repeat are amounts in some unknown notation."""
     sizes = np.bincount(labels.values[labels.known])
     digits = pd.Series(labels.classes, dtype=str).str.contains(r"\d").to_numpy()
@@ -100,9 +106,16 @@ def refuse_unread_amounts(table: Table, labels: Labels) -> None:
         table.refuse(table.cells(labels.name), labels.known & digits[labels.values], advice)
 
 
+def _holds_bounds(table: Table, cells: pd.Series) -> bool:
+    """Tells whether labels are numbers beside bounds. Bands, such as <18 and 18-65, are not."""
+    amounts = Notation("").read(table.quiet(), cells)
+    exact = amounts.values[~np.isnan(amounts.values) & ~amounts.bounded]
+    return bool(amounts.sides.any() and not amounts.words.any() and len(np.unique(exact)) > 1)
+
+
 def _numbered_classes(
     table: Table, cells: pd.Series, notation: Notation, amounts: Amounts, owned: np.ndarray
-) -> Labels:
+) -> LabelColumn:
     """Cells that are the same number are one class, and a word is a class of its own."""
     text, unlabelled = as_names(cells), ~owned | (np.isnan(amounts.values) & ~amounts.words)
     spelled = text.groupby(amounts.values).transform("first").mask(amounts.words, text)
@@ -110,4 +123,4 @@ def _numbered_classes(
     table.count(cells, unlabelled & owned, UNLABELLED)
     numbers = pd.Series(amounts.values).groupby(codes).first().drop(-1, errors="ignore")
     ratings = numbers.tolist() if numbers.notna().all() else None
-    return Labels(str(cells.name), codes, notation, names, ratings)
+    return LabelColumn(str(cells.name), codes, notation, names, ratings)

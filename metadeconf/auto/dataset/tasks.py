@@ -2,19 +2,21 @@
 
 import abc
 import copy
+import dataclasses
 import functools
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from metadeconf.auto.dataset.batches import joined, padded
-from metadeconf.auto.dataset.draws import RowSampler, ScoringSet
+from metadeconf.auto.dataset.draws import RowSampler
+from metadeconf.auto.dataset.episodes import Answers, Episodes, Rows
+from metadeconf.auto.dataset.label_marks import read_weights, with_marks
 from metadeconf.auto.dataset.labels import Target
 from metadeconf.auto.dataset.names import note_lookalikes
 from metadeconf.auto.dataset.notation import Notation, infer_notation
 from metadeconf.auto.dataset.row_checks import summary_rows
+from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.dataset.splitting import (
     LEAST_TO_SPLIT,
@@ -29,7 +31,6 @@ from metadeconf.auto.dataset.times import read_days
 from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.table import Table
-from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import counted, listed
 from metadeconf.data.class_tasks import class_sampler
@@ -46,19 +47,20 @@ class Tasks(abc.ABC):
     """Methods that take `among` use the tasks, or the classes of a pool, that it marks.
 
     Attributes:
-        labels: Each row's, as the model takes it; its class in the whole pool, for a pool.
+        answers: Each row's label; for a pool, its class in the whole pool.
         owners: Each row's task or class, as a place in `names`, or -1 if the row is not used.
         units: For each of those names, a number that it shares with those in its group.
         places, folds: Each name's place in `SPLITS`, and its fold as `deal_folds` gives it.
         scored_unit: What `ScoringSet.units` stand for.
         times, time_notation: Each row's value of any `--order` column, and how it is written.
+        usual_weight: The mean of any `--weight` column, by which the `answers` have been divided.
     """
 
     unit: str
     scored_unit: str
     targets: list[Target]
     shots: int
-    labels: np.ndarray
+    answers: Answers
     owners: np.ndarray
     names: list[str]
     units: np.ndarray
@@ -66,6 +68,7 @@ class Tasks(abc.ABC):
     folds: np.ndarray
     times: np.ndarray | None = None
     time_notation = Notation()
+    usual_weight = 1.0
 
     @abc.abstractmethod
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
@@ -122,15 +125,19 @@ class GivenTasks(Tasks):
         owners, names = read_tasks(table, settings.roles["task"])
         note_lookalikes(table, settings.roles["task"], names)
         targets, owned = settings.targets(table.has), in_real_tasks(owners)
+        objective = "regression" if settings.asks_for_numbers else settings.objective
         columns = [
-            infer_labels(table, name, settings.objective, owned, len(targets) == 1)
-            for name in targets
+            infer_labels(table, name, objective, owned, len(targets) == 1) for name in targets
         ]
         usable = usable & np.any([column.known for column in columns], axis=0)
         if columns[0].classes is None:
             usable &= ~summary_rows(table, owners, columns[0].values)
         elif settings.objective is None:
             refuse_unread_amounts(table, columns[0])
+        weights = None
+        if settings.weight:
+            weights = read_weights(table, settings.weight, usable & owned)
+            usable &= weights > 0
         self._keep_large(table, np.where(usable, owners, -1), names, settings.shots, _SHOTS)
         self._require(table, LEAST_TO_SPLIT, "give more, lower --shots, or check --task")
         check_limit("A task", "support rows", len(columns) * self.shots, "lower --shots")
@@ -139,21 +146,26 @@ class GivenTasks(Tasks):
         self.places = split_tasks(self.units, LEAST_TO_SPLIT // 3, settings.seed)
         self.folds = deal_folds(self.units, self.places, 1, settings.seed)
         self.targets = [column.target(self.rows_in(self.folds >= 0)) for column in columns]
-        values = [column.values for column in columns]
+        if weights is not None:
+            self.usual_weight = float(weights[self.rows_in(self.folds >= 0)].mean())
+            weights = weights / self.usual_weight
         if self.ways:
-            self.labels = np.maximum(values[0], 0)
+            self.answers = Answers(np.maximum(columns[0].values, 0), None, weights)
         else:
-            self.labels = np.hstack(list(map(Target.scaled, self.targets, values)))
+            y = np.stack([column.values for column in columns], axis=1)
+            sides = np.stack([column.sides for column in columns], axis=1)  # type: ignore[misc]
+            sides = with_marks(table, settings.bound, sides, self.owners >= 0)
+            self.answers = Answers(y, sides, weights)
         self.times = None if settings.order is None else self._times(table, settings.order)
         self.rows = arranged(self.owners, self.times, len(table), settings.seed)
 
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
-        return self._whole.of_tasks(key, np.resize(_shuffled(among), count))
+        return self._episodes(self.sampler, key, np.resize(_shuffled(among), count))
 
     def scoring_set(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> ScoringSet:
         tasks = _shuffled(among)[:most_tasks]
-        from_the_start = self._whole.replace(late_share=np.float32(0))
-        episodes = from_the_start.of_tasks(key, np.tile(tasks, math.ceil(_EPISODES / len(tasks))))
+        repeated = np.tile(tasks, math.ceil(_EPISODES / len(tasks)))
+        episodes = self._episodes(self.sampler.replace(late_share=np.float32(0)), key, repeated)
         return ScoringSet(episodes, len(tasks), self.units[self.owners[episodes.query.x]])
 
     def whole_tasks(self, among: np.ndarray, most_rows: int) -> Episodes:
@@ -170,23 +182,27 @@ class GivenTasks(Tasks):
             pieces += [(rows[: self.shots], piece) for piece in np.split(rows, cuts)]
         support, query = zip(*pieces, strict=True)
         return Episodes(
-            padded(support, self.shots, self.labels), padded(query, _QUERIES, self.labels)
+            self.answers.padded(support, self.shots), self.answers.padded(query, _QUERIES)
         )
 
-    def with_rows(self, rows: np.ndarray) -> "GivenTasks":
-        """Returns the same tasks, with their rows arranged otherwise."""
-        other = copy.copy(self)
-        members = self._whole.members._replace(rows=jnp.asarray(rows))
-        other.rows, other._whole = rows, self._whole.replace(members=members)
+    def as_amounts(self) -> "GivenTasks":
+        """Returns the same tasks, with labels that are numbered classes taken as amounts."""
+        other, (target,) = copy.copy(self), self.targets
+        y = np.where(self.owners >= 0, target.on_scale(self.answers.y), np.nan)
+        other.answers = self.answers._replace(y=y[:, None])
+        other.targets = [dataclasses.replace(target, ways=None, classes=None, values=None)]
         return other
 
     @functools.cached_property
-    def _whole(self) -> RowSampler:
+    def sampler(self) -> RowSampler:
         sizes = np.bincount(self.owners[self.rows])
-        members, labels = RaggedRows.of(self.rows, sizes), jnp.asarray(self.labels)
         queries, ordered = int(min(_QUERIES, sizes.max() - self.shots)), self.times is not None
-        late_share = jnp.float32(_LATE_SHARE)
-        return RowSampler(members, labels, late_share, self.shots, queries, ordered)
+        members = RaggedRows.of(self.rows, sizes)
+        return RowSampler(members, np.float32(_LATE_SHARE), self.shots, queries, ordered)
+
+    def _episodes(self, sampler: RowSampler, key: jax.Array, tasks: np.ndarray) -> Episodes:
+        rows, mask = (np.split(part, [self.shots], axis=1) for part in sampler.of_tasks(key, tasks))
+        return Episodes._make(map(self.answers.at, rows, mask))
 
     def _units(self, table: Table, settings: Settings) -> np.ndarray:
         if settings.group is None:
@@ -199,7 +215,7 @@ class GivenTasks(Tasks):
         if holds_dates(cells):
             times = read_days(table, cells).values
         elif found := infer_notation(table, cells):
-            self.time_notation, (times, _, _) = found
+            self.time_notation, (times, *_) = found
         else:
             times = self.time_notation.read(table, cells).values
         advice = "--order needs a number or a date, such as 2024-01-31, in every row"
@@ -231,7 +247,7 @@ class ClassPool(Tasks):
         self.units = np.arange(len(self.names))
         self.places = split_tasks(self.units, self._ways, settings.seed)
         self.folds = deal_folds(self.units, self.places, self._ways, settings.seed)
-        self.targets, self.labels = [Target(str(cells.name), self._ways)], self.owners
+        self.targets, self.answers = [Target(str(cells.name), self._ways)], Answers(self.owners)
 
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
         # In batches of one size, which is compiled once for these classes.
@@ -240,9 +256,9 @@ class ClassPool(Tasks):
             jax.random.fold_in(key, start)
             for start in range(_CLASS_EPISODES, count, _CLASS_EPISODES)
         ]
-        drawn = joined([jax.device_get(sampler.sample(some, _CLASS_EPISODES)) for some in keys])
-        drawn = jax.tree.map(lambda leaf: leaf[:count], drawn)
-        return Episodes._make(rows._replace(mask=np.ones(rows.y.shape, bool)) for rows in drawn)
+        batches = [sampler.sample(own_key, _CLASS_EPISODES) for own_key in keys]
+        drawn = jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *batches)
+        return Episodes._make(Rows(x, y, np.ones(y.shape, bool)) for x, y, *_ in drawn)
 
     def scoring_set(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> ScoringSet:
         episodes = self.draw(among, key, _CLASS_EPISODES)

@@ -11,14 +11,14 @@ from metadeconf.auto.dataset.missing import declared_missing
 from metadeconf.auto.dataset.notation import Amounts, Notation
 from metadeconf.auto.io.dates import as_days
 from metadeconf.auto.io.table import Table
+from metadeconf.base.codec import Stored
 
 # An unknown time stands for these quantiles of the times that follow a support set.
 _HORIZONS = (0.1, 0.3, 0.5, 0.7, 0.9)
-_ROUNDING = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
-class TimeColumn:
+class TimeColumn(Stored):
     """It gives two inputs: the standardised time, and the time since the task's origin. If it
     `has_gaps` in training, a third says where it is empty.
 
@@ -71,9 +71,16 @@ class TimeColumn:
         simultaneous.
         """
         scaled = (values - self.center) / self.spread
-        rounded = scaled.astype(np.float32)
-        parts = [rounded, np.nan_to_num(scaled - rounded), np.isnan(values)]
+        coarse = scaled.astype(np.float32)
+        parts = [coarse, np.nan_to_num(scaled - coarse), np.isnan(values)]
         return np.stack(parts[: self.width], axis=1, dtype=np.float32)
+
+    def shown(self, stored: np.ndarray) -> list[Any]:
+        """Takes some stored values back to numbers or dates, for a plot."""
+        values = rounded(stored, self.center, self.spread)
+        return (
+            [str(day.date()) for day in pd.to_datetime(values, unit="D")] if self.dates else values
+        )
 
     def inputs(self, stored: Any, support: Any, mask: Any) -> Any:
         """Maps stored `[tasks, rows, 2]` to the two inputs, given the stored support rows."""
@@ -90,48 +97,38 @@ class TimeColumn:
         since = xp.nan_to_num(stored[..., 0] - anchor + stored[..., 1] - origin)
         return xp.stack([anchor + origin + since, since / self.within], axis=-1)
 
-    def outside(self, support: np.ndarray, mask: np.ndarray, query: np.ndarray) -> np.ndarray:
-        """Tells how far each query row or its task lies outside the training period, as a share of
-        it.
-
-        So does a task that begins later than any in training did. All are `[tasks, rows]`.
-        """
-        first = np.where(mask, support, np.inf).min(1, keepdims=True)
-        last = np.where(mask, support, -np.inf).max(1, keepdims=True)
-        early, late = (
-            self.earliest - np.minimum(query, first),
-            np.maximum(query, last) - self.latest,
-        )
-        late_start = np.minimum(first, last) - self.latest_start
-        beyond = np.maximum(np.maximum(early, late), late_start) - _ROUNDING
-        return np.maximum(beyond, 0) / (self.latest - self.earliest)
-
     def guesses(
         self, support: np.ndarray, owners: np.ndarray, query: np.ndarray, askers: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Fills in an order's unknown times: one guess for the support rows, and several that are
+        """Fills in unknown times: one guess for the support rows, and several that are
         equally likely for the query rows. `owners` and `askers` have each row's task.
 
-        Support rows without a time are taken to be in order. If a task has no support row with a
+        Ordered support rows without a time are taken to be in order. If a task has no support row with a
         time, its queries' own times say nothing about how far ahead they are.
         """
         by_task = pd.Series(support).groupby(owners)
-        latest = by_task.max()
+        latest = by_task.max() if self.orders else by_task.mean()
         origins = latest.fillna(self.origin)
         later = by_task.cumcount(ascending=False) / np.maximum(by_task.transform("size") - 1, 1)
-        filled = np.where(
-            np.isnan(support), origins[owners].to_numpy() - self.span * later, support
-        )
-        unknown = np.isnan(query) | np.isin(askers, latest.index[latest.isna()])
+        in_order = origins[owners].to_numpy() - self.span * later
+        filled = np.where(np.isnan(support) & self.orders, in_order, support)
+        unknown = np.isnan(query) | (self.orders & np.isin(askers, latest.index[latest.isna()]))
         starts = origins.reindex(askers, fill_value=self.origin).to_numpy()
         horizons = self.horizons if unknown.any() else [0]
         return filled, [np.where(unknown, starts + ahead, query) for ahead in horizons]
 
 
+def rounded(scaled: np.ndarray, center: float, spread: float) -> list[float]:
+    """Undoes a standardisation, and keeps about two digits of the spread."""
+    digits = 1 - int(np.floor(np.log10(spread)))
+    return np.round(scaled.astype(float) * spread + center, digits).tolist()
+
+
 def read_days(table: Table, cells: pd.Series) -> Amounts:
     values, words = as_days(table, cells)
     declared = declared_missing(table, cells)
-    return Amounts(np.where(declared, np.nan, values), words & ~declared, np.zeros_like(words))
+    values, exact = np.where(declared, np.nan, values), np.zeros_like(words)
+    return Amounts(values, words & ~declared, exact, exact * 0.0)
 
 
 def time_column(
@@ -149,7 +146,8 @@ def time_column(
     gaps = bool(times.isna().any())
     column = TimeColumn(name, dates, shots is not None, center, spread, gaps, within, *period)  # type: ignore[arg-type]
     if shots is None:
-        return column
+        apart = (times - by_task.transform("mean")).quantile(_HORIZONS)
+        return dataclasses.replace(column, horizons=apart.tolist())
     early = by_task.rank(method="first") <= shots
     support = times.where(early).groupby(owners)
     ahead = (times - support.transform("max"))[~early]

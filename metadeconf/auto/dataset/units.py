@@ -35,7 +35,7 @@ def parts_of(cells: pd.Series) -> pd.DataFrame:
     """Splits each cell into its `text`, `number` and `unit`.
 
     It also gives the `multiple` that the unit may be, or NaN, and whether the cell is `bounded`, a
-    `duration`, or an `amount` of any kind.
+    `duration`, or an `amount` of any kind. A bound's `side` is as in `Labels.sides`.
     """
     codes, distinct = pd.factorize(as_text(cells))
     # Normalising would make 102 of 10².
@@ -50,6 +50,9 @@ def parts_of(cells: pd.Series) -> pd.DataFrame:
         "unit": (found.currency + found.unit).where(amount, ""),
         "multiple": (found.gap + found.unit).where(amount).map(_MULTIPLES).astype(float),
         "bounded": flags(found.bound + found.more != ""),
+        "side": found.bound.str[:1]
+        .map({"<": -1, "≤": -1, ">": 1, "≥": 1})
+        .fillna(found.more.str.len()),
         "duration": duration,
         "amount": duration | (amount & flags(found.number != "")),
     }

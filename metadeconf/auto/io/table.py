@@ -33,6 +33,7 @@ class Table:
         missing: The values that the user said stand for none, each alone or as COLUMN=VALUE.
         marks: The decimal marks that its columns show, once that has been needed.
         uncomputed: For a column that has formulas with no stored value, the first such row.
+        left_out: The columns that were meant as inputs, and cannot serve as such.
         molecules: What RDKit has made of a column, standardised or not, once that has been needed.
     """
 
@@ -47,6 +48,7 @@ class Table:
     missing: Sequence[str] | None = None
     marks: set[str | None] | None = None
     uncomputed: dict[str, int] = dataclasses.field(default_factory=dict)
+    left_out: list[str] = dataclasses.field(default_factory=list)
     molecules: dict[tuple[str, bool], Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -13,6 +13,7 @@ from flax import linen as nn
 
 import metadeconf as md
 from metadeconf.auto.predictors.input_noise import InputNoise
+from metadeconf.base.codec import Stored, decode, encode
 
 # A factory's name, and all of its arguments.
 Call = tuple[str, dict[str, Any]]
@@ -41,7 +42,7 @@ _FACTORIES: dict[str, Callable[..., Any]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Architecture:
+class Architecture(Stored):
     """Describes a learner in plain values, from which a stored fit builds it again.
 
     Attributes:
@@ -61,7 +62,7 @@ class Architecture:
 
         Equal architectures give the same object, and so share their programs.
         """
-        return _learner(json.dumps(vars(self), sort_keys=True))
+        return _learner(json.dumps(encode(self), sort_keys=True))
 
 
 def built(call: Call) -> Any:
@@ -82,7 +83,7 @@ def averaged_params(state: md.State) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _learner(text: str) -> md.Learner:
-    given = Architecture(**json.loads(text))
+    given = decode(json.loads(text))
     return md.learner(
         built(given.network),
         md.classification(given.ways) if given.ways else md.regression(),

@@ -12,7 +12,7 @@ import numpy as np
 from metadeconf.base.errors import DamageError
 from metadeconf.base.files import read_manifest, replacing, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, _ARRAYS = "model.json", "weights.npz"
 _ARRAY = "array in weights.npz"
 

@@ -1,62 +1,71 @@
-"""What meta-learners and references have in common once they are fitted."""
+"""What all predictors have in common."""
 
-from typing import Any, NamedTuple, Protocol, Self
+import abc
+import dataclasses
 
 import numpy as np
 
-from metadeconf.base.episodes import Episodes
+from metadeconf.auto.dataset.episodes import Episodes
+from metadeconf.base.codec import Stored
+from metadeconf.gp.distributions import LEAST_CHANCE, Categorical, Distribution, Predictive
+from metadeconf.gp.likelihoods import Normal
 
+# The probability that an interval holds its label.
 LEVEL = 0.95
-# No class gets less, so that one surprise cannot make a log loss infinite.
-LEAST_CHANCE = 1e-6
+END_LEVELS = ((1 - LEVEL) / 2, (1 + LEVEL) / 2)
 
 
-class Prediction(NamedTuple):
-    """Holds a predictor's answers for the query rows.
+class Predictor(Stored, abc.ABC):
+    """Is the base of a fitted model, which is a frozen dataclass.
 
-    Attributes:
-        values: `[tasks, rows, N]`: each target's number, or each class's probability.
-        bounds: `[tasks, rows, N, 2]`: the ends of intervals at `LEVEL`, or None.
+    Preparation, calibration, ensembles and blends are predictors that wrap other predictors.
     """
 
-    values: np.ndarray
-    bounds: np.ndarray | None = None
+    @abc.abstractmethod
+    def predict(self, episodes: Episodes) -> Distribution:
+        """Adapts to each support set, and predicts its queries without reading their labels."""
+
+    def with_ways(self, ways: int) -> "Predictor":
+        """Returns a copy for tasks that bring their own classes, and more than in training."""
+        raise NotImplementedError
 
 
-class Predictor(Protocol):
-    """A predictor sees prepared episodes, which have one target or one set of classes."""
-
-    def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
-        """Adapts to each support set, and predicts its queries without reading their labels.
-
-        Intervals cost more than values, so they come only if `bounds` asks and the method has them.
-        """
-
-    def to_dict(self) -> dict[str, Any]:
-        """Returns all that the predictor consists of, as plain values and NumPy arrays."""
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> Self:
-        """Undoes `to_dict`."""
-
-
-class Stage(NamedTuple):
-    """A predictor at one point of its training. Cross-validation decides which point is best.
+@dataclasses.dataclass(frozen=True)
+class Stage(Stored):
+    """Holds a predictor at one point of its training. Cross-validation finds the best point.
 
     Attributes:
         steps: The outer steps, or the boosting rounds, so far.
         cut_short: Whether the time ran out before this stage was reached.
         checkpoint: What training needs to go on from here.
+        seconds: The time that it took to get here.
     """
 
     predictor: Predictor
     steps: int = 0
     cut_short: bool = False
     checkpoint: dict[str, np.ndarray] | None = None
+    seconds: float = 0.0
+
+
+def around(values: np.ndarray, variances: np.ndarray | float = 1.0) -> Predictive:
+    """Returns a distribution for a method's latent predictions `[tasks, rows, 1]`.
+
+    It has a core and a heavy tail, whose variances calibration then fits.
+    """
+    means = np.asarray(values, float).mT.repeat(2, axis=1)
+    weights = np.broadcast_to([[0.85], [0.15]], means.shape)
+    variances = np.broadcast_to(variances, values.shape).mT * np.array([[0.6], [3.3]])
+    return Predictive(Normal(), weights, means, variances, np.zeros(values.shape[:2]))
+
+
+def from_regression(values: np.ndarray, ways: int | None) -> Distribution:
+    """Returns the distribution for a regression on numbers, or on one-hot classes."""
+    return Categorical(as_chances(values)) if ways else around(values)
 
 
 def dense_labels(y: np.ndarray, ways: int | None) -> np.ndarray:
-    """Numbers as they are, and classes as one-hot rows."""
+    """Returns numbers as they are, and classes as one-hot rows."""
     return np.eye(ways)[y] if ways else np.asarray(y, float)
 
 

@@ -9,157 +9,183 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import scipy
 
-from metadeconf.auto.predictors.base import LEAST_CHANCE, Prediction, Stage, dense_labels
-from metadeconf.auto.predictors.kernels import squared_distances
-from metadeconf.auto.predictors.networks import Network
+from metadeconf.auto.dataset.batches import in_pieces
+from metadeconf.auto.dataset.episodes import Episodes, Rows
+from metadeconf.auto.predictors.base import Predictor, Stage, dense_labels
+from metadeconf.auto.predictors.prior import ServedPrior
 from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
-from metadeconf.base.episodes import Episodes
+from metadeconf.base.codec import Stored
+from metadeconf.gp.distributions import LEAST_CHANCE, Categorical, Distribution, Predictive
+from metadeconf.gp.kernels import squared_distances
+from metadeconf.gp.likelihoods.several import parts_of
 
 ROUNDS = (10, 25, 60, 140)
 _OPTIONS = {"learning_rate": 0.06, "num_leaves": 20, "feature_fraction": 0.5}
 _PASSES, _STACKED_ROWS, _MOST_ROWS = 2, 60_000, 200_000
-_FEWER_SHOTS_SHARE = 0.15
-_MOST_CENTRED_INPUTS = 100
-_TASKS_AT_ONCE = 64
-_TIE = 1e-3
+# A residual counts as at most this many times their usual size, so that a wild label fits no tree.
+_WILDEST_RESIDUAL = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class Boosted:
-    prior: Network
+class SupportSummary(Stored):
+    """Describes each query row by how the support set compares with it.
+
+    Attributes:
+        ordered: Whether the support rows are in order of time.
+        most_centred: Up to this many inputs are also measured from the support set's mean.
+        tie: Rows this close to the nearest one count as nearest too, so their order does not matter.
+    """
+
+    ordered: bool
+    most_centred: int = 100
+    tie: float = 1e-3
+
+    def __call__(
+        self, support: Rows, asked: np.ndarray, values: np.ndarray, numeric: bool
+    ) -> np.ndarray:
+        """`values` has the queries' predictions, on the scale of the dense labels `support.y`."""
+        x, y, mask, *_ = support
+        real, tasks = mask[..., None], np.arange(len(x))[:, None]
+        sizes, shares = real.sum(1, keepdims=True), support.shares[:, None]
+        shares = shares / np.where(sizes, shares.sum(-1, keepdims=True), 1)
+        mean = shares @ y
+        first = y[tasks, mask.argmax(1)[:, None]] if self.ordered else mean
+        last = y[tasks, -1 - mask[:, ::-1].argmax(1)[:, None]] if self.ordered else mean
+        distances = np.where(mask[:, None], squared_distances(asked, x), np.finfo(np.float32).max)
+        nearest = mask[:, None] & (distances <= distances.min(-1, keepdims=True) + self.tie)
+        labels = [mean, last, nearest @ y / np.maximum(nearest.sum(-1, keepdims=True), 1)]
+        if numeric:
+            labels += [np.where(real, y, mean).min(1, keepdims=True)]
+            labels += [np.where(real, y, mean).max(1, keepdims=True)]
+        parts = [asked, values, sizes, last - first, distances.min(-1, keepdims=True)]
+        parts += [np.sqrt(shares @ np.square(y - mean)), *(label - values for label in labels)]
+        if x.shape[-1] <= self.most_centred:
+            parts.append(asked - shares @ x)
+        whole = [np.broadcast_to(part, (*asked.shape[:2], part.shape[-1])) for part in parts]
+        return np.concatenate(whole, axis=-1, dtype=np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Boosted(Predictor):
+    prior: ServedPrior
     trees: list[Trees]
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Boosted":
-        return cls(Network.from_dict(stored["prior"]), list(map(Trees, stored["trees"])))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"prior": self.prior.to_dict(), "trees": [some.text for some in self.trees]}
-
-    def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
-        return self.prior(_with_means(episodes, episodes, self.trees), bounds)
+    def predict(self, episodes: Episodes) -> Distribution:
+        return self.prior.predict(_with_means(self.prior, episodes, self.trees))
 
 
 @dataclasses.dataclass(frozen=True)
-class Stacked:
-    """The trees were trained on support sets of at most `shots` rows, in order if `ordered`."""
+class Stacked(Predictor):
+    """The trees were trained on support sets of at most `shots` rows."""
 
-    prior: Network
+    prior: ServedPrior
     trees: Trees
     shots: int
-    ordered: bool
+    summary: SupportSummary
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Stacked":
-        built: dict[str, Any] = {
-            "prior": Network.from_dict(stored["prior"]),
-            "trees": Trees(stored["trees"]),
-        }
-        return cls(**stored | built)
-
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"prior": self.prior.to_dict(), "trees": self.trees.text}
-
-    def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
-        values, ends = self.prior(episodes, bounds)
-        ways, sizes = self.prior.architecture.ways, episodes.support.mask.sum(1)
+    def predict(self, episodes: Episodes) -> Distribution:
+        made = self.prior.predict(episodes)
         # More support rows than the trees ever saw leave the prior less to be corrected for.
-        trust = ((sizes > 0) * self.shots / np.maximum(sizes, self.shots))[:, None, None]
-        change = trust * self.trees(_summaries(episodes, values, ways, self.ordered))
-        if ways:
-            return Prediction(scipy.special.softmax(_scores(values, ways) + change, axis=-1))
-        return Prediction(values + change, None if ends is None else ends + change[..., None])
+        trust = self.shots / np.maximum(episodes.support.mask.sum(1), self.shots)[:, None, None]
+        change = trust * self.trees(_described(self.summary, self.prior, episodes, made))
+        if isinstance(made, Predictive):
+            return made.moved(change.mT)
+        return Categorical(scipy.special.softmax(_logits(made) + change, axis=-1))
 
 
-def train_boosted(prior: Network, training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
+def train_boosted(training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
     """What is left of a query's label after adaptation is the gradient of the process's likelihood
     with respect to its mean. So each stage fits trees to that, and adapts again."""
+    prior = training.foundation
+    assert isinstance(prior, ServedPrior)
     if len(done) == len(ROUNDS):
         return
-    ways, wanted = training.preparation.ways, min(_PASSES * training.rows, _MOST_ROWS)
-    plain = training.episodes(wanted, least=256)
-    repeats = plain.query.mask.sum() / training.rows
+    episodes = training.episodes(min(_PASSES * training.rows, _MOST_ROWS), least=256)
+    repeats = episodes.query.mask.sum() / training.rows
     options = _OPTIONS | {"min_data_in_leaf": int(20 * max(repeats, 1))}
     trees = list(done[-1].predictor.trees) if done else []  # type: ignore[attr-defined]
-    shifted = _with_means(plain, plain, trees)
+    episodes, x = _with_means(prior, episodes, trees), episodes.query.x[..., : prior.visible]
     for before, rounds in list(itertools.pairwise((0, *ROUNDS)))[len(done) :]:
-        rows = tree_rows(*plain.query[:3], _scores(_in_batches(prior, shifted), ways))
+        rows = _corrections(x, episodes.query, _predicted(prior, episodes))
         grown, cut_short = grow_trees(training, rows, rounds - before, **options)
         trees = [*trees, grown]
         yield Stage(Boosted(prior, trees), rounds, cut_short)
-        shifted = _with_means(shifted, plain, [grown])
+        episodes = _with_means(prior, episodes, [grown])
 
 
-def train_stacked(prior: Network, training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
+def train_stacked(training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
+    prior = training.foundation
+    assert isinstance(prior, ServedPrior)
     if len(done) == len(ROUNDS):
         return
-    ways = training.preparation.ways
-    support, query = training.episodes(min(max(training.rows, _STACKED_ROWS), _MOST_ROWS))
-    (count, shots), random = support.mask.shape, np.random.default_rng(training.seed)
-    hidden = random.integers(shots, size=count) * (random.random(count) < _FEWER_SHOTS_SHARE)
-    mask = support.mask & (np.arange(shots) >= hidden[:, None])
-    episodes = Episodes(support._replace(mask=mask), query)
-    values = _in_batches(prior, episodes)
-    ordered = training.dataset.schema.order is not None
-    rows = tree_rows(
-        _summaries(episodes, values, ways, ordered), query.y, query.mask, _scores(values, ways)
-    )
+    episodes = training.episodes(min(max(training.rows, _STACKED_ROWS), _MOST_ROWS))
+    made, summary = _predicted(prior, episodes), SupportSummary(bool(training.dataset.schema.order))
+    rows = _corrections(_described(summary, prior, episodes, made), episodes.query, made)
     options = _OPTIONS | {"min_data_in_leaf": 200}
     trees, cut_short = grow_trees(training, rows, ROUNDS[-1], **options)
+    shots = episodes.support.mask.shape[1]
     for rounds in ROUNDS[len(done) :]:
-        yield Stage(Stacked(prior, trees.first(rounds), shots, ordered), rounds, cut_short)
+        yield Stage(Stacked(prior, trees.first(rounds), shots, summary), rounds, cut_short)
 
 
-def _with_means(episodes: Episodes, plain: Episodes, trees: Sequence[Trees]) -> Episodes:
-    """Adds the trees' values at the `plain` inputs to the spare inputs of `episodes`."""
+def _with_means(prior: ServedPrior, episodes: Episodes, trees: Sequence[Trees]) -> Episodes:
+    """Adds the trees' values to the inputs that the prior adds to its mean."""
     sides = []
-    for rows, read in zip(episodes, plain, strict=True):
+    for rows in episodes:
         x = rows.x.copy()
-        for mean in (some(read.x) for some in trees):
-            x[..., -mean.shape[-1] :] += mean
+        x[..., list(prior.prior.mean or ())] += sum(part(x[..., : prior.visible]) for part in trees)
         sides.append(rows._replace(x=x))
     return Episodes._make(sides)
 
 
-def _in_batches(prior: Network, episodes: Episodes) -> np.ndarray:
-    """Batches of the usual size share the prior's compiled program."""
-    count = len(episodes.query.x)
-    size = min(_TASKS_AT_ONCE, count)
-    batches = np.arange(count + -count % size).reshape(-1, size) % count
-    parts = [prior(jax.tree.map(lambda leaf, at=at: leaf[at], episodes)).values for at in batches]
-    return np.concatenate(parts)[:count]
+def _predicted(prior: ServedPrior, episodes: Episodes) -> Distribution:
+    parts = list(map(prior.predict, in_pieces(episodes, prior.visible)))
+    return parts[0].joined(parts)
 
 
-def _scores(values: np.ndarray, ways: int | None) -> np.ndarray:
-    return np.log(np.maximum(values, LEAST_CHANCE)) if ways else values
+def _logits(made: Distribution) -> np.ndarray:
+    return np.log(np.maximum(made.mean(), LEAST_CHANCE))
 
 
-def _summaries(
-    episodes: Episodes, values: np.ndarray, ways: int | None, ordered: bool
+def _described(
+    summary: SupportSummary, prior: ServedPrior, episodes: Episodes, made: Distribution
 ) -> np.ndarray:
-    """Returns each query row's inputs, the prior's prediction, and how the support set compares."""
-    (x, y, mask, *_), asked = episodes.support, episodes.query.x
-    y, real, tasks = dense_labels(y, ways), mask[..., None], np.arange(len(x))[:, None]
-    sizes = real.sum(1, keepdims=True)
-    shares = (real / np.maximum(sizes, 1)).mT
-    mean = shares @ y
-    first = y[tasks, mask.argmax(1)[:, None]] if ordered else mean
-    last = y[tasks, -1 - mask[:, ::-1].argmax(1)[:, None]] if ordered else mean
-    distances = np.where(mask[:, None], squared_distances(asked, x), np.finfo(np.float32).max)
-    # Rows that tie for nearest all count, so that their order does not.
-    nearest = mask[:, None] & (distances <= distances.min(-1, keepdims=True) + _TIE)
-    labels = [mean, last, nearest @ y / np.maximum(nearest.sum(-1, keepdims=True), 1)]
-    if not ways:
-        labels += [np.where(real, y, mean).min(1, keepdims=True)]
-        labels += [np.where(real, y, mean).max(1, keepdims=True)]
-    parts = [asked, values, sizes, last - first, distances.min(-1, keepdims=True)]
-    parts += [np.sqrt(shares @ np.square(y - mean)), *(some - values for some in labels)]
-    if x.shape[-1] <= _MOST_CENTRED_INPUTS:
-        parts.append(asked - shares @ x)
-    whole = [np.broadcast_to(part, (*asked.shape[:2], part.shape[-1])) for part in parts]
-    return np.concatenate(whole, axis=-1, dtype=np.float32)
+    support, asked = episodes.support, episodes.query.x[..., : prior.visible]
+    if isinstance(made, Predictive):
+        y, values = made.likelihood.link(support.y[..., 0])[..., None], made.moments()[0][..., None]
+    else:
+        y, values = dense_labels(support.y, prior.ways), made.mean()
+    # Padding may hold the labels that an episode with fewer support rows must not see.
+    support = support._replace(x=support.x[..., : prior.visible], y=y * support.mask[..., None])
+    return summary(support, asked, values, not prior.ways)
+
+
+def _corrections(x: np.ndarray, query: Rows, made: Distribution) -> Any:
+    """Returns the rows on which trees learn to correct the latent predictions.
+
+    For numbers these are the working residuals and weights of a generalised linear model, so the
+    trees lower the likelihood's deviance.
+    """
+    if not isinstance(made, Predictive):
+        return tree_rows(x, query, _logits(made))
+    labels, likelihood, mean, step = query.labels, made.likelihood, made.mean(), 0.01
+    moved = made.moved(step).mean()
+    rise = np.maximum(moved - mean, 1e-9 * np.abs(moved - mean).mean() + 1e-300)
+    residuals, weights = step * (labels.values - mean) / rise, likelihood.deviance(mean, moved)
+    if labels.sides is not None:  # A bound pulls the latent value as far as it is expected to lie.
+        latent, variance = made.moments()
+        value, extra = likelihood.site(latent, variance, labels)
+        expected = (value - latent) * variance / (variance + extra)
+        residuals = np.where(labels.sides == 0, residuals, expected)
+    count = len(parts_of(likelihood))
+    usual = [weights[:, at::count][query.mask[:, at::count]].mean() for at in range(count)]
+    weights = np.maximum(
+        weights / np.tile(np.nan_to_num(usual, nan=1), len(weights[0]) // count), 1e-9
+    )
+    sizes = np.abs(residuals) * np.sqrt(weights)
+    limit = _WILDEST_RESIDUAL * np.quantile(sizes[query.mask], 0.9) / np.sqrt(weights)
+    return tree_rows(x, query._replace(y=np.clip(residuals, -limit, limit)), factors=weights)

@@ -4,16 +4,83 @@ No term names a molecule or a task, so a model of them holds for any table of kn
 are the mean of a Gaussian process. Stored fits read them by place, so none may change or move.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from metadeconf.auto.dataset.compounds import Compounds, unit_fingerprints
-from metadeconf.auto.predictors.kernels import squared_distances
+from metadeconf.base.codec import Stored
+from metadeconf.gp.conditioning import ridge_weights
+from metadeconf.gp.kernels import squared_distances, tanimoto
 
 Terms = dict[str, Any]
-_CONSTANT = 0.3
-_RELATED_TASKS = 24
+
+
+@dataclasses.dataclass(frozen=True)
+class EvidenceSettings(Stored):
+    """Holds the numbers in the terms. A stored fit keeps those that its trees were trained with.
+
+    Attributes:
+        processes: Each Gaussian process's noise, and the share of a molecule's hit rate that is its
+            prior mean.
+        kernel_weights: The weight of each kernel that is added to another.
+        cautions: What is added to each denominator, so that few results count for little.
+        vote_sharpness, near_sharpness: How sharply tasks are weighed by their agreement with the
+            support labels, and by their molecules' likeness to the support set's.
+        fit_sharpness: The same for that likeness and for their model's fit together.
+        related_tasks: How many tasks' results are predicted for each molecule.
+        least_chance: For two classes, the trees start from no smaller probability.
+    """
+
+    processes: dict[str, list[float]]
+    kernel_weights: dict[str, float]
+    cautions: dict[str, float]
+    vote_sharpness: tuple[float, ...]
+    near_sharpness: float
+    fit_sharpness: tuple[float, float]
+    related_tasks: int
+    least_chance: float
+
+
+# Fits in format 2 were trained with these too. To try others, add a second set beside them.
+FIRST_SETTINGS = EvidenceSettings(
+    processes={
+        "fingerprint": [0.3, 0],
+        "structure": [0.2, 0],
+        "close analogues": [0.1, 0],
+        "descriptors": [1.0, 0],
+        "trends": [0.5, 0],
+        "all": [0.4, 0.5],
+        "profile": [0.7, 0.4],
+        "selectivity": [0.7, 0.4],
+        "selectivity and hit rate": [0.7, 0.9],
+        "tested together": [0.5, 0],
+        "agreeing tasks": [0.7, 0.4],
+        "predicted profile": [0.3, 0],
+    },
+    kernel_weights={
+        "constant": 0.3,
+        "descriptors": 0.2,
+        "together": 0.3,
+        "structure": 0.5,
+        "predicted": 2,
+    },
+    cautions={
+        "level": 0.2,
+        "spread": 0.5,
+        "distance": 0.05,
+        "profile": 1,
+        "selectivity": 2,
+        "vote": 0.05,
+        "fit": 0.1,
+    },
+    vote_sharpness=(0.15, 0.4, 1),
+    near_sharpness=20,
+    fit_sharpness=(10, 1.5),
+    related_tasks=24,
+    least_chance=0.05,
+)
 
 
 class Evidence:
@@ -24,13 +91,20 @@ class Evidence:
     """
 
     def __init__(
-        self, compounds: Compounds, rows: np.ndarray, y: np.ndarray, visible: np.ndarray
+        self,
+        settings: EvidenceSettings,
+        compounds: Compounds,
+        rows: np.ndarray,
+        y: np.ndarray,
+        visible: np.ndarray,
     ) -> None:
         """`y` has the support rows' labels, and `visible` marks the known tasks that count."""
         self._compounds, self._rows, self._visible, self._shots = compounds, rows, visible, len(y)
-        self._places = compounds.places[rows]
-        self.level = y.sum() / (len(y) + 0.2)
-        self.spread = np.sqrt((np.square(y - self.level).sum() + 0.5) / (len(y) + 0.5))
+        self._places, self._settings = compounds.places[rows], settings
+        self._weights, self._cautions = settings.kernel_weights, settings.cautions
+        caution = self._cautions["spread"]
+        self.level = y.sum() / (len(y) + self._cautions["level"])
+        self.spread = np.sqrt((np.square(y - self.level).sum() + caution) / (len(y) + caution))
         self._y = (y - self.level) / self.spread
 
     def terms(self) -> np.ndarray:
@@ -46,22 +120,29 @@ class Evidence:
     def _structure(self) -> tuple[np.ndarray, Terms]:
         described, shots = self._compounds.described, self._shots
         bits = np.unpackbits(described.counts[self._places], axis=-1).astype("f4").swapaxes(0, 1)
-        shared, sizes = bits @ bits[:, :shots].mT, bits.sum(-1, keepdims=True)
-        tanimoto = shared / (sizes + sizes[:, :shots].mT - shared).clip(1)
+        similar = tanimoto(bits, bits[:, :shots])
         x = self._centred(described.descriptors[self._places])
-        distances = squared_distances(x[None], x[None, :shots])[0] / x.shape[1]
-        smooth = np.exp(-distances / (self._mean(self._mean(distances)) + 0.05))
-        kernel = tanimoto.mean(0) + 0.2 * smooth
-        terms = {f"fingerprint {at}": self._process(some, 0.3) for at, some in enumerate(tanimoto)}
+        distances = squared_distances(x, x[:shots]) / x.shape[1]
+        smooth = np.exp(
+            -distances / (self._mean(self._mean(distances)) + self._cautions["distance"])
+        )
+        kernel = similar.mean(0) + self._weights["descriptors"] * smooth
+        terms = {
+            f"fingerprint {at}": self._process("fingerprint", own) for at, own in enumerate(similar)
+        }
         terms |= {f"descriptor {at}": some for at, some in enumerate(x.T)}
         return kernel, terms | {
-            "structure": self._process(kernel, 0.2),
-            "close analogues": self._process(np.square(tanimoto[0]), 0.1),
-            "descriptors": self._process(smooth, 1.0),
-            "trends": self._process(x @ x[:shots].T / x.shape[1], 0.5),
-            "nearest": tanimoto[0].max(1, initial=0),
-            "typical": self._centred(self._mean(tanimoto[-1].T)),
-            "series": self._mean(self._mean(tanimoto[0])),
+            **self._processes(
+                {
+                    "structure": kernel,
+                    "close analogues": np.square(similar[0]),
+                    "descriptors": smooth,
+                    "trends": x @ x[:shots].T / x.shape[1],
+                }
+            ),
+            "nearest": similar[0].max(1, initial=0),
+            "typical": self._centred(self._mean(similar[-1].T)),
+            "series": self._mean(self._mean(similar[0])),
         }
 
     def _profiles(self, structure: np.ndarray) -> Terms:
@@ -72,15 +153,22 @@ class Evidence:
         tested = (results != 0).astype(np.float32)
         count = tested.sum(1)
         hit_rate, logarithm = results.sum(1) / (count + 1), np.log1p(count)
-        alike, together = _cosines(results, shots, 1), _cosines(tested, shots, 1)
-        selective = _cosines(results - hit_rate[:, None] * tested, shots, 2)
-        half = structure / 2
+        alike, together = (
+            _cosines(own, shots, self._cautions["profile"]) for own in (results, tested)
+        )
+        selective = _cosines(
+            results - hit_rate[:, None] * tested, shots, self._cautions["selectivity"]
+        )
+        half = structure * self._weights["structure"]
+        kernels = {
+            "all": structure + alike + self._weights["together"] * together,
+            "profile": alike,
+            "selectivity": half + selective,
+            "selectivity and hit rate": half + selective,
+            "tested together": together,
+        }
         return {
-            "all": self._process(structure + alike + 0.3 * together, 0.4, hit_rate / 2),
-            "profile": self._process(alike, 0.7, 0.4 * hit_rate),
-            "selectivity": self._process(half + selective, 0.7, 0.4 * hit_rate),
-            "selectivity and hit rate": self._process(half + selective, 0.7, 0.9 * hit_rate),
-            "tested together": self._process(together, 0.5),
+            **self._processes(kernels, hit_rate),
             "most tested with": together.max(1, initial=0),
             "hit rate": hit_rate,
             "tested": count,
@@ -98,13 +186,15 @@ class Evidence:
         overlap = tested[:shots].sum(0) + 1
         agreement = y @ results[:shots] - results[:shots].sum(0) * (y @ tested[:shots]) / overlap
         best, terms = agreement.max(initial=0), {}
-        for sharpness in (0.15, 0.4, 1):
+        for sharpness in self._settings.vote_sharpness:
             weights = np.exp(sharpness * (agreement - best))
-            terms[f"vote {sharpness}"] = results @ weights / (tested @ weights + 0.05)
+            terms[f"vote {sharpness}"] = (
+                results @ weights / (tested @ weights + self._cautions["vote"])
+            )
         weights = np.square(agreement.clip(0)) / (overlap + 1)
         kernel = (results * weights) @ results[:shots].T / (weights.sum() + 1)
         return terms | {
-            "agreeing tasks": self._process(kernel + structure, 0.7, 0.4 * hit_rate),
+            **self._processes({"agreeing tasks": kernel + structure}, hit_rate),
             "best agreement": (agreement / np.sqrt(overlap)).max(initial=0),
             "own best agreement": (tested * agreement).max(1, initial=0),
         }
@@ -117,14 +207,21 @@ class Evidence:
         centre = self._mean(x).astype(np.float32)
         likeness = known.centres @ centre / (known.centre_lengths * np.linalg.norm(centre) + 1e-9)
         likeness = np.where(self._visible, likeness, 0)
-        tasks = np.argsort(-likeness, kind="stable")[: min(_RELATED_TASKS, (likeness > 0).sum())]
+        tasks = np.argsort(-likeness, kind="stable")[
+            : min(self._settings.related_tasks, (likeness > 0).sum())
+        ]
         models = np.reshape([known.model(task) for task in tasks], (len(tasks), x.shape[1]))
         predicted, best = self._centred(x @ models.T), likeness.max(initial=0)
-        fits = self._y @ predicted[:shots] / np.sqrt(np.square(predicted[:shots]).sum(0) + 0.1)
-        near, fitting = _shares(20 * likeness[tasks]), _shares(10 * likeness[tasks] + 1.5 * fits)
-        kernel = 2 * (predicted * near) @ predicted[:shots].T
+        fits = (
+            self._y
+            @ predicted[:shots]
+            / np.sqrt(np.square(predicted[:shots]).sum(0) + self._cautions["fit"])
+        )
+        near = _shares(self._settings.near_sharpness * likeness[tasks])
+        fitting = _shares(np.dot(self._settings.fit_sharpness, [likeness[tasks], fits]))
+        kernel = self._weights["predicted"] * (predicted * near) @ predicted[:shots].T
         return {
-            "predicted profile": self._process(structure + kernel, 0.3),
+            **self._processes({"predicted profile": structure + kernel}),
             "near tasks": predicted @ near,
             "fitting tasks": predicted @ fitting,
             "related tasks": predicted.sum(1),
@@ -133,11 +230,15 @@ class Evidence:
             "best fit": fits.max(initial=0),
         }
 
-    def _process(self, kernel: np.ndarray, noise: float, mean: Any = 0.0) -> np.ndarray:
+    def _processes(self, kernels: Terms, hit_rate: Any = 0.0) -> Terms:
+        return {name: self._process(name, kernel, hit_rate) for name, kernel in kernels.items()}
+
+    def _process(self, name: str, kernel: np.ndarray, hit_rate: Any = 0.0) -> np.ndarray:
         """Returns a Gaussian process's mean at all rows. `kernel` is `[rows, support rows]`."""
-        shots, kernel = self._shots, kernel + _CONSTANT
+        (noise, share), shots = self._settings.processes[name], self._shots
+        mean, kernel = share * hit_rate, kernel.astype(float) + self._weights["constant"]
         residuals = self._y - np.broadcast_to(mean, len(kernel))[:shots]
-        return mean + kernel @ np.linalg.solve(kernel[:shots] + noise * np.eye(shots), residuals)
+        return mean + kernel @ ridge_weights(kernel[:shots], residuals, noise)
 
     def _against_support(self, name: str, values: np.ndarray) -> Terms:
         centred = self._centred(values)

@@ -1,189 +1,109 @@
-"""A method's name: a base and any cures, joined by +. It knows how such a method is trained."""
+"""The methods that `fit` can name: a base and any cures, joined by +."""
 
-import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors import boosting, mixed_model, profiles, prototypes, references
-from metadeconf.auto.predictors.base import Predictor, Stage
-from metadeconf.auto.predictors.members import Separate
-from metadeconf.auto.predictors.networks import train_network
-from metadeconf.auto.predictors.preparation import PREPARATIONS, Preparation
+from metadeconf.auto.predictors.base import Stage
+from metadeconf.auto.predictors.cures import PREPARATIONS, inputs_for, shrunken_columns
+from metadeconf.auto.predictors.network_training import architecture_for, train_network
+from metadeconf.auto.predictors.preparation import Inputs, Preparation
 from metadeconf.auto.predictors.recipes import BACKBONES, REGULARIZERS, Recipe
 from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.base.errors import require, require_choice
+from metadeconf.gp.likelihoods import Likelihood, Normal
+from metadeconf.gp.likelihoods.several import parts_of
 
 CURES = (*REGULARIZERS, *PREPARATIONS)
 _PAPER = "maml+dropout+bins"
+# These cures move or mix the labels, which a prior can follow only on their own scale.
+_LABEL_CURES = frozenset({"center", "label_scale", "mlti"})
+
+# A condition on the data and the number of classes to tell apart, with the words that refuse it.
+Requirement = tuple[Callable[[Dataset, int | None], object], str]
+_TASKS: Requirement = (
+    lambda data, _: data.task_column,
+    "cannot name classes that training never saw",
+)
+_FEW_INPUTS: Requirement = (
+    lambda data, _: data.schema.row_shape[0] <= mixed_model.MOST_INPUTS,
+    f"takes at most {mixed_model.MOST_INPUTS} inputs",
+)
+_CLASS_POOL: Requirement = (
+    lambda data, _: prototypes.suits(data),
+    f"is for classes without --task, of at most {prototypes.MOST_INPUTS:,} inputs, and takes "
+    "images only through an encoder",
+)
+_MOLECULES: Requirement = (
+    lambda data, ways: data.compounds and (ways or 0) <= 2,
+    "needs --task, --smiles, and one target of numbers, two classes or, with +ordered, ratings",
+)
 
 
-class Job(NamedTuple):
-    """All that one fit of a method is given. `foundation` is the predictor that it builds on."""
-
-    training: TrainingSet
-    regularizers: Sequence[str]
-    steps: int
-    foundation: Predictor | None = None
-
-
-class Base(abc.ABC):
-    """Describes the first word of a method's name.
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """Says how the predictors of one base, the first word of a method's name, are fitted.
 
     Attributes:
-        recipe: That of its network, or None for a reference.
+        train: Yields the stages that follow those that are done.
+        recipe: That of its network, if it has one.
         builds_on: The base that must be fitted first.
         is_random: Whether several fits on the same tasks are worth averaging.
         fills_classes: Whether it can predict a class that the support set lacks.
+        reads_compounds: Whether it looks each molecule up, in place of reading its fingerprint.
     """
 
+    train: Callable[[TrainingSet, Sequence[Stage]], Iterator[Stage]]
+    requirements: Sequence[Requirement] = ()
     recipe: Recipe | None = None
     builds_on: str | None = None
-    is_random: bool = True
+    is_random: bool = False
     fills_classes: bool = True
-
-    def prepared(self, preparation: Preparation, dataset: Dataset) -> Preparation:
-        """Adjusts the preparation that the method's cures ask for."""
-        return preparation
-
-    @abc.abstractmethod
-    def check(self, name: str, job: Job) -> None:
-        """Raises an error if the method does not suit the data."""
-
-    @abc.abstractmethod
-    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
-        """Yields the stages that follow those that are `done`."""
+    reads_compounds: bool = False
 
 
-class _MetaLearner(Base):
-    recipe: Recipe
-
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.fills_classes = recipe, recipe.fills_classes
-
-    def check(self, name: str, job: Job) -> None:
-        self._architecture(job).learner()
-
-    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
-        return train_network(self._architecture(job), self.recipe, job.training, done)
-
-    def _architecture(self, job: Job) -> Any:
-        dataset, preparation = job.training.dataset, job.training.preparation
-        return self.recipe.architecture(job.regularizers, dataset, preparation, job.steps)
+def _reference(fit: Callable[[TrainingSet], Stage]) -> Callable[..., Iterator[Stage]]:
+    return functools.partial(references.train_reference, fit)
 
 
-class _WithTrees(_MetaLearner):
-    builds_on = "prior"
-
-    def __init__(self, grow: Callable[..., Iterator[Stage]]) -> None:
-        super().__init__(BACKBONES[self.builds_on])
-        self._grow = grow
-
-    def check(self, name: str, job: Job) -> None:
-        _require_tasks(name, job)
-        super().check(name, job)
-
-    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
-        return self._grow(job.foundation, job.training, done)
-
-
-class _Profiles(Base):
-    is_random = False
-
-    def prepared(self, preparation: Preparation, dataset: Dataset) -> Preparation:
-        return preparation.by_molecule(dataset.schema) if dataset.compounds else preparation
-
-    def check(self, name: str, job: Job) -> None:
-        require(
-            job.training.dataset.compounds and (job.training.preparation.ways or 0) <= 2,
-            f"{name} needs --task, --smiles, and one target of numbers, two classes or, with "
-            "+ordered, ratings; choose another.",
-        )
-
-    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
-        if not done:
-            yield profiles.fit_profiled(job.training)
-
-
-@dataclasses.dataclass
-class _ClassMeans(Base):
-    stages: Callable[[TrainingSet, Sequence[Stage]], Iterator[Stage]]
-    is_random: bool = False
-    fills_classes: bool = False
-
-    def check(self, name: str, job: Job) -> None:
-        require(
-            prototypes.suits(job.training.dataset),
-            f"{name} is for classes without --task, of at most {prototypes.MOST_INPUTS:,} inputs, "
-            "and takes images only through an encoder; choose another.",
-        )
-
-    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
-        return self.stages(job.training, done)
-
-
-@dataclasses.dataclass
-class _Reference(Base):
-    fit: Callable[[TrainingSet], Stage]
-    is_random: bool = False
-    fills_classes: bool = False
-    needs_tasks: bool = False
-    most_inputs: float = np.inf
-
-    def check(self, name: str, job: Job) -> None:
-        if self.needs_tasks:
-            _require_tasks(name, job)
-        require(
-            job.training.dataset.schema.row_shape[0] <= self.most_inputs,
-            f"{name} takes at most {self.most_inputs} inputs; choose another.",
-        )
-
-    def train(self, job: Job, done: Sequence[Stage]) -> Iterator[Stage]:
-        if done:
-            return
-        each = map(job.training.of_target, job.training.preparation.targets)
-        fits = [(self.fit if some.among.any() else references.fit_mean)(some) for some in each]
-        whole = Separate([some.predictor for some in fits]) if len(fits) > 1 else fits[0].predictor
-        yield Stage(whole, cut_short=any(some.cut_short for some in fits))
-
-
-def _require_tasks(name: str, job: Job) -> None:
-    require(
-        job.training.dataset.task_column,
-        f"{name} cannot name classes that training never saw; choose another.",
+REFERENCES = {
+    "mean": Family(_reference(references.fit_mean), fills_classes=False),
+    "support": Family(_reference(references.fit_support), fills_classes=False),
+    "mixed": Family(_reference(mixed_model.fit_mixed_model), [_TASKS, _FEW_INPUTS]),
+    "trees": Family(_reference(references.fit_trees), [_TASKS], is_random=True),
+    "nearest": Family(prototypes.train_nearest, [_CLASS_POOL], fills_classes=False),
+}
+LEARNERS = {
+    name: Family(
+        functools.partial(train_network, recipe),
+        recipe=recipe,
+        is_random=True,
+        fills_classes=recipe.fills_classes,
     )
-
-
-REFERENCES: dict[str, Base] = {
-    "mean": _Reference(references.fit_mean),
-    "support": _Reference(references.fit_support),
-    "mixed": _Reference(
-        lambda training: Stage(mixed_model.fit_mixed_model(training)),
-        fills_classes=True,
-        needs_tasks=True,
-        most_inputs=mixed_model.MOST_INPUTS,
-    ),
-    "trees": _Reference(references.fit_trees, is_random=True, fills_classes=True, needs_tasks=True),
-    "nearest": _ClassMeans(prototypes.train_nearest),
-}
-LEARNERS: dict[str, Base] = {name: _MetaLearner(recipe) for name, recipe in BACKBONES.items()} | {
-    "boosted": _WithTrees(boosting.train_boosted),
-    "stacked": _WithTrees(boosting.train_stacked),
-    "profiles": _Profiles(),
-    "metric": _ClassMeans(prototypes.train_metric),
+    for name, recipe in BACKBONES.items()
+} | {
+    "boosted": Family(boosting.train_boosted, [_TASKS], BACKBONES["prior"], "prior", True),
+    "stacked": Family(boosting.train_stacked, [_TASKS], BACKBONES["prior"], "prior", True),
+    "profiles": Family(profiles.train_profiled, [_MOLECULES], reads_compounds=True),
+    "metric": Family(prototypes.train_metric, [_CLASS_POOL], fills_classes=False),
 }
 
 
-class Method(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """Holds a base and its cures. `likelihood` is None if it predicts classes as such."""
+
     base: str
     cures: frozenset[str] = frozenset()
+    likelihood: Likelihood | None = None
 
     @classmethod
     def named(cls, name: str) -> "Method":
-        """Cures alone are added to MAML."""
+        """Parses a user's name for a method. Cures alone are added to MAML."""
         words = [word.strip() for word in str(name).lower().replace("paper", _PAPER).split("+")]
         for word in words:
             require_choice("method", word, ("paper", *LEARNERS, *REFERENCES, *CURES))
@@ -191,13 +111,13 @@ class Method(NamedTuple):
         require(len(bases) == 1, f"{name!r} joins {' and '.join(bases)}; keep one of them.")
         method = cls(bases[0], frozenset(words) - {bases[0]})
         require(
-            method.kind.recipe or not method.regularizers,
+            method.family.recipe or not method.regularizers,
             f"{method.base} trains no network, so it takes only {', '.join(PREPARATIONS)}.",
         )
         return method
 
     @property
-    def kind(self) -> Base:
+    def family(self) -> Family:
         return (LEARNERS | REFERENCES)[self.base]
 
     @property
@@ -205,29 +125,81 @@ class Method(NamedTuple):
         return self.base in REFERENCES
 
     @property
+    def is_prior(self) -> bool:
+        """Tells whether it is a task prior or builds on one, and so models the labels as they are."""
+        return bool(self.family.recipe and self.family.recipe.is_prior)
+
+    @property
+    def needs_normal_labels(self) -> bool:
+        return self.is_prior and bool(self.cures & _LABEL_CURES)
+
+    @property
     def gives_intervals(self) -> bool:
-        return bool(self.kind.recipe and self.kind.recipe.gives_intervals)
+        """Tells whether its variance depends on the row and the support set."""
+        return bool(self.family.recipe and self.family.recipe.gives_intervals)
 
     @property
     def foundation(self) -> "Method | None":
-        return None if self.kind.builds_on is None else self._replace(base=self.kind.builds_on)
+        base = self.family.builds_on
+        return None if base is None else dataclasses.replace(self, base=base)
 
     @property
     def regularizers(self) -> list[str]:
         return [cure for cure in REGULARIZERS if cure in self.cures]
 
     def plus(self, *cures: str) -> "Method":
-        return Method(self.base, self.cures | set(cures))
+        return dataclasses.replace(self, cures=self.cures | set(cures))
 
-    def preparation(self, dataset: Dataset, among: np.ndarray) -> Preparation:
-        takes_mean = bool(self.kind.recipe and self.kind.recipe.takes_mean)
-        return self.kind.prepared(Preparation.of(self.cures, dataset, among, takes_mean), dataset)
+    def under(self, likelihood: Likelihood | None) -> "Method":
+        return dataclasses.replace(self, likelihood=likelihood)
+
+    def training_set(self, dataset: Dataset, among: np.ndarray, seed: int) -> TrainingSet:
+        """Plans a fit on the tasks `among`."""
+        schema, (target, *others) = dataset.schema, dataset.tasks.targets
+        inputs = (
+            None if schema.image_size else inputs_for(self.cures, dataset, among, self.likelihood)
+        )
+        if inputs and self.family.reads_compounds:
+            inputs = _by_molecule(inputs, dataset)
+        preparation = Preparation(
+            inputs,
+            centred=np.array("center" in self.cures, np.float32),
+            ratings=np.array(target.values) if "ordered" in self.cures else None,
+            likelihood=self.likelihood,
+            ways=None if self.likelihood else target.ways,
+            targets=1 + len(others),
+            for_prior=self.is_prior,
+            bounded=dataset.tasks.answers.sides is not None,
+        )
+        shrunken = None if schema.image_size else shrunken_columns(self.cures, dataset)
+        return TrainingSet(dataset, among, preparation, seed, self.regularizers, shrunken=shrunken)
 
     def check(self, dataset: Dataset) -> None:
         """Raises an error if the method does not suit the data."""
-        among = dataset.tasks.in_split("validation")
-        training = TrainingSet(dataset, among, self.preparation(dataset, among), seed=0)
-        self.kind.check(self.base, Job(training, self.regularizers, steps=1))
+        target, likelihood = dataset.tasks.targets[0], self.likelihood
+        require(
+            target.values or "ordered" not in self.cures,
+            "ordered is for a target of 3 to 10 whole numbers, when no --objective is given.",
+        )
+        require(
+            likelihood or "center" not in self.cures,
+            "center is for numbers, and the target holds classes.",
+        )
+        if likelihood and self.needs_normal_labels:
+            require(
+                all(isinstance(part, Normal) for part in parts_of(likelihood)),
+                f"{self} moves its labels, so they must be normal; leave out --likelihood.",
+            )
+        require(
+            self.is_prior or dataset.tasks.answers.sides is None,
+            f"{self} has no model of labels that are bounds; leave out --method, or choose prior.",
+        )
+        for holds, refusal in self.family.requirements:
+            ways = None if likelihood else target.ways
+            require(holds(dataset, ways), f"{self.base} {refusal}; choose another.")
+        if self.family.recipe:
+            training = self.training_set(dataset, dataset.tasks.in_split("validation"), 0)
+            architecture_for(self.family.recipe, training).learner()
 
     def __str__(self) -> str:
         words = [self.base, *(cure for cure in CURES if cure in self.cures)]
@@ -235,3 +207,17 @@ class Method(NamedTuple):
 
 
 MAML, PAPER = Method("maml"), Method.named("paper")
+
+
+def _by_molecule(inputs: Inputs, dataset: Dataset) -> Inputs:
+    """Keeps each row's place among the compounds, which is its last input, and no fingerprint."""
+    plain = inputs.kept < inputs.first_code - dataset.schema.bits
+    last = {
+        "kept": inputs.first_code + len(inputs.effects),
+        "factors": 1,
+        "centred": 0,
+        "relative": 0,
+    }
+    arrays = {name: getattr(inputs, name)[plain] for name in last}
+    changes = {name: np.append(own, own.dtype.type(last[name])) for name, own in arrays.items()}
+    return dataclasses.replace(inputs, **changes)

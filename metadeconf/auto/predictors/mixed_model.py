@@ -6,15 +6,15 @@ follows Bates, Mächler, Bolker and Walker, "Fitting linear mixed-effects models
 """
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 import scipy
 
+from metadeconf.auto.dataset.episodes import Episodes, concatenated
 from metadeconf.auto.dataset.tasks import GivenTasks
-from metadeconf.auto.predictors.base import Prediction, as_chances, dense_labels
+from metadeconf.auto.predictors.base import Predictor, Stage, dense_labels, from_regression
 from metadeconf.auto.predictors.training_set import TrainingSet
-from metadeconf.base.episodes import Episodes
+from metadeconf.gp.distributions import Distribution
 
 MOST_INPUTS = 500
 _MOST_VALUES = 10_000_000
@@ -23,7 +23,7 @@ _RIDGE = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
-class MixedModel:
+class MixedModel(Predictor):
     """Predicts with a linear mixed model.
 
     Attributes:
@@ -37,47 +37,43 @@ class MixedModel:
     factor: np.ndarray
     ways: int | None
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "MixedModel":
-        return cls(**stored)
-
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self)
-
-    def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
+    def predict(self, episodes: Episodes) -> Distribution:
         known, asked = (_with_ones(rows.x) for rows in episodes)
         residuals = dense_labels(episodes.support.y, self.ways) - known @ self.fixed
         design, new = (x[..., [-1, *self.slopes]] @ self.factor for x in (known, asked))
-        design = design * episodes.support.mask[..., None]
+        roots = np.sqrt(episodes.support.shares)[..., None]
+        design, residuals = design * roots, residuals * roots
         precision = design.mT @ design + np.eye(len(self.factor))
         values = asked @ self.fixed + new @ np.linalg.solve(precision, design.mT @ residuals)
-        return Prediction(as_chances(values) if self.ways else values)
+        return from_regression(values, self.ways)
 
 
-def fit_mixed_model(training: TrainingSet) -> MixedModel:
+def fit_mixed_model(training: TrainingSet) -> Stage:
     dataset, preparation = training.dataset, training.preparation
     schema, tasks = dataset.schema, dataset.tasks
     assert isinstance(tasks, GivenTasks)
     whole = tasks.whole_tasks(training.among, _MOST_VALUES // (schema.row_shape[0] + 20))
-    parts = [batch.query[:3] for batch in training.prepared(whole)]
-    x, y, mask = map(np.concatenate, zip(*parts, strict=True))
+    rows = concatenated([batch.query for batch in training.prepared(whole)])
+    x, y, mask, *_ = rows
     # Beside a date, the time since the support set would only add that set's chance mean.
     for column, start in zip(schema.times, schema.absolute_times, strict=True):
         for place in preparation.places_of([start]):
-            x[..., place + 1] *= column.orders or not preparation.factors[place]
+            x[..., place + 1] *= column.orders or not x[..., place].any()
     slopes = preparation.places_of([schema.places[schema.order.name][1]] if schema.order else [])
     labels, owners = dense_labels(y[mask], preparation.ways), tasks.owners[whole.query.x[mask]]
-    return MixedModel(*maximum_likelihood(x[mask], labels, owners, slopes), preparation.ways)
+    fields = maximum_likelihood(x[mask], labels, owners, slopes, rows.shares[mask])
+    return Stage(MixedModel(*fields, preparation.ways))
 
 
 def maximum_likelihood(
-    x: np.ndarray, y: np.ndarray, owners: np.ndarray, slopes: list[int]
+    x: np.ndarray, y: np.ndarray, owners: np.ndarray, slopes: list[int], weights: np.ndarray
 ) -> tuple[np.ndarray, list[int], np.ndarray]:
     """Returns the fields of a `MixedModel`, from rows and their tasks.
 
     The fixed effects and the noise have closed forms, so only the factor is searched for.
     """
-    design, order = _with_ones(x), np.argsort(owners, kind="stable")
+    roots, order = np.sqrt(weights)[:, None], np.argsort(owners, kind="stable")
+    design, y = _with_ones(x) * roots, y * roots
     both, random = np.hstack([design, y])[order], design[order][:, [-1, *slopes]]
     starts = np.unique(owners[order], return_index=True)[1]
     crossed = np.stack([np.add.reduceat(some[:, None] * both, starts) for some in random.T], axis=1)

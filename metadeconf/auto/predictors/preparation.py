@@ -1,192 +1,266 @@
-"""Alters a task's rows before a predictor sees them, in training and prediction alike.
+"""Turns a task's rows into what one method reads, in training and prediction alike.
 
-This is where the cures that need no training act. They leave out columns that only name the task,
-or measure values from the support set's mean. It works on NumPy and on JAX arrays.
+This is where the cures that need no training act. It works on NumPy and on JAX arrays.
 """
 
+import dataclasses
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from flax import struct
 
+from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.dataset.labels import Target
-from metadeconf.auto.dataset.loading import Dataset
-from metadeconf.auto.dataset.schema import Schema
-from metadeconf.auto.predictors.base import Prediction
-from metadeconf.base.episodes import Episodes, Rows
-from metadeconf.base.errors import require
+from metadeconf.auto.predictors.base import Predictor
+from metadeconf.base.codec import Stored
+from metadeconf.gp.arrays import median, namespace
+from metadeconf.gp.distributions import Distribution, Predictive
+from metadeconf.gp.likelihoods import Likelihood, Normal
 
-PREPARATIONS = ("drop", "center", "center_inputs", "undated", "ordered")
+# The metadata of a field that JAX compiles into its program.
+_STATIC = {"static": True}
 
 
-class Preparation(struct.PyTreeNode):
-    """Most settings are arrays, so that methods which differ only in them share their programs.
+@dataclasses.dataclass(frozen=True)
+class Inputs(Stored):
+    """Chooses and scales a table's inputs, and puts the effects of its groupings before them.
 
-    Several targets become one: each row is repeated for each of them, with one-hot inputs that say
-    which. A predictor can then learn how they go together, and a row may lack some labels.
+    Most settings are arrays, so that methods which differ only in them share their programs.
 
     Attributes:
-        kept: The inputs to keep, or None for images, which pass as they are.
-        factors, centred: For each kept input, a factor, and 1 if its mean is taken away first.
-        label_spreads, labels_centred: The same for each target, but the spread divides.
-        ratings: For an ordered method, the number that each class stands for.
-        ways: How many classes the predictor tells apart, or None if it predicts numbers.
-        targets: Which of the numeric targets it predicts.
-        spare: How many inputs of zero come last, where a mean from trees can be put.
+        kept: The inputs to keep.
+        factors, centred: For each kept input, a factor, and 1 if the support set's mean is taken
+            away first.
+        relative: For each kept input, 1 if it is measured from the support set. It is 0 without one.
+        effects: For each grouping, its table from `effect_tables`.
+        first_code: Where the groupings' codes are among the unprepared inputs.
+        levels: For each grouping, how many rows of its table serve new tasks.
     """
 
     kept: Any
     factors: Any
     centred: Any
-    label_spreads: Any
-    labels_centred: Any
+    relative: Any
+    effects: list[Any]
+    first_code: int = dataclasses.field(metadata=_STATIC)
+    levels: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+
+    @property
+    def width(self) -> int:
+        return len(self.kept) + sum(table.shape[1] for table in self.effects)
+
+    def for_new_tasks(self) -> Self:
+        """Leaves out the effects for training rows, each of which says something about its task."""
+        tables = [table[:count] for table, count in zip(self.effects, self.levels, strict=True)]
+        return dataclasses.replace(self, effects=tables)
+
+    def codes(self, x: Any) -> Any:
+        return x[..., self.first_code : self.first_code + len(self.effects)]
+
+    def apply(self, episodes: Episodes) -> list[Any]:
+        """Returns the inputs of the support rows, and those of the queries."""
+        xp, mask = namespace(episodes.support.x), episodes.support.mask
+        sides = [
+            rows.x.take(self.kept, axis=-1) if len(self.kept) < rows.x.shape[-1] else rows.x
+            for rows in episodes
+        ]
+        # Wide tables would spend much of their time on empty passes.
+        if xp is not np or (self.factors * (1 - self.relative) != 1).any():
+            centre = self.centred * row_mean(sides[0], mask[..., None])
+            factors = self.factors * (1 - self.relative * ~mask.any(1)[:, None, None])
+            sides = [(x - centre) * factors for x in sides]
+        if not self.effects:
+            return sides
+        codes = (xp.maximum(self.codes(rows.x), 0).astype(int) for rows in episodes)
+        return [
+            xp.concatenate([*(table[own[..., at]] for at, table in enumerate(self.effects)), x], -1)
+            for own, x in zip(codes, sides, strict=True)
+        ]
+
+
+class RatingReader(Stored):
+    """Is the base of a part that turns classes into the numbers that they stand for."""
+
+    def with_ratings(self, target: Target) -> "RatingReader":
+        """Returns a copy for a new task, which may bring ratings of its own."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Preparation(RatingReader):
+    """Prepares episodes for one method.
+
+    Several targets become one: each row is repeated for each of them, with one-hot inputs that say
+    which. A predictor can then learn how they go together, and a row may lack some labels.
+
+    A prepared row has, in this order, the `context`, the `inputs`, the `indicators` and the `hidden`
+    columns.
+
+    Attributes:
+        inputs: None for images, which pass as they are.
+        centred: 1 if latent labels are measured from the support set's mean, and otherwise 0.
+        ratings: For an ordered method, the number that each class stands for.
+        likelihood: That of numeric labels, or None for classes.
+        ways: How many classes the predictor tells apart, or None if it predicts numbers.
+        targets: The number of numeric targets.
+        for_prior: Whether the predictor is a task prior. It then reads the labels themselves in
+            place of their latent values, a summary of the support set, and the `hidden` columns.
+        bounded: Whether the last hidden column says which labels are bounds.
+    """
+
+    inputs: Inputs | None
+    centred: Any
     ratings: Any
-    ways: int | None = struct.field(pytree_node=False)
-    targets: tuple[int, ...] = struct.field(pytree_node=False)
-    spare: int = struct.field(pytree_node=False)
+    likelihood: Likelihood | None = dataclasses.field(metadata=_STATIC)
+    ways: int | None = dataclasses.field(metadata=_STATIC)
+    targets: int = dataclasses.field(metadata=_STATIC)
+    for_prior: bool = dataclasses.field(metadata=_STATIC)
+    bounded: bool = dataclasses.field(metadata=_STATIC)
 
-    @classmethod
-    def of(
-        cls, cures: Collection[str], dataset: Dataset, among: np.ndarray, takes_mean: bool = False
-    ) -> "Preparation":
-        """Plans the preparation for a predictor that is trained on the tasks `among`."""
-        drop, labels, inputs, undated, ordered = (name in cures for name in PREPARATIONS)
-        schema, identity, targets = dataset.schema, dataset.identity, dataset.tasks.targets
-        ways = None if ordered else targets[0].ways
-        require(not (labels and ways), "center is for numbers, and the target holds classes.")
-        require(
-            targets[0].values or not ordered,
-            "ordered is for a target of 3 to 10 whole numbers, when no --objective is given.",
-        )
-        columns: tuple[Any, Any, Any] = (None, None, None)
-        if not schema.image_size:
-            # An input that training never sees would meet weights that are still random.
-            factors = schema.varies(dataset.stored[dataset.tasks.rows_in(among)]).astype(np.float32)
-            factors[schema.absolute_times if undated else []] = 0
-            shifting = schema.inputs_of(identity.shifting(schema) if inputs else [])
-            factors[shifting] /= np.take(identity.input_spreads, shifting)
-            dropped = schema.inputs_of(identity.idle(schema) if drop else [])
-            every = np.arange(len(factors), dtype=np.int32)
-            # With nothing else to predict from, one blank input stays.
-            kept = np.setdiff1d(every, dropped) if len(dropped) < len(every) else every[:1]
-            factors[dropped] = 0
-            columns = kept, factors[kept], np.isin(kept, shifting).astype(np.float32)
-        spreads = identity.label_spreads if labels and not ordered else [1.0] * len(targets)
-        return cls(
-            *columns,
-            label_spreads=np.array(spreads, np.float32),
-            labels_centred=np.array(labels, np.float32),
-            ratings=_ratings(targets[0]) if ordered else None,
-            ways=ways,
-            targets=tuple(range(len(targets))),
-            spare=(ways or 1) if takes_mean and not schema.image_size else 0,
-        )
+    @property
+    def own_likelihood(self) -> Likelihood | None:
+        """Returns the likelihood of the prepared labels.
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Preparation":
-        built: dict[str, Any] = {"targets": tuple(stored["targets"])}
-        return cls(**stored | built)
+        Normal labels are standardised even for a prior, so that float32 keeps their digits.
+        """
+        keeps_units = self.for_prior and not isinstance(self.likelihood, Normal)
+        return self.likelihood and (self.likelihood if keeps_units else Normal())
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+    @property
+    def context(self) -> int:
+        """Tells how many inputs sum up the support set."""
+        return self.for_prior * (2 if self.ways else 4)
 
     @property
     def indicators(self) -> range:
         """Returns the prepared inputs that say which target a row has."""
-        return range(len(self.kept), len(self.kept) + len(self.targets) * (len(self.targets) > 1))
+        start = self.context + (self.inputs.width if self.inputs else 0)
+        return range(start, start + self.targets * (self.targets > 1))
+
+    @property
+    def hidden(self) -> dict[str, range]:
+        """Returns the columns that the prior reads and its network does not, by their role."""
+        if not (self.for_prior and self.inputs):
+            return {}
+        sizes = {"groups": len(self.inputs.effects), "mean": self.ways or 1, "bound": self.bounded}
+        ends = self.indicators.stop + np.cumsum(list(sizes.values()))
+        return {role: range(end - sizes[role], end) for role, end in zip(sizes, ends, strict=True)}
 
     def places_of(self, inputs: Collection[int]) -> list[int]:
         """Tells where some of the schema's inputs are among the prepared ones, if they are kept."""
-        return np.flatnonzero(np.isin(self.kept, list(inputs))).tolist()
+        assert self.inputs
+        start = self.indicators.start - len(self.inputs.kept)
+        return (start + np.flatnonzero(np.isin(self.inputs.kept, list(inputs)))).tolist()
 
-    def by_molecule(self, schema: Schema) -> "Preparation":
-        """Returns a copy that keeps each row's place among the compounds, and no fingerprint."""
-        plain = self.kept < schema.row_shape[0] - schema.bits
-        return self.replace(
-            kept=np.append(self.kept[plain], np.int32(schema.row_shape[0])),
-            factors=np.append(self.factors[plain], np.float32(1)),
-            centred=np.append(self.centred[plain], np.float32(0)),
-        )
-
-    def with_target(self, target: Target) -> "Preparation":
-        """Returns a copy for a new task that brings ratings of its own."""
-        return self if self.ratings is None else self.replace(ratings=_ratings(target))
+    def with_ratings(self, target: Target) -> "Preparation":
+        ratings = None if self.ratings is None else np.array(target.values)
+        return dataclasses.replace(self, ratings=ratings)
 
     def apply(self, episodes: Episodes) -> Episodes:
-        xp = episodes.support.x.__array_namespace__()
-        support, query = (
-            rows if rows.mask is not None else rows._replace(mask=xp.ones(rows.x.shape[:2], bool))
-            for rows in episodes
-        )
-        prepared = [support, query] if self.kept is None else self._inputs(support, query)
+        return self.arranged(self.encoded(episodes))
+
+    def encoded(self, episodes: Episodes) -> Episodes:
+        """Takes the first step, in NumPy: it puts each label on the predictor's scale."""
         if self.ways:  # A rating that training did not have is no class.
-            prepared = [
+            return Episodes._make(
                 rows._replace(
-                    y=xp.minimum(rows.y, self.ways - 1), mask=rows.mask & (rows.y < self.ways)
+                    y=np.minimum(rows.y, self.ways - 1), mask=rows.mask & (rows.y < self.ways)
                 )
-                for rows in prepared
-            ]
-        else:
-            prepared = [self._one_target(rows, self._level(support)) for rows in prepared]
-        if self.spare:
-            room = ((0, 0), (0, 0), (0, self.spare))
-            prepared = [rows._replace(x=xp.pad(rows.x, room)) for rows in prepared]
-        return Episodes._make(prepared)
+                for rows in episodes
+            )
+        return Episodes._make(rows._replace(y=self._own_labels(rows.y)) for rows in episodes)
 
-    def restore(self, made: Prediction, unprepared: Episodes) -> Prediction:
-        """Takes a prediction back to the labels' scale, with a column for each target."""
-        if self.ways:
+    def arranged(self, episodes: Episodes) -> Episodes:
+        """Takes the second step, which depends on the support set."""
+        sides = list(episodes)
+        if self.inputs:
+            prepared = self.inputs.apply(episodes)
+            sides = [rows._replace(x=x) for rows, x in zip(episodes, prepared, strict=True)]
+        if not self.ways:
+            level = self.level(episodes.support)
+            sides = [one_target_per_row(rows._replace(y=rows.y - level)) for rows in sides]
+        if self.hidden:
+            context = self._context(sides[0])
+            sides = [self._for_prior(*pair, context) for pair in zip(sides, episodes, strict=True)]
+        return Episodes._make(sides)
+
+    def level(self, support: Rows) -> Any:
+        """Returns what is taken from each target's encoded labels, `[tasks, 1, targets]`."""
+        xp = namespace(support.y)
+        return self.centred * row_mean(support.y, support.mask[..., None] & ~xp.isnan(support.y))
+
+    def _own_labels(self, y: np.ndarray) -> np.ndarray:
+        assert self.likelihood
+        y = y if self.ratings is None else self.ratings[y][..., None]
+        return y if self.own_likelihood is self.likelihood else self.likelihood.link(y)
+
+    def _context(self, support: Rows) -> Any:
+        """Sums up each target's support labels, `[tasks, targets, context]`. Medians are used, so
+        that one wild label does not matter."""
+        xp = namespace(support.x)
+        mask = support.mask.reshape(len(support.mask), -1, self.targets).mT
+        sizes = mask.sum(-1, keepdims=True)
+        parts = [sizes == 0, 1 / (1 + sizes)]
+        if likelihood := self.own_likelihood:
+            latent = likelihood.link(support.y[..., 0]).reshape(len(mask), -1, self.targets).mT
+            middle = median(latent, mask)
+            deviations = xp.clip(latent - middle, -2, 2)
+            level = middle + row_mean(deviations.mT, mask.mT).mT
+            spread = row_mean(xp.abs(deviations).mT, mask.mT).mT
+            parts += [xp.clip(level, -4, 4), (sizes > 1) * xp.log(spread + 0.02) / 2]
+        return xp.concatenate(parts, axis=-1, dtype=support.x.dtype)
+
+    def _for_prior(self, rows: Rows, unprepared: Rows, context: Any) -> Rows:
+        assert self.inputs
+        xp, x = namespace(rows.x), rows.x
+        room = xp.zeros((*x.shape[:2], self.ways or 1), x.dtype)
+        parts = [
+            xp.tile(context, (1, unprepared.x.shape[1], 1)),
+            x,
+            xp.repeat(self.inputs.codes(unprepared.x), self.targets, 1),
+            room,
+            *[room if rows.sides is None else rows.sides] * self.bounded,
+        ]
+        return rows._replace(x=xp.concatenate(parts, axis=-1, dtype=x.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared(Predictor):
+    """Gives a predictor prepared episodes, and takes its answer back to the labels' own scale."""
+
+    preparation: Preparation
+    predictor: Predictor
+
+    def predict(self, episodes: Episodes) -> Distribution:
+        preparation, encoded = self.preparation, self.preparation.encoded(episodes)
+        made = self.predictor.predict(preparation.arranged(encoded))
+        if not (isinstance(made, Predictive) and preparation.likelihood):
             return made
-        shape = (*unprepared.query.x.shape[:2], len(self.targets))
-        level, spreads = self._level(unprepared.support), self._spreads
-        values = made.values.reshape(shape) * spreads + level
-        if made.bounds is None:
-            return Prediction(values)
-        return Prediction(
-            values, made.bounds.reshape(*shape, 2) * spreads[:, None] + level[..., None]
-        )
+        level = np.tile(preparation.level(encoded.support), episodes.query.x.shape[1])
+        return dataclasses.replace(made.moved(level), likelihood=preparation.likelihood)
 
-    @property
-    def _spreads(self) -> Any:
-        return self.label_spreads[np.array(self.targets)]
-
-    def _inputs(self, support: Rows, query: Rows) -> list[Rows]:
-        sides = [support, query]
-        if len(self.kept) < support.x.shape[-1]:
-            sides = [rows._replace(x=rows.x.take(self.kept, axis=-1)) for rows in sides]
-        if isinstance(self.factors, np.ndarray) and (self.factors * (1 - self.centred) == 1).all():
-            return sides  # Wide tables would spend much of their time on these empty passes.
-        centre = self.centred * _mean(sides[0].x, support.mask[..., None])
-        # With no support rows there is no centre, and every row counts as being at it.
-        factors = self.factors * (1 - self.centred * ~support.mask.any(1)[:, None, None])
-        return [rows._replace(x=(rows.x - centre) * factors) for rows in sides]
-
-    def _numbers(self, rows: Rows) -> tuple[Any, Any]:
-        """Returns the labels `[tasks, rows, targets]`, and which of them are known."""
-        xp = rows.y.__array_namespace__()
-        y = rows.y if self.ratings is None else self.ratings[rows.y][..., None]
-        y = y[..., np.array(self.targets)]
-        return xp.nan_to_num(y), rows.mask[..., None] & ~xp.isnan(y)
-
-    def _level(self, support: Rows) -> Any:
-        return self.labels_centred * _mean(*self._numbers(support))
-
-    def _one_target(self, rows: Rows, level: Any) -> Rows:
-        y, known = self._numbers(rows)
-        xp, count, x = y.__array_namespace__(), len(self.targets), rows.x
-        if count > 1:
-            which = xp.tile(xp.eye(count, dtype=x.dtype), (*x.shape[:2], 1))
-            x = xp.concatenate([xp.repeat(x, count, 1), which.reshape(len(x), -1, count)], axis=-1)
-        y = (y - level) / self._spreads
-        return Rows(x, y.reshape(len(y), -1, 1), known.reshape(len(y), -1))
+    def with_ways(self, ways: int) -> "Prepared":
+        preparation = dataclasses.replace(self.preparation, ways=ways)
+        return Prepared(preparation, self.predictor.with_ways(ways))
 
 
-def _mean(values: Any, mask: Any) -> Any:
-    xp = values.__array_namespace__()
+def one_target_per_row(rows: Rows) -> Rows:
+    """Repeats each row for each target, with one-hot inputs that say which if there are several."""
+    xp, count, (x, y, mask, sides, weights) = namespace(rows.y), rows.y.shape[-1], rows
+    if count > 1:
+        which = xp.tile(xp.eye(count, dtype=x.dtype), (*x.shape[:2], 1))
+        x = xp.concatenate([xp.repeat(x, count, 1), which.reshape(len(x), -1, count)], axis=-1)
+    return Rows(
+        x,
+        xp.nan_to_num(y).reshape(len(y), -1, 1),
+        (mask[..., None] & ~xp.isnan(y)).reshape(len(y), -1),
+        None if sides is None else sides.reshape(len(y), -1, 1),
+        None if weights is None else xp.repeat(weights, count, 1),
+    )
+
+
+def row_mean(values: Any, mask: Any) -> Any:
+    """Averages the marked values over the rows, on axis 1, which is kept. With none it is 0."""
+    xp = namespace(values)
     count = xp.maximum(mask.sum(1, keepdims=True), 1).astype(values.dtype)
     return xp.where(mask, values, 0).sum(1, keepdims=True) / count
-
-
-def _ratings(target: Target) -> np.ndarray:
-    return target.scaled(np.array(target.values))[:, 0]

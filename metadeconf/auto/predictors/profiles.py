@@ -2,19 +2,22 @@
 
 import dataclasses
 import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import scipy
 
-from metadeconf.auto.dataset.batches import padded, rows_by_task
+from metadeconf.auto.dataset.batches import rows_by_task
 from metadeconf.auto.dataset.compounds import Compounds
+from metadeconf.auto.dataset.episodes import Episodes, concatenated
 from metadeconf.auto.dataset.tasks import GivenTasks
-from metadeconf.auto.predictors.base import Prediction, Stage
-from metadeconf.auto.predictors.evidence import Evidence
+from metadeconf.auto.predictors.base import Predictor, Stage, around
+from metadeconf.auto.predictors.evidence import FIRST_SETTINGS, Evidence, EvidenceSettings
 from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
-from metadeconf.base.episodes import Episodes
+from metadeconf.base.codec import TRANSIENT, Node, replace_all
+from metadeconf.gp.distributions import Categorical, Distribution
 
 _QUERIES, _MOST_ROUNDS = 32, 400
 _ROWS_FOR_AN_EPISODE, _LEAST_EPISODES, _MOST_EPISODES = 15, 500, 20_000
@@ -33,31 +36,34 @@ _OPTIONS |= {"min_data_in_leaf": 300}
 
 
 @dataclasses.dataclass(frozen=True)
-class Profiled:
+class Profiled(Predictor):
     """A row's last input is its number in the `compounds`, and the trees read the others too."""
 
     trees: Trees
     ways: int | None
-    compounds: Compounds | None = None
+    settings: EvidenceSettings
+    compounds: Compounds | None = dataclasses.field(default=None, metadata=TRANSIENT)
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Profiled":
-        return cls(Trees(stored["trees"]), stored["ways"])
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"trees": self.trees.text, "ways": self.ways}
-
-    def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
+    def predict(self, episodes: Episodes) -> Distribution:
         assert self.compounds
-        x, start = _inputs(
-            self.compounds, episodes, self.ways, np.ones(len(episodes.query.x), bool)
-        )
+        sighted = np.ones(len(episodes.query.x), bool)
+        x, start = _inputs(self.compounds, self.settings, episodes, self.ways, sighted)
         scores = start + self.trees(x)
-        return Prediction(scipy.special.softmax(scores, axis=-1) if self.ways else scores)
+        return Categorical(scipy.special.softmax(scores, axis=-1)) if self.ways else around(scores)
 
 
-def fit_profiled(training: TrainingSet) -> Stage:
+def with_compounds(tree: Node, compounds: Compounds | None) -> Node:
+    """Returns a copy whose predictors look their rows' molecules up there, if they need to.
+
+    The compounds are never stored, since they hold training rows.
+    """
+    return replace_all(tree, Profiled, lambda own: dataclasses.replace(own, compounds=compounds))
+
+
+def train_profiled(training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
     """Trains on most tasks, for as long as that helps on the others."""
+    if done:
+        return
     most, others = training.split()
     compounds, deadline = most.compounds, time.monotonic() + training.seconds / 2
     assert compounds
@@ -66,7 +72,8 @@ def fit_profiled(training: TrainingSet) -> Stage:
     rest = dataclasses.replace(training, seconds=training.seconds / 2)
     hurried = time.monotonic() > deadline
     trees, cut_short = grow_trees(rest, rows, _MOST_ROUNDS, validation, **_OPTIONS)
-    return Stage(Profiled(trees, training.preparation.ways), cut_short=cut_short or hurried)
+    profiled = Profiled(trees, training.preparation.ways, FIRST_SETTINGS)
+    yield Stage(profiled, cut_short=cut_short or hurried)
 
 
 def _tree_rows(training: TrainingSet, compounds: Compounds, deadline: float, effort: float) -> Any:
@@ -77,12 +84,14 @@ def _tree_rows(training: TrainingSet, compounds: Compounds, deadline: float, eff
         blind, share = random.random((2, len(batch.query.x), 1))
         hidden = np.where(blind < _BLIND_SHARE, 1, share * _MOST_HIDDEN)
         sighted = random.random((len(hidden), len(compounds.usable))) > hidden
-        x, start = _inputs(compounds, batch, ways, sighted)
-        parts.append((x, batch.query.y, batch.query.mask, start))
+        x, start = _inputs(compounds, FIRST_SETTINGS, batch, ways, sighted)
+        parts.append((batch.query._replace(x=x), start))
         training.check_in()
         if time.monotonic() > deadline:
             break
-    return tree_rows(*map(np.concatenate, zip(*parts, strict=True)))
+    queries, starts = zip(*parts, strict=True)
+    query = concatenated(queries)
+    return tree_rows(query.x, query, np.concatenate(starts))
 
 
 def _drawn(training: TrainingSet, count: int, random: np.random.Generator) -> Episodes:
@@ -103,11 +112,15 @@ def _drawn(training: TrainingSet, count: int, random: np.random.Generator) -> Ep
         support.append(rows[:size])
         query.append(random.permutation(rows[size:])[:_QUERIES])
     longest = max(1, *map(len, support))
-    return Episodes(padded(support, longest, tasks.labels), padded(query, _QUERIES, tasks.labels))
+    return Episodes(tasks.answers.padded(support, longest), tasks.answers.padded(query, _QUERIES))
 
 
 def _inputs(
-    compounds: Compounds, episodes: Episodes, ways: int | None, sighted: np.ndarray
+    compounds: Compounds,
+    settings: EvidenceSettings,
+    episodes: Episodes,
+    ways: int | None,
+    sighted: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns what the trees read, and the numbers or logits that they add to."""
     (shown, y, real, *_), (asked, _, wanted, *_) = episodes
@@ -116,7 +129,7 @@ def _inputs(
     for task, own in enumerate(wanted):
         rows = np.r_[shown[task, real[task], -1], asked[task, own, -1]].astype(int)
         visible = compounds.visible_to(int(asked[task, 0, -1])) & sighted[task]
-        evidence = Evidence(compounds, rows, labels[task, real[task]], visible)
+        evidence = Evidence(settings, compounds, rows, labels[task, real[task]], visible)
         parts.append(evidence.terms())
         guesses[task, own] = evidence.level + evidence.spread * parts[-1][:, 0]
     terms = np.zeros((*wanted.shape, parts[0].shape[1]), np.float32)
@@ -124,4 +137,5 @@ def _inputs(
     x = np.concatenate([terms, asked[..., :-1]], axis=-1, dtype=np.float32)
     if not ways:
         return x, guesses[..., None]
-    return x, np.log(np.clip((1 + guesses[..., None] * [-1, 1]) / 2, 0.05, 0.95))
+    least = settings.least_chance
+    return x, np.log(np.clip((1 + guesses[..., None] * [-1, 1]) / 2, least, 1 - least))

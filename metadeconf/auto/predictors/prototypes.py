@@ -8,52 +8,46 @@ directions in which the rows hardly vary at all, since those are mostly noise.
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from metadeconf.auto.dataset.batches import padded
+from metadeconf.auto.dataset.episodes import Answers, Episodes
 from metadeconf.auto.dataset.loading import Dataset
-from metadeconf.auto.predictors.base import Prediction, Stage, dense_labels
+from metadeconf.auto.predictors.base import Predictor, Stage, dense_labels
 from metadeconf.auto.predictors.training_set import TrainingSet
-from metadeconf.base.episodes import Episodes
+from metadeconf.gp.distributions import Categorical, Distribution
 
 MOST_INPUTS = 4096
 # Each stage's ridge on the variances within classes, and its damping. Both are multiples of a mean
 # variance. The first stage stays near the features as they are, and the last suits a few columns.
 _STAGES = ((8, 0.5), (2.5, 1.5), (1, 2), (0.02, 0.1))
 _MOST_VALUES = 20_000_000
-# Calibration fits the real one, which this only has to come near.
-_SHARPNESS = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class Prototypes:
-    """Without a `transform`, it is the nearest class mean of unit-length features."""
+class Prototypes(Predictor):
+    """Without a `transform`, it is the nearest class mean of unit-length features.
+
+    `sharpness` multiplies the scores. Calibration fits the real factor, so it only has to be near.
+    """
 
     ways: int
     center: np.ndarray | None = None
     transform: np.ndarray | None = None
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Prototypes":
-        return cls(**stored)
-
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self)
+    sharpness: float = 10.0
 
     def with_ways(self, ways: int) -> "Prototypes":
         return dataclasses.replace(self, ways=ways)
 
-    def __call__(self, episodes: Episodes, bounds: bool = False) -> Prediction:
+    def predict(self, episodes: Episodes) -> Distribution:
         known, asked = (self._mapped(rows.x) for rows in episodes)
         members = dense_labels(episodes.support.y, self.ways) * episodes.support.mask[..., None]
         sizes = members.sum(1)[..., None]
         means = (members.mT @ known / np.maximum(sizes, 1)).astype(asked.dtype)
         means = means if self.transform is None else _unit(means)
         scores = asked @ means.mT - np.square(means).sum(-1)[:, None] / 2
-        chances = np.exp(_SHARPNESS * scores, dtype=float) * (sizes.mT > 0) + 1e-30
-        return Prediction(chances / chances.sum(-1, keepdims=True))
+        chances = np.exp(self.sharpness * scores, dtype=float) * (sizes.mT > 0) + 1e-30
+        return Categorical(chances / chances.sum(-1, keepdims=True))
 
     def _mapped(self, x: np.ndarray) -> np.ndarray:
         return _unit(x if self.transform is None else (x - self.center) @ self.transform)
@@ -88,8 +82,8 @@ def _training_rows(training: TrainingSet) -> tuple[np.ndarray, np.ndarray]:
     dataset, random = training.dataset, np.random.default_rng(training.seed)
     rows = random.permutation(np.flatnonzero(dataset.tasks.rows_in(training.among)))
     rows = rows[: _MOST_VALUES // dataset.schema.row_shape[0]]
-    labels = np.zeros_like(dataset.tasks.labels)  # A pool's own would count as no class of a task.
-    one, every = (padded([some], len(some), labels) for some in (rows[:1], rows))
+    answers = Answers(np.zeros_like(dataset.tasks.owners))  # A pool's own are no class of a task.
+    one, every = (answers.padded([part], len(part)) for part in (rows[:1], rows))
     (prepared,) = training.prepared(Episodes(one, every))
     classes = np.unique(dataset.tasks.owners[rows], return_inverse=True)[1]
     return prepared.query.x[0].astype(float), classes

@@ -13,6 +13,7 @@ from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.architecture import Architecture, Call, built
 from metadeconf.auto.predictors.preparation import Preparation
 from metadeconf.base.parts import Need
+from metadeconf.gp.likelihoods import Likelihood
 
 _BINS = 5
 _WIDE_INPUTS = 256
@@ -21,14 +22,17 @@ _IMAGE_TASK_BATCH, _FILTERS, _BLOCKS = 2, 32, 4
 _UNROLLED_COST = 8
 
 
-class Inputs(NamedTuple):
-    """The prepared inputs that have a role. Each list is None if there are none."""
+class Roles(NamedTuple):
+    """Holds the prepared inputs that have a role, or None, and the prepared labels' likelihood."""
 
     idle: list[int] | None = None
     time: list[int] | None = None
     fingerprint: list[int] | None = None
     indicators: list[int] | None = None
-    spare: list[int] | None = None
+    mean: list[int] | None = None
+    groups: list[int] | None = None
+    bound: list[int] | None = None
+    likelihood: Likelihood | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +45,10 @@ class Recipe:
         width, activation: Those of the two hidden layers, for a table of few inputs.
         outer: The outer optimizer's settings, for such a table.
         fills_classes: Whether it can predict a class that the support set lacks.
-        takes_mean: Whether it has inputs for a mean from trees.
+        is_prior: Whether it is the task prior, which has a model of the labels themselves.
     """
 
-    backbone: Callable[[Inputs], Call]
+    backbone: Callable[[Roles], Call]
     steps: int = 1200
     task_batch: int = 8
     stages: tuple[float, ...] = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -53,7 +57,7 @@ class Recipe:
     outer: tuple[tuple[str, float], ...] = ()
     gives_intervals: bool = False
     fills_classes: bool = True
-    takes_mean: bool = False
+    is_prior: bool = False
 
     def tasks_in_a_step(self, dataset: Dataset) -> int:
         return _IMAGE_TASK_BATCH if dataset.schema.image_size else self.task_batch
@@ -66,7 +70,7 @@ class Recipe:
         )
         inputs, width = math.prod(schema.row_shape), self._width(dataset)
         per_row = 330 * inputs if schema.image_size else (inputs + width) * width
-        if Need.INNER_STEPS in built(self.backbone(Inputs())).lacks:
+        if Need.INNER_STEPS in built(self.backbone(Roles())).lacks:
             per_row += 10 * support * (support + 10)
         else:
             per_row *= _UNROLLED_COST
@@ -76,7 +80,7 @@ class Recipe:
         self, regularizers: Sequence[str], dataset: Dataset, preparation: Preparation, steps: int
     ) -> Architecture:
         schema, ways = dataset.schema, preparation.ways
-        inputs = Inputs() if schema.image_size else _inputs(dataset, preparation)
+        inputs = Roles() if schema.image_size else _inputs(dataset, preparation)
         backbone, wide = self.backbone(inputs), _is_wide(dataset)
         # A step on the first layer grows with a row's squared length. A molecule sets some 50 bits.
         length = len(schema.places) + 49 * bool(schema.bits) + LENGTH**2 * len(schema.encoded)
@@ -106,29 +110,35 @@ class Recipe:
             return "convnet", {"filters": _FILTERS, "blocks": _BLOCKS, "downsample": "stride"}
         layers = {"widths": [self._width(dataset)] * 2, "activation": self.activation}
         fixed = {"batch_norm": False, "first_bias_range": 1.0}
-        return "mlp", layers | fixed | {"spare": preparation.spare}
+        return "mlp", layers | fixed | {"spare": sum(map(len, preparation.hidden.values()))}
 
 
 def _is_wide(dataset: Dataset) -> bool:
     return math.prod(dataset.schema.row_shape) > _WIDE_INPUTS
 
 
-def _inputs(dataset: Dataset, preparation: Preparation) -> Inputs:
+def _inputs(dataset: Dataset, preparation: Preparation) -> Roles:
     schema, indicators = dataset.schema, preparation.indicators
     places = (
         preparation.places_of(schema.inputs_of(dataset.identity.idle(schema))),
         preparation.places_of(schema.relative_times),
         preparation.places_of(schema.inputs_of([schema.smiles] if schema.smiles else [])),
         list(indicators),
-        list(range(indicators.stop, indicators.stop + preparation.spare)),
+        *(list(preparation.hidden.get(role, ())) for role in ("mean", "groups", "bound")),
     )
-    return Inputs._make(some or None for some in places)
+    return Roles(*(own or None for own in places), preparation.own_likelihood)  # type: ignore[arg-type]
 
 
-def _prior(inputs: Inputs) -> Call:
+def _prior(inputs: Roles) -> Call:
     columns = {"time": inputs.time, "tanimoto": inputs.fingerprint, "outputs": inputs.indicators}
-    settings = {"components": 3, "rank": 8, "likelihood_weight": 0.5, "mean": inputs.spare}
-    return "task_prior", settings | columns
+    settings = {
+        "components": 3,
+        "rank": 8,
+        "likelihood_weight": 0.5,
+        "likelihood": inputs.likelihood,
+    }
+    hidden = {"mean": inputs.mean, "groups": inputs.groups, "bound": inputs.bound}
+    return "task_prior", settings | columns | hidden
 
 
 def _fixed(name: str, **settings: Any) -> Callable[..., Call]:
@@ -148,7 +158,7 @@ BACKBONES: dict[str, Recipe] = {
         outer=(("rate", 1.5e-2), ("final_share", 0.3), ("clip", 2.0), ("decay", 0.15)),
         stages=_EARLY_STAGES,
         gives_intervals=True,
-        takes_mean=True,
+        is_prior=True,
     ),
     "maml": Recipe(_fixed("maml")),
     "anil": Recipe(_fixed("anil")),
@@ -172,9 +182,9 @@ BACKBONES: dict[str, Recipe] = {
         gives_intervals=True,
     ),
 }
-REGULARIZERS: dict[str, Callable[[Inputs, int | None], Call]] = {
+REGULARIZERS: dict[str, Callable[[Roles, int | None], Call]] = {
     "dropout": _fixed("query_dropout", rate=0.1),
-    # Labels are standardised, so nearly all lie in this range.
+    # Latent labels are standardised, so nearly all lie in this range.
     "bins": lambda _, ways: (
         "bins",
         {"count": _BINS, "weight": 0.2, "label_range": None if ways else [-2.5, 2.5]},

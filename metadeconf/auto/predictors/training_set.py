@@ -2,29 +2,36 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 
-from metadeconf.auto.dataset.batches import in_batches, joined
 from metadeconf.auto.dataset.compounds import Compounds
+from metadeconf.auto.dataset.episodes import Episodes, Rows, concatenated, joined
 from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.predictors.base import Predictor
+from metadeconf.auto.predictors.cures import shrunk
 from metadeconf.auto.predictors.preparation import Preparation
-from metadeconf.base.episodes import Episodes
 
 _HELD_OUT_SHARE = 0.2
 _MOST_VALUES = 30_000_000
 _LEAST_DRAWN, _MOST_DRAWN = 8000, 60_000
+# The shares of a prior's episodes that have no support rows, and any number below the shots.
+_EMPTY_SHARE, _FEWER_SHARE = 0.12, 0.15
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingSet:
-    """Holds the tasks that one predictor is fitted on.
+    """Holds all that one fit of a method is given.
 
     Attributes:
         among: Marks the tasks, or the classes of a pool.
         seed: Differs between the members of an ensemble.
+        regularizers, steps: Those of the method's network.
+        shrunken: The inputs that `shrunk` acts on, or None.
+        foundation: The predictor that the method builds on.
+        target: Of several targets, the only one that a reference predicts.
         seconds: The time for training.
         check_in: Is called every few seconds, and raises an error if the fit was interrupted.
     """
@@ -33,6 +40,11 @@ class TrainingSet:
     among: np.ndarray
     preparation: Preparation
     seed: int
+    regularizers: Sequence[str] = ()
+    steps: int = 1
+    shrunken: np.ndarray | None = None
+    foundation: Predictor | None = None
+    target: int | None = None
     seconds: float = math.inf
     check_in: Callable[[], None] = lambda: None
 
@@ -60,26 +72,32 @@ class TrainingSet:
         """
         count = min(max(_LEAST_DRAWN, 4 * len(self.among)), _MOST_DRAWN)
         name = ("episodes", self.among.tobytes(), self.seed)
-        return self.dataset.shared(
+        drawn = self.dataset.shared(
             name, lambda: self.dataset.tasks.draw(self.among, self.key, count)
         )
+        return self._of_any_size(drawn)
 
     def prepared(self, episodes: Episodes) -> Iterator[Episodes]:
-        """Episodes of row numbers as prepared inputs, in batches."""
-        for batch, real in in_batches(self.dataset.schema, self.dataset.stored, episodes):
-            yield jax.tree.map(lambda leaf, real=real: leaf[:real], self.preparation.apply(batch))
+        """Yields episodes of row numbers as prepared inputs, in batches."""
+        random = np.random.default_rng(self.seed)
+        for batch in self.dataset.batches(episodes):
+            if self.shrunken is not None:
+                lottery = random.random((len(batch.query.x), len(self.shrunken)))
+                batch = shrunk(batch, self.shrunken, lottery)
+            batch = self.preparation.apply(batch)
+            count = self.preparation.targets
+            yield batch if self.target is None else one_target(batch, self.target, count)
 
     def episodes(self, query_rows: int, least: int = 1) -> Episodes:
-        """Returns prepared episodes with about that many query rows, or as many as fit in
-        memory."""
+        """Returns prepared episodes with about that many query rows, if they fit in memory."""
         tasks, width = self.dataset.tasks, math.prod(self.dataset.schema.row_shape)
         support, query = tasks.draw(self.among, self.key, 64)
-        copies = len(self.preparation.targets)
+        copies = self.preparation.targets if self.target is None else 1
         wanted = max(math.ceil(query_rows / query.mask.sum(1).mean() / copies), least)
         rows = copies * (support.x.shape[1] + query.x.shape[1])
         fitting = _MOST_VALUES // (rows * max(width, copies * support.x.shape[1]))
         drawn = tasks.draw(self.among, self.key, max(min(wanted, fitting), 1))
-        return joined(list(self.prepared(drawn)))
+        return joined(list(self.prepared(self._of_any_size(drawn))))
 
     def split(self) -> tuple["TrainingSet", "TrainingSet"]:
         """Splits into most of the tasks and the others. A single task or group serves as both."""
@@ -90,13 +108,36 @@ class TrainingSet:
         return dataclasses.replace(self, among=rest), dataclasses.replace(self, among=held_out)
 
     def of_target(self, target: int) -> "TrainingSet":
-        """Narrows to one of several targets, and the tasks that have a label for it.
+        """Narrows to one of several targets, and to the tasks that have a label for it, if any."""
+        tasks = self.dataset.tasks
+        labelled = tasks.owners[~np.isnan(tasks.answers.y[:, target])]
+        among = self.among & np.isin(np.arange(len(self.among)), labelled)
+        return dataclasses.replace(self, among=among, target=target)
 
-        There may be none.
-        """
-        tasks, among = self.dataset.tasks, self.among
-        if len(self.preparation.targets) > 1:
-            labelled = tasks.owners[~np.isnan(tasks.labels[:, target])]
-            among = among & np.isin(np.arange(len(among)), labelled)
-        preparation = self.preparation.replace(targets=(target,))
-        return dataclasses.replace(self, among=among, preparation=preparation)
+    def _of_any_size(self, episodes: Episodes) -> Episodes:
+        """Gives a prior support sets of every size from 0 to the shots, since new tasks have them."""
+        if not (self.preparation.for_prior and self.dataset.task_column):
+            return episodes
+        (count, shots), random = episodes.support.mask.shape, np.random.default_rng(self.seed)
+        lottery = random.random(count)
+        sizes = np.where(
+            lottery < _EMPTY_SHARE + _FEWER_SHARE, random.integers(shots, size=count), shots
+        )
+        sizes[lottery < _EMPTY_SHARE] = 0
+        # Without a support set, a task's earliest rows are queries too.
+        every = concatenated(episodes[::-1], axis=1)
+        ranks = np.where(
+            sizes[:, None] > 0,
+            np.arange(every.mask.shape[1]),
+            random.random(every.mask.shape) - every.mask,
+        )
+        places = np.arange(count)[:, None], ranks.argsort(1)[:, : episodes.query.mask.shape[1]]
+        return Episodes(episodes.support, every.map(lambda field: field[places])).with_last_rows(
+            sizes
+        )
+
+
+def one_target(episodes: Episodes, target: int, count: int) -> Episodes:
+    """Takes one target's rows out of prepared episodes, without the inputs that say which it is."""
+    own: list[Rows] = [rows.map(lambda field: field[:, target::count]) for rows in episodes]
+    return Episodes._make(rows._replace(x=rows.x[..., :-count]) for rows in own)

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from metadeconf.auto.dataset.episodes import Rows
 from metadeconf.auto.predictors.training_set import TrainingSet
+from metadeconf.base.codec import Stored
 
 # Folds already run side by side, and one thread gives the same trees on any machine.
 _OPTIONS = {
@@ -21,7 +23,7 @@ _PATIENCE = 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Trees:
+class Trees(Stored):
     """`text` is LightGBM's own description of them, which holds no code."""
 
     text: str
@@ -41,17 +43,18 @@ class Trees:
         return lightgbm.Booster(model_str=self.text)
 
 
-def tree_rows(x: np.ndarray, y: np.ndarray, mask: np.ndarray, start: Any = None) -> Any:
-    """Returns the real rows of some episodes, in which each episode weighs the same.
+def tree_rows(x: np.ndarray, query: Rows, start: Any = None, factors: Any = 1.0) -> Any:
+    """Returns the real query rows of some episodes, in which each episode weighs the same.
 
-    The trees add to `start`, which has numbers or logits.
+    The trees add to `start`, which has numbers or logits. `factors` multiply the rows' weights.
     """
     import lightgbm  # Slow to import.
 
-    weights = (mask / np.maximum(mask.sum(1, keepdims=True), 1))[mask]
+    mask, shares = query.mask, query.shares
+    weights = (factors * shares / shares.sum(1, keepdims=True).clip(1e-300))[mask]
     first = None if start is None else start[mask].squeeze()
     return lightgbm.Dataset(
-        x[mask], y[mask].ravel(), weight=weights / weights.mean(), init_score=first
+        x[mask], query.y[mask].ravel(), weight=weights / weights.mean(), init_score=first
     )
 
 

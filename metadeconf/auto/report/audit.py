@@ -5,8 +5,8 @@ from typing import Any
 
 from metadeconf.audit.report import Report
 from metadeconf.auto.dataset.identifying import CONSTANT
+from metadeconf.auto.evaluation.findings import Findings
 from metadeconf.auto.report.text import advice, answer_text, answers
-from metadeconf.auto.selection.findings import Findings
 from metadeconf.base.phrases import aligned
 
 _SHOWN_COLUMNS = 12

@@ -7,10 +7,10 @@ import jinja2
 from matplotlib.figure import Figure
 
 from metadeconf.audit.plots import audit_bars
+from metadeconf.auto.evaluation.findings import Findings
 from metadeconf.auto.report import text
 from metadeconf.auto.report.audit import Audit
 from metadeconf.auto.report.plots import PLOTS
-from metadeconf.auto.selection.findings import Findings
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("metadeconf.auto.report", "."),

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from metadeconf.auto.evaluation.findings import Findings
 from metadeconf.auto.predictors.base import LEVEL
-from metadeconf.auto.selection.findings import Findings
 
 _MODEL, _REFERENCE, _SUPPORT, _LABEL = "#2b6cb0", "#718096", "#dd6b20", "#1c2430"
 # Scores further apart than this factor get a logarithmic axis.

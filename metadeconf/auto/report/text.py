@@ -6,8 +6,8 @@ from typing import Any
 
 from metadeconf.audit.evaluation import Estimate
 from metadeconf.audit.verdict import LEAST_TASKS
+from metadeconf.auto.evaluation.findings import BLEND, Findings, is_clear, loss_of
 from metadeconf.auto.predictors.base import LEVEL
-from metadeconf.auto.selection.findings import BLEND, Findings, is_clear, loss_of
 from metadeconf.base.phrases import aligned, counted, listed
 
 WIDTH = 96

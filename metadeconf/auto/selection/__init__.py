@@ -1,1 +1,1 @@
-"""Cross-validates the methods over tasks, then blends, calibrates and tests them."""
+"""Cross-validates the methods over tasks, chooses the likelihood, and calibrates and blends."""

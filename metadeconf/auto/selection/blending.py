@@ -1,106 +1,80 @@
-"""Finds the weights with which methods' out-of-fold predictions do best together.
+"""Finds the weights with which methods' out-of-fold distributions do best as a mixture.
 
 The best weights on a few tasks are mostly noise, so they are averaged over resamples of the tasks.
 """
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import scipy
 
-from metadeconf.auto.dataset.draws import ScoringSet
+from metadeconf.auto.dataset.scoring_sets import ScoringSet
+from metadeconf.auto.selection.scoring import ERROR_WEIGHT, Sample, errors, log_losses
+from metadeconf.gp.distributions import Distribution, Predictive
 
-_RESAMPLES, _MOST_ROWS = 30, 20_000
+_RESAMPLES, _MOST_LABELS = 20, 20_000
 # A method with less weight than this is not worth storing and running.
 _LEAST_WEIGHT = 0.05
-# The belief in the favourites, in tasks' worth of evidence.
-_FAVOUR = 50
 
 
-def blend_weights(
-    predictions: Sequence[np.ndarray],
-    scoring_set: ScoringSet,
-    ways: int | None,
-    favourites: Sequence[int] = (),
-) -> np.ndarray:
-    """Returns weights `[methods, targets]`, which are at least 0 and add up to 1 for each target.
+@dataclasses.dataclass(frozen=True)
+class Blending:
+    """Holds what each method says about some labels.
 
-    They minimise the squared error, or for classes the log loss. The fewer the tasks, the further
-    they are then moved toward equal weights on the `favourites`.
+    Attributes:
+        sample: The labels, with the first method's distribution.
+        chances, means: Each label's probability and mean, `[labels, methods]`. Classes have no mean.
     """
-    weights = _fitted_weights(predictions, scoring_set, ways)
-    if favourites:
-        pull = _FAVOUR / (_FAVOUR + len(np.unique(scoring_set.units)))
-        weights *= 1 - pull
-        weights[list(favourites)] += pull / len(favourites)
-    weights *= weights >= np.minimum(_LEAST_WEIGHT, weights.max(0))
-    return weights / weights.sum(0)
 
+    sample: Sample
+    chances: np.ndarray
+    means: np.ndarray | None
 
-def _fitted_weights(
-    predictions: Sequence[np.ndarray], scoring_set: ScoringSet, ways: int | None
-) -> np.ndarray:
-    query, (shares, units) = scoring_set.episodes.query, scoring_set.shares()
-    y, values = query.y[query.mask], np.stack([some[query.mask] for some in predictions], axis=-1)
-    if ways:
-        return _bagged(_likeliest, values[np.arange(len(y)), y], shares, units)[:, None]
-    misses = np.nan_to_num(values - y[..., None]).astype(float)
-    columns = [_bagged(_closest, own, shares, units) for own in misses.swapaxes(0, 1)]
-    return np.stack(columns, axis=1)
+    @classmethod
+    def of(cls, made: Sequence[Distribution], scoring_set: ScoringSet) -> "Blending":
+        samples = [Sample.of(own, scoring_set, _MOST_LABELS) for own in made]
+        chances = np.exp(-np.concatenate([log_losses(own.made, own.labels) for own in samples])).T
+        if not isinstance(made[0], Predictive):
+            return cls(samples[0], chances, None)
+        return cls(samples[0], chances, np.concatenate([own.made.mean() for own in samples]).T)
 
+    def weights(self, units: np.ndarray | None = None, resamples: int = _RESAMPLES) -> np.ndarray:
+        """Returns weights that are at least 0 and add up to 1, fitted on the marked `units`."""
+        sample, count = self.sample, self.chances.shape[1]
+        # Rubin's Bayesian bootstrap, in which no task drops out altogether.
+        draws = np.random.default_rng(0).exponential(size=(resamples, sample.units.max() + 1))
+        shares = sample.shares * (1 if units is None else units[sample.units] + 1e-12)
+        methods, weights = np.arange(count), np.ones(1)
+        for _ in range(2 if count > 1 else 0):
+            weights = np.mean([self._best(methods, shares * own[sample.units]) for own in draws], 0)
+            kept = weights >= min(_LEAST_WEIGHT, weights.max())
+            methods, weights = methods[kept], weights[kept]
+        return np.bincount(methods, weights / weights.sum(), count)
 
-def _bagged(
-    solve: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    rows: np.ndarray,
-    shares: np.ndarray,
-    units: np.ndarray,
-) -> np.ndarray:
-    random = np.random.default_rng(0)
-    # Rubin's Bayesian bootstrap, in which no task drops out altogether.
-    resamples = random.exponential(size=(_RESAMPLES, units.max() + 1))
+    def _best(self, methods: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """Minimises `objective` over the mixture's weights."""
+        (made, labels, *_), shares, count = self.sample, shares / shares.sum(), len(methods)
+        chances = self.chances[:, methods]
+        means = None if self.means is None else self.means[:, methods]
+        step = None if means is None else 1e-4 * (np.ptp(means, axis=1) + 1e-300)
 
-    def mean_solution(methods: np.ndarray) -> np.ndarray:
-        weights = np.zeros(rows.shape[1])
-        weights[methods] = np.mean(
-            [solve(rows[:, methods], shares * some[units]) for some in resamples], 0
-        )
-        return weights
+        def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            mixed = chances @ weights + 1e-300
+            total, gradient = -shares @ np.log(mixed), -(shares / mixed) @ chances
+            if means is not None and isinstance(made, Predictive):
+                mean = means @ weights
+                here, beside = (errors(made, labels, at[None])[0] for at in (mean, mean + step))
+                error = shares @ here + 1e-300
+                total += ERROR_WEIGHT * np.log(error)
+                # Along the simplex a common part of the means is idle, and it would cost digits.
+                slopes = shares * (beside - here) / step / error
+                gradient += ERROR_WEIGHT * slopes @ (means - mean[:, None])
+            return total, gradient
 
-    weights = mean_solution(np.ones(rows.shape[1], bool))
-    return mean_solution(weights >= min(_LEAST_WEIGHT, weights.max()))
-
-
-def _closest(misses: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Solves least squares on the simplex.
-
-    With a row that asks for a sum of 1, non-negative least squares finds a multiple of that
-    solution.
-    """
-    moments = (shares[:, None] * misses).T @ misses
-    sizes, directions = np.linalg.eigh(moments / (np.diag(moments).min() + 1e-30))
-    root = np.sqrt(np.maximum(sizes, 0))[:, None] * directions.T
-    count = len(root)
-    weights, _ = scipy.optimize.nnls(
-        np.vstack([root, np.ones(count)]), np.eye(count + 1)[-1], maxiter=1000
-    )
-    return weights / weights.sum()
-
-
-def _likeliest(chances: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Finds the weights of least log loss, from the probability that each method gave each true
-    class."""
-    step = -(-len(chances) // _MOST_ROWS)
-    chances, shares, count = (
-        chances[::step],
-        shares[::step] / shares[::step].sum(),
-        chances.shape[1],
-    )
-
-    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        # The added sum makes the weights add up to 1 at the optimum, with no constraint.
-        mixed = chances @ weights + 1e-12
-        return weights.sum() - shares @ np.log(mixed), 1 - (shares / mixed) @ chances
-
-    options = {"jac": True, "bounds": [(0, None)] * count, "tol": 1e-10}
-    weights = scipy.optimize.minimize(loss, np.full(count, 1 / count), **options).x
-    return weights / weights.sum()
+        simplex = {"type": "eq", "fun": lambda own: own.sum() - 1, "jac": np.ones_like}
+        options = {"method": "SLSQP", "bounds": [(1e-6, 1)] * count, "constraints": simplex}
+        weights = scipy.optimize.minimize(
+            loss, np.full(count, 1 / count), jac=True, tol=1e-5, **options
+        ).x
+        return weights / weights.sum()

@@ -42,7 +42,7 @@ class Effort:
         return 60 * (self.settings.minutes or math.inf)
 
     def steps(self, method: Method) -> int:
-        recipe = method.kind.recipe
+        recipe = method.family.recipe
         if recipe is None or self.settings.steps:
             return self.settings.steps or 0
         usual = recipe.steps * min(
@@ -51,7 +51,7 @@ class Effort:
         affordable = _WORK / (2 * self.folds * recipe.step_cost(self.dataset))
         if self.named:
             usual, affordable = (
-                max(usual, _NAMED_STEPS * (not recipe.takes_mean)),
+                max(usual, _NAMED_STEPS * (not recipe.is_prior)),
                 _NAMED_WORK * affordable,
             )
         longer = max((self.settings.minutes or 0) / _USUAL_MINUTES, 1)

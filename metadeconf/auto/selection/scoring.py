@@ -1,12 +1,111 @@
-"""Scores predictions on a scoring set, with a value for each task, group or class."""
+"""Scores distributions on a scoring set, with a value for each task, group or class."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from metadeconf.auto.dataset.draws import ScoringSet
+from metadeconf.auto.dataset.batches import in_batches
+from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.labels import Target
-from metadeconf.auto.predictors.base import LEAST_CHANCE, dense_labels
+from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.dataset.scoring_sets import ScoringSet
+from metadeconf.auto.predictors.base import Predictor
+from metadeconf.gp.distributions import Distribution, Predictive
+from metadeconf.gp.likelihoods import Labels, Normal
+from metadeconf.gp.likelihoods.several import parts_of
+
+# Methods are judged by their log loss plus this times the logarithm of their mean error. For normal
+# labels of even noise, the log loss itself holds ½ of the latter.
+ERROR_WEIGHT = 2.0
+# No label's log loss counts for more, so that one wild label cannot decide a choice.
+MOST_LOG_LOSS = 25.0
+
+
+class Sample(NamedTuple):
+    """Holds some scored labels as if they were one task's, with their weights and units."""
+
+    made: Distribution
+    labels: Labels
+    shares: np.ndarray
+    units: np.ndarray
+
+    @classmethod
+    def of(cls, made: Distribution, scoring_set: ScoringSet, most: int) -> "Sample":
+        """Picks at most about `most` labels, with all the targets of each picked row."""
+        y, known = scoring_set.episodes.query.y, scoring_set.known
+        targets = y.shape[2] if y.ndim == 3 else 1
+        rows = np.flatnonzero(known.reshape(-1, targets).any(1))
+        rows = np.random.default_rng(0).permutation(rows)[: max(most // targets, 1)]
+        tasks, places = np.divmod(
+            (targets * rows[:, None] + np.arange(targets)).ravel(), known.shape[1]
+        )
+
+        def picked(values: np.ndarray) -> np.ndarray:
+            """A distribution of numbers has the labels last, and one of classes has the classes."""
+            if isinstance(made, Predictive):
+                return np.ascontiguousarray(values[tasks, ..., places].T[None])
+            return values[tasks, places][None]
+
+        shares, units = np.zeros(known.shape), np.zeros(known.shape, int)
+        shares[known], units[known] = scoring_set.shares, scoring_set.label_units
+        labels = Labels._make(None if own is None else picked(own) for own in scoring_set.labels)
+        own = made.combined([made], lambda arrays: picked(arrays[0]))
+        return cls(own, labels, picked(shares)[0] / picked(shares).sum(), picked(units)[0])
+
+
+def predicted(
+    predictor: Predictor, dataset: Dataset, episodes: Episodes, stored: np.ndarray | None = None
+) -> Distribution:
+    """Predicts episodes of row numbers, which are the dataset's unless other `stored` rows are given."""
+    batches = in_batches(dataset.schema, dataset.stored if stored is None else stored, episodes)
+    parts = list(map(predictor.predict, batches))
+    return parts[0].joined(parts)
+
+
+def log_losses(made: Distribution, labels: Labels) -> np.ndarray:
+    """Returns each label's negative log probability, on the latent scale for a number."""
+    log_probs = (
+        made.latent_log_prob(labels) if isinstance(made, Predictive) else made.log_prob(labels)
+    )
+    return np.minimum(-log_probs, MOST_LOG_LOSS)
+
+
+def errors(made: Predictive, labels: Labels, mean: np.ndarray | None = None) -> np.ndarray:
+    """Returns each label's deviance from the `mean`, as a share of that of a constant."""
+    likelihood = made.likelihood
+    ends = (likelihood.inverse(np.full(labels.values.shape[-1], at)) for at in (2.0, -2.0))
+    scale = likelihood.deviance(*ends) + 1e-300 if len(parts_of(likelihood)) > 1 else 1
+    return likelihood.error(labels, made.mean() if mean is None else mean) / scale
+
+
+def objective(made: Distribution, labels: Labels, shares: np.ndarray) -> float:
+    """Returns the loss by which methods are calibrated and blended. The `shares` add up to 1."""
+    loss = (shares * log_losses(made, labels)).sum()
+    if not isinstance(made, Predictive):
+        return float(loss)
+    return float(loss + ERROR_WEIGHT * np.log((shares * errors(made, labels)).sum() + 1e-300))
+
+
+def losses(made: Distribution, scoring_set: ScoringSet) -> np.ndarray:
+    """Returns each unit's mean error, or for classes its mean log loss."""
+    labels = scoring_set.labels
+    return scoring_set.by_unit(
+        errors(made, labels) if isinstance(made, Predictive) else log_losses(made, labels)
+    )
+
+
+def typical_loss(made: Distribution, scoring_set: ScoringSet, is_calibrated: bool) -> float:
+    """Returns the loss that decides how long to train.
+
+    For numbers it is the mean of each episode's root mean error, since a few unlucky support sets
+    would otherwise decide alone. A method that does not know its variance is taken to have little.
+    """
+    if not isinstance(made, Predictive):
+        return float(losses(made, scoring_set).mean())
+    own = errors(made if is_calibrated else made.moved(factor=0.05), scoring_set.labels)
+    known = scoring_set.known
+    return float(np.sqrt(own.sum(1, where=known) / np.maximum(known.sum(1), 1)).mean())
 
 
 def metric_name(targets: Sequence[Target]) -> str:
@@ -14,74 +113,34 @@ def metric_name(targets: Sequence[Target]) -> str:
 
 
 def metric_scores(
-    values: np.ndarray, scoring_set: ScoringSet, targets: Sequence[Target]
+    made: Distribution, scoring_set: ScoringSet, targets: Sequence[Target]
 ) -> np.ndarray:
-    """Returns the accuracy, or the mean squared error in the labels' own units.
+    """Returns each unit's accuracy, or its mean squared error in the labels' own units.
 
-    The errors of several targets are each divided by their labels' variance.
+    The errors of several targets are each divided by their labels' variance. A prediction that
+    satisfies a bound has no error.
     """
-    y = scoring_set.episodes.query.y
+    return mean_scores(made.mean(), scoring_set, targets)
+
+
+def mean_scores(mean: np.ndarray, scoring_set: ScoringSet, targets: Sequence[Target]) -> np.ndarray:
+    """Does what `metric_scores` does, from a distribution's mean."""
+    labels = scoring_set.labels
     if targets[0].ways:
-        return scoring_set.by_unit(
-            np.where(np.isfinite(values).all(-1), values.argmax(-1) == y, np.nan)
-        )
-    scale = targets[0].spread ** 2 if len(targets) == 1 else 1
-    return scale * scoring_set.by_unit(_over_targets(np.square(values - y, dtype=float), y))
-
-
-def losses(values: np.ndarray, scoring_set: ScoringSet, targets: Sequence[Target]) -> np.ndarray:
-    """Returns the loss that methods are chosen by: the squared error, or for classes the log
-    loss."""
-    if not targets[0].ways:
-        return metric_scores(values, scoring_set, targets)
-    chances = np.take_along_axis(values, scoring_set.episodes.query.y[..., None], axis=-1)[..., 0]
-    return scoring_set.by_unit(-np.log(np.maximum(chances, LEAST_CHANCE)))
-
-
-def typical_loss(values: np.ndarray, scoring_set: ScoringSet, targets: Sequence[Target]) -> float:
-    """Returns the loss that decides how long to train.
-
-    For numbers it is the mean of each episode's root mean squared error, since a few unlucky
-    support sets would otherwise decide alone.
-    """
-    if targets[0].ways and values.shape[-1] > 1:
-        return float(losses(values, scoring_set, targets).mean())
-    _, y, mask, *_ = scoring_set.episodes.query
-    if ratings := targets[0].values:
-        y = targets[0].scaled(np.array(ratings))[y]
-    squares = _over_targets(np.square(values - y, dtype=float), y)
-    return float(np.sqrt(squares.mean(1, where=mask)).mean())
-
-
-def brier_scores(chances: np.ndarray, scoring_set: ScoringSet) -> np.ndarray:
-    """Returns half the squared distance to the one-hot label, which for two classes is the usual
-    score."""
-    labels = dense_labels(scoring_set.episodes.query.y, chances.shape[-1])
-    return scoring_set.by_unit(np.square(chances - labels).sum(-1) / 2)
-
-
-def area_under_curve(chances: np.ndarray, scoring_set: ScoringSet) -> float:
-    """Returns the AUC over all rows.
-
-    With more than two classes, the mean of each against the rest. It is NaN if the rows have one
-    class only.
-    """
-    from sklearn.metrics import roc_auc_score  # Slow to import.
-
-    query, (shares, _) = scoring_set.episodes.query, scoring_set.shares()
-    y, chances = query.y[query.mask], np.nan_to_num(chances[query.mask])
-    if len(present := np.unique(y)) < 2:
-        return np.nan
-    return float(
-        np.mean([roc_auc_score(y == one, chances[:, one], sample_weight=shares) for one in present])
+        right = mean.argmax(-1) == labels.values
+        return scoring_set.by_unit(np.where(np.isfinite(mean).all(-1), right, np.nan))
+    spreads = np.resize([target.spread for target in targets], mean.shape[1])
+    return scoring_set.by_unit(
+        Normal().error(labels, mean) / (spreads**2 if len(targets) > 1 else 1)
     )
 
 
-def coverage(bounds: np.ndarray, scoring_set: ScoringSet) -> np.ndarray:
-    y = scoring_set.episodes.query.y
-    return scoring_set.by_unit(_over_targets((bounds[..., 0] <= y) & (y <= bounds[..., 1]), y))
+def as_numbers(scoring_set: ScoringSet, dataset: Dataset) -> ScoringSet:
+    """Returns the same set, with each class that is a rating replaced by its number."""
+    target, y = dataset.tasks.targets[0], scoring_set.episodes.query.y
+    return scoring_set.with_labels(target.on_scale(y)[..., None]) if target.ways else scoring_set
 
 
-def _over_targets(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-    known = ~np.isnan(y)
-    return np.where(known, scores, 0).sum(-1) / np.maximum(known.sum(-1), 1)
+def is_clearly_positive(differences: np.ndarray) -> bool:
+    """Tells whether the mean of the units' paired differences is two standard errors above 0."""
+    return bool(differences.mean() > 2 * differences.std() / np.sqrt(max(len(differences) - 1, 1)))

@@ -1,4 +1,4 @@
-"""From a dataset to a model: cross-validates the methods, blends them, and trains on all tasks."""
+"""From a dataset to a predictor: chooses the likelihood and the methods, and blends them."""
 
 import dataclasses
 import time
@@ -7,86 +7,171 @@ from pathlib import Path
 
 import numpy as np
 
-from metadeconf.auto.dataset.identifying import CONSTANT
-from metadeconf.auto.dataset.reach import Reach
+from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.predictors.base import Predictor
+from metadeconf.auto.predictors.cures import left_out
+from metadeconf.auto.predictors.ensembles import Blend
+from metadeconf.auto.predictors.guard import Guard, Guarded
 from metadeconf.auto.predictors.methods import MAML, PAPER, Method
 from metadeconf.auto.selection import plan
-from metadeconf.auto.selection.blending import blend_weights
-from metadeconf.auto.selection.calibration import widening
+from metadeconf.auto.selection.blending import Blending
 from metadeconf.auto.selection.cross_validation import Candidate, CrossValidation
 from metadeconf.auto.selection.effort import Effort
-from metadeconf.auto.selection.ensembles import Blend, sides
-from metadeconf.auto.selection.fitted_model import FittedModel
-from metadeconf.auto.selection.scoring import typical_loss
+from metadeconf.auto.selection.likelihood_choice import Judge, Screening, choose
+from metadeconf.auto.selection.scoring import is_clearly_positive
 from metadeconf.auto.selection.training import Trainer
 from metadeconf.auto.selection.workers import Workers
 from metadeconf.base.errors import DivergenceError
+from metadeconf.gp.distributions import Predictive
+from metadeconf.gp.likelihoods import Likelihood
 
 # Under a time limit, no method is begun after this share of it, to leave time for the refit.
 _SEARCH_SHARE = 0.6
-# A method with more weight than this is trained again for tasks outside the training period.
-_LEADING = 0.3
-# Factors on the least loss, within which a method contends with the best, or ties with it.
-_CONTENDING, _TIED = 1.25, 1.05
+# The fallback is not cross-validated, and trains for at least this many of the prior's stages.
+_FALLBACK_STAGES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Holds the methods that make the model.
+
+    Attributes:
+        parts: The blended methods, the heaviest first.
+        weights, edges: As in `Blend`.
+        judge: The task prior that guards them, if they predict numbers and one was tried.
+    """
+
+    parts: list[Candidate]
+    weights: np.ndarray
+    edges: list[int]
+    judge: Candidate | None = None
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Returns each method's weight with a full support set, the largest first."""
+        pairs = zip(self.parts, self.weights[-1].tolist(), strict=True)
+        return {str(part.method): share for part, share in pairs if share}
+
+    def unused(self, dataset: Dataset) -> list[str]:
+        """Returns the input columns that none of the methods reads."""
+        methods = [part.method for part in self.parts if part.method.base != "mean"]
+        grouped = {grouping.name for grouping in dataset.schema.groupings}
+        dropped = [set(left_out(method.cures, dataset)) - grouped for method in methods]
+        return [name for name in dataset.schema.places if all(name in own for own in dropped)]
+
+    @property
+    def guard(self) -> Guard | None:
+        return self.judge and Guard(self.judge.members[0])
+
+    @property
+    def predictor(self) -> Predictor:
+        blend = Blend([part.predictor for part in self.parts], self.weights, self.edges)
+        if not (self.judge and self.guard):
+            return blend
+        takes_bounds = all(part.method.is_prior for part in self.parts)
+        return Guarded(blend, self.judge.predictor, self.guard, takes_bounds)
 
 
 class Search:
     """Holds what the search among the methods found.
 
     Attributes:
+        likelihood: That of numbers or of ratings, or None for other classes.
         candidates: The methods that were compared, in order.
         passed: Why each other method is not among them.
-        values: The chosen model's out-of-fold predictions.
+        eligible: The candidates that could enter the blend.
+        blending: What those say about the held-out labels, with full support sets.
     """
 
     def __init__(self, effort: Effort, folder: Path | None, say: Callable[[str], None]) -> None:
-        self._effort, self._dataset, self._say, workers = effort, effort.dataset, say, Workers()
+        self._effort, self.dataset, self._say, workers = effort, effort.dataset, say, Workers()
         self._deadline = time.monotonic() + _SEARCH_SHARE * effort.seconds
         self.validation = CrossValidation(effort, workers, Trainer(effort, workers, folder), say)
+        self.likelihood: Likelihood | None = None
         self.candidates: list[Candidate] = []
+        self.eligible: list[Candidate] = []
         self.passed: dict[Method, str] = {}
-        self.values = np.zeros(0)
 
-    def choose(self, named: Method | None) -> FittedModel:
-        """Returns a model whose members have seen no test task, and which no test task helped to
-        choose."""
-        dataset, references = self._dataset, plan.references(self._dataset)
+    def choose(self, named: Method | None, screening: Screening) -> Choice:
+        """Returns methods whose members have seen no test task, chosen without any test task."""
+        dataset, first = self.dataset, named or plan.lead(self.dataset)
+        self.likelihood = self._decide(first, screening.shortlist)
+        cures = ["drop"] * bool(dataset.identity.idle(dataset.schema))
+        cures = cures if named or self._dropping_wins(first) else ["shrink"] * len(cures)
+        references = plan.references(dataset, cures)
         if named is None:
-            rounds = plan.meta_learners(self.validation)
-            first = next(rounds)
-            self._try([*first, *references], needed=[first[0], MAML, PAPER, *references])
+            rounds = plan.meta_learners(dataset, cures, self.candidates)
+            methods = next(rounds)
+            self._try([*methods, *references], needed=[methods[0], MAML, PAPER, *references])
             for methods in rounds:
                 self._try(methods, needed=[])
+            self.eligible = [own for own in self.candidates if self._may_blend(own.method, cures)]
         else:
             self._try([named, *references], needed=[named, *references])
-        chosen = self.candidates if named is None else [self._required(named)]
-        blend, self.values = self._blend(chosen)
-        tasks, identity = dataset.tasks, dataset.identity
-        constant = [some.column for some in identity.columns if some.share > CONSTANT]
-        batches = dataset.batches(self.validation.scoring_set.episodes)
-        reach = Reach.of(dataset.schema, batches, [*constant, *identity.idle(dataset.schema)])
-        undated = (
-            self._undated(blend, named) if dataset.schema.times and dataset.task_column else None
-        )
-        return FittedModel(
-            dataset.schema, tasks.targets, dataset.task_column, tasks.shots, blend, undated, reach
-        )
+            self.eligible = [self._required(self._with_likelihood(named))]
+        return self._blend()
 
-    def refit(self, model: FittedModel) -> FittedModel:
-        """Returns the same blend, of members that learn from all tasks."""
+    def refit(self, choice: Choice, fallback: Method | None) -> tuple[Choice, Predictor | None]:
+        """Returns the same choice with members that learn from all tasks, and the `fallback` too."""
         self._say("Training the chosen methods on all tasks.")
-        blends = [model.blend, *filter(None, [model.undated])]
-        methods = [Method.named(some.method) for blend in blends for some in blend.ensembles]
-        members = self.validation.refit(methods)
-        return model.with_members(lambda ensemble: members[Method.named(ensemble.method)])
+        validation, used = self.validation, [*choice.parts, *filter(None, [choice.judge])]
+        wanted = {own.method: validation.member_stages(own.method) for own in used}
+        if fallback:
+            wanted[fallback] = [max(choice.judge.stages if choice.judge else 0, _FALLBACK_STAGES)]
+        members = validation.refit(wanted)
+        *parts, judge = (
+            own and dataclasses.replace(own, members=members[own.method])
+            for own in (*choice.parts, choice.judge)
+        )
+        return dataclasses.replace(choice, parts=parts, judge=judge), fallback and members[
+            fallback
+        ][0]  # type: ignore[arg-type]
+
+    def _decide(self, method: Method, shortlist: Sequence[Likelihood]) -> Likelihood | None:
+        """Returns the likelihood under which the method has the best held-out log score."""
+        if len(shortlist) < 2:
+            return shortlist[0] if shortlist else None
+        methods, judge, validation = (
+            list(map(method.under, shortlist)),
+            Judge.of(self.dataset),
+            self.validation,
+        )
+        validation.run(methods)
+        made = [validation.tried[own].made[-1] for own in methods if own in validation.tried]
+        contenders = [
+            judge.contender(own, validation.bands[-1])
+            for own in made
+            if isinstance(own, Predictive)
+        ]
+        return choose(contenders).likelihood if contenders else shortlist[0]
+
+    def _dropping_wins(self, shrinking: Method) -> bool:
+        """Tells whether leaving out the idle inputs is clearly better than shrinking them."""
+        if "shrink" not in shrinking.cures:
+            return False
+        dropping = Method(shrinking.base, shrinking.cures - {"shrink"} | {"drop"})
+        self._try([shrinking, dropping], needed=[shrinking, dropping])
+        losses = [own.losses for own in self.candidates]
+        return len(losses) == 2 and is_clearly_positive(losses[0] - losses[1])
+
+    def _may_blend(self, method: Method, cures: Sequence[str]) -> bool:
+        """Bounds need a method that models them. Idle inputs are dropped by all or by none."""
+        if self.dataset.tasks.answers.sides is not None and not method.is_prior:
+            return False
+        return method.base == "mean" or ("drop" in method.cures) == ("drop" in cures)
+
+    def _with_likelihood(self, method: Method) -> Method:
+        as_classes = self.dataset.tasks.ways and "ordered" not in method.cures
+        return method.under(None if as_classes else self.likelihood)
 
     def _try(self, methods: Sequence[Method], needed: Sequence[Method]) -> None:
-        known, validation = [some.method for some in self.candidates], self.validation
+        known, validation = [own.method for own in self.candidates], self.validation
+        methods, needed = (list(map(self._with_likelihood, own)) for own in (methods, needed))
         methods = [method for method in dict.fromkeys(methods) if method not in known]
         # Under a time limit they take turns, so that those which come too late can be left out.
-        for some in [methods] if self._effort.settings.minutes is None else zip(methods):
-            if time.monotonic() < self._deadline or some[0] in needed:
-                validation.run(some)
+        for turn in [methods] if self._effort.settings.minutes is None else zip(methods):
+            if time.monotonic() < self._deadline or turn[0] in needed:
+                validation.run(turn)
         for method in methods:
             error = validation.failed.get(method)
             if method in validation.tried:
@@ -107,54 +192,20 @@ class Search:
             raise error
         return self.validation.tried[method]
 
-    def _blend(self, candidates: Sequence[Candidate]) -> tuple[Blend, np.ndarray]:
-        scoring_set, ways = self.validation.scoring_set, self._dataset.tasks.ways
-        predictions = [some.values for some in candidates]
-        weights = blend_weights(predictions, scoring_set, ways, self._favourites(candidates))
-        values = np.sum(
-            [own * some.values for own, some in zip(weights, candidates, strict=True)], 0
-        )
-        ranked = sorted(
-            range(len(candidates)), key=lambda at: (-weights[at].sum(), candidates[at].loss)
-        )
-        source = next(
-            (at for at in ranked if candidates[at].method.gives_intervals and not ways), None
-        )
-        kept = [at for at in ranked if weights[at].any() or at == source]
-        blend = Blend([candidates[at].ensemble for at in kept], weights[kept].tolist())
-        if source is None:
-            return blend, values
-        own_sides = sides(self.validation.intervals(candidates[source]))
-        factors = widening(values, own_sides, scoring_set.episodes.query)
-        return dataclasses.replace(
-            blend, interval_source=kept.index(source), widening=factors
-        ), values
-
-    def _favourites(self, candidates: Sequence[Candidate]) -> list[int]:
-        """Returns the places of the best priors, if they are about as good as any method.
-
-        A fold's prior is one network on 60% of the tasks. The stored one is an ensemble on all of
-        them, and gains far more from that than a reference does.
-        """
-        scoring_set, targets = self.validation.scoring_set, self._dataset.tasks.targets
-        least = min(some.loss for some in candidates)
-        typical = {
-            place: typical_loss(some.values, scoring_set, targets)
-            for place, some in enumerate(candidates)
-            if (some.method.foundation or some.method).base == "prior"
-            and some.loss <= _CONTENDING * least
-        }
-        return [place for place, loss in typical.items() if loss <= _TIED * min(typical.values())]
-
-    def _undated(self, blend: Blend, named: Method | None) -> Blend | None:
-        """Returns the blend's leading methods again, as `FittedModel.undated` needs them."""
-        leaders = [named] if named else []
-        if named is None:
-            heavy = (Method.named(name) for name, share in blend.shares.items() if share > _LEADING)
-            leaders = [some for some in heavy if (some.foundation or some).base != "prior"]
-            if prior := self.validation.best(lambda method: method.base == "prior"):
-                leaders.append(prior.method)
-        methods = [plan.undated(method, self._dataset) for method in leaders]
-        self.validation.run(methods)
-        fitted = [self.validation.tried[some] for some in methods if some in self.validation.tried]
-        return self._blend(fitted)[0] if fitted else None
+    def _blend(self) -> Choice:
+        validation, eligible = self.validation, self.eligible or self.candidates
+        self.eligible, weights = eligible, np.zeros((len(validation.bands), len(eligible)))
+        self.blending = Blending.of([own.made[-1] for own in eligible], validation.bands[-1])
+        weights[-1] = self.blending.weights()
+        # For smaller support sets, no further network is trained again than the priors.
+        spare = [own.method.is_prior or own.method.is_reference for own in eligible]
+        places = np.flatnonzero((weights[-1] > 0) | spare)
+        for band, scoring_set in enumerate(validation.bands[:-1]):
+            weights[band, places] = Blending.of(
+                [eligible[at].made[band] for at in places], scoring_set
+            ).weights()
+        kept = [at for at in np.argsort(-weights[-1], kind="stable") if weights[:, at].any()]
+        priors = [own.method.foundation or own.method for own in eligible if own.method.is_prior]
+        judges = [validation.tried[method] for method in priors if not self.dataset.tasks.ways]
+        judge = min(judges, key=lambda own: own.loss, default=None)
+        return Choice([eligible[at] for at in kept], weights[:, kept], validation.edges, judge)

@@ -44,7 +44,8 @@ class Proportion(Likelihood):
 
     @classmethod
     def candidates(cls, labels: np.ndarray) -> list[Self]:
-        if labels.min() < 0 or labels.max() > 100:
+        """Percentages are considered only if they come near 100, where that limit matters."""
+        if labels.min() < 0 or not (labels.max() <= 1 or 90 < labels.max() <= 100):
             return []
         whole = 1.0 if labels.max() <= 1 else 100.0
         ends = bool(np.isin(labels, [0, whole]).any())

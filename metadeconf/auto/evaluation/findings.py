@@ -1,6 +1,7 @@
 """What `fit` found, measured once on the test tasks and stored as JSON."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from metadeconf.auto.predictors.archives import checksum
 from metadeconf.base.errors import DamageError
 from metadeconf.base.files import format_version, read_manifest, without_non_finite, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# The first field that each earlier format lacks.
+_FIRST_LACKING = {1: "weights", 2: "likelihood"}
 BLEND = "blend"
 _REFERENCE_NAMES = {
     "mean": "the support set's average",
@@ -23,7 +26,7 @@ _REFERENCE_NAMES = {
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Findings:
-    """Holds the fields that `Results` describes. Those with a default came with format 2."""
+    """Holds the fields that `Results` describes. Those with a default came after format 1."""
 
     method: str
     metric: str
@@ -44,6 +47,10 @@ class Findings:
     scores: dict[str, Any] = dataclasses.field(default_factory=dict)
     targets: dict[str, Any] = dataclasses.field(default_factory=dict)
     plots: dict[str, Any] = dataclasses.field(default_factory=dict)
+    likelihood: str | None = None
+    likelihoods: dict[str, Any] | None = None
+    held_out: dict[str, Any] | None = None
+    unused: Sequence[str] = ()
 
     def candidate(self, method: str) -> dict[str, Any]:
         return next(some for some in self.candidates if some["method"] == method)
@@ -71,7 +78,9 @@ def read_findings(path: Path) -> Findings:
         format_version(path, FORMAT_VERSION),
         [some.name for some in dataclasses.fields(Findings)],
     )
-    names = names[: names.index("weights")] if version == 1 else [*names, "sha256"]
+    if version in _FIRST_LACKING:
+        names = names[: names.index(_FIRST_LACKING[version])]
+    names += ["sha256"] * (version > 1)
     fields = dict(zip(names, read_manifest(path, version, *names), strict=True))
     if fields.pop("sha256", None) not in (None, checksum(fields)):
         raise DamageError(f"{path} no longer matches its checksum.")

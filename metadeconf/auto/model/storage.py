@@ -5,14 +5,13 @@ import json
 import os
 from pathlib import Path
 
-import numpy as np
-
 from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.evaluation.findings import Findings, read_findings, write_findings
 from metadeconf.auto.io.table import Table
+from metadeconf.auto.model.fitted_model import FittedModel
+from metadeconf.auto.model.migrations import digests, format_1, format_2
 from metadeconf.auto.predictors import archives
-from metadeconf.auto.selection import format_1
-from metadeconf.auto.selection.findings import Findings, read_findings, write_findings
-from metadeconf.auto.selection.fitted_model import FittedModel
+from metadeconf.base.codec import decode, encode
 from metadeconf.base.errors import DamageError, require
 from metadeconf.base.files import format_version, write_json
 from metadeconf.data.cache import digest
@@ -20,12 +19,12 @@ from metadeconf.training.workdir import MODEL, RESULTS, RUN, Workdir
 
 CANDIDATES, AUDIT, REPORT, _SOURCE = "candidates", "audit.json", "report.html", "source.json"
 OWN_NAMES = (CANDIDATES, AUDIT, REPORT, _SOURCE)
-_DIGEST_PREFIX = "format 2: "
+_DIGEST_PREFIX = "format 3: "
 
 
 def write_fit(folder: Path, findings: Findings, model: FittedModel) -> None:
     """The results come last, since they mark a fit as finished."""
-    archives.write_archive(folder / MODEL, model.to_dict())
+    archives.write_archive(folder / MODEL, encode(model))
     write_findings(folder / RESULTS, findings)
 
 
@@ -44,11 +43,16 @@ def stored_model(folder: Path) -> FittedModel:
     if not (folder / MODEL).exists():
         raise _damage(folder, f"{folder} has lost its {MODEL} folder")
     try:
-        if format_version(folder / MODEL / archives.MANIFEST, archives.FORMAT_VERSION) == 1:
-            return format_1.read_model(folder / MODEL)
-        return FittedModel.from_dict(archives.read_archive(folder / MODEL))
+        return _read_model(folder / MODEL)
     except DamageError as error:
         raise _damage(folder, f"{folder / MODEL} is damaged") from error
+
+
+def _read_model(folder: Path) -> FittedModel:
+    version = format_version(folder / archives.MANIFEST, archives.FORMAT_VERSION)
+    if version == 1:
+        return format_1.read_model(folder)
+    return (format_2.migrated if version == 2 else decode)(archives.read_archive(folder))
 
 
 def _damage(folder: Path, what: str) -> DamageError:
@@ -59,25 +63,21 @@ def _damage(folder: Path, what: str) -> DamageError:
 
 
 def data_digest(table: Table, dataset: Dataset) -> str:
-    tasks, schema = dataset.tasks, dataset.schema
-    described = (schema, tasks.targets, tasks.names, tasks.units, tasks.times)
-    # Another machine rounds an encoder's outputs otherwise, so its inputs stand for them.
-    contents, stored = [some.contents(table) for some in schema.encoded], dataset.stored
-    if contents:
-        stored = np.delete(stored, schema.inputs_of(some.name for some in schema.encoded), axis=1)
-    return _DIGEST_PREFIX + digest(stored, tasks.labels, tasks.owners, *described, *contents)
+    tasks = dataset.tasks
+    described = (dataset.schema, tasks.targets, tasks.names, tasks.units, tasks.times)
+    stored, contents = dataset.schema.comparable(table, dataset.stored)
+    return _DIGEST_PREFIX + digest(stored, *tasks.answers, tasks.owners, *described, *contents)
 
 
 def earlier_digest(folder: Workdir, table: Table, dataset: Dataset) -> str | None:
-    """Returns the digest that a `folder` begun in format 1 must have, if it is of this very
-    data."""
+    """Returns the digest that a `folder` of an earlier format must have, if it is of this data."""
     recorded = folder.data_digest
     if recorded is None or recorded.startswith(_DIGEST_PREFIX):
         return None
-    # Format 1 encoded the data otherwise, and any of its models says how.
+    # Earlier formats encoded the data otherwise, and any of their models says how.
     for place in (folder.model, *sorted(folder.path.glob(f"{CANDIDATES}/*/{MODEL}"))):
         with contextlib.suppress(DamageError):
-            return format_1.data_digest(format_1.read_model(place), table, dataset)
+            return digests.digest_like(recorded, _read_model(place), table, dataset)
     require(
         not folder.results.exists(),
         f"{folder.path} holds the results of an earlier release without its model; choose another "

@@ -9,7 +9,7 @@ from metadeconf.auto.dataset.names import split_list
 from metadeconf.auto.dataset.settings import NONE
 from metadeconf.auto.io.reading import Source, open_table
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.selection.fitted_model import FittedModel
+from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.base.errors import InputError, require
 
 _REMEDY = "Name a table of them in --known, or give --known=none to use the structures alone."
@@ -79,6 +79,7 @@ def _opened(
 
 
 def _read(model: FittedModel, table: Table) -> KnownResults:
+    schema, task = model.schema, str(model.task_column)
     return KnownResults.read(
-        table, str(model.task_column), str(model.schema.smiles), model.targets[0]
+        table, task, str(schema.smiles), model.targets[0], schema.result_settings
     )

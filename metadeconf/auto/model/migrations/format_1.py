@@ -6,22 +6,12 @@ from typing import Any
 import numpy as np
 
 from metadeconf.auto.dataset.labels import Target
-from metadeconf.auto.dataset.loading import Dataset, split_scoring_sets
 from metadeconf.auto.dataset.schema import Schema
-from metadeconf.auto.dataset.tasks import GivenTasks
-from metadeconf.auto.io.table import Table
-from metadeconf.auto.predictors.architecture import Architecture
+from metadeconf.auto.model.fitted_model import FittedModel
+from metadeconf.auto.model.migrations import format_2
 from metadeconf.auto.predictors.archives import MANIFEST
-from metadeconf.auto.predictors.members import Member
-from metadeconf.auto.predictors.networks import Network
-from metadeconf.auto.predictors.preparation import Preparation
-from metadeconf.auto.predictors.references import Reference
-from metadeconf.auto.selection.ensembles import Blend, Ensemble
-from metadeconf.auto.selection.fitted_model import FittedModel
 from metadeconf.base.errors import DamageError
 from metadeconf.base.files import read_manifest
-from metadeconf.data.cache import digest
-from metadeconf.data.ragged import arranged
 from metadeconf.training.storage import read_arrays, read_signature
 
 _FIELDS = (
@@ -37,47 +27,32 @@ _FIELDS = (
 
 
 def read_model(folder: Path) -> FittedModel:
+    """Writes the model out as format 2 had it, and migrates that."""
     stored = dict(zip(_FIELDS, read_manifest(folder / MANIFEST, 1, *_FIELDS), strict=True))
     try:
-        schema, target = (
-            Schema.from_dict(stored["schema"] | {"times": []}),
-            Target(**stored["target"]),
-        )
-        given = stored["predictor"]
+        schema, given = stored["schema"] | {"times": []}, stored["predictor"]
         given.pop("cut_short", None)
-        predictor = _network(folder, given) if "backbone" in given else Reference.from_dict(given)
-        member = Member(_preparation(stored["preparation"], schema, target), predictor)
+        predictor = {"kind": "reference", "parts": given}
+        if "backbone" in given:
+            predictor = {"kind": "network", "parts": _network(folder, given)}
+        preparation = _preparation(
+            stored["preparation"], format_2.schema_of(schema), Target(**stored["target"])
+        )
+        members = [{"preparation": preparation, "predictor": predictor}]
+        blend = {
+            "ensembles": [{"members": members, "calibration": None}],
+            "weights": [[1.0]],
+            "interval_source": 0 if given.get("backbone") in ("gp", "mixture") else None,
+            "widening": [stored["widening"]],
+        }
+        reach: dict[str, Any] = {"inputs": [], "lowest": [], "highest": [], "tamed": []}
+        parts = {"schema": schema, "targets": [stored["target"]], "blend": blend, "reach": reach}
+        return format_2.migrated(stored | parts | {"undated": None})
     except (KeyError, TypeError) as error:
         raise DamageError(f"{folder / MANIFEST} is damaged.") from error
-    source = 0 if given.get("backbone") in ("gp", "mixture") else None
-    ensembles = [Ensemble(stored["method"], [member])]
-    blend = Blend(ensembles, interval_source=source, widening=[stored["widening"]])
-    return FittedModel(schema, [target], stored["task_column"], stored["shots"], blend)
 
 
-def data_digest(model: FittedModel, table: Table, dataset: Dataset) -> str:
-    """Returns the digest by which the work directory of `model` knows its data, if that is
-    `table`."""
-    tasks, (target,) = dataset.tasks, model.targets
-    if (
-        isinstance(tasks, GivenTasks) and tasks.times is not None
-    ):  # Only the support rows were kept in order.
-        tasks = tasks.with_rows(arranged(tasks.owners, tasks.times, tasks.shots, dataset.seed))
-    labels = (
-        np.nan_to_num(target.read(table, tasks.owners >= 0)[0])
-        if model.task_column
-        else tasks.labels
-    )
-    described = (repr(target).rpartition(", values=")[0] + ")").encode()
-    episodes = [
-        rows.x
-        for scoring_set in split_scoring_sets(tasks, dataset.seed).values()
-        for rows in scoring_set.episodes
-    ]
-    return digest(model.schema.read(table)[0], labels, tasks.owners, described, *episodes)
-
-
-def _preparation(stored: dict[str, Any], schema: Schema, target: Target) -> Preparation:
+def _preparation(stored: dict[str, Any], schema: Schema, target: Target) -> dict[str, Any]:
     columns: tuple[Any, Any, Any] = (None, None, None)
     if not schema.image_size:
         kept, factors = np.arange(schema.row_shape[0]), np.ones(schema.row_shape, np.float32)
@@ -86,10 +61,12 @@ def _preparation(stored: dict[str, Any], schema: Schema, target: Target) -> Prep
         columns = kept, factors, np.isin(kept, stored["inputs"]).astype(np.float32)
     spread = stored["label_spread"]
     labels = np.array([spread or 1], np.float32), np.array(spread is not None, np.float32)
-    return Preparation(*columns, *labels, ratings=None, ways=target.ways, targets=(0,), spare=0)
+    names = ("kept", "factors", "centred", "label_spreads", "labels_centred")
+    fixed = {"ratings": None, "ways": target.ways, "targets": [0], "spare": 0}
+    return dict(zip(names, (*columns, *labels), strict=True)) | fixed
 
 
-def _network(folder: Path, recipe: dict[str, Any]) -> Network:
+def _network(folder: Path, recipe: dict[str, Any]) -> dict[str, Any]:
     name, widths, ways, bins = (recipe[field] for field in ("backbone", "widths", "ways", "bins"))
     mlp = {"widths": widths, "activation": "relu", "first_bias_range": 1.0, "spare": 0}
     network = (
@@ -128,8 +105,11 @@ def _network(folder: Path, recipe: dict[str, Any]) -> Network:
     }
     signature, arrays = read_signature(folder / "state"), read_arrays(folder / "state")
     weights = {
-        key: some for key, some in arrays.items() if key.startswith(("params.", "constants."))
+        key: array for key, array in arrays.items() if key.startswith(("params.", "constants."))
     }
-    return Network(
-        Architecture(network, backbone, regularizers, inner, outer, ways), signature, weights
-    )
+    parts = {"network": network, "backbone": backbone, "regularizers": regularizers}
+    return {
+        "architecture": parts | {"inner": inner, "outer": outer, "ways": ways},
+        "signature": list((signature.as_plain() or {}).values()),
+        "weights": weights,
+    }

@@ -7,23 +7,23 @@ from collections.abc import Callable
 import numpy as np
 
 from metadeconf.audit.report import Report, Scores, report_of
-from metadeconf.auto.dataset.draws import ScoringSet
+from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.loading import Dataset
-from metadeconf.auto.predictors.base import dense_labels
-from metadeconf.auto.selection.fitted_model import FittedModel
-from metadeconf.auto.selection.scoring import brier_scores, metric_name, metric_scores
-from metadeconf.base.episodes import Episodes, Rows
+from metadeconf.auto.dataset.scoring_sets import ScoringSet
+from metadeconf.auto.predictors.base import Predictor, dense_labels
+from metadeconf.auto.predictors.ensembles import first_members
+from metadeconf.auto.selection.scoring import mean_scores, metric_name, predicted
 from metadeconf.base.objectives import classification, regression
 
 
-def audit_model(model: FittedModel, dataset: Dataset) -> Report:
+def audit_model(predictor: Predictor, dataset: Dataset) -> Report:
     """Audits the members that were trained on the training split alone. Validation and test tasks
     together are the held-out ones."""
-    model, tasks = model.with_members(lambda ensemble: ensemble.members[:1]), dataset.tasks
+    predictor, tasks = first_members(predictor), dataset.tasks
     known = dataset.scoring_sets["train"].episodes.query
     constant = np.nanmean(dense_labels(known.y[known.mask], tasks.ways), axis=0)
     scoring_sets = list(dataset.scoring_sets.values())
-    made = [_conditions(model, dataset, scoring_set, constant) for scoring_set in scoring_sets]
+    made = [_conditions(predictor, dataset, scoring_set, constant) for scoring_set in scoring_sets]
 
     def scored(score: Callable[..., np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         train, *held_out = (
@@ -33,7 +33,7 @@ def audit_model(model: FittedModel, dataset: Dataset) -> Report:
         return train, np.concatenate(held_out, axis=1)
 
     objective = classification(tasks.ways) if tasks.ways else regression()
-    report = report_of(objective, *scored(functools.partial(metric_scores, targets=tasks.targets)))
+    report = report_of(objective, *scored(functools.partial(mean_scores, targets=tasks.targets)))
     judged = report
     if tasks.ways and dataset.task_column:
         # Where one class is rare, no model is much more accurate than a constant, however good.
@@ -42,6 +42,12 @@ def audit_model(model: FittedModel, dataset: Dataset) -> Report:
     return dataclasses.replace(
         report, metric=metric_name(tasks.targets), verdict=judged.verdict, explanation=explanation
     )
+
+
+def brier_scores(chances: np.ndarray, scoring_set: ScoringSet) -> np.ndarray:
+    """Returns half the squared distance to the one-hot label: for two classes, the usual score."""
+    labels = dense_labels(scoring_set.labels.values, chances.shape[-1])
+    return scoring_set.by_unit(np.square(chances - labels).sum(-1) / 2)
 
 
 def _blind_share(errors: Scores) -> str:
@@ -54,7 +60,7 @@ def _blind_share(errors: Scores) -> str:
 
 
 def _conditions(
-    model: FittedModel, dataset: Dataset, scoring_set: ScoringSet, constant: np.ndarray
+    predictor: Predictor, dataset: Dataset, scoring_set: ScoringSet, constant: np.ndarray
 ) -> list[np.ndarray]:
     support, query = scoring_set.episodes
     draws, tasks = np.divmod(np.arange(len(query.x)), scoring_set.tasks)
@@ -65,7 +71,7 @@ def _conditions(
     supports = (
         support._replace(mask=np.zeros_like(support.mask)),
         support,
-        Rows(support.x[donors], support.y[donors], support.mask[donors]),
+        support.map(lambda field: field[donors]),
     )
-    values = [model.predict(dataset.stored, Episodes(rows, query)).values for rows in supports]
-    return [*values, np.broadcast_to(constant, values[0].shape)]
+    means = [predicted(predictor, dataset, Episodes(rows, query)).mean() for rows in supports]
+    return [*means, np.resize(constant, means[0].shape)]

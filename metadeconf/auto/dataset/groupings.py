@@ -1,0 +1,95 @@
+"""Further groupings of the rows, such as films, lecturers or states, of any number of levels."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+
+from metadeconf.auto.dataset.names import as_names, places_among, unnamed
+from metadeconf.auto.io.table import Table
+from metadeconf.base.codec import Stored
+
+# A level's effect is stored only if it rests on this many rows and tasks, so that it cannot give
+# one row's label away.
+_LEAST_ROWS, _LEAST_TASKS = 3, 2
+# A column is a grouping if it has this many such levels, and they hold this share of its rows.
+_LEAST_LEVELS, _LEAST_SHARE = 12, 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Grouping(Stored):
+    """A column whose levels each have an effect, which is shared among tasks.
+
+    A row stores the code of its level: its place among `levels`, counted from 1. Any other level
+    gets a negative code from its name, so that rows of one unseen level still go together.
+    """
+
+    name: str
+    levels: list[str]
+
+    @classmethod
+    def of(cls, table: Table, name: str, owners: np.ndarray) -> "Grouping | None":
+        """Returns None if too few levels recur across the tasks, which `owners` has for each row."""
+        levels = _level_names(table, name)
+        rows = pd.Series(owners)[(owners >= 0) & (levels != "")]
+        by_level = rows.groupby(levels[rows.index]).agg(["size", "nunique"])
+        shared = by_level[(by_level["size"] >= _LEAST_ROWS) & (by_level["nunique"] >= _LEAST_TASKS)]
+        if len(shared) < _LEAST_LEVELS or shared["size"].sum() < _LEAST_SHARE * len(rows):
+            return None
+        return cls(name, shared.index.tolist())
+
+    def read(self, table: Table) -> np.ndarray:
+        places, distinct = pd.factorize(_level_names(table, self.name))
+        codes = places_among(distinct.tolist(), self.levels) + 1
+        # Float32 holds whole numbers up to 2²⁴.
+        unseen = -1.0 - pd.util.hash_array(distinct.astype(object)) % 2**23
+        return np.where(codes > 0, codes, unseen)[places, None].astype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pairs:
+    """The pairs of a task and a level that occur in the fitted table.
+
+    While fitting, a row stores its pair's code, which follows the levels' codes. A training row
+    can then be given its level's effect among the other tasks alone.
+
+    Attributes:
+        count: The number of levels.
+        of_rows: Each row's pair.
+        tasks, levels: Each pair's task or -1, and its level's code or 0.
+    """
+
+    count: int
+    of_rows: np.ndarray
+    tasks: np.ndarray
+    levels: np.ndarray
+
+    @classmethod
+    def of(cls, grouping: Grouping, codes: np.ndarray, owners: np.ndarray) -> "Pairs":
+        of_rows, pairs = pd.MultiIndex.from_arrays([owners, codes.astype(int)]).factorize()
+        tasks, levels = (pairs.get_level_values(level).to_numpy() for level in (0, 1))
+        return cls(len(grouping.levels), of_rows, tasks, np.maximum(levels, 0))
+
+    @property
+    def codes(self) -> np.ndarray:
+        return 1 + self.count + self.of_rows
+
+
+def holds_ids(values: np.ndarray, labels: np.ndarray) -> bool:
+    """Tells whether whole numbers are ids: each has an effect of its own, unlike its neighbours'.
+
+    `labels` are measured from their task's mean. If their mean is a smooth function of the number,
+    the second differences of its estimates are only noise.
+    """
+    by_value = pd.Series(labels).groupby(values).agg(["mean", "size"])
+    if len(by_value) < 4 * _LEAST_LEVELS or len(by_value) > len(values) / 2:
+        return False
+    means, noise = by_value["mean"].to_numpy(), labels.var() / by_value["size"].to_numpy()
+    squares = np.diff(means, 2) ** 2 / np.convolve(noise, [1, 4, 1], "valid")
+    # By chance the mean of the squares is 1, with a standard error of 2 / √count.
+    return bool(np.minimum(squares, 16).mean() > max(1.25, 1 + 8 / np.sqrt(len(squares))))
+
+
+def _level_names(table: Table, name: str) -> np.ndarray:
+    text = as_names(table.cells(name))
+    return text.str.lower().mask(unnamed(table.quiet(), text), "").to_numpy(str)

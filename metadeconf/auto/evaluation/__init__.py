@@ -1,0 +1,1 @@
+"""Scores the chosen model on held-out tasks, audits it, and measures what the report plots."""

@@ -1,0 +1,202 @@
+"""Scores the chosen model and the candidates on the test tasks, once the choice has been made."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from metadeconf.audit.evaluation import Estimate
+from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.dataset.scoring_sets import ScoringSet
+from metadeconf.auto.dataset.splitting import SPLITS
+from metadeconf.auto.evaluation import diagnostics
+from metadeconf.auto.evaluation.findings import BLEND, Findings, conclusion, loss_of
+from metadeconf.auto.evaluation.held_out import covered, cross_fitted, headline
+from metadeconf.auto.evaluation.memorization import audit_model, brier_scores
+from metadeconf.auto.predictors.base import Predictor
+from metadeconf.auto.predictors.ensembles import first_members
+from metadeconf.auto.predictors.methods import MAML, Method
+from metadeconf.auto.selection import scoring
+from metadeconf.auto.selection.calibrating import base_rates
+from metadeconf.auto.selection.search import Choice, Search
+from metadeconf.base.phrases import counted, listed
+from metadeconf.gp.distributions import Categorical, Distribution, Predictive
+from metadeconf.gp.likelihoods.several import parts_of
+
+_UNTRAINED = {"chosen_step": 0, "steps": 0, "cut_short": False, "seconds": 0.0, "history": []}
+
+
+def final_test(
+    search: Search, choice: Choice, named: Method | None, log_scores: dict[str, float]
+) -> Findings:
+    """Scores the `choice` of a `search`, before it is trained on all tasks."""
+    dataset, workers, name = search.dataset, search.validation.workers, str(named or BLEND)
+    tasks, test = dataset.tasks, dataset.scoring_sets["test"]
+    predictors: dict[str, Predictor] = {str(own.method): own.predictor for own in search.candidates}
+    predictors[name] = choice.predictor
+    predict = functools.partial(scoring.predicted, dataset=dataset, episodes=test.episodes)
+    made = dict(zip(predictors, workers.map(predict, predictors.values()), strict=True))
+    chosen, out_of_fold = made[name], cross_fitted(search)
+
+    def record(method: str, is_reference: bool, own: Distribution) -> dict[str, Any]:
+        scores = _compared(search, own, made[method], chosen)
+        return {"method": method, "reference": is_reference} | scores
+
+    records = [record(BLEND, False, out_of_fold) | _UNTRAINED] if named is None else []
+    records += [
+        record(str(own.method), own.method.is_reference, own.made[-1]) | own.record
+        for own in search.candidates
+    ]
+    rivals = [
+        own for own in search.candidates if own.method.is_reference and str(own.method) != name
+    ]
+    by_name = {own["method"]: own for own in records}
+    rival = min(
+        (str(own.method) for own in rivals),
+        key=lambda own: loss_of(by_name[own], "validation").mean,
+    )
+    audited = [method for method in dict.fromkeys([name, str(MAML)]) if method in predictors]
+    reports = workers.map(
+        lambda method: audit_model(predictors[method], dataset).to_dict(), audited
+    )
+    intervals = not tasks.ways and (named is None or named.gives_intervals)
+    hits = covered(chosen, test) if intervals and isinstance(chosen, Predictive) else None
+    kinds = parts_of(chosen.likelihood) if isinstance(chosen, Predictive) else ()
+    return Findings(
+        method=name,
+        metric=scoring.metric_name(tasks.targets),
+        test=Estimate.of(scoring.metric_scores(chosen, test, tasks.targets)),
+        coverage=None if hits is None else Estimate.of(test.by_unit(hits)),
+        unit=tasks.scored_unit,
+        conclusion=conclusion(by_name[name], by_name[rival]),
+        candidates=records,
+        passed={str(method): reason for method, reason in search.passed.items()},
+        data=_describe(dataset),
+        notes=dataset.notes,
+        splits={split: tasks.names_in(split) for split in SPLITS},
+        identifying=[dataclasses.asdict(column) for column in dataset.identity.columns],
+        audits=dict(zip(audited, reports, strict=True)),
+        sample=[] if tasks.ways else diagnostics.sample(dataset, chosen),
+        weights=choice.shares,
+        reference=rival,
+        scores=_class_scores(dataset, chosen) if tasks.ways else {},
+        targets={} if tasks.ways else _target_scores(dataset, chosen.mean(), hits),
+        plots=_plots(search, {own: predictors[own] for own in (name, rival)}, chosen, intervals),
+        likelihood=",".join(kind.name for kind in kinds) or None,
+        likelihoods={
+            "descriptions": {
+                target.name: kind.description
+                for target, kind in zip(tasks.targets, kinds, strict=False)
+            },
+            "log_scores": log_scores,
+        },
+        held_out=headline(
+            search, [(out_of_fold, search.validation.bands[-1]), (chosen, test)], intervals
+        ),
+        unused=[*dataset.left_out, *choice.unused(dataset)],
+    )
+
+
+def _compared(
+    search: Search, out_of_fold: Distribution, made: Distribution, chosen: Distribution
+) -> dict[str, Any]:
+    """Returns a method's scores, and how far it is behind the `chosen` one on the test tasks."""
+    dataset, validation = search.dataset, search.validation.bands[-1]
+    test = dataset.scoring_sets["test"]
+
+    def by(score: Callable[..., np.ndarray], sign: int = 1) -> dict[str, Any]:
+        own = score(made, test)
+        return {
+            "validation": Estimate.of(score(out_of_fold, validation))._asdict(),
+            "test": Estimate.of(own)._asdict(),
+            "behind": Estimate.of(sign * (own - score(chosen, test)))._asdict(),
+        }
+
+    metric = functools.partial(scoring.metric_scores, targets=dataset.tasks.targets)
+    if not dataset.tasks.ways:
+        return by(metric)
+    return by(metric, -1) | {"log_loss": by(scoring.losses), "auc": area_under_curve(made, test)}
+
+
+def area_under_curve(made: Distribution, scoring_set: ScoringSet) -> float:
+    """Returns the AUC over all rows.
+
+    With more than two classes, it is the mean of each against the rest. It is NaN if the rows have
+    one class only.
+    """
+    from sklearn.metrics import roc_auc_score  # Slow to import.
+
+    known, shares = scoring_set.known, scoring_set.shares
+    y, chances = scoring_set.labels.values[known], np.nan_to_num(made.mean()[known])
+    if len(present := np.unique(y)) < 2:
+        return np.nan
+    areas = [roc_auc_score(y == one, chances[:, one], sample_weight=shares) for one in present]
+    return float(np.mean(areas))
+
+
+def _class_scores(dataset: Dataset, made: Distribution) -> dict[str, Any]:
+    test, chances = dataset.scoring_sets["test"], made.mean()
+    rates = Categorical(
+        np.broadcast_to(base_rates(dataset) or 1 / chances.shape[-1], chances.shape)
+    )
+    rows = {
+        "log_loss": scoring.losses(made, test),
+        "base_rate_log_loss": scoring.losses(rates, test),
+        "brier": brier_scores(chances, test),
+    }
+    if ratings := dataset.tasks.targets[0].values:
+        misses = chances @ ratings - np.take(ratings, test.labels.values)
+        rows["expected_value_mse"] = test.by_unit(np.square(misses))
+    scores = {name: Estimate.of(own)._asdict() for name, own in rows.items()}
+    return scores | {"auc": area_under_curve(made, test)}
+
+
+def _target_scores(dataset: Dataset, mean: np.ndarray, hits: np.ndarray | None) -> dict[str, Any]:
+    targets, found = dataset.tasks.targets, {}
+    for place, target in enumerate(targets):
+        test, own = dataset.scoring_sets["test"].of_target(place), np.s_[:, place :: len(targets)]
+        found[target.name] = {
+            "test": Estimate.of(scoring.mean_scores(mean[own], test, [target]))._asdict(),
+            "coverage": None if hits is None else Estimate.of(test.by_unit(hits[own]))._asdict(),
+        }
+    return found
+
+
+def _plots(
+    search: Search, predictors: dict[str, Predictor], made: Distribution, intervals: bool
+) -> dict[str, Any]:
+    """`predictors` has the chosen one, and then the best reference."""
+    dataset, quick = search.dataset, {name: first_members(own) for name, own in predictors.items()}
+    chosen = next(iter(quick.values()))
+    measures = {
+        "inputs": lambda: diagnostics.inputs(chosen, dataset) if dataset.task_column else {},
+        "shots": lambda: {name: diagnostics.by_shots(own, dataset) for name, own in quick.items()},
+        "tasks": lambda: (
+            []
+            if dataset.tasks.ways
+            else diagnostics.example_tasks(chosen, dataset, made, intervals)
+        ),
+        "reliability": lambda: diagnostics.reliability(dataset, made, intervals),
+    }
+    measured = search.validation.workers.map(lambda measure: measure(), measures.values())
+    plots = dict(zip(measures, measured, strict=True))
+    return {"importance": {}} | plots.pop("inputs") | plots
+
+
+def _describe(dataset: Dataset) -> str:
+    tasks, target = dataset.tasks, dataset.tasks.targets[0]
+    sizes = " / ".join(f"{len(tasks.names_in(split)):,}" for split in SPLITS)
+    shots = counted(tasks.shots, "support row")
+    if dataset.task_column is None:
+        aim = f"{target.ways}-way tasks, with {shots} of each class"
+    else:
+        numbers = "a number" if len(tasks.targets) == 1 else "numbers"
+        kind = f"one of {listed(target.classes)}" if target.classes else numbers
+        aim = f"{listed([own.name for own in tasks.targets])}, {kind}, from {shots}"
+    return (
+        f"{np.count_nonzero(tasks.owners >= 0):,} of {len(tasks.owners):,} rows are used, in "
+        f"{counted(len(tasks.names), tasks.unit)}: {sizes} for training / validation / the test. "
+        f"To predict: {aim}. Inputs: {dataset.schema}."
+    )

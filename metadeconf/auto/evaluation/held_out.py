@@ -1,0 +1,90 @@
+"""The headline scores, from held-out predictions of every task.
+
+A validation task is predicted by the members that did not train on it, blended with weights that
+were fitted without it. A test task is predicted by the chosen model.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy
+
+from metadeconf.audit.evaluation import Estimate
+from metadeconf.auto.dataset.scoring_sets import ScoringSet
+from metadeconf.auto.predictors.base import END_LEVELS
+from metadeconf.auto.selection.scoring import metric_scores
+from metadeconf.auto.selection.search import Search
+from metadeconf.gp.distributions import Distribution, Predictive
+
+# The units are dealt into this many parts, each blended with the weights of the others.
+_PARTS, _RESAMPLES = 4, 5
+
+
+def cross_fitted(search: Search) -> Distribution:
+    """Returns the blend's out-of-fold distribution, under weights that never saw the task."""
+    scoring_set, made = search.validation.bands[-1], [own.made[-1] for own in search.eligible]
+    units = np.zeros(scoring_set.known.shape, int)
+    units[scoring_set.known] = scoring_set.label_units
+    parts = np.arange(units.max() + 1) % _PARTS
+    weights = np.array(
+        [search.blending.weights(parts != part, _RESAMPLES) for part in range(_PARTS)]
+    )
+    used, by_task = np.flatnonzero(weights.any(0)), weights[parts[units.max(1)]]
+    return made[0].mixture([made[place] for place in used], [by_task[:, [place]] for place in used])
+
+
+def covered(made: Predictive, scoring_set: ScoringSet) -> np.ndarray:
+    """Marks the labels that lie in their interval, and the bounds that reach into it."""
+    y, sides = scoring_set.labels
+    sides = np.zeros(y.shape) if sides is None else sides
+    above_low, below_high = (
+        made.cdf(y) >= END_LEVELS[0],
+        made.cdf(np.nextafter(y, -np.inf)) < END_LEVELS[1],
+    )
+    return (above_low | (sides > 0)) & (below_high | (sides < 0))
+
+
+def headline(
+    search: Search, pairs: list[tuple[Distribution, ScoringSet]], intervals: bool
+) -> dict[str, Any]:
+    """Returns the `score` and any `coverage` over the scoring sets' units, each with its interval."""
+    targets = search.dataset.tasks.targets
+    scores = np.concatenate([metric_scores(*pair, targets) for pair in pairs])
+    labels = sum(int(own.known[: own.tasks].sum()) for _, own in pairs)
+    found = {
+        "score": _share(scores, labels) if targets[0].ways else _positive(scores),
+        "coverage": None,
+    }
+    if intervals:
+        hits = [
+            own.by_unit(covered(made, own)) for made, own in pairs if isinstance(made, Predictive)
+        ]
+        found["coverage"] = _share(np.concatenate(hits), labels)
+    return found
+
+
+def _positive(errors: np.ndarray) -> dict[str, Any]:
+    """Uses Student's interval for the mean's logarithm, since errors are positive and skewed."""
+    estimate = Estimate.of(errors)
+    factor = np.exp(estimate.ci95 / estimate.mean) if estimate.mean else 1.0
+    return _interval(estimate, estimate.mean / factor, estimate.mean * factor)
+
+
+def _share(shares: np.ndarray, labels: int) -> dict[str, Any]:
+    """Uses Wilson's interval, for as many independent labels as the units' spread implies."""
+    estimate, z = Estimate.of(shares), scipy.special.ndtri(END_LEVELS[1])
+    share, error = min(estimate.mean, 1), estimate.ci95 / z
+    count = (
+        np.clip(share * (1 - share) / error**2, len(shares), labels)
+        if error > 1e-9
+        else len(shares)
+    )
+    middle, half = (
+        share + z**2 / (2 * count),
+        z * np.sqrt(share * (1 - share) / count + (z / count) ** 2 / 4),
+    )
+    return _interval(estimate, *((middle + side * half) / (1 + z**2 / count) for side in (-1, 1)))
+
+
+def _interval(estimate: Estimate, low: float, high: float) -> dict[str, Any]:
+    return {"mean": estimate.mean, "low": float(low), "high": float(high), "tasks": estimate.tasks}

@@ -1,0 +1,1 @@
+"""Opens fits of earlier formats. Nothing here is used by a new fit."""

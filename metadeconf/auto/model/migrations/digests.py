@@ -1,0 +1,59 @@
+"""Computes the digests by which work directories of formats 1 and 2 know their data."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from metadeconf.auto.dataset.compounds import numbered
+from metadeconf.auto.dataset.labels import read_labels
+from metadeconf.auto.dataset.loading import Dataset, split_scoring_sets
+from metadeconf.auto.dataset.tasks import GivenTasks
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.model.fitted_model import FittedModel
+from metadeconf.data.cache import digest
+from metadeconf.data.ragged import arranged
+
+_FORMAT_2 = "format 2: "
+
+
+def digest_like(recorded: str, model: FittedModel, table: Table, dataset: Dataset) -> str:
+    """Returns the digest that `table` has in the format of the `recorded` one, as `model` reads it."""
+    table, tasks, schema = table.quiet(), dataset.tasks, model.schema
+    stored, labels = _stored(model, table), tasks.answers.y
+    if model.task_column:
+        labels = read_labels(model.targets, table, tasks.owners >= 0)[0]
+    if not model.targets[0].ways:
+        labels = np.hstack(
+            [target.scaled(own) for target, own in zip(model.targets, labels.T, strict=True)]
+        )
+    if not recorded.startswith(_FORMAT_2):
+        return _of_format_1(model, dataset, stored, np.nan_to_num(labels))
+    stored, contents = schema.comparable(table, numbered(stored) if schema.known else stored)
+    # The model's own description has been through JSON, which the fresh one has not.
+    times = [
+        own if own.orders else dataclasses.replace(own, horizons=()) for own in dataset.schema.times
+    ]
+    fresh = dataclasses.replace(dataset.schema, times=times, categories=schema.categories)
+    described = (fresh, tasks.targets, tasks.names, tasks.units, tasks.times)
+    return _FORMAT_2 + digest(stored, labels, tasks.owners, *described, *contents)
+
+
+def _stored(model: FittedModel, table: Table) -> np.ndarray:
+    schema, stored = model.schema, model.schema.read(table)[0]
+    if numbers := schema.inputs_of(column.name for column in schema.numbers):
+        stored[:, numbers] = np.nan_to_num(stored[:, numbers])
+    return stored
+
+
+def _of_format_1(model: FittedModel, dataset: Dataset, stored: np.ndarray, labels: Any) -> str:
+    tasks = copy.copy(dataset.tasks)
+    if isinstance(tasks, GivenTasks) and tasks.times is not None:
+        # Only the support rows were kept in order.
+        tasks.rows = arranged(tasks.owners, tasks.times, tasks.shots, dataset.seed)
+        vars(tasks).pop("sampler", None)
+    described = (repr(model.targets[0]).rpartition(", values=")[0] + ")").encode()
+    scoring_sets = split_scoring_sets(tasks, dataset.seed).values()
+    episodes = [rows.x for scoring_set in scoring_sets for rows in scoring_set.episodes]
+    return digest(stored, labels, tasks.owners, described, *episodes)

@@ -1,0 +1,145 @@
+"""Packs new tasks of any size into episodes, and measures their query rows."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from metadeconf.auto.dataset.batches import in_pieces, next_power_of_two, rows_by_task
+from metadeconf.auto.dataset.episodes import Answers, Episodes
+from metadeconf.auto.model.fitted_model import FittedModel
+from metadeconf.auto.predictors.base import Predictor
+from metadeconf.auto.predictors.ensembles import MANY_SUPPORT_ROWS
+from metadeconf.base.errors import require
+from metadeconf.gp.distributions import Distribution, Predictive
+
+_MOST_QUERIES, _MOST_PAIRS = 256, 5_000_000
+# Support sets are padded to the shots times a power of this, since JAX compiles each size anew.
+_SIZE_RATIO = 4
+
+Columns = dict[str, np.ndarray]
+
+
+class Batch(NamedTuple):
+    """Holds some tasks, and what is predicted for them.
+
+    Attributes:
+        rows, inputs: The episodes, as row numbers and as inputs.
+        mean: The predicted means `[tasks, rows, targets]`, or probabilities of the classes.
+        made: The whole distribution. Beyond the training range it is wider, around the same median.
+    """
+
+    rows: Episodes
+    inputs: Episodes
+    predictor: Predictor
+    mean: np.ndarray
+    made: Distribution
+
+
+@dataclasses.dataclass(frozen=True)
+class NewTasks:
+    """Holds the rows of a query, and after them those of a support set.
+
+    Attributes:
+        stored, answers: Each row's inputs and labels.
+        tasks: Each row's task, or -1 if it is not used.
+        queries: The number of query rows.
+    """
+
+    model: FittedModel
+    stored: np.ndarray
+    answers: Answers
+    tasks: np.ndarray
+    queries: int
+
+    @property
+    def impossible(self) -> np.ndarray:
+        """Marks the support rows whose label lies outside the likelihood's range."""
+        y, likelihood = self.answers.y, self.model.likelihood
+        if not (likelihood and self.model.fallback):
+            return np.zeros(len(y), bool)
+        outside = (~np.isnan(y) & ~likelihood.allows(y)).any(1)
+        return outside & (self.tasks >= 0) & (np.arange(len(y)) >= self.queries)
+
+    def measured(self, measure: Callable[[Batch], tuple[Columns, Columns]]) -> Columns:
+        """Returns each measure by row, or NaN for a row that is not used.
+
+        `measure` gives arrays `[tasks, rows, ...]` for the support rows, and for the queries.
+        """
+        results: Columns = {}
+        for batch in self._batches():
+            for rows, columns in zip(batch.rows, measure(batch), strict=True):
+                for name, values in columns.items():
+                    empty = (len(self.tasks), *values.shape[2:])
+                    column = results[name] if name in results else np.full(empty, np.nan)
+                    column[rows.x[rows.mask]], results[name] = values[rows.mask], column
+        return results
+
+    def _batches(self) -> Iterator[Batch]:
+        """Where a query's time is unknown, its distribution averages over the times it could be."""
+        model, (tables, times) = self.model, self._with_guessed_times()
+        for predictor, episodes in self._packed(times):
+            for rows in in_pieces(episodes, math.prod(model.schema.row_shape)):
+                inputs = [model.schema.inputs(stored, rows) for stored in tables]
+                parts = list(map(predictor.predict, inputs))
+                made = parts[0].pooled(parts) if len(parts) > 1 else parts[0]
+                mean = made.mean().reshape(*rows.query.x.shape, -1)
+                if model.extrapolation and isinstance(made, Predictive):
+                    made = model.extrapolation.widened(made, inputs[0])
+                yield Batch(rows, inputs[0], predictor, mean, made)
+
+    def _with_guessed_times(self) -> tuple[list[np.ndarray], np.ndarray]:
+        """Returns the stored rows under each guess, the nearest first, and each row's order."""
+        schema, tables, order = self.model.schema, [self.stored], np.zeros(len(self.tasks))
+        query, support = slice(self.queries), slice(self.queries, None)
+        for column, place in zip(schema.times, schema.absolute_times, strict=True):
+            times, tasks = self.stored[:, place], self.tasks
+            if np.isnan(times).any() and column.horizons:
+                filled, guesses = column.guesses(
+                    times[support], tasks[support], times[query], tasks[query]
+                )
+                count = max(len(tables), len(guesses))
+                tables = [tables[at % len(tables)].copy() for at in range(count)]
+                for at, stored in enumerate(tables):
+                    stored[:, place] = np.r_[guesses[at % len(guesses)], filled]
+            if column.orders:
+                order = tables[0][:, place : place + 2].sum(1, dtype=float)
+        return tables, order
+
+    def _packed(self, order: np.ndarray) -> Iterator[tuple[Predictor, Episodes]]:
+        """Yields the tasks in a few groups, each with support sets of about one size."""
+        model, queries = self.model, rows_by_task(self.tasks[: self.queries])
+        require(queries, "No query row can be read; check the SMILES.")
+        supports = rows_by_task(np.where(np.arange(len(order)) < self.queries, -1, self.tasks))
+        most = max(len(supports.get(task, ())) for task in queries)
+        groups, strays = defaultdict(list), set(self.tasks[self.impossible].tolist())
+        for task, rows in queries.items():
+            known, size = supports.get(task, np.zeros(0, int)), model.shots
+            while size < len(known):
+                size *= _SIZE_RATIO
+            group = (
+                min(size, max(most, model.shots)),
+                len(known) > MANY_SUPPORT_ROWS,
+                task in strays,
+            )
+            groups[group].append((known[np.argsort(order[known], kind="stable")], rows))
+        for (size, many, stray), tasks in groups.items():
+            # Each piece of a task's queries adapts anew, which a large support set makes slow.
+            longest = max(len(rows) for _, rows in tasks)
+            pairs = _MOST_PAIRS // (size * len(model.targets) ** 2)
+            length = max(
+                min(longest, pairs) if many else min(next_power_of_two(longest), _MOST_QUERIES), 1
+            )
+            pieces = [
+                (known, piece)
+                for known, rows in tasks
+                for piece in np.split(rows, range(length, len(rows), length))
+            ]
+            known, asked = zip(*pieces, strict=True)
+            episodes = Episodes(
+                self.answers.padded(known, size), self.answers.padded(asked, length)
+            )
+            yield (model.fallback if stray and model.fallback else model.predictor), episodes

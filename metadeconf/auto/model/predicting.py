@@ -1,0 +1,188 @@
+"""Adapts a fitted model to each new task of a table, and labels or scores its query rows."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from metadeconf.auto.dataset.labels import class_values
+from metadeconf.auto.dataset.typed_cells import with_numbers
+from metadeconf.auto.io.reading import CLASS, Source
+from metadeconf.auto.io.writing import keeps_types, writer_for
+from metadeconf.auto.model.explaining import effects
+from metadeconf.auto.model.fitted_model import FittedModel
+from metadeconf.auto.model.new_tasks import Batch, Columns
+from metadeconf.auto.model.origin import Origin
+from metadeconf.auto.model.requests import Reading, Request, read_request, task_columns
+from metadeconf.auto.predictors.base import END_LEVELS
+from metadeconf.base.errors import require
+from metadeconf.base.files import local_path
+from metadeconf.base.phrases import counted, listed
+from metadeconf.gp.likelihoods.several import parts_of
+
+# What is measured beside the output's own columns.
+_MEAN, _EXCESS, _WILD, _STRANGE = "mean", "excess", "wild", "strange"
+
+
+class DataWarning(UserWarning):
+    """Says that something in the data was left out, filled in or assumed."""
+
+
+def predict_table(model: FittedModel, origin: Origin, request: Request) -> pd.DataFrame:
+    query, out, levels = request.query, request.out, _levels(model, request)
+    sources = (request.support, query, request.known)
+    write = None if out is None else _writer(local_path(out), origin.files, *sources)
+    reading = read_request(model, origin, request, scored=False)
+    model, asked = reading.tasks.model, reading.asked
+
+    def measure(batch: Batch) -> Columns:
+        parts = effects(model, batch) if request.explain else {}
+        ends = {name: batch.made.quantile(level) for name, level in levels.items()}
+        return {name: end.reshape(batch.mean.shape) for name, end in ends.items()} | {
+            f"effect_{name}": part for name, part in parts.items()
+        }
+
+    measured = _measured(reading, measure)
+    added = (_classes if model.targets[0].classes else _numbers)(reading, measured)
+    clashes = [name for name in added if name in asked.frame]
+    require(not clashes, f"{asked.name} already has {listed(clashes)}; rename or remove them.")
+    if asked.folder and (asked.frame[CLASS] == "").all():
+        del asked.frame[CLASS]
+    result = pd.concat([asked.frame, pd.DataFrame(added, index=asked.frame.index)], axis=1)
+    _warn(reading)
+    if write:
+        typed = keeps_types(Path(out or "")) and not isinstance(query, pd.DataFrame)
+        numbers = with_numbers(asked, model.schema, task_columns(model)) if typed else {}
+        write(result.assign(**numbers))
+    if isinstance(query, pd.DataFrame):
+        return pd.concat([query, result[list(added)]], axis=1)
+    return result
+
+
+def score_table(model: FittedModel, origin: Origin, request: Request) -> pd.Series:
+    """Returns the log probability of each query row's labels, or NaN where it has none."""
+    reading = read_request(model, origin, request, scored=True)
+
+    def measure(batch: Batch) -> Columns:
+        labels = batch.rows.query.labels
+        known = ~np.isnan(labels.values)
+        scores = batch.made.log_prob(labels._replace(values=np.nan_to_num(labels.values)))
+        return {"score": np.where(known, scores, 0).reshape(*batch.rows.query.x.shape, -1).sum(-1)}
+
+    scores = _measured(reading, measure)["score"]
+    _warn(reading)
+    return pd.Series(scores, reading.asked.frame.index, name="log_score")
+
+
+def _levels(model: FittedModel, request: Request) -> dict[str, float]:
+    """Returns the level of each quantile in the output, by the name of its column."""
+    require(
+        not (request.quantiles and model.targets[0].ways),
+        "Quantiles are for numbers; for ratings, fit with --objective=regression.",
+    )
+    for level in request.quantiles:
+        require(0 < level < 1, f"A quantile is {level:g}; give numbers between 0 and 1.")
+    ends = dict(zip(("low", "high"), END_LEVELS, strict=True)) if model.gives_intervals else {}
+    return ends | {f"quantile_{level:.10g}": level for level in request.quantiles}
+
+
+def _writer(out: Path, fitted_on: list[Path] | None, *sources: Source | None) -> Any:
+    require(
+        fitted_on is not None or not out.exists(),
+        f"{out} exists, and the fit's source.json is damaged, so it could be the file that was "
+        "fitted on; choose another --out.",
+    )
+    paths = [
+        Path(source).expanduser() for source in sources if isinstance(source, str | os.PathLike)
+    ]
+    for path in (*paths, *(fitted_on or ())):
+        require(
+            not (out.exists() and path.exists() and out.samefile(path)),
+            f"Writing {out} would overwrite the input {path}; choose another --out.",
+        )
+    return writer_for(out)
+
+
+def _measured(reading: Reading, measure: Any) -> Columns:
+    """Returns the query rows' means and what `measure` gives, and notes all that is doubtful."""
+    (labelled, asked, new, names), model = reading, reading.tasks.model
+
+    def with_doubts(batch: Batch) -> tuple[Columns, Columns]:
+        support, query = {}, {_MEAN: batch.mean} | measure(batch)
+        if model.extrapolation:
+            query[_EXCESS] = model.extrapolation.excess(batch.inputs)
+        if model.guard and batch.predictor is model.predictor and batch.rows.support.mask.any():
+            wild, strange = model.guard.doubts(batch.inputs)
+            support = {_WILD: wild, _STRANGE: np.broadcast_to(strange[:, None], wild.shape[:2])}
+        return support, query
+
+    found, first, support = (
+        new.measured(with_doubts),
+        asked.frame.iloc[:, 0],
+        slice(new.queries, None),
+    )
+    strange = found.pop(_STRANGE, np.zeros(len(new.tasks))) == 1
+    wild = found.pop(_WILD, np.zeros(new.answers.y.shape)) == 1
+    for place, target in enumerate(model.targets if model.guard else ()):
+        if labelled.has(target.name):
+            doubted = "whose label is far from what the task's other rows say, and is doubted"
+            labelled.count(
+                labelled.cells(target.name), (wild[:, place] & ~strange)[support], doubted
+            )
+    unusual = {
+        "whose labels are on another scale than any in training, perhaps in another unit, so that "
+        "the model is less sure": strange,
+        f"with a label outside the range of {_kinds(model)}, predicted by a model of any number": new.impossible,
+    }
+    for what, marked in unusual.items():
+        if tasks := [names[task] for task in np.unique(new.tasks[marked])]:
+            labelled.notes.append(
+                f"{labelled.name}: {counted(len(tasks), 'task')} {what}: {listed(tasks)}."
+            )
+    found = {name: values[: new.queries] for name, values in found.items()}
+    diverged = (new.tasks[: new.queries] >= 0) & ~np.isfinite(found[_MEAN]).all(-1)
+    asked.count(first, diverged, "with no prediction, since adaptation diverged")
+    far = "with an input or a time span far beyond those in training, whose interval is widened"
+    asked.count(first, found.pop(_EXCESS, np.zeros(new.queries)) > 1, far)
+    return found
+
+
+def _kinds(model: FittedModel) -> str:
+    parts = parts_of(model.likelihood) if model.likelihood else ()
+    return " or ".join(f"the {part.name} likelihood" for part in parts)
+
+
+def _warn(reading: Reading) -> None:
+    for note in dict.fromkeys([*reading.labelled.notes, *reading.asked.notes]):
+        warnings.warn(note, DataWarning, stacklevel=4)
+
+
+def _numbers(reading: Reading, measured: Columns) -> dict[str, Any]:
+    targets, columns = reading.tasks.model.targets, {}
+    for place, target in enumerate(targets):
+        own = f"_{target.name}" * (len(targets) > 1)
+        names = {_MEAN: f"prediction{own}"} | {
+            end: f"prediction{own}_{end}" for end in ("low", "high")
+        }
+        columns |= {
+            names.get(name, name + own): values[:, place] for name, values in measured.items()
+        }
+    return columns
+
+
+def _classes(reading: Reading, measured: Columns) -> dict[str, Any]:
+    (target,) = reading.tasks.model.targets
+    names = target.classes or []
+    # A model of five ways may be asked about three classes.
+    chances = measured.pop(_MEAN)[:, : len(names)]
+    chances /= chances.sum(1, keepdims=True)
+    labels = class_values(names, reading.labelled.cells(target.name))
+    winners = pd.Series(labels[chances.argmax(1)]).where(np.isfinite(chances).all(1))
+    columns = {"prediction": winners.to_numpy()}
+    columns |= {f"probability_{name}": own for name, own in zip(names, chances.T, strict=True)}
+    if target.values:
+        columns["expected_value"] = chances @ target.values[: len(names)]
+    return columns | {name: values[:, 0] for name, values in measured.items()}

@@ -1,0 +1,213 @@
+"""Reads a support set and a query as the fitted table was read."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from metadeconf.auto.dataset.batches import rows_by_task
+from metadeconf.auto.dataset.compounds import Compounds, numbered
+from metadeconf.auto.dataset.episodes import Answers
+from metadeconf.auto.dataset.label_marks import read_weights, with_marks
+from metadeconf.auto.dataset.labels import read_classes, read_labels
+from metadeconf.auto.dataset.names import split_list
+from metadeconf.auto.dataset.pictures import image_paths, pool_splits
+from metadeconf.auto.dataset.row_checks import summary_rows
+from metadeconf.auto.dataset.task_names import match_tasks
+from metadeconf.auto.io.limits import check_limit
+from metadeconf.auto.io.reading import Source, open_table
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.model.fitted_model import FittedModel
+from metadeconf.auto.model.new_tasks import NewTasks
+from metadeconf.auto.model.origin import Origin, known_results
+from metadeconf.auto.predictors.preparation import RatingReader
+from metadeconf.auto.predictors.profiles import with_compounds
+from metadeconf.base.codec import replace_all
+from metadeconf.base.errors import require
+from metadeconf.base.phrases import counted, listed
+from metadeconf.data.images import common_whites
+
+
+class Request(NamedTuple):
+    """Holds the arguments of `auto.predict`."""
+
+    support: Source | None
+    query: Source
+    out: str | os.PathLike[str] | None = None
+    decimal: str | None = None
+    missing: list[str] | None = None
+    known: Source | None = None
+    encoder: str | None = None
+    bound: str | None = None
+    quantiles: Sequence[float] = ()
+    explain: bool = False
+
+
+class Reading(NamedTuple):
+    """Holds the two tables, which collect the notes, and their rows as tasks with these `names`."""
+
+    labelled: Table
+    asked: Table
+    tasks: NewTasks
+    names: list[str]
+
+
+def task_columns(model: FittedModel) -> list[str]:
+    """Lists the names that the model's task columns could have."""
+    return [model.task_column, *split_list(model.task_column)] if model.task_column else []
+
+
+def read_request(model: FittedModel, origin: Origin, request: Request, scored: bool) -> Reading:
+    """Reads both tables. The query's labels are read only if it is `scored`."""
+    model = dataclasses.replace(model, schema=model.schema.with_encoder(request.encoder))
+    labelled, asked = _opened(model, request)
+    if model.schema.reads_images:
+        model = _for_images(model, labelled, asked)
+    given, results = asked.frame, known_results(model, origin, request.known, asked)
+    model = (_with_new_ratings if model.task_column else _with_new_classes)(model, labelled)
+    owners, askers, names = match_tasks(model.task_column, labelled, asked)
+    answers, has_label = _answers(model, labelled, owners, request.bound)
+    if not model.targets[0].classes:
+        has_label &= ~summary_rows(labelled, owners, answers.y[:, 0])
+    blank = Answers(np.zeros((len(asked), *answers.y.shape[1:]), answers.y.dtype))
+    own, has_own = _answers(model, asked, askers, request.bound, False) if scored else (blank, True)
+    query, answerable = model.schema.read(asked)
+    support, usable = model.schema.read(labelled) if len(labelled) else (query[:0], True)
+    asked.frame = given  # Without a column for each entry of its lists.
+    stored = np.concatenate([query, support])
+    tasks = np.r_[
+        np.where(answerable & has_own, askers, -1), np.where(has_label & usable, owners, -1)
+    ]
+    if results:
+        tables = [asked, labelled] if len(labelled) else [asked]
+        compounds = Compounds.of(tables, str(model.schema.smiles), results, names, tasks)
+        compounds = _without_own_results(
+            compounds, tasks, model.targets[0].on_scale(answers.y), asked
+        )
+        model = with_compounds(model, compounds)
+    stored = numbered(stored) if model.schema.known else stored
+    new = NewTasks(model, stored, own.followed_by(answers), tasks, len(asked))
+    _check_sizes(new, labelled, asked, names)
+    return Reading(labelled, asked, new, names)
+
+
+def _opened(model: FittedModel, request: Request) -> tuple[Table, Table]:
+    schema, labels = model.schema, [target.name for target in model.targets]
+    inputs = [*schema.places, *schema.lists, *task_columns(model)]
+    asked = open_table(request.query, "The query set", inputs, request.decimal)
+    require(len(asked), f"{asked.name} has no rows to predict.")
+    support = request.support
+    if support is None:
+        require(
+            model.task_column, "Give a support set, which says what the new task's classes are."
+        )
+        support = asked.frame[:0].assign(**{name: np.nan for name in labels if not asked.has(name)})
+    labelled = open_table(support, "The support set", [*inputs, *labels], request.decimal)
+    labelled.habits = asked.habits = schema.habits
+    labelled.missing = asked.missing = (
+        schema.missing if request.missing is None else [*(schema.missing or ()), *request.missing]
+    )
+    require(
+        request.bound is None or labelled.has(request.bound) or asked.has(request.bound),
+        f"Neither table has the column {request.bound!r}, which --bound names.",
+    )
+    return labelled, asked
+
+
+def _answers(
+    model: FittedModel, table: Table, owners: np.ndarray, bound: str | None, weighed: bool = True
+) -> tuple[Answers, np.ndarray]:
+    """Returns the labels with their marks and weights, and which rows have one."""
+    y, sides, has_label = read_labels(model.targets, table, owners >= 0)
+    used, bound = has_label & (owners >= 0), bound or model.columns.get("bound")
+    weight = model.columns.get("weight") if weighed else None
+    for role, meaning in {
+        "bound": "its labels are taken as exact",
+        "weight": "its rows weigh the same",
+    }.items():
+        if role in model.columns and weighed and used.any() and not table.has(model.columns[role]):
+            table.notes.append(f"{table.name} has no column {model.columns[role]!r}, so {meaning}.")
+    sides = with_marks(table, bound if bound and table.has(bound) else None, sides, used)
+    require(
+        sides is None or model.guard or not weighed,
+        f"{table.name} has labels that are only bounds, of which this fit has no model; fit again "
+        "with the default method, or leave those rows out.",
+    )
+    if not (weight and table.has(weight)):
+        return Answers(y, sides), has_label
+    weights = read_weights(table, weight, used) / model.usual_weight
+    return Answers(y, sides, weights), has_label & (weights > 0)
+
+
+def _check_sizes(new: NewTasks, labelled: Table, asked: Table, names: list[str]) -> None:
+    model, (askers, owners) = new.model, np.split(new.tasks, [new.queries])
+    sizes = np.bincount(owners[owners >= 0], minlength=len(names))
+    wanted = np.unique(askers[askers >= 0])
+    most = sizes[wanted].max(initial=0) * len(model.targets)
+    check_limit(f"A task of {labelled.name}", "support rows", most)
+    unasked = [names[task] for task in np.setdiff1d(np.flatnonzero(sizes), wanted)]
+    if unsupported := [names[task] for task in wanted if not sizes[task]]:
+        others = f" The support set has {listed(unasked)}, which the query lacks." * bool(unasked)
+        asked.notes.append(
+            f"{counted(len(unsupported), 'task')} with no support rows, predicted without "
+            f"adaptation: {listed(unsupported)}.{others}"
+        )
+
+
+def _without_own_results(
+    compounds: Compounds, tasks: np.ndarray, labels: np.ndarray, asked: Table
+) -> Compounds:
+    """A new task may be among the known ones under another name, which would give it away.
+
+    `tasks` has the query's rows first, and `labels` only the support rows.
+    """
+    own, first = compounds.own.copy(), len(asked)
+    for task, rows in rows_by_task(tasks[first:]).items():
+        if (
+            own[first + rows[0]] < 0
+            and (copy := compounds.copy_of(first + rows, labels[rows])) >= 0
+        ):
+            own[tasks == task] = copy
+    if copies := compounds.known.tasks[np.unique(own[own != compounds.own])].tolist():
+        asked.notes.append(
+            f"The known results of {listed(copies)} repeat a support set's labels, so they are "
+            "taken as that task's own, and not used."
+        )
+    return dataclasses.replace(compounds, own=own)
+
+
+def _for_images(model: FittedModel, labelled: Table, asked: Table) -> FittedModel:
+    """A kind of deep image that training lacked gets its scale from the support set."""
+    paths, whites = [image_paths(table) for table in (asked, labelled)], model.schema.whites
+    pool_splits(labelled)
+    pool_splits(asked)
+    if whites is None:
+        return model
+    own, supported = map(common_whites, paths)
+    whites = own | supported | whites
+    if any(some[kind] > whites[kind] for some in (own, supported) for kind in some):
+        asked.notes.append("Some images are brighter than the model's white, and are clipped.")
+    return dataclasses.replace(model, schema=dataclasses.replace(model.schema, whites=whites))
+
+
+def _with_new_ratings(model: FittedModel, labelled: Table) -> FittedModel:
+    targets = [target.with_values_in(labelled) for target in model.targets]
+    if not targets[0].values:
+        return model
+    model = dataclasses.replace(model, targets=targets)
+    return replace_all(model, RatingReader, lambda reader: reader.with_ratings(targets[0]))
+
+
+def _with_new_classes(model: FittedModel, labelled: Table) -> FittedModel:
+    (target,) = model.targets
+    _, classes = read_classes(labelled, labelled.cells(target.name))
+    require(
+        len(classes) > 1,
+        f"{labelled.name} needs examples of two classes or more; for images, a subfolder for each.",
+    )
+    check_limit(labelled.name, "classes", len(classes))
+    if len(classes) > (target.ways or 0):
+        model = dataclasses.replace(model, predictor=model.predictor.with_ways(len(classes)))
+    return dataclasses.replace(model, targets=[dataclasses.replace(target, classes=classes)])

@@ -1,0 +1,107 @@
+"""The cures that need no training of their own: how they shape a method's preparation."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from metadeconf.auto.dataset.episodes import Episodes
+from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.predictors.base import dense_labels
+from metadeconf.auto.predictors.level_effects import effect_tables
+from metadeconf.auto.predictors.preparation import Inputs
+from metadeconf.gp.arrays import namespace
+from metadeconf.gp.likelihoods import Likelihood
+
+PREPARATIONS = ("shrink", "drop", "center", "center_inputs", "undated", "ordered")
+# With `shrink`, an idle column keeps its own values in this share of the training episodes. Its
+# fitted effect is then about this share of what it would be.
+_OWN_SHARE = 0.4
+# Up to this many dropped inputs stay as zeros, so that the method shares its compiled programs.
+_FEW_INPUTS = 32
+# The effects of a grouping are estimated for at most this many classes, beside this many inputs.
+_MOST_OUTPUTS, _MOST_EXPLAINERS = 10, 100
+
+
+def inputs_for(
+    cures: Collection[str], dataset: Dataset, among: np.ndarray, likelihood: Likelihood | None
+) -> Inputs:
+    """Plans the inputs of a predictor that is trained on the tasks `among`."""
+    schema, identity = dataset.schema, dataset.identity
+    # An input that training never sees would meet weights that are still random.
+    factors = schema.varies(dataset.stored[dataset.tasks.rows_in(among)]).astype(np.float32)
+    factors[schema.absolute_times if "undated" in cures else []] = 0
+    shifting = schema.inputs_of(identity.shifting(schema) if "center_inputs" in cures else [])
+    factors[shifting] /= np.take(identity.input_spreads, shifting)
+    dropped = schema.inputs_of(left_out(cures, dataset))
+    factors[dropped] = 0
+    kept = np.arange(len(factors), dtype=np.int32)
+    if _FEW_INPUTS < len(dropped) < len(kept):
+        kept = np.setdiff1d(kept, dropped)
+    centred = np.isin(kept, shifting)
+    relative = centred | np.isin(kept, schema.relative_times)
+    effects = dataset.shared(
+        ("effects", among.tobytes(), likelihood), lambda: _effects(dataset, among, likelihood)
+    )
+    levels = tuple(1 + pairs.count for pairs in dataset.pairs)
+    flags = (marks.astype(np.float32) for marks in (centred, relative))
+    return Inputs(kept, factors[kept], *flags, effects, schema.row_shape[0], levels)  # type: ignore[call-arg]
+
+
+def left_out(cures: Collection[str], dataset: Dataset) -> list[str]:
+    """Returns the idle columns that a method does without.
+
+    Even `shrink` leaves out categories that no two tasks share, since no new task can have them.
+    """
+    idle = dataset.identity.idle(dataset.schema)
+    if "drop" in cures or "shrink" not in cures:
+        return idle * ("drop" in cures)
+    categories = [column.name for column in dataset.schema.categories]
+    return [name for name in idle if name in categories and _names_tasks(name, dataset)]
+
+
+def shrunken_columns(cures: Collection[str], dataset: Dataset) -> np.ndarray | None:
+    """Returns, for each input that `shrink` acts on, the first input of its column; else -1."""
+    if "shrink" not in cures:
+        return None
+    schema = dataset.schema
+    firsts = np.full(schema.row_shape[0] + len(dataset.pairs) + bool(schema.known), -1, np.int32)
+    for name in dataset.identity.idle(schema):
+        firsts[schema.places[name]] = schema.places[name].start
+    return firsts
+
+
+def shrunk(episodes: Episodes, firsts: Any, lottery: Any) -> Episodes:
+    """Gives most training episodes another task's values in each idle column.
+
+    A model then learns a fraction of the column's effect, and cannot tell a task by it. `lottery`
+    has a uniform number for each task and input.
+    """
+    xp = namespace(episodes.query.x)
+    swapped = ((firsts >= 0) & (lottery[:, firsts] > _OWN_SHARE))[:, None]
+    return Episodes._make(
+        rows._replace(x=xp.where(swapped, xp.roll(rows.x, len(rows.x) // 2, axis=0), rows.x))
+        for rows in episodes
+    )
+
+
+def _names_tasks(name: str, dataset: Dataset) -> bool:
+    codes, owners = dataset.stored[:, dataset.schema.stored_places(name)[0]], dataset.tasks.owners
+    pairs = np.unique(np.column_stack([codes, owners])[(codes >= 0) & (owners >= 0)], axis=0)
+    return len(np.unique(pairs[:, 0])) == len(pairs)
+
+
+def _effects(
+    dataset: Dataset, among: np.ndarray, likelihood: Likelihood | None
+) -> list[np.ndarray]:
+    if not dataset.pairs:
+        return []
+    schema, tasks = dataset.schema, dataset.tasks
+    (target, *_), y = tasks.targets, tasks.answers.y
+    if likelihood:
+        y = likelihood.link(target.on_scale(y)[:, None] if target.values else y)
+    else:
+        y = 2 * dense_labels(y, tasks.ways)[:, tasks.ways == 2 :][:, :_MOST_OUTPUTS]
+    places = schema.inputs_of(column.name for column in (*schema.times, *schema.numbers))
+    x = np.nan_to_num(dataset.stored[:, places[:_MOST_EXPLAINERS]]).astype(float)
+    return effect_tables(dataset.pairs, x, y, np.where(tasks.rows_in(among), tasks.owners, -1))

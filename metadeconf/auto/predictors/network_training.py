@@ -1,0 +1,170 @@
+"""Trains a meta-learner, in stages."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from flax import struct
+
+import metadeconf as md
+from metadeconf.auto.dataset.episodes import Episodes
+from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.dataset.schema import Schema
+from metadeconf.auto.predictors.architecture import Architecture, averaged_params, built
+from metadeconf.auto.predictors.base import Predictor, Stage
+from metadeconf.auto.predictors.cures import shrunk
+from metadeconf.auto.predictors.networks import Network, for_library, for_prediction
+from metadeconf.auto.predictors.preparation import Inputs, Preparation
+from metadeconf.auto.predictors.prior import ServedPrior
+from metadeconf.auto.predictors.recipes import Recipe
+from metadeconf.auto.predictors.training_set import TrainingSet
+from metadeconf.backbones.task_prior import TaskPrior
+from metadeconf.base.errors import DivergenceError
+from metadeconf.data.samplers import Sampler
+from metadeconf.gp.conditioning import Propagation
+from metadeconf.training.programs import run_compiled
+from metadeconf.training.stepper import CompiledStepper, take_steps
+from metadeconf.training.storage import from_named_arrays, named_arrays
+
+_CLUSTERED_ROWS, _CLASSIFIER_STEPS = 5000, 200
+# Training seldom meets a wild label or a strange task, so only the served prior takes time for them.
+_SERVED = {"propagation": Propagation(sweeps=4), "strange_share": 3e-4}
+
+jax.tree_util.register_dataclass(Inputs)
+jax.tree_util.register_dataclass(Preparation)
+
+
+class _InputSampler(Sampler):
+    """Picks among episodes that were `drawn` before, and prepares them as prediction will.
+
+    Drawing rows inside the training loop would take longer to compile than all the rest of it.
+    """
+
+    drawn: Episodes
+    stored: jax.Array
+    bins: jax.Array | None
+    shrunken: jax.Array | None
+    preparation: Preparation
+    schema: Schema = struct.field(pytree_node=False)
+
+    def sample(self, key: jax.Array, tasks: int) -> md.Episodes:
+        width = 0 if self.shrunken is None else len(self.shrunken)
+        lottery = jax.random.bits(key, (tasks, 1 + width))
+        drawn = self.drawn.for_tasks(lottery[:, 0] % len(self.drawn.query.x))
+        batch = self.schema.inputs(self.stored, drawn)
+        if width:
+            batch = shrunk(batch, self.shrunken, lottery[:, 1:] / 2.0**32)
+        episodes = for_library(self.preparation.arranged(batch))
+        if self.bins is None:
+            return episodes
+        pairs = zip(episodes, drawn, strict=True)
+        return md.Episodes._make(rows._replace(bins=self.bins[own.x]) for rows, own in pairs)
+
+
+def architecture_for(recipe: Recipe, training: TrainingSet) -> Architecture:
+    dataset, preparation = training.dataset, training.preparation
+    return recipe.architecture(training.regularizers, dataset, preparation, training.steps)
+
+
+def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
+    """Yields the stages that follow those that are `done`.
+
+    Once the time has run out, or training has diverged, the last good stage is repeated.
+    """
+    architecture = architecture_for(recipe, training)
+    ends = sorted({math.ceil(share * architecture.outer["steps"]) for share in recipe.stages})
+    if len(done) == len(ends):
+        return
+    learner, dataset = architecture.learner(), training.dataset
+    task_batch = recipe.tasks_in_a_step(dataset)
+    preparation, bins = training.preparation, _class_bins(architecture, dataset)
+    drawn, stored = preparation.encoded(training.drawn()), dataset.stored_on_device
+    sampler = _InputSampler(drawn, stored, bins, training.shrunken, preparation, dataset.schema)
+    sampler = jax.device_put(sampler)
+    init_key, train_key = jax.random.split(training.key)
+    state = run_compiled(_first_state, (learner, task_batch), sampler, init_key)
+    last = done[-1] if done else None
+    if last and last.checkpoint:
+        state = from_named_arrays(last.checkpoint, state, Path("The checkpoint"))
+    program = functools.partial(run_compiled, take_steps, (learner, task_batch))
+    stepper = CompiledStepper(
+        learner, sampler, train_key, task_batch, lambda _: training.check_in(), program
+    )
+    left = training.seconds
+    for end in ends[len(done) :]:
+        if last is None or (last.checkpoint and left > 0):
+            state, _, seconds = stepper.advance(state, end, left)
+            left, checkpoint = left - seconds, named_arrays(state)
+            if all(np.isfinite(leaf).all() for leaf in checkpoint.values()):
+                averaged = for_prediction(state.replace(params=averaged_params(state)))
+                last = Stage(
+                    _served(architecture, averaged), int(state.step), checkpoint=checkpoint
+                )
+            elif last is None:
+                raise DivergenceError("The loss or its gradient is not finite.")
+            else:
+                last = dataclasses.replace(last, checkpoint=None)
+        yield dataclasses.replace(last, cut_short=last.steps < end and left <= 0)
+
+
+def _served(architecture: Architecture, state: md.State) -> Predictor:
+    """Returns the trained predictor. A prior on a table needs no JAX to predict."""
+    backbone, weights = architecture.learner().backbone, named_arrays(state)
+    if not (isinstance(backbone, TaskPrior) and architecture.network[0] == "mlp"):
+        return Network(architecture, list((state.signature.as_plain() or {}).values()), weights)
+    kernels, biases = (
+        [weights[name] for name in sorted(weights) if name.endswith(end)]
+        for end in (".kernel", ".bias")
+    )
+    layers = [
+        {"kernel": kernel, "bias": bias} for kernel, bias in zip(kernels, biases, strict=True)
+    ]
+    served: dict[str, Any] = {} if architecture.ways else _SERVED
+    params = jax.device_get(state.params["parts"][0])
+    return ServedPrior(
+        dataclasses.replace(backbone.prior, **served), params, layers, architecture.ways
+    )
+
+
+def _first_state(learner: md.Learner, tasks: int, sampler: Sampler, key: jax.Array) -> md.State:
+    # Only the shapes matter, and drawing real episodes would take longer to compile.
+    shapes = jax.eval_shape(lambda: sampler.sample(key, tasks))
+    return md.init(learner, key, jax.tree.map(jnp.ones_like, shapes))
+
+
+def _class_bins(architecture: Architecture, dataset: Dataset) -> jax.Array | None:
+    """Returns each row's cluster, which is its bin where the labels are classes.
+
+    The clusters are found once for all folds, on the training split.
+    """
+    count = dict(architecture.regularizers).get("bins", {}).get("count")
+    if not (count and architecture.ways):
+        return None
+
+    def cluster() -> jax.Array:
+        tasks, schema, network = dataset.tasks, dataset.schema, built(architecture.network)
+        rows = np.flatnonzero(tasks.rows_in(tasks.in_split("train")))
+        sampled = np.zeros(len(dataset.stored), bool)
+        sampled[np.random.default_rng(dataset.seed).permutation(rows)[:_CLUSTERED_ROWS]] = True
+        found = md.data.cluster_bins(
+            network
+            if schema.image_size
+            else nn.Sequential([jnp.nan_to_num, schema.decode, network]),
+            dataset.key(0),
+            dataset.stored,
+            tasks.answers.y,
+            count,
+            fit_on=sampled,
+            steps=min(_CLASSIFIER_STEPS, architecture.outer["steps"]),
+            cache=False,
+        )
+        return jnp.asarray(found)
+
+    return dataset.shared("bins", cluster)

@@ -1,0 +1,161 @@
+"""Predictors for inputs that training never showed: empty cells, and dates of another period."""
+
+import dataclasses
+
+import numpy as np
+
+from metadeconf.auto.dataset.episodes import Episodes
+from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.predictors.base import Predictor
+from metadeconf.base.codec import Stored
+from metadeconf.gp.distributions import Distribution
+
+# An empty cell stands for this many of its column's quantiles.
+_DRAWS = 16
+# With this share of a column's training cells empty, a model has learned what an empty one means.
+_OFTEN_EMPTY = 0.05
+# The quantiles come from at most this many rows.
+_SAMPLED_ROWS = 5000
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread(Stored):
+    """Describes the values of one column.
+
+    Attributes:
+        start: The column's first input.
+        draws: Its inputs `[draws, width]` at evenly spaced quantiles, in a random order.
+        share: Of its variance, the part that lies between tasks.
+        one_hot: Whether it holds categories. An empty cell is then all zeros, and otherwise NaN.
+        learned: Whether training had enough empty cells to need no draws.
+    """
+
+    name: str
+    start: int
+    draws: np.ndarray
+    share: float
+    one_hot: bool
+    learned: bool
+
+    @property
+    def places(self) -> slice:
+        return slice(self.start, self.start + self.draws.shape[1])
+
+    def gaps(self, x: np.ndarray) -> np.ndarray:
+        return ~x[..., self.places].any(-1) if self.one_hot else np.isnan(x[..., self.start])
+
+    def filled(self, episodes: Episodes) -> np.ndarray:
+        """Returns the draws `[draws, tasks, 1, width]`, near each task's own support rows."""
+        x, mask = episodes.support.x, episodes.support.mask
+        counts = mask.sum(1)[:, None, None]
+        own = mask[:, None] @ np.nan_to_num(x[..., self.places]) / np.maximum(counts, 1)
+        usual, share = self.draws.mean(0), self.share * (counts > 0)
+        return (
+            usual + share * (own - usual) + np.sqrt(1 - share) * (self.draws - usual)[:, None, None]
+        )
+
+
+def spreads_of(dataset: Dataset) -> list[Spread]:
+    """Describes each column of numbers or categories, from the training rows."""
+    schema, random = dataset.schema, np.random.default_rng(0)
+    if not (schema.numbers or schema.categories):
+        return []
+    rows = random.permutation(np.flatnonzero(dataset.tasks.owners >= 0))[:_SAMPLED_ROWS]
+    x, shares, spreads = schema.decode(dataset.stored[rows]), dataset.identity.input_shares, []
+    for column in (*schema.numbers, *schema.categories):
+        places, one_hot = schema.places[column.name], column in schema.categories
+        own = x[:, places]
+        filled = own.any(1) if one_hot else own[:, -1] * getattr(column, "has_gaps", 0) == 0
+        own = own[filled] if filled.any() else own
+        ranked = own[np.argsort(own.argmax(1) if one_hot else own[:, 0], kind="stable")]
+        draws = random.permutation(
+            ranked[((np.arange(_DRAWS) + 0.5) / _DRAWS * len(own)).astype(int)]
+        )
+        # A grouping's unknown level has an effect and a variance of its own.
+        learned = bool(filled.mean() < 1 - _OFTEN_EMPTY or (one_hot and column.grouping))
+        share = float(np.take(shares, places).mean()) if shares else 0.0
+        spreads.append(Spread(column.name, places.start, draws, share, one_hot, learned))
+    return spreads
+
+
+@dataclasses.dataclass(frozen=True)
+class Imputed(Predictor):
+    """Averages over the values that a query's empty cells could have, so its variance has them."""
+
+    predictor: Predictor
+    spreads: list[Spread]
+
+    def predict(self, episodes: Episodes) -> Distribution:
+        support, query = (rows._replace(x=np.nan_to_num(rows.x)) for rows in episodes)
+        gaps = [
+            (spread, gap[..., None], spread.filled(episodes))
+            for spread in self.spreads
+            if not spread.learned and (gap := spread.gaps(episodes.query.x) & query.mask).any()
+        ]
+        if not gaps:
+            return self.predictor.predict(Episodes(support, query))
+        made = []
+        for draw in range(len(self.spreads[0].draws)):
+            x = query.x.copy()
+            for spread, gap, values in gaps:
+                x[..., spread.places] = np.where(gap, values[draw], x[..., spread.places])
+            made.append(self.predictor.predict(Episodes(support, query._replace(x=x))))
+        return made[0].pooled(made)
+
+    def with_ways(self, ways: int) -> "Imputed":
+        return Imputed(self.predictor.with_ways(ways), self.spreads)
+
+
+@dataclasses.dataclass(frozen=True)
+class Period(Stored):
+    """Holds the `earliest` and `latest` training values of the time at input `place`.
+
+    `origin` is where a usual task's origin lies, and `within` scales the time since the origin,
+    which is the next input.
+    """
+
+    place: int
+    earliest: float
+    latest: float
+    origin: float
+    within: float
+
+    def shifts(self, episodes: Episodes) -> np.ndarray:
+        """Returns what moves each task into the period, `[tasks, 1]`; 0 if its support set is there."""
+        times, since = np.moveaxis(episodes.support.x[..., self.place : self.place + 2], -1, 0)
+        margin = 1e-4 * (self.latest - self.earliest)
+        outside = (times < self.earliest - margin) | (times > self.latest + margin)
+        first = np.arange(len(times)), episodes.support.mask.argmax(1)
+        origins = (times - since * self.within)[first]
+        return ((outside & episodes.support.mask).any(1) * (self.origin - origins))[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class InPeriod(Predictor):
+    """Moves a task that is dated outside the training period into it, with its time spans intact.
+
+    What was learned about a calendar says nothing beyond it. A query without support rows has no
+    span to keep, and gets the nearest date of the period.
+    """
+
+    predictor: Predictor
+    periods: list[Period]
+
+    def predict(self, episodes: Episodes) -> Distribution:
+        support, query = (rows._replace(x=rows.x.copy()) for rows in episodes)
+        alone = ~support.mask.any(1)
+        for period in self.periods:
+            shifts, place = period.shifts(episodes), period.place
+            support.x[..., place] += shifts
+            query.x[..., place] += shifts
+            query.x[alone, :, place] = query.x[alone, :, place].clip(period.earliest, period.latest)
+        return self.predictor.predict(Episodes(support, query))
+
+
+def periods_of(dataset: Dataset) -> list[Period]:
+    schema, periods = dataset.schema, []
+    for column, place in zip(schema.times, schema.absolute_times, strict=True):
+        times = dataset.stored[dataset.tasks.owners >= 0, place]
+        ends = float(np.nanmin(times)), float(np.nanmax(times))
+        periods.append(Period(place, *ends, column.origin, column.within))
+    return periods
