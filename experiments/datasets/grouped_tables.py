@@ -2,29 +2,55 @@
 
 import dataclasses
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
-from metadeconf.base.errors import require
+from metadeconf.base.errors import require, require_choice
+
+# The share of labels that a 95% interval may miss.
+MISS_RATE = 0.05
 
 _INDEX, _CODE_COLUMNS = "tables.json", 8
+# A deviance is infinite at a mean of 0, so means are raised to this share of the known rows' mean.
+_LEAST_MEAN_SHARE = 0.01
+# Twice the log-likelihood ratio of a perfect mean to the predicted one, for each kind of label.
+_DEVIANCES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "number": lambda y, mean: np.square(y - mean),
+    "count": lambda y, mean: 2 * special.kl_div(y, mean),
+    "positive": lambda y, mean: 2 * (y / mean - np.log(y / mean) - 1),
+    "nonnegative": lambda y, mean: 4 * np.square(np.sqrt(y) - np.sqrt(mean)) / np.sqrt(mean),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupedTable:
-    """`train` holds the known tasks. `support` and `query` hold the rows of the new ones."""
+    """A table of many tasks, with the roles of its columns and the scores of predictions.
+
+    Attributes:
+        objective: What `auto.fit` is told about the target, or None to let it decide.
+        train: The rows of the known tasks.
+        support: The labelled rows of the new tasks.
+        query: The rows of the new tasks that are scored.
+        kind: The kind of label, which only the scores and the rivals are told: "number", "count",
+            "positive" or "nonnegative". A table that states none is scored as numbers are.
+        groupings: The columns that group the rows besides the task. Only the rivals are told them.
+    """
 
     task: str
     target: str
     order: str | None
     shots: int
-    objective: str
+    objective: str | None
     train: pd.DataFrame
     support: pd.DataFrame
     query: pd.DataFrame
+    kind: str | None = None
+    groupings: Sequence[str] = ()
 
     @property
     def roles(self) -> dict[str, Any]:
@@ -35,7 +61,12 @@ class GroupedTable:
     @property
     def positive(self) -> str | None:
         """Of two classes, the one whose probability is scored."""
-        return None if self.objective == "regression" else max(self.train[self.target])
+        return max(self.train[self.target]) if self.objective == "classification" else None
+
+    @property
+    def never_negative(self) -> bool:
+        """Whether the labels are counts or amounts."""
+        return self.kind not in (None, "number")
 
     def labels(self, rows: pd.DataFrame) -> np.ndarray:
         """The labels as numbers. Two classes are 0 and 1."""
@@ -46,9 +77,41 @@ class GroupedTable:
         """Averages a value for each query row, so that every new task weighs the same."""
         return float(pd.Series(values).groupby(self.query[self.task].to_numpy()).mean().mean())
 
-    def error(self, predictions: np.ndarray) -> float:
-        """The squared error, which for two classes is the Brier score."""
-        return self.mean_over_tasks(np.square(predictions - self.labels(self.query)))
+    def error(self, means: np.ndarray) -> float:
+        """The squared error, or for counts and amounts the Poisson, gamma or Tweedie 1.5 deviance.
+
+        For two classes, the squared error is the Brier score.
+        """
+        if self.never_negative:
+            means = np.maximum(means, _LEAST_MEAN_SHARE * self.labels(self.train).mean())
+        deviance = _DEVIANCES[self.kind or "number"]
+        return self.mean_over_tasks(deviance(self.labels(self.query), means))
+
+    def interval_score(self, low: np.ndarray, high: np.ndarray) -> float:
+        """Winkler's score of 95% intervals: the width, plus 40 times a label's distance outside.
+
+        For counts and amounts it is taken on log(1 + y), with negative ends moved to 0.
+        """
+        y = self.labels(self.query)
+        if self.never_negative:
+            y, low, high = np.log1p(np.maximum([y, low, high], 0))
+        outside = np.maximum(low - y, 0) + np.maximum(y - high, 0)
+        return self.mean_over_tasks(high - low + 2 / MISS_RATE * outside)
+
+    def interval_shares(self, low: np.ndarray, high: np.ndarray) -> dict[str, float]:
+        """The shares of the labels that lie within their intervals, below them and above them."""
+        y = self.labels(self.query)
+        places = {"coverage": (low <= y) & (y <= high), "below": y < low, "above": y > high}
+        return {name: self.mean_over_tasks(rows) for name, rows in places.items()}
+
+    def impossible(self, *predictions: np.ndarray) -> int:
+        """Counts the values that are not finite, or are negative where no label can be."""
+        values = np.concatenate(predictions)
+        return int(np.sum(~np.isfinite(values) | (self.never_negative & (values < 0))))
+
+    def without_support(self) -> "GroupedTable":
+        """The same table, in which the new tasks have no labelled rows."""
+        return dataclasses.replace(self, support=self.support.iloc[:0], shots=0)
 
     def for_validation(self) -> "GroupedTable":
         """Splits the known tasks alone in the same way, so that designs can be compared on them."""
@@ -82,6 +145,9 @@ def grouped_tables(folder: Path) -> dict[str, GroupedTable]:
     tables = {}
     for name, roles in json.loads(index.read_bytes()).items():
         rows = pd.read_csv(folder / f"{name}.csv.gz")
-        parts = {str(part): some.drop(columns="part") for part, some in rows.groupby("part")}
-        tables[name] = GroupedTable(**roles, **parts)
+        parts = {str(part): group.drop(columns="part") for part, group in rows.groupby("part")}
+        kind = roles.get("kind", "number")
+        require_choice("kind of label", kind, _DEVIANCES)
+        objective = "regression" if kind == "number" else None
+        tables[name] = GroupedTable(**({"objective": objective} | roles), **parts)
     return tables
