@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,9 @@ from scipy import special
 
 from metadeconf.base.errors import require, require_choice
 
-# The share of labels that a 95% interval may miss.
-MISS_RATE = 0.05
+# The share of labels that a 95% interval may miss, and the quantiles at which it ends.
+_MISS_RATE = 0.05
+END_LEVELS = (_MISS_RATE / 2, 1 - _MISS_RATE / 2)
 
 _INDEX, _CODE_COLUMNS = "tables.json", 8
 # A deviance is infinite at a mean of 0, so means are raised to this share of the known rows' mean.
@@ -27,7 +28,19 @@ _DEVIANCES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+class Forecast(NamedTuple):
+    """The predicted mean of each query row, and the ends of its 95% interval."""
+
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.low, self.high
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class GroupedTable:
     """A table of many tasks, with the roles of its columns and the scores of predictions.
 
@@ -96,7 +109,7 @@ class GroupedTable:
         if self.never_negative:
             y, low, high = np.log1p(np.maximum([y, low, high], 0))
         outside = np.maximum(low - y, 0) + np.maximum(y - high, 0)
-        return self.mean_over_tasks(high - low + 2 / MISS_RATE * outside)
+        return self.mean_over_tasks(high - low + 2 / _MISS_RATE * outside)
 
     def interval_shares(self, low: np.ndarray, high: np.ndarray) -> dict[str, float]:
         """The shares of the labels that lie within their intervals, below them and above them."""
@@ -113,14 +126,18 @@ class GroupedTable:
         """The same table, in which the new tasks have no labelled rows."""
         return dataclasses.replace(self, support=self.support.iloc[:0], shots=0)
 
+    def early_rows(self, random: np.random.Generator) -> pd.Series:
+        """Marks the `shots` earliest rows of each known task, or random ones without an order."""
+        tasks = self.train[self.task]
+        lottery = random.random(len(tasks)) if self.order is None else self.train[self.order]
+        return pd.Series(lottery, tasks.index).groupby(tasks).rank(method="first") <= self.shots
+
     def for_validation(self) -> "GroupedTable":
         """Splits the known tasks alone in the same way, so that designs can be compared on them."""
         random = np.random.default_rng(0)
         tasks = self.train[self.task]
         new = tasks.isin(random.permutation(tasks.unique())[: tasks.nunique() // 3])
-        lottery = random.random(len(tasks)) if self.order is None else self.train[self.order]
-        ranks = pd.Series(lottery, tasks.index).groupby(tasks).rank(method="first")
-        early = ranks <= self.shots
+        early = self.early_rows(random)
         return dataclasses.replace(
             self,
             train=self.train[~new],
