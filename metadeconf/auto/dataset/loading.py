@@ -20,7 +20,7 @@ from metadeconf.auto.dataset.features import Column, NumberColumn, recognise
 from metadeconf.auto.dataset.groupings import Grouping, Pairs, holds_ids
 from metadeconf.auto.dataset.identifying import Identity, measure_identity
 from metadeconf.auto.dataset.label_marks import holds_sides
-from metadeconf.auto.dataset.names import joined_list, named_columns
+from metadeconf.auto.dataset.names import as_names, joined_list, named_columns
 from metadeconf.auto.dataset.pictures import check_room, image_paths, in_class_order, pool_splits
 from metadeconf.auto.dataset.row_checks import note_repeats
 from metadeconf.auto.dataset.schema import Schema, infer_schema
@@ -259,7 +259,7 @@ def _plain_column(
     read = recognise(table, name, tasks.owners, training, categorical, grouped)
     if isinstance(read, str) or not (grouped and isinstance(read[0], NumberColumn)):
         return read
-    if (pd.to_numeric(table.cells(name)[training][:200], errors="coerce") % 1 != 0).any():
+    if not as_names(table.cells(name)[training].head(200)).str.fullmatch(r"\d*").all():
         return read
     labels = pd.Series(tasks.answers.y.reshape(len(training), -1)[training, 0]).rank()
     labels -= labels.groupby(tasks.owners[training]).transform("mean")

@@ -60,7 +60,7 @@ def meta_learners(
     ]
 
     def best(base: str) -> Method | None:
-        own = [candidate for candidate in tried if candidate.method.base == base]
+        own = [one for one in tried if one.method.base == base and one.method.cures >= set(cures)]
         return min(own, key=lambda candidate: candidate.loss).method if own else None
 
     later = [Method("maml" if target.ways else "mixture", (best(quick.base) or quick).cures)]
