@@ -24,10 +24,12 @@ from experiments.harness.flags import Flags
 from experiments.timing import encoding
 from metadeconf import auto
 from metadeconf.audit.evaluation import Estimate
-from metadeconf.auto import storage
+from metadeconf.auto.dataset.batches import in_batches
+from metadeconf.auto.dataset.episodes import Episodes, Rows
+from metadeconf.auto.model import storage
 from metadeconf.auto.io.reading import CLASS, Source, open_table
+from metadeconf.auto.predictors.base import Predictor
 from metadeconf.auto.predictors.prototypes import Prototypes
-from metadeconf.auto.selection.fitted_model import predict_in_batches
 from metadeconf.base.errors import require_choice, short_errors
 
 _WAYS, _QUERIES = 5, 15
@@ -67,14 +69,14 @@ def accuracies(folder: Path, test: Source, shots: int, tasks: int) -> dict[str, 
         np.arange(len(stored)), classes, ways=_WAYS, shots=shots, queries=_QUERIES
     )
     drawn = jax.device_get(sampler.sample(jax.random.key(0), tasks))
-    episodes = md.Episodes._make(rows._replace(mask=np.ones(rows.y.shape, bool)) for rows in drawn)
-    own, nearest = (
-        100 * (made.values.argmax(-1) == episodes.query.y).mean(1)
-        for made in (
-            model.predict(stored, episodes),
-            predict_in_batches(Prototypes(_WAYS), model.schema, stored, episodes),
-        )
-    )
+    episodes = Episodes._make(Rows(x, y, np.ones(y.shape, bool)) for x, y, *_ in drawn)
+
+    def accuracy(predictor: Predictor) -> np.ndarray:
+        batches = in_batches(model.schema, stored, episodes)
+        chances = np.concatenate([predictor.predict(batch).mean() for batch in batches])
+        return 100 * (chances.argmax(-1) == episodes.query.y).mean(1)
+
+    own, nearest = accuracy(model.predictor), accuracy(Prototypes(_WAYS))
     scores = {"fit": own, "nearest class mean": nearest, "paired gain": own - nearest}
     return {name: str(Estimate.of(some)) for name, some in scores.items()}
 

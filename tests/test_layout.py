@@ -18,7 +18,8 @@ LAYERS = [
     "training",
     "_api",
 ]
-LAYERS += ["auto.io", "auto.dataset", "auto.predictors", "auto.selection", "auto.report"]
+LAYERS += ["auto.io", "auto.dataset", "auto.predictors", "auto.selection", "auto.evaluation"]
+LAYERS += ["auto.model", "auto.report"]
 LAYERS += ["auto", "cli", "__main__"]
 PACKAGE = ROOT / "metadeconf"
 MODULES = {

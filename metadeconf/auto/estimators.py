@@ -17,11 +17,15 @@ from metadeconf.auto.io.limits import MOST
 from metadeconf.base.errors import require
 
 # The columns that are added to X. They show in messages, and should not be a user's own.
-_TASK, _LABEL = "<groups>", "<y>"
+_TASK, _LABEL, _WEIGHT = "<groups>", "<y>", "<sample_weight>"
 Support = tuple[Any, ...] | None
 
 
 class _FewShot(BaseEstimator):
+    # An estimator that was pickled before these arguments existed has their defaults.
+    likelihood: str | None = None
+    keep: Sequence[str | int] = ()
+
     def __init__(
         self,
         shots: int | None = None,
@@ -33,6 +37,8 @@ class _FewShot(BaseEstimator):
         steps: int | None = None,
         minutes: float | None = None,
         random_state: int | np.random.RandomState | None = 0,
+        likelihood: str | None = None,
+        keep: Sequence[str | int] = (),
     ) -> None:
         self.shots = shots
         self.method = method
@@ -42,48 +48,56 @@ class _FewShot(BaseEstimator):
         self.steps = steps
         self.minutes = minutes
         self.random_state = random_state
+        self.likelihood = likelihood
+        self.keep = keep
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
         """Learns from the tasks that `groups` names, one for each row.
 
         It keeps the rows, so that a task seen here needs no support set in `predict`.
+        `sample_weight` says how much each row counts.
         """
         require(groups is not None, "fit needs each row's task, as in fit(X, y, groups=sites).")
         inputs, labels = self._inputs(X, groups, reset=True), self._first_labels(y)
-        self._known = _joined(inputs, labels)
+        self._known = _joined(inputs, labels, sample_weight)
         options = self.get_params()
         seed = options.pop("random_state")
         given = isinstance(seed, numbers.Integral)
         options["seed"] = seed if given else check_random_state(seed).randint(2**31 - 1)
-        roles: dict[str, Any] = {
-            "task": _TASK,
-            "target": list(labels),
-            "objective": self._objective(),
-        }
-        self.results_ = fit(self._known, verbose=False, **roles, **options)
+        weight = None if sample_weight is None else _WEIGHT
+        options |= {"task": _TASK, "target": list(labels), "weight": weight} | self._kind_of_label()
+        self.results_ = fit(self._known, verbose=False, **options)
         return self
 
-    def _predictions(self, X: Any, groups: Any, support: Support) -> pd.DataFrame:
+    def _predictions(self, X: Any, groups: Any, support: Support, **options: Any) -> pd.DataFrame:
         check_is_fitted(self)
         query, given = self._inputs(X, groups), self._known[:0]
         if support is not None:
             require(
-                isinstance(support, tuple | list) and len(support) in (2, 3),
-                "support must be (X, y, groups), or for a single task (X, y).",
+                isinstance(support, tuple | list) and len(support) in (2, 3, 4),
+                "support must be (X, y, groups) or (X, y, groups, sample_weight), or for a single "
+                "task (X, y).",
             )
             require(
-                (len(support) == 3 and support[2] is not None) == (groups is not None),
+                (len(support) > 2 and support[2] is not None) == (groups is not None),
                 "Name the tasks both in groups and in support=(X, y, groups), or in neither.",
             )
-            x, y, tasks = (*support, None)[:3]
-            given = _joined(self._inputs(x, tasks), self._labels(y))
+            x, y, tasks, weights = (*support, None, None)[:4]
+            if _WEIGHT in self._known and weights is None:
+                weights = np.full(len(y), self._known[_WEIGHT].mean())
+            require(
+                weights is None or _WEIGHT in self._known,
+                "The support set has weights, and fit had none; give fit a sample_weight too.",
+            )
+            given = _joined(self._inputs(x, tasks), self._labels(y), weights)
         # A task's own support set is all that it is adapted to, even if fit saw the task too.
         seen = self._known[self._known[_TASK].isin(set(query[_TASK]) - set(given[_TASK]))]
         if self.order is not None and str(self.order) in seen:
             seen = seen.sort_values(str(self.order), kind="stable")
         seen = seen.groupby(_TASK).tail(MOST["support rows"] // len(self._label_names))
         parts = [part for part in (seen, given) if len(part)] or [given]
-        made = self.results_.predict(support=pd.concat(parts, ignore_index=True), query=query)
+        support_rows = pd.concat(parts, ignore_index=True)
+        made = self.results_.predict(support=support_rows, query=query, **options)
         return made.iloc[:, query.shape[1] :]
 
     def _inputs(self, X: Any, groups: Any, reset: bool = False) -> pd.DataFrame:
@@ -100,8 +114,8 @@ class _FewShot(BaseEstimator):
         tasks = "<the new task>" if groups is None else as_names(pd.Series(np.asarray(groups)))
         return frame.assign(**{_TASK: tasks})
 
-    def _objective(self) -> str | None:
-        return "regression"
+    def _kind_of_label(self) -> dict[str, Any]:
+        return {"objective": "regression"}
 
     def _first_labels(self, y: Any) -> pd.DataFrame:
         count = np.shape(y)[1] if np.ndim(y) == 2 else 1
@@ -153,6 +167,14 @@ class FewShotRegressor(RegressorMixin, _FewShot):
         require(ends[0].size, f"{self.method} gives no intervals; the default method does.")
         return np.stack(list(map(self._shaped, ends)), axis=-1)
 
+    def predict_quantiles(
+        self, X: Any, quantiles: Sequence[float], groups: Any = None, support: Support = None
+    ) -> np.ndarray:
+        """Returns each prediction's quantiles at these levels, on a last axis."""
+        made = self._predictions(X, groups, support, quantiles=quantiles)
+        columns = (made.filter(regex=f"^quantile_{level:.10g}(_|$)").to_numpy() for level in quantiles)
+        return np.stack(list(map(self._shaped, columns)), axis=-1)
+
     def score(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, support: Support = None
     ) -> float:
@@ -188,12 +210,13 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
             y, self.predict(X, groups, support), sample_weight=sample_weight
         )
 
-    def _objective(self) -> str | None:
-        """Returns None for a few numbered classes, so that `fit` may treat them as ratings."""
+    def _kind_of_label(self) -> dict[str, Any]:
+        """A few numbered classes may be ratings, and are never counts."""
+        require(self.likelihood in (None, "rating"), "A classifier takes no likelihood but rating.")
         numbered = (
-            self.classes_.dtype.kind in "iuf" and 1 < len(self.classes_) <= MOST_NUMBERED_CLASSES
+            self.classes_.dtype.kind in "iuf" and 2 < len(self.classes_) <= MOST_NUMBERED_CLASSES
         )
-        return None if numbered else "classification"
+        return {"likelihood": "rating"} if numbered else {"objective": "classification", "likelihood": None}
 
     def _first_labels(self, y: Any) -> pd.DataFrame:
         require(np.ndim(y) == 1, "y must have one class for each row.")
@@ -209,6 +232,10 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
         return pd.DataFrame({_LABEL: np.where(places < 0, np.nan, places)})
 
 
-def _joined(inputs: pd.DataFrame, labels: pd.DataFrame) -> pd.DataFrame:
+def _joined(inputs: pd.DataFrame, labels: pd.DataFrame, weights: Any) -> pd.DataFrame:
     require(len(inputs) == len(labels), f"X has {len(inputs)} rows, and y has {len(labels)}.")
-    return pd.concat([inputs, labels], axis=1)
+    rows = pd.concat([inputs, labels], axis=1)
+    if weights is None:
+        return rows
+    require(np.shape(weights) == (len(rows),), "sample_weight needs a number for each of X's rows.")
+    return rows.assign(**{_WEIGHT: np.asarray(weights)})

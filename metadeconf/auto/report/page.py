@@ -10,7 +10,7 @@ from metadeconf.audit.plots import audit_bars
 from metadeconf.auto.evaluation.findings import Findings
 from metadeconf.auto.report import text
 from metadeconf.auto.report.audit import Audit
-from metadeconf.auto.report.plots import PLOTS
+from metadeconf.auto.report.plots import PLOTS, input_effect
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("metadeconf.auto.report", "."),
@@ -24,12 +24,16 @@ def report_page(audit: Audit, results: Findings) -> str:
     figures = {name: plot(results) for name, plot in PLOTS.items()}
     figures["audit"] = audit_bars(audit.report)
     figures["plain"] = audit_bars(audit.plain_maml) if audit.plain_maml else None
+    effects = results.plots.get("effects", {})
+    curves = {name: input_effect(effect) for name, effect in effects.items()}
     growth = list(results.plots.get("importance", {}).items())[:_SHOWN_COLUMNS]
     return _TEMPLATES.get_template("page.html").render(
         audit=audit,
         results=results,
         text=text,
         plots={name: figure and _as_address(figure) for name, figure in figures.items()},
+        effects=effects,
+        curves={name: figure and _as_address(figure) for name, figure in curves.items()},
         importance={name: max(share or 0, 0) for name, share in growth},
     )
 

@@ -124,6 +124,17 @@ def labels_and_predictions(results: Findings) -> Figure | None:
     return figure
 
 
+def input_effect(effect: dict[str, Any]) -> Figure | None:
+    """Plots the mean prediction against a numeric column. Categories and dates get a table."""
+    if any(isinstance(value, str) for value in effect["values"]):
+        return None
+    figure = Figure(figsize=(8, 2.2), layout="constrained")
+    axes = _tidy(figure.add_subplot())
+    axes.plot(effect["values"], np.array(effect["predictions"], float), "o-", color=_MODEL)
+    axes.set(ylabel="mean prediction")
+    return figure
+
+
 PLOTS: dict[str, Callable[[Findings], Figure | None]] = {
     "tasks": example_tasks,
     "shots": error_by_shots,

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 from metadeconf.audit.evaluation import Estimate
@@ -32,13 +33,15 @@ _NEXT = {
 
 def answers(results: Findings) -> dict[str, str]:
     """Returns what a reader wants to know, by question."""
-    return {
+    by_question = {
         "How good is it?": _how_good(results),
         "Compared with what?": results.conclusion,
+        "What does it model?": _what_it_models(results),
         "How sure is it?": _how_sure(results),
         "Has it memorised?": _memorised(results),
         "What next?": " ".join(advice(results)),
     }
+    return {question: answer for question, answer in by_question.items() if answer}
 
 
 def advice(results: Findings) -> list[str]:
@@ -127,8 +130,37 @@ def wrapped(paragraphs: list[str], indent: str = "") -> str:
     )
 
 
+def _what_it_models(results: Findings) -> str:
+    kinds = results.likelihoods or {"descriptions": {}, "log_scores": {}}
+    sentences = [f"{name!r} is {kind}." for name, kind in kinds["descriptions"].items()]
+    if others := [name for name in kinds["log_scores"] if name != results.likelihood]:
+        sentences.append(
+            f"That likelihood, {results.likelihood}, was chosen over {' and '.join(others)} on "
+            "held-out tasks."
+        )
+    if results.unused:
+        sentences.append(f"It does not use {listed(results.unused)}.")
+    return " ".join(sentences)
+
+
 def _how_good(results: Findings) -> str:
-    test, scores = results.test, results.scores
+    """Gives the score over all held-out tasks, or for a fit that lacks it over the test tasks."""
+    if not results.held_out:
+        return _how_good_on_test(results)
+    score = results.held_out["score"]
+    opening = f"On {counted(score['tasks'], results.unit)}, each held out from the model that predicted it"
+    if results.metric == "accuracy":
+        return f"{opening}, it names the right class for {_between(score, _percent)} of rows.{_class_scores(results)}"
+    if len(results.targets) > 1:
+        return f"{opening}, its scaled squared error is {_between(score, _rounded)}. {_how_good_on_test(results)}"
+    return (
+        f"{opening}, it misses {listed(results.targets)} by about {_rounded(math.sqrt(score['mean']))}: "
+        f"a mean squared error of {_between(score, _rounded)}."
+    )
+
+
+def _how_good_on_test(results: Findings) -> str:
+    test = results.test
     opening = (
         f"On {counted(test.tasks, results.unit)} that played no part in training or choosing it"
     )
@@ -147,9 +179,13 @@ def _how_good(results: Findings) -> str:
             if not some.tasks
         ]
         return f"{opening}, it misses {' and '.join(misses)}.{''.join(absent)}"
-    text = f"{opening}, it names the right class for {_share(test)} of rows."
+    return f"{opening}, it names the right class for {_share(test)} of rows.{_class_scores(results)}"
+
+
+def _class_scores(results: Findings) -> str:
+    text, scores = "", results.scores
     if scores:
-        text += f" Its AUC is {_auc(scores['auc'])}, where 0.5 is guessing and 1 is perfect."
+        text += f" On the test tasks, its AUC is {_auc(scores['auc'])}, where 0.5 is guessing and 1 is perfect."
     if "expected_value_mse" in scores:
         error = Estimate.from_dict(scores["expected_value_mse"])
         text += f" Its expected value has a mean squared error of {error}."
@@ -157,12 +193,12 @@ def _how_good(results: Findings) -> str:
 
 
 def _how_sure(results: Findings) -> str:
-    margins = "Each ± is a 95% margin of error."
-    if held := results.coverage:
-        return (
-            f"Each prediction has a {LEVEL:.0%} interval, and those held {_share(held)} of the "
-            f"test labels. {margins}"
-        )
+    margins = "Each ± or range is a 95% margin of error."
+    if results.coverage:
+        held = f"{_share(results.coverage)} of the test"
+        if results.held_out:
+            held = f"{_between(results.held_out['coverage'], _percent)} of the held-out"
+        return f"Each prediction has a {LEVEL:.0%} interval, and those held {held} labels. {margins}"
     if results.scores:
         own, base = (
             Estimate.from_dict(results.scores[name]) for name in ("log_loss", "base_rate_log_loss")
@@ -193,6 +229,15 @@ def _memorised(results: Findings) -> str:
 
 def _share(share: Estimate) -> str:
     return f"{share.mean:.1%}" + f" ± {share.ci95:.1%}" * (share.tasks > 1)
+
+
+def _between(estimate: dict[str, Any], shown: Callable[[float], str]) -> str:
+    ends = estimate["low"], estimate["high"]
+    return shown(estimate["mean"]) + ("" if None in ends else " ({} to {})".format(*map(shown, ends)))
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}"
 
 
 def _auc(area: float | None) -> str:
