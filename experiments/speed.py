@@ -11,11 +11,19 @@ import numpy as np
 from absl.flags import FlagValues
 
 from experiments.harness.flags import Flags
-from experiments.timing.contenders import COMPARED, CONTENDERS, PYTORCH_PEERS, Turn, take_turn
+from experiments.timing.contenders import (
+    COMPARED,
+    CONTENDERS,
+    PYTORCH_PEERS,
+    Turn,
+    drop_out,
+    installed,
+    take_turn,
+)
 from experiments.timing.jax_machine import product_rate
 from experiments.timing.processes import in_own_process
 from experiments.timing.with_metadeconf import initial_weights, learner_for
-from experiments.timing.workloads import PAPER_TASKS, WORKLOADS, Workload
+from experiments.timing.workloads import AT_PAPER_BATCHES, WORKLOADS, Workload
 from metadeconf.base.errors import require_choice, short_errors
 from metadeconf.base.files import write_json
 
@@ -33,10 +41,8 @@ def compare(workload: Workload, names: Sequence[str], flags: FlagValues) -> dict
         contender = CONTENDERS[name]
         try:
             turn = in_own_process(take_turn, contender, workload, weights, expected, flags.seconds)
-        except RuntimeError as error:  # Such as running out of memory.
-            if contender.module == "metadeconf":
-                raise
-            print(f"{name} failed: {error}", flush=True)
+        except RuntimeError as error:
+            drop_out(name, error)
             continue
         turns[name].append(turn)
         if contender.same_step:
@@ -76,16 +82,12 @@ def main(arguments: Sequence[str]) -> None:
     with short_errors():
         flags = define.parse(arguments, __doc__)
         _check(flags)
-        names = [name for name in dict.fromkeys(flags.contenders) if CONTENDERS[name].installed]
-        for name in sorted(set(flags.contenders) - set(names)):
-            print(f'Skipping {name}, which is not installed; add it with pip install ".[peers]".')
+        names = installed(flags.contenders)
         device, rate = in_own_process(product_rate)
         print(f"On this {device}, a large matrix product runs at {rate / 1e9:.0f} GFLOP/s.")
         results = {}
         for label in flags.workloads:
-            workload = WORKLOADS[label]
-            if flags.paper_batches:
-                workload = workload._replace(tasks=PAPER_TASKS.get(label, workload.tasks))
+            workload = (AT_PAPER_BATCHES if flags.paper_batches else WORKLOADS)[label]
             turns = compare(workload, names, flags)
             results[label] = report(label, turns, workload.operations() / rate)
             if flags.out:

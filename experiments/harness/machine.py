@@ -22,6 +22,7 @@ from metadeconf.training.hosts import connect_hosts
 
 # By default XLA ends the process when one CPU device waits 40 s for another, as in a long test.
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds=86400"
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 def define_machine_flags(define: Flags) -> None:
@@ -47,6 +48,8 @@ def start_jax(flags: FlagValues) -> None:
     )
     gc.set_threshold(50_000)  # Tracing makes many objects, and little garbage.
     split_cpu(flags.task_batch, flags.devices)
+    if getattr(flags, "tour", False):  # Its rivals train in other processes meanwhile.
+        share_gpus()
     if flags.distributed or flags.coordinator:
         try:
             jax.distributed.initialize(*place)
@@ -92,9 +95,17 @@ def visible_gpus() -> list[str]:
     return re.findall(r"GPU-\S+", subprocess.run(command, capture_output=True, text=True).stdout)
 
 
+def share_gpus() -> None:
+    """Makes this process and its children take only the GPU memory that they need.
+
+    Each would otherwise claim three quarters of it. Call this before any computation.
+    """
+    os.environ.setdefault(_PREALLOCATE, "false")
+
+
 def job_environments(jobs: int, gpus: Sequence[str]) -> list[dict[str, str]]:
     """Deals the GPUs to the jobs. Jobs that share one take only the memory that they need."""
-    sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if jobs > len(gpus) else {}
+    sharing = {_PREALLOCATE: "false"} if jobs > len(gpus) else {}
     return [
         {"CUDA_VISIBLE_DEVICES": gpus[job % len(gpus)], **sharing} if gpus else {}
         for job in range(jobs)

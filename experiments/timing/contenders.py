@@ -5,7 +5,7 @@ import importlib.util
 import math
 import resource
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import metadeconf as md
@@ -65,6 +65,21 @@ CONTENDERS = COMPARED | {
 }
 
 
+def installed(names: Sequence[str]) -> list[str]:
+    """Leaves out, with a note, the contenders whose packages are missing."""
+    present = [name for name in dict.fromkeys(names) if CONTENDERS[name].installed]
+    for name in sorted(set(names) - set(present)):
+        print(f'Skipping {name}, which is not installed; add it with pip install ".[peers]".')
+    return present
+
+
+def drop_out(name: str, error: RuntimeError) -> None:
+    """A peer may fail, as by running out of memory. Our own failure ends the run."""
+    if CONTENDERS[name].module == "metadeconf":
+        raise error
+    print(f"{name} failed: {error}", flush=True)
+
+
 class Turn(NamedTuple):
     """What one process measured.
 
@@ -82,6 +97,42 @@ class Turn(NamedTuple):
     peak_bytes: int
 
 
+class Stopwatch:
+    """One contender on one workload, compiled and paced. Make it in a process of its own."""
+
+    def __init__(self, contender: Contender, workload: Workload, weights: Any) -> None:
+        self._contender = contender
+        self._module = importlib.import_module(f"experiments.timing.with_{contender.module}")
+        self._before = _resident_peak()
+        self._take_steps = self._module.prepare(
+            workload, weights if contender.same_step else None, **contender.options
+        )
+        (first, self._first_seconds), (second, self._pace) = self._timed(1), self._timed(1)
+        self.losses = [first, second]
+
+    def turn(self, expected: list[float] | None, duration: float) -> Turn:
+        """Times steps for `duration` seconds, and at least one, if the losses are as expected."""
+        if expected and self._contender.same_step:
+            require(
+                math.dist(expected, self.losses) <= _LOSS_TOLERANCE * expected[0],
+                f"{self._contender.module} has losses {self.losses} and metadeconf {expected}. "
+                "They do not compute the same step, so their times cannot be compared.",
+            )
+        # One step alone is mostly overhead in a small network, so a short run sets the pace.
+        if trial := int(_PACING_SECONDS / self._pace):
+            self._pace = self._timed(trial)[1]
+        burst = math.ceil(min(SECONDS_PER_DISPATCH, duration) / self._pace) or 1
+        end, seconds = time.perf_counter() + duration, [self._timed(burst)[1]]
+        while time.perf_counter() < end:
+            seconds.append(self._timed(burst)[1])
+        peak = self._module.accelerator_bytes() or _resident_peak() - self._before
+        return Turn(self.losses, self._first_seconds, seconds, peak)
+
+    def _timed(self, count: int) -> tuple[float, float]:
+        started = time.perf_counter()
+        return self._take_steps(count), (time.perf_counter() - started) / count
+
+
 def take_turn(
     contender: Contender,
     workload: Workload,
@@ -89,34 +140,8 @@ def take_turn(
     expected: list[float] | None,
     duration: float,
 ) -> Turn:
-    """Times steps for `duration` seconds, and at least one. Run it in a process of its own."""
-    module = importlib.import_module(f"experiments.timing.with_{contender.module}")
-    before = _resident_peak()
-    take_steps = module.prepare(
-        workload, weights if contender.same_step else None, **contender.options
-    )
-
-    def timed(count: int) -> tuple[float, float]:
-        started = time.perf_counter()
-        return take_steps(count), (time.perf_counter() - started) / count
-
-    (first_loss, first_seconds), (second_loss, second_seconds) = timed(1), timed(1)
-    losses = [first_loss, second_loss]
-    if expected and contender.same_step:
-        require(
-            math.dist(expected, losses) <= _LOSS_TOLERANCE * expected[0],
-            f"{contender.module} has losses {losses} and metadeconf {expected}. They do not "
-            "compute the same step, so their times cannot be compared.",
-        )
-    # One step alone is mostly overhead in a small network, so a short run sets the pace.
-    trial = int(_PACING_SECONDS / second_seconds)
-    pace = timed(trial)[1] if trial else second_seconds
-    burst = math.ceil(min(SECONDS_PER_DISPATCH, duration) / pace) or 1
-    end, seconds = time.perf_counter() + duration, [timed(burst)[1]]
-    while time.perf_counter() < end:
-        seconds.append(timed(burst)[1])
-    peak = module.accelerator_bytes() or _resident_peak() - before
-    return Turn(losses, first_seconds, seconds, peak)
+    """Takes a single turn. Run it in a process of its own."""
+    return Stopwatch(contender, workload, weights).turn(expected, duration)
 
 
 def _resident_peak() -> int:

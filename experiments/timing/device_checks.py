@@ -1,8 +1,14 @@
 """Checks the core on JAX's default devices against the CPU. It needs no test framework."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,11 +16,19 @@ import optax
 
 import metadeconf as md
 from experiments.timing import jax_machine, with_stock_jax
+from experiments.timing.processes import in_own_process
 from experiments.timing.with_metadeconf import learner_for
 from experiments.timing.workloads import Convolutional, Dense, Workload
 
 # Of the whole vector's norm. A float32 ReLU or pool may switch on another device.
-TOLERANCE = 1e-2
+_IN_FLOAT32 = 1e-2
+# TF32 keeps 10 bits of a product's inputs, so many more of them switch.
+_IN_TF32 = 0.1
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+_RESUMED_STEP, _LAST_STEP = 3, 6
+# Of the support mean's squared error. The example's noise alone is about 0.005 of that.
+_FIT_ERROR = 0.05
+_NEW_SENSORS, _SHOTS = 10, 10
 _DENSE = Workload(Dense((128, 128), True), (64,), None, 3, 5, 5, inner_steps=2)
 NETWORKS = {
     "dense": _DENSE,
@@ -34,14 +48,76 @@ METHODS: dict[str, dict[str, Any]] = {
         for part in (md.anil, md.meta_sgd, md.t_net, md.ridge, md.mixture)
     },
 }
+_PRIORS = {
+    "task_prior on numbers": _DENSE,
+    "task_prior on classes": _DENSE._replace(ways=3, support=6, query=6),
+}
 
 
-def differences() -> Iterator[tuple[str, float]]:
-    """Each check's name, and how far its results lie from the CPU's, as a share of their norm."""
-    for name, workload in NETWORKS.items():
-        yield f"{name} network against stock JAX", _against_stock_jax(workload)
-    for name, options in METHODS.items():
-        yield name, _step_and_score(learner_for(_DENSE, **options))
+class Check(NamedTuple):
+    """It passes if `measure` gives no more than the `limit`."""
+
+    measure: Callable[[], float]
+    limit: float
+
+
+def core() -> dict[str, Check]:
+    """Compares meta-gradients, losses and test scores in full float32."""
+    return _in_float32(_networks() | _methods())
+
+
+def precision() -> dict[str, Check]:
+    """Compares them at JAX's default precision, which is what users get."""
+    measures = _networks() | _methods("dropout and bins", "ridge") | _priors()
+    return {name: Check(measure, _IN_TF32) for name, measure in measures.items()}
+
+
+def task_prior() -> dict[str, Check]:
+    return _in_float32(_priors())
+
+
+def resuming() -> dict[str, Check]:
+    """Compares runs that stop and resume with unbroken ones, each part in a new process."""
+    return {
+        "with the default kernels": Check(functools.partial(_resumed, ""), _IN_TF32),
+        "with deterministic kernels": Check(functools.partial(_resumed, _DETERMINISTIC), 0),
+    }
+
+
+def fit() -> dict[str, Check]:
+    return {"squared error over the support mean's": Check(_fit_error, _FIT_ERROR)}
+
+
+def _networks() -> dict[str, Callable[[], float]]:
+    return {
+        f"{name} network against stock JAX": functools.partial(_against_stock_jax, workload)
+        for name, workload in NETWORKS.items()
+    }
+
+
+def _methods(*names: str) -> dict[str, Callable[[], float]]:
+    return {
+        name: functools.partial(_step_and_score, _DENSE, **METHODS[name])
+        for name in names or METHODS
+    }
+
+
+def _priors() -> dict[str, Callable[[], float]]:
+    return {
+        name: functools.partial(_step_and_score, workload, backbone=md.task_prior())
+        for name, workload in _PRIORS.items()
+    }
+
+
+def _in_float32(measures: dict[str, Callable[[], float]]) -> dict[str, Check]:
+    def measured(measure: Callable[[], float]) -> float:
+        with jax_machine.in_float32():
+            return measure()
+
+    return {
+        name: Check(functools.partial(measured, measure), _IN_FLOAT32)
+        for name, measure in measures.items()
+    }
 
 
 def _against_stock_jax(workload: Workload) -> float:
@@ -56,11 +132,11 @@ def _against_stock_jax(workload: Workload) -> float:
         jax.grad(lambda weights: with_stock_jax.outer_loss(weights, workload, episodes))
     )
     weights = state.params["weights"]
-    return _difference(lambda: jax.grad(loss)(weights), lambda: stock(weights))
+    return _from_cpu(lambda: jax.grad(loss)(weights), lambda: stock(weights))
 
 
-def _step_and_score(learner: md.Learner) -> float:
-    episodes = _DENSE.episodes()
+def _step_and_score(workload: Workload, **options: Any) -> float:
+    learner, episodes = learner_for(workload, **options), workload.episodes()
 
     def outcome(devices: Any) -> Any:
         own = dataclasses.replace(learner, devices=devices, optimizer=optax.sgd(1.0))
@@ -69,15 +145,73 @@ def _step_and_score(learner: md.Learner) -> float:
         moved = optax.tree.sub(stepped.params, state.params)
         return moved, info.loss, md.evaluate(own, state, episodes).mean
 
-    return _difference(lambda: outcome(tuple(jax.local_devices())), lambda: outcome(None))
+    return _from_cpu(lambda: outcome(tuple(jax.local_devices())), lambda: outcome(None))
 
 
-def _difference(here: Callable[[], Any], on_cpu: Callable[[], Any]) -> float:
-    def flat(tree: Any) -> np.ndarray:
-        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(jax.device_get(tree))])
-
-    with jax_machine.in_float32():
-        found = flat(here())
+def _from_cpu(here: Callable[[], Any], on_cpu: Callable[[], Any]) -> float:
+    found = here()
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = flat(on_cpu())
+        return _difference(found, on_cpu())
+
+
+def _difference(found: Any, expected: Any) -> float:
+    """Returns their distance, as a share of the expected norm."""
+    found, expected = (
+        np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(jax.device_get(tree))])
+        for tree in (found, expected)
+    )
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def _resumed(xla_flags: str) -> float:
+    def run(*stops: int) -> list[Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            return [in_own_process(_trained, Path(folder), stop, xla_flags) for stop in stops][-1]
+
+    with ThreadPoolExecutor() as pool:
+        resumed, unbroken = pool.submit(run, _RESUMED_STEP, _LAST_STEP), run(_LAST_STEP)
+    return float(np.max(list(map(_difference, resumed.result(), unbroken))))
+
+
+def _trained(folder: Path, steps: int, xla_flags: str) -> list[Any]:
+    """Returns how far training has moved the weights of a convolutional network and of a prior."""
+    os.environ["XLA_FLAGS"] = f"{xla_flags} {os.environ.get('XLA_FLAGS', '')}"
+
+    def moved(name: str, workload: Workload, **options: Any) -> Any:
+        learner, episodes = learner_for(workload, **options), workload.episodes()
+        key = jax.random.key(0)
+        first = md.init(learner, key, episodes)
+        last = md.train(
+            learner, [episodes], key=key, steps=steps, state=first, workdir=folder / name
+        )
+        return jax.device_get(optax.tree.sub(last.params, first.params))
+
+    return [
+        moved("convnet", NETWORKS["stride"], regularizers=md.query_dropout(0.1)),
+        moved("prior", _DENSE, backbone=md.task_prior()),
+    ]
+
+
+def _fit_error() -> float:
+    """Runs the default fit on the example's sensors, less a few whose readings it then predicts."""
+    from metadeconf import auto  # The other stages run without its packages.
+
+    table = auto.example().sensors
+    is_new = table.sensor.isin(table.sensor.unique()[-_NEW_SENSORS:])
+    is_early = table.groupby("sensor").cumcount() < _SHOTS
+    support, query = table[is_new & is_early], table[is_new & ~is_early]
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        results = auto.fit(table[~is_new], workdir=folder, task="sensor", target="concentration")
+        fitted = time.perf_counter()
+        made = results.predict(support=support, query=query.drop(columns="concentration"))
+    truth = query.concentration.to_numpy()
+    error = np.square(made.prediction.to_numpy() - truth).mean()
+    covered = ((made.prediction_low <= truth) & (truth <= made.prediction_high)).mean()
+    print(
+        f"fit took {fitted - started:.0f} s, and predict {time.perf_counter() - fitted:.2f} s. The "
+        f"squared error is {error:.1f}, and the intervals cover {covered:.0%}.",
+        flush=True,
+    )
+    means = query.sensor.map(support.groupby("sensor").concentration.mean()).to_numpy()
+    return float(error / np.square(means - truth).mean())

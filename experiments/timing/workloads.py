@@ -107,3 +107,7 @@ WORKLOADS = {
 }
 # The paper gives no task batch for sinusoids.
 PAPER_TASKS = {"drug": 8, "omniglot": 8, "miniimagenet": 4, "omniglot_unpooled": 8}
+AT_PAPER_BATCHES = {
+    label: workload._replace(tasks=PAPER_TASKS.get(label, workload.tasks))
+    for label, workload in WORKLOADS.items()
+}
