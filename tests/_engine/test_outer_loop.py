@@ -126,13 +126,13 @@ def test_the_commands_help_loads_no_heavy_package():
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_convolutional_step_lowers_for_accelerators(platform, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+@pytest.mark.parametrize(("backend", "platform"), [("gpu", "cuda"), ("tpu", "tpu")])
+def test_a_convolutional_step_lowers_for_accelerators(backend, platform, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
     episodes = make_episodes(row=(8, 8, 1), ways=2, bins=2)
     parts = (md.query_dropout(0.1), md.bins(2))
     learner = md.learner(md.models.convnet(2, blocks=2), md.classification(2), regularizers=parts)
     state = jax.eval_shape(lambda: md.init(learner, KEY, episodes))
     step = jax.jit(lambda state, episodes: md.meta_step(learner, state, KEY, episodes))
     exported = jax.export.export(step, platforms=[platform])(state, episodes)
-    assert "stablehlo.convolution" in exported.mlir_module()
+    assert ("stablehlo.convolution" in exported.mlir_module()) == (backend == "tpu")

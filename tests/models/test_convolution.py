@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import metadeconf as md
-from metadeconf.models.convolution import on_cpu
+from metadeconf.models.convolution import on_cpu, on_gpu
 
 LAYOUT = ("NHWC", "HWIO", "NHWC")
 
@@ -35,6 +35,11 @@ def assert_like_lax(images, kernel, strides, padding, transform=lambda function:
         chex.assert_trees_all_close(
             *map(derivatives, (md.models.fast_conv, lax.conv_general_dilated)), rtol=1e-8, atol=1e-8
         )
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
 
 PADDINGS = ["SAME", "VALID", ((1, 1), (1, 1)), ((0, 2), (1, 0)), ((3, -1), (-1, 2))]
@@ -89,6 +94,49 @@ def test_a_mapped_convolution_matches_lax(axes):
 
 
 @pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [
+        ((3, 3), (1, 1), PADDINGS[-1]),
+        ((3, 2), (1, 1), "SAME"),
+        ((3, 3), (2, 2), PADDINGS[2]),
+        ((2, 3), (2, 1), "VALID"),
+    ],
+)
+@pytest.mark.parametrize(("channels", "filters"), [(3, 6), (5, 2)])
+def test_a_gpus_forms_match_lax(
+    monkeypatch, as_on_a_gpu, window, strides, padding, channels, filters
+):
+    monkeypatch.setattr(on_gpu, "_PLACES_PER_SUM", 5)
+    assert_like_lax(
+        (2, 3, 7, 5, channels), (2, *window, channels, filters), strides, padding, jax.vmap
+    )
+
+
+@pytest.mark.parametrize(("inner", "outer"), [((0, 0), (0, None)), ((0, None), (None, 0))])
+def test_a_gpus_forms_match_lax_under_two_maps(as_on_a_gpu, inner, outer):
+    shapes = [
+        (2,) * (2 - axes.count(None)) + rest
+        for *axes, rest in zip(inner, outer, [(3, 5, 5, 3), (2, 3, 3, 4)], strict=True)
+    ]
+    assert_like_lax(*shapes, (2, 1), "SAME", lambda one: jax.vmap(jax.vmap(one, inner), outer))
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(3, 2), (5, 1)])
+def test_a_gpu_multiplies_at_the_precision_that_was_asked_for(as_on_a_gpu, channels, stride):
+    def total(images, kernel):
+        with jax.default_matmul_precision("highest"):
+            return md.models.fast_conv(
+                images, kernel, (stride, 1), "SAME", None, None, LAYOUT
+            ).sum()
+
+    given = np.ones((2, 1, 12, 12, channels), "f4"), np.ones((2, 3, 3, channels, channels), "f4")
+    with jax.default_matmul_precision("default"):
+        traced = jax.jit(jax.vmap(jax.value_and_grad(total, (0, 1)))).trace(*given)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("stablehlo.dot_general") == text.count("[HIGHEST, HIGHEST]") == 3
+
+
+@pytest.mark.parametrize(
     ("options", "fast"),
     [
         ({"kernel_size": (3, 3), "strides": 2, "padding": 1}, True),
@@ -107,4 +155,4 @@ def test_fast_conv_stands_in_for_any_flax_convolution(options, fast):
     weights = stock.init(KEY, x)
     np.testing.assert_allclose(ours.apply(weights, x), stock.apply(weights, x), atol=1e-5)
     uses_lax = "conv_general_dilated" in str(jax.make_jaxpr(ours.apply)(weights, x))
-    assert uses_lax != (fast and jax.default_backend() == "cpu")
+    assert uses_lax != (fast and jax.default_backend() in ("cpu", "gpu"))

@@ -19,6 +19,7 @@ class Geometry(NamedTuple):
     padding: tuple[Pair, ...]
     precision: Any = None
     on_accelerators: bool = False
+    stacks_tasks: bool = False  # Whether `vmap` adds leading axes, for the forms of `on_gpu`.
 
     @property
     def output_size(self) -> Pair:
@@ -27,6 +28,13 @@ class Geometry(NamedTuple):
             max((size + sum(pads) - window) // stride + 1, 0)
             for size, window, stride, pads in sides
         )
+
+    @property
+    def backward(self) -> "Geometry":
+        """With stride 1, the convolution by the flipped kernel that gives the images' gradient."""
+        sides = zip(self.window, self.padding, strict=True)
+        padding = tuple(tuple(window - 1 - pad for pad in pads) for window, pads in sides)
+        return self._replace(size=self.output_size, padding=padding)
 
     def outputs(self, images: jax.Array, kernel: jax.Array) -> jax.Array:
         return lax.conv_general_dilated(

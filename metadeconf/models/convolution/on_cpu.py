@@ -29,11 +29,8 @@ def outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Arr
 def images(geometry: Geometry, kernel: jax.Array, errors: jax.Array) -> jax.Array:
     if geometry.strides != (1, 1):
         return patches.images(geometry, kernel, errors)
-    sides = zip(geometry.window, geometry.padding, strict=True)
-    padding = tuple(tuple(window - 1 - pad for pad in pads) for window, pads in sides)
-    backward = geometry._replace(size=geometry.output_size, padding=padding)
     # XLA would fold the flip into the convolution, which then takes a path 40 times slower.
-    return outputs(backward, errors, lax.optimization_barrier(kernel[::-1, ::-1].mT))
+    return outputs(geometry.backward, errors, lax.optimization_barrier(kernel[::-1, ::-1].mT))
 
 
 def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:

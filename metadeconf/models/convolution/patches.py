@@ -12,7 +12,9 @@ from metadeconf.models.convolution.geometry import Geometry
 
 def images(geometry: Geometry, kernel: jax.Array, errors: jax.Array) -> jax.Array:
     """One product gives the gradient at each patch, and those that overlap are added."""
-    product = lax.collapse(errors, 0, 3) @ lax.collapse(kernel, 0, 3).T
+    product = jnp.matmul(
+        lax.collapse(errors, 0, 3), lax.collapse(kernel, 0, 3).T, precision=geometry.precision
+    )
     values = product.reshape(*errors.shape[:3], *kernel.shape[:3])
     for side in (1, 0):
         values = _overlapped(geometry, side, values)
@@ -31,12 +33,27 @@ def crossed_kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> 
 
     Images shifted across meet errors shifted down, which takes 3 + 3 copies and not 9.
     """
+    across, down = crossing(geometry)
+    return uncrossed(geometry, _plain_product(_planes(across, images), as_matrix(down, errors)))
+
+
+def crossing(geometry: Geometry) -> tuple[Geometry, Geometry]:
+    """Returns the windows that shift the images across, and the errors down."""
     (height, width), ((top, bottom), sides) = geometry.window, geometry.padding
     across = Geometry(geometry.size, (1, width), (1, 1), ((0, 0), sides))
     ends = (height - 1 - top, height - 1 - bottom)
-    down = Geometry(geometry.output_size, (height, 1), (1, 1), (ends, (0, 0)))
-    product = _plain_product(_planes(across, images), _patches(down, errors))
-    return product.reshape(width, images.shape[-1], height, -1).transpose(2, 0, 1, 3)[::-1]
+    return across, Geometry(geometry.output_size, (height, 1), (1, 1), (ends, (0, 0)))
+
+
+def uncrossed(geometry: Geometry, product: jax.Array) -> jax.Array:
+    """Arranges the product of those two windows' patches as a kernel."""
+    height, width = geometry.window
+    return product.reshape(width, len(product) // width, height, -1).transpose(2, 0, 1, 3)[::-1]
+
+
+def as_matrix(geometry: Geometry, images: jax.Array) -> jax.Array:
+    """Returns a row for each place of the outputs, with all that its window sees."""
+    return lax.collapse(jnp.concatenate(shifted(geometry, images), axis=-1), 0, 3)
 
 
 def shifted(geometry: Geometry, images: jax.Array) -> list[jax.Array]:
@@ -56,10 +73,6 @@ def shifted(geometry: Geometry, images: jax.Array) -> list[jax.Array]:
 def _plain_product(left: jax.Array, right: jax.Array) -> jax.Array:
     """XLA would fold transposes into the product, and then use a slower routine for it."""
     return lax.optimization_barrier(lax.optimization_barrier(left) @ right)
-
-
-def _patches(geometry: Geometry, images: jax.Array) -> jax.Array:
-    return lax.collapse(jnp.concatenate(shifted(geometry, images), axis=-1), 0, 3)
 
 
 def _planes(geometry: Geometry, images: jax.Array) -> jax.Array:

@@ -15,10 +15,11 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from metadeconf.models.convolution import on_cpu
+from metadeconf.models.convolution import on_cpu, on_gpu
 from metadeconf.models.convolution.geometry import CHANNELS_LAST, Geometry
 
 _SLOTS = ("images", "kernel", "outputs")
+_RANK = 4  # Any axes before these are those of tasks, in both operands.
 _MOST_TAPS = 49  # Each one adds operations to compile.
 _convolution = Primitive("metadeconf_convolution")
 
@@ -36,17 +37,18 @@ def fast_conv(
     on_accelerators: bool = False,
     **options: Any,
 ) -> jax.Array:
-    """Convolves as `lax.conv_general_dilated` does, but more quickly on a CPU.
+    """Convolves as `lax.conv_general_dilated` does, but more quickly on a CPU or a GPU.
 
-    There, XLA is many times slower than it could be at the convolutions of a meta-gradient. So
-    channels-last 2-D convolutions of up to 7×7, without dilation or groups, take our own forms.
-    Anything else goes to `lax`. A learner puts this into Flax's `Conv` by itself.
+    XLA is many times slower than it could be at the convolutions of a meta-gradient. So
+    channels-last 2-D convolutions without dilation or groups take our own forms: on a CPU those of
+    up to 7×7, and on a GPU those of up to 3×3 whose kernel differs by task under `vmap`. Anything
+    else goes to `lax`. A learner puts this into Flax's `Conv` by itself.
 
     Args:
         lhs, rhs, window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers: As in
             `lax`.
         feature_group_count, options: As in `lax`.
-        on_accelerators: Take our own forms on a GPU or TPU too.
+        on_accelerators: Take the CPU's forms on a GPU or TPU too.
 
     Returns:
         The outputs of the convolution.
@@ -70,12 +72,16 @@ def fast_conv(
         and lhs.dtype == rhs.dtype
         and all(map(_is_ordinary, (lhs, rhs)))
     )
-    if plain and (on_accelerators or jax.default_backend() == "cpu"):
+    as_on_cpu = on_accelerators or jax.default_backend() == "cpu"
+    on_a_gpu = jax.default_backend() == "gpu" and math.prod(rhs.shape[:2]) <= on_gpu.MOST_TAPS
+    if plain and (as_on_cpu or on_a_gpu):
         size, window, strides = lhs.shape[1:3], rhs.shape[:2], tuple(window_strides)
         if isinstance(padding, str):
             padding = lax.padtype_to_pads(size, window, strides, padding)
         pads = tuple((int(low), int(high)) for low, high in padding)
-        geometry = Geometry(size, window, strides, pads, options.get("precision"), on_accelerators)
+        # The forms are traced only when they are lowered, outside any `with` of the caller's.
+        precision = options.get("precision") or jax.default_matmul_precision.value
+        geometry = Geometry(size, window, strides, pads, precision, on_accelerators, not as_on_cpu)
         if all(geometry.output_size):
             return _convolution.bind(lhs, rhs, missing="outputs", geometry=geometry)
     return lax.conv_general_dilated(
@@ -105,20 +111,27 @@ def _given(missing: str) -> list[str]:
 def _elsewhere(first: Any, second: Any, *, missing: str, geometry: Geometry) -> jax.Array:
     if geometry.on_accelerators:
         return _on_cpu(first, second, missing=missing, geometry=geometry)
-    return getattr(geometry, missing)(first, second)
+    if first.ndim == _RANK:
+        return getattr(geometry, missing)(first, second)
+    form = functools.partial(getattr(on_gpu, missing), geometry)
+    for _ in range(first.ndim - _RANK):
+        form = jax.vmap(form)
+    return form(first, second)
 
 
 def _on_cpu(first: Any, second: Any, *, missing: str, geometry: Geometry) -> jax.Array:
+    if geometry.stacks_tasks:  # The default device is a GPU, so the operands may be stacks.
+        return _elsewhere(first, second, missing=missing, geometry=geometry)
     return getattr(on_cpu, missing)(geometry, first, second)
 
 
 def _result_type(first: Any, second: Any, *, missing: str, geometry: Geometry) -> Any:
     shape = {
-        "images": (second.shape[0], *geometry.size, first.shape[2]),
+        "images": (second.shape[-_RANK], *geometry.size, first.shape[-2]),
         "kernel": (*geometry.window, first.shape[-1], second.shape[-1]),
-        "outputs": (first.shape[0], *geometry.output_size, second.shape[-1]),
+        "outputs": (first.shape[-_RANK], *geometry.output_size, second.shape[-1]),
     }[missing]
-    return first.update(shape=shape, weak_type=False)
+    return first.update(shape=(*first.shape[:-_RANK], *shape), weak_type=False)
 
 
 def _transpose(
@@ -141,7 +154,12 @@ def _batched(operands: Any, axes: Any, *, missing: str, geometry: Geometry) -> t
     def with_entries(entries: dict[str, jax.Array]) -> jax.Array:
         return bind(*(slots | entries).values())
 
-    if "kernel" in (missing, *stacks):  # As one grouped convolution, this would be far slower.
+    has_kernels = "kernel" in (missing, *stacks)
+    size, *entry_shape = next(iter(stacks.values())).shape
+    if geometry.stacks_tasks and (has_kernels or len(entry_shape) > _RANK):
+        pairs = zip(operands, axes, strict=True)
+        return bind(*(batching.bdim_at_front(*pair, size) for pair in pairs)), 0
+    if has_kernels:  # As one grouped convolution, this would be far slower.
         return lax.map(with_entries, stacks), 0
     ((slot, stack),) = stacks.items()
     result = with_entries({slot: lax.collapse(stack, 0, 2)})
