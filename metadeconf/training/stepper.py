@@ -85,7 +85,7 @@ class CompiledStepper(Stepper):
         super().__init__(learner, on_steps)
         self._tasks, self._inputs = tasks, copied_to(learner.devices, (sampler, key))
         own = functools.partial(take_steps, learner, tasks)
-        self._program = program or Program(own, Effort.STEPS, donate_argnums=2)
+        self._program = program or Program(own, Effort.LOOP, donate_argnums=2)
         self._donates = program is None
 
     def _prepared(self, state: State, totals: Info) -> State:
@@ -153,7 +153,7 @@ def take_steps(
     return _loop(take_step, state, totals, stop)
 
 
-@program(Effort.STEPS, static_argnums=0, donate_argnums=3)
+@program(Effort.LOOP, static_argnums=0, donate_argnums=3)
 def _stacked_steps(
     learner: Learner, stack: Episodes, key: jax.Array, first: State, totals: Info, stop: int
 ) -> tuple[State, Info]:

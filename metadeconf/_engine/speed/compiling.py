@@ -1,4 +1,4 @@
-"""Compiles the library's own programs with less effort on a CPU, where XLA's default is slow.
+"""Compiles the library's own programs with less effort than XLA's default, which is slow.
 
 The options belong to single programs, so nothing changes for the caller's. JAX takes them only on
 the outermost `jit`, so inside the caller's transforms a program is an ordinary jitted function.
@@ -17,14 +17,25 @@ from metadeconf.base.errors import InputError
 from metadeconf.base.files import cache_folder
 
 _CACHE_BYTES = 2**30
+# On a GPU, XLA would compile and time dozens of kernels for each product. That takes several times
+# as long as the rest of compiling, and saves about a millisecond in a step.
+_NO_KERNEL_SEARCH = (
+    ("xla_gpu_enable_triton_gemm", False),
+    ("xla_gpu_experimental_enable_fusion_autotuner", False),
+)
+# With WHILE among the operations that a CUDA graph may hold, the GPU tests a loop's condition by
+# itself. Otherwise the host fetches it after each turn.
+_IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
 
 
 class Effort(enum.Enum):
     """How hard XLA works on a program. The value is the options that say so."""
 
-    # It compiles a fifth sooner than by default, and runs as quickly.
-    STEPS = (("xla_backend_optimization_level", 1),)
-    # It compiles in half the time, and runs up to a third more slowly.
+    # On a CPU it compiles a fifth sooner than by default, and runs as quickly.
+    STEPS = (("xla_backend_optimization_level", 1), *_NO_KERNEL_SEARCH)
+    # The same on a CPU. On a GPU, it runs a whole loop of steps without the host.
+    LOOP = (*STEPS, ("xla_gpu_enable_command_buffer", _IN_GRAPHS))
+    # On a CPU it compiles in half the time, and runs up to a third more slowly.
     BRIEF = (*STEPS, ("xla_cpu_use_fusion_emitters", False))
     # Where other programs keep the cores busy, sharing a small operation among them only costs.
     SIDE_BY_SIDE = (*BRIEF, ("xla_cpu_multi_thread_eigen", False))
@@ -72,9 +83,17 @@ def is_eager() -> bool:
 
 def compiler_options(effort: Effort) -> dict[str, Any]:
     # Whoever has turned optimisation off wants programs to compile more quickly still.
-    if jax.default_backend() != "cpu" or jax.config.read("jax_disable_most_optimizations"):
+    if jax.config.read("jax_disable_most_optimizations"):
         return {}
-    return {name: value for name, value in effort.value if _is_known(name, value)}
+    return {
+        name: value for name, value in effort.value if _applies(name) and _is_known(name, value)
+    }
+
+
+def _applies(name: str) -> bool:
+    if name.startswith("xla_gpu"):  # The user's own setting wins.
+        return jax.default_backend() == "gpu" and name not in os.environ.get("XLA_FLAGS", "")
+    return jax.default_backend() == "cpu"
 
 
 @functools.cache

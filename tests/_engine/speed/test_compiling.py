@@ -34,7 +34,7 @@ def test_an_option_that_this_xla_lacks_is_left_out(optimising):
     class Later:
         value = (*Effort.STEPS.value, ("xla_cpu_no_such_option", True))
 
-    assert compiling.compiler_options(Later) == dict(Effort.STEPS.value)
+    assert compiling.compiler_options(Later) == {"xla_backend_optimization_level": 1}
 
 
 def test_the_options_do_not_change_a_step(optimising):
@@ -43,3 +43,14 @@ def test_the_options_do_not_change_a_step(optimising):
     plain = jax.jit(md.meta_step, static_argnums=0)
     with_options = Program(md.meta_step, Effort.SIDE_BY_SIDE, static_argnums=0)
     chex.assert_trees_all_close(with_options(*given), plain(*given), atol=1e-6)
+
+
+def test_a_gpu_gets_its_own_options_unless_the_user_has_set_them(optimising, monkeypatch):
+    graphs, triton = "xla_gpu_enable_command_buffer", "xla_gpu_enable_triton_gemm"
+    assert not {graphs, triton} & compiling.compiler_options(Effort.LOOP).keys()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    options = compiling.compiler_options(Effort.LOOP)
+    assert "WHILE" in options[graphs].split(",")
+    assert "xla_backend_optimization_level" not in options
+    monkeypatch.setenv("XLA_FLAGS", f"--{triton}=true")
+    assert options.keys() - compiling.compiler_options(Effort.LOOP).keys() == {triton}
