@@ -32,7 +32,7 @@ from metadeconf.base.files import read_manifest, write_json
 _FORMAT = 1
 _SECONDS_PER_TURN = 0.2
 # The other schedule and the other convolution, to choose between.
-_ALTERNATIVES = ("one_task_at_a_time", "own_convolution")
+_ALTERNATIVES = ("one_task_at_a_time", "lax_convolution")
 
 
 class Timing(NamedTuple):

@@ -1,12 +1,16 @@
 """Who can be timed, and one turn of one contender."""
 
+import functools
 import importlib
 import importlib.util
 import math
 import resource
 import time
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
+
+import jax
 
 import metadeconf as md
 from experiments.timing.processes import peak_bytes
@@ -34,6 +38,9 @@ class Contender(NamedTuple):
     def installed(self) -> bool:
         return all(map(importlib.util.find_spec, self.needs))
 
+    def imported(self) -> ModuleType:
+        return importlib.import_module(f"experiments.timing.with_{self.module}")
+
 
 def _variant(**options: Any) -> Contender:
     return Contender(options=options, same_step=False)
@@ -52,7 +59,10 @@ COMPARED = {
 }
 CONTENDERS = COMPARED | {
     "one_task_at_a_time": Contender(options={"tasks_at_once": 1}),
-    "own_convolution": Contender(options={"own_convolution": True}),
+    "own_convolution": Contender(
+        options={"convolution": functools.partial(md.models.fast_conv, on_accelerators=True)}
+    ),
+    "lax_convolution": Contender(options={"convolution": jax.lax.conv_general_dilated}),
     "bfloat16": _variant(compute_dtype="bfloat16"),
     "multi_step": _variant(multi_step=True),
     "dropout_and_bins": _variant(
@@ -102,7 +112,7 @@ class Stopwatch:
 
     def __init__(self, contender: Contender, workload: Workload, weights: Any) -> None:
         self._contender = contender
-        self._module = importlib.import_module(f"experiments.timing.with_{contender.module}")
+        self._module = contender.imported()
         self._before = _resident_peak()
         self._take_steps = self._module.prepare(
             workload, weights if contender.same_step else None, **contender.options
@@ -125,6 +135,7 @@ class Stopwatch:
         end, seconds = time.perf_counter() + duration, [self._timed(burst)[1]]
         while time.perf_counter() < end:
             seconds.append(self._timed(burst)[1])
+        self._pace = min(self._pace, *seconds)
         peak = self._module.accelerator_bytes() or _resident_peak() - self._before
         return Turn(self.losses, self._first_seconds, seconds, peak)
 

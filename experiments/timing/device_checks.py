@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +18,7 @@ from experiments.timing import jax_machine, with_stock_jax
 from experiments.timing.processes import in_own_process
 from experiments.timing.with_metadeconf import learner_for
 from experiments.timing.workloads import Convolutional, Dense, Workload
+from metadeconf._engine.speed.compiling import Effort, Program
 
 # Of the whole vector's norm. A float32 ReLU or pool may switch on another device.
 _IN_FLOAT32 = 1e-2
@@ -53,6 +53,11 @@ _PRIORS = {
     "task_prior on classes": _DENSE._replace(ways=3, support=6, query=6),
 }
 
+_RESUMED: dict[str, tuple[Workload, dict[str, Any]]] = {
+    "a convolutional network": (NETWORKS["stride"], {"regularizers": md.query_dropout(0.1)}),
+    "task_prior": (_DENSE, {"backbone": md.task_prior()}),
+}
+
 
 class Check(NamedTuple):
     """It passes if `measure` gives no more than the `limit`."""
@@ -78,9 +83,11 @@ def task_prior() -> dict[str, Check]:
 
 def resuming() -> dict[str, Check]:
     """Compares runs that stop and resume with unbroken ones, each part in a new process."""
+    kernels = {"default": ("", _IN_TF32), "deterministic": (_DETERMINISTIC, 0)}
     return {
-        "with the default kernels": Check(functools.partial(_resumed, ""), _IN_TF32),
-        "with deterministic kernels": Check(functools.partial(_resumed, _DETERMINISTIC), 0),
+        f"{name}, with {kind} kernels": Check(functools.partial(_resumed, name, xla_flags), limit)
+        for name in _RESUMED
+        for kind, (xla_flags, limit) in kernels.items()
     }
 
 
@@ -132,7 +139,8 @@ def _against_stock_jax(workload: Workload) -> float:
         jax.grad(lambda weights: with_stock_jax.outer_loss(weights, workload, episodes))
     )
     weights = state.params["weights"]
-    return _from_cpu(lambda: jax.grad(loss)(weights), lambda: stock(weights))
+    own = Program(jax.grad(loss), Effort.STEPS)
+    return _from_cpu(lambda: own(weights), lambda: stock(weights))
 
 
 def _step_and_score(workload: Workload, **options: Any) -> float:
@@ -163,33 +171,25 @@ def _difference(found: Any, expected: Any) -> float:
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
-def _resumed(xla_flags: str) -> float:
-    def run(*stops: int) -> list[Any]:
+def _resumed(name: str, xla_flags: str) -> float:
+    def run(*stops: int) -> Any:
         with tempfile.TemporaryDirectory() as folder:
-            return [in_own_process(_trained, Path(folder), stop, xla_flags) for stop in stops][-1]
+            return [in_own_process(_trained, name, xla_flags, folder, stop) for stop in stops][-1]
 
     with ThreadPoolExecutor() as pool:
         resumed, unbroken = pool.submit(run, _RESUMED_STEP, _LAST_STEP), run(_LAST_STEP)
-    return float(np.max(list(map(_difference, resumed.result(), unbroken))))
+    return _difference(resumed.result(), unbroken)
 
 
-def _trained(folder: Path, steps: int, xla_flags: str) -> list[Any]:
-    """Returns how far training has moved the weights of a convolutional network and of a prior."""
-    os.environ["XLA_FLAGS"] = f"{xla_flags} {os.environ.get('XLA_FLAGS', '')}"
-
-    def moved(name: str, workload: Workload, **options: Any) -> Any:
-        learner, episodes = learner_for(workload, **options), workload.episodes()
-        key = jax.random.key(0)
-        first = md.init(learner, key, episodes)
-        last = md.train(
-            learner, [episodes], key=key, steps=steps, state=first, workdir=folder / name
-        )
-        return jax.device_get(optax.tree.sub(last.params, first.params))
-
-    return [
-        moved("convnet", NETWORKS["stride"], regularizers=md.query_dropout(0.1)),
-        moved("prior", _DENSE, backbone=md.task_prior()),
-    ]
+def _trained(name: str, xla_flags: str, folder: str, steps: int) -> Any:
+    """Returns how far training has moved the weights."""
+    os.environ["XLA_FLAGS"] = f"{xla_flags} {os.environ.get('XLA_FLAGS', '')}".strip()
+    workload, options = _RESUMED[name]
+    learner, episodes = learner_for(workload, **options), workload.episodes()
+    key = jax.random.key(0)
+    first = md.init(learner, key, episodes)
+    last = md.train(learner, [episodes], key=key, steps=steps, state=first, workdir=folder)
+    return jax.device_get(optax.tree.sub(last.params, first.params))
 
 
 def _fit_error() -> float:
@@ -207,10 +207,9 @@ def _fit_error() -> float:
         made = results.predict(support=support, query=query.drop(columns="concentration"))
     truth = query.concentration.to_numpy()
     error = np.square(made.prediction.to_numpy() - truth).mean()
-    covered = ((made.prediction_low <= truth) & (truth <= made.prediction_high)).mean()
     print(
         f"fit took {fitted - started:.0f} s, and predict {time.perf_counter() - fitted:.2f} s. The "
-        f"squared error is {error:.1f}, and the intervals cover {covered:.0%}.",
+        f"squared error is {error:.1f}.",
         flush=True,
     )
     means = query.sensor.map(support.groupby("sensor").concentration.mean()).to_numpy()

@@ -7,19 +7,19 @@ workload once, and keeps it through all the rounds.
 import contextlib
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from experiments.timing.contenders import CONTENDERS, PYTORCH_PEERS, Stopwatch, Turn, drop_out
 from experiments.timing.processes import own_process
 from experiments.timing.with_metadeconf import initial_weights
-from experiments.timing.workloads import Workload
+from experiments.timing.workloads import Convolutional, Workload
 from metadeconf.base.phrases import aligned
 
 # For each contender, its seconds per step in each round.
 Rounds = dict[str, list[float]]
 
-_stopwatch: Stopwatch  # That of a contender's own process.
+_STOPWATCHES: dict[str, Stopwatch] = {}  # Those of a contender's own process, by workload.
 
 
 def time_workloads(
@@ -28,16 +28,16 @@ def time_workloads(
     """The first contender sets the losses that the others must match."""
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(own_process()) for name in names}
-        for process in processes.values():
-            process.submit(int)  # They all start and import meanwhile.
-        for label, workload in workloads.items():
-            ready = _prepared(processes, workload)
-            times: Rounds = {name: [] for name in ready}
+        ready = _prepared(processes, workloads)
+        for label in workloads:
+            times: Rounds = {name: [] for name in names if label in ready[name]}
             expected = None
-            for name in ready * rounds:
-                turn = processes[name].submit(_turn, expected, seconds).result()
-                times[name].append(statistics.median(turn.seconds))
+            for name in times:  # This sets their paces, now that nothing else runs.
+                turn = processes[name].submit(_turn, label, expected, 0).result()
                 expected = expected or turn.losses
+            for name in list(times) * rounds:
+                turn = processes[name].submit(_turn, label, expected, seconds).result()
+                times[name].append(statistics.median(turn.seconds))
             yield label, times
 
 
@@ -66,28 +66,47 @@ def table(results: Mapping[str, Rounds]) -> str:
     return aligned(lines)
 
 
-def _prepared(processes: Mapping[str, Executor], workload: Workload) -> list[str]:
-    """Returns the contenders that are ready for their turns."""
-    weights = initial_weights(workload)
-    started: dict[str, Future[None]] = {}
+def _prepared(
+    processes: Mapping[str, Executor], workloads: Mapping[str, Workload]
+) -> dict[str, list[str]]:
+    """Returns the workloads that each contender is ready for."""
+    for name, process in processes.items():
+        process.submit(_load, name)
+    with ThreadPoolExecutor() as pool:
+        weights = dict(zip(workloads, pool.map(initial_weights, workloads.values()), strict=True))
+    started: dict[str, Future[list[str]]] = {}
     for name in sorted(processes, key=PYTORCH_PEERS.__contains__):
         if name in PYTORCH_PEERS:  # It picks its kernels by timing them, so it gets an idle device.
             wait(started.values())
-        started[name] = processes[name].submit(_prepare, name, workload, weights)
-    ready = []
-    for name in processes:
+        started[name] = processes[name].submit(_prepare, name, workloads, weights)
+    return {name: future.result() for name, future in started.items()}
+
+
+def _load(name: str) -> None:
+    CONTENDERS[name].imported()
+
+
+def _prepare(name: str, workloads: Mapping[str, Workload], weights: Mapping[str, Any]) -> list[str]:
+    contender = CONTENDERS[name]
+
+    def prepare(label: str) -> None:
         try:
-            started[name].result()
-            ready.append(name)
+            _STOPWATCHES[label] = Stopwatch(contender, workloads[label], weights[label])
         except RuntimeError as error:
             drop_out(name, error)
-    return ready
+
+    differing = [
+        label
+        for label, workload in workloads.items()
+        if "convolution" not in contender.options or isinstance(workload.network, Convolutional)
+    ]
+    if name in PYTORCH_PEERS:  # It keeps the kernels that it has picked for each thread.
+        list(map(prepare, differing))
+    else:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(prepare, differing))
+    return list(_STOPWATCHES)
 
 
-def _prepare(name: str, workload: Workload, weights: Any) -> None:
-    global _stopwatch
-    _stopwatch = Stopwatch(CONTENDERS[name], workload, weights)
-
-
-def _turn(expected: list[float] | None, seconds: float) -> Turn:
-    return _stopwatch.turn(expected, seconds)
+def _turn(label: str, expected: list[float] | None, seconds: float) -> Turn:
+    return _STOPWATCHES[label].turn(expected, seconds)

@@ -31,12 +31,12 @@ def prepare(
     weights: Any,
     *,
     as_in_experiments: bool = True,
-    own_convolution: bool = False,
+    convolution: Callable[..., jax.Array] | None = None,
     **options: Any,
 ) -> Callable[[int], float]:
     """The experiments make each core a device, and take their steps in the loop of `md.train`.
 
-    Without `weights`, the learner draws its own.
+    Without `weights`, the learner draws its own. A `convolution` replaces the one that it chooses.
     """
     if as_in_experiments:
         split_cpu(workload.tasks, workload.devices)
@@ -69,7 +69,8 @@ def prepare(
 
     def take_steps(count: int) -> float:
         nonlocal state
-        forms = nn.intercept_methods(_cpu_forms) if own_convolution else contextlib.nullcontext()
+        replacing = functools.partial(_with_convolution, convolution)
+        forms = nn.intercept_methods(replacing) if convolution else contextlib.nullcontext()
         with jax_machine.in_float32(), forms:
             state, loss = (in_one_loop if as_in_experiments else call_by_call)(state, count)
         return float(loss)
@@ -87,10 +88,10 @@ class _SameBatch(Sampler):
         return jax.lax.optimization_barrier((self.episodes, key))[0]
 
 
-def _cpu_forms(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    """Makes each convolution take the CPU's forms on an accelerator too."""
+def _with_convolution(
+    convolve: Any, call: Callable[..., Any], args: Any, kwargs: Any, context: Any
+) -> Any:
     if isinstance(context.module, nn.Conv):
-        convolve = functools.partial(md.models.fast_conv, on_accelerators=True)
         object.__setattr__(context.module, "conv_general_dilated", convolve)
     return call(*args, **kwargs)
 

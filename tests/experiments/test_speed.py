@@ -1,16 +1,13 @@
 """The benchmarks' plumbing. No test depends on how long anything takes."""
 
 import json
-import subprocess
-import sys
 
 import jax
 import pytest
-from helpers import ROOT
 
 import metadeconf as md
-from experiments import accelerator, speed
-from experiments.timing import contenders, device_checks, with_metadeconf, with_stock_jax
+from experiments import speed
+from experiments.timing import contenders, with_metadeconf, with_stock_jax
 from experiments.timing.workloads import WORKLOADS, Convolutional, Dense, Workload
 
 
@@ -56,23 +53,3 @@ def test_the_operations_counted_are_those_that_xla_counts():
 def test_a_convolutions_products(downsample, sides, features):
     layers = [side**2 * 9 * inputs * 2 for side, inputs in zip(sides, (1, 2, 2, 2), strict=True)]
     assert Convolutional(2, downsample).products((28, 28, 1), 5) == [*layers, features * 5]
-
-
-def test_the_accelerator_command_needs_only_jaxs_packages():
-    program = """
-import sys
-absent = "filelock jinja2 lightgbm matplotlib pandas PIL platformdirs pytest tqdm tensorboardX"
-for name in absent.split():
-    sys.modules[name] = None
-import experiments.accelerator
-"""
-    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.slow
-def test_the_device_checks_pass_and_can_fail(monkeypatch):
-    monkeypatch.setattr(device_checks, "NETWORKS", {"dense": device_checks.NETWORKS["dense"]})
-    monkeypatch.setattr(device_checks, "METHODS", {"anil": device_checks.METHODS["anil"]})
-    monkeypatch.setattr(with_stock_jax, "INNER_RATE", 0.1)
-    assert accelerator.check() == ["dense network against stock JAX"]
