@@ -22,7 +22,7 @@ from absl.flags import FlagValues
 from experiments.harness.flags import Flags
 from experiments.harness.machine import share_gpus
 from experiments.timing import device_checks, interleaving
-from experiments.timing.contenders import COMPARED, installed
+from experiments.timing.contenders import PYTORCH_PEERS, installed
 from experiments.timing.device_checks import Check
 from experiments.timing.workloads import AT_PAPER_BATCHES, WORKLOADS, Workload
 from metadeconf._engine.speed.threads import cores
@@ -31,8 +31,14 @@ from metadeconf.base.files import read_manifest, write_json
 
 _FORMAT = 1
 _SECONDS_PER_TURN = 0.2
-# The other schedule and the other convolution, to choose between.
-_ALTERNATIVES = ("one_task_at_a_time", "lax_convolution")
+# The last two are the other schedule and the other convolution, to choose between.
+_CONTENDERS = (
+    "metadeconf",
+    "default_settings",
+    *PYTORCH_PEERS,
+    "one_task_at_a_time",
+    "lax_convolution",
+)
 
 
 class Timing(NamedTuple):
@@ -45,10 +51,10 @@ STAGES: dict[str, Any] = {
     "precision": device_checks.precision,
     "task_prior": device_checks.task_prior,
     "resuming": device_checks.resuming,
-    "speed": Timing(WORKLOADS, (*COMPARED, *_ALTERNATIVES)),
+    "speed": Timing(WORKLOADS, _CONTENDERS),
     "speed_paper_batches": Timing(
         {label: own for label, own in AT_PAPER_BATCHES.items() if own != WORKLOADS[label]},
-        (*COMPARED, *_ALTERNATIVES),
+        _CONTENDERS,
     ),
     "fit": device_checks.fit,
 }

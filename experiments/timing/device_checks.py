@@ -14,19 +14,21 @@ import numpy as np
 import optax
 
 import metadeconf as md
-from experiments.timing import jax_machine, with_stock_jax
+from experiments.timing import with_stock_jax
 from experiments.timing.processes import in_own_process
 from experiments.timing.with_metadeconf import learner_for
 from experiments.timing.workloads import Convolutional, Dense, Workload
 from metadeconf._engine.speed.compiling import Effort, Program
+from metadeconf._engine.speed.devices import in_float32
 
 # Of the whole vector's norm. A float32 ReLU or pool may switch on another device.
 _IN_FLOAT32 = 1e-2
-# TF32 keeps 10 bits of a product's inputs, so many more of them switch.
-_IN_TF32 = 0.1
+# TF32 keeps 10 bits of a product's inputs. In these small convolutional networks, noise of that
+# size in the weights can move the meta-gradient by a fifth, so only gross faults can show.
+_IN_TF32, _CONVOLVING_IN_TF32 = 2e-2, 0.5
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 _RESUMED_STEP, _LAST_STEP = 3, 6
-# Of the support mean's squared error. The example's noise alone is about 0.005 of that.
+# Of the support mean's squared error. The example's noise alone is under 0.01 of that.
 _FIT_ERROR = 0.05
 _NEW_SENSORS, _SHOTS = 10, 10
 _DENSE = Workload(Dense((128, 128), True), (64,), None, 3, 5, 5, inner_steps=2)
@@ -37,6 +39,7 @@ NETWORKS = {
         for name in ("stride", "pool", "none")
     },
 }
+_NETWORK_CHECK = "{} network against stock JAX"
 METHODS: dict[str, dict[str, Any]] = {
     "dropout and bins": {
         "regularizers": (md.query_dropout(0.1), md.bins(3, label_range=(-1, 1))),
@@ -74,7 +77,10 @@ def core() -> dict[str, Check]:
 def precision() -> dict[str, Check]:
     """Compares them at JAX's default precision, which is what users get."""
     measures = _networks() | _methods("dropout and bins", "ridge") | _priors()
-    return {name: Check(measure, _IN_TF32) for name, measure in measures.items()}
+    limits = {
+        _NETWORK_CHECK.format(name): _tf32_limit(workload) for name, workload in NETWORKS.items()
+    }
+    return {name: Check(measure, limits.get(name, _IN_TF32)) for name, measure in measures.items()}
 
 
 def task_prior() -> dict[str, Check]:
@@ -83,11 +89,13 @@ def task_prior() -> dict[str, Check]:
 
 def resuming() -> dict[str, Check]:
     """Compares runs that stop and resume with unbroken ones, each part in a new process."""
-    kernels = {"default": ("", _IN_TF32), "deterministic": (_DETERMINISTIC, 0)}
     return {
         f"{name}, with {kind} kernels": Check(functools.partial(_resumed, name, xla_flags), limit)
-        for name in _RESUMED
-        for kind, (xla_flags, limit) in kernels.items()
+        for name, (workload, _) in _RESUMED.items()
+        for kind, xla_flags, limit in (
+            ("default", "", _tf32_limit(workload)),
+            ("deterministic", _DETERMINISTIC, 0),
+        )
     }
 
 
@@ -95,9 +103,13 @@ def fit() -> dict[str, Check]:
     return {"squared error over the support mean's": Check(_fit_error, _FIT_ERROR)}
 
 
+def _tf32_limit(workload: Workload) -> float:
+    return _CONVOLVING_IN_TF32 if isinstance(workload.network, Convolutional) else _IN_TF32
+
+
 def _networks() -> dict[str, Callable[[], float]]:
     return {
-        f"{name} network against stock JAX": functools.partial(_against_stock_jax, workload)
+        _NETWORK_CHECK.format(name): functools.partial(_against_stock_jax, workload)
         for name, workload in NETWORKS.items()
     }
 
@@ -118,7 +130,7 @@ def _priors() -> dict[str, Callable[[], float]]:
 
 def _in_float32(measures: dict[str, Callable[[], float]]) -> dict[str, Check]:
     def measured(measure: Callable[[], float]) -> float:
-        with jax_machine.in_float32():
+        with in_float32():
             return measure()
 
     return {

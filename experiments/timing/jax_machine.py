@@ -1,20 +1,14 @@
 """What the JAX contenders need of the machine, and how fast it can multiply."""
 
-import contextlib
 import timeit
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from metadeconf._engine.speed.devices import in_float32
+
 _SIDES = {"cpu": 2048}
 _ACCELERATOR_SIDE = 8192
-
-
-def in_float32() -> contextlib.AbstractContextManager[Any]:
-    """An accelerator would otherwise round its products to fewer bits than the peers'."""
-    on_cpu = jax.default_backend() == "cpu"
-    return contextlib.nullcontext() if on_cpu else jax.default_matmul_precision("highest")
 
 
 def accelerator_bytes() -> int | None:

@@ -13,7 +13,7 @@ import metadeconf as md
 from experiments.harness.machine import devices_for, split_cpu
 from experiments.timing import jax_machine
 from experiments.timing.workloads import INNER_RATE, OUTER_RATE, Workload
-from metadeconf._engine.speed.devices import copied_to
+from metadeconf._engine.speed.devices import copied_to, in_float32
 from metadeconf.data.samplers import Sampler
 from metadeconf.training.stepper import CompiledStepper
 
@@ -71,7 +71,7 @@ def prepare(
         nonlocal state
         replacing = functools.partial(_with_convolution, convolution)
         forms = nn.intercept_methods(replacing) if convolution else contextlib.nullcontext()
-        with jax_machine.in_float32(), forms:
+        with in_float32(), forms:
             state, loss = (in_one_loop if as_in_experiments else call_by_call)(state, count)
         return float(loss)
 

@@ -18,6 +18,7 @@ from experiments.timing.workloads import (
     Transformer,
     Workload,
 )
+from metadeconf._engine.speed.devices import in_float32
 
 accelerator_bytes = jax_machine.accelerator_bytes
 
@@ -35,7 +36,7 @@ def prepare(workload: Workload, weights: Any) -> Callable[[int], float]:
 
     def take_steps(count: int) -> float:
         nonlocal state
-        with jax_machine.in_float32():
+        with in_float32():
             for _ in range(count):
                 state, loss = update(state, episodes)
         return float(loss)

@@ -10,6 +10,7 @@ import optax
 
 from metadeconf._engine.input_checks import checked_key
 from metadeconf._engine.outer_loop import meta_step
+from metadeconf._engine.speed.devices import in_float32
 from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import disk_errors, require, require_count
@@ -49,9 +50,9 @@ def train(
         key: A PRNG key, which decides the initial weights, a sampler's tasks, and all noise.
         steps: The outer step at which to stop.
         workdir: A folder for checkpoints and a TensorBoard log. The same call then resumes bit for
-            bit, as long as `batches` gives the same ones from its start. `steps` may be raised. A
-            folder of another learner or other data is refused, as far as two steps on the first
-            batch can tell.
+            bit, as long as `batches` gives the same ones from its start. On a GPU, that also needs
+            `XLA_FLAGS=--xla_gpu_deterministic_ops=true`. `steps` may be raised. A folder of another
+            learner or other data is refused, as far as two steps on the first batch can tell.
         validation: Held-out `Episodes`, or a sampler, of which 200 tasks are taken.
         task_batch: The tasks that a sampler draws for each step.
         validate_every: The steps between validations, and between checkpoints.
@@ -122,7 +123,8 @@ def _probe(learner: Learner, training: "Training", validation: Episodes | None) 
     """Takes two steps, whose numbers tell runs apart. A learner's functions cannot be stored."""
     state, numbers = training.first, []
     for step in range(2):
-        state, info = meta_step(learner, state, jax.random.key(step), training.example)
+        with in_float32():  # In TF32, two processes on one GPU may differ by more than is allowed.
+            state, info = meta_step(learner, state, jax.random.key(step), training.example)
         numbers += [*info, optax.tree.norm(optax.tree.sub(state.params, training.first.params))]
     numbers += [
         abs(leaf.astype(float)).mean()

@@ -150,6 +150,20 @@ def test_a_run_on_a_generator_resumes_bit_for_bit_and_knows_its_learner_and_data
             md.train(learner, source, steps=9, workdir=tmp_path, **OPTIONS)
 
 
+def test_on_a_gpu_the_steps_that_tell_runs_apart_take_full_precision(tmp_path, monkeypatch):
+    def loss(scores, y):  # It stands for a GPU's rounding, which differs between processes.
+        return optax.squared_error(scores, y) * (
+            1 if jax.default_matmul_precision.value == "highest" else rounding
+        )
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for steps, rounding in ((2, 1.0), (4, 1.01)):  # noqa: B007
+        learner = md.learner(md.models.mlp(()), md.objective(loss))
+        with jax.default_matmul_precision("default"):
+            state = md.train(learner, [EPISODES], steps=steps, workdir=tmp_path, **OPTIONS)
+        assert state.step == steps
+
+
 def train_in(folder, steps, sampler=SAMPLER):
     workdir = Workdir(folder, {})
     with workdir.claimed(""):

@@ -18,7 +18,7 @@ from metadeconf.base.files import cache_folder
 
 _CACHE_BYTES = 2**30
 # On a GPU, XLA would compile and time dozens of kernels for each product. That takes several times
-# as long as the rest of compiling, and saves about a millisecond in a step.
+# as long as the rest of compiling, and saves up to a millisecond in a step.
 _NO_KERNEL_SEARCH = (
     ("xla_gpu_enable_triton_gemm", False),
     ("xla_gpu_experimental_enable_fusion_autotuner", False),
@@ -33,7 +33,7 @@ class Effort(enum.Enum):
 
     # On a CPU it compiles a fifth sooner than by default, and runs as quickly.
     STEPS = (("xla_backend_optimization_level", 1), *_NO_KERNEL_SEARCH)
-    # The same on a CPU. On a GPU, it runs a whole loop of steps without the host.
+    # The same on a CPU. On a GPU, it lets a loop of steps run without the host.
     LOOP = (*STEPS, ("xla_gpu_enable_command_buffer", _IN_GRAPHS))
     # On a CPU it compiles in half the time, and runs up to a third more slowly.
     BRIEF = (*STEPS, ("xla_cpu_use_fusion_emitters", False))

@@ -1,5 +1,6 @@
 """Places work on several devices, of one host or many. With `devices=None` JAX places it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,12 @@ _TASKS = "tasks"
 
 def device_count(devices: Devices) -> int:
     return len(devices) if devices else 1
+
+
+def in_float32() -> contextlib.AbstractContextManager[Any]:
+    """Keeps an accelerator from rounding the inputs of products to fewer bits. A CPU never does."""
+    on_cpu = jax.default_backend() == "cpu"
+    return contextlib.nullcontext() if on_cpu else jax.default_matmul_precision("highest")
 
 
 def in_shares(devices: Devices, function: OnShare, common: Any, divided: Any) -> Any:
