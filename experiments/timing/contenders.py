@@ -1,12 +1,16 @@
 """Who can be timed, and one turn of one contender."""
 
+import functools
 import importlib
 import importlib.util
 import math
 import resource
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
+
+import jax
 
 import metadeconf as md
 from experiments.timing.processes import peak_bytes
@@ -34,6 +38,9 @@ class Contender(NamedTuple):
     def installed(self) -> bool:
         return all(map(importlib.util.find_spec, self.needs))
 
+    def imported(self) -> ModuleType:
+        return importlib.import_module(f"experiments.timing.with_{self.module}")
+
 
 def _variant(**options: Any) -> Contender:
     return Contender(options=options, same_step=False)
@@ -52,7 +59,10 @@ COMPARED = {
 }
 CONTENDERS = COMPARED | {
     "one_task_at_a_time": Contender(options={"tasks_at_once": 1}),
-    "own_convolution": Contender(options={"own_convolution": True}),
+    "own_convolution": Contender(
+        options={"convolution": functools.partial(md.models.fast_conv, on_accelerators=True)}
+    ),
+    "lax_convolution": Contender(options={"convolution": jax.lax.conv_general_dilated}),
     "bfloat16": _variant(compute_dtype="bfloat16"),
     "multi_step": _variant(multi_step=True),
     "dropout_and_bins": _variant(
@@ -63,6 +73,21 @@ CONTENDERS = COMPARED | {
     "protonet": _variant(backbone=md.protonet()),
     "ridge": _variant(backbone=md.ridge()),
 }
+
+
+def installed(names: Sequence[str]) -> list[str]:
+    """Leaves out, with a note, the contenders whose packages are missing."""
+    present = [name for name in dict.fromkeys(names) if CONTENDERS[name].installed]
+    for name in sorted(set(names) - set(present)):
+        print(f'Skipping {name}, which is not installed; add it with pip install ".[peers]".')
+    return present
+
+
+def drop_out(name: str, error: RuntimeError) -> None:
+    """A peer may fail, as by running out of memory. Our own failure ends the run."""
+    if CONTENDERS[name].module == "metadeconf":
+        raise error
+    print(f"{name} failed: {error}", flush=True)
 
 
 class Turn(NamedTuple):
@@ -82,6 +107,43 @@ class Turn(NamedTuple):
     peak_bytes: int
 
 
+class Stopwatch:
+    """One contender on one workload, compiled and paced. Make it in a process of its own."""
+
+    def __init__(self, contender: Contender, workload: Workload, weights: Any) -> None:
+        self._contender = contender
+        self._module = contender.imported()
+        self._before = _resident_peak()
+        self._take_steps = self._module.prepare(
+            workload, weights if contender.same_step else None, **contender.options
+        )
+        (first, self._first_seconds), (second, self._pace) = self._timed(1), self._timed(1)
+        self.losses = [first, second]
+
+    def turn(self, expected: list[float] | None, duration: float) -> Turn:
+        """Times steps for `duration` seconds, and at least one, if the losses are as expected."""
+        if expected and self._contender.same_step:
+            require(
+                math.dist(expected, self.losses) <= _LOSS_TOLERANCE * expected[0],
+                f"{self._contender.module} has losses {self.losses} and metadeconf {expected}. "
+                "They do not compute the same step, so their times cannot be compared.",
+            )
+        # One step alone is mostly overhead in a small network, so a short run sets the pace.
+        if trial := int(_PACING_SECONDS / self._pace):
+            self._pace = self._timed(trial)[1]
+        burst = math.ceil(min(SECONDS_PER_DISPATCH, duration) / self._pace) or 1
+        end, seconds = time.perf_counter() + duration, [self._timed(burst)[1]]
+        while time.perf_counter() < end:
+            seconds.append(self._timed(burst)[1])
+        self._pace = min(self._pace, *seconds)
+        peak = self._module.accelerator_bytes() or _resident_peak() - self._before
+        return Turn(self.losses, self._first_seconds, seconds, peak)
+
+    def _timed(self, count: int) -> tuple[float, float]:
+        started = time.perf_counter()
+        return self._take_steps(count), (time.perf_counter() - started) / count
+
+
 def take_turn(
     contender: Contender,
     workload: Workload,
@@ -89,34 +151,8 @@ def take_turn(
     expected: list[float] | None,
     duration: float,
 ) -> Turn:
-    """Times steps for `duration` seconds, and at least one. Run it in a process of its own."""
-    module = importlib.import_module(f"experiments.timing.with_{contender.module}")
-    before = _resident_peak()
-    take_steps = module.prepare(
-        workload, weights if contender.same_step else None, **contender.options
-    )
-
-    def timed(count: int) -> tuple[float, float]:
-        started = time.perf_counter()
-        return take_steps(count), (time.perf_counter() - started) / count
-
-    (first_loss, first_seconds), (second_loss, second_seconds) = timed(1), timed(1)
-    losses = [first_loss, second_loss]
-    if expected and contender.same_step:
-        require(
-            math.dist(expected, losses) <= _LOSS_TOLERANCE * expected[0],
-            f"{contender.module} has losses {losses} and metadeconf {expected}. They do not "
-            "compute the same step, so their times cannot be compared.",
-        )
-    # One step alone is mostly overhead in a small network, so a short run sets the pace.
-    trial = int(_PACING_SECONDS / second_seconds)
-    pace = timed(trial)[1] if trial else second_seconds
-    burst = math.ceil(min(SECONDS_PER_DISPATCH, duration) / pace) or 1
-    end, seconds = time.perf_counter() + duration, [timed(burst)[1]]
-    while time.perf_counter() < end:
-        seconds.append(timed(burst)[1])
-    peak = module.accelerator_bytes() or _resident_peak() - before
-    return Turn(losses, first_seconds, seconds, peak)
+    """Takes a single turn. Run it in a process of its own."""
+    return Stopwatch(contender, workload, weights).turn(expected, duration)
 
 
 def _resident_peak() -> int:

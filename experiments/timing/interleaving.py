@@ -1,0 +1,112 @@
+"""Times contenders in interleaved rounds, with one lasting process for each.
+
+On an accelerator, starting and compiling take far longer than a turn. So each contender compiles a
+workload once, and keeps it through all the rounds.
+"""
+
+import contextlib
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from experiments.timing.contenders import CONTENDERS, PYTORCH_PEERS, Stopwatch, Turn, drop_out
+from experiments.timing.processes import own_process
+from experiments.timing.with_metadeconf import initial_weights
+from experiments.timing.workloads import Convolutional, Workload
+from metadeconf.base.phrases import aligned
+
+# For each contender, its seconds per step in each round.
+Rounds = dict[str, list[float]]
+
+_STOPWATCHES: dict[str, Stopwatch] = {}  # Those of a contender's own process, by workload.
+
+
+def time_workloads(
+    workloads: Mapping[str, Workload], names: Sequence[str], rounds: int, seconds: float
+) -> Iterator[tuple[str, Rounds]]:
+    """The first contender sets the losses that the others must match."""
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(own_process()) for name in names}
+        ready = _prepared(processes, workloads)
+        for label in workloads:
+            times: Rounds = {name: [] for name in names if label in ready[name]}
+            expected = None
+            for name in times:  # This sets their paces, now that nothing else runs.
+                turn = processes[name].submit(_turn, label, expected, 0).result()
+                expected = expected or turn.losses
+            for name in list(times) * rounds:
+                turn = processes[name].submit(_turn, label, expected, seconds).result()
+                times[name].append(statistics.median(turn.seconds))
+            yield label, times
+
+
+def table(results: Mapping[str, Rounds]) -> str:
+    """Lists the rounds' medians and ranges, of the times and of the leads over the best peer."""
+
+    def cell(values: Sequence[float]) -> str:
+        if not values:
+            return ""
+        return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+    def leads(times: Rounds, name: str) -> list[float]:
+        peers = [times[peer] for peer in PYTORCH_PEERS if peer in times]
+        best = min(peers, key=statistics.median, default=[])
+        return [theirs / ours for theirs, ours in zip(best, times.get(name, []), strict=False)]
+
+    names = dict.fromkeys(name for times in results.values() for name in times)
+    lines = [["ms per step", *results]]
+    for name in names:
+        cells = (cell([1e3 * one for one in times.get(name, [])]) for times in results.values())
+        lines.append([name, *cells])
+    if names.keys() & PYTORCH_PEERS:
+        for name in ("metadeconf", "default_settings"):
+            cells = (cell(leads(times, name)) for times in results.values())
+            lines.append([f"lead of {name}", *cells])
+    return aligned(lines)
+
+
+def _prepared(
+    processes: Mapping[str, Executor], workloads: Mapping[str, Workload]
+) -> dict[str, list[str]]:
+    """Returns the workloads that each contender is ready for."""
+    for name, process in processes.items():
+        process.submit(_load, name)
+    with ThreadPoolExecutor() as pool:
+        weights = dict(zip(workloads, pool.map(initial_weights, workloads.values()), strict=True))
+    started: dict[str, Future[list[str]]] = {}
+    for name in sorted(processes, key=PYTORCH_PEERS.__contains__):
+        if name in PYTORCH_PEERS:  # It picks its kernels by timing them, so it gets an idle device.
+            wait(started.values())
+        started[name] = processes[name].submit(_prepare, name, workloads, weights)
+    return {name: future.result() for name, future in started.items()}
+
+
+def _load(name: str) -> None:
+    CONTENDERS[name].imported()
+
+
+def _prepare(name: str, workloads: Mapping[str, Workload], weights: Mapping[str, Any]) -> list[str]:
+    contender = CONTENDERS[name]
+
+    def prepare(label: str) -> None:
+        try:
+            _STOPWATCHES[label] = Stopwatch(contender, workloads[label], weights[label])
+        except RuntimeError as error:
+            drop_out(name, error)
+
+    differing = [
+        label
+        for label, workload in workloads.items()
+        if "convolution" not in contender.options or isinstance(workload.network, Convolutional)
+    ]
+    if name in PYTORCH_PEERS:  # It keeps the kernels that it has picked for each thread.
+        list(map(prepare, differing))
+    else:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(prepare, differing))
+    return list(_STOPWATCHES)
+
+
+def _turn(label: str, expected: list[float] | None, seconds: float) -> Turn:
+    return _STOPWATCHES[label].turn(expected, seconds)
