@@ -172,7 +172,9 @@ class FewShotRegressor(RegressorMixin, _FewShot):
     ) -> np.ndarray:
         """Returns each prediction's quantiles at these levels, on a last axis."""
         made = self._predictions(X, groups, support, quantiles=quantiles)
-        columns = (made.filter(regex=f"^quantile_{level:.10g}(_|$)").to_numpy() for level in quantiles)
+        columns = (
+            made.filter(regex=f"^quantile_{level:.10g}(_|$)").to_numpy() for level in quantiles
+        )
         return np.stack(list(map(self._shaped, columns)), axis=-1)
 
     def score(
@@ -216,7 +218,11 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
         numbered = (
             self.classes_.dtype.kind in "iuf" and 2 < len(self.classes_) <= MOST_NUMBERED_CLASSES
         )
-        return {"likelihood": "rating"} if numbered else {"objective": "classification", "likelihood": None}
+        return (
+            {"likelihood": "rating"}
+            if numbered
+            else {"objective": "classification", "likelihood": None}
+        )
 
     def _first_labels(self, y: Any) -> pd.DataFrame:
         require(np.ndim(y) == 1, "y must have one class for each row.")

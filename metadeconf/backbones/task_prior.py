@@ -30,13 +30,9 @@ _WILD_LOSS = 20.0
 
 @dataclasses.dataclass(frozen=True)
 class LabelDistribution:
-    """Gives a `Predictive` the shapes of `Gaussians`, for one target.
-
-    `informed` says whether the task had a support row.
-    """
+    """Gives a `Predictive` the shapes of `Gaussians`, for one target."""
 
     predictive: Predictive
-    informed: jax.Array
 
     def mean(self) -> jax.Array:
         return self.predictive.mean()[:, None]
@@ -55,7 +51,7 @@ class PriorHead(Head):
             return None
         if self.prior.likelihood:
             predictive = self.prior.predictive(params, known, features, context.inputs)
-            return LabelDistribution(predictive, known.informed)
+            return LabelDistribution(predictive)
         rows, variances = self.prior.latent(params, known, features, context.inputs)
         return Gaussians(known.log_weights, rows.means.swapaxes(0, 1), (variances + rows.noise).T)
 
@@ -124,7 +120,7 @@ class TaskPrior(Bayesian):
         if not layout.objective.ways:
             params |= {"log_noise": log_scales, "noise": jnp.zeros(width, dtype)}
         if prior.likelihood:
-            params |= {"tails": jnp.zeros(count, dtype), "log_errors": jnp.zeros(2, dtype)}
+            params["tails"] = jnp.zeros(count, dtype)
         if prior.likelihood and prior.likelihood.has_extra_zeros:
             params |= {"zeros": jnp.zeros(count, dtype), "zeros_by_row": jnp.zeros(width, dtype)}
         return params
@@ -150,12 +146,10 @@ class TaskPrior(Bayesian):
             return super().row_loss(params, output, rows, context)
         predictive, labels = output.predictive.predictive, self.prior.labels(rows.x, rows.y)
         likelihood = predictive.likelihood
-        # The error is measured against its usual size, which is learned, with and without support.
+        # As a squared error would be, the deviance is measured against about that of a constant.
         usual = likelihood.deviance(*(likelihood.inverse(0 * labels.values + at) for at in (2, 0)))
-        log_size = self.prior.pace * params["log_errors"][output.predictive.informed.sum()]
         errors = likelihood.error(labels, predictive.mean()) / (usual / 4 + 1e-30)
-        error = (_tamed(errors * jnp.exp(-log_size), 10 * _WILD_LOSS) + log_size) / 2
-        return error + self.likelihood_weight * _tamed(-predictive.latent_log_prob(labels))
+        return _tamed(errors) + self.likelihood_weight * _tamed(-predictive.latent_log_prob(labels))
 
     def _check_columns(self, layout: Layout, outputs: int) -> None:
         prior = self.prior
@@ -180,9 +174,9 @@ class TaskPrior(Bayesian):
         )
 
 
-def _tamed(losses: jax.Array, reach: float = _WILD_LOSS) -> jax.Array:
-    beyond = jnp.maximum(losses - reach, 0)
-    return jnp.minimum(losses, reach) + reach * jnp.log1p(beyond / reach)
+def _tamed(losses: jax.Array) -> jax.Array:
+    beyond = jnp.maximum(losses - _WILD_LOSS, 0)
+    return jnp.minimum(losses, _WILD_LOSS) + _WILD_LOSS * jnp.log1p(beyond / _WILD_LOSS)
 
 
 def task_prior(

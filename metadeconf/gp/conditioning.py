@@ -129,6 +129,16 @@ class Sites(NamedTuple):
     surprise: Array
 
 
+def residuals_of(likelihood: Likelihood, labels: Labels, sites: Array, mean: Array) -> Array:
+    """Returns how far the sites' values lie from a latent mean.
+
+    A vague site can lie much further out than its label does, which is then the limit.
+    """
+    xp = namespace(sites)
+    reach = xp.abs(likelihood.link(labels.values) - mean) + 1
+    return xp.clip(sites - mean, -reach, reach)
+
+
 @dataclasses.dataclass(frozen=True)
 class Propagation(Stored):
     """Conditions on labels of any likelihood, and doubts those that the others contradict.
@@ -191,7 +201,8 @@ class Propagation(Stored):
             ordinary = xp.maximum(xp.exp(plain + xp.log1p(-prior.zeros) - either), 1e-9)
 
         values, extra = likelihood.site(mean, constant(total), labels)
-        squares = constant(ordinary * (values - mean) ** 2 / (total + extra))
+        misses = residuals_of(likelihood, labels, values, mean)
+        squares = constant(ordinary * misses**2 / (total + extra))
         allowed = xp.maximum(prior.limit**2, self.standing_out**2 * median(squares, mask))
         excess = xp.clip(squares / allowed, 1, 1e6)
         doubt = constant((total + extra) * (excess**2 - 1))

@@ -115,16 +115,14 @@ class Predictive(Distribution):
         xp, likelihood = namespace(self.means), self.likelihood
         wanted = (level - self.zeros) / (1 - self.zeros)
 
-        def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (ends[0] + ends[1]) / 2
-            below = self._components_cdf(likelihood.inverse(middle)) < wanted
-            return xp.where(below, middle, ends[0]), xp.where(below, ends[1], middle)
+        def is_below(latent: Array) -> Array:
+            return self._components_cdf(likelihood.inverse(latent)) < wanted
 
         # Components that cannot hold a quantile would only cost the search its digits.
         matter = self.weights > 1e-9
         lows, highs = likelihood.bracket(self.means, self.variances)
         ends = xp.where(matter, lows, np.inf).min(-2), xp.where(matter, highs, -np.inf).max(-2)
-        return xp.where(wanted > 0, likelihood.inverse(repeat(_BISECTIONS, halve, ends)[1]), 0)
+        return xp.where(wanted > 0, likelihood.inverse(_bisect(is_below, *ends)), 0)
 
     def log_prob(self, labels: Labels) -> Array:
         log_probs = self.latent_log_prob(labels) + self.likelihood.log_slope(labels)
@@ -153,6 +151,12 @@ class Predictive(Distribution):
         return dataclasses.replace(
             self, means=self.means + shift, variances=self.variances * factor
         )
+
+    def with_mean(self, mean: Array) -> Self:
+        """Moves the latent values so that the labels have this mean, or the nearest possible one."""
+        start = self.likelihood.link(mean) - self.moments()[0]
+        shift = _bisect(lambda at: self.moved(at[..., None, :]).mean() < mean, start - 6, start + 3)
+        return self.moved(shift[..., None, :])
 
     @classmethod
     def mixture(cls, parts: Sequence[Self], weights: Sequence[Array]) -> Self:
@@ -194,6 +198,17 @@ class Predictive(Distribution):
 
 
 _MOMENTS = ("means", "variances")
+
+
+def _bisect(is_below: Callable[[Array], Array], low: Array, high: Array) -> Array:
+    """Returns the least value between two ends that is not below the one sought."""
+
+    def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        xp, middle = namespace(*ends), (ends[0] + ends[1]) / 2
+        below = is_below(middle)
+        return xp.where(below, middle, ends[0]), xp.where(below, ends[1], middle)
+
+    return repeat(_BISECTIONS, halve, (low, high))[1]
 
 
 def with_extra_zeros(log_probs: Array, zeros: Array, labels: Labels) -> Array:

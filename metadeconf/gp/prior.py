@@ -9,7 +9,14 @@ import numpy as np
 from metadeconf.base.codec import Stored
 from metadeconf.gp import kernels
 from metadeconf.gp.arrays import Array, constant, dot, log_softmax, median, namespace, special
-from metadeconf.gp.conditioning import Latent, Posterior, Propagation, given_classes, given_numbers
+from metadeconf.gp.conditioning import (
+    Latent,
+    Posterior,
+    Propagation,
+    given_classes,
+    given_numbers,
+    residuals_of,
+)
 from metadeconf.gp.distributions import Predictive
 from metadeconf.gp.kernels import Kernel, Points
 from metadeconf.gp.likelihoods.base import Labels, Likelihood
@@ -217,7 +224,7 @@ class Prior(Stored):
         xp, mask, means = namespace(covariance), weights > 0, rows.means[..., 0]
         variances = constant(xp.diagonal(covariance, axis1=-2, axis2=-1) + rows.noise)
         values, extra = self.likelihood.site(constant(means), variances, labels)
-        residuals, counted = constant(values - means), mask
+        residuals, counted = constant(residuals_of(self.likelihood, labels, values, means)), mask
         if self.likelihood.has_extra_zeros:
             counted = mask & (labels.values != 0)
 

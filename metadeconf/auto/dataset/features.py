@@ -181,7 +181,8 @@ def _logarithm(values: np.ndarray) -> list[float]:
     scaled = (values - values.mean()) / values.std()
     if np.mean(scaled * scaled * scaled) <= _LONG_TAIL_SKEW:
         return []
-    floor = np.quantile(values[values > 0], 0.05)
+    # Without zeros the logarithm stays nearly exact, as an exposure needs.
+    floor = values.min() / 20 or np.quantile(values[values > 0], 0.05)
     logarithms = np.log(values + floor)
     return [float(floor), float(logarithms.mean()), float(logarithms.std())]
 

@@ -20,6 +20,7 @@ _REFERENCE_NAMES = {
     "support": "a model of the support set alone",
     "mixed": "a linear mixed model",
     "trees": "boosted trees",
+    "pooled": "boosted trees that read no support set",
     "nearest": "the nearest class mean",
 }
 

@@ -15,6 +15,8 @@ from metadeconf.auto.predictors.base import Predictor
 from metadeconf.auto.predictors.ensembles import MANY_SUPPORT_ROWS
 from metadeconf.base.errors import require
 from metadeconf.gp.distributions import Distribution, Predictive
+from metadeconf.gp.likelihoods import Positive
+from metadeconf.gp.likelihoods.several import combined, parts_of
 
 _MOST_QUERIES, _MOST_PAIRS = 256, 5_000_000
 # Support sets are padded to the shots times a power of this, since JAX compiles each size anew.
@@ -86,6 +88,11 @@ class NewTasks:
                 inputs = [model.schema.inputs(stored, rows) for stored in tables]
                 parts = list(map(predictor.predict, inputs))
                 made = parts[0].pooled(parts) if len(parts) > 1 else parts[0]
+                if (
+                    predictor is model.fallback
+                    and not (rows.support.y[rows.support.mask] < 0).any()
+                ):
+                    made = _not_negative(made, model)
                 mean = made.mean().reshape(*rows.query.x.shape, -1)
                 if model.extrapolation and isinstance(made, Predictive):
                     made = model.extrapolation.widened(made, inputs[0])
@@ -115,7 +122,9 @@ class NewTasks:
         require(queries, "No query row can be read; check the SMILES.")
         supports = rows_by_task(np.where(np.arange(len(order)) < self.queries, -1, self.tasks))
         most = max(len(supports.get(task, ())) for task in queries)
-        groups, strays = defaultdict(list), set(self.tasks[self.impossible].tolist())
+        groups, negative = defaultdict(list), (self.answers.y < 0).reshape(len(order), -1).any(1)
+        strays = dict.fromkeys(self.tasks[self.impossible].tolist(), "beyond")
+        strays |= dict.fromkeys(self.tasks[self.impossible & negative].tolist(), "negative")
         for task, rows in queries.items():
             known, size = supports.get(task, np.zeros(0, int)), model.shots
             while size < len(known):
@@ -123,7 +132,7 @@ class NewTasks:
             group = (
                 min(size, max(most, model.shots)),
                 len(known) > MANY_SUPPORT_ROWS,
-                task in strays,
+                strays.get(task),
             )
             groups[group].append((known[np.argsort(order[known], kind="stable")], rows))
         for (size, many, stray), tasks in groups.items():
@@ -143,3 +152,13 @@ class NewTasks:
                 self.answers.padded(known, size), self.answers.padded(asked, length)
             )
             yield (model.fallback if stray and model.fallback else model.predictor), episodes
+
+
+def _not_negative(made: Distribution, model: FittedModel) -> Distribution:
+    """Ends the fallback's normal distribution at 0, if no label of its kind or its task is below."""
+    assert isinstance(made, Predictive) and model.likelihood
+    parts = [
+        Positive(1.0, 0.0, center=own.center, spread=own.spread) if kind.lowest >= 0 else own
+        for own, kind in zip(parts_of(made.likelihood), parts_of(model.likelihood), strict=True)
+    ]
+    return dataclasses.replace(made, likelihood=combined(parts))

@@ -48,7 +48,7 @@ class Stage(Stored):
     seconds: float = 0.0
 
 
-def around(values: np.ndarray, variances: np.ndarray | float = 1.0) -> Predictive:
+def around(values: np.ndarray, variances: np.ndarray | float = 0.05) -> Predictive:
     """Returns a distribution for a method's latent predictions `[tasks, rows, 1]`.
 
     It has a core and a heavy tail, whose variances calibration then fits.

@@ -13,7 +13,7 @@ from metadeconf.auto.predictors.preparation import Inputs
 from metadeconf.gp.arrays import namespace
 from metadeconf.gp.likelihoods import Likelihood
 
-PREPARATIONS = ("shrink", "drop", "center", "center_inputs", "undated", "ordered")
+PREPARATIONS = ("shrink", "drop", "center", "center_inputs", "undated", "ordered", "cold")
 # With `shrink`, an idle column keeps its own values in this share of the training episodes. Its
 # fitted effect is then about this share of what it would be.
 _OWN_SHARE = 0.4
@@ -31,6 +31,9 @@ def inputs_for(
     # An input that training never sees would meet weights that are still random.
     factors = schema.varies(dataset.stored[dataset.tasks.rows_in(among)]).astype(np.float32)
     factors[schema.absolute_times if "undated" in cures else []] = 0
+    if likelihood and likelihood.variance_power >= 1:
+        # Where effects multiply, a long-tailed input would act exponentially. Its logarithm stays.
+        factors[[schema.places[own.name][0] for own in schema.numbers if own.logarithm]] = 0
     shifting = schema.inputs_of(identity.shifting(schema) if "center_inputs" in cures else [])
     factors[shifting] /= np.take(identity.input_spreads, shifting)
     dropped = schema.inputs_of(left_out(cures, dataset))

@@ -7,7 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from metadeconf.auto.dataset.loading import Dataset
-from metadeconf.auto.predictors import boosting, mixed_model, profiles, prototypes, references
+from metadeconf.auto.predictors import (
+    boosting,
+    mixed_model,
+    pooled,
+    profiles,
+    prototypes,
+    references,
+)
 from metadeconf.auto.predictors.base import Stage
 from metadeconf.auto.predictors.cures import PREPARATIONS, inputs_for, shrunken_columns
 from metadeconf.auto.predictors.network_training import architecture_for, train_network
@@ -38,6 +45,10 @@ _CLASS_POOL: Requirement = (
     f"is for classes without --task, of at most {prototypes.MOST_INPUTS:,} inputs, and takes "
     "images only through an encoder",
 )
+_ONE_NUMBER: Requirement = (
+    lambda data, ways: not ways and len(data.tasks.targets) == 1,
+    "needs one target of numbers",
+)
 _MOLECULES: Requirement = (
     lambda data, ways: data.compounds and (ways or 0) <= 2,
     "needs --task, --smiles, and one target of numbers, two classes or, with +ordered, ratings",
@@ -55,6 +66,7 @@ class Family:
         is_random: Whether several fits on the same tasks are worth averaging.
         fills_classes: Whether it can predict a class that the support set lacks.
         reads_compounds: Whether it looks each molecule up, in place of reading its fingerprint.
+        reads_support: Whether it adapts at all.
     """
 
     train: Callable[[TrainingSet, Sequence[Stage]], Iterator[Stage]]
@@ -64,6 +76,7 @@ class Family:
     is_random: bool = False
     fills_classes: bool = True
     reads_compounds: bool = False
+    reads_support: bool = True
 
 
 def _reference(fit: Callable[[TrainingSet], Stage]) -> Callable[..., Iterator[Stage]]:
@@ -75,6 +88,7 @@ REFERENCES = {
     "support": Family(_reference(references.fit_support), fills_classes=False),
     "mixed": Family(_reference(mixed_model.fit_mixed_model), [_TASKS, _FEW_INPUTS]),
     "trees": Family(_reference(references.fit_trees), [_TASKS], is_random=True),
+    "pooled": Family(pooled.train_pooled, [_ONE_NUMBER], is_random=True, reads_support=False),
     "nearest": Family(prototypes.train_nearest, [_CLASS_POOL], fills_classes=False),
 }
 LEARNERS = {
@@ -130,6 +144,11 @@ class Method:
         return bool(self.family.recipe and self.family.recipe.is_prior)
 
     @property
+    def is_for_new_tasks(self) -> bool:
+        """Tells whether it is meant only for tasks that have no support rows yet."""
+        return "cold" in self.cures or not self.family.reads_support
+
+    @property
     def needs_normal_labels(self) -> bool:
         return self.is_prior and bool(self.cures & _LABEL_CURES)
 
@@ -161,6 +180,8 @@ class Method:
         )
         if inputs and self.family.reads_compounds:
             inputs = _by_molecule(inputs, dataset)
+        if inputs and not self.family.reads_support:
+            inputs = dataclasses.replace(inputs, factors=inputs.factors * (1 - inputs.relative))
         preparation = Preparation(
             inputs,
             centred=np.array("center" in self.cures, np.float32),
@@ -172,7 +193,8 @@ class Method:
             bounded=dataset.tasks.answers.sides is not None,
         )
         shrunken = None if schema.image_size else shrunken_columns(self.cures, dataset)
-        return TrainingSet(dataset, among, preparation, seed, self.regularizers, shrunken=shrunken)
+        options = {"shrunken": shrunken, "cold": "cold" in self.cures}
+        return TrainingSet(dataset, among, preparation, seed, self.regularizers, **options)  # type: ignore[arg-type]
 
     def check(self, dataset: Dataset) -> None:
         """Raises an error if the method does not suit the data."""
@@ -184,6 +206,10 @@ class Method:
         require(
             likelihood or "center" not in self.cures,
             "center is for numbers, and the target holds classes.",
+        )
+        require(
+            "cold" not in self.cures or (self.is_prior and dataset.task_column),
+            "cold is for the task prior, with --task.",
         )
         if likelihood and self.needs_normal_labels:
             require(

@@ -32,6 +32,7 @@ class TrainingSet:
         shrunken: The inputs that `shrunk` acts on, or None.
         foundation: The predictor that the method builds on.
         target: Of several targets, the only one that a reference predicts.
+        cold: Whether a prior is trained without any support rows.
         seconds: The time for training.
         check_in: Is called every few seconds, and raises an error if the fit was interrupted.
     """
@@ -45,6 +46,7 @@ class TrainingSet:
     shrunken: np.ndarray | None = None
     foundation: Predictor | None = None
     target: int | None = None
+    cold: bool = False
     seconds: float = math.inf
     check_in: Callable[[], None] = lambda: None
 
@@ -123,7 +125,7 @@ class TrainingSet:
         sizes = np.where(
             lottery < _EMPTY_SHARE + _FEWER_SHARE, random.integers(shots, size=count), shots
         )
-        sizes[lottery < _EMPTY_SHARE] = 0
+        sizes[self.cold | (lottery < _EMPTY_SHARE)] = 0
         # Without a support set, a task's earliest rows are queries too.
         every = concatenated(episodes[::-1], axis=1)
         ranks = np.where(

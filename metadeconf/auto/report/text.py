@@ -179,7 +179,9 @@ def _how_good_on_test(results: Findings) -> str:
             if not some.tasks
         ]
         return f"{opening}, it misses {' and '.join(misses)}.{''.join(absent)}"
-    return f"{opening}, it names the right class for {_share(test)} of rows.{_class_scores(results)}"
+    return (
+        f"{opening}, it names the right class for {_share(test)} of rows.{_class_scores(results)}"
+    )
 
 
 def _class_scores(results: Findings) -> str:
@@ -198,7 +200,9 @@ def _how_sure(results: Findings) -> str:
         held = f"{_share(results.coverage)} of the test"
         if results.held_out:
             held = f"{_between(results.held_out['coverage'], _percent)} of the held-out"
-        return f"Each prediction has a {LEVEL:.0%} interval, and those held {held} labels. {margins}"
+        return (
+            f"Each prediction has a {LEVEL:.0%} interval, and those held {held} labels. {margins}"
+        )
     if results.scores:
         own, base = (
             Estimate.from_dict(results.scores[name]) for name in ("log_loss", "base_rate_log_loss")
@@ -233,7 +237,9 @@ def _share(share: Estimate) -> str:
 
 def _between(estimate: dict[str, Any], shown: Callable[[float], str]) -> str:
     ends = estimate["low"], estimate["high"]
-    return shown(estimate["mean"]) + ("" if None in ends else " ({} to {})".format(*map(shown, ends)))
+    return shown(estimate["mean"]) + (
+        "" if None in ends else " ({} to {})".format(*map(shown, ends))
+    )
 
 
 def _percent(share: float) -> str:

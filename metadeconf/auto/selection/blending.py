@@ -10,12 +10,14 @@ import numpy as np
 import scipy
 
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
-from metadeconf.auto.selection.scoring import ERROR_WEIGHT, Sample, errors, log_losses
+from metadeconf.auto.selection.scoring import ERROR_WEIGHT, Sample, errors, log_losses, losses
 from metadeconf.gp.distributions import Distribution, Predictive
 
 _RESAMPLES, _MOST_LABELS = 20, 20_000
 # A method with less weight than this is not worth storing and running.
 _LEAST_WEIGHT = 0.05
+# The error counts half where its relative standard error is this large.
+_TRUSTED = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,19 +27,24 @@ class Blending:
     Attributes:
         sample: The labels, with the first method's distribution.
         chances, means: Each label's probability and mean, `[labels, methods]`. Classes have no mean.
+        error_weight: As `ERROR_WEIGHT`, but less where a few units make up most of the error.
     """
 
     sample: Sample
     chances: np.ndarray
-    means: np.ndarray | None
+    means: np.ndarray | None = None
+    error_weight: float = 0.0
 
     @classmethod
     def of(cls, made: Sequence[Distribution], scoring_set: ScoringSet) -> "Blending":
         samples = [Sample.of(own, scoring_set, _MOST_LABELS) for own in made]
         chances = np.exp(-np.concatenate([log_losses(own.made, own.labels) for own in samples])).T
         if not isinstance(made[0], Predictive):
-            return cls(samples[0], chances, None)
-        return cls(samples[0], chances, np.concatenate([own.made.mean() for own in samples]).T)
+            return cls(samples[0], chances)
+        means = np.concatenate([own.made.mean() for own in samples]).T
+        least = min((losses(own, scoring_set) for own in made), key=np.mean)
+        uncertainty = least.var() / (len(least) * least.mean() ** 2 + 1e-300)
+        return cls(samples[0], chances, means, ERROR_WEIGHT / (1 + uncertainty / _TRUSTED**2))
 
     def weights(self, units: np.ndarray | None = None, resamples: int = _RESAMPLES) -> np.ndarray:
         """Returns weights that are at least 0 and add up to 1, fitted on the marked `units`."""
@@ -66,10 +73,10 @@ class Blending:
                 mean = means @ weights
                 here, beside = (errors(made, labels, at[None])[0] for at in (mean, mean + step))
                 error = shares @ here + 1e-300
-                total += ERROR_WEIGHT * np.log(error)
+                total += self.error_weight * np.log(error)
                 # Along the simplex a common part of the means is idle, and it would cost digits.
                 slopes = shares * (beside - here) / step / error
-                gradient += ERROR_WEIGHT * slopes @ (means - mean[:, None])
+                gradient += self.error_weight * slopes @ (means - mean[:, None])
             return total, gradient
 
         simplex = {"type": "eq", "fun": lambda own: own.sum() - 1, "jac": np.ones_like}

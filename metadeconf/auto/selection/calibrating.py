@@ -17,6 +17,8 @@ from metadeconf.gp.likelihoods.several import Several, parts_of
 _MOST_LABELS, _MOST_PROBABILITIES = 2500, 60_000
 # The pull toward leaving a prediction as it is, in tasks' worth of evidence.
 _CAUTION = 0.05
+# The same for each setting of a task prior, which has been trained to be right as it is.
+_PRIOR_CAUTION = np.array([100, 100, 4, 4])
 
 
 def latent_settings(made: Predictive, scoring_set: ScoringSet, knows_variance: bool) -> np.ndarray:
@@ -36,6 +38,8 @@ def latent_settings(made: Predictive, scoring_set: ScoringSet, knows_variance: b
         first[2:] = np.log(np.average(ratios, 0, weights) + 1e-8)
     free = 2 if isinstance(likelihood, Normal | Several) else 4
 
+    caution = (_PRIOR_CAUTION if knows_variance else np.full(4, _CAUTION))[-free:]
+
     def settings(changes: np.ndarray) -> np.ndarray:
         return first + np.r_[np.zeros(4 - free), changes][:, None]
 
@@ -46,7 +50,7 @@ def latent_settings(made: Predictive, scoring_set: ScoringSet, knows_variance: b
             if free == 4
             else (shares * log_losses(moved, labels)).sum()
         )
-        return fit + _CAUTION * (changes @ changes) / scoring_set.tasks
+        return fit + (caution * changes @ changes) / scoring_set.tasks
 
     limits = [(-2, 2), (-0.9, 2), (-7, 4), (-7, 4)][-free:]
     found = scipy.optimize.minimize(loss, np.zeros(free), method="SLSQP", bounds=limits, tol=2e-4)

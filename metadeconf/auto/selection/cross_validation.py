@@ -29,7 +29,7 @@ from metadeconf.base.errors import DivergenceError, InputError
 from metadeconf.gp.distributions import Distribution
 
 # A fold stops once its held-out error has been clearly above its best for a few stages in a row.
-_LEAST_STAGES, _PATIENCE, _TOLERANCE = 4, 2, 0.007
+_LEAST_STAGES, _PATIENCE, _TOLERANCE = 4, 2, 0.006
 # A fold scores smaller support sets on at least this many episodes, and on each of its tasks.
 _LEAST_EPISODES = 128
 
@@ -125,6 +125,10 @@ class CrossValidation:
         count = len(self._folds) if method.family.is_random else 1
         return [self.tried[method].stages + place % 2 for place in range(count)]
 
+    def _own_band(self, method: Method) -> int:
+        """Returns the band in which a method's stage is chosen."""
+        return 0 if method.is_for_new_tasks else len(self.edges)
+
     def _in_bands(self, fold: ScoringSet) -> list[ScoringSet]:
         few = fold.first(max(fold.tasks, _LEAST_EPISODES))
         sizes = (
@@ -152,7 +156,7 @@ class CrossValidation:
             foundation = self.tried[method.foundation].members[fold]
         if fold == 0:
             self._say(f"Fitting {method}.")
-        scoring_set, stages, losses = self._folds[fold][-1], [], []
+        scoring_set, stages, losses = self._folds[fold][self._own_band(method)], [], []
         try:
             for stage in self._trainer.train(
                 method, (folds >= 0) & (folds != fold), fold, foundation
@@ -161,8 +165,11 @@ class CrossValidation:
                     (stage, scoring.predicted(stage.predictor, self.dataset, scoring_set.episodes))
                 )
                 losses.append(self._typical_loss(method, stages[-1][1], scoring_set))
-                recent = min(losses[-_PATIENCE:])
-                if len(losses) >= _LEAST_STAGES and recent > (1 + _TOLERANCE) * min(losses):
+                recent, tolerance = (
+                    min(losses[-_PATIENCE:]),
+                    _TOLERANCE * (4 if method.likelihood else 1),
+                )
+                if len(losses) >= _LEAST_STAGES and recent > min(losses) + tolerance:
                     break
         except (DivergenceError, InputError) as error:
             return error
@@ -173,33 +180,37 @@ class CrossValidation:
             scoring_set = scoring.as_numbers(scoring_set, self.dataset)
         else:
             made = self._class_calibration(method, made, scoring_set)(made, scoring_set.episodes)
-        return scoring.typical_loss(made, scoring_set, method.gives_intervals)
+        return scoring.typical_loss(made, scoring_set, method.is_prior or not method.likelihood)
 
     def _candidate(self, method: Method, folds: list[Any]) -> Candidate | Exception:
         if errors := [fold for fold in folds if isinstance(fold, Exception)]:
             return errors[0]
-        options, history, full = [], [], self.bands[-1]
+        options, history, own = [], [], self._own_band(method)
         # A fold that stopped early stays at its last stage.
         for count in range(1, max(map(len, folds)) + 1):
             stages, parts = zip(*(fold[:count][-1] for fold in folds), strict=True)
             made = parts[0].joined(parts)
             if np.isfinite(made.mean()).all():
-                options.append((self._typical_loss(method, made, full), count, stages, made))
+                options.append(
+                    (self._typical_loss(method, made, self.bands[own]), count, stages, made)
+                )
                 history.append((max(stage.steps for stage in stages), made))
         if not options:
             return DivergenceError("No validation score was finite.")
         _, count, stages, made = min(options, key=lambda option: option[:2])
         members, last = [stage.predictor for stage in stages], [fold[-1][0] for fold in folds]
-        smaller = [
-            made.joined(
+
+        def out_of_fold(band: int) -> Distribution:
+            pairs = zip(members, self._folds, strict=True)
+            return made.joined(
                 [
-                    scoring.predicted(member, self.dataset, fold.episodes)
-                    for member, fold in zip(members, band, strict=True)
+                    scoring.predicted(member, self.dataset, fold[band].episodes)
+                    for member, fold in pairs
                 ]
             )
-            for band in list(zip(*self._folds, strict=True))[:-1]
-        ]
-        calibrations, calibrated = self._calibrated(method, [*smaller, made])
+
+        bands = [made if band == own else out_of_fold(band) for band in range(len(self.bands))]
+        calibrations, calibrated = self._calibrated(method, bands)
         record = {
             "chosen_step": max(stage.steps for stage in stages),
             "steps": max(stage.steps for stage in last),
@@ -207,17 +218,17 @@ class CrossValidation:
             "seconds": sum(stage.seconds for stage in last),
             "history": []
             if method.is_reference
-            else [self._progress(*point, calibrations) for point in history],
+            else [self._progress(*point, calibrations, self.bands[own]) for point in history],
         }
-        losses = scoring.losses(calibrated[-1], full)
+        losses = scoring.losses(calibrated[-1], self.bands[-1])
         return Candidate(method, members, calibrations, calibrated, losses, count, record)
 
     def _progress(
-        self, step: int, made: Distribution, calibrations: list[Calibration]
+        self, step: int, made: Distribution, calibrations: list[Calibration], band: ScoringSet
     ) -> dict[str, Any]:
         for calibration in calibrations:
-            made = calibration(made, self.bands[-1].episodes)
-        score = Estimate.of(scoring.metric_scores(made, self.bands[-1], self.dataset.tasks.targets))
+            made = calibration(made, band.episodes)
+        score = Estimate.of(scoring.metric_scores(made, band, self.dataset.tasks.targets))
         return {"step": step, "validation": score.mean, "validation_ci95": score.ci95}
 
     def _calibrated(

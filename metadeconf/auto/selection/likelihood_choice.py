@@ -17,7 +17,7 @@ from metadeconf.auto.predictors.base import around
 from metadeconf.auto.predictors.boosting import SupportSummary
 from metadeconf.auto.predictors.calibration import adjusted
 from metadeconf.auto.selection.calibrating import latent_settings
-from metadeconf.auto.selection.scoring import Sample, as_numbers, is_clearly_positive
+from metadeconf.auto.selection.scoring import Sample, as_numbers, is_clearly_lower
 from metadeconf.base.errors import require
 from metadeconf.gp.distributions import Predictive
 from metadeconf.gp.likelihoods import Count, Likelihood, Normal, Rating
@@ -193,7 +193,7 @@ def choose(contenders: Sequence[Contender]) -> Contender:
     """Returns the first that nothing later clearly beats, of those that do not overreach."""
     first, *others = [own for own in contenders if not own.overreaches] or contenders
     for other in others:
-        first = other if is_clearly_positive(other.scores - first.scores - 0.005) else first
+        first = other if is_clearly_lower(-other.scores, -first.scores) else first
     return first
 
 

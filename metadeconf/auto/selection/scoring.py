@@ -20,6 +20,8 @@ from metadeconf.gp.likelihoods.several import parts_of
 ERROR_WEIGHT = 2.0
 # No label's log loss counts for more, so that one wild label cannot decide a choice.
 MOST_LOG_LOSS = 25.0
+# Two fits of one method differ by about this much in their mean log loss.
+_SEED_EFFECT = 0.007
 
 
 class Sample(NamedTuple):
@@ -95,17 +97,19 @@ def losses(made: Distribution, scoring_set: ScoringSet) -> np.ndarray:
     )
 
 
-def typical_loss(made: Distribution, scoring_set: ScoringSet, is_calibrated: bool) -> float:
+def typical_loss(made: Distribution, scoring_set: ScoringSet, knows_variance: bool) -> float:
     """Returns the loss that decides how long to train.
 
-    For numbers it is the mean of each episode's root mean error, since a few unlucky support sets
-    would otherwise decide alone. A method that does not know its variance is taken to have little.
+    For numbers it is like the `objective`, but it averages each episode's root mean error, since a
+    few unlucky support sets would otherwise decide alone. A method that does not know its variance
+    has no log loss yet.
     """
+    known, labels = scoring_set.known, scoring_set.labels
+    log_loss = scoring_set.by_unit(log_losses(made, labels)).mean() if knows_variance else 0.0
     if not isinstance(made, Predictive):
-        return float(losses(made, scoring_set).mean())
-    own = errors(made if is_calibrated else made.moved(factor=0.05), scoring_set.labels)
-    known = scoring_set.known
-    return float(np.sqrt(own.sum(1, where=known) / np.maximum(known.sum(1), 1)).mean())
+        return float(log_loss)
+    own = errors(made, labels).sum(1, where=known) / np.maximum(known.sum(1), 1)
+    return float(log_loss + 2 * ERROR_WEIGHT * np.log(np.sqrt(own).mean() + 1e-300))
 
 
 def metric_name(targets: Sequence[Target]) -> str:
@@ -141,6 +145,10 @@ def as_numbers(scoring_set: ScoringSet, dataset: Dataset) -> ScoringSet:
     return scoring_set.with_labels(target.on_scale(y)[..., None]) if target.ways else scoring_set
 
 
-def is_clearly_positive(differences: np.ndarray) -> bool:
-    """Tells whether the mean of the units' paired differences is two standard errors above 0."""
-    return bool(differences.mean() > 2 * differences.std() / np.sqrt(max(len(differences) - 1, 1)))
+def is_clearly_lower(log_losses: np.ndarray, others: np.ndarray) -> bool:
+    """Compares two methods' log losses in each unit.
+
+    The gain must be two standard errors beyond what a change of seed could give.
+    """
+    gains = others - log_losses - _SEED_EFFECT
+    return bool(gains.mean() > 2 * gains.std() / np.sqrt(max(len(gains) - 1, 1)))

@@ -18,7 +18,7 @@ from metadeconf.auto.selection.blending import Blending
 from metadeconf.auto.selection.cross_validation import Candidate, CrossValidation
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.likelihood_choice import Judge, Screening, choose
-from metadeconf.auto.selection.scoring import is_clearly_positive
+from metadeconf.auto.selection.scoring import is_clearly_lower, log_losses
 from metadeconf.auto.selection.training import Trainer
 from metadeconf.auto.selection.workers import Workers
 from metadeconf.base.errors import DivergenceError
@@ -79,7 +79,7 @@ class Search:
         likelihood: That of numbers or of ratings, or None for other classes.
         candidates: The methods that were compared, in order.
         passed: Why each other method is not among them.
-        eligible: The candidates that could enter the blend.
+        eligible: The candidates that could enter the blend for full support sets.
         blending: What those say about the held-out labels, with full support sets.
     """
 
@@ -105,11 +105,10 @@ class Search:
             self._try([*methods, *references], needed=[methods[0], MAML, PAPER, *references])
             for methods in rounds:
                 self._try(methods, needed=[])
-            self.eligible = [own for own in self.candidates if self._may_blend(own.method, cures)]
-        else:
-            self._try([named, *references], needed=[named, *references])
-            self.eligible = [self._required(self._with_likelihood(named))]
-        return self._blend()
+            eligible = [own for own in self.candidates if self._may_blend(own.method, cures)]
+            return self._blend(eligible or self.candidates)
+        self._try([named, *references], needed=[named, *references])
+        return self._blend([self._required(self._with_likelihood(named))])
 
     def refit(self, choice: Choice, fallback: Method | None) -> tuple[Choice, Predictor | None]:
         """Returns the same choice with members that learn from all tasks, and the `fallback` too."""
@@ -151,8 +150,9 @@ class Search:
             return False
         dropping = Method(shrinking.base, shrinking.cures - {"shrink"} | {"drop"})
         self._try([shrinking, dropping], needed=[shrinking, dropping])
-        losses = [own.losses for own in self.candidates]
-        return len(losses) == 2 and is_clearly_positive(losses[0] - losses[1])
+        full = self.validation.bands[-1]
+        losses = [full.by_unit(log_losses(own.made[-1], full.labels)) for own in self.candidates]
+        return len(losses) == 2 and is_clearly_lower(losses[1], losses[0])
 
     def _may_blend(self, method: Method, cures: Sequence[str]) -> bool:
         """Bounds need a method that models them. Idle inputs are dropped by all or by none."""
@@ -192,20 +192,26 @@ class Search:
             raise error
         return self.validation.tried[method]
 
-    def _blend(self) -> Choice:
-        validation, eligible = self.validation, self.eligible or self.candidates
-        self.eligible, weights = eligible, np.zeros((len(validation.bands), len(eligible)))
-        self.blending = Blending.of([own.made[-1] for own in eligible], validation.bands[-1])
-        weights[-1] = self.blending.weights()
-        # For smaller support sets, no further network is trained again than the priors.
-        spare = [own.method.is_prior or own.method.is_reference for own in eligible]
-        places = np.flatnonzero((weights[-1] > 0) | spare)
-        for band, scoring_set in enumerate(validation.bands[:-1]):
-            weights[band, places] = Blending.of(
-                [eligible[at].made[band] for at in places], scoring_set
+    def _blend(self, eligible: list[Candidate]) -> Choice:
+        validation = self.validation
+        self.eligible = [own for own in eligible if not own.method.is_for_new_tasks] or eligible
+        self.blending = Blending.of([own.made[-1] for own in self.eligible], validation.bands[-1])
+        methods = [own.method for own in self.eligible]
+        weights = [dict(zip(methods, self.blending.weights(), strict=True))]
+        for band in reversed(range(len(validation.edges))):
+            # Of the other networks, only those are used that are trained again anyway.
+            rivals = [
+                own
+                for own in (self.eligible if band else eligible)
+                if own.method.is_prior or own.method.is_reference or weights[-1].get(own.method)
+            ]
+            found = Blending.of(
+                [own.made[band] for own in rivals], validation.bands[band]
             ).weights()
-        kept = [at for at in np.argsort(-weights[-1], kind="stable") if weights[:, at].any()]
-        priors = [own.method.foundation or own.method for own in eligible if own.method.is_prior]
+            weights.insert(0, dict(zip((own.method for own in rivals), found, strict=True)))
+        table = np.array([[band.get(own.method, 0) for own in eligible] for band in weights])
+        kept = [at for at in np.argsort(-table[-1], kind="stable") if table[:, at].any()]
+        priors = [method.foundation or method for method in methods if method.is_prior]
         judges = [validation.tried[method] for method in priors if not self.dataset.tasks.ways]
         judge = min(judges, key=lambda own: own.loss, default=None)
-        return Choice([eligible[at] for at in kept], weights[:, kept], validation.edges, judge)
+        return Choice([eligible[at] for at in kept], table[:, kept], validation.edges, judge)

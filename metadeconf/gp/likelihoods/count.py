@@ -70,13 +70,16 @@ class Count(Likelihood):
         return xp.where(labels.sides == 0, exact, bounded)
 
     def site(self, mean: Array, variance: Array, labels: Labels) -> tuple[Array, Array]:
-        """Uses Laplace's approximation, found by Newton's method from near the count."""
+        """Uses Laplace's approximation."""
         xp, y = namespace(mean), labels.values
-        prior, precision = mean * self.spread + self.center, 1 / (variance * self.spread**2)
-        mode = (precision * prior + y * self.warp(y)) / (precision + y)
+        prior, spread = mean * self.spread + self.center, variance * self.spread**2
+        # The mode is t - log(spread), where t + exp(t) is the total. Newton's method converges from
+        # this start, however far the count is from the prior.
+        total = xp.log(spread) + prior + spread * y
+        root = xp.where(total < 1, total, xp.log(xp.maximum(total, 1)))
         for _ in range(3):
-            rate = _exp(mode)
-            mode += xp.clip((y - rate - precision * (mode - prior)) / (rate + precision), -3, 1)
+            root -= (root + xp.exp(root) - total) / (1 + xp.exp(root))
+        mode = root - xp.log(spread)
         rate = _exp(mode)
         value = (mode + (y - rate) / rate - self.center) / self.spread
         if labels.sides is None:

@@ -9,8 +9,8 @@ import scipy
 from metadeconf.gp.arrays import Array, namespace, special
 from metadeconf.gp.likelihoods.base import FAR, Likelihood
 
-# A scale from 0 to 10 in halves has this many values.
-_MOST_VALUES = 21
+# A scale from 0 to 10 has this many values, and one in halves that many.
+_FEW_VALUES, _MOST_VALUES = 11, 21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +45,10 @@ class Rating(Likelihood):
 
     @classmethod
     def candidates(cls, labels: np.ndarray) -> list[Self]:
+        """Many values are a scale only if its top is in use. Otherwise they are a count's tail."""
         values = np.unique(labels)
-        return [cls(tuple(values.tolist()), ())] if len(values) <= _MOST_VALUES else []
+        most = _MOST_VALUES if (labels == values[-1]).mean() > 0.01 else _FEW_VALUES
+        return [cls(tuple(values.tolist()), ())] if len(values) <= most else []
 
     def fitted(self, labels: np.ndarray) -> Self:
         counts = (labels[:, None] == self.values).sum(0) + 0.5

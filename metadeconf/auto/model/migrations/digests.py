@@ -35,7 +35,14 @@ def digest_like(recorded: str, model: FittedModel, table: Table, dataset: Datase
     times = [
         own if own.orders else dataclasses.replace(own, horizons=()) for own in dataset.schema.times
     ]
-    fresh = dataclasses.replace(dataset.schema, times=times, categories=schema.categories)
+    floors = {column.name: column.logarithm for column in schema.numbers}
+    numbers = [
+        dataclasses.replace(own, logarithm=floors.get(own.name, []))
+        for own in dataset.schema.numbers
+    ]
+    fresh = dataclasses.replace(
+        dataset.schema, times=times, numbers=numbers, categories=schema.categories
+    )
     described = (fresh, tasks.targets, tasks.names, tasks.units, tasks.times)
     return _FORMAT_2 + digest(stored, labels, tasks.owners, *described, *contents)
 

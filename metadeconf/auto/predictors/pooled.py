@@ -1,0 +1,75 @@
+"""A reference that reads no support set: boosted trees on all tasks' rows together.
+
+It is what one ordinary model gives, and it often does best for a task that has no labels yet.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from metadeconf.auto.dataset.episodes import Episodes, concatenated
+from metadeconf.auto.dataset.tasks import GivenTasks
+from metadeconf.auto.predictors.base import Predictor, Stage, around
+from metadeconf.auto.predictors.training_set import TrainingSet
+from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
+from metadeconf.gp.distributions import Predictive
+from metadeconf.gp.likelihoods import Likelihood
+
+_ROUNDS = (20, 40, 80, 160, 320, 640)
+_OPTIONS = {"learning_rate": 0.08, "num_leaves": 4, "feature_fraction": 0.6}
+_MOST_VALUES = 5_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooled(Predictor):
+    """The trees predict a label's mean, as `(mean - offset) / scale`.
+
+    `variance` is that of the latent labels around it.
+    """
+
+    trees: Trees
+    likelihood: Likelihood
+    offset: float
+    scale: float
+    variance: float
+
+    def predict(self, episodes: Episodes) -> Predictive:
+        means = self.offset + self.scale * self.trees(episodes.query.x, raw=False)
+        made = around(np.zeros_like(means), self.variance)
+        return dataclasses.replace(made, likelihood=self.likelihood).with_mean(means[..., 0])
+
+
+def train_pooled(training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
+    """The trees lower the likelihood's deviance, with each task weighing the same."""
+    tasks, likelihood = training.dataset.tasks, training.preparation.likelihood
+    assert isinstance(tasks, GivenTasks) and likelihood
+    if len(done) == len(_ROUNDS):
+        return
+    whole = tasks.whole_tasks(
+        training.among, _MOST_VALUES // (training.dataset.schema.row_shape[0] + 20)
+    )
+    rows = concatenated([batch.query for batch in training.prepared(whole)])
+    latent, owners = rows.y[rows.mask], tasks.owners[whole.query.x]
+    y, power = likelihood.inverse(rows.y), likelihood.variance_power
+    offset = 0.0 if power else float(y[rows.mask].mean())
+    scale = float(np.abs(y[rows.mask] - offset).mean()) or 1.0
+    # A long task comes in several pieces, which `tree_rows` would each count as a task.
+    factors = rows.mask.sum(1, keepdims=True) / np.bincount(owners[rows.mask])[owners[:, :1]]
+    data = tree_rows(rows.x, rows._replace(y=(y - offset) / scale), factors=factors)
+    # A leaf holds the rows of more than one task, so that no task is learned by heart.
+    leaf = int(np.clip(1.5 * len(latent) / training.among.sum(), 20, len(latent) / 20 + 20))
+    options = _OPTIONS | _objective(power) | {"min_data_in_leaf": leaf}
+    trees, cut_short = grow_trees(training, data, _ROUNDS[-1], **options)
+    for rounds in _ROUNDS[len(done) :]:
+        first = trees.first(rounds)
+        fitted = likelihood.link(offset + scale * first(rows.x, raw=False))[rows.mask]
+        variance = float(np.square(latent - fitted).mean() + 1e-6)
+        yield Stage(Pooled(first, likelihood, offset, scale, variance), rounds, cut_short)
+
+
+def _objective(power: float) -> dict[str, Any]:
+    if power < 1:
+        return {"objective": "l2"}
+    return {"objective": "tweedie", "tweedie_variance_power": min(power, 1.99)}
