@@ -80,15 +80,19 @@ def log_softmax(values: Array, axis: int = -1) -> Array:
     return values - namespace(values).expand_dims(log_sum_exp(values, axis), axis)
 
 
-def median(values: Array, mask: Array) -> Array:
-    """Returns the median of the marked values on the last axis, which is kept; or 0 if none is."""
+def middle_values(values: Array, mask: Array) -> tuple[Array, Array]:
+    """Returns the lower and the upper median of the marked values on the last axis, which is kept.
+
+    Both are 0 if no value is marked.
+    """
     xp = namespace(values, mask)
-    if not values.shape[-1]:
-        return values.sum(-1, keepdims=True)
     count = xp.broadcast_to(mask, values.shape).sum(-1, keepdims=True)
     ranked, ranks = xp.sort(xp.where(mask, values, np.inf), axis=-1), xp.arange(values.shape[-1])
-    middle = (ranks == (count - 1) // 2) | (ranks == count // 2)
-    return xp.where(middle & (count > 0), ranked, 0).sum(-1, keepdims=True) / (2 - count % 2)
+    lower, upper = (
+        xp.where((ranks == rank) & (count > 0), ranked, 0).sum(-1, keepdims=True)
+        for rank in ((count - 1) // 2, count // 2)
+    )
+    return lower, upper
 
 
 def normal_log_density(values: Array, mean: Array, variance: Array) -> Array:

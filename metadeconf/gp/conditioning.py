@@ -17,7 +17,7 @@ from metadeconf.gp.arrays import (
     dot,
     inverse_factor,
     log_softmax,
-    median,
+    middle_values,
     namespace,
     normal_log_density,
     repeat,
@@ -203,7 +203,7 @@ class Propagation(Stored):
         values, extra = likelihood.site(mean, constant(total), labels)
         misses = residuals_of(likelihood, labels, values, mean)
         squares = constant(ordinary * misses**2 / (total + extra))
-        allowed = xp.maximum(prior.limit**2, self.standing_out**2 * median(squares, mask))
+        allowed = xp.maximum(prior.limit**2, self.standing_out**2 * middle_values(squares, mask)[0])
         excess = xp.clip(squares / allowed, 1, 1e6)
         doubt = constant((total + extra) * (excess**2 - 1))
 

@@ -8,7 +8,15 @@ import numpy as np
 
 from metadeconf.base.codec import Stored
 from metadeconf.gp import kernels
-from metadeconf.gp.arrays import Array, constant, dot, log_softmax, median, namespace, special
+from metadeconf.gp.arrays import (
+    Array,
+    constant,
+    dot,
+    log_softmax,
+    middle_values,
+    namespace,
+    special,
+)
 from metadeconf.gp.conditioning import (
     Latent,
     Posterior,
@@ -229,8 +237,10 @@ class Prior(Stored):
             counted = mask & (labels.values != 0)
 
         # A level far outside the prior is taken from the support set, at a cost in evidence.
-        level = median(residuals, counted)
-        surprise = xp.abs(level) / xp.sqrt(median(variances + extra, counted) + self.least_noise)
+        level = xp.clip(0.0, *middle_values(residuals, counted))
+        surprise = xp.abs(level) / xp.sqrt(
+            middle_values(variances + extra, counted)[0] + self.least_noise
+        )
         excess = xp.clip(surprise / self.limit, 1, 1e4)
         shifts, scales = level * (1 - excess**-4), xp.ones_like(level)
         costs = (self.limit**2 / 2 * (1 - excess**-6) + 2 * xp.log(excess))[..., 0]

@@ -95,18 +95,33 @@ def _learner(text: str) -> md.Learner:
 
 
 def _optimizer(
-    rate: float, steps: int, final_share: float, clip: float, decay: float, memory: float
+    rate: float,
+    steps: int,
+    final_share: float,
+    clip: float,
+    decay: float,
+    memory: float,
+    pace: float = 1,
 ) -> optax.GradientTransformation:
-    """Builds Adam, whose rate falls to its `final_share`. Only the network's weights decay."""
+    """Builds Adam, whose rate falls to its `final_share`. Only the network's weights decay.
+
+    The network, and the weights that read its features, move at `pace` times that rate.
+    """
     schedule = optax.cosine_decay_schedule(rate, steps, final_share)
     decayed = {"weights": True, "parts": False, "rates": False}
     return optax.chain(
         # On one flat vector, these compile and run far more quickly than on each array.
         optax.flatten(optax.chain(optax.clip_by_global_norm(clip), optax.scale_by_adam(b2=0.99))),
         optax.add_decayed_weights(decay, decayed),
+        *[optax.masked(optax.scale(pace), _on_features)] * (pace != 1),
         optax.scale_by_learning_rate(schedule),
         _averaging(memory),
     )
+
+
+def _on_features(params: Any) -> Any:
+    names = ("kernel", "bias", "mean", "amplitude", "noise", "basis", "zeros_by_row")
+    return jax.tree.map_with_path(lambda path, _: getattr(path[-1], "key", None) in names, params)
 
 
 def _averaging(memory: float) -> optax.GradientTransformation:

@@ -18,11 +18,13 @@ class Guard(Stored):
 
     Attributes:
         judge: One task prior.
-        wild: A label or a task is wild if it is this many standard deviations from the expected.
+        wild, strange: How many standard deviations from the expected a label, or a task as a whole,
+            may lie.
     """
 
     judge: Prepared
     wild: float = 6.0
+    strange: float = 4.5
 
     def doubts(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
         """Marks the wild support labels `[tasks, rows, targets]`, and the strange tasks."""
@@ -30,7 +32,7 @@ class Guard(Stored):
         support = episodes.support._replace(x=np.nan_to_num(episodes.support.x))
         support = self.judge.preparation.apply(Episodes(support, support)).support
         labels, tasks = self.judge.predictor.surprise(support)
-        return labels.reshape(episodes.support.y.shape) > self.wild, tasks > self.wild
+        return labels.reshape(episodes.support.y.shape) > self.wild, tasks > self.strange
 
 
 @dataclasses.dataclass(frozen=True)

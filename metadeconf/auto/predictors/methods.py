@@ -19,13 +19,14 @@ from metadeconf.auto.predictors.base import Stage
 from metadeconf.auto.predictors.cures import PREPARATIONS, inputs_for, shrunken_columns
 from metadeconf.auto.predictors.network_training import architecture_for, train_network
 from metadeconf.auto.predictors.preparation import Inputs, Preparation
-from metadeconf.auto.predictors.recipes import BACKBONES, REGULARIZERS, Recipe
+from metadeconf.auto.predictors.recipes import BACKBONES, REGULARIZERS, SLOW, Recipe
 from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.base.errors import require, require_choice
 from metadeconf.gp.likelihoods import Likelihood, Normal
 from metadeconf.gp.likelihoods.several import parts_of
 
-CURES = (*REGULARIZERS, *PREPARATIONS)
+_NETWORK_CURES = (*REGULARIZERS, SLOW)
+CURES = (*_NETWORK_CURES, *PREPARATIONS)
 _PAPER = "maml+dropout+bins"
 # These cures move or mix the labels, which a prior can follow only on their own scale.
 _LABEL_CURES = frozenset({"center", "label_scale", "mlti"})
@@ -164,7 +165,7 @@ class Method:
 
     @property
     def regularizers(self) -> list[str]:
-        return [cure for cure in REGULARIZERS if cure in self.cures]
+        return [cure for cure in _NETWORK_CURES if cure in self.cures]
 
     def plus(self, *cures: str) -> "Method":
         return dataclasses.replace(self, cures=self.cures | set(cures))

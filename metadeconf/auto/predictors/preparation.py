@@ -13,7 +13,7 @@ from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.dataset.labels import Target
 from metadeconf.auto.predictors.base import Predictor
 from metadeconf.base.codec import Stored
-from metadeconf.gp.arrays import median, namespace
+from metadeconf.gp.arrays import middle_values, namespace
 from metadeconf.gp.distributions import Distribution, Predictive
 from metadeconf.gp.likelihoods import Likelihood, Normal
 
@@ -203,7 +203,7 @@ class Preparation(RatingReader):
         parts = [sizes == 0, 1 / (1 + sizes)]
         if likelihood := self.own_likelihood:
             latent = likelihood.link(support.y[..., 0]).reshape(len(mask), -1, self.targets).mT
-            middle = median(latent, mask)
+            middle = xp.clip(0.0, *middle_values(latent, mask))
             deviations = xp.clip(latent - middle, -2, 2)
             level = middle + row_mean(deviations.mT, mask.mT).mT
             spread = row_mean(xp.abs(deviations).mT, mask.mT).mT

@@ -15,6 +15,8 @@ from metadeconf.auto.predictors.preparation import Preparation
 from metadeconf.base.parts import Need
 from metadeconf.gp.likelihoods import Likelihood
 
+# With this cure the network learns at a fraction of the rate, so that the rest is fitted first.
+SLOW, _SLOW_PACE = "slow", 0.2
 _BINS = 5
 _WIDE_INPUTS = 256
 _IMAGE_TASK_BATCH, _FILTERS, _BLOCKS = 2, 32, 4
@@ -97,7 +99,8 @@ class Recipe:
         }
         outer = _OUTER | dict(self.outer) | {"steps": steps}
         outer["rate"] /= 3 if wide and not schema.image_size else 1
-        parts = [REGULARIZERS[name](inputs, ways) for name in regularizers]
+        outer |= {"pace": _SLOW_PACE} if SLOW in regularizers else {}
+        parts = [REGULARIZERS[name](inputs, ways) for name in regularizers if name != SLOW]
         return Architecture(
             self._network(dataset, preparation), backbone, parts, inner, outer, ways
         )

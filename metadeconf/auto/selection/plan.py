@@ -10,6 +10,8 @@ from metadeconf.auto.selection.cross_validation import Candidate
 
 # Trees are grown for each class, so they get slow with many.
 _MOST_BOOSTED_CLASSES = 10
+# With no more tasks, a network may overfit before the prior's kernel has been fitted.
+_FEW_TASKS = 400
 
 
 def lead(dataset: Dataset) -> Method:
@@ -58,6 +60,7 @@ def meta_learners(
         MAML,
         PAPER,
         plain,
+        *[plain.plus("noise", "slow")] * (len(dataset.tasks.names) <= _FEW_TASKS),
         plain.plus("noise", "cold"),
         *[quick, quick.plus(*_centring(dataset))] * (not bounded),
         *(method.plus("ordered") for method in ordered if target.values),
