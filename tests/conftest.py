@@ -71,7 +71,7 @@ def fewer_episodes():
         patch.setattr("metadeconf.auto.dataset.splitting._TRAINING_FOLDS", 1)
         patch.setattr("metadeconf.auto.dataset.tasks._EPISODES", 128)
         patch.setattr("metadeconf.auto.predictors.boosting._STACKED_ROWS", 8000)
-        patch.setattr("metadeconf.auto.selection.diagnostics._EPISODES", 64)
+        patch.setattr("metadeconf.auto.evaluation.diagnostics._EPISODES", 64)
         yield
 
 

@@ -93,14 +93,14 @@ class Stationary(Kernel):
 
 class SquaredExponential(Stationary):
     def correlation(self, first: Points, second: Points) -> Array:
-        return namespace(first.smooth).exp(-squared_distances(first.smooth, second.smooth) / 2)
+        return namespace(first.smooth).exp(-_centred_distances(first.smooth, second.smooth) / 2)
 
 
 class Matern32(Stationary):
     def correlation(self, first: Points, second: Points) -> Array:
         xp = namespace(first.rough)
         # The small constant keeps the root's derivative finite where two rows are the same.
-        distances = xp.sqrt(squared_distances(first.rough, second.rough) + 1e-12)
+        distances = xp.sqrt(_centred_distances(first.rough, second.rough) + 1e-12)
         return (1 + distances) * xp.exp(-distances)
 
 
@@ -117,11 +117,14 @@ class Tanimoto(Stationary):
         return tanimoto(first.bits, second.bits)
 
 
-def squared_distances(first: Array, second: Array) -> Array:
-    """Returns the squared distance between each row of `first` and each row of `second`."""
+def _centred_distances(first: Array, second: Array) -> Array:
     # Distances are the same from any origin, and one among the rows loses the fewest digits.
     origin = constant(second[..., :1, :].sum(-2, keepdims=True))
-    first, second = first - origin, second - origin
+    return squared_distances(first - origin, second - origin)
+
+
+def squared_distances(first: Array, second: Array) -> Array:
+    """Returns the squared distance between each row of `first` and each row of `second`."""
     lengths = (first**2).sum(-1)[..., None] + (second**2).sum(-1)[..., None, :]
     return namespace(first).maximum(lengths - 2 * dot(first, second.mT), 0)
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -68,6 +69,7 @@ def test_the_results_are_of_held_out_tasks_and_a_rerun_repeats_them(fitted):
         "support",
         "trees",
         "trees+drop",
+        "pooled+drop",
         "mixed",
         "mixed+drop",
     ]
@@ -104,12 +106,12 @@ def test_a_damaged_fit_is_refused_and_the_same_command_mends_it(fitted, tmp_path
     copy = shutil.copytree(fitted, tmp_path / "run")
     damage(copy)
     # As if training had been interrupted, or a kept stage had been damaged too.
-    flip_a_bit(copy / "candidates/gp+swap/1/3/weights.npz")
+    flip_a_bit(copy / "candidates/normal/gp+swap/1/3/weights.npz")
     with pytest.raises(md.InputError, match=message):
         auto.predict(copy, support=SUPPORT, query=QUERY)
     auto.fit(fitted.parent / "known.csv", workdir=copy, **OPTIONS)
     assert (copy / "model/weights.npz").read_bytes() == (fitted / "model/weights.npz").read_bytes()
-    kept = "candidates/gp+swap/0/1/model.json"
+    kept = "candidates/normal/gp+swap/0/1/model.json"
     assert (copy / kept).stat().st_mtime_ns == (fitted / kept).stat().st_mtime_ns
 
 
@@ -153,7 +155,7 @@ def test_the_audit_names_the_columns_and_keeps_their_text_as_text(fitted, capsys
     page = (fitted / "report.html").read_text("utf-8")
     assert "&lt;script&gt;$x_" in page
     assert "<script" not in page
-    assert page.count("src=") == page.count('src="data:image/png') == 5
+    assert page.count("src=") == page.count('src="data:image/png') == 8
 
 
 def test_a_named_method_that_diverges_gets_advice_that_fit_can_follow(tmp_path, monkeypatch):
@@ -245,7 +247,7 @@ def test_embeddings_of_new_classes_in_any_number(tmp_path):
 
 
 def test_folders_of_images_with_the_papers_method(tmp_path, one_reference, monkeypatch):
-    monkeypatch.setattr("metadeconf.auto.predictors.networks._CLASSIFIER_STEPS", 3)
+    monkeypatch.setattr("metadeconf.auto.predictors.network_training._CLASSIFIER_STEPS", 3)
     random = np.random.default_rng(0)
     patterns = random.integers(0, 200, (10, 4, 4, 3))
     for folder, classes in (("pool", range(8)), ("support", (8, 9)), ("query", (8, 9))):
@@ -265,6 +267,6 @@ def test_folders_of_images_with_the_papers_method(tmp_path, one_reference, monke
 def test_with_no_time_the_needed_methods_are_cut_short_and_the_rest_are_named():
     results = auto.fit(KNOWN, task="task", target="y", steps=200, minutes=1e-9)
     learners = {some["method"]: some for some in results.candidates[1:] if not some["reference"]}
-    assert learners.keys() == {"prior+noise+drop", "maml", "paper"}
+    assert learners.keys() == {"prior+noise+shrink", "prior+noise+drop", "maml", "paper"}
     assert all((some["steps"], some["cut_short"]) == (1, True) for some in learners.values())
-    assert "gp+drop: not tried, for lack of time" in str(results)
+    assert re.search(r"gp\+\w+: not tried, for lack of time", str(results))

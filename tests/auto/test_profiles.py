@@ -12,9 +12,8 @@ from metadeconf import auto
 from metadeconf.auto.dataset.compounds import read_molecules
 from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
-from metadeconf.auto.predictors.evidence import Evidence
+from metadeconf.auto.predictors.evidence import FIRST_SETTINGS, Evidence
 from metadeconf.auto.predictors.methods import Method
-from metadeconf.auto.predictors.training_set import TrainingSet
 
 pytest.importorskip("rdkit", reason="needs the drug extra")
 RANDOM = np.random.default_rng(0)
@@ -32,12 +31,11 @@ def training_compounds(table, **options):
     settings = Settings(**ROLES, **options)
     dataset = load_dataset(open_data(table, settings), settings)
     among = dataset.tasks.in_split("train")
-    preparation = Method("profiles").preparation(dataset, among)
-    return TrainingSet(dataset, among, preparation, 0).compounds, dataset.tasks
+    return Method("profiles").training_set(dataset, among, 0).compounds, dataset.tasks
 
 
 def terms(compounds, rows, shots=5):
-    return Evidence(compounds, rows, POTENCY[:shots], compounds.visible_to(rows[0])).terms()
+    return Evidence(FIRST_SETTINGS, compounds, rows, POTENCY[:shots], compounds.visible_to(rows[0])).terms()
 
 
 def test_a_profile_holds_each_tasks_standard_score_of_the_parent_molecule():

@@ -12,8 +12,8 @@ from scipy.spatial.distance import cdist
 
 import metadeconf as md
 from metadeconf.backbones.bayesian import noise_variance
-from metadeconf.gp.kernels import tanimoto
 from metadeconf.base.predictive import Gaussians
+from metadeconf.gp.kernels import tanimoto
 
 SUPPORT, QUERY, TARGETS = 4, 5, 2
 LINEAR = md.models.mlp(())

@@ -86,7 +86,15 @@ def only_the_mean_as_reference():
     """For fits that test one named method, in which the trees would take most of the time."""
     from metadeconf.auto.predictors.methods import Method
 
-    return mock.patch("metadeconf.auto.selection.plan.references", lambda _: [Method("mean")])
+    return mock.patch("metadeconf.auto.selection.plan.references", lambda *_: [Method("mean")])
+
+
+def dataset_of(table, **options):
+    from metadeconf.auto.dataset.loading import load_dataset, open_data
+    from metadeconf.auto.dataset.settings import Settings
+
+    settings = Settings(**{"task": "task", "target": "y"} | options)
+    return load_dataset(open_data(table, settings), settings)
 
 
 def png(pixels):

@@ -31,7 +31,7 @@ class Read:
         table = open_data(data, settings)
         self.schema, stored, self.tasks = read_dataset(table, settings)
         used = self.tasks.owners >= 0
-        self.rows = [part[used] for part in (stored, self.tasks.labels, self.tasks.owners)]
+        self.rows = [part[used] for part in (stored, self.tasks.answers.y, self.tasks.owners)]
         self.notes = " ".join(table.notes)
 
     def assert_as(self, twin):

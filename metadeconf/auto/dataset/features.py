@@ -126,7 +126,7 @@ def recognise(
     tasks: np.ndarray,
     training: np.ndarray,
     categorical: bool,
-    grouped: bool,
+    grouped: bool = True,
 ) -> tuple[Column, np.ndarray] | str:
     """Returns the column and its stored values, or the reason to leave it out.
 

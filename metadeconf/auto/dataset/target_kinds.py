@@ -91,6 +91,11 @@ def infer_labels(
         advice = "a leading zero suggests a class; give --objective=regression or classification"
         table.refuse(cells, padded_codes(cells), advice)
     values, _, _, sides = checked_labels(table, cells, amounts, owned, alone)
+    known = ~np.isnan(values) & owned
+    require(
+        not (known.any() and sides[known].all()),
+        f"Every label of {name!r} is a bound; give exact ones too, or --objective=classification.",
+    )
     return LabelColumn(name, values, notation, sides=sides)
 
 

@@ -76,7 +76,7 @@ class RatingClasses(Calibration):
 
     def __call__(self, made: Distribution, episodes: Episodes) -> Distribution:
         assert isinstance(made, Predictive)
-        below = [made.cdf(np.full(made.zeros.shape, value)) for value in sorted(self.values)]
+        below = [made.cdf(np.full(made.zeros.shape, value, float)) for value in sorted(self.values)]
         chances = np.diff(np.stack(below, axis=-1), prepend=0)
         return Categorical(as_chances(chances[..., np.argsort(np.argsort(self.values))]))
 

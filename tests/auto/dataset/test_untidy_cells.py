@@ -182,8 +182,7 @@ def test_classes_in_any_notation(tmp_path, messy, clean):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        (RAIN.mask(PLOTS.rain > 3, ">3"), r"'>3'.*only bounds.*--missing"),
-        ("<" + RAIN, "only bounds"),
+        ("<" + RAIN, "Every label of 'crop' is a bound"),
         (RAIN.mask(PLOTS.rain > 3, "ND"), r"'ND'.*must be a number"),
         (RAIN + " ± 0.1", "seldom repeat.*--objective=classification"),
         (RAIN + np.where(STEP % 2, " kg", " m"), "in one unit"),

@@ -1,39 +1,26 @@
 """The steps of `fit`, each against a plain route."""
 
-import inspect
-
 import chex
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import KEY, make_episodes
+from helpers import KEY, dataset_of, make_episodes
 from hypothesis import given
 from hypothesis import strategies as st
 
 import metadeconf as md
 from experiments.datasets.planted import planted
-from metadeconf import auto
-from metadeconf.auto.dataset.loading import load_dataset, open_data
-from metadeconf.auto.dataset.settings import Settings
+from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.dataset.splitting import SPLITS, linked_tasks, split_tasks
-from metadeconf.auto.predictors import kernels
-from metadeconf.auto.predictors.base import Prediction
+from metadeconf.auto.predictors.base import Predictor, around
+from metadeconf.auto.predictors.kernels import SupportKernel
 from metadeconf.auto.predictors.methods import Method
-from metadeconf.auto.predictors.preparation import Preparation
+from metadeconf.auto.predictors.preparation import Inputs, Preparation, Prepared
 from metadeconf.data.ragged import _distinct
+from metadeconf.gp.likelihoods import Normal
 
-DEFAULTS = {
-    name: parameter.default
-    for name, parameter in inspect.signature(auto.fit).parameters.items()
-    if name not in ("data", "workdir", "verbose")
-}
 TABLE = planted("linear", "nothing", tasks=20, seed=0)
-
-
-def dataset_of(table, **options):
-    settings = Settings(**DEFAULTS | {"task": "task", "target": "y"} | options)
-    return load_dataset(open_data(table, settings), settings)
 
 
 def test_a_draw_has_distinct_rows_and_each_row_is_as_likely():
@@ -92,7 +79,7 @@ def test_an_ordered_training_episode_may_start_late_and_never_looks_back():
 def test_times_are_measured_from_the_last_support_row_to_the_second_in_a_long_table():
     seconds = TABLE.index // 50 * 3e7 + TABLE.index % 50
     dataset = dataset_of(TABLE.assign(t=seconds), order="t", shots=4)
-    episodes, order = dataset.scoring_sets["test"].once_each, dataset.schema.order
+    episodes, order = dataset.scoring_sets["test"].episodes, dataset.schema.order
     since = (
         dataset.schema.inputs(dataset.stored, episodes).query.x[..., 1]
         * order.within
@@ -107,12 +94,15 @@ def test_scale_and_column_order_do_not_matter_and_test_tasks_shape_nothing():
         TABLE.assign(x0=TABLE.x0 * 1e-9, x1=TABLE.x1 + 1e9, y=TABLE.y * 1e20).iloc[:, ::-1]
     )
     np.testing.assert_allclose(scaled.stored, dataset.stored, atol=1e-5)
-    np.testing.assert_allclose(scaled.tasks.labels, dataset.tasks.labels, atol=1e-5)
+    np.testing.assert_allclose(
+        *(own.tasks.targets[0].on_scale(own.tasks.answers.y) for own in (scaled, dataset)),
+        atol=1e-5,
+    )
     shift = 100 * dataset.tasks.rows_in(dataset.tasks.in_split("test"))
     moved = dataset_of(TABLE.assign(x0=TABLE.x0 + shift, y=TABLE.y + shift))
     used = ~shift.astype(bool)
     np.testing.assert_array_equal(moved.stored[used], dataset.stored[used])
-    np.testing.assert_array_equal(moved.tasks.labels[used], dataset.tasks.labels[used])
+    assert moved.tasks.targets[0].spread == dataset.tasks.targets[0].spread
 
 
 def test_what_is_left_out_or_filled_in_is_counted():
@@ -191,45 +181,67 @@ def test_a_date_that_only_names_a_task_is_idle_and_one_that_passes_is_kept():
 
 
 def masked(episodes, shots):
-    support, query = (rows._replace(mask=np.ones(rows.x.shape[:2], bool)) for rows in episodes)
+    support, query = (Rows(x, y, np.ones(x.shape[:2], bool)) for x, y, *_ in episodes)
     support.mask[:, shots:] = False
-    return md.Episodes(support, query)
+    return Episodes(support, query)
+
+
+def prepared(name, dataset):
+    return Method.named(name).under(Normal()).training_set(dataset, dataset.tasks.folds > 0, 0)
 
 
 def test_preparation_uses_the_real_support_rows_and_is_undone():
-    episodes = masked(make_episodes(), 3)
-    columns = np.arange(3), np.array([1, 0.5, 1]), np.array([0, 1, 0])
-    preparation = Preparation(*columns, np.array([4.0]), 1.0, None, None, (0,), 0)
+    class Oracle(Predictor):
+        def predict(self, episodes):
+            return around(episodes.query.y)
+
+    episodes, centred = masked(make_episodes(), 3), np.array([0, 1, 0])
+    inputs = Inputs(np.arange(3), np.array([1, 0.5, 1]), centred, centred, [], 3, ())
+    preparation = Preparation(inputs, 1.0, None, Normal(center=7, spread=4), None, 1, False, False)
     (x, y, *_), query = episodes
-    centred = preparation.apply(episodes).query
-    expected = query.x.copy()
+    made, expected = preparation.apply(episodes).query, query.x.copy()
     expected[..., 1] = (query.x[..., 1] - x[:, :3, 1].mean(1, keepdims=True)) / 2
-    np.testing.assert_allclose(centred.x, expected, atol=1e-6)
-    np.testing.assert_allclose(
-        centred.y, (query.y - y[:, :3].mean(1, keepdims=True)) / 4, atol=1e-6
-    )
-    restored = preparation.restore(Prediction(centred.y), episodes).values
-    np.testing.assert_allclose(restored, query.y, atol=1e-6)
+    np.testing.assert_allclose(made.x, expected, atol=1e-6)
+    np.testing.assert_allclose(made.y, (query.y - y[:, :3].mean(1, keepdims=True)) / 4, atol=1e-6)
+    restored = Prepared(preparation, Oracle()).predict(episodes).mean()
+    np.testing.assert_allclose(restored, query.y[..., 0], atol=1e-5)
 
 
 def test_a_predictor_gets_no_column_that_only_names_a_task_and_no_category_it_never_saw():
-    table = planted("linear", "id", tasks=40, seed=0)
-    dataset = dataset_of(table)
-    batch, training = (
-        next(dataset.batches(dataset.scoring_sets["test"].episodes)),
-        dataset.tasks.folds > 0,
+    dataset = dataset_of(planted("linear", "id", tasks=40, seed=0))
+    batch = next(dataset.batches(dataset.scoring_sets["test"].episodes))
+    dropped, shrunk, plain = (
+        prepared(name, dataset).preparation.apply(batch).query.x
+        for name in ("drop", "shrink", "maml")
     )
-    dropped, plain = (
-        Preparation.of(cures, dataset, training).apply(batch) for cures in (["drop"], [])
-    )
-    np.testing.assert_array_equal(dropped.query.x, batch.query.x[..., :3])
+    np.testing.assert_array_equal([dropped, shrunk], [batch.query.x[..., :3]] * 2)
     assert batch.query.x[..., 3:].any()
-    np.testing.assert_array_equal(plain.query.x, np.pad(dropped.query.x, ((0, 0), (0, 0), (0, 40))))
+    np.testing.assert_array_equal(plain, np.pad(dropped, ((0, 0), (0, 0), (0, 40))))
+
+
+def test_shrink_leaves_an_idle_column_its_own_values_in_two_episodes_of_five():
+    dataset = dataset_of(planted("linear", "code", tasks=40, seed=0))
+    shrunk, plain = (
+        prepared(name, dataset).episodes(20_000).query.x for name in ("shrink", "maml")
+    )
+    kept = (shrunk == plain).all(1).mean(0)
+    idle = dataset.schema.inputs_of(dataset.identity.idle(dataset.schema))
+    np.testing.assert_allclose(kept[idle], 0.42, atol=0.07)
+    assert (np.delete(kept, idle) == 1).all()
+
+
+def test_a_prior_trains_on_support_sets_of_every_size():
+    support, query = prepared("prior", dataset_of(TABLE, shots=4)).drawn()
+    assert set(support.mask.sum(1)) == {0, 1, 2, 3, 4}
+    pairs = (
+        (support.x[..., None] == query.x[:, None]) & support.mask[..., None] & query.mask[:, None]
+    )
+    assert not pairs.any()
 
 
 def test_the_linear_kernel_gives_least_squares_on_the_real_rows():
     episodes = masked(make_episodes(support=9), 7)
-    fitted = kernels.ridge_values([1e7, 1e7], episodes, 0, 1.0, episodes.support.y)
+    fitted = SupportKernel([1e7, 1e7], 0)(episodes, episodes.support.y)
     chex.assert_shape(fitted, (3, 5, 1))
     known, asked = (np.pad(rows.x[0], ((0, 0), (0, 1)), constant_values=1) for rows in episodes)
     weights = np.linalg.lstsq(known[:7], episodes.support.y[0, :7])[0]

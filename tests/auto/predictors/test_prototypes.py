@@ -5,8 +5,8 @@ import pandas as pd
 from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import normalize
 
-import metadeconf as md
 from metadeconf import auto
+from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.predictors.prototypes import Prototypes
 
 RANDOM = np.random.default_rng(0)
@@ -14,8 +14,8 @@ RANDOM = np.random.default_rng(0)
 
 def test_nearest_is_scikit_learns_nearest_centroid_of_unit_rows():
     known, asked, y = RANDOM.normal(size=(12, 4)), RANDOM.normal(size=(200, 4)), np.arange(12) % 3
-    support = md.Rows(known[None], y[None], np.arange(12)[None] < 10)
-    chances = Prototypes(4)(md.Episodes(support, md.Rows(asked[None], None))).values[0]
+    support = Rows(known[None], y[None], np.arange(12)[None] < 10)
+    chances = Prototypes(4).predict(Episodes(support, Rows(asked[None], None, None))).mean()[0]
     rival = NearestCentroid().fit(normalize(known[:10]), y[:10])
     np.testing.assert_array_equal(chances.argmax(1), rival.predict(normalize(asked)))
 

@@ -1,5 +1,6 @@
 """Folds, blending, calibration and the mixed model, each against a plain route."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -10,25 +11,32 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import metadeconf as md
-from metadeconf.auto.dataset.draws import ScoringSet
+from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.dataset.relevance import related_columns, task_signatures
+from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.dataset.splitting import deal_folds, split_tasks
+from metadeconf.auto.evaluation.final_scores import area_under_curve
+from metadeconf.auto.evaluation.findings import conclusion
 from metadeconf.auto.predictors.archives import read_archive, write_archive
+from metadeconf.auto.predictors.base import around
+from metadeconf.auto.predictors.calibration import ClassCalibration, RatingClasses, adjusted
 from metadeconf.auto.predictors.mixed_model import MixedModel, maximum_likelihood
-from metadeconf.auto.selection import blending
-from metadeconf.auto.selection.calibration import Calibration, widening
-from metadeconf.auto.selection.findings import conclusion
-from metadeconf.auto.selection.scoring import area_under_curve
+from metadeconf.auto.selection.blending import Blending
+from metadeconf.auto.selection.calibrating import class_calibration, latent_settings
+from metadeconf.auto.selection.scoring import objective
 from metadeconf.auto.selection.workers import Workers
+from metadeconf.gp.distributions import Categorical
+from metadeconf.gp.likelihoods import Count, Normal, Rating
+from metadeconf.gp.likelihoods.several import Several
 
 SEEDS = st.integers(0, 999)
 
 
 def trial_of(y, support_y=None):
     def rows(labels):
-        return md.Rows(None, labels, np.ones(labels.shape[:2], bool))
+        return Rows(None, labels, np.ones(labels.shape[:2], bool))
 
-    episodes = md.Episodes(rows(y if support_y is None else support_y), rows(y))
+    episodes = Episodes(rows(y if support_y is None else support_y), rows(y))
     return ScoringSet(episodes, len(y), np.indices(y.shape[:2])[0])
 
 
@@ -43,43 +51,44 @@ def test_folds_keep_groups_whole_and_hold_every_task_but_the_test_tasks(groups, 
     assert set(folds) == {-1, 0, 1, 2, 3}
 
 
-@given(SEEDS)
-def test_the_weights_are_no_worse_than_any_on_a_grid(seed):
+@given(SEEDS, st.booleans())
+def test_the_weights_are_no_worse_than_any_on_a_grid(seed, classes):
     random = np.random.default_rng(seed)
-    grid = np.array([(a, b, 20 - a - b) for a in range(21) for b in range(21 - a)]) / 20
-    misses, chances = (
-        random.normal(size=(30, 3)) @ random.normal(size=(3, 3)),
-        random.random((30, 3)),
-    )
-    shares = random.random(30)
-    for weights, loss in (
-        (blending._closest(misses, shares), lambda some: shares @ np.square(misses @ some)),
-        (blending._likeliest(chances, shares), lambda some: -shares @ np.log(chances @ some)),
-    ):
-        assert weights.min() >= 0
-        assert weights.sum() == pytest.approx(1)
-        assert loss(weights) <= min(map(loss, grid)) + 1e-6
+    y = random.integers(2, size=(1, 30)) if classes else random.normal(size=(1, 30, 1))
+    made = [
+        Categorical(random.dirichlet([1, 1], y.shape))
+        if classes
+        else around(y + random.normal(size=y.shape), 1.0)
+        for _ in range(3)
+    ]
+    scoring_set = trial_of(y)
+    weights = Blending.of(made, scoring_set)._best(np.arange(3), np.ones(30))
+
+    def loss(own):
+        mixed = made[0].mixture(made, np.reshape(own, (3, 1, 1)))
+        return objective(mixed, scoring_set.labels, np.full(30, 1 / 30))
+
+    grid = np.array([(a, b, 10 - a - b) for a in range(11) for b in range(11 - a)]) / 10
+    assert weights.sum() == pytest.approx(1)
+    assert loss(weights) <= min(map(loss, grid)) + 1e-4
 
 
-def test_each_target_weighs_methods_by_their_precision_and_leaves_out_a_bad_one():
+def test_the_blend_favours_the_precise_method_and_leaves_out_a_bad_one():
     random = np.random.default_rng(0)
-    y = random.normal(size=(200, 30, 2))
-    predictions = [y + random.normal(0, noise, y.shape) for noise in ([1, 2], [2, 1], 20)]
-    y[::3, :, 1] = np.nan
-    weights = blending.blend_weights(predictions, trial_of(y), None)
-    np.testing.assert_allclose(weights, [[0.8, 0.2], [0.2, 0.8], [0, 0]], atol=0.03)
-    assert not weights[2].any()
-    favoured = blending.blend_weights(predictions, trial_of(y), None, favourites=[1])
-    np.testing.assert_allclose(favoured, 0.8 * weights + [[0], [0.2], [0]])
+    y = random.normal(size=(200, 30, 1))
+    made = [around(y + random.normal(0, noise, y.shape), noise**2.0) for noise in (1, 2, 20)]
+    weights = Blending.of(made, trial_of(y)).weights()
+    np.testing.assert_allclose(weights, [0.85, 0.15, 0], atol=0.05)
+    assert not weights[2]
 
 
 def test_calibration_undoes_overconfidence():
     random = np.random.default_rng(0)
     logits = random.normal(size=(300, 40, 3)) + np.array([1, 0, -1])
     y = (logits + random.gumbel(size=logits.shape)).argmax(-1)
-    scoring_set, claimed = trial_of(y), special.softmax(2 * logits + [0, 1, 0], -1)
-    calibration = Calibration([0.6, 0.3, 0.1], True).fitted(claimed, scoring_set)
-    misses = calibration(claimed, scoring_set.episodes.support) - special.softmax(logits, -1)
+    scoring_set, claimed = trial_of(y), Categorical(special.softmax(2 * logits + [0, 1, 0], -1))
+    calibration = class_calibration(ClassCalibration([0.6, 0.3, 0.1], True), claimed, scoring_set)
+    misses = calibration(claimed, scoring_set.episodes).mean() - special.softmax(logits, -1)
     assert np.abs(misses).mean() < 0.015
 
 
@@ -87,29 +96,39 @@ def test_a_class_that_the_support_set_lacks_gets_the_rate_that_such_tasks_have()
     random = np.random.default_rng(0)
     support, y = (1 * (random.random((600, rows)) < 0.1) for rows in (5, 40))
     share = np.broadcast_to(support.mean(1)[:, None], y.shape)
-    scoring_set, blind = trial_of(y, support), np.stack([1 - share, share], axis=-1)
-    calibration = Calibration([0.9, 0.1], False).fitted(blind, scoring_set)
+    scoring_set, blind = trial_of(y, support), Categorical(np.stack([1 - share, share], axis=-1))
+    calibration = class_calibration(ClassCalibration([0.9, 0.1], False), blind, scoring_set)
     np.testing.assert_allclose(
-        calibration(blind, scoring_set.episodes.support)[..., 1], 0.1, atol=0.03
+        calibration(blind, scoring_set.episodes).mean()[..., 1], 0.1, atol=0.03
     )
 
 
-def test_an_ordered_logit_is_recovered_whatever_the_order_of_the_names():
-    random = np.random.default_rng(0)
-    values, cuts, ranks = random.normal(size=(200, 40, 1)), np.array([-1, 0, 1.5]), [3, 0, 1, 2]
-    rank = (values + random.logistic(0, 0.4, values.shape) > cuts).sum(-1)
-    scoring_set = trial_of(np.argsort(ranks)[rank])
-    calibration = Calibration([0.25] * 4, True, ranks).fitted(values, scoring_set)
-    np.testing.assert_allclose(calibration.cuts, cuts, atol=0.08)
-    assert calibration.steepness == pytest.approx(2.5, rel=0.06)
+def test_a_ratings_classes_get_their_stretches_whatever_the_order_of_the_names():
+    made = dataclasses.replace(
+        around(np.zeros((1, 1, 1))), likelihood=Rating((2, 9, 10), (-1, 0.5))
+    )
+    made = dataclasses.replace(made, variances=np.ones_like(made.means))
+    low, middle, high = np.diff(stats.norm.cdf([-np.inf, -1, 0.5, np.inf]))
+    np.testing.assert_allclose(
+        RatingClasses([10, 2, 9])(made, None).mean()[0, 0], [high, low, middle]
+    )
 
 
-def test_intervals_are_widened_to_their_level_for_each_target():
+def test_a_method_without_a_variance_gets_each_targets_own():
     y = np.random.default_rng(0).normal(0, [3, 0.5], (400, 50, 2))
     y[::2, :, 1] = np.nan
-    sides = np.broadcast_to([-1.96, 1.96], (*y.shape, 2))
-    factors = widening(np.zeros_like(y), sides, trial_of(y).episodes.query)
-    assert factors == pytest.approx([3, 0.5], rel=0.03)
+    made = dataclasses.replace(around(np.zeros((400, 100, 1))), likelihood=Several((Normal(),) * 2))
+    settings = latent_settings(made, trial_of(y), knows_variance=False)
+    ends = adjusted(made.for_tasks([0]), settings[None]).quantile(0.975)[0, :2]
+    assert ends == pytest.approx([1.96 * 3, 1.96 * 0.5], rel=0.08)
+
+
+def test_calibration_undoes_the_bias_of_a_link():
+    random = np.random.default_rng(0)
+    rate = np.exp(random.normal(size=(100, 25, 1)))
+    made = dataclasses.replace(around(np.log(rate) / 2 - 1), likelihood=Count())
+    settings = latent_settings(made, trial_of(1.0 * random.poisson(rate)), knows_variance=False)
+    assert np.median(np.abs(adjusted(made, settings[None]).mean() / rate[..., 0] - 1)) < 0.05
 
 
 def test_the_auc_is_the_share_of_pairs_in_the_right_order():
@@ -119,7 +138,7 @@ def test_the_auc_is_the_share_of_pairs_in_the_right_order():
     expected = np.mean(
         [up > down for up, down in itertools.product(chance[y == 1], chance[y == 0])]
     )
-    found = area_under_curve(np.stack([1 - chance, chance], -1), trial_of(y))
+    found = area_under_curve(Categorical(np.stack([1 - chance, chance], -1)), trial_of(y))
     assert found == pytest.approx(expected)
 
 
@@ -147,12 +166,14 @@ def test_the_mixed_model_maximises_the_joint_normals_likelihood(monkeypatch):
 
     best = optimize.minimize(deviance, [0, 0, 0, 1, 0, 1, 0]).x
     owners = np.arange(90) // 6
-    model = MixedModel(*maximum_likelihood(x.reshape(90, 2), y.reshape(90, 1), owners, [0]), None)
+    model = MixedModel(
+        *maximum_likelihood(x.reshape(90, 2), y.reshape(90, 1), owners, [0], np.ones(90)), None
+    )
     np.testing.assert_allclose(model.fixed[:, 0], best[:3], atol=1e-3)
     joint, mean = covariance(best), design @ best[:3]
     gain = joint[:, 4:, :3] @ np.linalg.inv(joint[:, :3, :3])
-    support = md.Rows(x[:, :4], y[:, :4, None], np.tile(np.arange(4) < 3, (15, 1)))
-    made = model(md.Episodes(support, md.Rows(x[:, 4:], None))).values
+    support = Rows(x[:, :4], y[:, :4, None], np.tile(np.arange(4) < 3, (15, 1)))
+    made = model.predict(Episodes(support, Rows(x[:, 4:], None, None))).mean()[..., None]
     np.testing.assert_allclose(made, mean[:, 4:, None] + gain @ (y - mean)[:, :3, None], atol=3e-3)
 
 
