@@ -26,8 +26,8 @@ from metadeconf import auto
 from metadeconf.audit.evaluation import Estimate
 from metadeconf.auto.dataset.batches import in_batches
 from metadeconf.auto.dataset.episodes import Episodes, Rows
-from metadeconf.auto.model import storage
 from metadeconf.auto.io.reading import CLASS, Source, open_table
+from metadeconf.auto.model import storage
 from metadeconf.auto.predictors.base import Predictor
 from metadeconf.auto.predictors.prototypes import Prototypes
 from metadeconf.base.errors import require_choice, short_errors

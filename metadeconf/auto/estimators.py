@@ -82,7 +82,8 @@ class _FewShot(BaseEstimator):
                 (len(support) > 2 and support[2] is not None) == (groups is not None),
                 "Name the tasks both in groups and in support=(X, y, groups), or in neither.",
             )
-            x, y, tasks, weights = (*support, None, None)[:4]
+            x, y, *rest = support
+            tasks, weights = (*rest, None, None)[:2]
             if _WEIGHT in self._known and weights is None:
                 weights = np.full(len(y), self._known[_WEIGHT].mean())
             require(

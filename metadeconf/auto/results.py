@@ -46,8 +46,8 @@ class Results(Findings):
             each as `mean`, the `low` and `high` ends of its 95% interval, and `tasks`.
         unit: What `tasks` counts.
         likelihood: The kind of a numeric label, such as "count"; a comma list for several targets.
-        likelihoods: Each target's kind in words, as `descriptions`, and the held-out `log_scores` of
-            the kinds that competed.
+        likelihoods: Each target's kind in words, as `descriptions`, and the held-out `log_scores`
+            of the kinds that competed.
         unused: The columns that the model does not read, though `--ignore` did not name them.
         targets: Each numeric target's `test` and `coverage`.
         scores: For classes, `log_loss`, `base_rate_log_loss`, `brier`, `auc` and any
@@ -179,7 +179,8 @@ def predict(
         bound: The support set's column of =, < and >, if it is not the one that `fit` was given.
         quantiles: Levels between 0 and 1. Each adds a column such as `quantile_0.9`.
         explain: Whether to add `effect_baseline`, an `effect_NAME` for each input, and
-            `effect_support`. They add up to the prediction, or to the predicted class's probability.
+            `effect_support`. They add up to the prediction, or to the predicted class's
+            probability.
 
     Returns:
         The query's rows and columns in order, with `prediction`, and with `prediction_low` and
@@ -240,10 +241,7 @@ def audit(workdir: Folder) -> Audit:
 
 def _levels(quantiles: float | Iterable[float]) -> list[float]:
     try:
-        return (
-            np.ravel(quantiles if np.isscalar(quantiles) else list(quantiles))
-            .astype(float)
-            .tolist()
-        )  # type: ignore[arg-type]
+        listed = list(quantiles) if np.iterable(quantiles) else [quantiles]
+        return np.ravel(np.array(listed, float)).tolist()
     except (TypeError, ValueError) as error:
         raise InputError(f"quantiles is {quantiles!r}; give numbers between 0 and 1.") from error

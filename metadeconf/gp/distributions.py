@@ -153,7 +153,7 @@ class Predictive(Distribution):
         )
 
     def with_mean(self, mean: Array) -> Self:
-        """Moves the latent values so that the labels have this mean, or the nearest possible one."""
+        """Moves the latent values so that the labels have this mean, or the nearest they can."""
         start = self.likelihood.link(mean) - self.moments()[0]
         shift = _bisect(lambda at: self.moved(at[..., None, :]).mean() < mean, start - 6, start + 3)
         return self.moved(shift[..., None, :])
@@ -185,7 +185,7 @@ class Predictive(Distribution):
         """A part with fewer components than another repeats its last one, with no weight."""
         most = max(part.means.shape[-2] for part in parts)
 
-        def filled(part: Self) -> Self:
+        def filled(part: Any) -> Any:
             room = ((0, 0), (0, most - part.means.shape[-2]), (0, 0))
             moments = {name: np.pad(getattr(part, name), room, "edge") for name in _MOMENTS}
             return dataclasses.replace(part, weights=np.pad(part.weights, room), **moments)

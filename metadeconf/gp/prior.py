@@ -198,7 +198,7 @@ class Prior(Stored):
     def class_log_probabilities(
         self, params: Any, known: Conditioned, features: Array, x: Array
     ) -> Array:
-        """Returns `[..., components, rows, ways]`. Summed over components, they are the classes'."""
+        """Returns `[..., components, rows, ways]`. The classes' are their sums."""
         rows, variances = self.latent(params, known, features, x)
         # MacKay's approximation of the mean probability, for the difference of two logits.
         logits = rows.means / namespace(x, features).sqrt(1 + math.pi / 4 * variances)[..., None]

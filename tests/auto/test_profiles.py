@@ -35,7 +35,9 @@ def training_compounds(table, **options):
 
 
 def terms(compounds, rows, shots=5):
-    return Evidence(FIRST_SETTINGS, compounds, rows, POTENCY[:shots], compounds.visible_to(rows[0])).terms()
+    return Evidence(
+        FIRST_SETTINGS, compounds, rows, POTENCY[:shots], compounds.visible_to(rows[0])
+    ).terms()
 
 
 def test_a_profile_holds_each_tasks_standard_score_of_the_parent_molecule():

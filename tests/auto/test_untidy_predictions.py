@@ -100,7 +100,9 @@ def test_formulas_in_a_query_are_kept_as_text(fitted, tmp_path):
 def test_a_column_of_format_1_reads_bare_numbers_alone_and_takes_no_code():
     column = NumberColumn("v", False, center=0, spread=1000, has_gaps=True, notation=Notation())
     table = Table("t", pd.DataFrame({"v": ["-999", "<3", "5 mm", "2"]}))
-    np.testing.assert_allclose(column.read(table), [[-0.999, 0], [np.nan, 1], [np.nan, 1], [0.002, 0]])
+    np.testing.assert_allclose(
+        column.read(table), [[-0.999, 0], [np.nan, 1], [np.nan, 1], [0.002, 0]]
+    )
 
 
 def test_a_full_disk_is_named_and_the_same_command_resumes_on_any_terminal(

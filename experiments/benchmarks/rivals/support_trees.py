@@ -34,7 +34,7 @@ def forecast(
     def predict(data: lightgbm.Dataset, **loss: Any) -> np.ndarray:
         options = tree_options(depth, _RATE) | {"min_data_in_leaf": leaf_rows} | loss
         trees = lightgbm.train(options, data, rounds)
-        return np.asarray(new_start + trees.predict(new, raw_score=True))
+        return new_start + np.asarray(trees.predict(new, raw_score=True))
 
     data = lightgbm.Dataset(x, y, init_score=start if relative else None)
     mean = predict(data, objective=_LOSSES[str(table.kind)])

@@ -90,7 +90,7 @@ class NumberColumn(Stored):
 class CategoryColumn(Stored):
     """Stored as its place among `levels`, or -1, and one-hot for the model.
 
-    If it is a `grouping` too, every level that recurs has an effect, and `levels` are the commonest.
+    If it is a `grouping` too, each level that recurs has an effect, and `levels` are the commonest.
     """
 
     name: str

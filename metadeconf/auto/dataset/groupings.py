@@ -29,7 +29,7 @@ class Grouping(Stored):
 
     @classmethod
     def of(cls, table: Table, name: str, owners: np.ndarray) -> "Grouping | None":
-        """Returns None if too few levels recur across the tasks, which `owners` has for each row."""
+        """Returns None if too few levels recur across tasks. `owners` has each row's task."""
         levels = _level_names(table, name)
         rows = pd.Series(owners)[(owners >= 0) & (levels != "")]
         by_level = rows.groupby(levels[rows.index]).agg(["size", "nunique"])

@@ -76,7 +76,7 @@ class Identity:
 def measure_identity(
     schema: Schema, stored: np.ndarray, episodes: Episodes, ways: int | None
 ) -> Identity:
-    """Finds the identifying inputs, from one draw of each training task, with standardised labels."""
+    """Finds the identifying inputs in a draw of each training task, with standardised labels."""
     (width,), batches = schema.row_shape, in_batches(schema, stored, episodes)
     parts = [_task_statistics(*_whole(batch, ways, width)) for batch in batches]
     means, variances, sizes, scores, scored, slopes = map(np.concatenate, zip(*parts, strict=True))

@@ -148,7 +148,7 @@ def load_dataset(table: Table, settings: Settings) -> Dataset:
     roles = {
         role: settings.roles[role] for role in ("task", "bound", "weight") if role in settings.roles
     }
-    columns = {role: joined_list(_columns(table, names)) for role, names in roles.items()}
+    columns = {str(role): joined_list(_columns(table, names)) for role, names in roles.items()}
     task_column = columns.get("task")
     kept = list(map(table.column, settings.keep or ()))
     for name in kept:

@@ -41,8 +41,8 @@ _KINDS: dict[str, type] = {
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schema(Stored):
     """Rows are stored compactly, and `inputs` makes inputs of them. Both hold the times, then the
-    numbers, the encoded columns, the categories and the fingerprint. The codes of any groupings follow,
-    beyond the inputs that `row_shape` counts. Images come alone.
+    numbers, the encoded columns, the categories and the fingerprint. The codes of any groupings
+    follow, beyond the inputs that `row_shape` counts. Images come alone.
 
     Attributes:
         image_size: The side of images that are stored and used as pixels, with no encoder.

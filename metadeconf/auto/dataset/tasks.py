@@ -154,8 +154,8 @@ class GivenTasks(Tasks):
         else:
             y = np.stack([column.values for column in columns], axis=1)
             sides = np.stack([column.sides for column in columns], axis=1)  # type: ignore[misc]
-            sides = with_marks(table, settings.bound, sides, self.owners >= 0)
-            self.answers = Answers(y, sides, weights)
+            marked = with_marks(table, settings.bound, sides, self.owners >= 0)
+            self.answers = Answers(y, marked, weights)
         self.times = None if settings.order is None else self._times(table, settings.order)
         self.rows = arranged(self.owners, self.times, len(table), settings.seed)
 

@@ -103,8 +103,8 @@ class TimeColumn(Stored):
         """Fills in unknown times: one guess for the support rows, and several that are
         equally likely for the query rows. `owners` and `askers` have each row's task.
 
-        Ordered support rows without a time are taken to be in order. If a task has no support row with a
-        time, its queries' own times say nothing about how far ahead they are.
+        Ordered support rows without a time are taken to be in order. If a task has no support row
+        with a time, its queries' own times say nothing about how far ahead they are.
         """
         by_task = pd.Series(support).groupby(owners)
         latest = by_task.max() if self.orders else by_task.mean()

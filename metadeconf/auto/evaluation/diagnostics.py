@@ -136,10 +136,8 @@ def _effect(predictor: Predictor, dataset: Dataset, name: str) -> dict[str, Any]
     """Returns the mean prediction when all queries are given each of some values of one column."""
     schema, target = dataset.schema, dataset.tasks.targets[0]
     batch = next(dataset.batches(dataset.scoring_sets["test"].episodes))
-    places, columns = (
-        schema.stored_places(name),
-        [*schema.times, *schema.numbers, *schema.categories],
-    )
+    places = schema.stored_places(name)
+    columns: list[Any] = [*schema.times, *schema.numbers, *schema.categories]
     column = next((own for own in columns if own.name == name), None)
     if column is None or ((target.ways or 0) > 2 and not target.values):
         return None

@@ -181,7 +181,7 @@ def _plots(
         "reliability": lambda: diagnostics.reliability(dataset, made, intervals),
     }
     measured = search.validation.workers.map(lambda measure: measure(), measures.values())
-    plots = dict(zip(measures, measured, strict=True))
+    plots: dict[str, Any] = dict(zip(measures, measured, strict=True))
     return {"importance": {}} | plots.pop("inputs") | plots
 
 

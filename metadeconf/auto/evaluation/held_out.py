@@ -47,7 +47,7 @@ def covered(made: Predictive, scoring_set: ScoringSet) -> np.ndarray:
 def headline(
     search: Search, pairs: list[tuple[Distribution, ScoringSet]], intervals: bool
 ) -> dict[str, Any]:
-    """Returns the `score` and any `coverage` over the scoring sets' units, each with its interval."""
+    """Returns the `score` and any `coverage` over the sets' units, each with its interval."""
     targets = search.dataset.tasks.targets
     scores = np.concatenate([metric_scores(*pair, targets) for pair in pairs])
     labels = sum(int(own.known[: own.tasks].sum()) for _, own in pairs)

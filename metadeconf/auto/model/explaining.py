@@ -33,7 +33,8 @@ def effects(model: FittedModel, batch: Batch) -> Columns:
 
     The baseline is the prediction for mean inputs, with no support rows. Each column then takes its
     own value in turn, and its effect is the change, averaged over that order and the reverse one.
-    That is its Shapley value if no more than two columns act together. The rest is the support set's.
+    That is its Shapley value if no more than two columns act together. The rest is the support
+    set's part.
     """
     inputs, (support, query) = explained_inputs(model.schema), batch.inputs
     # A blend of no support rows is quick, and its programs have the usual shapes.
@@ -51,7 +52,8 @@ def effects(model: FittedModel, batch: Batch) -> Columns:
         made = batch.predictor.predict(Episodes(support, query._replace(x=x)))
         return chosen(made.mean().reshape(batch.mean.shape))
 
-    parts = {BASELINE: predicted(usual)} | dict.fromkeys(inputs, 0.0)
+    parts = {BASELINE: predicted(usual)}
+    parts |= dict.fromkeys(inputs, np.zeros_like(parts[BASELINE]))
     for names in (list(inputs), list(inputs)[::-1]):
         x, before = usual.copy(), parts[BASELINE]
         for name in names:

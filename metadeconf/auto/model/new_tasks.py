@@ -155,7 +155,7 @@ class NewTasks:
 
 
 def _not_negative(made: Distribution, model: FittedModel) -> Distribution:
-    """Ends the fallback's normal distribution at 0, if no label of its kind or its task is below."""
+    """Ends the fallback's distribution at 0, if no label of its kind or its task is below."""
     assert isinstance(made, Predictive) and model.likelihood
     parts = [
         Positive(1.0, 0.0, center=own.center, spread=own.spread) if kind.lowest >= 0 else own

@@ -135,7 +135,8 @@ def _measured(reading: Reading, measure: Any) -> Columns:
     unusual = {
         "whose labels are on another scale than any in training, perhaps in another unit, so that "
         "the model is less sure": strange,
-        f"with a label outside the range of {_kinds(model)}, predicted by a model of any number": new.impossible,
+        f"with a label outside the range of {_kinds(model)}, predicted by a model of any "
+        "number": new.impossible,
     }
     for what, marked in unusual.items():
         if tasks := [names[task] for task in np.unique(new.tasks[marked])]:
@@ -161,7 +162,8 @@ def _warn(reading: Reading) -> None:
 
 
 def _numbers(reading: Reading, measured: Columns) -> dict[str, Any]:
-    targets, columns = reading.tasks.model.targets, {}
+    targets = reading.tasks.model.targets
+    columns: dict[str, Any] = {}
     for place, target in enumerate(targets):
         own = f"_{target.name}" * (len(targets) > 1)
         names = {_MEAN: f"prediction{own}"} | {

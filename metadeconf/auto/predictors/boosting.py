@@ -37,7 +37,7 @@ class SupportSummary(Stored):
     Attributes:
         ordered: Whether the support rows are in order of time.
         most_centred: Up to this many inputs are also measured from the support set's mean.
-        tie: Rows this close to the nearest one count as nearest too, so their order does not matter.
+        tie: Rows this close to the nearest one count as nearest too, whatever their order.
     """
 
     ordered: bool

@@ -70,7 +70,7 @@ def adjusted(made: Predictive, settings: np.ndarray) -> Predictive:
 
 @dataclasses.dataclass(frozen=True)
 class RatingClasses(Calibration):
-    """Turns the distribution of a rating into the probability of each class, with these `values`."""
+    """Turns a rating's distribution into the probability of each class with these `values`."""
 
     values: list[float]
 

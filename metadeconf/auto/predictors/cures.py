@@ -47,8 +47,8 @@ def inputs_for(
         ("effects", among.tobytes(), likelihood), lambda: _effects(dataset, among, likelihood)
     )
     levels = tuple(1 + pairs.count for pairs in dataset.pairs)
-    flags = (marks.astype(np.float32) for marks in (centred, relative))
-    return Inputs(kept, factors[kept], *flags, effects, schema.row_shape[0], levels)  # type: ignore[call-arg]
+    centred, relative = (marks.astype(np.float32) for marks in (centred, relative))
+    return Inputs(kept, factors[kept], centred, relative, effects, schema.row_shape[0], levels)
 
 
 def left_out(cures: Collection[str], dataset: Dataset) -> list[str]:
@@ -105,6 +105,8 @@ def _effects(
         y = likelihood.link(target.on_scale(y)[:, None] if target.values else y)
     else:
         y = 2 * dense_labels(y, tasks.ways)[:, tasks.ways == 2 :][:, :_MOST_OUTPUTS]
-    places = schema.inputs_of(column.name for column in (*schema.times, *schema.numbers))
+    places = schema.inputs_of(
+        [own.name for own in schema.times] + [own.name for own in schema.numbers]
+    )
     x = np.nan_to_num(dataset.stored[:, places[:_MOST_EXPLAINERS]]).astype(float)
     return effect_tables(dataset.pairs, x, y, np.where(tasks.rows_in(among), tasks.owners, -1))

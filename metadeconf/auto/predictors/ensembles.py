@@ -63,7 +63,7 @@ class Blend(Predictor):
 
 
 def with_more_ways(parts: Sequence[Any], ways: int) -> dict[int, Any]:
-    """Returns, by their places, the parts that can take more classes. They blend without the rest."""
+    """Returns, by place, the parts that can take more classes. They blend without the rest."""
     kept, refusals = {}, []
     for place, part in enumerate(parts):
         try:

@@ -36,7 +36,8 @@ class SupportKernel(Stored):
     def __call__(self, episodes: Episodes, residuals: np.ndarray) -> np.ndarray:
         """Returns the query rows' values, from the support rows' `residuals`."""
         terms = zip(self.weights, self._terms(episodes), strict=False)
-        return _regress(sum(weight * term for weight, term in terms), episodes.support, residuals)
+        kernel = np.asarray(sum(weight * term for weight, term in terms))
+        return _regress(kernel, episodes.support, residuals)
 
     def tuned(self, episodes: Episodes, support: np.ndarray, query: np.ndarray) -> "SupportKernel":
         """Finds the weights with the least squared error on the `query` residuals, one by one."""

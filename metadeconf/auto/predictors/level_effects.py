@@ -24,7 +24,7 @@ def effect_tables(
 ) -> list[np.ndarray]:
     """Returns for each grouping a table with a row for each code, from 0 for an unknown level.
 
-    `owners` has the task of each training row, and -1 for other rows. `y` is `[rows, outputs]`, with
+    `owners` has each training row's task, and -1 for other rows. `y` is `[rows, outputs]`, with
     NaN for a missing label. A table has each output's effect, and then the share of the effects'
     variance that is still unknown. A pair's row leaves out that pair's own task.
     """

@@ -141,7 +141,7 @@ class Method:
 
     @property
     def is_prior(self) -> bool:
-        """Tells whether it is a task prior or builds on one, and so models the labels as they are."""
+        """Tells whether it is or builds on a task prior, and so models the labels as they are."""
         return bool(self.family.recipe and self.family.recipe.is_prior)
 
     @property
@@ -246,5 +246,7 @@ def _by_molecule(inputs: Inputs, dataset: Dataset) -> Inputs:
         "relative": 0,
     }
     arrays = {name: getattr(inputs, name)[plain] for name in last}
-    changes = {name: np.append(own, own.dtype.type(last[name])) for name, own in arrays.items()}
+    changes: dict[str, Any] = {
+        name: np.append(own, own.dtype.type(last[name])) for name, own in arrays.items()
+    }
     return dataclasses.replace(inputs, **changes)

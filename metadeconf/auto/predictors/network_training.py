@@ -34,7 +34,7 @@ from metadeconf.training.stepper import CompiledStepper, take_steps
 from metadeconf.training.storage import from_named_arrays, named_arrays
 
 _CLUSTERED_ROWS, _CLASSIFIER_STEPS = 5000, 200
-# Training seldom meets a wild label or a strange task, so only the served prior takes time for them.
+# Training seldom meets a wild label or a strange task, so only the served prior looks for them.
 _SERVED = {"propagation": Propagation(sweeps=4), "strange_share": 3e-4}
 
 jax.tree_util.register_dataclass(Inputs)
@@ -50,7 +50,7 @@ class _InputSampler(Sampler):
     drawn: Episodes
     stored: jax.Array
     bins: jax.Array | None
-    shrunken: jax.Array | None
+    shrunken: jax.Array | np.ndarray | None
     preparation: Preparation
     schema: Schema = struct.field(pytree_node=False)
 

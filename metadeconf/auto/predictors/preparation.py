@@ -31,7 +31,7 @@ class Inputs(Stored):
         kept: The inputs to keep.
         factors, centred: For each kept input, a factor, and 1 if the support set's mean is taken
             away first.
-        relative: For each kept input, 1 if it is measured from the support set. It is 0 without one.
+        relative: For each kept input, 1 if it is measured from the support set, if there is one.
         effects: For each grouping, its table from `effect_tables`.
         first_code: Where the groupings' codes are among the unprepared inputs.
         levels: For each grouping, how many rows of its table serve new tasks.
@@ -93,8 +93,8 @@ class Preparation(RatingReader):
     Several targets become one: each row is repeated for each of them, with one-hot inputs that say
     which. A predictor can then learn how they go together, and a row may lack some labels.
 
-    A prepared row has, in this order, the `context`, the `inputs`, the `indicators` and the `hidden`
-    columns.
+    A prepared row has, in this order, the `context`, the `inputs`, the `indicators` and the
+    `hidden` columns.
 
     Attributes:
         inputs: None for images, which pass as they are.

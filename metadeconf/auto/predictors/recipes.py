@@ -121,15 +121,16 @@ def _is_wide(dataset: Dataset) -> bool:
 
 
 def _inputs(dataset: Dataset, preparation: Preparation) -> Roles:
-    schema, indicators = dataset.schema, preparation.indicators
-    places = (
-        preparation.places_of(schema.inputs_of(dataset.identity.idle(schema))),
-        preparation.places_of(schema.relative_times),
-        preparation.places_of(schema.inputs_of([schema.smiles] if schema.smiles else [])),
-        list(indicators),
-        *(list(preparation.hidden.get(role, ())) for role in ("mean", "groups", "bound")),
-    )
-    return Roles(*(own or None for own in places), preparation.own_likelihood)  # type: ignore[arg-type]
+    schema = dataset.schema
+    places = {
+        "idle": preparation.places_of(schema.inputs_of(dataset.identity.idle(schema))),
+        "time": preparation.places_of(schema.relative_times),
+        "fingerprint": preparation.places_of(schema.inputs_of(filter(None, [schema.smiles]))),
+        "indicators": preparation.indicators,
+        **{role: preparation.hidden.get(role, ()) for role in ("mean", "groups", "bound")},
+    }
+    filled = {role: list(own) for role, own in places.items() if own}
+    return Roles(**filled, likelihood=preparation.own_likelihood)
 
 
 def _prior(inputs: Roles) -> Call:

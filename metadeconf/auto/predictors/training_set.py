@@ -117,7 +117,7 @@ class TrainingSet:
         return dataclasses.replace(self, among=among, target=target)
 
     def _of_any_size(self, episodes: Episodes) -> Episodes:
-        """Gives a prior support sets of every size from 0 to the shots, since new tasks have them."""
+        """Gives a prior support sets of every size from 0 to the shots, as new tasks have."""
         if not (self.preparation.for_prior and self.dataset.task_column):
             return episodes
         (count, shots), random = episodes.support.mask.shape, np.random.default_rng(self.seed)

@@ -1,6 +1,7 @@
 """Predictors for inputs that training never showed: empty cells, and dates of another period."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,8 @@ class Spread(Stored):
         return slice(self.start, self.start + self.draws.shape[1])
 
     def gaps(self, x: np.ndarray) -> np.ndarray:
-        return ~x[..., self.places].any(-1) if self.one_hot else np.isnan(x[..., self.start])
+        own = x[..., self.places]
+        return np.asarray(~own.any(-1)) if self.one_hot else np.isnan(own[..., 0])
 
     def filled(self, episodes: Episodes) -> np.ndarray:
         """Returns the draws `[draws, tasks, 1, width]`, near each task's own support rows."""
@@ -62,7 +64,8 @@ def spreads_of(dataset: Dataset) -> list[Spread]:
         return []
     rows = random.permutation(np.flatnonzero(dataset.tasks.owners >= 0))[:_SAMPLED_ROWS]
     x, shares, spreads = schema.decode(dataset.stored[rows]), dataset.identity.input_shares, []
-    for column in (*schema.numbers, *schema.categories):
+    columns: list[Any] = [*schema.numbers, *schema.categories]
+    for column in columns:
         places, one_hot = schema.places[column.name], column in schema.categories
         own = x[:, places]
         filled = own.any(1) if one_hot else own[:, -1] * getattr(column, "has_gaps", 0) == 0
@@ -121,7 +124,7 @@ class Period(Stored):
     within: float
 
     def shifts(self, episodes: Episodes) -> np.ndarray:
-        """Returns what moves each task into the period, `[tasks, 1]`; 0 if its support set is there."""
+        """Returns the move `[tasks, 1]` that takes each task's support set into the period."""
         times, since = np.moveaxis(episodes.support.x[..., self.place : self.place + 2], -1, 0)
         margin = 1e-4 * (self.latest - self.earliest)
         outside = (times < self.earliest - margin) | (times > self.latest + margin)

@@ -148,14 +148,18 @@ def _how_good(results: Findings) -> str:
     if not results.held_out:
         return _how_good_on_test(results)
     score = results.held_out["score"]
-    opening = f"On {counted(score['tasks'], results.unit)}, each held out from the model that predicted it"
+    tasks = counted(score["tasks"], results.unit)
+    opening = f"On {tasks}, each held out from the model that predicted it"
     if results.metric == "accuracy":
-        return f"{opening}, it names the right class for {_between(score, _percent)} of rows.{_class_scores(results)}"
+        share = _between(score, _percent)
+        return f"{opening}, it names the right class for {share} of rows.{_class_scores(results)}"
+    error = _between(score, _rounded)
     if len(results.targets) > 1:
-        return f"{opening}, its scaled squared error is {_between(score, _rounded)}. {_how_good_on_test(results)}"
+        return f"{opening}, its scaled squared error is {error}. {_how_good_on_test(results)}"
+    miss = _rounded(math.sqrt(score["mean"]))
     return (
-        f"{opening}, it misses {listed(results.targets)} by about {_rounded(math.sqrt(score['mean']))}: "
-        f"a mean squared error of {_between(score, _rounded)}."
+        f"{opening}, it misses {listed(results.targets)} by about {miss}: "
+        f"a mean squared error of {error}."
     )
 
 
@@ -187,7 +191,8 @@ def _how_good_on_test(results: Findings) -> str:
 def _class_scores(results: Findings) -> str:
     text, scores = "", results.scores
     if scores:
-        text += f" On the test tasks, its AUC is {_auc(scores['auc'])}, where 0.5 is guessing and 1 is perfect."
+        auc = _auc(scores["auc"])
+        text += f" On the test tasks, its AUC is {auc}, where 0.5 is guessing and 1 is perfect."
     if "expected_value_mse" in scores:
         error = Estimate.from_dict(scores["expected_value_mse"])
         text += f" Its expected value has a mean squared error of {error}."

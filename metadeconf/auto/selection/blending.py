@@ -26,7 +26,7 @@ class Blending:
 
     Attributes:
         sample: The labels, with the first method's distribution.
-        chances, means: Each label's probability and mean, `[labels, methods]`. Classes have no mean.
+        chances, means: Each label's probability and any mean, `[labels, methods]`.
         error_weight: As `ERROR_WEIGHT`, but less where a few units make up most of the error.
     """
 

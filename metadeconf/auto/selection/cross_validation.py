@@ -103,7 +103,7 @@ class CrossValidation:
                 self.failed[method] = outcome
 
     def refit(self, wanted: dict[Method, list[int]]) -> dict[Method, list[Prepared]]:
-        """Trains methods on all tasks. `wanted` has the number of stages for each of their members."""
+        """Trains methods on all tasks. `wanted` has the stages for each of their members."""
         foundations = [method.foundation for method in wanted if method.foundation]
         wanted = {method: self.member_stages(method) for method in foundations} | wanted
         members: dict[Method, list[Prepared]] = {}
@@ -120,8 +120,11 @@ class CrossValidation:
         return members
 
     def member_stages(self, method: Method) -> list[int]:
-        """Tells how far each member of a stored ensemble trains. Every other one goes a stage beyond
-        the chosen one, since more tasks and an ensemble both put off overfitting."""
+        """Tells how far each member of a stored ensemble trains.
+
+        Every other one goes a stage beyond the chosen one, since more tasks and an ensemble both
+        put off overfitting.
+        """
         count = len(self._folds) if method.family.is_random else 1
         return [self.tried[method].stages + place % 2 for place in range(count)]
 
@@ -139,7 +142,7 @@ class CrossValidation:
 
     def _fit_all(self, ready: dict[Method, list[Prepared]], job: tuple[Method, int, int]) -> Any:
         (method, place, stages), every = job, np.ones(len(self.dataset.tasks.names), bool)
-        foundation = method.foundation and ready[method.foundation][place]
+        foundation = ready[method.foundation][place] if method.foundation else None
         trained = self._trainer.train(method, every, len(self._folds) + place, foundation)
         try:
             return list(itertools.islice(trained, stages))[-1].predictor

@@ -42,7 +42,10 @@ def with_kind_of_label(dataset: Dataset, named: Method | None) -> Dataset:
             dataset, settings=dataclasses.replace(settings, likelihood=Count.name)
         )
     elif target.values:
-        note = f"{said} classes that may be in order; --objective=regression would take them as amounts."
+        note = (
+            f"{said} classes that may be in order; --objective=regression would take them as "
+            "amounts."
+        )
     else:
         return dataset
     return dataclasses.replace(dataset, notes=[*dataset.notes, note])

@@ -68,8 +68,8 @@ class Judge:
         forms = [form.fitted(training) for kind in kinds for form in kind.candidates(y[known])]
         require(
             forms,
-            f"The labels of {own.name!r}, from {y[known].min():g} to {y[known].max():g}, do not suit "
-            f"the likelihood {name}; choose another, or leave out --likelihood.",
+            f"The labels of {own.name!r}, from {y[known].min():g} to {y[known].max():g}, do not "
+            f"suit the likelihood {name}; choose another, or leave out --likelihood.",
         )
         distinct = np.unique(training)
         return cls(
@@ -144,7 +144,7 @@ class Judge:
     def _described(
         self, form: Likelihood, scoring_set: ScoringSet
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns what the quick model reads of each query row, and its support set's latent mean."""
+        """Returns the quick model's inputs for each query, and its support set's latent mean."""
         dataset, target = self.dataset, self.dataset.tasks.targets[0]
         idle = dataset.schema.inputs_of(dataset.identity.idle(dataset.schema))
         inputs = np.setdiff1d(np.arange(dataset.schema.row_shape[0]), idle)[:_MOST_INPUTS]
@@ -168,7 +168,7 @@ class Judge:
 
 
 class Screening(NamedTuple):
-    """Holds the likelihoods that are worth a trial, and the quick model's log score for each kind."""
+    """Holds the likelihoods that are worth a trial, and each kind's quick log score."""
 
     shortlist: list[Likelihood]
     log_scores: dict[str, float]
@@ -218,7 +218,7 @@ def shortlist(contenders: Sequence[Contender]) -> list[Likelihood]:
 def holds_counts(dataset: Dataset) -> bool:
     """Tells whether numbered classes are better seen as counts than as ratings."""
     judge = Judge.of(dataset)
-    forms = [form for form in judge.forms if isinstance(form, Count | Rating)]
+    forms: list[Likelihood] = [form for form in judge.forms if isinstance(form, Count | Rating)]
     return isinstance(choose(dataclasses.replace(judge, forms=forms).screened()).likelihood, Count)
 
 

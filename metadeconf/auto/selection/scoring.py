@@ -59,7 +59,7 @@ class Sample(NamedTuple):
 def predicted(
     predictor: Predictor, dataset: Dataset, episodes: Episodes, stored: np.ndarray | None = None
 ) -> Distribution:
-    """Predicts episodes of row numbers, which are the dataset's unless other `stored` rows are given."""
+    """Predicts episodes of row numbers. They refer to the dataset's rows, or to `stored`."""
     batches = in_batches(dataset.schema, dataset.stored if stored is None else stored, episodes)
     parts = list(map(predictor.predict, batches))
     return parts[0].joined(parts)

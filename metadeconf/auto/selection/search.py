@@ -61,7 +61,7 @@ class Choice:
 
     @property
     def guard(self) -> Guard | None:
-        return self.judge and Guard(self.judge.members[0])
+        return Guard(self.judge.members[0]) if self.judge else None
 
     @property
     def predictor(self) -> Predictor:
@@ -111,20 +111,20 @@ class Search:
         return self._blend([self._required(self._with_likelihood(named))])
 
     def refit(self, choice: Choice, fallback: Method | None) -> tuple[Choice, Predictor | None]:
-        """Returns the same choice with members that learn from all tasks, and the `fallback` too."""
+        """Returns the same choice with members that learn from all tasks, and the `fallback`."""
         self._say("Training the chosen methods on all tasks.")
         validation, used = self.validation, [*choice.parts, *filter(None, [choice.judge])]
         wanted = {own.method: validation.member_stages(own.method) for own in used}
         if fallback:
             wanted[fallback] = [max(choice.judge.stages if choice.judge else 0, _FALLBACK_STAGES)]
         members = validation.refit(wanted)
-        *parts, judge = (
-            own and dataclasses.replace(own, members=members[own.method])
-            for own in (*choice.parts, choice.judge)
-        )
-        return dataclasses.replace(choice, parts=parts, judge=judge), fallback and members[
-            fallback
-        ][0]  # type: ignore[arg-type]
+
+        def refitted(own: Candidate) -> Candidate:
+            return dataclasses.replace(own, members=members[own.method])
+
+        judge = refitted(choice.judge) if choice.judge else None
+        final = dataclasses.replace(choice, parts=list(map(refitted, choice.parts)), judge=judge)
+        return final, members[fallback][0] if fallback else None
 
     def _decide(self, method: Method, shortlist: Sequence[Likelihood]) -> Likelihood | None:
         """Returns the likelihood under which the method has the best held-out log score."""

@@ -19,7 +19,7 @@ _FORMAT_2 = "format 2: "
 
 
 def digest_like(recorded: str, model: FittedModel, table: Table, dataset: Dataset) -> str:
-    """Returns the digest that `table` has in the format of the `recorded` one, as `model` reads it."""
+    """Returns the digest of `table`, as `model` reads it, in the `recorded` one's format."""
     table, tasks, schema = table.quiet(), dataset.tasks, model.schema
     stored, labels = _stored(model, table), tasks.answers.y
     if model.task_column:
