@@ -29,6 +29,7 @@ HEADINGS = {
     "Models": "metadeconf.models.",
     "Backbones": "metadeconf.backbones.",
     "Regularizers": "metadeconf.regularizers.",
+    "Likelihoods": "metadeconf.gp.",
     "Your own tables": "metadeconf.auto.",
     "Errors": "InputError DivergenceError",
     "Extending": "solve_symmetric whitener metadeconf.base.",
@@ -39,7 +40,8 @@ _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Example|References):\n"
 
 
 def public_names() -> dict[str, Any]:
-    modules = {"": md, "models.": md.models, "data.": md.data, "auto.": auto}
+    parts = {f"{name}.": getattr(md, name) for name in ("models", "data", "likelihoods")}
+    modules = {"": md, **parts, "auto.": auto}
     named = {
         prefix + name: getattr(module, name)
         for prefix, module in modules.items()
@@ -80,6 +82,8 @@ def _entry(name: str, value: Any) -> str:
 
 def _methods(kind: type) -> dict[str, Any]:
     """Returns the documented methods that the class has from this package, in their order."""
+    if md.likelihoods.Likelihood in kind.__bases__:  # Its base shows them all.
+        return {}
     bases = [base for base in reversed(kind.__mro__) if base.__module__.startswith("metadeconf")]
     return {
         name: method

@@ -13,7 +13,16 @@ _LARGE_MATRIX = 48
 
 
 def namespace(*arrays: Array) -> Any:
-    """Returns `jax.numpy` if any of the arrays belongs to JAX, and otherwise `numpy`."""
+    """Returns `jax.numpy` if any of the arrays belongs to JAX, and otherwise `numpy`.
+
+    Args:
+        arrays: Arrays of either library, or plain numbers.
+
+    Example:
+        >>> import numpy as np, metadeconf as md
+        >>> md.likelihoods.namespace(np.ones(2)) is np
+        True
+    """
     for array in arrays:
         if not isinstance(array, np.ndarray | np.generic | float | int | None):
             return array.__array_namespace__()

@@ -41,13 +41,12 @@ def inputs_for(
     kept = np.arange(len(factors), dtype=np.int32)
     if _FEW_INPUTS < len(dropped) < len(kept):
         kept = np.setdiff1d(kept, dropped)
-    centred = np.isin(kept, shifting)
-    relative = centred | np.isin(kept, schema.relative_times)
+    centred = np.isin(kept, shifting).astype(np.float32)
+    relative = np.maximum(centred, np.isin(kept, schema.relative_times))
     effects = dataset.shared(
         ("effects", among.tobytes(), likelihood), lambda: _effects(dataset, among, likelihood)
     )
     levels = tuple(1 + pairs.count for pairs in dataset.pairs)
-    centred, relative = (marks.astype(np.float32) for marks in (centred, relative))
     return Inputs(kept, factors[kept], centred, relative, effects, schema.row_shape[0], levels)
 
 
