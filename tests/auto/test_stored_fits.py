@@ -52,7 +52,7 @@ def test_a_stored_fit_on_molecules_finds_each_term_in_its_place(tmp_path):
     assert_predicts_as_it_did(tmp_path / "fit", tmp_path, expected, known=known)
 
 
-def test_a_work_directory_in_format_1_knows_its_data_and_is_saved_whole_in_format_2(tmp_path):
+def test_a_work_directory_in_format_1_knows_its_data_and_is_saved_whole_in_the_current_one(tmp_path):
     """This one has an order, dates and every cure that alters rows."""
     shutil.unpack_archive(ROOT / "tests/work_directory_in_format_1.zip", tmp_path)
     workdir, known = tmp_path / "fit", pd.read_csv(tmp_path / "known.csv")
@@ -65,3 +65,12 @@ def test_a_work_directory_in_format_1_knows_its_data_and_is_saved_whole_in_forma
         assert_predicts_as_it_did(folder, tmp_path, tmp_path / "predicted.csv")
     with pytest.raises(md.InputError, match="other data"):
         auto.fit(known.assign(x0=known.x0 + 0.1), **options)
+
+
+def test_a_default_fit_in_format_2_keeps_its_blend_and_its_wider_intervals(tmp_path):
+    """Its queries have empty and far inputs, another period, and a task with no support rows."""
+    shutil.unpack_archive(ROOT / "tests/default_fit_in_format_2.zip", tmp_path)
+    options = {"task": "task", "target": "y", "order": "n", "shots": 4, "steps": 40}
+    auto.fit(tmp_path / "known.csv", workdir=tmp_path / "fit", **options).save(tmp_path / "saved")
+    for folder in ("fit", "saved"):
+        assert_predicts_as_it_did(tmp_path / folder, tmp_path, tmp_path / "predicted.csv")

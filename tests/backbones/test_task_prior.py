@@ -3,6 +3,7 @@
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
 from helpers import KEY, build, in_float64, loss_and_gradient, make_episodes, take, with_own
 from jax.flatten_util import ravel_pytree
@@ -123,3 +124,31 @@ def test_columns_that_cannot_serve_are_refused():
             build(make_episodes(), backbone=md.task_prior(**options))
     with pytest.raises(md.InputError, match="mixes rows inside the network"):
         build(make_episodes(), md.metamix(), backbone=md.task_prior())
+
+
+def test_on_counts_it_learns_the_posterior_mean_of_a_gamma_poisson_model():
+    random, shape, scale = np.random.default_rng(0), 3, 2
+    y = random.poisson(random.gamma(shape, scale, (400, 1, 1)), (400, 8, 1)).astype("f4")
+    episodes = md.Episodes(*(md.Rows(0 * part, part) for part in np.split(y, 2, axis=1)))
+    backbone = md.task_prior(1, 1, likelihood=md.likelihoods.Count().fitted(y))
+    learner = md.learner(LINEAR, md.regression(), backbone=backbone, optimizer=optax.adam(0.03))
+    state = md.train(learner, [episodes], key=KEY, steps=80)
+
+    def predict(support):
+        return md.predict(learner, md.adapt(learner, state, support), support.x[:1])
+
+    made = jax.jit(jax.vmap(predict))(episodes.support)
+    chex.assert_shape(made, (400, 1, 1))
+    exact = (shape + y[:, :4].sum(1)) / (1 / scale + 4)
+    assert np.abs(made[:, 0] / exact - 1).mean() < 0.06
+
+
+def test_a_bound_moves_the_prediction_beyond_it():
+    rows = md.Rows(np.zeros((1, 4, 2), "f4"), np.full((1, 4, 1), 2, "f4"))
+    backbone = md.task_prior(1, 1, bound=1, likelihood="positive")
+    learner, state = build(md.Episodes(rows, rows), model=LINEAR, backbone=backbone)
+    at_most, exact, at_least = (
+        md.predict(learner, md.adapt(learner, state, md.Rows(x, rows.y[0])), rows.x[0, :1]).item()
+        for x in (rows.x[0] + np.array([0, side], "f4") for side in (-1, 0, 1))
+    )
+    assert 0 < at_most < exact < at_least
