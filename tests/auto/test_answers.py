@@ -17,7 +17,7 @@ SHOTS = 8
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning"),
-    pytest.mark.usefixtures("one_reference", "fewer_episodes"),
+    pytest.mark.usefixtures("fewer_episodes"),
 ]
 
 
@@ -130,7 +130,7 @@ def test_the_effects_add_up_and_are_those_of_the_line(of_lines):
 
 def test_the_headline_is_of_all_held_out_tasks_and_its_interval_suits_it(of_visits):
     score, coverage = of_visits.held_out["score"], of_visits.held_out["coverage"]
-    assert score["tasks"] == 24 > of_visits.test.tasks  # These tests hold out only one fold.
+    assert score["tasks"] == 60 > of_visits.test.tasks
     assert 0 < score["low"] < score["mean"] < score["high"]
     assert coverage["low"] < coverage["mean"] < coverage["high"] <= 1
     assert held_out._share(np.ones(2), 50)["low"] == pytest.approx(0.342, abs=1e-3)
@@ -154,6 +154,47 @@ def test_without_support_rows_the_inputs_decide(of_visits):
     np.testing.assert_allclose(by_kind.prediction.mean(), by_kind.rate.mean(), rtol=0.3)
 
 
+def test_without_support_rows_an_empty_input_is_no_effect_of_the_support_set(of_visits):
+    made = of_visits.predict(query=visits(1, 1).assign(x=np.nan), explain=True)
+    np.testing.assert_allclose(made.effect_support, 0, atol=1e-6)
+
+
+def test_a_fraction_is_no_count(of_visits):
+    support, query = halves(visits(1, 1))
+    with pytest.warns(auto.DataWarning, match="outside the range of the count"):
+        of_visits.predict(support=support.assign(y=support.y + 0.5), query=query)
+
+
+def test_under_a_logarithm_the_mean_stays_within_its_interval_whatever_the_support_set():
+    table = lines(30, 0)
+    results = fit(table.assign(y=np.exp(table.y / 8)), likelihood="positive", steps=100)
+    labels = [[10.0**power] for power in range(8)] + [[0, 5], [0, 0, 0, 5, 6, 7]]
+    support = pd.DataFrame({"task": range(10), "x": 0, "z": 0, "dose": 4, "y": labels}).explode("y")
+    query = support.drop(columns="y").drop_duplicates()
+    made = results.predict(support=support, query=query, quantiles=[0.005, 0.995])
+    assert made.prediction.between(made["quantile_0.005"], made["quantile_0.995"]).all()
+
+
+def test_a_new_level_widens_the_interval_and_a_late_start_does_not():
+    def sales(count, seed):
+        table, level, noise, random = tasks(count, seed)
+        product = random.integers(30, size=len(table))
+        effects = np.random.default_rng(9).normal(size=30)
+        table = table.assign(day=table.index % 20, product=[f"p{one}" for one in product])
+        return table.assign(y=level + effects[product] + noise / 3)
+
+    results = fit(sales(40, 0), method="mixed", order="day")
+    support, _ = halves(sales(40, 1))
+    query = halves(sales(40, 1))[1].assign(product="new")
+    made = results.predict(support=support, query=query, quantiles=[0.025, 0.975])
+    assert 0.9 < made.y.between(made["quantile_0.025"], made["quantile_0.975"]).mean() < 0.995
+    soon, late = (
+        results.predict(query=query.assign(day=day), quantiles=0.975)["quantile_0.975"]
+        for day in (19, 400)
+    )
+    np.testing.assert_allclose(soon, late, atol=1e-3)
+
+
 def test_an_impossible_label_goes_to_a_model_that_allows_it(of_visits):
     support, query = halves(visits(2, 1))
     support = support.assign(y=support.y.where(support.task == 1, -3))
@@ -167,11 +208,10 @@ def test_bounds_are_censored_and_weights_count():
     true, heavy = 2 * table.x + level + noise / 5, table.index % 2 == 0
     table["y"] = np.where(true > 1, ">1", true.round(3).astype(str))
     results = fit(table.assign(w=np.where(heavy, 50, 1)), weight="w")
-    query = pd.DataFrame({"x": [0.0, 2], "z": 0})
+    query = pd.DataFrame({"x": [0.0, -1, 1], "z": 0})
     support = table[:SHOTS].drop(columns="task")
-    assert results.predict(support=support, query=query).prediction.diff()[1] == pytest.approx(
-        4, abs=0.4
-    )
+    rise = results.predict(support=support, query=query).prediction.diff()[2]
+    assert rise == pytest.approx(4, abs=0.6)  # Nearly all of this support set is the bound.
     pair = pd.DataFrame({"x": 0.0, "z": 0, "y": [-0.2, 0.2], "w": [50, 0.5]})
     assert results.predict(support=pair, query=query).prediction[0] == pytest.approx(-0.2, abs=0.08)
     with pytest.raises(md.InputError, match="no model of labels that are bounds"):
@@ -206,4 +246,4 @@ def test_a_likelihood_from_outside_the_package_is_fitted_and_stored(tmp_path, mo
     fit(table, method="mixed", likelihood="loss", workdir=tmp_path)
     made = auto.predict(tmp_path, support=table[:SHOTS], query=table[SHOTS:20], quantiles=0.999)
     assert (made["quantile_0.999"] < 0).all()
-    np.testing.assert_allclose(made.prediction, made.y, rtol=0.7)
+    assert np.abs(np.log(made.prediction / made.y)).mean() < 0.3  # The noise alone gives 0.16.

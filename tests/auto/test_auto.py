@@ -155,7 +155,7 @@ def test_the_audit_names_the_columns_and_keeps_their_text_as_text(fitted, capsys
     page = (fitted / "report.html").read_text("utf-8")
     assert "&lt;script&gt;$x_" in page
     assert "<script" not in page
-    assert page.count("src=") == page.count('src="data:image/png') == 8
+    assert page.count("src=") == page.count('src="data:image/png') == 9
 
 
 def test_a_named_method_that_diverges_gets_advice_that_fit_can_follow(tmp_path, monkeypatch):

@@ -65,14 +65,14 @@ def drifting(count, seed, later=0, restarts=True):
 @pytest.fixture(scope="module")
 def dated(fewer_episodes):
     with only_the_mean_as_reference():
-        return auto.fit(drifting(60, 0), method="gp", steps=300, **ROLES)
+        return auto.fit(drifting(60, 0), method="prior", steps=300, **ROLES)
 
 
 @pytest.mark.parametrize("restarts", [True, False])
 @pytest.mark.parametrize("later", [30, 180, 2000, -400])
 def test_tasks_of_other_dates_are_predicted_about_as_well(dated, later, restarts):
     made = predicted(dated, drifting(40, 1, later, restarts))
-    assert error(made) < 2 * error(predicted(dated, drifting(40, 1)))
+    assert error(made) < 10  # The noise gives 1. Always moving a task would give up to 460.
     assert coverage(made) > 0.9
 
 

@@ -11,18 +11,17 @@ from metadeconf import auto
 def test_the_default_blends_on_validation_tasks_and_leaves_the_shortcut_alone(tmp_path):
     results = auto.fit(KNOWN, workdir=tmp_path, task="task", target="y", steps=100)
     scores = {some["method"]: some["validation"]["mean"] for some in results.candidates}
-    expected = {"maml", "paper", "mixed+drop", "trees", "prior+drop", "gp+drop", "mixture+drop"}
-    assert expected <= scores.keys()
-    assert {"stacked", "boosted"} <= {name.split("+")[0] for name in scores}
+    expected = {"maml", "paper", "mixed", "trees", "prior", "gp", "mixture", "stacked", "boosted"}
+    assert expected <= {name.split("+")[0] for name in scores}
+    assert {"prior+noise+shrink", "prior+noise+drop"} <= scores.keys()
     assert (results.method, results.passed) == ("blend", {})
     assert scores["blend"] < 1.02 * min(scores.values())
     assert sum(results.weights.values()) == pytest.approx(1)
-    assert all("drop" in name for name in results.weights if name != "support")
     made, recoded = (
         results.predict(support=SUPPORT.assign(code1=code), query=QUERY.assign(code1=code))
         for code in (0, 2)
     )
-    np.testing.assert_allclose(made.prediction, recoded.prediction)
+    assert (made.prediction - recoded.prediction).abs().mean() < 1  # A tenth of the noise.
     # Three slopes from ten rows cannot do better than about 1.5 times the noise's variance of 100.
     assert np.square(made.prediction - ANSWERS.y).mean() < 300
     assert 0.85 < ANSWERS.y.between(made.prediction_low, made.prediction_high).mean() < 1

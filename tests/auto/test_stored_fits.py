@@ -52,7 +52,9 @@ def test_a_stored_fit_on_molecules_finds_each_term_in_its_place(tmp_path):
     assert_predicts_as_it_did(tmp_path / "fit", tmp_path, expected, known=known)
 
 
-def test_a_work_directory_in_format_1_knows_its_data_and_is_saved_whole_in_the_current_one(tmp_path):
+def test_a_work_directory_in_format_1_knows_its_data_and_is_saved_whole_in_the_current_one(
+    tmp_path,
+):
     """This one has an order, dates and every cure that alters rows."""
     shutil.unpack_archive(ROOT / "tests/work_directory_in_format_1.zip", tmp_path)
     workdir, known = tmp_path / "fit", pd.read_csv(tmp_path / "known.csv")

@@ -195,8 +195,10 @@ def _describe(dataset: Dataset) -> str:
         numbers = "a number" if len(tasks.targets) == 1 else "numbers"
         kind = f"one of {listed(target.classes)}" if target.classes else numbers
         aim = f"{listed([own.name for own in tasks.targets])}, {kind}, from {shots}"
+    weight = dataset.columns.get("weight")
+    weighted = f" All scores, and the coverage, are weighted by {weight!r}." if weight else ""
     return (
         f"{np.count_nonzero(tasks.owners >= 0):,} of {len(tasks.owners):,} rows are used, in "
         f"{counted(len(tasks.names), tasks.unit)}: {sizes} for training / validation / the test. "
-        f"To predict: {aim}. Inputs: {dataset.schema}."
+        f"To predict: {aim}. Inputs: {dataset.schema}.{weighted}"
     )

@@ -39,8 +39,7 @@ def effects(model: FittedModel, batch: Batch) -> Columns:
     inputs, (support, query) = explained_inputs(model.schema), batch.inputs
     # A blend of no support rows is quick, and its programs have the usual shapes.
     support = support._replace(mask=np.zeros_like(support.mask))
-    asked, usual = np.nan_to_num(query.x), np.nan_to_num(query.x)
-    width = model.schema.row_shape[0]
+    usual, width = np.nan_to_num(query.x), model.schema.row_shape[0]
     usual[..., :width] = 0 if model.usual_inputs is None else model.usual_inputs
     usual[..., width : width + len(model.schema.groupings)] = -1
     winners = batch.mean.argmax(-1, keepdims=True) if model.targets[0].ways else None
@@ -57,7 +56,7 @@ def effects(model: FittedModel, batch: Batch) -> Columns:
     for names in (list(inputs), list(inputs)[::-1]):
         x, before = usual.copy(), parts[BASELINE]
         for name in names:
-            x[..., inputs[name]] = asked[..., inputs[name]]
+            x[..., inputs[name]] = query.x[..., inputs[name]]
             after = predicted(x)
             parts[name], before = parts[name] + (after - before) / 2, after
     return parts | {SUPPORT: chosen(batch.mean) - before}

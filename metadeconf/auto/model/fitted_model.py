@@ -69,7 +69,7 @@ class FittedModel(Stored):
             choice.parts[0].method.likelihood if numeric else None,
             fallback and for_any_inputs(fallback),
             choice.guard,
-            Extrapolation.of(dataset, choice.unused(dataset)) if numeric else None,
+            Extrapolation.of(dataset, choice) if numeric else None,
             tasks.usual_weight,
             _usual_inputs(dataset) if reads_table else None,
         )

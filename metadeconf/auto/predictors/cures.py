@@ -1,6 +1,6 @@
 """The cures that need no training of their own: how they shape a method's preparation."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,8 @@ def inputs_for(
     centred = np.isin(kept, shifting).astype(np.float32)
     relative = np.maximum(centred, np.isin(kept, schema.relative_times))
     effects = dataset.shared(
-        ("effects", among.tobytes(), likelihood), lambda: _effects(dataset, among, likelihood)
+        ("effects", among.tobytes(), likelihood),
+        lambda: of_groupings(effect_tables, dataset, among, likelihood),
     )
     levels = tuple(1 + pairs.count for pairs in dataset.pairs)
     return Inputs(kept, factors[kept], centred, relative, effects, schema.row_shape[0], levels)
@@ -93,9 +94,13 @@ def _names_tasks(name: str, dataset: Dataset) -> bool:
     return len(np.unique(pairs[:, 0])) == len(pairs)
 
 
-def _effects(
-    dataset: Dataset, among: np.ndarray, likelihood: Likelihood | None
+def of_groupings(
+    estimate: Callable[..., list[np.ndarray]],
+    dataset: Dataset,
+    among: np.ndarray,
+    likelihood: Likelihood | None,
 ) -> list[np.ndarray]:
+    """Applies a function of `level_effects` to the latent labels of the tasks `among`."""
     if not dataset.pairs:
         return []
     schema, tasks = dataset.schema, dataset.tasks
@@ -108,4 +113,4 @@ def _effects(
         [own.name for own in schema.times] + [own.name for own in schema.numbers]
     )
     x = np.nan_to_num(dataset.stored[:, places[:_MOST_EXPLAINERS]]).astype(float)
-    return effect_tables(dataset.pairs, x, y, np.where(tasks.rows_in(among), tasks.owners, -1))
+    return estimate(dataset.pairs, x, y, np.where(tasks.rows_in(among), tasks.owners, -1))

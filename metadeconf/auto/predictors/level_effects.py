@@ -28,6 +28,21 @@ def effect_tables(
     NaN for a missing label. A table has each output's effect, and then the share of the effects'
     variance that is still unknown. A pair's row leaves out that pair's own task.
     """
+    tables, training = _estimates(groupings, x, y, owners), np.unique(owners[owners >= 0])
+    return [_with_hidden(*own, training) for own in zip(groupings, tables, strict=True)]
+
+
+def effect_variances(
+    groupings: Sequence[Pairs], x: np.ndarray, y: np.ndarray, owners: np.ndarray
+) -> list[np.ndarray]:
+    """Returns for each grouping the variance of its levels' effects on each output."""
+    return [np.square(table[0, 2]) for table in _estimates(groupings, x, y, owners)]
+
+
+def _estimates(
+    groupings: Sequence[Pairs], x: np.ndarray, y: np.ndarray, owners: np.ndarray
+) -> list[np.ndarray]:
+    """Returns each grouping's `_table` for each output, `[codes, 3, outputs]`."""
     columns: list[list[np.ndarray]] = [[] for _ in groupings]
     for labels in y.T:
         rows = np.flatnonzero((owners >= 0) & ~np.isnan(labels))
@@ -42,10 +57,7 @@ def effect_tables(
                 effects[place] = tables[place][pairs.codes[rows], 0]
         for place, table in tables.items():
             columns[place].append(table)
-    return [
-        _with_hidden(pairs, np.stack(own, axis=-1), np.unique(owners[owners >= 0]))
-        for pairs, own in zip(groupings, columns, strict=True)
-    ]
+    return [np.stack(own, axis=-1) for own in columns]
 
 
 def _table(

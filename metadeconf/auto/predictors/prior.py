@@ -8,6 +8,7 @@ import scipy
 
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.predictors.base import Predictor, dense_labels
+from metadeconf.auto.predictors.ensembles import MANY_SUPPORT_ROWS
 from metadeconf.base.errors import InputError
 from metadeconf.gp.distributions import Categorical, Distribution
 from metadeconf.gp.prior import Conditioned, Prior
@@ -34,7 +35,7 @@ class ServedPrior(Predictor):
     params: dict[str, Any]
     layers: list[dict[str, np.ndarray]]
     ways: int | None
-    many_rows: int = 100
+    many_rows: int = MANY_SUPPORT_ROWS
 
     @property
     def visible(self) -> int:

@@ -4,12 +4,14 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import scipy
 
-from metadeconf.auto.dataset.episodes import Episodes
+from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.base import Predictor
 from metadeconf.base.codec import Stored
 from metadeconf.gp.distributions import Distribution
+from metadeconf.gp.likelihoods.base import LEAST_PROBABILITY, Labels
 
 # An empty cell stands for this many of its column's quantiles.
 _DRAWS = 16
@@ -135,24 +137,49 @@ class Period(Stored):
 
 @dataclasses.dataclass(frozen=True)
 class InPeriod(Predictor):
-    """Moves a task that is dated outside the training period into it, with its time spans intact.
+    """Weighs two accounts of a task that is dated outside the training period.
 
-    What was learned about a calendar says nothing beyond it. A query without support rows has no
-    span to keep, and gets the nearest date of the period.
+    Either the calendar's trends go on, or the task is like one from within the period, and is moved
+    there with its time spans intact. The weights follow from how well each half of the support set
+    predicts the other under each account. A query without support rows gets the period's nearest
+    date.
+
+    Attributes:
+        odds: The prior odds that the trends go on. They are low, since no training task shows it.
     """
 
     predictor: Predictor
     periods: list[Period]
+    odds: float = 0.1
 
     def predict(self, episodes: Episodes) -> Distribution:
-        support, query = (rows._replace(x=rows.x.copy()) for rows in episodes)
-        alone = ~support.mask.any(1)
+        query = episodes.query._replace(x=episodes.query.x.copy())
+        alone = ~episodes.support.mask.any(1)
+        shifts = np.zeros_like(query.x[:, :1])
         for period in self.periods:
-            shifts, place = period.shifts(episodes), period.place
-            support.x[..., place] += shifts
-            query.x[..., place] += shifts
+            place = period.place
+            shifts[..., place] = period.shifts(episodes)
             query.x[alone, :, place] = query.x[alone, :, place].clip(period.earliest, period.latest)
-        return self.predictor.predict(Episodes(support, query))
+        kept = Episodes(episodes.support, query)
+        moved = Episodes._make(rows._replace(x=rows.x + shifts) for rows in kept)
+        made = self.predictor.predict(moved)
+        if not shifts.any():
+            return made
+        evidence = self._log_evidence(kept.support) - self._log_evidence(moved.support)
+        share = scipy.special.expit(evidence + np.log(self.odds))[:, None]
+        return made.mixture([made, self.predictor.predict(kept)], [1 - share, share])
+
+    def _log_evidence(self, support: Rows) -> np.ndarray:
+        """Returns the log probability of each task's labels, each half given the other."""
+        mask, (values, sides) = support.mask, support.labels
+        early, total = 2 * mask.cumsum(1) <= mask.sum(1, keepdims=True), np.zeros(len(mask))
+        for half in (early, ~early):
+            given = support._replace(mask=mask & half)
+            made = self.predictor.predict(Episodes(given, support))
+            log_probs = made.log_prob(Labels(np.nan_to_num(values), sides))
+            asked = (mask & ~half).repeat(values.shape[1] // mask.shape[1], 1) & ~np.isnan(values)
+            total += np.maximum(log_probs, np.log(LEAST_PROBABILITY)).sum(1, where=asked)
+        return total
 
 
 def periods_of(dataset: Dataset) -> list[Period]:

@@ -132,10 +132,10 @@ def wrapped(paragraphs: list[str], indent: str = "") -> str:
 
 def _what_it_models(results: Findings) -> str:
     kinds = results.likelihoods or {"descriptions": {}, "log_scores": {}}
-    sentences = [f"{name!r} is {kind}." for name, kind in kinds["descriptions"].items()]
+    sentences = [f"It takes {name!r} as {kind}." for name, kind in kinds["descriptions"].items()]
     if others := [name for name in kinds["log_scores"] if name != results.likelihood]:
         sentences.append(
-            f"That likelihood, {results.likelihood}, was chosen over {' and '.join(others)} on "
+            f"That likelihood, {results.likelihood}, was chosen over {listed(others)} on "
             "held-out tasks."
         )
     if results.unused:

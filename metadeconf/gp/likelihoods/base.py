@@ -48,10 +48,13 @@ class Likelihood(Stored, abc.ABC):
         variance_power: A label's variance grows as its mean to this power. It decides the
             `deviance`, by which predicted means are judged.
         center, spread: Standardise the warped labels. `fitted` sets them.
+        most_variance: A mean is taken with at most this latent variance. Under a logarithm, the
+            far tail of a vaguer belief would decide it.
     """
 
     center: float = dataclasses.field(default=0.0, kw_only=True)
     spread: float = dataclasses.field(default=1.0, kw_only=True)
+    most_variance: float = dataclasses.field(default=1.5, kw_only=True)
 
     name: ClassVar[str] = ""
     kinds: ClassVar[dict[str, type["Likelihood"]]] = {}
@@ -175,6 +178,8 @@ class Likelihood(Stored, abc.ABC):
     def expected(self, mean: Array, variance: Array) -> Array:
         """Returns the label's mean."""
         xp = namespace(mean)
+        if math.isinf(self.highest - self.lowest):
+            variance = xp.minimum(variance, self.most_variance)
         nodes = xp.asarray(_NODES, mean.dtype).reshape(-1, *[1] * mean.ndim)
         weights = xp.asarray(_NODE_WEIGHTS / _NODE_WEIGHTS.sum(), mean.dtype)
         return xp.tensordot(weights, self.inverse(mean + xp.sqrt(variance) * nodes), 1)

@@ -40,8 +40,10 @@ class Count(Likelihood):
 
     @classmethod
     def candidates(cls, labels: np.ndarray) -> list[Self]:
-        suits = labels.min() >= 0 and np.quantile(labels, 0.99) <= _LARGEST
-        return [cls()] if suits and (labels % 1 == 0).all() else []
+        return super().candidates(labels) if np.quantile(labels, 0.99) <= _LARGEST else []
+
+    def allows(self, y: Array) -> Array:
+        return (y >= 0) & (y % 1 == 0)
 
     def warp(self, y: Array) -> Array:
         return namespace(y).log(y + 0.5)
@@ -82,13 +84,14 @@ class Count(Likelihood):
         mode = root - xp.log(spread)
         rate = _exp(mode)
         value = (mode + (y - rate) / rate - self.center) / self.spread
+        noise = 1 / (rate * self.spread**2)
         if labels.sides is None:
-            return value, 1 / (rate * self.spread**2)
+            return value, noise
         moved, widened = self._as_normal(mean, variance)
         bounded, extra = super().site(moved, widened, labels)
         return (
             xp.where(labels.sides == 0, value, bounded + mean - moved),
-            xp.where(labels.sides == 0, 1 / (rate * self.spread**2), extra + widened - variance),
+            xp.where(labels.sides == 0, noise, extra + widened - variance),
         )
 
     def cdf(self, mean: Array, variance: Array, y: Array) -> Array:

@@ -6,10 +6,12 @@ from typing import Self
 import numpy as np
 
 from metadeconf.gp.arrays import Array, namespace
-from metadeconf.gp.likelihoods.base import LEAST_PROBABILITY, Likelihood
+from metadeconf.gp.likelihoods.base import Likelihood
 
 # The Box-Cox powers that compete, with the words for their scales.
 _SCALES = {0.0: "logarithmic", 0.25: "fourth-root", 0.5: "square-root", 1.0: "linear"}
+# With this variance of its logarithm, a mean is 7 times the median, and no sample could show more.
+_MOST_LOG_VARIANCE = 4.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,11 @@ class Positive(Likelihood):
         forms = [cls(power, 0.0 if power else small / 100, zeros) for power in _SCALES]
         return forms + [cls(0.0, low, zeros)] * zeros
 
+    def fitted(self, labels: np.ndarray) -> Self:
+        scaled = super().fitted(labels)
+        most = scaled.most_variance if self.power else _MOST_LOG_VARIANCE / scaled.spread**2
+        return dataclasses.replace(scaled, most_variance=min(most, scaled.most_variance))
+
     def warp(self, y: Array) -> Array:
         shifted = y + self.offset
         return shifted**self.power if self.power else namespace(y).log(shifted)
@@ -61,6 +68,6 @@ class Positive(Likelihood):
     def unwarp(self, warped: Array) -> Array:
         xp = namespace(warped)
         if self.power:
-            return xp.maximum(warped, LEAST_PROBABILITY) ** (1 / self.power) - self.offset
+            return xp.maximum(warped, 0) ** (1 / self.power) - self.offset
         # Far beyond any label, the cap keeps the mean of a vague belief finite in float32.
         return xp.exp(xp.minimum(warped, self.center + 40)) - self.offset
