@@ -1,4 +1,4 @@
-"""What an earlier release stored must open, and predict as it did.
+"""What a release stored must open, and predict as it did.
 
 Each archive holds very short fits to generated tables, and what they predicted when they were
 stored. Never rebuild one. A new format gets a migration, and an archive of its own.
@@ -34,6 +34,7 @@ def assert_predicts_as_it_did(workdir, inputs, expected, **options):
     [
         *((1, method) for method in ("paper", "mixture", "gp", "trees")),
         *((2, method) for method in ("stacked", "boosted", "mixed")),
+        *((3, method) for method in ("auto", "boosted", "mixed", "prior")),
     ],
 )
 def test_a_stored_fit_predicts_and_audits_as_it_did(version, method, tmp_path):
