@@ -4,33 +4,39 @@ python -m experiments.real_tables --data_dir=DIR --workdir=runs/real_tables
 """
 
 import functools
-import json
 import shutil
 import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
+from experiments.benchmarks.audits import (
+    STEPS,
+    Record,
+    audited_maml,
+    detection,
+    judged,
+    kept,
+    printed,
+    true_cost,
+)
 from experiments.benchmarks.rivals.chronos_series import UnavailableError
 from experiments.benchmarks.rivals.forecasts import FORECAST_RIVALS
 from experiments.benchmarks.rivals.points import POINT_RIVALS
 from experiments.datasets.downloads import data_folder
-from experiments.datasets.grouped_tables import Forecast, GroupedTable, grouped_tables
+from experiments.datasets.grouped_tables import SHORTCUTS, Forecast, GroupedTable, grouped_tables
 from experiments.harness.flags import Flags
 from experiments.timing.processes import in_own_process
 from metadeconf import auto
 from metadeconf.base.errors import require_choice, short_errors
-from metadeconf.base.files import without_non_finite, write_json
 
-Record = dict[str, Any]
-
-STUDIES = ("rivals", "fit", "shortcut")
+STUDIES = ("rivals", "fit", "shortcut", "unaudited", "audit")
 # Each score's title, and what follows a method's name in the key under which it is recorded.
 SCORES = {"error": "", "interval score": ", interval", "error with no support rows": ", no support"}
 _RIVALS = list(POINT_RIVALS | FORECAST_RIVALS)
@@ -64,6 +70,7 @@ def study_fit(table: GroupedTable, folder: Path) -> Record:
     return prediction_scores(table, made, unaided) | {
         "likelihood": results.likelihood,
         "seconds": round(seconds),
+        "audit": results.audits.get(results.method, {}).get("verdict"),
         "MAML's audit": results.audits.get("maml", {}).get("verdict"),
     }
 
@@ -87,12 +94,53 @@ def study_shortcut(table: GroupedTable, folder: Path) -> Record:
     return {f"{name}, with a code": scores[name] for name in ("fit", "MAML's audit")}
 
 
+def study_unaudited(table: GroupedTable, folder: Path) -> Record:
+    """Times the `fit` study again without its audit."""
+    with mock.patch("metadeconf.auto.evaluation.final_scores._audits", return_value={}):
+        return {"seconds without the audit": study_fit(table, folder)["seconds"]}
+
+
+def study_audit(tables: dict[str, GroupedTable], seeds: int, workdir: Path) -> str:
+    """Audits plain MAML on each table as it is, and with each kind of shortcut planted in it.
+
+    A table that is flagged as it is gets fitted again without the named columns.
+    """
+
+    def fits(name: str, kind: str, ignore: Sequence[str] = ()) -> list[Record]:
+        table = tables[name].with_shortcut(kind) if kind in SHORTCUTS else tables[name]
+        return [
+            kept(
+                workdir / f"{name}-audit-{kind}-{seed}.json",
+                functools.partial(audited_maml, table, seed, STEPS, ignore=ignore),
+            )
+            for seed in range(seeds)
+        ]
+
+    plain, planted = [], []
+    for name, table in tables.items():
+        as_it_is = fits(name, "plain")
+        first = judged(as_it_is, as_it_is, [])[0] | {"true cost": np.nan}
+        if first["verdict"] == "memorized":
+            first["true cost"] = true_cost(as_it_is, fits(name, "without", as_it_is[0]["columns"]))
+        plain.append(
+            {"table": name} | first | {"named first": ", ".join(as_it_is[0]["columns"][:3])}
+        )
+        for kind in SHORTCUTS:
+            added = list(table.with_shortcut(kind).train.columns.difference(table.train.columns))
+            rows = judged(fits(name, kind), as_it_is, added)
+            planted += [{"table": f"{name}:{kind}"} | row for row in rows]
+    frames = pd.DataFrame(plain), pd.DataFrame(planted)
+    return "As they are\n{}\n\nWith a shortcut\n{}\n\n".format(*map(printed, frames)) + detection(
+        frames[1]
+    )
+
+
 def recorded(study: str, table: GroupedTable, name: str, workdir: Path) -> Record:
     """A study's scores on the table of that name. It runs only the parts that have no record."""
     stem = f"{name}-{study}"
     parts: dict[str, Callable[[], Record]]
     if study != "rivals":
-        run = study_fit if study == "fit" else study_shortcut
+        run = {"fit": study_fit, "shortcut": study_shortcut, "unaudited": study_unaudited}[study]
         parts = {stem: functools.partial(in_own_process, run, table, workdir / stem)}
     elif table.kind is None:
         parts = {stem: functools.partial(study_point_rivals, table)}
@@ -105,14 +153,10 @@ def recorded(study: str, table: GroupedTable, name: str, workdir: Path) -> Recor
         }
     scores: Record = {}
     for part, compute in parts.items():
-        record = workdir / f"{part}.json"
         try:
-            if not record.exists():
-                write_json(record, without_non_finite(compute()))
+            scores |= kept(workdir / f"{part}.json", compute)
         except UnavailableError as error:
             print(f"Skipped {part}, so the best rival may be missing: {error}", file=sys.stderr)
-        else:
-            scores |= json.loads(record.read_bytes())
     return scores
 
 
@@ -184,6 +228,7 @@ def main(arguments: Sequence[str]) -> None:
     )
     define.words("tables", "A comma list of names; all tables if unset.")
     define.words("studies", f"A comma list of {', '.join(STUDIES)}.", "rivals,fit")
+    define.count("seeds", "The seeds under which the audit study fits each table.", 2)
     define.choice(
         "split",
         "The tasks to score: the new ones, or a third of the known.",
@@ -202,6 +247,9 @@ def main(arguments: Sequence[str]) -> None:
             tables = {name: table.for_validation() for name, table in tables.items()}
             workdir /= "validation"
         for study in flags.studies:
+            if study == "audit":
+                print(study_audit({name: tables[name] for name in scores}, flags.seeds, workdir))
+                continue
             for name in scores:
                 scores[name] |= recorded(study, tables[name], name, workdir)
         print(summary(scores))

@@ -8,9 +8,26 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import pandas as pd
 from absl.flags import FlagValues
 
-from experiments.datasets.planted import FAMILIES, HARMLESS, SHORTCUTS, planted
+from experiments.benchmarks.audits import (
+    STEPS,
+    Record,
+    audited_maml,
+    detection,
+    judged,
+    kept,
+    printed,
+)
+from experiments.datasets.planted import (
+    FAMILIES,
+    HARMLESS,
+    SHORTCUTS,
+    added_columns,
+    planted,
+    with_new_tasks,
+)
 from experiments.harness.flags import Flags
 from metadeconf import auto
 from metadeconf.base.errors import require_choice, short_errors
@@ -18,14 +35,39 @@ from metadeconf.data.cache import digest
 
 
 def study_audit(flags: FlagValues, problems: list[list[str]]) -> None:
-    """Plain MAML's verdict should be "memorized" if there is a shortcut, and only then."""
-    right: dict[bool, list[bool]] = {True: [], False: []}
+    """Sets plain MAML's audit beside the true cost, which is that on many new tasks."""
+    rows = []
     for family, extra in problems:
-        verdict = _fit(flags, family, extra, "maml").audits["maml"]["verdict"]
-        right[extra in SHORTCUTS].append((verdict == "memorized") == (extra in SHORTCUTS))
-        print(f"{family}:{extra}: {verdict}", flush=True)
-    for shortcut, words in ((True, "With a shortcut"), (False, "Without one")):
-        print(f"{words}: {sum(right[shortcut])} of {len(right[shortcut])} right.")
+        if extra not in SHORTCUTS:
+            continue
+        seed = int(digest(family, flags.seed), 16)
+        # A range also moves the inputs that matter, so the table without its idle columns is not
+        # the one with nothing added.
+        plain = "range" if extra == "range" else "nothing"
+        added = added_columns(family, extra)
+        fits = [
+            [
+                _audited(flags, family, own, flags.tasks, seed, fit, ignore)
+                for fit in range(flags.fits)
+            ]
+            for own, ignore in ((extra, []), (plain, added * (plain == extra)))
+        ]
+        rows += [{"table": f"{family}:{extra}"} | row for row in judged(fits[0], fits[1], added)]
+    frame = pd.DataFrame(rows)
+    print(f"{printed(frame)}\n\n{detection(frame)}")
+
+
+def study_false_alarms(flags: FlagValues, problems: list[list[str]]) -> None:
+    """Counts plain MAML's verdicts on tables of several sizes that have no shortcut."""
+    verdicts = []
+    for (family, extra), tasks in itertools.product(problems, map(int, flags.sizes)):
+        if extra in HARMLESS:
+            seed = int(digest(family, extra, tasks, flags.seed), 16)
+            verdict = _audited(flags, family, extra, tasks, seed, 0, [])["verdict"]
+            verdicts.append({"tasks": tasks, "verdict": verdict})
+            print(f"{family}:{extra}, {tasks} tasks: {verdict}", flush=True)
+    frame = pd.DataFrame(verdicts)
+    print(f"\n{pd.crosstab(frame.tasks, frame.verdict, margins=True)}")
 
 
 def study_auto(flags: FlagValues, problems: list[list[str]]) -> None:
@@ -68,11 +110,22 @@ def _fit(
     )
 
 
+def _audited(
+    flags: FlagValues, family: str, extra: str, tasks: int, seed: int, fit: int, ignore: list[str]
+) -> Record:
+    def fitted() -> Record:
+        table = with_new_tasks(family, extra, tasks, seed, flags.shots)
+        return audited_maml(table, fit, flags.steps or STEPS, ignore=ignore)
+
+    name = f"{family}-{extra}-{tasks}-{digest(seed, fit, ignore, flags.shots, flags.steps)}.json"
+    return kept(Path(flags.workdir, name), fitted)
+
+
 def _error(results: auto.Results, score: float) -> float:
     return 1 - score if results.metric == "accuracy" else score
 
 
-STUDIES = {"audit": study_audit, "auto": study_auto}
+STUDIES = {"audit": study_audit, "false_alarms": study_false_alarms, "auto": study_auto}
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -84,8 +137,10 @@ def main(arguments: Sequence[str]) -> None:
     define.words("problems", "A comma list of FAMILY:EXTRA; all pairs if unset.")
     define.count("seed", "Decides the tables.", 0, least=0)
     define.count("tasks", "The tasks in a table.", 200)
+    define.words("sizes", "The tasks in the tables of false_alarms.", "15,30,50,100,200")
+    define.count("fits", "The seeds under which the audit study fits each table.", 3)
     define.count("shots", "Support rows.", 5)
-    define.count("steps", "Outer steps; those of metadeconf fit if unset.")
+    define.count("steps", "Outer steps; those of a default metadeconf fit if unset.")
     with short_errors():
         flags = define.parse(arguments, __doc__)
         everything = [":".join(pair) for pair in itertools.product(FAMILIES, SHORTCUTS | HARMLESS)]

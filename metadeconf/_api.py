@@ -6,9 +6,10 @@ from metadeconf._engine.exporting import weights
 from metadeconf._engine.inference import adapt, predict, predict_distribution
 from metadeconf._engine.initialization import init
 from metadeconf._engine.outer_loop import meta_loss, meta_step
-from metadeconf.audit.any_predictor import audit_predictor
 from metadeconf.audit.evaluation import evaluate
-from metadeconf.audit.report import Report, memorization_report
+from metadeconf.audit.paired import audit_training
+from metadeconf.audit.report import Report
+from metadeconf.audit.single_model import audit_predictor, memorization_report
 from metadeconf.backbones.anil import anil
 from metadeconf.backbones.cavia import cavia
 from metadeconf.backbones.gaussian_process import gaussian_process
@@ -85,6 +86,7 @@ __all__ = [
     "anil",
     "annealed_weights",
     "audit_predictor",
+    "audit_training",
     "bins",
     "cavia",
     "channel_shuffle",

@@ -16,7 +16,9 @@ from metadeconf.base.errors import require, require_choice
 _MISS_RATE = 0.05
 END_LEVELS = (_MISS_RATE / 2, 1 - _MISS_RATE / 2)
 
-_INDEX, _CODE_COLUMNS = "tables.json", 8
+# Random numbers that are constant within a task, the same with noise in each row, and a category.
+SHORTCUTS = ("code", "noisy_id", "id")
+_INDEX, _CODE_COLUMNS, _CODE_NOISE = "tables.json", 8, 0.3
 # A deviance is infinite at a mean of 0, so means are raised to this share of the known rows' mean.
 _LEAST_MEAN_SHARE = 0.01
 # Twice the log-likelihood ratio of a perfect mean to the predicted one, for each kind of label.
@@ -145,14 +147,19 @@ class GroupedTable:
             query=self.train[new & ~early],
         )
 
-    def with_shortcut(self) -> "GroupedTable":
-        """Adds columns of random numbers that are constant within each task, and so name it."""
+    def with_shortcut(self, kind: str = "code") -> "GroupedTable":
+        """Adds one of the `SHORTCUTS`, whose columns name each task and say nothing else."""
         parts = {name: getattr(self, name) for name in ("train", "support", "query")}
-        tasks = pd.concat(parts.values())[self.task].unique()
-        codes = np.random.default_rng(0).normal(size=(len(tasks), _CODE_COLUMNS))
-        columns = pd.DataFrame(codes, index=tasks).add_prefix("code")
-        joined = {name: rows.join(columns, on=self.task) for name, rows in parts.items()}
-        return dataclasses.replace(self, **joined)
+        tasks, random = pd.concat(parts.values())[self.task].unique(), np.random.default_rng(0)
+        codes = pd.DataFrame(random.normal(size=(len(tasks), _CODE_COLUMNS)), index=tasks)
+        if kind == "id":
+            codes = pd.DataFrame([f"site {at}" for at in random.permutation(len(tasks))], tasks)
+        for name, rows in parts.items():
+            columns = codes.loc[rows[self.task]].set_axis(rows.index).add_prefix("code")
+            if kind == "noisy_id":
+                columns += _CODE_NOISE * random.normal(size=columns.shape)
+            parts[name] = rows.join(columns)
+        return dataclasses.replace(self, **parts)
 
 
 def grouped_tables(folder: Path) -> dict[str, GroupedTable]:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-ROWS = 50
-_NOISE = 0.1
+from experiments.datasets.grouped_tables import GroupedTable
+
+ROWS, _NEW_TASKS = 50, 600
 _CODE_COLUMNS = 8
 # How far apart tasks' centres lie. Inputs that matter would be too hard to learn from if further.
 _RANGE_SPREAD, _IDLE_RANGE_SPREAD = 0.5, 1.5
@@ -15,11 +16,13 @@ _RANGE_SPREAD, _IDLE_RANGE_SPREAD = 0.5, 1.5
 
 class TaskKind(NamedTuple):
     """`label` maps inputs `[tasks, rows, inputs]` and a task's parameters `[tasks, 1, 3]`, both
-    uniform in ±1, to labels."""
+    uniform in ±1, to labels. They get normal `noise`, and are then `seen` through a function."""
 
     inputs: int
     label: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    classes: bool = False
+    seen: Callable[[np.ndarray], np.ndarray] = np.asarray
+    noise: float = 0.1
+    rows: int = ROWS
 
 
 def _linear(x: np.ndarray, own: np.ndarray) -> np.ndarray:
@@ -34,11 +37,18 @@ def _bump(x: np.ndarray, own: np.ndarray) -> np.ndarray:
     return (3 + own[..., 2]) * np.exp(-2 * np.square(x - own[..., :2]).sum(-1))
 
 
+def _level(x: np.ndarray, own: np.ndarray) -> np.ndarray:
+    return 1.5 * own[..., 0] + (0.7 + 0.4 * own[..., 1]) * x[..., 0] + 0.5 * x[..., 1]
+
+
 FAMILIES = {
     "linear": TaskKind(3, _linear),
     "wave": TaskKind(1, _wave),
     "bump": TaskKind(2, _bump),
-    "boundary": TaskKind(3, _linear, classes=True),
+    "boundary": TaskKind(3, _linear, lambda y: np.where(y > 0, "above", "below")),
+    # Like most real tables, these have much noise and few rows, and differ mainly in their level.
+    "level": TaskKind(3, _level, noise=0.8, rows=16),
+    "skewed": TaskKind(3, _level, lambda y: np.exp(1.5 * y), noise=0.3, rows=16),
 }
 # What a table has beside the inputs that the labels depend on.
 SHORTCUTS = {
@@ -59,13 +69,13 @@ def planted(family: str, extra: str, tasks: int, seed: int) -> pd.DataFrame:
     """The columns are "task", "y", the inputs and the `extra`. With the extra "nothing", the same
     seed gives the same tasks and labels."""
     random = np.random.default_rng(seed)
-    inputs, label, classes = FAMILIES[family]
-    x, own = random.uniform(-1, 1, (tasks, ROWS, inputs)), random.uniform(-1, 1, (tasks, 1, 3))
-    y = label(x, own[:1] if extra == "alike" else own) + random.normal(0, _NOISE, (tasks, ROWS))
+    inputs, label, seen, deviation, rows = FAMILIES[family]
+    x, own = random.uniform(-1, 1, (tasks, rows, inputs)), random.uniform(-1, 1, (tasks, 1, 3))
+    y = label(x, own[:1] if extra == "alike" else own) + random.normal(0, deviation, (tasks, rows))
     names = np.array([f"t{task:05}" for task in range(tasks)])[:, None, None]
     code = random.normal(size=(tasks, 1, _CODE_COLUMNS))
-    noise = random.normal(size=(tasks, ROWS, _CODE_COLUMNS))
-    idle = random.uniform(-1, 1, (tasks, ROWS, _CODE_COLUMNS - inputs))
+    noise = random.normal(size=(tasks, rows, _CODE_COLUMNS))
+    idle = random.uniform(-1, 1, (tasks, rows, _CODE_COLUMNS - inputs))
     spreads = np.where(np.arange(_CODE_COLUMNS) < inputs, _RANGE_SPREAD, _IDLE_RANGE_SPREAD)
     blocks = {
         "id": {"site": names},
@@ -77,9 +87,25 @@ def planted(family: str, extra: str, tasks: int, seed: int) -> pd.DataFrame:
         "helpful": {"parameter": own},
         "alike": {"code": code},
     }
-    columns = {"task": names[..., 0], "y": np.where(y > 0, "above", "below") if classes else y}
+    columns = {"task": names[..., 0], "y": seen(y)}
     for name, block in ({"x": x} | blocks[extra]).items():
         columns |= {f"{name}{place}": block[..., place] for place in range(block.shape[-1])}
     return pd.DataFrame(
         {name: np.broadcast_to(cells, y.shape).ravel() for name, cells in columns.items()}
+    )
+
+
+def with_new_tasks(family: str, extra: str, tasks: int, seed: int, shots: int) -> GroupedTable:
+    """Returns a `planted` table of known tasks, and many new ones of the same kind."""
+    rows = planted(family, extra, tasks + _NEW_TASKS, seed)
+    is_known, is_early = rows.task < f"t{tasks:05}", rows.groupby("task").cumcount() < shots
+    parts = rows[is_known], rows[~is_known & is_early], rows[~is_known & ~is_early]
+    objective = "classification" if family == "boundary" else "regression"
+    return GroupedTable("task", "y", None, shots, objective, *parts)
+
+
+def added_columns(family: str, extra: str) -> list[str]:
+    """Returns the columns that an `extra` adds to the table."""
+    return list(
+        planted(family, extra, 1, 0).columns.difference(planted(family, "nothing", 1, 0).columns)
     )

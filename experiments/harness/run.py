@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from experiments.harness.first_weights import redrawn
-from metadeconf.audit.advice import advice
 from metadeconf.audit.evaluation import Estimate, evaluate
-from metadeconf.audit.report import CONDITIONS, Report, audit_metrics, report_of, with_advice
+from metadeconf.audit.measuring import AFTER
+from metadeconf.audit.report import Report
+from metadeconf.audit.single_model import advised_report, learner_evidence
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.files import replacing, without_non_finite, write_json
 from metadeconf.base.learner import Learner
@@ -178,14 +179,14 @@ def _draw(
 def _tested(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, FinalTest]:
     objective, keys = benchmark.learner.objective, EvaluationKeys.fixed()
     known, held_out = _known_and_held_out(benchmark, tasks)
-    metrics = audit_metrics(benchmark.learner, state, keys.audit, known, held_out)
-    train, test = (some[..., 0] for some in metrics)
-    cures = advice(objective, known.query.x, benchmark.learner, benchmark.data_cures)
-    report = with_advice(report_of(objective, train, test), cures)
+    learner = benchmark.learner
+    # A benchmark knows its own shortcut, so the search among its columns is spared.
+    evidence = learner_evidence(learner, state, keys.audit, known, held_out, names_columns=False)
+    report = advised_report(evidence, objective, known.query.x, learner, benchmark.data_cures)
     if benchmark.final_test:
         return report, benchmark.final_test(state, keys.test)
     text = f"Test {objective.metric_name}: {report.test.after} (95% interval, {tasks} tasks)"
-    return report, FinalTest(dict(zip(CONDITIONS, test, strict=True))["after"], {}, text)
+    return report, FinalTest(evidence.measured.scores[1][AFTER, :, 0], {}, text)
 
 
 def _entries(report: Report, test: FinalTest) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Scores a state on tasks, with an interval over those tasks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -104,7 +104,7 @@ def metrics_and_errors(
     """Returns each task's `metric_and_error`, as `[2, tasks]`."""
     episodes = scorable_tasks(episodes_for_state(learner, state, episodes))
     tasks_in_order = np.arange(length(episodes.query.x))
-    return task_metrics(learner, state, episodes, [tasks_in_order], key_or_default(key), steps)[0].T
+    return task_metrics(learner, state, episodes, tasks_in_order, key_or_default(key), steps).T
 
 
 def metric_and_error(objective: Objective, score: Score, rows: Rows) -> jax.Array:
@@ -115,6 +115,15 @@ def metric_and_error(objective: Objective, score: Score, rows: Rows) -> jax.Arra
 
 
 def scorable_tasks(episodes: Episodes) -> Episodes:
+    """Leaves out the tasks that have no query row."""
+    kept = np.array(task_places(episodes))
+    if len(kept) == length(episodes.query.x):
+        return episodes
+    return jax.tree.map(lambda leaf: leaf[kept], episodes)
+
+
+def task_places(episodes: Episodes) -> list[int]:
+    """Returns the places of the tasks that have a query row."""
     mask = episodes.query.mask
     if not getattr(mask, "is_fully_addressable", True):
         mask = multihost_utils.process_allgather(mask, tiled=True)
@@ -122,21 +131,19 @@ def scorable_tasks(episodes: Episodes) -> Episodes:
     real = np.ones(shape, bool) if mask is None else np.asarray(mask, bool)
     kept = real.any(axis=tuple(range(1, real.ndim)))
     require(kept.any(), "No task has a query row; give some, or check the query mask.")
-    return episodes if kept.all() else jax.tree.map(lambda leaf: leaf[kept], episodes)
+    return np.flatnonzero(kept).tolist()
 
 
 def task_metrics(
     learner: Learner,
     state: State,
     episodes: Episodes,
-    scored: Sequence[np.ndarray],
+    scored: np.ndarray,
     key: jax.Array,
     steps: int | None,
 ) -> np.ndarray:
-    """Adapts once to each task t, and gives the `metric_and_error` of the query set of task
-    `scored[s][t]`: `[s, t, 2]`."""
-    metrics = _task_metrics(learner, state, episodes, np.transpose(scored), key, steps)
-    return np.asarray(metrics, np.float64).swapaxes(0, 1)
+    """Adapts to each task t, and gives the `metric_and_error` of task `scored[t]`'s query set."""
+    return np.asarray(_task_metrics(learner, state, episodes, scored, key, steps), np.float64)
 
 
 @program(Effort.BRIEF, static_argnums=(0, 5))
@@ -152,15 +159,12 @@ def _task_metrics(
         state, queries = common
         adapt_key, predict_key = jax.random.split(task_key)
         adapted = adapt(learner, state, task.support, key=adapt_key, steps=steps)
-
-        def score(place: jax.Array) -> jax.Array:
-            query = encode_rows(learner.objective, jax.tree.map(lambda leaf: leaf[place], queries))
-            given = (learner, adapted, query, Pass("query", False, predict_key))
-            scored = objective_score(*given, forward(*given).scores)
-            return metric_and_error(learner.objective, scored, query)
-
-        return jax.lax.map(score, task.query.x)
+        query = jax.tree.map(lambda leaf: leaf[task.query.x[0]], queries)
+        query = encode_rows(learner.objective, query)
+        given = (learner, adapted, query, Pass("query", False, predict_key))
+        scored = objective_score(*given, forward(*given).scores)
+        return metric_and_error(learner.objective, scored, query)
 
     # Places stand in for the query sets, since copies of large images may not fit in memory.
-    tasks = episodes._replace(query=Rows(scored, None))
+    tasks = episodes._replace(query=Rows(scored[:, None], None))
     return map_tasks(learner, one_task, (state, episodes.query), tasks, key)

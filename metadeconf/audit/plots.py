@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from metadeconf.audit.report import CONDITIONS, Report
+from metadeconf.audit.measuring import CONDITIONS
+from metadeconf.audit.report import Report
 
 
 def learning_curves(history: Sequence[Mapping[str, float]], metric: str, best_step: int) -> Figure:
@@ -45,6 +46,24 @@ def audit_bars(report: Report) -> Figure:
     axes.margins(y=0.12)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     _tidy(axes)
+    return figure
+
+
+def seen_against_held_out(report: Report) -> Figure | None:
+    """Plots each task's error. A task above the diagonal does worse when it is held out."""
+    points = np.array(report.tasks, float).reshape(-1, 2)
+    points = points[np.isfinite(points).all(1)]
+    if not points.any():
+        return None
+    figure = Figure(figsize=(6, 5), layout="constrained")
+    axes = figure.subplots()
+    axes.scatter(points[:, 0], points[:, 1], s=12, alpha=0.6, clip_on=False)
+    ends = points.min(), points.max()
+    axes.plot(ends, ends, color="grey", linestyle=":")
+    scale = "log" if ends[0] > 0 else "linear"
+    axes.set(xscale=scale, xlabel="error of the models that trained on the task")
+    axes.set(yscale=scale, ylabel="error of the model that held it out")
+    axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 

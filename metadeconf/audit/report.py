@@ -1,33 +1,29 @@
-"""Measures whether a learner reads its support set or has memorised its training tasks."""
+"""The audit's result, and how it is put into words."""
 
 import dataclasses
-import functools
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from metadeconf._engine.inference import adapt, predict
-from metadeconf._engine.input_checks import checked_key, encode_episodes
-from metadeconf._engine.speed.compiling import Effort, program
-from metadeconf._engine.state_checks import episodes_for_state
-from metadeconf.audit.advice import advice
-from metadeconf.audit.constant import best_constant, constant_scores
-from metadeconf.audit.evaluation import Estimate, metric_and_error, scorable_tasks, task_metrics
-from metadeconf.audit.verdict import Skills, judge, skill
-from metadeconf.base.episodes import Episodes, Rows, length
-from metadeconf.base.learner import Learner
-from metadeconf.base.objectives import Objective
-from metadeconf.base.state import State
+from metadeconf.audit.effects import Effect
+from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.evidence import Evidence, is_material
+from metadeconf.audit.measuring import AFTER, BEFORE, CONDITIONS, CONSTANT, SWAPPED, Measurements
+from metadeconf.audit.shortcuts import Shortcut
+from metadeconf.audit.verdict import judge
+from metadeconf.base.phrases import aligned, listed
 
-CONDITIONS = {
-    "before": "before adaptation",
-    "after": "after adaptation",
-    "swapped": "on another task's support",
-    "constant": "a constant prediction",
+# What each effect stands for, and the two errors that it compares.
+_EFFECTS = {
+    "lead": ("the whole lead", "a new task than on a training task"),
+    "rows": ("remembering rows", "withheld rows than on trained rows"),
+    "recognition": ("recognising tasks", "a new task than on withheld rows"),
+    "differences": ("differences between tasks", "a new task without its support set"),
 }
+_NAMED_TASKS, _SHOWN_SHORTCUTS, _WIDTH = 5, 12, 88
 
 
 class Scores(NamedTuple):
@@ -49,7 +45,10 @@ class Scores(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Holds the result of an audit. Print it for a table and the verdict.
+    """Holds the result of an audit. Print it for the tables and the verdict.
+
+    An effect says how much higher one error is than another, as a `value` such as 0.18 for 18%,
+    with the `low` and `high` ends of its 95% interval.
 
     Attributes:
         metric: The name of the metric, such as "mse" or "accuracy".
@@ -58,6 +57,16 @@ class Report:
         test: The same scores on held-out tasks.
         verdict: "memorized", "adapts", "no_adaptation_needed", "not_learned" or "inconclusive".
         explanation: The verdict in plain words, with what to try.
+        effects: The `lead` on training tasks, and the `differences` between tasks. With folds, the
+            lead is also parted into remembered `rows` and the `recognition` of tasks.
+        shortcuts: The `columns` by which the model recognises tasks, the strongest first. Each has
+            the effect of taking them from another task, on `seen` and on `held_out` tasks.
+        cost: The effect of those columns on new tasks' mean error, if the model was trained again
+            without them.
+        cures: For each other way to train that was tried, the same effect over it.
+        most_memorised: The training tasks on which the model's lead is largest, if it has one.
+        tasks: With folds, each task's error after adaptation, as `(seen, held_out)`.
+        tasks_needed: About how many tasks would settle an inconclusive verdict, if more would.
     """
 
     metric: str
@@ -65,23 +74,46 @@ class Report:
     test: Scores
     verdict: str
     explanation: str
+    effects: dict[str, Effect] = dataclasses.field(default_factory=dict)
+    shortcuts: Sequence[Shortcut] = ()
+    cost: Effect | None = None
+    cures: dict[str, Effect] = dataclasses.field(default_factory=dict)
+    most_memorised: Sequence[Any] = ()
+    tasks: Sequence[Sequence[float]] = dataclasses.field(default=(), repr=False)
+    tasks_needed: int | None = None
+
+    @property
+    def columns(self) -> list[Any]:
+        """Returns the columns of all `shortcuts`, the strongest first."""
+        return [column for shortcut in self.shortcuts for column in shortcut.columns]
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as plain values, for JSON."""
-        splits = {
-            split: {name: estimate._asdict() for name, estimate in scores._asdict().items()}
-            for split, scores in (("train", self.train), ("test", self.test))
+        tables = {"train": self.train._asdict(), "test": self.test._asdict()}
+        tables |= {"effects": self.effects, "cures": self.cures}
+        plain: dict[str, Any] = {
+            field: {name: value._asdict() for name, value in table.items()}
+            for field, table in tables.items()
         }
-        return vars(self) | splits
+        shortcuts = [shortcut.to_dict() for shortcut in self.shortcuts]
+        return (
+            vars(self) | plain | {"shortcuts": shortcuts, "cost": self.cost and self.cost._asdict()}
+        )
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Report":
         """Undoes `to_dict`."""
-        splits: dict[str, Any] = {
+        read: dict[str, Any] = {
             split: Scores._make(Estimate.from_dict(stored[split][name]) for name in CONDITIONS)
             for split in ("train", "test")
         }
-        return cls(**stored | splits)
+        for field in ("effects", "cures"):
+            read[field] = {
+                name: Effect.from_dict(own) for name, own in stored.get(field, {}).items()
+            }
+        read["shortcuts"] = list(map(Shortcut.from_dict, stored.get("shortcuts", ())))
+        read["cost"] = stored.get("cost") and Effect.from_dict(stored["cost"])
+        return cls(**stored | read)
 
     def table(self) -> list[tuple[str, str, str]]:
         """Returns the scores as text, under a header."""
@@ -91,150 +123,127 @@ class Report:
         ]
 
     def __str__(self) -> str:
-        lines = [f"{label:<28}{train:<21} {test}" for label, train, test in self.table()]
-        return "\n".join(
-            [*lines, textwrap.fill(f"Verdict: {self.verdict}. {self.explanation}", 88)]
-        )
+        scores = "\n".join(f"{label:<28}{train:<21} {test}" for label, train, test in self.table())
+        verdict = textwrap.fill(f"Verdict: {self.verdict}. {self.explanation}", _WIDTH)
+        return "\n\n".join([scores, *map(aligned, evidence_tables(self)), verdict])
 
 
-def memorization_report(
-    learner: Learner,
-    state: State,
-    key: jax.Array,
-    train_episodes: Episodes,
-    test_episodes: Episodes,
-) -> Report:
-    """Tells whether a trained state reads its support set, or has memorised its training tasks.
-
-    A few hundred tasks of each kind give tight intervals. It runs on the host, so call it outside
-    `jit`.
-
-    Args:
-        learner: The learner, as `md.learner` built it.
-        state: Its state, from `init`, `meta_step` or `train`.
-        key: Pairs each task with another one's support set.
-        train_episodes: Tasks that the state was trained on.
-        test_episodes: Held-out tasks.
-
-    Returns:
-        A `Report`.
-
-    Example:
-        >>> import metadeconf as md
-        >>> import jax, numpy as np
-        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
-        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
-        >>> learner = md.learner(md.models.mlp(()), md.regression())
-        >>> state = md.init(learner, key, episodes)
-        >>> md.memorization_report(learner, state, key, episodes, episodes).verdict  # Too few.
-        'inconclusive'
-
-    References:
-        Yin et al., "Meta-learning without memorization", ICLR 2020, describe the problem.
-    """
-    measured = audit_metrics(learner, state, key, train_episodes, test_episodes)
-    train, test = (some[..., 0] for some in measured)
-    report = report_of(learner.objective, train, test, [some[..., 1] for some in measured])
-    return with_advice(report, advice(learner.objective, train_episodes.query.x, learner))
+def evidence_tables(report: Report) -> list[list[list[str]]]:
+    """Returns those of the effects, the shortcuts and the cures that there are, under headers."""
+    tables = {
+        ("effect", "the typical error is higher on", "by"): [
+            [*words, str(report.effects[name])]
+            for name, words in _EFFECTS.items()
+            if name in report.effects
+        ],
+        ("taken from another task", "raises the error on training tasks by", "on new ones by"): [
+            [_listed(shortcut.columns), str(shortcut.seen), str(shortcut.held_out)]
+            for shortcut in report.shortcuts[:_SHOWN_SHORTCUTS]
+        ],
+        ("cure", "lowers the error on new tasks by"): [
+            [name, str(excess.as_saving)] for name, excess in tried_cures(report).items()
+        ],
+    }
+    return [[list(header), *rows] for header, rows in tables.items() if rows]
 
 
-def audit_metrics(
-    learner: Learner,
-    state: State,
-    key: jax.Array,
-    train_episodes: Episodes,
-    test_episodes: Episodes,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Measures training and held-out tasks.
-
-    Each set gives `[conditions, tasks, 2]`, with the `metric_and_error` last.
-    """
-    train, test = (
-        scorable_tasks(episodes_for_state(learner, state, episodes))
-        for episodes in (train_episodes, test_episodes)
-    )
-    queries = _encoded_queries(learner, train)
-    constant = best_constant(learner.objective, queries, _row_of_scores(learner, state, train))
-    train_key, test_key = jax.random.split(checked_key(key))
-    return (
-        _measure(learner, state, train_key, train, constant),
-        _measure(learner, state, test_key, test, constant),
-    )
+def tried_cures(report: Report) -> dict[str, Effect]:
+    """Returns the model's excess over each way to train that was tried, the best way first."""
+    tried = {"leaving out those columns": report.cost} if report.cost else {}
+    return dict(sorted((tried | report.cures).items(), key=lambda item: -item[1].value))
 
 
 def report_of(
-    objective: Objective, train: np.ndarray, test: np.ndarray, errors: Sequence[np.ndarray] = ()
+    evidence: Evidence, metric: str, tasks: int | None = None, growth: float = 1.0
 ) -> Report:
-    """Builds the report from each task's metric under the `CONDITIONS`, `[conditions, tasks]`.
+    """Judges the evidence.
 
-    Give the `errors` too if they do not follow from the metric.
+    Args:
+        tasks: How many the user has, if some were not audited.
+        growth: How many times as many tasks the final model trains on as a fold's does.
     """
-    errors = errors or [objective.error(metrics) for metrics in (train, test)]
-    # Skill needs an error of 0 to be perfect. Where one can be negative, the least one stands in.
-    least = min(np.min(some, initial=0, where=np.isfinite(some)) for some in errors)
-
-    def skills(errors: np.ndarray) -> Skills:
-        *conditions, constant = errors - least
-        return Skills._make(skill(values, constant) for values in conditions)
-
-    known, held_out = (Scores._make(map(Estimate.of, metrics)) for metrics in (train, test))
-    return Report(objective.metric_name, known, held_out, *judge(*map(skills, errors)))
-
-
-def with_advice(report: Report, words: str) -> Report:
-    """Adds the cures to try, if the model has memorised."""
-    if report.verdict != "memorized":
-        return report
-    return dataclasses.replace(report, explanation=f"{report.explanation} {words}")
-
-
-def _measure(
-    learner: Learner, state: State, key: jax.Array, episodes: Episodes, constant: Any
-) -> np.ndarray:
-    swap_key, score_key = jax.random.split(key)
-    donors = swap_donors(length(episodes.query.x), swap_key)
-    # Queries go to their donors, so that one adaptation serves two conditions.
-    tasks_in_order, received = np.arange(len(donors)), np.argsort(donors)
-    (before,) = task_metrics(learner, state, episodes, [received], score_key, 0)
-    after, swapped = task_metrics(
-        learner, state, episodes, [tasks_in_order, received], score_key, None
+    measured, verdict = evidence.measured, judge(evidence)
+    train, test = (Scores._make(map(Estimate.of, part[..., 0])) for part in measured.scores)
+    needed = verdict.tasks_factor and _rounded_up(
+        verdict.tasks_factor * (tasks or len(measured.names))
     )
-    reference = _constant_metrics(learner, state, episodes, constant)
-    return np.stack([before[donors], after, swapped[donors], np.asarray(reference, float)])
+    paired = measured.is_seen & measured.is_held_out
+    points = np.column_stack([measured.adapted.mean(1), measured.held_out[AFTER, :, 1]])[paired]
+    report = Report(
+        metric,
+        train,
+        test,
+        verdict.name,
+        verdict.reason + f" About {needed:,} tasks would tell." if needed else verdict.reason,
+        {name: effect for name, effect in evidence.effects.items() if name in _EFFECTS},
+        evidence.shortcuts,
+        evidence.price and evidence.price.mean.with_more_tasks(growth),
+        evidence.cures,
+        _most_memorised(measured) if evidence.leading_condition == AFTER else [],
+        points.tolist(),
+        needed or None,
+    )
+    return with_words(report, findings_in_words(report))
 
 
-def swap_donors(count: int, key: jax.Array) -> np.ndarray:
-    """Returns each task's neighbour in a random cycle, so that no task gets itself."""
-    order = np.asarray(jax.random.permutation(key, count))
-    donors = np.empty_like(order)
-    donors[order] = np.roll(order, 1)
-    return donors
+def findings_in_words(report: Report) -> str:
+    """Says what the model recognises tasks by, and what that costs."""
+    if report.cost:
+        opening = f"It tells training tasks apart by {_listed(report.columns)}."
+        if report.cost.value < 0:
+            gain = report.cost.as_saving
+            rise = Effect(-gain.value, -gain.high, -gain.low)
+            return f"{opening} Without those columns, its error on new tasks is {rise} higher."
+        return (
+            f"{opening} On new tasks, its error is {report.cost} higher than that of the same "
+            "model trained without those columns."
+        )
+    if not report.most_memorised:
+        opening = "Before it adapts, it tells training tasks apart by"
+        return f"{opening} {_listed(report.columns)}." if report.shortcuts else ""
+    lead = (
+        f"Its typical error is {report.effects['lead']} higher on new tasks than on training tasks"
+    )
+    if report.shortcuts:
+        return f"{lead}, which it tells apart by {_listed(report.columns)}."
+    return f"{lead}. It knows these best: {_listed(report.most_memorised)}."
 
 
-@program(Effort.BRIEF, static_argnums=0)
-def _encoded_queries(learner: Learner, episodes: Episodes) -> Rows:
-    return encode_episodes(learner.objective, episodes).query
+def cures_in_words(report: Report) -> str:
+    """Names the tried cure that helped most, or says that none did, if any was tried."""
+    tried = tried_cures(report)
+    for name, excess in tried.items():
+        if is_material(excess):
+            return (
+                f"Of the cures that were tried, {name} helped most, and saved {excess.as_saving}."
+            )
+    return "None of the cures that were tried clearly helped." * bool(tried)
 
 
-def _row_of_scores(learner: Learner, state: State, episodes: Episodes) -> Any:
-    """Returns the shapes of one query row's scores."""
-    y = episodes.query.y
-    if not learner.objective.takes_any_labels:
-        return jax.ShapeDtypeStruct((*y.shape[2:], *filter(None, [learner.objective.ways])), float)
-
-    def first_row(state: State, episodes: Episodes) -> Any:
-        support, query = jax.tree.map(lambda leaf: leaf[0], episodes)
-        scores = predict(learner, adapt(learner, state, support, steps=0), query.x)
-        return jax.tree.map(lambda leaf: leaf[0], scores)
-
-    return jax.eval_shape(first_row, state, episodes)
+def with_words(report: Report, words: str) -> Report:
+    return dataclasses.replace(report, explanation=f"{report.explanation} {words}".strip())
 
 
-@program(Effort.BRIEF, static_argnums=0)
-def _constant_metrics(
-    learner: Learner, state: State, episodes: Episodes, constant: Any
-) -> jax.Array:
-    objective, like = learner.objective, _row_of_scores(learner, state, episodes)
-    queries = _encoded_queries(learner, episodes)
-    scores = constant_scores(objective, queries, like, constant)
-    return jax.vmap(functools.partial(metric_and_error, objective))(scores, queries)
+def _most_memorised(measured: Measurements) -> list[Any]:
+    """Without folds, these are the tasks that the model answers best without their support sets."""
+    seen, held_out = (
+        measured.above_least(own[..., 1]) for own in (measured.seen, measured.held_out)
+    )
+    if measured.is_paired:
+        higher, lower = held_out[AFTER], measured.above_least(measured.adapted).mean(1)
+    else:
+        higher, lower = seen[CONSTANT], min(seen[BEFORE], seen[SWAPPED], key=np.nanmean)
+    leads = np.nan_to_num((higher + measured.floor) / (lower + measured.floor))
+    ranked = np.argsort(-leads, kind="stable")[:_NAMED_TASKS]
+    return [measured.names[place] for place in ranked if leads[place] > 0]
+
+
+def _listed(names: Sequence[Any]) -> str:
+    """Lists names in quotes, and numbers without them."""
+    return listed(names) if isinstance(names[0], str) else listed(names).replace("'", "")
+
+
+def _rounded_up(count: float) -> int:
+    """Rounds up to two digits."""
+    step = 10 ** max(int(math.log10(count)) - 1, 0)
+    return math.ceil(count / step - 1e-9) * step

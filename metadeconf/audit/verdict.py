@@ -1,22 +1,31 @@
-"""Turns the audit's measurements into a verdict. `docs/audit.md` gives the rules in prose."""
+"""Turns the audit's evidence into a verdict. `docs/audit.md` gives the rules in prose."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from metadeconf.audit.effects import Effect
 from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.evidence import LEAST_TASKS, MATERIAL, Evidence, is_material
 
-# Differences in skill below this are too small to act on.
-_MATERIAL = 0.05
 _LEARNED = 0.1
 _SOLVED = 0.5
 # A smaller lead on training tasks is ordinary overfitting.
 _RECOGNISED, _RECOGNISED_SHARE = 0.1, 0.2
 _CARRIED_OVER = 1 / 3
-# With fewer tasks, the intervals are not to be trusted.
-LEAST_TASKS = 10
+# The support rows must lower the error by this much to count as read.
+_LEAST_GAIN = 0.02
 # Without a cap, one task that diverges would widen every interval until nothing could be told.
 _WORST_RELATIVE_ERROR = 10
+
+
+class Verdict(NamedTuple):
+    """Holds a verdict's name, its reason in plain words, and how many times as many tasks would
+    settle it, if more would."""
+
+    name: str
+    reason: str
+    tasks_factor: float | None = None
 
 
 class Skills(NamedTuple):
@@ -26,92 +35,131 @@ class Skills(NamedTuple):
     after: np.ndarray
     swapped: np.ndarray
 
+    @classmethod
+    def of(cls, errors: np.ndarray) -> "Skills":
+        """Takes the errors under the `CONDITIONS`."""
+        *conditions, constant = errors
+        scale = constant.mean()
+        capped = np.minimum(conditions, np.maximum(_WORST_RELATIVE_ERROR * scale, constant))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return cls._make(1 - capped / scale)
+
     @property
     def unaided(self) -> np.ndarray:
         """Returns the better of the two ways to answer without the task's own support set."""
         return max(self.before, self.swapped, key=np.mean)
 
 
-def skill(errors: np.ndarray, constant_errors: np.ndarray) -> np.ndarray:
-    scale = constant_errors.mean()
-    capped = np.minimum(errors, np.maximum(_WORST_RELATIVE_ERROR * scale, constant_errors))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return 1 - capped / scale
-
-
-def judge(train: Skills, test: Skills) -> tuple[str, str]:
-    """Returns the verdict, and its reason in plain words."""
-    if min(len(train.after), len(test.after)) < LEAST_TASKS:
-        return "inconclusive", (
-            f"There are too few tasks to tell. Give at least {LEAST_TASKS} training tasks and "
-            f"{LEAST_TASKS} held-out tasks."
+def judge(evidence: Evidence) -> Verdict:
+    if evidence.tasks_lacking > 1:
+        reason = (
+            f"There are too few tasks to tell. It takes {LEAST_TASKS} training tasks and "
+            f"{LEAST_TASKS} held-out ones."
         )
-    if not all(np.isfinite(values).all() for values in (*train, *test)):
-        return "inconclusive", (
+        return Verdict("inconclusive", reason, evidence.tasks_lacking)
+    if not evidence.is_finite:
+        reason = (
             "Some scores are not finite, or all labels are the same. Check the data, and that "
             "the model can answer from an empty support set. If gradient steps diverge, lower the "
             "inner learning rate or clip the inner gradients."
         )
-
-    train_after, test_after = Estimate.of(train.after), Estimate.of(test.after)
-    shortcut = _difference(train.unaided, test.unaided)
-    shortfall = _difference(train.after, test.after)
-    # Paired, since both are measured on the same tasks.
-    gain = Estimate.of(test.after - test.unaided)
-    # All that separates a new task without its support set from a known task with its own.
-    span = train_after.mean - test.unaided.mean()
-    recognises = (
-        train.unaided.mean() >= _LEARNED
-        and _material(shortcut)
-        and shortcut.mean >= max(_RECOGNISED, _RECOGNISED_SHARE * span)
+        return Verdict("inconclusive", reason)
+    measured = evidence.measured
+    train, test = (Skills.of(measured.above_least(part[..., 1])) for part in measured.scores)
+    return (
+        _by_cost(evidence)
+        or _by_lead(evidence, train, test)
+        or _by_adaptation(evidence, train, test)
     )
 
-    if recognises and _material(shortfall):
-        made_up = max((test_after.mean - test.unaided.mean()) / span, 0)
-        return "memorized", (
+
+def _by_cost(evidence: Evidence) -> Verdict | None:
+    """Judges a model that was trained again without its shortcuts."""
+    price = evidence.price
+    # Where all tasks are alike there is nothing to recognise, and the columns are only noise.
+    if price is None or not is_material(price.differences, _LEAST_GAIN):
+        return None
+    if is_material(price.typical) or is_material(price.mean):
+        return Verdict("memorized", "The model has memorised training tasks.")
+    if min(price.typical.value, price.mean.value) < MATERIAL:
+        return None
+    reason = "The model may have memorised training tasks, but the cost is too uncertain."
+    return Verdict("inconclusive", reason, _factor(price.typical))
+
+
+def _by_lead(evidence: Evidence, train: Skills, test: Skills) -> Verdict | None:
+    """Finds memorization that is so plain that its cost need not be measured."""
+    recognition = evidence.effects.get("recognition")
+    if not _leads(train.after, test.after) or (recognition and recognition.low <= 0):
+        return None
+    is_settled = evidence.price or (evidence.is_priceable and not evidence.shortcuts)
+    # All that separates a new task without its support set from a known task with its own.
+    span = train.after.mean() - test.unaided.mean()
+    if (
+        not is_settled
+        and train.unaided.mean() >= _LEARNED
+        and _leads(train.unaided, test.unaided)
+        and train.unaided.mean() - test.unaided.mean() >= max(_RECOGNISED, _RECOGNISED_SHARE * span)
+    ):
+        made_up = max((test.after.mean() - test.unaided.mean()) / span, 0)
+        reason = (
             "The model has memorised training tasks: it answers them without their support sets, "
             "and does worse on held-out tasks even after adapting. Adaptation makes up "
             f"{made_up:.0%} of the gap."
         )
+        return Verdict("memorized", reason)
     if (
-        train_after.low >= _LEARNED
-        and _material(shortfall)
-        and test_after.mean <= _CARRIED_OVER * train_after.mean
+        Estimate.of(train.after).low >= _LEARNED
+        and test.after.mean() <= _CARRIED_OVER * train.after.mean()
     ):
-        return "memorized", (
+        reason = (
             "The model has memorised training tasks: it needs their support sets, but little of "
             "what it has learned carries over to held-out tasks."
         )
-    if max(train_after.high, test_after.high, Estimate.of(test.before).high) < _LEARNED:
-        return "not_learned", (
+        return Verdict("memorized", reason)
+    return None
+
+
+def _by_adaptation(evidence: Evidence, train: Skills, test: Skills) -> Verdict:
+    """Judges a model that shows no costly memorization."""
+    if (
+        max(Estimate.of(skills).high for skills in (train.after, test.after, test.before))
+        < _LEARNED
+    ):
+        reason = (
             "The model does little better than a constant prediction, on training tasks too. "
             "Train longer, or tune the inner and outer learning rates."
         )
-    if _material(gain) and test_after.low > 0:
+        return Verdict("not_learned", reason)
+    gain, skill = evidence.effects["differences"], evidence.effects["skill"]
+    if is_material(gain, _LEAST_GAIN) and skill.low > 0:
         reason = "The model reads its support set: on held-out tasks, their own one helps it."
-        if recognises and shortfall.high < _MATERIAL:
-            reason += " It also recognises training tasks, but held-out tasks hardly suffer."
-        elif recognises:
-            reason += " It also recognises training tasks; audit more tasks to see at what cost."
-        elif _material(shortfall):
-            reason += " It does better on training tasks, so more of them should help."
-        return "adapts", reason
-    if Estimate.of(test.before).low >= _SOLVED and gain.high < _MATERIAL:
-        return "no_adaptation_needed", (
-            "The model solves held-out tasks before it adapts, and adapting adds little. One "
-            "ordinary model may serve all of these tasks."
+        return Verdict("adapts", reason)
+    if gain.high < MATERIAL and skill.low > 0:
+        solves = Estimate.of(test.before).low >= _SOLVED
+        reason = (
+            f"The model {'solves' if solves else 'beats a constant on'} held-out tasks before it "
+            "adapts, and adapting adds little. One ordinary model may serve all of these tasks."
         )
-    return "inconclusive", (
-        "The scores show neither memorization nor a clear gain from adaptation. Train longer, "
-        "tune the inner learning rate, or audit more tasks."
+        return Verdict("no_adaptation_needed", reason)
+    reason = (
+        "The scores show neither memorization nor a clear gain from adaptation. Train longer, or "
+        "tune the inner learning rate."
     )
+    return Verdict("inconclusive", reason, _factor(gain if skill.low > 0 else skill))
 
 
-def _difference(first: np.ndarray, second: np.ndarray) -> Estimate:
-    """The difference between the means of two separate sets of tasks."""
-    one, other = Estimate.of(first), Estimate.of(second)
-    return Estimate(one.mean - other.mean, np.hypot(one.ci95, other.ci95), one.tasks + other.tasks)
+def _leads(seen: np.ndarray, held_out: np.ndarray) -> bool:
+    """Tells whether a lead in skill stands out even against the differences between tasks."""
+    one, other = Estimate.of(seen), Estimate.of(held_out)
+    lead = one.mean - other.mean
+    return lead >= MATERIAL and lead > np.hypot(one.ci95, other.ci95)
 
 
-def _material(difference: Estimate) -> bool:
-    return difference.mean >= _MATERIAL and difference.low > 0
+def _factor(effect: Effect) -> float | None:
+    """Tells how many times as many tasks would show an effect of this size, or else rule one out.
+
+    The true effect may be smaller than the measured one, so the margin must fall to two thirds.
+    """
+    factor = (1.5 * effect.margin / np.log1p(max(abs(effect.value), MATERIAL))) ** 2
+    return float(factor) if 1 < factor < np.inf else None

@@ -16,6 +16,7 @@ from metadeconf.auto.dataset.names import joined_list
 from metadeconf.auto.dataset.settings import Missing, Settings, listed_values
 from metadeconf.auto.evaluation.final_scores import final_test
 from metadeconf.auto.evaluation.findings import BLEND, Findings, findings_from
+from metadeconf.auto.evaluation.rivalry import Rivalry
 from metadeconf.auto.io.reading import Source
 from metadeconf.auto.model import storage
 from metadeconf.auto.model.fitted_model import FittedModel
@@ -178,12 +179,16 @@ def _fitted(
     # The folds fill the cores, and the threads of NumPy's BLAS would only spin beside them.
     with threadpool_limits(1):
         dataset = with_kind_of_label(dataset, named)
-        search = Search(Effort(dataset, dataset.settings, named is not None), folder, say)
+        search = Search(Effort.of(dataset, named is not None), folder, say)
         screening = screened(dataset, named)
         choice = search.choose(named, screening)
         say("Scoring on the test tasks.")
-        findings = final_test(search, choice, named, screening.log_scores)
-        refitted = search.refit(choice, fallback_for(choice, dataset))
+        rivalry = Rivalry.of(search, choice, named)
+        # Side by side, since the audit often waits for one program to compile.
+        findings, refitted = search.validation.workers.side_by_side(
+            lambda: final_test(search, rivalry, named, screening.log_scores),
+            lambda: search.refit(rivalry.choice, fallback_for(rivalry.choice, dataset)),
+        )
         model = FittedModel.of(dataset, *refitted, findings.coverage is not None)
         # As they are stored, so that results are the same with and without a work directory.
         return findings_from(findings.to_dict()), model

@@ -43,7 +43,8 @@ class Results(Findings):
         test: The test score, as `mean`, `ci95` and `tasks`.
         coverage: The share of test labels inside the intervals, in the same form.
         held_out: The same `score` and `coverage` over all tasks that were held out at some point,
-            each as `mean`, the `low` and `high` ends of its 95% interval, and `tasks`.
+            each as `mean`, the `low` and `high` ends of its 95% interval, and `tasks`. Its
+            `lead` is the share of the `reference`'s loss that the model saves on them.
         unit: What `tasks` counts.
         likelihood: The kind of a numeric label, such as "count"; a comma list for several targets.
         likelihoods: Each target's kind in words, as `descriptions`, and the held-out `log_scores`

@@ -12,7 +12,6 @@ from scipy import stats
 
 import metadeconf as md
 from metadeconf.audit.advice import REMOVED_INPUTS, advice
-from metadeconf.audit.verdict import Skills, judge, skill
 
 
 def offset_tasks(offsets, codes, seed):
@@ -100,28 +99,6 @@ def test_a_diverged_classifier_is_not_mistaken_for_a_guessing_one():
     assert (report.verdict, "not finite" in report.explanation) == ("inconclusive", True)
 
 
-@pytest.mark.parametrize(
-    ("train", "test", "noise", "verdict", "phrase"),
-    [
-        # Skills before adaptation, after it, and on another task's support set.
-        ((0.0, 0.95, 0.9), (0.0, 0.3, 0.0), 0.1, "memorized", "makes up 32%"),
-        ((0.3, 0.9, 0.0), (0.0, 0.6, 0.0), 0.1, "memorized", "makes up 67%"),
-        ((-9.0, 0.6, -3.0), (-9.0, 0.1, -3.0), 0.1, "memorized", "carries over"),
-        ((0.99, 0.99, 0.99), (0.92, 0.92, 0.92), 0.01, "no_adaptation_needed", "ordinary"),
-        ((0.0, 0.95, 0.0), (0.0, 0.6, 0.0), 0.1, "adapts", "more of them should help"),
-        ((0.9, 0.95, 0.9), (0.0, 0.94, 0.0), 0.1, "adapts", "hardly suffer"),
-        ((0.9, 0.95, 0.9), (0.0, 0.8, 0.0), 1, "adapts", "at what cost"),
-        ((0.3, 0.3, 0.3), (0.3, 0.3, 0.3), 0.1, "inconclusive", "neither"),
-        ((0.9, 0.95, 0.9), (0.0, 0.3, 0.0), 20, "inconclusive", "neither"),
-    ],
-)
-def test_verdict_rules(train, test, noise, verdict, phrase):
-    jitter = noise * np.tile([1, -1], 50)
-    found, reason = judge(*(Skills(*(mean + jitter for mean in means)) for means in (train, test)))
-    assert found == verdict
-    assert phrase in reason
-
-
 CURES = {
     part.name: part
     for part in (md.feature_swap(), md.query_dropout(0.1, columns=[0]), md.label_shuffle())
@@ -165,16 +142,17 @@ def test_a_memorised_models_report_advises_only_the_cures_that_it_lacks():
     assert {name for name in CURES if name in report.explanation} == {"query_dropout"}
 
 
-def test_one_task_that_diverges_does_not_hide_memorization():
-    constant = np.ones(200)
-    known, new = (skill(error * constant, constant) for error in (0.05, 1))
-    adapted = skill(np.r_[1e9, 0.7 * constant[1:]], constant)
-    assert judge(Skills(known, known, known), Skills(new, adapted, new))[0] == "memorized"
-
-
-def test_skill_is_0_for_the_constant_however_skewed_its_errors():
-    errors = np.r_[1e6, np.ones(199)]
-    assert skill(errors, errors).mean() == pytest.approx(0, abs=1e-9)
+def test_a_learners_shortcut_and_its_best_known_tasks_are_named_by_their_places():
+    train, test = offset_tasks(BY_CODE, CODES, 0), offset_tasks(OTHER, CODES, 1)
+    mask = np.ones((200, 4), bool) & (np.arange(200) > 0)[:, None]
+    train = train._replace(query=train.query._replace(mask=mask))
+    learner = md.learner(md.models.mlp(()), md.regression(), inner=md.InnerLoop(1, 0.05))
+    known = BY_CODE[:8, None] * (np.arange(8) == 7)[:, None]  # It knows the last code alone.
+    state = with_head(md.init(learner, KEY, train), known, np.zeros((1, 1)))
+    report = md.memorization_report(learner, state, KEY, train, test)
+    assert report.columns[0] == 7
+    assert [place % 8 for place in report.most_memorised] == [7] * 5
+    assert report.cost is None
 
 
 def test_statistics_of_the_support_set_count_as_reading_it():

@@ -1,9 +1,10 @@
 """Reads all that the methods share: the inputs, the tasks and the episodes that score them."""
 
+import copy
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -122,6 +123,35 @@ class Dataset:
     def batches(self, episodes: Episodes) -> Iterator[Episodes]:
         """Yields episodes of row numbers as inputs."""
         return in_batches(self.schema, self.stored, episodes)
+
+    def for_fold(self, fold: int) -> "Dataset":
+        """Returns the same data, without the rows that are withheld from a fold's model."""
+
+        def without_them() -> Dataset:
+            other = copy.copy(self)
+            vars(other).update(
+                tasks=self.tasks.without_rows(self.tasks.withheld == fold),
+                # These describe the whole table, and are the same in every fold.
+                identity=self.identity,
+                scoring_sets=self.scoring_sets,
+                stored_on_device=self.stored_on_device,
+            )
+            return other
+
+        return self.shared(("fold", fold), without_them)
+
+    def without_columns(self, names: Collection[str]) -> "Dataset":
+        """Returns the data as `--ignore` would have left it."""
+        schema = self.schema
+        places = [place for name in names for place in schema.stored_places(name)]
+        pairs = zip(schema.groupings, self.pairs, strict=True)
+        return dataclasses.replace(
+            self,
+            schema=schema.without(names),
+            stored=np.delete(self.stored, places, axis=1),
+            pairs=[own for grouping, own in pairs if grouping.name not in names],
+            _shared={},
+        )
 
     def as_amounts(self) -> "Dataset":
         """Returns the same data, with labels that are numbered classes taken as amounts."""

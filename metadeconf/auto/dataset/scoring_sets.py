@@ -76,9 +76,16 @@ class ScoringSet:
         shares = (weights / weights.sum(1, keepdims=True).clip(1e-300))[self.known]
         return shares / np.bincount(self.label_units, shares)[self.label_units]
 
-    def by_unit(self, scores: np.ndarray) -> np.ndarray:
-        """Returns each unit's mean of scores `[episodes, rows × targets]`."""
-        return np.bincount(self.label_units, self.shares * scores[self.known])
+    def by_unit(self, scores: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
+        """Returns each unit's mean of scores `[episodes, rows × targets]`.
+
+        With a mask of `rows` it is their mean, and NaN for a unit that has none of them.
+        """
+        if rows is None:
+            return np.bincount(self.label_units, self.shares * scores[self.known])
+        marked = self._for_labels(rows)
+        with np.errstate(invalid="ignore"):
+            return self.by_unit(np.where(marked, scores, 0)) / self.by_unit(marked)
 
     def _for_labels(self, by_row: np.ndarray) -> np.ndarray:
         y = self.episodes.query.y

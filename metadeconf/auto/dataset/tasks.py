@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import math
+from typing import Self
 
 import jax
 import numpy as np
@@ -41,6 +42,8 @@ _SHOTS, _QUERIES = 10, 32
 _WAYS, _CLASS_SHOTS, _CLASS_QUERIES = 5, 5, 5
 _EPISODES, _CLASS_EPISODES = 512, 200
 _LATE_SHARE = 0.5
+# Each fold's training lacks one of this many rows, beyond a task's first support set.
+_WITHHELD_PERIOD = 10
 
 
 class Tasks(abc.ABC):
@@ -52,6 +55,7 @@ class Tasks(abc.ABC):
         units: For each of those names, a number that it shares with those in its group.
         places, folds: Each name's place in `SPLITS`, and its fold as `deal_folds` gives it.
         scored_unit: What `ScoringSet.units` stand for.
+        rows: The used rows, each task's together, and in the order of any times.
         times, time_notation: Each row's value of any `--order` column, and how it is written.
         usual_weight: The mean of any `--weight` column, by which the `answers` have been divided.
     """
@@ -66,6 +70,7 @@ class Tasks(abc.ABC):
     units: np.ndarray
     places: np.ndarray
     folds: np.ndarray
+    rows: np.ndarray
     times: np.ndarray | None = None
     time_notation = Notation()
     usual_weight = 1.0
@@ -90,6 +95,28 @@ class Tasks(abc.ABC):
 
     def names_in(self, split: str) -> list[str]:
         return [self.names[place] for place in np.flatnonzero(self.in_split(split))]
+
+    @functools.cached_property
+    def withheld(self) -> np.ndarray:
+        """Returns for each row the fold whose model is not trained on it, or -1.
+
+        On those rows, the audit can tell a recognised task from remembered rows. A task never loses
+        its first support set or its only query.
+        """
+        random, owners = np.random.RandomState(0), self.owners[self.rows]
+        sizes = np.bincount(owners)
+        is_spare = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners] >= self.shots
+        spare = self.rows[is_spare & (sizes[owners] > self.shots + 1)]
+        spare = spare[np.lexsort((random.random_sample(len(spare)), self.owners[spare]))]
+        folds = np.full(len(self.owners), -1)
+        folds[spare] = np.arange(len(spare)) % _WITHHELD_PERIOD
+        return np.where(folds <= self.folds.max(), folds, -1)
+
+    def without_rows(self, hidden: np.ndarray) -> Self:
+        """Returns the same tasks, in which the marked rows are not used."""
+        other = copy.copy(self)
+        other.owners, other.rows = np.where(hidden, -1, self.owners), self.rows[~hidden[self.rows]]
+        return other
 
     def _keep_large(
         self, table: Table, owners: np.ndarray, names: list[str], shots: int | None, usual: int
@@ -185,6 +212,13 @@ class GivenTasks(Tasks):
             self.answers.padded(support, self.shots), self.answers.padded(query, _QUERIES)
         )
 
+    def without_rows(self, hidden: np.ndarray) -> Self:
+        other = super().without_rows(hidden)
+        # In the same shapes, so that the program that draws episodes is compiled once.
+        rows, sizes = np.resize(other.rows, len(self.rows)), np.bincount(other.owners[other.rows])
+        other.sampler = self.sampler.replace(members=RaggedRows.of(rows, sizes))
+        return other
+
     def as_amounts(self) -> "GivenTasks":
         """Returns the same tasks, with labels that are numbered classes taken as amounts."""
         other, (target,) = copy.copy(self), self.targets
@@ -244,7 +278,7 @@ class ClassPool(Tasks):
         remedy = "give more, or lower --shots or --ways. If a column names the tasks, give --task"
         self._require(table, len(SPLITS) * self._ways, remedy)
         check_limit("A task", "support rows", self._ways * self.shots, "lower --shots or --ways")
-        self.units = np.arange(len(self.names))
+        self.units, self.rows = np.arange(len(self.names)), arranged(self.owners)
         self.places = split_tasks(self.units, self._ways, settings.seed)
         self.folds = deal_folds(self.units, self.places, self._ways, settings.seed)
         self.targets, self.answers = [Target(str(cells.name), self._ways)], Answers(self.owners)

@@ -12,12 +12,13 @@ from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.dataset.splitting import SPLITS
 from metadeconf.auto.evaluation import diagnostics
-from metadeconf.auto.evaluation.findings import BLEND, Findings, conclusion, loss_of
-from metadeconf.auto.evaluation.held_out import covered, cross_fitted, headline
-from metadeconf.auto.evaluation.memorization import audit_model, brier_scores
+from metadeconf.auto.evaluation.findings import BLEND, Findings
+from metadeconf.auto.evaluation.held_out import covered, headline
+from metadeconf.auto.evaluation.memorization import Auditor, brier_scores
+from metadeconf.auto.evaluation.rivalry import Rivalry
 from metadeconf.auto.predictors.base import Predictor
-from metadeconf.auto.predictors.ensembles import first_members
-from metadeconf.auto.predictors.methods import MAML, Method
+from metadeconf.auto.predictors.ensembles import members_at
+from metadeconf.auto.predictors.methods import MAML, PAPER, Method
 from metadeconf.auto.selection import scoring
 from metadeconf.auto.selection.calibrating import base_rates
 from metadeconf.auto.selection.search import Choice, Search
@@ -29,16 +30,18 @@ _UNTRAINED = {"chosen_step": 0, "steps": 0, "cut_short": False, "seconds": 0.0, 
 
 
 def final_test(
-    search: Search, choice: Choice, named: Method | None, log_scores: dict[str, float]
+    search: Search, rivalry: Rivalry, named: Method | None, log_scores: dict[str, float]
 ) -> Findings:
-    """Scores the `choice` of a `search`, before it is trained on all tasks."""
+    """Scores the choice of a `search`, before it is trained on all tasks."""
     dataset, workers, name = search.dataset, search.validation.workers, str(named or BLEND)
-    tasks, test = dataset.tasks, dataset.scoring_sets["test"]
-    predictors: dict[str, Predictor] = {str(own.method): own.predictor for own in search.candidates}
-    predictors[name] = choice.predictor
+    tasks, test, rival = dataset.tasks, dataset.scoring_sets["test"], str(rivalry.reference.method)
+    choice, chosen, out_of_fold = rivalry.choice, rivalry.on_test, rivalry.out_of_fold
+    predictors: dict[str, Predictor] = {
+        str(own.method): own.predictor for own in search.candidates if str(own.method) != name
+    }
     predict = functools.partial(scoring.predicted, dataset=dataset, episodes=test.episodes)
     made = dict(zip(predictors, workers.map(predict, predictors.values()), strict=True))
-    chosen, out_of_fold = made[name], cross_fitted(search)
+    made[name], predictors[name] = chosen, choice.predictor
 
     def record(method: str, is_reference: bool, own: Distribution) -> dict[str, Any]:
         scores = _compared(search, own, made[method], chosen)
@@ -49,18 +52,6 @@ def final_test(
         record(str(own.method), own.method.is_reference, own.made[-1]) | own.record
         for own in search.candidates
     ]
-    rivals = [
-        own for own in search.candidates if own.method.is_reference and str(own.method) != name
-    ]
-    by_name = {own["method"]: own for own in records}
-    rival = min(
-        (str(own.method) for own in rivals),
-        key=lambda own: loss_of(by_name[own], "validation").mean,
-    )
-    audited = [method for method in dict.fromkeys([name, str(MAML)]) if method in predictors]
-    reports = workers.map(
-        lambda method: audit_model(predictors[method], dataset).to_dict(), audited
-    )
     intervals = not tasks.ways and (named is None or named.gives_intervals)
     hits = covered(chosen, test) if intervals and isinstance(chosen, Predictive) else None
     kinds = parts_of(chosen.likelihood) if isinstance(chosen, Predictive) else ()
@@ -70,14 +61,14 @@ def final_test(
         test=Estimate.of(scoring.metric_scores(chosen, test, tasks.targets)),
         coverage=None if hits is None else Estimate.of(test.by_unit(hits)),
         unit=tasks.scored_unit,
-        conclusion=conclusion(by_name[name], by_name[rival]),
+        conclusion=rivalry.conclusion("log loss" if tasks.ways else "squared error"),
         candidates=records,
         passed={str(method): reason for method, reason in search.passed.items()},
         data=_describe(dataset),
         notes=dataset.notes,
         splits={split: tasks.names_in(split) for split in SPLITS},
         identifying=[dataclasses.asdict(column) for column in dataset.identity.columns],
-        audits=dict(zip(audited, reports, strict=True)),
+        audits=_audits(search, choice, name, rival),
         sample=[] if tasks.ways else diagnostics.sample(dataset, chosen),
         weights=choice.shares,
         reference=rival,
@@ -94,9 +85,26 @@ def final_test(
         },
         held_out=headline(
             search, [(out_of_fold, search.validation.bands[-1]), (chosen, test)], intervals
-        ),
+        )
+        | {"lead": rivalry.lead._asdict()},
         unused=[*dataset.left_out, *choice.unused(dataset)],
     )
+
+
+def _audits(search: Search, choice: Choice, name: str, rival: str) -> dict[str, dict[str, Any]]:
+    """Audits the chosen model and plain MAML, each beside the methods that might cure it."""
+    choices = {str(own.method): Choice.of(own) for own in search.candidates} | {name: choice}
+    auditor = Auditor(search)
+    cures = {name: [rival], str(MAML): [name, str(PAPER), rival]}
+    audited = [method for method in cures if method in choices]
+
+    def report(method: str) -> dict[str, Any]:
+        tried = {
+            cure: choices[cure] for cure in cures[method] if cure in choices and cure != method
+        }
+        return auditor.report(choices[method], tried).to_dict()
+
+    return dict(zip(audited, search.validation.workers.map(report, audited), strict=True))
 
 
 def _compared(
@@ -144,7 +152,7 @@ def _class_scores(dataset: Dataset, made: Distribution) -> dict[str, Any]:
     rows = {
         "log_loss": scoring.losses(made, test),
         "base_rate_log_loss": scoring.losses(rates, test),
-        "brier": brier_scores(chances, test),
+        "brier": test.by_unit(brier_scores(chances, test)),
     }
     if ratings := dataset.tasks.targets[0].values:
         misses = chances @ ratings - np.take(ratings, test.labels.values)
@@ -158,7 +166,9 @@ def _target_scores(dataset: Dataset, mean: np.ndarray, hits: np.ndarray | None) 
     for place, target in enumerate(targets):
         test, own = dataset.scoring_sets["test"].of_target(place), np.s_[:, place :: len(targets)]
         found[target.name] = {
-            "test": Estimate.of(scoring.mean_scores(mean[own], test, [target]))._asdict(),
+            "test": Estimate.of(
+                test.by_unit(scoring.label_scores(mean[own], test, [target]))
+            )._asdict(),
             "coverage": None if hits is None else Estimate.of(test.by_unit(hits[own]))._asdict(),
         }
     return found
@@ -168,7 +178,7 @@ def _plots(
     search: Search, predictors: dict[str, Predictor], made: Distribution, intervals: bool
 ) -> dict[str, Any]:
     """`predictors` has the chosen one, and then the best reference."""
-    dataset, quick = search.dataset, {name: first_members(own) for name, own in predictors.items()}
+    dataset, quick = search.dataset, {name: members_at(own, 0) for name, own in predictors.items()}
     chosen = next(iter(quick.values()))
     measures = {
         "inputs": lambda: diagnostics.inputs(chosen, dataset) if dataset.task_column else {},
@@ -180,7 +190,7 @@ def _plots(
         ),
         "reliability": lambda: diagnostics.reliability(dataset, made, intervals),
     }
-    measured = search.validation.workers.map(lambda measure: measure(), measures.values())
+    measured = search.validation.workers.side_by_side(*measures.values())
     plots: dict[str, Any] = dict(zip(measures, measured, strict=True))
     return {"importance": {}} | plots.pop("inputs") | plots
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from metadeconf.audit.evaluation import Estimate
-from metadeconf.audit.verdict import LEAST_TASKS
+from metadeconf.audit.evidence import LEAST_TASKS
 from metadeconf.auto.predictors.archives import checksum
 from metadeconf.base.errors import DamageError
 from metadeconf.base.files import format_version, read_manifest, without_non_finite, write_json
@@ -15,14 +15,6 @@ FORMAT_VERSION = 3
 # The first field that each earlier format lacks.
 _FIRST_LACKING = {1: "weights", 2: "likelihood"}
 BLEND = "blend"
-_REFERENCE_NAMES = {
-    "mean": "the support set's average",
-    "support": "a model of the support set alone",
-    "mixed": "a linear mixed model",
-    "trees": "boosted trees",
-    "pooled": "boosted trees that read no support set",
-    "nearest": "the nearest class mean",
-}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -97,25 +89,3 @@ def loss_of(candidate: dict[str, Any], field: str) -> Estimate:
 def is_clear(lead: Estimate) -> bool:
     """Tells whether a difference, of either sign, can be trusted."""
     return abs(lead.mean) > lead.ci95 and lead.tasks >= LEAST_TASKS
-
-
-def conclusion(chosen: dict[str, Any], reference: dict[str, Any]) -> str:
-    """Compares two candidates on the test tasks, and claims no more than their pairing shows."""
-    lead, scale = loss_of(reference, "behind"), loss_of(reference, "test").mean or 1.0
-    loss = "log loss" if "log_loss" in chosen else "squared error"
-    rival = f"{_REFERENCE_NAMES[reference['method'].split('+')[0]]} ({reference['method']})"
-    other, side = "other " * chosen["reference"], "lower" if lead.mean >= 0 else "higher"
-    text = (
-        f"Its {loss} is {_percent(abs(lead.mean) / scale)} {side} than that of {rival}, the best "
-        f"{other}method without meta-learning on validation tasks. "
-    )
-    margin = f"The margin of error is {_percent(lead.ci95 / scale)}"
-    if lead.tasks < LEAST_TASKS:
-        return text + "There are too few test tasks to trust that difference."
-    if is_clear(lead):
-        return f"{text}{margin}, so it is clearly {'better' if lead.mean > 0 else 'worse'}."
-    return f"{text}{margin}, so the two may be equally good."
-
-
-def _percent(share: float) -> str:
-    return f"{share:.1%}" if share < 0.1 else f"{share:.0%}"

@@ -1,77 +1,221 @@
-"""Runs the memorization audit on a fitted model, as `memorization_report` does on a learner."""
+"""Runs the paired audit on the models of a fit's folds, as `audit_training` does on its own."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from metadeconf.audit.report import Report, Scores, report_of
+from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.evidence import Evidence, Way, is_material
+from metadeconf.audit.measuring import Fold, TrainedOn, Trial
+from metadeconf.audit.report import Report, report_of, with_words
+from metadeconf.audit.shortcuts import LEAST_SHARE
 from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.predictors.base import Predictor, dense_labels
-from metadeconf.auto.predictors.ensembles import first_members
-from metadeconf.auto.selection.scoring import mean_scores, metric_name, predicted
-from metadeconf.base.objectives import classification, regression
+from metadeconf.auto.predictors.ensembles import members_at
+from metadeconf.auto.selection import scoring
+from metadeconf.auto.selection.cross_validation import Candidate
+from metadeconf.auto.selection.search import Choice, Search
+from metadeconf.gp.likelihoods import Likelihood
+
+# A fold is audited on each of its tasks, but on no fewer and no more episodes than these.
+_LEAST_EPISODES, _MOST_EPISODES = 128, 256
+# A blend has been chosen among cured methods, so its shortcuts are sought only from this lead on.
+_RECOGNISED = 0.1
 
 
-def audit_model(predictor: Predictor, dataset: Dataset) -> Report:
-    """Audits the members that were trained on the training split alone. Validation and test tasks
-    together are the held-out ones."""
-    predictor, tasks = first_members(predictor), dataset.tasks
-    known = dataset.scoring_sets["train"].episodes.query
-    constant = np.nanmean(dense_labels(known.y[known.mask], tasks.ways), axis=0)
-    scoring_sets = list(dataset.scoring_sets.values())
-    made = [_conditions(predictor, dataset, scoring_set, constant) for scoring_set in scoring_sets]
+class Auditor:
+    """Audits the methods that a search has trained in folds."""
 
-    def scored(score: Callable[..., np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        train, *held_out = (
-            np.stack([score(values, scoring_set) for values in conditions])
-            for conditions, scoring_set in zip(made, scoring_sets, strict=True)
+    def __init__(self, search: Search) -> None:
+        dataset, models = search.dataset, search.effort.folds
+        self._search, self._dataset, self._run = search, dataset, search.validation.workers.map
+        self._columns = _telling_columns(dataset)
+        sets = dataset.fold_scoring_sets
+        self._held_out_by = [fold if fold < models else None for fold in range(len(sets))]
+        if models == 1:  # No task is scored both ways, so more held-out ones are wanted.
+            sets, self._held_out_by = [*sets, dataset.scoring_sets["test"]], [*self._held_out_by, 0]
+        self._sets = [
+            own.first(np.clip(own.tasks, _LEAST_EPISODES, _MOST_EPISODES)) for own in sets
+        ]
+
+    def report(self, choice: Choice, cures: Mapping[str, Choice]) -> Report:
+        """Audits a `choice`, and compares it with some other ones."""
+        evidence, heaviest, tasks = self._evidence(choice), choice.parts[0], self._dataset.tasks
+        is_blend = len(choice.shares) > 1
+        if not is_blend:
+            evidence = self._with_shortcuts(evidence, heaviest)
+        elif evidence.has_lead and is_material(evidence.recognition, _RECOGNISED):
+            # Training all of a blend again would take half as long as the whole fit.
+            found = self._with_shortcuts(self._evidence(Choice.of(heaviest)), heaviest)
+            evidence = dataclasses.replace(evidence, shortcuts=found.shortcuts, price=found.price)
+        ways = {
+            name: functools.partial(self._way, own, self._dataset) for name, own in cures.items()
+        }
+        report = report_of(
+            evidence.with_cures(ways, self._run),
+            scoring.metric_name(tasks.targets),
+            len(np.unique(tasks.units)),
+            len(tasks.names) / tasks.in_split("train").sum(),
         )
-        return train, np.concatenate(held_out, axis=1)
+        if is_blend and report.shortcuts:
+            report = with_words(
+                report, f"The columns were tried on its heaviest part, {heaviest.method}."
+            )
+        blind = _blind_share(evidence.measured.scores[1][..., 1])
+        return with_words(report, blind * bool(self._dataset.task_column))
 
-    objective = classification(tasks.ways) if tasks.ways else regression()
-    report = report_of(objective, *scored(functools.partial(mean_scores, targets=tasks.targets)))
-    judged = report
-    if tasks.ways and dataset.task_column:
-        # Where one class is rare, no model is much more accurate than a constant, however good.
-        judged = report_of(regression(), *scored(brier_scores))
-    explanation = judged.explanation + _blind_share(judged.test) * bool(dataset.task_column)
-    return dataclasses.replace(
-        report, metric=metric_name(tasks.targets), verdict=judged.verdict, explanation=explanation
-    )
+    def _with_shortcuts(self, evidence: Evidence, candidate: Candidate) -> Evidence:
+        def retrain(names: list[str]) -> Way | None:
+            trained = self._search.without_columns(candidate.method, names)
+            return trained and self._way(Choice.of(trained[0]), trained[1])
+
+        places = {name: place for place, name in enumerate(self._columns, start=1)}
+        return evidence.with_shortcuts(places, retrain, self._run)
+
+    def _evidence(self, choice: Choice) -> Evidence:
+        dataset, effort, folds = self._dataset, self._search.effort, []
+        held_out = self._way(choice, dataset)
+        for place, own in enumerate(self._sets):
+            withheld = dataset.tasks.withheld[own.episodes.query.x]
+            seen_by = [
+                TrainedOn(
+                    self._scorer(choice, dataset, model, own),
+                    withheld == model if effort.withholds_rows else None,
+                )
+                for model in np.roll(np.arange(effort.folds), -place).tolist()
+                if model != self._held_out_by[place]
+            ]
+            episodes, names = _by_column(own.episodes, self._columns), _names(own, dataset)
+            constant = self._scorer(choice, dataset, 0, own).constant()
+            folds.append(Fold(episodes, _donors(own), names, constant, seen_by, held_out[place]))
+        is_plain = not (dataset.schema.encoded or dataset.schema.smiles)
+        return Evidence.of(folds, is_plain and bool(dataset.task_column), self._run)
+
+    def _way(self, choice: Choice, dataset: Dataset) -> Way:
+        return [
+            None if model is None else self._scorer(choice, dataset, model, own)
+            for model, own in zip(self._held_out_by, self._sets, strict=True)
+        ]
+
+    def _scorer(self, choice: Choice, dataset: Dataset, model: int, own: ScoringSet) -> "_Scorer":
+        likelihood = choice.parts[0].method.likelihood
+        return _Scorer(members_at(choice.blend, model), dataset, own, self._columns, likelihood)
 
 
 def brier_scores(chances: np.ndarray, scoring_set: ScoringSet) -> np.ndarray:
     """Returns half the squared distance to the one-hot label: for two classes, the usual score."""
     labels = dense_labels(scoring_set.labels.values, chances.shape[-1])
-    return scoring_set.by_unit(np.square(chances - labels).sum(-1) / 2)
+    return np.square(chances - labels).sum(-1) / 2
 
 
-def _blind_share(errors: Scores) -> str:
+@dataclasses.dataclass(frozen=True)
+class _Scorer:
+    """Scores a predictor on the episodes of `_by_column`.
+
+    The error is the likelihood's deviance. For classes it is the Brier score, since where one class
+    is rare, no model is much more accurate than a constant.
+    """
+
+    predictor: Predictor
+    dataset: Dataset
+    scoring_set: ScoringSet
+    columns: list[str]
+    likelihood: Likelihood | None
+
+    def __call__(self, trial: Trial) -> np.ndarray:
+        support, query = trial.episodes
+        support = support.map(lambda field: field[trial.supports])
+        support = support._replace(mask=support.mask & trial.adapts)
+        made = scoring.predicted(
+            self.predictor, self.dataset, *self._rows(Episodes(support, query))
+        )
+        return self._scores(made.mean(), trial.subsets)
+
+    def constant(self) -> np.ndarray:
+        """Scores the training tasks' mean label, or the classes' shares."""
+        known, ways = self.dataset.scoring_sets["train"].episodes.query, self.dataset.tasks.ways
+        mean = np.nanmean(dense_labels(known.y[known.mask], ways), axis=0)
+        shape = (*self.scoring_set.known.shape, *filter(None, [ways]))
+        return self._scores(np.resize(mean, shape), ())[0]
+
+    def _scores(self, mean: np.ndarray, subsets: Sequence[np.ndarray]) -> np.ndarray:
+        own, targets = self.scoring_set, self.dataset.tasks.targets
+        if targets[0].ways or self.likelihood is None:
+            errors = brier_scores(mean, own)
+        else:
+            errors = scoring.deviances(self.likelihood, own.labels, mean)
+        scores = (scoring.label_scores(mean, own, targets), errors)
+        rows = [own.episodes.query.mask, *subsets]
+        return np.array(
+            [np.column_stack([own.by_unit(of, mask) for of in scores]) for mask in rows]
+        )
+
+    def _rows(self, episodes: Episodes) -> tuple[Episodes, np.ndarray]:
+        """Returns episodes of plain row numbers, and the stored rows that they refer to."""
+        stored, x = self.dataset.stored, np.concatenate([rows.x for rows in episodes], axis=1)
+        numbers, exchanged = x[..., 0], np.flatnonzero((x != x[..., :1]).any((0, 1)))
+        if len(exchanged):
+            sources, numbers = (
+                x.reshape(-1, x.shape[-1]),
+                np.arange(numbers.size).reshape(numbers.shape),
+            )
+            stored = stored[sources[:, 0]]
+            for place in exchanged:
+                places = self.dataset.schema.stored_places(self.columns[place - 1])
+                stored[:, places] = self.dataset.stored[sources[:, [place]], places]
+        halves = np.split(numbers, [episodes.support.x.shape[1]], axis=1)
+        pairs = zip(episodes, halves, strict=True)
+        return Episodes._make(rows._replace(x=half) for rows, half in pairs), stored
+
+
+def _by_column(episodes: Episodes, columns: list[str]) -> Episodes:
+    """Gives each row a row number for each of the `columns`, after one for all its other inputs.
+
+    The audit can then exchange a column between tasks without a copy of the table.
+    """
+    return Episodes._make(
+        rows._replace(x=rows.x[..., None].repeat(1 + len(columns), axis=-1)) for rows in episodes
+    )
+
+
+def _telling_columns(dataset: Dataset) -> list[str]:
+    """Returns the columns that can tell tasks apart, and that a model could do without."""
+    schema, shares = dataset.schema, np.array(dataset.identity.input_shares)
+    plain: list[Any] = (
+        [*schema.times, *schema.numbers, *schema.categories] if dataset.task_column else []
+    )
+    return [
+        column.name
+        for column in plain
+        if column is not schema.order and shares[schema.places[column.name]].max() >= LEAST_SHARE
+    ]
+
+
+def _donors(scoring_set: ScoringSet) -> np.ndarray:
+    """Returns for each episode an episode of another task, and in each draw of a different one."""
+    count, tasks = len(scoring_set.units), scoring_set.tasks
+    draws, own = np.divmod(np.arange(count), tasks)
+    others = (own + 1 + draws % max(tasks - 1, 1)) % tasks
+    return np.where(draws * tasks + others < count, draws * tasks + others, others)
+
+
+def _names(scoring_set: ScoringSet, dataset: Dataset) -> list[str]:
+    """Names each scored unit. A group is named by its first task."""
+    tasks = dataset.tasks
+    first = np.unique(tasks.units, return_index=True)[1]
+    units = np.unique(scoring_set.units[scoring_set.episodes.query.mask])
+    return [tasks.names[place] for place in first[units]]
+
+
+def _blind_share(errors: np.ndarray) -> str:
     """Says how much of the score needs no support set, if the model beats a constant at all."""
-    blind, whole = (errors.constant.mean - some.mean for some in (errors.before, errors.after))
-    if not whole > errors.after.ci95:
+    before, after, _, constant = map(Estimate.of, errors)
+    if not constant.mean - after.mean > after.ci95:
         return ""
-    share = min(max(blind / whole, 0), 1)
-    return f" On held-out tasks, {share:.0%} of its lead over a constant needs no support set."
-
-
-def _conditions(
-    predictor: Predictor, dataset: Dataset, scoring_set: ScoringSet, constant: np.ndarray
-) -> list[np.ndarray]:
-    support, query = scoring_set.episodes
-    draws, tasks = np.divmod(np.arange(len(query.x)), scoring_set.tasks)
-    donors = (
-        draws * scoring_set.tasks
-        + (tasks + 1 + draws % (scoring_set.tasks - 1)) % scoring_set.tasks
-    )
-    supports = (
-        support._replace(mask=np.zeros_like(support.mask)),
-        support,
-        support.map(lambda field: field[donors]),
-    )
-    means = [predicted(predictor, dataset, Episodes(rows, query)).mean() for rows in supports]
-    return [*means, np.resize(constant, means[0].shape)]
+    share = min(max((constant.mean - before.mean) / (constant.mean - after.mean), 0), 1)
+    return f"On held-out tasks, {share:.0%} of its lead over a constant needs no support set."

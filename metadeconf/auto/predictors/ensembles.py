@@ -75,6 +75,6 @@ def with_more_ways(parts: Sequence[Any], ways: int) -> dict[int, Any]:
     return kept
 
 
-def first_members(predictor: Predictor) -> Predictor:
-    """Returns a copy in which each ensemble has only its first member."""
-    return replace_all(predictor, Ensemble, lambda ensemble: ensemble.members[0])
+def members_at(predictor: Predictor, place: int) -> Predictor:
+    """Returns a copy in which each ensemble has only one of its members."""
+    return replace_all(predictor, Ensemble, lambda ensemble: ensemble.members[place])

@@ -4,12 +4,8 @@ import dataclasses
 from typing import Any
 
 from metadeconf.audit.report import Report
-from metadeconf.auto.dataset.identifying import CONSTANT
 from metadeconf.auto.evaluation.findings import Findings
 from metadeconf.auto.report.text import advice, answer_text, answers
-from metadeconf.base.phrases import aligned
-
-_SHOWN_COLUMNS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +16,8 @@ class Audit:
 
     Attributes:
         report: The chosen method's scores, as `memorization_report` gives them.
-        columns: Those that identify the task: each one's `column`, `share` and `informative`.
+        columns: Those that identify the task, with the model's shortcuts first: each one's
+            `column`, `share`, `informative` and `shortcut`.
         plain_maml: The report on plain MAML, if it was tried and another method was chosen.
         answers: The fit's outcome in plain words, by question.
         verdict: The report's verdict.
@@ -40,34 +37,22 @@ class Audit:
         plain = self.plain_maml and self.plain_maml.to_dict()
         return vars(self) | {"report": self.report.to_dict(), "plain_maml": plain}
 
-    def column_table(self) -> list[list[str]]:
-        return [["column", "variance between tasks", "it"]] + [
-            [repr(some["column"]), f"{some['share']:.0%}", _behaviour(some)]
-            for some in self.columns[:_SHOWN_COLUMNS]
-        ]
-
-    def column_summary(self) -> str:
-        count = len(self.columns)
-        if not count:
-            return "No column identifies the task."
-        shown = f"; the strongest {_SHOWN_COLUMNS} of {count:,}" if count > _SHOWN_COLUMNS else ""
-        return f"These columns identify the task{shown}:"
-
     def __str__(self) -> str:
-        columns = [self.column_summary(), *([aligned(self.column_table())] if self.columns else [])]
-        evidence = f"The audit of {self.method}:\n{self.report}"
-        return "\n\n".join([answer_text(self.answers), evidence, "\n".join(columns)])
+        return f"{answer_text(self.answers)}\n\nThe audit of {self.method}:\n{self.report}"
 
 
 def audit_of(results: Findings) -> Audit:
     reports = {method: Report.from_dict(stored) for method, stored in results.audits.items()}
     report = reports.pop(results.method)
-    found = (results.identifying, advice(results), reports.get("maml"), answers(results))
+    found = (_columns(results, report), advice(results), reports.get("maml"), answers(results))
     return Audit(report.verdict, results.method, report, *found)
 
 
-def _behaviour(column: dict[str, Any]) -> str:
-    if column["informative"]:
-        return "goes with the labels"
-    within = "is constant" if column["share"] > CONSTANT else "varies"
-    return f"{within} within a task, and shows no sign in the labels"
+def _columns(results: Findings, report: Report) -> list[dict[str, Any]]:
+    identifying = {column["column"]: column for column in results.identifying}
+    names = dict.fromkeys([*report.columns, *identifying])
+    return [
+        identifying[name] | {"shortcut": name in report.columns}
+        for name in names
+        if name in identifying
+    ]

@@ -6,7 +6,8 @@ import io
 import jinja2
 from matplotlib.figure import Figure
 
-from metadeconf.audit.plots import audit_bars
+from metadeconf.audit.plots import audit_bars, seen_against_held_out
+from metadeconf.audit.report import evidence_tables
 from metadeconf.auto.evaluation.findings import Findings
 from metadeconf.auto.report import text
 from metadeconf.auto.report.audit import Audit
@@ -23,7 +24,8 @@ _SHOWN_COLUMNS = 12
 def report_page(audit: Audit, results: Findings) -> str:
     figures = {name: plot(results) for name, plot in PLOTS.items()}
     figures["audit"] = audit_bars(audit.report)
-    figures["plain"] = audit_bars(audit.plain_maml) if audit.plain_maml else None
+    figures["pairs"], plain = seen_against_held_out(audit.report), audit.plain_maml
+    figures["plain"] = (seen_against_held_out(plain) or audit_bars(plain)) if plain else None
     effects = results.plots.get("effects", {})
     curves = {name: input_effect(effect) for name, effect in effects.items()}
     growth = list(results.plots.get("importance", {}).items())[:_SHOWN_COLUMNS]
@@ -31,6 +33,7 @@ def report_page(audit: Audit, results: Findings) -> str:
         audit=audit,
         results=results,
         text=text,
+        evidence_tables=evidence_tables,
         plots={name: figure and _as_address(figure) for name, figure in figures.items()},
         effects=effects,
         curves={name: figure and _as_address(figure) for name, figure in curves.items()},

@@ -5,8 +5,10 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
+from metadeconf.audit.effects import Effect
 from metadeconf.audit.evaluation import Estimate
-from metadeconf.audit.verdict import LEAST_TASKS
+from metadeconf.audit.evidence import MATERIAL, is_material
+from metadeconf.audit.report import Report, findings_in_words
 from metadeconf.auto.evaluation.findings import BLEND, Findings, is_clear, loss_of
 from metadeconf.auto.predictors.base import LEVEL
 from metadeconf.base.phrases import aligned, counted, listed
@@ -18,16 +20,14 @@ _MEMORISED = {
     "knows them by heart.",
     "no_adaptation_needed": "No. It solves new tasks even without their support rows.",
     "not_learned": "No, but it has learned little: it is hardly better than a constant.",
-    "inconclusive": "The audit cannot tell. It found neither memorization nor a clear gain from "
-    "the support rows.",
+    "inconclusive": "The audit cannot tell.",
 }
 _NEXT = {
-    "memorized": "Give more tasks.",
     "not_learned": "Check that the inputs can predict the target at all. Then give more tasks, or "
     "more --shots.",
     "no_adaptation_needed": "One ordinary model may serve all of your tasks, so labelling rows of "
     "each new one may not be worth it.",
-    "inconclusive": "More tasks, or more --shots, would show whether the support rows help.",
+    "inconclusive": "Give more tasks, so that the scores and the audit can be trusted.",
 }
 
 
@@ -45,27 +45,51 @@ def answers(results: Findings) -> dict[str, str]:
 
 
 def advice(results: Findings) -> list[str]:
-    verdict = results.audits[results.method]["verdict"]
-    lines = [_NEXT[verdict]] if verdict in _NEXT else []
-    if _too_few_to_audit(results):
-        lines = ["Give more tasks, so that the scores and the audit can be trusted."]
-    idle = [some["column"] for some in results.identifying if not some["informative"]]
-    if verdict == "memorized" and results.method != BLEND:
-        lines.insert(0, "Fit again without --method, so that the cures are tried.")
-    reads_idle = any("drop" not in method.split("+") for method in results.weights)
-    if verdict == "memorized" and idle and reads_idle:
-        lines.append(
-            f"Leave out with --ignore the columns that only name a task, among {listed(idle)}."
-        )
-    if verdict in ("memorized", "not_learned"):
+    report = Report.from_dict(results.audits[results.method])
+    if report.verdict == "memorized":
+        return _cures(report, results.method)
+    lines = [_NEXT[report.verdict]] if report.verdict in _NEXT else []
+    if report.verdict == "not_learned":
         return lines
-    use = "Use it on new tasks with metadeconf predict."
-    lead = results.reference and loss_of(results.candidate(results.reference), "behind")
-    if lead and is_clear(lead) and lead.mean < 0:
-        use = f"Prefer --method={results.reference}, which did clearly better on the test tasks."
-    elif lead and not is_clear(lead) and results.method == BLEND:
+    use, lead = "Use it on new tasks with metadeconf predict.", _lead(results)
+    if lead and is_clear(lead) and lead.mean < 0 and results.method != BLEND:
+        use = f"Prefer --method={results.reference}, which did clearly better on held-out tasks."
+    elif lead and not is_clear(lead) and results.method == BLEND and len(results.weights) > 1:
         use += f" If you want something simpler, --method={results.reference} may do as well."
+    if report.cost and is_material(report.cost):
+        lines.append(_measured_cure(_leave_out(report), report.cost))
     return [use, *lines]
+
+
+def _cures(report: Report, method: str) -> list[str]:
+    """Names the cures that were tried on this data and helped, the best first."""
+    tried = {f"Give --method={name}": excess for name, excess in report.cures.items()}
+    if report.cost:
+        tried[_leave_out(report)] = report.cost
+    lines = [
+        _measured_cure(cure, excess)
+        for cure, excess in sorted(tried.items(), key=lambda item: -item[1].value)
+        if excess.value >= MATERIAL
+    ]
+    if tried and not lines:
+        lines = ["None of the cures that were tried on this data helped."]
+    untried = "Give more tasks." if method == BLEND else "A fit without --method tries more cures."
+    return [*lines, untried]
+
+
+def _leave_out(report: Report) -> str:
+    return f"Leave out {listed(report.columns)} with --ignore"
+
+
+def _measured_cure(cure: str, excess: Effect) -> str:
+    return f"{cure}: on held-out tasks, that lowered the error by {excess.as_saving}."
+
+
+def _lead(results: Findings) -> Estimate | None:
+    """Returns the lead over the reference, which older fits have for the test tasks alone."""
+    if results.held_out and "lead" in results.held_out:
+        return Estimate.from_dict(results.held_out["lead"])
+    return loss_of(results.candidate(results.reference), "behind") if results.reference else None
 
 
 def method_table(results: Findings) -> list[list[str]]:
@@ -219,21 +243,16 @@ def _how_sure(results: Findings) -> str:
     return f"This method does not say how sure it is of a prediction; the default does. {margins}"
 
 
-def _too_few_to_audit(results: Findings) -> bool:
-    audit = results.audits[results.method]
-    return min(audit[split]["after"]["tasks"] for split in ("train", "test")) < LEAST_TASKS
-
-
 def _memorised(results: Findings) -> str:
-    if _too_few_to_audit(results):
-        # Two fifths of all tasks are held out.
-        needed = counted(math.ceil(LEAST_TASKS / 0.4), results.unit)
-        return f"It cannot be told from fewer than {needed}."
-    text, plain = _MEMORISED[results.audits[results.method]["verdict"]], results.audits.get("maml")
-    if plain and results.method != "maml":
-        memorises = plain["verdict"] == "memorized"
-        text += " Plain MAML does memorise these tasks." * memorises
-    return text
+    report, plain = Report.from_dict(results.audits[results.method]), results.audits.get("maml")
+    sentences = [_MEMORISED[report.verdict]]
+    if report.tasks_needed:
+        sentences.append(f"It would take about {counted(report.tasks_needed, results.unit)}.")
+    if report.verdict == "memorized" or (report.verdict == "inconclusive" and report.cost):
+        sentences.append(findings_in_words(report))
+    if plain and results.method != "maml" and plain["verdict"] == "memorized":
+        sentences.append("Plain MAML does memorise these tasks.")
+    return " ".join(filter(None, sentences))
 
 
 def _share(share: Estimate) -> str:

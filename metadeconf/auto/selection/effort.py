@@ -22,20 +22,30 @@ _USUAL_MINUTES = 4
 
 @dataclasses.dataclass(frozen=True)
 class Effort:
-    """`named` is True if the user chose the method, which then gets more of the work."""
+    """Holds the effort of a fit.
+
+    Attributes:
+        named: Whether the user chose the method, which then gets more of the work.
+        folds: How many folds are held out in turn. It is also the size of a stored ensemble.
+    """
 
     dataset: Dataset
     settings: Settings
     named: bool
+    folds: int
+
+    @classmethod
+    def of(cls, dataset: Dataset, named: bool) -> "Effort":
+        every, prior = len(dataset.fold_scoring_sets), BACKBONES["prior"]
+        costly = 2 * every * prior.steps * prior.step_cost(dataset) > _WORK
+        plenty = len(dataset.tasks.names) > (_MANY_TASKS if costly else _PLENTY_OF_TASKS)
+        folds = 1 if plenty or dataset.schema.image_size else every
+        return cls(dataset, dataset.settings, named, folds)
 
     @property
-    def folds(self) -> int:
-        """Tells how many folds are held out in turn. It is also the size of a stored ensemble."""
-        every, prior = len(self.dataset.fold_scoring_sets), BACKBONES["prior"]
-        tasks = len(self.dataset.tasks.names)
-        costly = 2 * every * prior.steps * prior.step_cost(self.dataset) > _WORK
-        plenty = tasks > (_MANY_TASKS if costly else _PLENTY_OF_TASKS)
-        return 1 if plenty or self.dataset.schema.image_size else every
+    def withholds_rows(self) -> bool:
+        """Tells whether each fold's model lacks a few rows, which serves only a paired audit."""
+        return self.folds > 1
 
     @property
     def seconds(self) -> float:

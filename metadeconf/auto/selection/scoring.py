@@ -12,7 +12,7 @@ from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.predictors.base import Predictor
 from metadeconf.gp.distributions import Distribution, Predictive
-from metadeconf.gp.likelihoods import Labels, Normal
+from metadeconf.gp.likelihoods import Labels, Likelihood, Normal
 from metadeconf.gp.likelihoods.several import parts_of
 
 # Methods are judged by their log loss plus this times the logarithm of their mean error. For normal
@@ -75,10 +75,14 @@ def log_losses(made: Distribution, labels: Labels) -> np.ndarray:
 
 def errors(made: Predictive, labels: Labels, mean: np.ndarray | None = None) -> np.ndarray:
     """Returns each label's deviance from the `mean`, as a share of that of a constant."""
-    likelihood = made.likelihood
+    return deviances(made.likelihood, labels, made.mean() if mean is None else mean)
+
+
+def deviances(likelihood: Likelihood, labels: Labels, mean: np.ndarray) -> np.ndarray:
+    """Does what `errors` does, from a mean alone."""
     ends = (likelihood.inverse(np.full(labels.values.shape[-1], at)) for at in (2.0, -2.0))
     scale = likelihood.deviance(*ends) + 1e-300 if len(parts_of(likelihood)) > 1 else 1
-    return likelihood.error(labels, made.mean() if mean is None else mean) / scale
+    return likelihood.error(labels, mean) / scale
 
 
 def objective(made: Distribution, labels: Labels, shares: np.ndarray) -> float:
@@ -124,19 +128,18 @@ def metric_scores(
     The errors of several targets are each divided by their labels' variance. A prediction that
     satisfies a bound has no error.
     """
-    return mean_scores(made.mean(), scoring_set, targets)
+    return scoring_set.by_unit(label_scores(made.mean(), scoring_set, targets))
 
 
-def mean_scores(mean: np.ndarray, scoring_set: ScoringSet, targets: Sequence[Target]) -> np.ndarray:
-    """Does what `metric_scores` does, from a distribution's mean."""
+def label_scores(
+    mean: np.ndarray, scoring_set: ScoringSet, targets: Sequence[Target]
+) -> np.ndarray:
+    """Returns each label's part in `metric_scores`, from a distribution's mean."""
     labels = scoring_set.labels
     if targets[0].ways:
-        right = mean.argmax(-1) == labels.values
-        return scoring_set.by_unit(np.where(np.isfinite(mean).all(-1), right, np.nan))
+        return np.where(np.isfinite(mean).all(-1), mean.argmax(-1) == labels.values, np.nan)
     spreads = np.resize([target.spread for target in targets], mean.shape[1])
-    return scoring_set.by_unit(
-        Normal().error(labels, mean) / (spreads**2 if len(targets) > 1 else 1)
-    )
+    return Normal().error(labels, mean) / (spreads**2 if len(targets) > 1 else 1)
 
 
 def as_numbers(scoring_set: ScoringSet, dataset: Dataset) -> ScoringSet:

@@ -22,6 +22,8 @@ from metadeconf.auto.selection.scoring import is_clearly_lower, log_losses
 from metadeconf.auto.selection.training import Trainer
 from metadeconf.auto.selection.workers import Workers
 from metadeconf.base.errors import DivergenceError
+from metadeconf.base.phrases import listed
+from metadeconf.data.cache import digest
 from metadeconf.gp.distributions import Predictive
 from metadeconf.gp.likelihoods import Likelihood
 
@@ -63,9 +65,17 @@ class Choice:
     def guard(self) -> Guard | None:
         return Guard(self.judge.members[0]) if self.judge else None
 
+    @classmethod
+    def of(cls, candidate: Candidate) -> "Choice":
+        return cls([candidate], np.ones((1, 1)), [])
+
+    @property
+    def blend(self) -> Blend:
+        return Blend([part.predictor for part in self.parts], self.weights, self.edges)
+
     @property
     def predictor(self) -> Predictor:
-        blend = Blend([part.predictor for part in self.parts], self.weights, self.edges)
+        blend = self.blend
         if not (self.judge and self.guard):
             return blend
         takes_bounds = all(part.method.is_prior for part in self.parts)
@@ -84,7 +94,8 @@ class Search:
     """
 
     def __init__(self, effort: Effort, folder: Path | None, say: Callable[[str], None]) -> None:
-        self._effort, self.dataset, self._say, workers = effort, effort.dataset, say, Workers()
+        self.effort, self.dataset, self._say, workers = effort, effort.dataset, say, Workers()
+        self._folder = folder
         self._deadline = time.monotonic() + _SEARCH_SHARE * effort.seconds
         self.validation = CrossValidation(effort, workers, Trainer(effort, workers, folder), say)
         self.likelihood: Likelihood | None = None
@@ -110,6 +121,22 @@ class Search:
         self._try([named, *references], needed=[named, *references])
         return self._blend([self._required(self._with_likelihood(named))])
 
+    def give_way(self, choice: Choice, reference: Candidate) -> Choice:
+        """Returns a choice in which the `reference` alone serves the full support sets."""
+        self.eligible = [reference]
+        self.blending = Blending.of([reference.made[-1]], self.validation.bands[-1])
+        weights = np.pad(choice.weights, ((0, 0), (1, 0)))
+        weights[-1] = 0
+        parts = [reference, *choice.parts]
+        for place, part in enumerate(choice.parts, start=1):
+            if part is reference:
+                weights[:, 0], weights[:, place] = weights[:, place], 0
+        weights[-1, 0] = 1
+        kept = np.flatnonzero(weights.any(0))
+        return dataclasses.replace(
+            choice, parts=[parts[at] for at in kept], weights=weights[:, kept]
+        )
+
     def refit(self, choice: Choice, fallback: Method | None) -> tuple[Choice, Predictor | None]:
         """Returns the same choice with members that learn from all tasks, and the `fallback`."""
         self._say("Training the chosen methods on all tasks.")
@@ -125,6 +152,20 @@ class Search:
         judge = refitted(choice.judge) if choice.judge else None
         final = dataclasses.replace(choice, parts=list(map(refitted, choice.parts)), judge=judge)
         return final, members[fallback][0] if fallback else None
+
+    def without_columns(self, method: Method, names: list[str]) -> tuple[Candidate, Dataset] | None:
+        """Trains a method's folds again without some columns, or returns None if that fails."""
+        if set(names) >= set(self.dataset.schema.places):
+            return None
+        self._say(f"Fitting {method} without {listed(names)}, to see what they cost.")
+        dataset, workers = self.dataset.without_columns(names), self.validation.workers
+        effort = dataclasses.replace(self.effort, dataset=dataset)
+        folder = self._folder and self._folder / f"without-{digest(*sorted(names))}"
+        validation = CrossValidation(
+            effort, workers, Trainer(effort, workers, folder), lambda _: None
+        )
+        validation.run([method])
+        return None if validation.failed else (validation.tried[method], dataset)
 
     def _decide(self, method: Method, shortlist: Sequence[Likelihood]) -> Likelihood | None:
         """Returns the likelihood under which the method has the best held-out log score."""
@@ -169,7 +210,7 @@ class Search:
         methods, needed = (list(map(self._with_likelihood, own)) for own in (methods, needed))
         methods = [method for method in dict.fromkeys(methods) if method not in known]
         # Under a time limit they take turns, so that those which come too late can be left out.
-        for turn in [methods] if self._effort.settings.minutes is None else zip(methods):
+        for turn in [methods] if self.effort.settings.minutes is None else zip(methods):
             if time.monotonic() < self._deadline or turn[0] in needed:
                 validation.run(turn)
         for method in methods:

@@ -34,14 +34,16 @@ class Trainer:
     ) -> Iterator[Stage]:
         """Trains as far as its stages are asked for, each of which has a `Prepared` predictor.
 
-        `seed` also tells a method's fits apart.
+        `seed` also tells a method's fits apart. Those of the folds come first.
         """
         effort, started = self._effort, time.monotonic()
         share = (_NAMED_SHARE if effort.named else _SHARE) * min(
             self._workers.count / effort.folds, 1
         )
+        is_partial = effort.withholds_rows and seed < effort.folds
+        dataset = effort.dataset.for_fold(seed) if is_partial else effort.dataset
         training = dataclasses.replace(
-            method.training_set(effort.dataset, among, seed),
+            method.training_set(dataset, among, seed),
             steps=effort.steps(method),
             foundation=foundation and foundation.predictor,
             seconds=share * effort.seconds,

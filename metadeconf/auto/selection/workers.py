@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import joblib
@@ -44,6 +44,9 @@ class Workers:
                 self._stopped.set()
                 pool.shutdown(cancel_futures=True)
                 raise
+
+    def side_by_side(self, *jobs: Callable[[], Any]) -> list[Any]:
+        return self.map(lambda job: job(), jobs)
 
     def check_in(self) -> None:
         """Long items call this now and then."""

@@ -1,0 +1,118 @@
+"""Names the columns by which a model recognises its training tasks, by intervention.
+
+Each column in turn is given another task's values. A model that recognises tasks by that column
+then answers a training task as the other one, and its error rises. On new tasks the column's values
+mean nothing to it, so there the exchange costs little. A column that truly matters costs both.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from metadeconf.audit.effects import Effect
+from metadeconf.audit.measuring import Fold, Map, Measurements, Trial, errors_in
+
+# A column can tell tasks apart if this share of its variance lies between them.
+LEAST_SHARE = 0.1
+# More columns than this are exchanged in groups of neighbours.
+_MOST_TRIALS = 24
+# A shortcut matters on new tasks by at most this share of what it does on training tasks.
+_MOST_CARRIED_OVER = 0.5
+
+
+class Shortcut(NamedTuple):
+    """Says how much the error rises when some columns are taken from another task."""
+
+    columns: list[Any]
+    seen: Effect
+    held_out: Effect
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Shortcut":
+        effects = (Effect.from_dict(stored[name]) for name in ("seen", "held_out"))
+        return cls(stored["columns"], *effects)
+
+    def to_dict(self) -> dict[str, Any]:
+        effects = {"seen": self.seen._asdict(), "held_out": self.held_out._asdict()}
+        return {"columns": self.columns} | effects
+
+    @property
+    def strength(self) -> float:
+        """Tells how much more the columns matter on training tasks, as a ratio's logarithm."""
+        return float(np.log1p(self.seen.value) - np.log1p(max(self.held_out.value, 0)))
+
+    @property
+    def carries_over(self) -> bool:
+        seen, held_out = np.log1p([self.seen.value, self.held_out.value])
+        return bool(self.held_out.low > 0 or held_out > _MOST_CARRIED_OVER * seen)
+
+
+def exchanged_columns(
+    folds: Sequence[Fold],
+    measured: Measurements,
+    columns: Mapping[Any, int],
+    condition: int,
+    run: Map = map,
+) -> list[Shortcut]:
+    """Exchanges each of the `columns`, which are names with their places in the inputs."""
+    names = list(columns)
+    groups = np.array_split(np.arange(len(names)), min(len(names), _MOST_TRIALS)) if names else []
+    sides = (
+        ([fold.seen_by[0].score if fold.seen_by else None for fold in folds], measured.seen),
+        ([fold.held_out_by for fold in folds], measured.held_out),
+    )
+
+    def exchange(group: np.ndarray) -> Shortcut:
+        own, effects = [names[place] for place in group], []
+        places = [columns[name] for name in own]
+        for scorers, usual in sides:
+            errors = errors_in(folds, scorers, lambda fold: _with_donors(fold, condition, places))
+            effects.append(measured.ratio(errors, usual[condition, :, 1]))
+        return Shortcut(own, *effects)
+
+    return list(run(exchange, groups))
+
+
+def shortcuts_among(exchanged: Sequence[Shortcut]) -> list[Shortcut]:
+    """Keeps the columns that matter on training tasks alone, the strongest first."""
+    kept = [own for own in exchanged if own.seen.value > 0 and not own.carries_over]
+    if not any(own.seen.low > 0 for own in kept):
+        return []
+    return sorted(kept, key=lambda own: -own.strength)
+
+
+def telling_columns(x: np.ndarray, real: np.ndarray) -> list[int]:
+    """Returns the columns of `x` `[tasks, rows, columns]` that can tell tasks apart."""
+    where, sizes = real[..., None], real.sum(1, keepdims=True)
+    x = np.where(where, x, 0).astype(float)
+    means = x.sum(1) / sizes
+    squares = np.square(x - means[:, None]).sum(1, where=where)
+    within = squares.sum(0) / max((sizes - 1).sum(), 1)
+    # The means of small tasks differ even if all tasks are alike.
+    between = means.var(0) - within * (1 / sizes).mean()
+    return np.flatnonzero(between > LEAST_SHARE * (between + within)).tolist()
+
+
+def real_rows_of(rows: Any) -> np.ndarray:
+    """Marks the rows that are not padding, `[tasks, rows]`, where `x` is one array."""
+    if rows.mask is None:
+        return np.ones(rows.x.shape[:2], bool)
+    return np.asarray(rows.mask, bool).reshape(*rows.x.shape[:2], -1).sum(-1) > 0
+
+
+def _with_donors(fold: Fold, condition: int, places: Sequence[int]) -> Trial:
+    """Gives each episode's support rows and query rows those of its donor, in some columns."""
+
+    def exchanged(rows: Any) -> Any:
+        x, real = np.array(rows.x), real_rows_of(rows)[fold.donors]
+        turns = np.arange(real.shape[1]) % np.maximum(real.sum(1, keepdims=True), 1)
+        picks = np.take_along_axis(np.argsort(~real, axis=1, kind="stable"), turns, axis=1)
+        # A donor without rows in this half has nothing to give.
+        given = x[..., places][fold.donors[:, None], picks]
+        x[..., places] = np.where(real.any(1)[:, None, None], given, x[..., places])
+        return rows._replace(x=x)
+
+    return fold.trial(condition)._replace(
+        episodes=fold.episodes._make(map(exchanged, fold.episodes))
+    )

@@ -1,0 +1,161 @@
+"""`audit_training`, on predictors whose memory is known by construction."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from helpers import KEY
+
+import metadeconf as md
+
+TASKS, SHOTS, QUERIES = 120, 4, 16
+NAMES = ["dose", "serial", "size"]
+
+
+def table(tasks=TASKS, noise=0.3):
+    """Labels are the dose, plus the task's size, level and noise. The serial says nothing."""
+    random = np.random.default_rng(0)
+    level, serial, size = random.normal(size=(3, tasks, 1)).repeat(SHOTS + QUERIES, axis=2)
+    dose = random.normal(size=level.shape)
+    y = (dose + 3 * size + level + noise * random.normal(size=level.shape))[..., None]
+    x = np.stack([dose, serial, size], axis=-1).astype("f4")
+    return md.Episodes(md.Rows(x[:, :SHOTS], y[:, :SHOTS]), md.Rows(x[:, SHOTS:], y[:, SHOTS:]))
+
+
+def pooled(x):
+    return x[..., :1] + 3 * x[..., 2:]
+
+
+def adapting(_):
+    return lambda support, x: pooled(x) + (support.y - pooled(support.x)).mean()
+
+
+def knowing_tasks(tasks):
+    """Takes half of the level from the training task with the nearest serial number."""
+    serials, levels = tasks.query.x[:, 0, 1], (tasks.query.y - pooled(tasks.query.x)).mean(1)
+    if not np.ptp(serials):
+        return adapting(tasks)
+
+    def predict(support, x):
+        known = pooled(x) + levels[np.abs(serials - x[0, 1]).argmin()]
+        return (known + adapting(tasks)(support, x)) / 2
+
+    return predict
+
+
+def knowing_rows(tasks):
+    labels = dict(zip(tasks.query.x[..., 0].ravel(), tasks.query.y.ravel(), strict=True))
+
+    def predict(support, x):
+        usual = adapting(tasks)(support, x)[:, 0]
+        return np.array([[labels.get(*pair)] for pair in zip(x[:, 0], usual, strict=True)])
+
+    return predict
+
+
+def audit(train, episodes=None, **options):
+    episodes = episodes or table()
+    return md.audit_training(train, md.regression(), KEY, episodes, column_names=NAMES, **options)
+
+
+@pytest.fixture(scope="module")
+def memorised():
+    return audit(knowing_tasks, cures={"the same": knowing_tasks, "plain": adapting})
+
+
+def test_a_shortcut_is_named_and_its_cost_is_the_true_one(memorised):
+    assert (memorised.verdict, memorised.columns) == ("memorized", ["serial"])
+    # Half of the difference of two levels, beside the noise of the query and of the support's mean.
+    noise = 0.3**2
+    true_cost = (2 / 4 + noise + noise / SHOTS / 4) / (noise + noise / SHOTS) - 1
+    assert memorised.cost.low < true_cost < memorised.cost.high < 2 * true_cost
+    assert memorised.effects["recognition"].low > 2
+    assert abs(memorised.effects["rows"].value) < 0.2
+    assert len(memorised.tasks) == TASKS
+    assert np.mean(memorised.tasks, axis=0)[1] == pytest.approx(memorised.test.after.mean)
+
+
+def test_cures_are_measured_and_a_report_survives_json(memorised):
+    assert memorised.cures["the same"].value == 0
+    assert memorised.cures["plain"].value == pytest.approx(memorised.cost.value)
+    assert f"saved {memorised.cost.as_saving}" in memorised.explanation
+    assert md.Report.from_dict(json.loads(json.dumps(memorised.to_dict()))) == memorised
+
+
+def test_remembered_rows_are_not_taken_for_a_recognised_task():
+    report = audit(knowing_rows)
+    assert (report.verdict, report.columns, report.cost) == ("adapts", [], None)
+    assert report.effects["recognition"].value == pytest.approx(0, abs=1e-6)
+    assert report.effects["rows"].low > 10
+
+
+def test_tasks_that_merely_differ_show_no_lead_and_need_no_more_training():
+    calls = []
+    report = audit(lambda tasks: calls.append(tasks) or adapting(tasks), cures={"no": pytest.fail})
+    assert report.verdict == "adapts"
+    assert report.effects["lead"] == pytest.approx((0, 0, 0), abs=1e-6)
+    assert report.effects["differences"].low > 5
+    assert [tasks.query.x.shape for tasks in calls] == [(90, 14, 3)] * 4
+    serials = [set(tasks.support.x[:, 0, 1]) for tasks in calls]
+    assert (len(set.union(*serials)), set.intersection(*serials)) == (TASKS, set())
+
+
+def test_without_columns_the_most_memorised_tasks_are_named():
+    episodes = table()
+    known = episodes.query.x[[7, 30, 99], 0, 1]
+
+    def train(tasks):
+        serials = tasks.query.x["row"][:, 0, 1]
+        answers = dict(zip(serials, tasks.query.y.mean(1), strict=True))
+        return lambda support, x: np.tile(
+            answers.get(x["row"][0, 1], 50) if x["row"][0, 1] in known else support.y.mean(),
+            (len(x["row"]), 1),
+        )
+
+    opaque = md.Episodes._make(rows._replace(x={"row": rows.x}) for rows in episodes)
+    report = md.audit_training(train, md.regression(), KEY, opaque)
+    assert set(report.most_memorised[:3]) == {7, 30, 99}
+
+
+def test_padding_reaches_no_score_and_no_other_task(memorised):
+    def padded(rows):
+        x, y = (np.pad(own, ((0, 0), (0, 3), (0, 0)), constant_values=np.nan) for own in rows[:2])
+        return md.Rows(x, y, ~np.isnan(y[..., 0]))
+
+    def train(tasks):
+        real = np.argsort(~tasks.query.mask, axis=1, kind="stable")[:, :12, None]
+        query = md.Rows._make(
+            (*(np.take_along_axis(own, real, 1) for own in tasks.query[:2]), *[None] * 4)
+        )
+        return knowing_tasks(tasks._replace(query=query))
+
+    report = audit(train, md.Episodes._make(map(padded, table())))
+    assert (report.verdict, report.columns) == ("memorized", ["serial"])
+    assert report.cost.value == pytest.approx(memorised.cost.value, rel=0.1)
+
+
+def test_a_learner_and_its_function_get_one_audit():
+    episodes = table(tasks=24)
+    learner = md.learner(md.models.mlp(()), md.regression(), inner=md.InnerLoop(1, 0.05))
+    state = md.init(learner, KEY, episodes)
+    predict = jax.jit(lambda support, x: md.predict(learner, md.adapt(learner, state, support), x))
+    own, other = (
+        audit(lambda _, model=model: model, episodes) for model in ((learner, state), predict)
+    )
+    np.testing.assert_allclose(own.tasks, other.tasks, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("train", "options", "message"),
+    [
+        (adapting, {"episodes": table(tasks=19)}, "19 tasks are too few"),
+        (adapting, {"folds": 2}, "folds"),
+        (adapting, {"cures": {"dropout": 0.1}}, "must be a function"),
+        (lambda _: None, {}, "train returned a NoneType"),
+        (adapting, {"episodes": jax.tree.map(lambda own: own[..., :1], table())}, "column_names"),
+    ],
+)
+def test_a_slip_is_named(train, options, message):
+    with pytest.raises(md.InputError, match=message):
+        audit(train, **options)
