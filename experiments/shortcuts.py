@@ -138,7 +138,7 @@ def main(arguments: Sequence[str]) -> None:
     define.count("seed", "Decides the tables.", 0, least=0)
     define.count("tasks", "The tasks in a table.", 200)
     define.words("sizes", "The tasks in the tables of false_alarms.", "15,30,50,100,200")
-    define.count("fits", "The seeds under which the audit study fits each table.", 3)
+    define.count("fits", "The seeds under which the audit study fits each table.", 2)
     define.count("shots", "Support rows.", 5)
     define.count("steps", "Outer steps; those of a default metadeconf fit if unset.")
     with short_errors():

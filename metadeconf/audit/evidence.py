@@ -26,10 +26,10 @@ LEAST_TASKS = 10
 # A smaller change of the error is too small to act on.
 MATERIAL = 0.05
 # A way to train is given by each fold's model that held that fold out.
-Way = Sequence[Scorer | None]
+HeldOutModels = Sequence[Scorer | None]
 
 
-class Price(NamedTuple):
+class Cost(NamedTuple):
     """Compares a model with the same one, trained without its shortcuts, on held-out tasks.
 
     Attributes:
@@ -41,33 +41,39 @@ class Price(NamedTuple):
     typical: Effect
     differences: Effect
 
+    @property
+    def is_material(self) -> bool:
+        return is_material(self.typical) or is_material(self.mean)
+
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
     """Holds what was found, which `Report` describes. It is little if nothing can be told.
 
     Attributes:
-        is_priceable: Whether all inputs are plain columns, without which the model can be trained
+        has_plain_columns: Whether all inputs are columns, without which the model can be trained
             again. Any shortcut would then have been named.
     """
 
     folds: Sequence[Fold]
     measured: Measurements
-    is_priceable: bool = False
+    has_plain_columns: bool = False
     effects: dict[str, Effect] = dataclasses.field(default_factory=dict)
     shortcuts: Sequence[Shortcut] = ()
-    price: Price | None = None
+    cost: Cost | None = None
     cures: dict[str, Effect] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, folds: Sequence[Fold], is_priceable: bool = False, run: Map = map) -> "Evidence":
-        found = cls(folds, measure(folds, run), is_priceable)
-        if found.tasks_lacking > 1 or not found.is_finite:
+    def of(
+        cls, folds: Sequence[Fold], has_plain_columns: bool = False, run: Map = map
+    ) -> "Evidence":
+        found = cls(folds, measure(folds, run), has_plain_columns)
+        if found.shortage > 1 or not found.is_finite:
             return found
         return dataclasses.replace(found, effects=_effects(found.measured))
 
     @property
-    def tasks_lacking(self) -> float:
+    def shortage(self) -> float:
         """Tells by what factor the tasks are too few, which is at most 1 if they suffice."""
         measured = self.measured
         sides = min(measured.is_seen.sum(), measured.is_held_out.sum())
@@ -102,10 +108,10 @@ class Evidence:
     def with_shortcuts(
         self,
         columns: Mapping[Any, int],
-        retrain: Callable[[list[Any]], Way | None] | None = None,
+        retrain: Callable[[list[Any]], HeldOutModels | None] | None = None,
         run: Map = map,
     ) -> "Evidence":
-        """Finds the shortcuts of a model that has a lead, and their price.
+        """Finds the shortcuts of a model that has a lead, and their cost.
 
         Args:
             columns: The names of those that can tell tasks apart, and their places in the inputs.
@@ -117,10 +123,14 @@ class Evidence:
         shortcuts = shortcuts_among(exchanged)
         named = [name for shortcut in shortcuts for name in shortcut.columns]
         without = retrain(named) if retrain and named else None
-        price = self._price(without, run) if without else None
-        return dataclasses.replace(self, shortcuts=shortcuts, price=price)
+        cost = self._cost(without, run) if without else None
+        if cost and cost.typical.high < 0:  # The columns have proved useful after all.
+            return self
+        return dataclasses.replace(self, shortcuts=shortcuts, cost=cost)
 
-    def with_cures(self, cures: Mapping[str, Callable[[], Way]], run: Map = map) -> "Evidence":
+    def with_cures(
+        self, cures: Mapping[str, Callable[[], HeldOutModels]], run: Map = map
+    ) -> "Evidence":
         """Compares a model that has a lead with other ways to train."""
         tried = {
             name: self._excess_over(errors_in(self.folds, train(), run=run))
@@ -128,13 +138,13 @@ class Evidence:
         }
         return dataclasses.replace(self, cures=tried)
 
-    def _price(self, without: Way, run: Map) -> Price | None:
+    def _cost(self, without: HeldOutModels, run: Map) -> Cost | None:
         measured, errors = self.measured, errors_in(self.folds, without, run=run)
         if not np.isfinite(errors[measured.is_held_out]).all():
             return None
         swapped = errors_in(self.folds, without, lambda fold: fold.trial(SWAPPED), run)
         typical = measured.ratio(measured.held_out[AFTER, :, 1], errors)
-        return Price(self._excess_over(errors), typical, measured.ratio(swapped, errors))
+        return Cost(self._excess_over(errors), typical, measured.ratio(swapped, errors))
 
     def _excess_over(self, errors: np.ndarray) -> Effect:
         measured = self.measured

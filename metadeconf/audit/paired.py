@@ -10,7 +10,7 @@ import numpy as np
 from metadeconf._engine.input_checks import checked_key
 from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.audit.evaluation import scorable_tasks, task_places
-from metadeconf.audit.evidence import LEAST_TASKS, Evidence, Way
+from metadeconf.audit.evidence import LEAST_TASKS, Evidence, HeldOutModels
 from metadeconf.audit.measuring import Fold, Scorer, TrainedOn, Trial
 from metadeconf.audit.report import Report, cures_in_words, report_of, with_words
 from metadeconf.audit.scorers import LearnerScorer, PredictorScorer
@@ -18,11 +18,10 @@ from metadeconf.audit.shortcuts import real_rows_of
 from metadeconf.audit.single_model import (
     NO_EMPTY_SUPPORT,
     columns_of,
-    has_columns,
     on_host,
     swap_donors,
 )
-from metadeconf.base.episodes import Episodes
+from metadeconf.base.episodes import Episodes, is_float_array
 from metadeconf.base.errors import require, require_count
 from metadeconf.base.learner import Learner
 from metadeconf.base.objectives import Objective
@@ -46,7 +45,7 @@ def audit_training(
 
     It calls `train` once for each fold of the tasks, without that fold and without an eighth of the
     others' query rows. If the models recognise tasks by some columns, it trains them again with
-    each of those columns set to its mean. If they have a lead on their training tasks, it also
+    each of those columns set to its median. If they have a lead on their training tasks, it also
     trains each of the `cures`.
 
     Args:
@@ -92,12 +91,14 @@ def audit_training(
     plan = _Plan(objective, tasks, folds, checked_key(key))
     models = plan.trained(train)
 
-    def retrain(names: list[Any]) -> Way:
-        hide = functools.partial(_with_means, tasks, [columns[name] for name in names])
+    def retrain(names: list[Any]) -> HeldOutModels:
+        hide = functools.partial(_with_medians, tasks, [columns[name] for name in names])
         return [_after(hide, model) for model in plan.trained(lambda own: train(hide(own)))]
 
     ways = {name: functools.partial(plan.trained, cure) for name, cure in (cures or {}).items()}
-    evidence = Evidence.of(plan.folds(models, places), has_columns(tasks))
+    # Whole numbers may be tokens, in which a shortcut has no fixed column.
+    is_table = is_float_array(tasks.query.x) and tasks.query.x.ndim == 3
+    evidence = Evidence.of(plan.folds(models, places), is_table)
     evidence = evidence.with_shortcuts(columns, retrain)
     report = report_of(evidence.with_cures(ways), objective.metric_name, growth=folds / (folds - 1))
     report = with_words(report, cures_in_words(report) * (report.verdict == "memorized"))
@@ -110,13 +111,10 @@ class _Plan:
 
     def __init__(self, objective: Objective, tasks: Episodes, folds: int, key: jax.Array) -> None:
         fold_key, row_key, self._swap_key, self._score_key = jax.random.split(key, 4)
-        count, rows = jax.tree.leaves(tasks.query.x)[0].shape[:2]
+        real = real_rows_of(tasks.query)
         self._objective, self._tasks, self._count = objective, tasks, folds
-        self._folds = np.asarray(jax.random.permutation(fold_key, count)) % folds
-        # Every task loses equally many rows, so that `train` gets no padding that it did not give.
-        share = max(rows // max(_WITHHELD_PERIOD, folds), 1) * (rows > 1)
-        turns = np.argsort(jax.random.uniform(row_key, (count, rows)), axis=1)
-        self._withheld = [(turns - fold * share) % rows < share for fold in range(folds)]
+        self._folds = np.asarray(jax.random.permutation(fold_key, len(real))) % folds
+        self._withheld = _withheld_rows(real, folds, row_key)
 
     def trained(self, train: Train) -> list[Any]:
         """Returns a scorer for each fold, whose model was trained without it."""
@@ -163,6 +161,20 @@ class _Plan:
         return PredictorScorer.of(model, self._objective, self._tasks)
 
 
+def _withheld_rows(real: np.ndarray, folds: int, key: jax.Array) -> list[np.ndarray]:
+    """Marks for each fold other rows of each task.
+
+    Every task loses equally many, so that `train` gets no padding that it did not give. A task with
+    too few real rows loses only padding.
+    """
+    rows = real.shape[1]
+    share = max(rows // max(_WITHHELD_PERIOD, folds + 1), 1) * (rows > folds)
+    is_ample = real.sum(1, keepdims=True) >= folds * share
+    lottery = np.asarray(jax.random.uniform(key, real.shape))
+    turns = np.argsort(np.argsort(lottery + (real != is_ample), axis=1), axis=1)
+    return [(turns - fold * share * is_ample) % rows < share for fold in range(folds)]
+
+
 def _named(columns: list[int], names: Sequence[str] | None, x: Any) -> dict[Any, int]:
     if names is None:
         return {column: column for column in columns}
@@ -178,12 +190,13 @@ def _take(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def _with_means(every: Episodes, places: list[int], episodes: Episodes) -> Episodes:
-    """Sets some columns to their mean over `every` task."""
-    means = every.query.x[real_rows_of(every.query)][:, places].mean(0)
+def _with_medians(every: Episodes, places: list[int], episodes: Episodes) -> Episodes:
+    """Sets some columns to their median over `every` task."""
+    values = every.query.x[real_rows_of(every.query)][:, places].astype(float)
+    medians = np.nanquantile(values, 0.5, axis=0, method="lower")
     halves = [rows._replace(x=rows.x.copy()) for rows in episodes]
     for rows in halves:
-        rows.x[..., places] = means
+        rows.x[..., places] = medians
     return Episodes._make(halves)
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from metadeconf.audit.effects import Effect
 from metadeconf.audit.evaluation import Estimate
-from metadeconf.audit.evidence import Evidence, is_material
+from metadeconf.audit.evidence import LEAST_TASKS, MATERIAL, Evidence, is_material
 from metadeconf.audit.measuring import AFTER, BEFORE, CONDITIONS, CONSTANT, SWAPPED, Measurements
 from metadeconf.audit.shortcuts import Shortcut
 from metadeconf.audit.verdict import judge
-from metadeconf.base.phrases import aligned, listed
+from metadeconf.base.phrases import aligned, counted, listed
 
 # What each effect stands for, and the two errors that it compares.
 _EFFECTS = {
@@ -22,6 +22,7 @@ _EFFECTS = {
     "rows": ("remembering rows", "withheld rows than on trained rows"),
     "recognition": ("recognising tasks", "a new task than on withheld rows"),
     "differences": ("differences between tasks", "a new task without its support set"),
+    "shortcuts": ("the shortcuts", "a new task than after training without them"),
 }
 _NAMED_TASKS, _SHOWN_SHORTCUTS, _WIDTH = 5, 12, 88
 
@@ -58,7 +59,8 @@ class Report:
         verdict: "memorized", "adapts", "no_adaptation_needed", "not_learned" or "inconclusive".
         explanation: The verdict in plain words, with what to try.
         effects: The `lead` on training tasks, and the `differences` between tasks. With folds, the
-            lead is also parted into remembered `rows` and the `recognition` of tasks.
+            lead is also parted into remembered `rows` and the `recognition` of tasks, and
+            `shortcuts` is their cost to a typical task.
         shortcuts: The `columns` by which the model recognises tasks, the strongest first. Each has
             the effect of taking them from another task, on `seen` and on `held_out` tasks.
         cost: The effect of those columns on new tasks' mean error, if the model was trained again
@@ -154,12 +156,17 @@ def tried_cures(report: Report) -> dict[str, Effect]:
 
 
 def report_of(
-    evidence: Evidence, metric: str, tasks: int | None = None, growth: float = 1.0
+    evidence: Evidence,
+    metric: str,
+    tasks: int | None = None,
+    growth: float = 1.0,
+    unit: str = "task",
 ) -> Report:
     """Judges the evidence.
 
     Args:
         tasks: How many the user has, if some were not audited.
+        unit: What those are.
         growth: How many times as many tasks the final model trains on as a fold's does.
     """
     measured, verdict = evidence.measured, judge(evidence)
@@ -167,6 +174,8 @@ def report_of(
     needed = verdict.tasks_factor and _rounded_up(
         verdict.tasks_factor * (tasks or len(measured.names))
     )
+    if evidence.shortage > 1 and tasks is None:  # The user can add to either side alone.
+        needed = sum(max(scores.after.tasks, LEAST_TASKS) for scores in (train, test))
     paired = measured.is_seen & measured.is_held_out
     points = np.column_stack([measured.adapted.mean(1), measured.held_out[AFTER, :, 1]])[paired]
     report = Report(
@@ -174,10 +183,13 @@ def report_of(
         train,
         test,
         verdict.name,
-        verdict.reason + f" About {needed:,} tasks would tell." if needed else verdict.reason,
-        {name: effect for name, effect in evidence.effects.items() if name in _EFFECTS},
+        verdict.reason + f" About {counted(needed, unit)} would tell."
+        if needed
+        else verdict.reason,
+        {name: effect for name, effect in evidence.effects.items() if name in _EFFECTS}
+        | ({"shortcuts": evidence.cost.typical} if evidence.cost else {}),
         evidence.shortcuts,
-        evidence.price and evidence.price.mean.with_more_tasks(growth),
+        evidence.cost and evidence.cost.mean.with_more_tasks(growth),
         evidence.cures,
         _most_memorised(measured) if evidence.leading_condition == AFTER else [],
         points.tolist(),
@@ -188,36 +200,40 @@ def report_of(
 
 def findings_in_words(report: Report) -> str:
     """Says what the model recognises tasks by, and what that costs."""
+    names, sentences = report.columns, []
+    if names:
+        word = "" if isinstance(names[0], str) else f"column{'s' * (len(names) > 1)} "
+        sentences.append(f"It tells training tasks apart by {word}{_listed(names)}.")
     if report.cost:
-        opening = f"It tells training tasks apart by {_listed(report.columns)}."
-        if report.cost.value < 0:
-            gain = report.cost.as_saving
-            rise = Effect(-gain.value, -gain.high, -gain.low)
-            return f"{opening} Without those columns, its error on new tasks is {rise} higher."
-        return (
-            f"{opening} On new tasks, its error is {report.cost} higher than that of the same "
-            "model trained without those columns."
+        without = f"the same model trained without {'them' if len(names) > 1 else 'it'}"
+        sentences.append(
+            f"On new tasks, its error is {report.cost} higher than that of {without}."
+            if report.cost.value >= 0
+            else f"On new tasks, its error differs by {report.cost} from that of {without}."
         )
-    if not report.most_memorised:
-        opening = "Before it adapts, it tells training tasks apart by"
-        return f"{opening} {_listed(report.columns)}." if report.shortcuts else ""
-    lead = (
-        f"Its typical error is {report.effects['lead']} higher on new tasks than on training tasks"
-    )
-    if report.shortcuts:
-        return f"{lead}, which it tells apart by {_listed(report.columns)}."
-    return f"{lead}. It knows these best: {_listed(report.most_memorised)}."
+        if is_material(typical := report.effects["shortcuts"]) and not is_material(report.cost):
+            sentences.append(f"On a typical task the rise is clear, at {typical}.")
+    elif report.most_memorised:
+        lead = report.effects["lead"]
+        sentences.append(f"Its typical error is {lead} higher on new tasks than on training tasks.")
+        sentences += [f"It knows these best: {_listed(report.most_memorised)}."] * (not names)
+    return " ".join(sentences)
 
 
 def cures_in_words(report: Report) -> str:
     """Names the tried cure that helped most, or says that none did, if any was tried."""
     tried = tried_cures(report)
     for name, excess in tried.items():
-        if is_material(excess):
+        if has_helped(excess):
             return (
                 f"Of the cures that were tried, {name} helped most, and saved {excess.as_saving}."
             )
-    return "None of the cures that were tried clearly helped." * bool(tried)
+    return "None of the cures that were tried helped." * bool(tried)
+
+
+def has_helped(excess: Effect) -> bool:
+    """Tells whether a cure is worth naming. Its interval is shown beside it."""
+    return excess.value >= MATERIAL
 
 
 def with_words(report: Report, words: str) -> Report:

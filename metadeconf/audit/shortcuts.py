@@ -8,6 +8,7 @@ mean nothing to it, so there the exchange costs little. A column that truly matt
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from metadeconf.audit.effects import Effect
@@ -17,6 +18,7 @@ from metadeconf.audit.measuring import Fold, Map, Measurements, Trial, errors_in
 LEAST_SHARE = 0.1
 # More columns than this are exchanged in groups of neighbours.
 _MOST_TRIALS = 24
+_LEAST_RISE = 0.01
 # A shortcut matters on new tasks by at most this share of what it does on training tasks.
 _MOST_CARRIED_OVER = 0.5
 
@@ -41,6 +43,11 @@ class Shortcut(NamedTuple):
     def strength(self) -> float:
         """Tells how much more the columns matter on training tasks, as a ratio's logarithm."""
         return float(np.log1p(self.seen.value) - np.log1p(max(self.held_out.value, 0)))
+
+    @property
+    def matters(self) -> bool:
+        """Several columns may share one shortcut, so each needs only one standard error."""
+        return self.seen.value >= max(_LEAST_RISE, self.seen.margin / 2)
 
     @property
     def carries_over(self) -> bool:
@@ -76,7 +83,7 @@ def exchanged_columns(
 
 def shortcuts_among(exchanged: Sequence[Shortcut]) -> list[Shortcut]:
     """Keeps the columns that matter on training tasks alone, the strongest first."""
-    kept = [own for own in exchanged if own.seen.value > 0 and not own.carries_over]
+    kept = [own for own in exchanged if own.matters and not own.carries_over]
     if not any(own.seen.low > 0 for own in kept):
         return []
     return sorted(kept, key=lambda own: -own.strength)
@@ -84,21 +91,21 @@ def shortcuts_among(exchanged: Sequence[Shortcut]) -> list[Shortcut]:
 
 def telling_columns(x: np.ndarray, real: np.ndarray) -> list[int]:
     """Returns the columns of `x` `[tasks, rows, columns]` that can tell tasks apart."""
-    where, sizes = real[..., None], real.sum(1, keepdims=True)
-    x = np.where(where, x, 0).astype(float)
-    means = x.sum(1) / sizes
-    squares = np.square(x - means[:, None]).sum(1, where=where)
-    within = squares.sum(0) / max((sizes - 1).sum(), 1)
+    values = np.ma.masked_invalid(np.where(real[..., None], x, np.nan).astype(float))
+    means, sizes = values.mean(1), np.ma.masked_equal(values.count(1), 0)
+    squares = np.square(values - means[:, None]).sum((0, 1))
+    within = squares / np.maximum((sizes - 1).sum(0), 1)
     # The means of small tasks differ even if all tasks are alike.
-    between = means.var(0) - within * (1 / sizes).mean()
-    return np.flatnonzero(between > LEAST_SHARE * (between + within)).tolist()
+    between = means.var(0) - within * (1 / sizes).mean(0)
+    return np.flatnonzero(np.ma.filled(between > LEAST_SHARE * (between + within), False)).tolist()
 
 
 def real_rows_of(rows: Any) -> np.ndarray:
-    """Marks the rows that are not padding, `[tasks, rows]`, where `x` is one array."""
+    """Marks the rows that are not padding, `[tasks, rows]`."""
+    shape = jax.tree.leaves(rows.x)[0].shape[:2]
     if rows.mask is None:
-        return np.ones(rows.x.shape[:2], bool)
-    return np.asarray(rows.mask, bool).reshape(*rows.x.shape[:2], -1).sum(-1) > 0
+        return np.ones(shape, bool)
+    return np.asarray(rows.mask, bool).reshape(*shape, -1).sum(-1) > 0
 
 
 def _with_donors(fold: Fold, condition: int, places: Sequence[int]) -> Trial:

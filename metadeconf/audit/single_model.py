@@ -164,16 +164,10 @@ def on_host(objective: Objective, episodes: Episodes) -> Episodes:
     return jax.device_get(paired(*halves))
 
 
-def has_columns(episodes: Episodes) -> bool:
-    """Tells whether each row's inputs are one vector of floats, which this host can read."""
-    x = episodes.query.x
-    is_table = getattr(x, "ndim", None) == 3 and jax.numpy.issubdtype(x.dtype, np.floating)
-    return is_table and getattr(x, "is_fully_addressable", True)
-
-
 def columns_of(episodes: Episodes) -> list[int]:
-    """Returns the columns that can tell tasks apart."""
-    if not has_columns(episodes):
+    """Returns the columns that can tell tasks apart, if each row's inputs are one vector."""
+    x = episodes.query.x
+    if getattr(x, "ndim", None) != 3 or not getattr(x, "is_fully_addressable", True):
         return []
     x = np.concatenate([rows.x for rows in episodes], axis=1)
     return telling_columns(x, np.hstack(list(map(real_rows_of, episodes))))

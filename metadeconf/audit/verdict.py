@@ -6,7 +6,7 @@ import numpy as np
 
 from metadeconf.audit.effects import Effect
 from metadeconf.audit.evaluation import Estimate
-from metadeconf.audit.evidence import LEAST_TASKS, MATERIAL, Evidence, is_material
+from metadeconf.audit.evidence import MATERIAL, Evidence, is_material
 
 _LEARNED = 0.1
 _SOLVED = 0.5
@@ -51,12 +51,9 @@ class Skills(NamedTuple):
 
 
 def judge(evidence: Evidence) -> Verdict:
-    if evidence.tasks_lacking > 1:
-        reason = (
-            f"There are too few tasks to tell. It takes {LEAST_TASKS} training tasks and "
-            f"{LEAST_TASKS} held-out ones."
-        )
-        return Verdict("inconclusive", reason, evidence.tasks_lacking)
+    if evidence.shortage > 1:
+        reason = "There are too few tasks to tell."
+        return Verdict("inconclusive", reason, evidence.shortage)
     if not evidence.is_finite:
         reason = (
             "Some scores are not finite, or all labels are the same. Check the data, and that "
@@ -75,28 +72,30 @@ def judge(evidence: Evidence) -> Verdict:
 
 def _by_cost(evidence: Evidence) -> Verdict | None:
     """Judges a model that was trained again without its shortcuts."""
-    price = evidence.price
+    cost = evidence.cost
     # Where all tasks are alike there is nothing to recognise, and the columns are only noise.
-    if price is None or not is_material(price.differences, _LEAST_GAIN):
+    if cost is None or not is_material(cost.differences, _LEAST_GAIN):
         return None
-    if is_material(price.typical) or is_material(price.mean):
+    if cost.is_material:
         return Verdict("memorized", "The model has memorised training tasks.")
-    if min(price.typical.value, price.mean.value) < MATERIAL:
+    if min(cost.typical.value, cost.mean.value) < MATERIAL:
         return None
     reason = "The model may have memorised training tasks, but the cost is too uncertain."
-    return Verdict("inconclusive", reason, _factor(price.typical))
+    return Verdict("inconclusive", reason, _factor(cost.typical))
 
 
 def _by_lead(evidence: Evidence, train: Skills, test: Skills) -> Verdict | None:
-    """Finds memorization that is so plain that its cost need not be measured."""
+    """Finds memorization that is plain from the lead on training tasks."""
     recognition = evidence.effects.get("recognition")
     if not _leads(train.after, test.after) or (recognition and recognition.low <= 0):
         return None
-    is_settled = evidence.price or (evidence.is_priceable and not evidence.shortcuts)
+    # Where shortcuts could be sought, one must have been found, and not have proved harmless.
+    is_cleared = evidence.has_plain_columns and not evidence.shortcuts
+    is_cleared = is_cleared or (evidence.cost and not evidence.cost.is_material)
     # All that separates a new task without its support set from a known task with its own.
     span = train.after.mean() - test.unaided.mean()
     if (
-        not is_settled
+        not is_cleared
         and train.unaided.mean() >= _LEARNED
         and _leads(train.unaided, test.unaided)
         and train.unaided.mean() - test.unaided.mean() >= max(_RECOGNISED, _RECOGNISED_SHARE * span)
@@ -113,8 +112,8 @@ def _by_lead(evidence: Evidence, train: Skills, test: Skills) -> Verdict | None:
         and test.after.mean() <= _CARRIED_OVER * train.after.mean()
     ):
         reason = (
-            "The model has memorised training tasks: it needs their support sets, but little of "
-            "what it has learned carries over to held-out tasks."
+            "The model has memorised training tasks: little of what it has learned carries over to "
+            "held-out tasks."
         )
         return Verdict("memorized", reason)
     return None
@@ -128,7 +127,7 @@ def _by_adaptation(evidence: Evidence, train: Skills, test: Skills) -> Verdict:
     ):
         reason = (
             "The model does little better than a constant prediction, on training tasks too. "
-            "Train longer, or tune the inner and outer learning rates."
+            "Train longer, or tune its learning rates."
         )
         return Verdict("not_learned", reason)
     gain, skill = evidence.effects["differences"], evidence.effects["skill"]
@@ -136,17 +135,19 @@ def _by_adaptation(evidence: Evidence, train: Skills, test: Skills) -> Verdict:
         reason = "The model reads its support set: on held-out tasks, their own one helps it."
         return Verdict("adapts", reason)
     if gain.high < MATERIAL and skill.low > 0:
-        solves = Estimate.of(test.before).low >= _SOLVED
         reason = (
-            f"The model {'solves' if solves else 'beats a constant on'} held-out tasks before it "
-            "adapts, and adapting adds little. One ordinary model may serve all of these tasks."
+            "The model solves held-out tasks before it adapts, and adapting adds little. One "
+            "ordinary model may serve all of these tasks."
+            if Estimate.of(test.before).low >= _SOLVED
+            else "The model beats a constant before it adapts, and adapting adds little. Either "
+            "the tasks are alike, or it cannot use their support sets."
         )
         return Verdict("no_adaptation_needed", reason)
-    reason = (
-        "The scores show neither memorization nor a clear gain from adaptation. Train longer, or "
-        "tune the inner learning rate."
-    )
-    return Verdict("inconclusive", reason, _factor(gain if skill.low > 0 else skill))
+    if skill.low > 0:
+        reason = "The scores show neither memorization nor a clear gain from adaptation."
+        return Verdict("inconclusive", reason, _factor(gain))
+    reason = "On held-out tasks, the model is not clearly better than a constant prediction."
+    return Verdict("inconclusive", reason, _factor(skill) if skill.value > 0 else None)
 
 
 def _leads(seen: np.ndarray, held_out: np.ndarray) -> bool:

@@ -6,8 +6,11 @@ import jax
 import numpy as np
 import pytest
 from helpers import KEY
+from hypothesis import given
+from hypothesis import strategies as st
 
 import metadeconf as md
+from metadeconf.audit.paired import _withheld_rows
 
 TASKS, SHOTS, QUERIES = 120, 4, 16
 NAMES = ["dose", "serial", "size"]
@@ -133,6 +136,44 @@ def test_padding_reaches_no_score_and_no_other_task(memorised):
     report = audit(train, md.Episodes._make(map(padded, table())))
     assert (report.verdict, report.columns) == ("memorized", ["serial"])
     assert report.cost.value == pytest.approx(memorised.cost.value, rel=0.1)
+
+
+def with_inputs(change):
+    return md.Episodes._make(rows._replace(x=change(rows.x.copy())) for rows in table())
+
+
+def test_a_model_that_never_adapts_has_memorised_whatever_gaps_its_inputs_have():
+    def without_size(rows):
+        x = rows.x * np.array([1, 1, 0])
+        x[3, 2, 1] = np.nan
+        return md.Rows(x, rows.y - 3 * rows.x[..., 2:])
+
+    def train(tasks):
+        serials = np.nanmax(tasks.query.x[..., 1], axis=1)
+        levels = (tasks.query.y - pooled(tasks.query.x)).mean(1) * bool(np.ptp(serials))
+        return lambda _, x: pooled(x) + levels[np.abs(serials - np.nanmax(x[:, 1])).argmin()]
+
+    report = audit(train, md.Episodes._make(map(without_size, table())))
+    assert (report.verdict, report.columns) == ("memorized", ["serial"])
+    assert "without their support sets" in report.explanation
+    assert report.cost.low < 1 / 1.09 < report.cost.high  # Two levels' variance in place of one's.
+
+
+def test_whole_numbers_are_columns_too():
+    def train(tasks):
+        predict = knowing_tasks(tasks._replace(query=tasks.query._replace(x=tasks.query.x / 1000)))
+        return lambda support, x: predict(support._replace(x=support.x / 1000), x / 1000)
+
+    assert audit(train, with_inputs(lambda x: (1000 * x).astype(int))).columns == ["serial"]
+
+
+@given(st.integers(1, 30), st.integers(3, 9), st.integers(0, 100))
+def test_folds_withhold_different_rows_and_never_a_tasks_last(rows, folds, seed):
+    real = np.arange(rows) < np.random.default_rng(seed).integers(1, rows + 1, (20, 1))
+    withheld = np.array(_withheld_rows(real, folds, KEY))
+    assert len(np.unique(withheld.sum(-1))) == 1
+    assert (withheld & real).sum(0).max() <= 1
+    assert (real & ~withheld).any(-1).all()
 
 
 def test_a_learner_and_its_function_get_one_audit():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from metadeconf.audit.effects import Effect
-from metadeconf.audit.evidence import Evidence, Price
+from metadeconf.audit.evidence import Cost, Evidence
 from metadeconf.audit.measuring import Fold, TrainedOn
 from metadeconf.audit.report import report_of
 from metadeconf.audit.shortcuts import Shortcut
@@ -64,23 +64,30 @@ NONE = Effect(0.0, -0.01, 0.01)
 
 
 @pytest.mark.parametrize(
-    ("price", "verdict"),
+    ("cost", "verdict"),
     [
-        (Price(CLEAR, CLEAR, CLEAR), "memorized"),
-        (Price(UNSURE, CLEAR, CLEAR), "memorized"),
-        (Price(SLIGHT, SLIGHT, CLEAR), "adapts"),  # It is significant, but too small.
-        (Price(UNSURE, UNSURE, CLEAR), "inconclusive"),
-        (Price(CLEAR, CLEAR, NONE), "adapts"),  # All tasks are alike.
+        (Cost(CLEAR, CLEAR, CLEAR), "memorized"),
+        (Cost(UNSURE, CLEAR, CLEAR), "memorized"),
+        (Cost(SLIGHT, SLIGHT, CLEAR), "adapts"),  # It is significant, but too small.
+        (Cost(UNSURE, UNSURE, CLEAR), "inconclusive"),
     ],
 )
-def test_a_measured_cost_decides_even_where_training_tasks_are_plainly_known(price, verdict):
+def test_a_measured_cost_decides_even_where_training_tasks_are_plainly_known(cost, verdict):
     evidence = with_skills((0.3, 0.9, 0.0), (0.0, 0.6, 0.0), 0.1)
-    priced = dataclasses.replace(evidence, price=price, shortcuts=[Shortcut(["id"], CLEAR, NONE)])
-    report = report_of(priced, "mse")
-    assert (report.verdict, report.cost) == (verdict, price.mean)
+    costed = dataclasses.replace(evidence, cost=cost, shortcuts=[Shortcut(["id"], CLEAR, NONE)])
+    report = report_of(costed, "mse")
+    assert (report.verdict, report.cost) == (verdict, cost.mean)
     assert (
         (report.tasks_needed or 0) > 200 if verdict == "inconclusive" else not report.tasks_needed
     )
+
+
+def test_costly_columns_are_only_noise_where_all_tasks_are_alike():
+    evidence = with_skills((0.99, 0.99, 0.99), (0.97, 0.97, 0.97), 0.01)
+    costed = dataclasses.replace(
+        evidence, cost=Cost(CLEAR, CLEAR, NONE), shortcuts=[Shortcut(["id"], CLEAR, NONE)]
+    )
+    assert report_of(costed, "mse").verdict == "no_adaptation_needed"
 
 
 def test_too_few_tasks_stay_inconclusive_and_are_told_how_many_it_takes():

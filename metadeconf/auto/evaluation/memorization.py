@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from metadeconf.audit.evaluation import Estimate
-from metadeconf.audit.evidence import Evidence, Way, is_material
+from metadeconf.audit.evidence import Evidence, HeldOutModels, is_material
 from metadeconf.audit.measuring import Fold, TrainedOn, Trial
 from metadeconf.audit.report import Report, report_of, with_words
 from metadeconf.audit.shortcuts import LEAST_SHARE
@@ -25,7 +25,7 @@ from metadeconf.gp.likelihoods import Likelihood
 # A fold is audited on each of its tasks, but on no fewer and no more episodes than these.
 _LEAST_EPISODES, _MOST_EPISODES = 128, 256
 # A blend has been chosen among cured methods, so its shortcuts are sought only from this lead on.
-_RECOGNISED = 0.1
+_LEAST_RECOGNITION = 0.1
 
 
 class Auditor:
@@ -49,37 +49,39 @@ class Auditor:
         is_blend = len(choice.shares) > 1
         if not is_blend:
             evidence = self._with_shortcuts(evidence, heaviest)
-        elif evidence.has_lead and is_material(evidence.recognition, _RECOGNISED):
+        elif evidence.has_lead and is_material(evidence.recognition, _LEAST_RECOGNITION):
             # Training all of a blend again would take half as long as the whole fit.
             found = self._with_shortcuts(self._evidence(Choice.of(heaviest)), heaviest)
-            evidence = dataclasses.replace(evidence, shortcuts=found.shortcuts, price=found.price)
+            evidence = dataclasses.replace(evidence, shortcuts=found.shortcuts, cost=found.cost)
         ways = {
-            name: functools.partial(self._way, own, self._dataset) for name, own in cures.items()
+            name: functools.partial(self._held_out_models, own, self._dataset)
+            for name, own in cures.items()
         }
         report = report_of(
             evidence.with_cures(ways, self._run),
             scoring.metric_name(tasks.targets),
             len(np.unique(tasks.units)),
             len(tasks.names) / tasks.in_split("train").sum(),
+            tasks.scored_unit,
         )
         if is_blend and report.shortcuts:
             report = with_words(
                 report, f"The columns were tried on its heaviest part, {heaviest.method}."
             )
-        blind = _blind_share(evidence.measured.scores[1][..., 1])
+        blind = _unaided_in_words(evidence.measured.scores[1][..., 1])
         return with_words(report, blind * bool(self._dataset.task_column))
 
     def _with_shortcuts(self, evidence: Evidence, candidate: Candidate) -> Evidence:
-        def retrain(names: list[str]) -> Way | None:
+        def retrain(names: list[str]) -> HeldOutModels | None:
             trained = self._search.without_columns(candidate.method, names)
-            return trained and self._way(Choice.of(trained[0]), trained[1])
+            return trained and self._held_out_models(Choice.of(trained[0]), trained[1])
 
         places = {name: place for place, name in enumerate(self._columns, start=1)}
         return evidence.with_shortcuts(places, retrain, self._run)
 
     def _evidence(self, choice: Choice) -> Evidence:
         dataset, effort, folds = self._dataset, self._search.effort, []
-        held_out = self._way(choice, dataset)
+        held_out = self._held_out_models(choice, dataset)
         for place, own in enumerate(self._sets):
             withheld = dataset.tasks.withheld[own.episodes.query.x]
             seen_by = [
@@ -96,7 +98,7 @@ class Auditor:
         is_plain = not (dataset.schema.encoded or dataset.schema.smiles)
         return Evidence.of(folds, is_plain and bool(dataset.task_column), self._run)
 
-    def _way(self, choice: Choice, dataset: Dataset) -> Way:
+    def _held_out_models(self, choice: Choice, dataset: Dataset) -> HeldOutModels:
         return [
             None if model is None else self._scorer(choice, dataset, model, own)
             for model, own in zip(self._held_out_by, self._sets, strict=True)
@@ -212,7 +214,7 @@ def _names(scoring_set: ScoringSet, dataset: Dataset) -> list[str]:
     return [tasks.names[place] for place in first[units]]
 
 
-def _blind_share(errors: np.ndarray) -> str:
+def _unaided_in_words(errors: np.ndarray) -> str:
     """Says how much of the score needs no support set, if the model beats a constant at all."""
     before, after, _, constant = map(Estimate.of, errors)
     if not constant.mean - after.mean > after.ci95:

@@ -17,7 +17,8 @@ class Audit:
     Attributes:
         report: The chosen method's scores, as `memorization_report` gives them.
         columns: Those that identify the task, with the model's shortcuts first: each one's
-            `column`, `share`, `informative` and `shortcut`.
+            `column`, `share`, `informative` and `shortcut`. The middle two are None for a
+            shortcut that has under 30% of its variance between tasks.
         plain_maml: The report on plain MAML, if it was tried and another method was chosen.
         answers: The fit's outcome in plain words, by question.
         verdict: The report's verdict.
@@ -51,8 +52,8 @@ def audit_of(results: Findings) -> Audit:
 def _columns(results: Findings, report: Report) -> list[dict[str, Any]]:
     identifying = {column["column"]: column for column in results.identifying}
     names = dict.fromkeys([*report.columns, *identifying])
+    weak = {"share": None, "informative": None}
     return [
-        identifying[name] | {"shortcut": name in report.columns}
+        {"column": name} | identifying.get(name, weak) | {"shortcut": name in report.columns}
         for name in names
-        if name in identifying
     ]

@@ -7,13 +7,15 @@ from typing import Any
 
 from metadeconf.audit.effects import Effect
 from metadeconf.audit.evaluation import Estimate
-from metadeconf.audit.evidence import MATERIAL, is_material
-from metadeconf.audit.report import Report, findings_in_words
+from metadeconf.audit.evidence import is_material
+from metadeconf.audit.report import Report, findings_in_words, has_helped
 from metadeconf.auto.evaluation.findings import BLEND, Findings, is_clear, loss_of
 from metadeconf.auto.predictors.base import LEVEL
 from metadeconf.base.phrases import aligned, counted, listed
 
 WIDTH = 96
+# A smaller lead on training tasks is not worth a sentence.
+_NOTABLE = 0.2
 _MEMORISED = {
     "adapts": "No. It reads a new task's support rows, and they make it better.",
     "memorized": "Yes. It does better on its training tasks than it can on new ones, because it "
@@ -69,7 +71,7 @@ def _cures(report: Report, method: str) -> list[str]:
     lines = [
         _measured_cure(cure, excess)
         for cure, excess in sorted(tried.items(), key=lambda item: -item[1].value)
-        if excess.value >= MATERIAL
+        if has_helped(excess)
     ]
     if tried and not lines:
         lines = ["None of the cures that were tried on this data helped."]
@@ -190,7 +192,7 @@ def _how_good(results: Findings) -> str:
 def _how_good_on_test(results: Findings) -> str:
     test = results.test
     opening = (
-        f"On {counted(test.tasks, results.unit)} that played no part in training or choosing it"
+        f"On the test's {counted(test.tasks, results.unit)}, which played no part in training it"
     )
     if results.metric != "accuracy":
         errors = {
@@ -250,6 +252,11 @@ def _memorised(results: Findings) -> str:
         sentences.append(f"It would take about {counted(report.tasks_needed, results.unit)}.")
     if report.verdict == "memorized" or (report.verdict == "inconclusive" and report.cost):
         sentences.append(findings_in_words(report))
+    elif (known := report.effects.get("recognition")) and is_material(known, _NOTABLE):
+        sentences.append(
+            f"It does know its training tasks: the typical error is {known} higher on new ones, "
+            "so more tasks should help."
+        )
     if plain and results.method != "maml" and plain["verdict"] == "memorized":
         sentences.append("Plain MAML does memorise these tasks.")
     return " ".join(filter(None, sentences))
