@@ -6,7 +6,7 @@ import numpy as np
 
 from metadeconf.audit.effects import Effect
 from metadeconf.audit.evaluation import Estimate
-from metadeconf.audit.evidence import MATERIAL, Evidence, is_material
+from metadeconf.audit.evidence import MATERIAL, Cost, Evidence, is_material
 
 _LEARNED = 0.1
 _SOLVED = 0.5
@@ -73,8 +73,7 @@ def judge(evidence: Evidence) -> Verdict:
 def _by_cost(evidence: Evidence) -> Verdict | None:
     """Judges a model that was trained again without its shortcuts."""
     cost = evidence.cost
-    # Where all tasks are alike there is nothing to recognise, and the columns are only noise.
-    if cost is None or not is_material(cost.differences, _LEAST_GAIN):
+    if cost is None or not _tasks_differ(cost, evidence.effects.get("recognition")):
         return None
     if cost.is_material:
         return Verdict("memorized", "The model has memorised training tasks.")
@@ -84,14 +83,22 @@ def _by_cost(evidence: Evidence) -> Verdict | None:
     return Verdict("inconclusive", reason, _factor(cost.typical))
 
 
+def _tasks_differ(cost: Cost, recognition: Effect | None) -> bool:
+    """Where all tasks are alike there is nothing to recognise, and the columns are only noise.
+
+    They differ if their own support sets help, or if knowing a task beats having no shortcut.
+    """
+    pays = recognition and recognition.low > 0 and recognition.value > cost.typical.value
+    return bool(pays) or is_material(cost.differences, _LEAST_GAIN)
+
+
 def _by_lead(evidence: Evidence, train: Skills, test: Skills) -> Verdict | None:
     """Finds memorization that is plain from the lead on training tasks."""
     recognition = evidence.effects.get("recognition")
     if not _leads(train.after, test.after) or (recognition and recognition.low <= 0):
         return None
-    # Where shortcuts could be sought, one must have been found, and not have proved harmless.
-    is_cleared = evidence.has_plain_columns and not evidence.shortcuts
-    is_cleared = is_cleared or (evidence.cost and not evidence.cost.is_material)
+    # A measured cost has already been judged, and in plain columns a shortcut would have shown.
+    is_cleared = evidence.cost or (evidence.has_plain_columns and not evidence.shortcuts)
     # All that separates a new task without its support set from a known task with its own.
     span = train.after.mean() - test.unaided.mean()
     if (

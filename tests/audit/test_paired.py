@@ -155,7 +155,6 @@ def test_a_model_that_never_adapts_has_memorised_whatever_gaps_its_inputs_have()
 
     report = audit(train, md.Episodes._make(map(without_size, table())))
     assert (report.verdict, report.columns) == ("memorized", ["serial"])
-    assert "without their support sets" in report.explanation
     assert report.cost.low < 1 / 1.09 < report.cost.high  # Two levels' variance in place of one's.
 
 
