@@ -185,11 +185,11 @@ def _fitted(
         say("Scoring on the test tasks.")
         rivalry = Rivalry.of(search, choice, named)
         # Side by side, since the audit often waits for one program to compile.
-        findings, refitted = search.validation.workers.side_by_side(
+        findings, (final, fallback) = search.validation.workers.side_by_side(
             lambda: final_test(search, rivalry, named, screening.log_scores),
             lambda: search.refit(rivalry.choice, fallback_for(rivalry.choice, dataset)),
         )
-        model = FittedModel.of(dataset, *refitted, findings.coverage is not None)
+        model = FittedModel.of(dataset, final, fallback, findings.coverage is not None)
         # As they are stored, so that results are the same with and without a work directory.
         return findings_from(findings.to_dict()), model
 
