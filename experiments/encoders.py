@@ -63,7 +63,7 @@ DATA: dict[str, Callable[..., Any]] = {"cifar_fs": images, "banking77": texts}
 
 def accuracies(folder: Path, test: Source, shots: int, tasks: int) -> dict[str, str]:
     """Scores a stored fit and the nearest class mean on the same tasks."""
-    model, table = storage.stored_model(folder), open_table(test, "The test classes", [], None)
+    model, table = storage.stored_model(folder), open_table(test, "The test classes", [])
     stored, classes = model.schema.read(table)[0], table.cells(CLASS).to_numpy(str)
     sampler = md.data.class_sampler(
         np.arange(len(stored)), classes, ways=_WAYS, shots=shots, queries=_QUERIES

@@ -84,6 +84,24 @@ def _listed(text: str) -> list[str]:
     return split_list(text)
 
 
+def _add_reading_flags(flag: Any) -> None:
+    flag("--decimal", choices=("point", "comma"), help="the decimal mark, if it is in doubt")
+    flag(
+        "--missing",
+        type=_listed,
+        action="extend",
+        metavar="VALUES",
+        help="a comma list of values that stand for none, each alone or as COLUMN=VALUE",
+    )
+    flag("--encoding", metavar="NAME", help="a text file's, such as cp1250; by default detected")
+    flag(
+        "--date-format",
+        "--date_format",
+        metavar="FORMAT",
+        help="how dates are written, such as %%d/%%m/%%y, if they have two readings",
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="metadeconf",
@@ -99,18 +117,10 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run)
         return added.add_argument
 
-    decimal: dict[str, Any] = {
-        "choices": ("point", "comma"),
-        "help": "the decimal mark, if it is in doubt",
-    }
-    missing: dict[str, Any] = {"type": _listed, "action": "extend", "metavar": "VALUES"}
-    missing["help"] = "a comma list of values that stand for none, each alone or as COLUMN=VALUE"
     columns: dict[str, Any] = {"type": _listed, "action": "extend", "metavar": "COLUMNS"}
 
     flag = command("fit", _fit, "Fit on many small tasks, and test on held-out ones.")
-    flag(
-        "data", metavar="DATA", help="a CSV, TSV, Parquet, xlsx or npz file, or a folder of images"
-    )
+    flag("data", metavar="DATA", help="a table's file, such as CSV or xlsx, or a folder of images")
     flag("--workdir", required=True, metavar="DIR", help="where the model and the results go")
     flag(
         "--target",
@@ -161,8 +171,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PIXELS",
         help="an image's side (the encoder's own, or without one 32)",
     )
-    flag("--decimal", **decimal)
-    flag("--missing", **missing)
+    _add_reading_flags(flag)
 
     flag = command("audit", _audit, "Tell whether the fitted model has memorised.")
     flag("workdir", metavar="DIR", help="the work directory of a fit")
@@ -191,8 +200,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the support set's marks =, < or >, if fit had no such column",
     )
     flag("--encoder", metavar="DIR", help="a folder that holds the fit's own encoder")
-    flag("--decimal", **decimal)
-    flag("--missing", **missing)
+    _add_reading_flags(flag)
 
     flag = command("example", _example, "Write a small generated example.")
     flag("folder", metavar="DIR", help="where sensors.csv, support.csv and query.csv go")

@@ -1,8 +1,11 @@
 """`fit` and `predict` as scikit-learn estimators."""
 
+import contextlib
 import numbers
-from collections.abc import Sequence
-from typing import Any, Self
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -11,20 +14,39 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
 from metadeconf.auto.dataset.names import as_names
+from metadeconf.auto.dataset.settings import Missing, listed_values
 from metadeconf.auto.dataset.target_kinds import MOST_NUMBERED_CLASSES
 from metadeconf.auto.fitting import fit
+from metadeconf.auto.io.frames import as_pandas, is_frame, ordered_levels
 from metadeconf.auto.io.limits import MOST
-from metadeconf.base.errors import require
+from metadeconf.auto.model.predicting import DataWarning
+from metadeconf.base.errors import InputError, require
 
 # The columns that are added to X. They show in messages, and should not be a user's own.
 _TASK, _LABEL, _WEIGHT = "<groups>", "<y>", "<sample_weight>"
+_NEEDS_GROUPS = (
+    "fit needs each row's task, as in fit(X, y, groups=sites). cross_val_score gives its groups to "
+    "the splitter alone, so write cross_val_score(model, X, y, groups=sites, cv=GroupKFold(), "
+    'params={"groups": sites}). That scores without support sets; model.results_ has the '
+    "score with them."
+)
 Support = tuple[Any, ...] | None
 
 
 class _FewShot(BaseEstimator):
+    # With scikit-learn's routing turned on, the tasks arrive unasked.
+    __metadata_request__fit: ClassVar = {"groups": True}
+    __metadata_request__score: ClassVar = {"groups": True}
     # An estimator that was pickled before these arguments existed has their defaults.
     likelihood: str | None = None
     keep: Sequence[str | int] = ()
+    ignore: Sequence[str | int] = ()
+    text: Sequence[str | int] = ()
+    missing: Missing = None
+    bound: str | int | None = None
+    encoder: str | None = None
+    decimal: str | None = None
+    date_format: str | None = None
 
     def __init__(
         self,
@@ -39,6 +61,13 @@ class _FewShot(BaseEstimator):
         random_state: int | np.random.RandomState | None = 0,
         likelihood: str | None = None,
         keep: Sequence[str | int] = (),
+        ignore: Sequence[str | int] = (),
+        text: Sequence[str | int] = (),
+        missing: Missing = None,
+        bound: str | int | None = None,
+        encoder: str | None = None,
+        decimal: str | None = None,
+        date_format: str | None = None,
     ) -> None:
         self.shots = shots
         self.method = method
@@ -50,6 +79,13 @@ class _FewShot(BaseEstimator):
         self.random_state = random_state
         self.likelihood = likelihood
         self.keep = keep
+        self.ignore = ignore
+        self.text = text
+        self.missing = missing
+        self.bound = bound
+        self.encoder = encoder
+        self.decimal = decimal
+        self.date_format = date_format
 
     def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
         """Learns from the tasks that `groups` names, one for each row.
@@ -57,7 +93,7 @@ class _FewShot(BaseEstimator):
         It keeps the rows, so that a task seen here needs no support set in `predict`.
         `sample_weight` says how much each row counts.
         """
-        require(groups is not None, "fit needs each row's task, as in fit(X, y, groups=sites).")
+        require(groups is not None, _NEEDS_GROUPS)
         inputs, labels = self._inputs(X, groups, reset=True), self._first_labels(y)
         self._known = _joined(inputs, labels, sample_weight)
         options = self.get_params()
@@ -66,7 +102,18 @@ class _FewShot(BaseEstimator):
         options["seed"] = seed if given else check_random_state(seed).randint(2**31 - 1)
         weight = None if sample_weight is None else _WEIGHT
         options |= {"task": _TASK, "target": list(labels), "weight": weight} | self._kind_of_label()
-        self.results_ = fit(self._known, verbose=False, **options)
+        if self.missing is not None:  # A user knows the labels as y.
+            named = (
+                re.sub("^y=", f"{_LABEL}=", value) for value in listed_values(self.missing) or ()
+            )
+            options["missing"] = list(named)
+        with _worded_for_python():
+            self.results_ = fit(self._known, verbose=False, **options)
+            doubts = (self.results_.held_out or {})["doubts"]
+            # The estimator itself has settled the kind of label.
+            for note in (*self.results_.notes, *doubts):
+                if "--objective" not in note:
+                    warnings.warn(note, DataWarning, stacklevel=1)
         return self
 
     def _predictions(self, X: Any, groups: Any, support: Support, **options: Any) -> pd.DataFrame:
@@ -98,11 +145,12 @@ class _FewShot(BaseEstimator):
         seen = seen.groupby(_TASK).tail(MOST["support rows"] // len(self._label_names))
         parts = [part for part in (seen, given) if len(part)] or [given]
         support_rows = pd.concat(parts, ignore_index=True)
-        made = self.results_.predict(support=support_rows, query=query, **options)
+        with _worded_for_python():
+            made = self.results_.predict(support=support_rows, query=query, **options)
         return made.iloc[:, query.shape[1] :]
 
     def _inputs(self, X: Any, groups: Any, reset: bool = False) -> pd.DataFrame:
-        X = X.toarray() if hasattr(X, "toarray") else X
+        X = X.toarray() if hasattr(X, "toarray") else as_pandas(X) if is_frame(X) else X
         require(np.ndim(X) == 2, "X must have a row for each example, and a column for each input.")
         validate_data(self, X, reset=reset, skip_check_array=True)
         frame = pd.DataFrame(X).infer_objects().reset_index(drop=True)
@@ -151,8 +199,9 @@ class FewShotRegressor(RegressorMixin, _FewShot):
 
     - A task that `fit` saw needs no support set, since the estimator keeps its rows. So does a
       pickle. If `support` has rows of such a task, they are used instead.
-    - `cross_val_score` gives no support sets, so it scores without adaptation. Read `results_`
-      instead.
+    - All that `fit` leaves out or assumes gives a `DataWarning`.
+    - `cross_val_score` needs `params={"groups": groups}`. It gives no support sets, so it scores
+      without adaptation; read `results_` instead.
     - A pipeline passes `support` on as it is, so give it `pipeline[:-1].transform(X_support)`.
     """
 
@@ -191,14 +240,19 @@ class FewShotRegressor(RegressorMixin, _FewShot):
 class FewShotClassifier(ClassifierMixin, _FewShot):
     """Predicts classes for a new task from a few of its labelled rows.
 
-    The arguments are as for `FewShotRegressor`. All tasks share the `classes_`.
+    The arguments are as for `FewShotRegressor`. All tasks share the `classes_`. If `y` holds
+    ordered categories, the model uses their order.
     """
+
+    _levels: Sequence[Any] = ()
 
     def predict_proba(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
         """Returns each of the `classes_`' probability, after adapting to `support=(X, y,
         groups)`."""
         made = self._predictions(X, groups, support)
-        return made[[f"probability_{place}" for place in range(len(self.classes_))]].to_numpy()
+        # A class that only unused rows had is never predicted.
+        names = [f"probability_{place}" for place in range(len(self.classes_))]
+        return made.reindex(columns=names, fill_value=0.0).to_numpy()
 
     def predict(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
         """Returns the likeliest class of each row."""
@@ -221,13 +275,14 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
         )
         return (
             {"likelihood": "rating"}
-            if numbered
+            if numbered or self._levels
             else {"objective": "classification", "likelihood": None}
         )
 
     def _first_labels(self, y: Any) -> pd.DataFrame:
         require(np.ndim(y) == 1, "y must have one class for each row.")
         self.classes_ = np.unique(np.asarray(y)[~pd.isna(np.asarray(y))])
+        self._levels = [level for level in ordered_levels(y) if level in self.classes_]
         return super()._first_labels(y)
 
     def _labels(self, y: Any) -> pd.DataFrame:
@@ -236,7 +291,37 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
         places = pd.Index(self.classes_).get_indexer(cells)
         unknown = cells[(places < 0) & cells.notna()].unique().tolist()
         require(not unknown, f"y has the classes {unknown}, which fit did not see.")
-        return pd.DataFrame({_LABEL: np.where(places < 0, np.nan, places)})
+        labels: Any = np.where(places < 0, np.nan, places)
+        if self._levels:
+            order = pd.Index(self.classes_).get_indexer(self._levels)
+            labels = pd.Categorical(labels, order, ordered=True)
+        return pd.DataFrame({_LABEL: labels})
+
+
+@contextlib.contextmanager
+def _worded_for_python() -> Iterator[None]:
+    """Rewords the errors and warnings about the data, which name the command's flags."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", DataWarning)
+            yield
+    except InputError as error:
+        raise type(error)(_as_arguments(str(error))) from error
+    for warning in caught:
+        is_ours = warning.category is DataWarning
+        message = _as_arguments(str(warning.message)) if is_ours else warning.message
+        warnings.warn(message, warning.category, stacklevel=4)
+
+
+def _as_arguments(text: str) -> str:
+    def argument(flag: re.Match[str]) -> str:
+        name = {"task": "groups", "target": "y"}.get(flag[1], flag[1].replace("-", "_"))
+        if flag[2] is None:
+            return f"{name}="
+        return f'{name}="{flag[2]}"' if flag[2] else f"{name}=[]"
+
+    text = re.sub(r"--([a-z][a-z-]*)(?:=(\S*[^\s.,;)]|))?", argument, text)
+    return re.sub(r"<(y|groups|sample_weight)>", r"\1", text)
 
 
 def _joined(inputs: pd.DataFrame, labels: pd.DataFrame, weights: Any) -> pd.DataFrame:

@@ -63,6 +63,8 @@ def fit(
     bound: str | None = None,
     weight: str | None = None,
     keep: str | Iterable[str] = (),
+    encoding: str | None = None,
+    date_format: str | None = None,
     verbose: bool = True,
 ) -> Results:
     """Fits a model that adapts to a new task, and scores it on tasks that it never saw.
@@ -71,7 +73,8 @@ def fit(
     call again resumes an interrupted fit, mends a damaged one, or returns a finished one's results.
 
     Args:
-        data: A DataFrame; a CSV, TSV, Parquet, xlsx or npz file; or a folder of images per class.
+        data: A frame of pandas, polars or Arrow; a CSV, TSV, Parquet, xlsx, npz, Stata, SPSS or
+            SAS file; or a folder of images per class.
         workdir: Where the model and the results go. Without it, nothing is written.
         target: The column to predict, or several columns of numbers.
         task: The column that names each row's task, or several that do so together. Without it,
@@ -103,6 +106,8 @@ def fit(
         bound: A column of =, < and >, which says whose label is only a bound.
         weight: A column that says how much each row counts, beside the others.
         keep: Input columns that must be neither shrunk nor dropped.
+        encoding: That of a text file, such as "cp1250", if it is not Unicode and is read wrongly.
+        date_format: How dates are written, such as "%d/%m/%y", if they have two readings.
         verbose: Whether to name each method on standard error as it is fitted.
 
     Returns:
@@ -142,6 +147,8 @@ def fit(
         bound=_name(bound),
         weight=_name(weight),
         keep=_names(keep) or None,
+        encoding=encoding,
+        date_format=date_format,
     ).resolved(images=isinstance(data, str | os.PathLike) and local_path(data).is_dir())
     named = None if str(method).lower() in ("auto", BLEND) else Method.named(method)
     folder = None if workdir is None else _free_or_resumable(local_path(workdir), settings)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -44,7 +45,8 @@ class Results(Findings):
         coverage: The share of test labels inside the intervals, in the same form.
         held_out: The same `score` and `coverage` over all tasks that were held out at some point,
             each as `mean`, the `low` and `high` ends of its 95% interval, and `tasks`. Its
-            `lead` is the share of the `reference`'s loss that the model saves on them.
+            `lead` is the share of the `reference`'s loss that the model saves on them, and
+            its `doubts` say why the score may be too good.
         unit: What `tasks` counts.
         likelihood: The kind of a numeric label, such as "count"; a comma list for several targets.
         likelihoods: Each target's kind in words, as `descriptions`, and the held-out `log_scores`
@@ -82,10 +84,14 @@ class Results(Findings):
         bound: str | None = None,
         quantiles: float | Iterable[float] = (),
         explain: bool = False,
-    ) -> pd.DataFrame:
+        encoding: str | None = None,
+        date_format: str | None = None,
+    ) -> Any:
         """Adapts to new tasks and labels their query rows, as `auto.predict` does."""
         options = (out, decimal, listed_values(missing), known, encoder_name(encoder), bound)
-        request = Request(support, query, *options, _levels(quantiles), explain)
+        request = Request(
+            support, query, *options, _levels(quantiles), explain, encoding, date_format
+        )
         return predict_table(self._model, self._origin, request)
 
     def log_score(
@@ -159,7 +165,9 @@ def predict(
     bound: str | None = None,
     quantiles: float | Iterable[float] = (),
     explain: bool = False,
-) -> pd.DataFrame:
+    encoding: str | None = None,
+    date_format: str | None = None,
+) -> Any:
     """Adapts a stored fit to new tasks, and predicts their query rows.
 
     A task with no support rows is predicted without adaptation. That, and all else that was
@@ -171,7 +179,7 @@ def predict(
             for tasks that have no labels yet.
         query: The rows to predict. They need no labels, and no task column if there is one task.
         out: Also write the result to this CSV, TSV, Parquet or xlsx file.
-        decimal: As in `fit`.
+        decimal, encoding, date_format: As in `fit`.
         missing: Further values that stand for none, beside those that `fit` was given.
         known: For molecules, a table of their results in other tasks; by default the file that was
             fitted on. With "none", only their structures are used.
@@ -185,7 +193,8 @@ def predict(
 
     Returns:
         The query's rows and columns in order, with `prediction`, and with `prediction_low` and
-        `prediction_high` or a `probability_NAME` for each class.
+        `prediction_high` or a `probability_NAME` for each class. It is a frame of the query's own
+        kind, or for a file one of pandas.
 
     Example:
         >>> from metadeconf import auto
@@ -199,7 +208,10 @@ def predict(
         (90,)
     """
     options = (out, decimal, listed_values(missing), known, encoder_name(encoder), bound)
-    results, request = load(workdir), Request(support, query, *options, _levels(quantiles), explain)
+    results, request = (
+        load(workdir),
+        Request(support, query, *options, _levels(quantiles), explain, encoding, date_format),
+    )
     return predict_table(results._model, results._origin, request)
 
 

@@ -69,11 +69,11 @@ def fingerprints(
 
 
 def descriptions(
-    smiles: Sequence[str], cache: CachePlace, standard: bool = True
+    smiles: Sequence[str], cache: CachePlace, standard: bool = True, whole: bool = False
 ) -> tuple[Descriptions, np.ndarray]:
     """Describes the distinct SMILES, and gives each one's place among them.
 
-    Only `standard` molecules get counts and descriptors.
+    Only `standard` molecules get counts and descriptors. `whole` ones keep all of their parts.
     """
     require(
         importlib.util.find_spec("rdkit") and importlib.util.find_spec("joblib"),
@@ -82,9 +82,16 @@ def descriptions(
     places = {text: place for place, text in enumerate(sorted(set(smiles)))}
     distinct = list(places)
     name = digest(
-        _RECIPE, BITS, RADIUS, standard, importlib.import_module("rdkit").__version__, distinct
+        _RECIPE,
+        BITS,
+        RADIUS,
+        (standard, whole),
+        importlib.import_module("rdkit").__version__,
+        distinct,
     )
-    arrays = cached_in(cache, f"fingerprints-{name}", lambda: _in_parallel(distinct, standard))
+    arrays = cached_in(
+        cache, f"fingerprints-{name}", lambda: _in_parallel(distinct, standard, whole)
+    )
     return Descriptions(**arrays), np.array([places[text] for text in smiles], int)
 
 
@@ -92,20 +99,20 @@ def unpacked(packed: jax.Array) -> jax.Array:
     return jnp.unpackbits(packed, axis=-1).astype(jnp.float32)
 
 
-def _in_parallel(smiles: list[str], standard: bool) -> Arrays:
+def _in_parallel(smiles: list[str], standard: bool, whole: bool) -> Arrays:
     import joblib
 
     chunks = [smiles[start : start + _CHUNK] for start in range(0, len(smiles) or 1, _CHUNK)]
     parallel = joblib.Parallel(min(len(chunks), joblib.cpu_count()), return_as="generator")
     parts = []
     with tqdm(desc="Fingerprints", total=len(smiles), unit="SMILES", leave=False, delay=2) as bar:
-        for part in parallel(joblib.delayed(_of_chunk)(chunk, standard) for chunk in chunks):
+        for part in parallel(joblib.delayed(_of_chunk)(chunk, standard, whole) for chunk in chunks):
             parts.append(part)
             bar.update(len(part.packed))
     return Descriptions(*map(np.concatenate, zip(*parts, strict=True)))._asdict()
 
 
-def _of_chunk(smiles: list[str], standard: bool) -> Descriptions:
+def _of_chunk(smiles: list[str], standard: bool, whole: bool) -> Descriptions:
     from rdkit import Chem, rdBase
     from rdkit.Chem import rdFingerprintGenerator, rdMolDescriptors
 
@@ -117,7 +124,7 @@ def _of_chunk(smiles: list[str], standard: bool) -> Descriptions:
     counts = np.zeros((len(smiles), len(counters) * standard, _COUNT_BITS // 8), np.uint8)
     descriptors = np.zeros((len(smiles), len(_DESCRIPTORS) * standard), np.float32)
     with rdBase.BlockLogs():
-        parent = _parent_maker() if standard else lambda molecule: molecule
+        parent = _parent_maker() if standard and not whole else lambda molecule: molecule
         for index, text in enumerate(smiles):
             molecule = Chem.MolFromSmiles(text) if _WHOLE.fullmatch(text) else None
             with contextlib.suppress(Chem.MolSanitizeException):

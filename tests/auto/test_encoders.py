@@ -1,5 +1,6 @@
 """Images and text in `fit`, through tiny random encoders."""
 
+import dataclasses
 import shutil
 
 import numpy as np
@@ -14,6 +15,7 @@ from metadeconf.auto.dataset.encoders import LENGTH, EncodedColumn
 from metadeconf.auto.dataset.loading import open_data, read_dataset
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.io.reading import open_table
+from metadeconf.auto.model.migrations.reading import EarlierEncodedColumn
 
 RANDOM = np.random.default_rng(0)
 SENTENCES = [" ".join(RANDOM.choice(list("abc"), 8)) for _ in range(120)]
@@ -25,7 +27,7 @@ ROLES = {"task": "shop", "target": "stars"}
 
 
 def table_of(texts):
-    return open_table(pd.DataFrame({"text": texts}), "The texts", [], None)
+    return open_table(pd.DataFrame({"text": texts}), "The texts", [])
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ def test_each_text_is_encoded_once_and_an_empty_one_is_missing(bert, monkeypatch
     monkeypatch.setattr(
         md.models.Encoder,
         "encode",
-        lambda self, texts: seen.append([*texts]) or encode(self, seen[-1]),
+        lambda self, texts, **_: seen.append([*texts]) or encode(self, seen[-1]),
     )
     column = EncodedColumn.of_text(table, "text", bert)
     short, long = (
@@ -50,6 +52,17 @@ def test_each_text_is_encoded_once_and_an_empty_one_is_missing(bert, monkeypatch
     assert "1 row with no text" in table.notes[0]
     np.testing.assert_allclose(column.read(table_of(["b", "a b"]))[1], short, atol=1e-4)
     assert [len(texts) for texts in seen] == [3, 1]
+
+
+def test_a_long_text_is_read_in_windows_and_a_fit_of_format_2_cuts_it(bert):
+    table = table_of(["a " * 12 + "b " * 12])
+    column = EncodedColumn.of_text(table, "text", bert)
+    first, second = (features("bert", [token] * 12) for token in (2, 3))
+    earlier = EarlierEncodedColumn(**vars(column))
+    earlier = dataclasses.replace(earlier, checksum=earlier.load().checksum)
+    for own, expected in ((column, first + second), (earlier, first)):
+        expected = LENGTH * expected / np.linalg.norm(expected)
+        np.testing.assert_allclose(own.read(table)[0], expected, atol=1e-4)
 
 
 def test_text_in_an_unknown_script_is_counted(bert):

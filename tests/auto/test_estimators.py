@@ -4,9 +4,12 @@ import pickle
 
 import chex
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -74,3 +77,37 @@ def test_a_slip_gets_its_cause(regressor):
         regressor.predict(X[:, :1])
     with pytest.raises(md.InputError, match="gives no intervals"):
         regressor.predict_interval(X[QUERY], **NEW)
+
+
+def test_dropped_labels_give_a_warning_whose_advice_works(one_reference):
+    y, model = np.where(np.arange(600) == 7, -999, Y), auto.FewShotRegressor(5, method="mixed")
+    with pytest.warns(auto.DataWarning) as caught:
+        model.fit(X, y, SITES)
+    assert "(give missing=[] if it is real); first at row 7, column 'y'" in str(caught[0].message)
+    assert "599 of 600" in model.results_.data
+    assert "600 of 600" in model.set_params(missing=[]).fit(X, y, SITES).results_.data
+    with pytest.raises(md.InputError, match='give missing="y=999"'):
+        model.set_params(missing=None).fit(X, abs(y), SITES)
+    with pytest.warns(auto.DataWarning, match="no label"):
+        assert "599 of 600" in model.set_params(missing="y=999").fit(X, abs(y), SITES).results_.data
+
+
+@pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
+def test_cross_validation_fails_with_the_line_that_works(one_reference):
+    model, frame = auto.FewShotRegressor(5, method="mixed"), pl.DataFrame(X)
+    with pytest.raises(ValueError, match=r'params={"groups": sites}'):
+        cross_val_score(model, frame, Y, groups=SITES, cv=GroupKFold(2))
+    scores = cross_val_score(
+        model, frame, Y, groups=SITES, cv=GroupKFold(2), params={"groups": SITES}
+    )
+    assert np.isfinite(scores).all()
+
+
+@pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
+def test_ordered_classes_are_ratings_and_one_of_an_unused_task_is_never_predicted(one_reference):
+    y = pd.Series(pd.cut(X[:, 0], [-99, 3, 7, 90, 99], labels=["low", "mid", "high", "absurd"]))
+    y[0], sites = "absurd", np.where(np.arange(600) == 0, 99, SITES)
+    model = auto.FewShotClassifier(5, method="mixed+ordered").fit(X, y, sites)
+    assert model.results_.likelihood is None and "expected_value_mse" in model.results_.scores
+    assert model.predict_proba(X[1:9], sites[1:9])[:, 0].max() < 0.01
+    assert model.score(X[1:], y[1:], groups=sites[1:]) > 0.8

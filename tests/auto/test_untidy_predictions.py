@@ -11,10 +11,12 @@ import pytest
 from helpers import only_the_mean_as_reference
 from plots import PLOTS, ROWS, SOME, STEP, saved
 
+import metadeconf as md
 from metadeconf import auto
 from metadeconf.auto.dataset.features import NumberColumn
 from metadeconf.auto.dataset.notation import Notation
 from metadeconf.auto.io.table import Table
+from metadeconf.auto.model.migrations.reading import EarlierNotation
 from metadeconf.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
@@ -46,7 +48,7 @@ def fitted(tmp_path_factory):
         lambda rows: rows.assign(roofed=rows.roofed.astype(int), bed=rows.bed.astype(int)),
         lambda rows: rows.assign(drained=np.where(rows.drained, "TRUE", "FALSE")),
         lambda rows: rows.assign(rain=[f"{rain / 10:.3f} cm" for rain in PLOTS.rain[rows.index]]),
-        lambda rows: rows.assign(rain=PLOTS.rain, sun=rows.sun.astype(str) + " h"),
+        lambda rows: rows.assign(rain=PLOTS.rain),
         lambda rows: rows.drop(columns="plot").set_index("farm"),
     ],
 )
@@ -68,14 +70,45 @@ def test_codes_and_totals_in_a_support_set_are_not_adapted_to(fitted):
     np.testing.assert_allclose(made.prediction, expected, atol=1e-4)
 
 
+def read(notation, *cells):
+    table = Table("t", pd.DataFrame({"v": cells}))
+    return notation.read(table, table.cells("v")).values.tolist()
+
+
 @pytest.mark.parametrize("cell", ["-3", "99", "7 lb", "-999", "50%"])
 def test_a_cell_is_read_alike_whatever_stands_beside_it(cell):
-    notation = Notation("", known_range=[0.5, 9], codes=[])
-    tables = [
-        Table("t", pd.DataFrame({"v": [cell, *rest]})) for rest in ([], [cell] * 5, ["8 kg", "100"])
-    ]
-    first, *others = (notation.read(table, table.cells("v")).values[0] for table in tables)
+    notation = Notation("kg", known_range=[0.5, 9], codes=[])
+    first, *others = (read(notation, cell, *rest)[0] for rest in ([], [cell] * 5, ["8 g", "100"]))
     np.testing.assert_array_equal(others, first)
+
+
+@pytest.mark.parametrize(
+    ("notation", "cell", "message"),
+    [
+        (Notation("", known_range=[50, 120], codes=[]), "70 lb", "have no unit"),
+        (Notation("kg", known_range=[50, 120], codes=[]), "70 cm", "are in kg"),
+        (Notation("", known_range=[5, 50], codes=[], currency="$"), "€20", "one currency"),
+        (Notation("", known_range=[5, 50], codes=[]), "9999", "--missing=v=9999"),
+    ],
+)
+def test_a_new_cell_of_two_readings_is_refused(notation, cell, message):
+    with pytest.raises(md.InputError, match=message):
+        read(notation, cell)
+
+
+def test_a_fit_of_format_2_reads_such_cells_as_it_was_trained_to():
+    earlier = EarlierNotation("", known_range=[0, 100], codes=[-9])
+    found = read(earlier, "45%", "70 lb", "9999", "-9", "<45%")
+    np.testing.assert_array_equal(found, [0.45, 70, np.nan, np.nan, 0.45])
+    assert read(EarlierNotation("", known_range=[30, 60], codes=[]), "45%") == [45]
+    assert read(Notation("", known_range=[0, 100], codes=[], in_points=True), "45%") == [45]
+
+
+def test_a_column_does_not_stand_in_for_one_that_differs_by_case(one_reference):
+    table = PLOTS.rename(columns={"rain": "t", "sun": "T"})
+    results = auto.fit(table, task="plot", target="crop", method="mixed", verbose=False)
+    with pytest.raises(md.InputError, match="lacks the input columns 'T'"):
+        results.predict(support=table, query=table.drop(columns="T"))
 
 
 def test_a_text_query_keeps_its_ids_and_gets_its_numbers_in_a_sheet(fitted, tmp_path):

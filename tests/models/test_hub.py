@@ -1,14 +1,19 @@
 """Pretrained encoders, against a plain NumPy route and against `transformers`."""
 
+import json
+
 import chex
+import encoder_settings as settings
 import jax
 import numpy as np
 import pytest
+import tokenizers
 from helpers import KEY, take, write_files
 from PIL import Image
 from tiny_encoders import features, write_checkpoint
 
 import metadeconf as md
+from metadeconf.models.hub.checkpoint import Checkpoint
 
 RANDOM = np.random.default_rng(0)
 PHOTOS = [RANDOM.integers(256, size=shape, dtype=np.uint8) for shape in ((30, 47, 3), (41, 9, 3))]
@@ -42,6 +47,65 @@ def test_a_sentence_models_own_pooling_and_length_hold(tmp_path):
     expected = features("bert", [2, 3])
     found = encoded(encoder, encoder.prepare(["A B C"]))[0]
     np.testing.assert_allclose(found, expected / np.linalg.norm(expected), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [*settings.TEXT_CASES, *settings.IMAGE_CASES])
+def test_each_setting_gives_the_features_that_the_reference_gave(name, tmp_path):
+    encoder = md.models.pretrained(settings.write_case(tmp_path, name))
+    found = encoder.encode(settings.PHOTOS if encoder.image_size else settings.texts_of(name))
+    np.testing.assert_allclose(found, json.loads(settings.RECORDED.read_bytes())[name], atol=1e-4)
+    assert found.shape[1] == encoder.width
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "content", "message"),
+    [
+        ("prompt", "1_Pooling/config.json", {"include_prompt": False}, "include_prompt"),
+        ("prompt", "1_Pooling/config.json", {"pooling_mode": ["mean", "cls"]}, "pooling_mode"),
+        ("prompt", "1_Pooling/config.json", {"pooling_mode": "max"}, "by max"),
+        ("prompt", "sentence_bert_config.json", {"processing_kwargs": {"text": 1}}, "processing_"),
+        ("prompt", "tokenizer_config.json", {"padding_side": "left"}, "padding_side"),
+        ("neither", "preprocessor_config.json", {"do_pad": True}, "do_pad"),
+        ("neither", "preprocessor_config.json", {"size": {"longest_edge": 9}}, "longest_edge"),
+        ("neither", "preprocessor_config.json", {"image_processor_type": "Donut"}, "Donut"),
+    ],
+)
+def test_a_setting_that_would_not_be_followed_is_named(name, file, content, message, tmp_path):
+    write_files(settings.write_case(tmp_path, name), {file: json.dumps(content)})
+    with pytest.raises(md.InputError, match=message):
+        md.models.pretrained(tmp_path)
+
+
+def test_a_part_of_a_model_in_the_cache_is_refused_without_the_hub(tmp_path, monkeypatch):
+    model, commit = tmp_path / "models--some--model", "a" * 40
+    write_checkpoint(model / "snapshots" / commit, "bert")
+    write_files(model, {"refs/main": commit})
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    for revision in (None, commit):
+        with pytest.raises(md.InputError, match="could not be fetched whole"):
+            md.models.pretrained("some/model", revision=revision)
+    absent = [
+        file for file in Checkpoint.files if not (model / "snapshots" / commit / file).exists()
+    ]
+    write_files(model / ".no_exist" / commit, dict.fromkeys(absent, ""))
+    assert md.models.pretrained("some/model", revision=commit).revision == commit
+
+
+def test_a_dropped_download_gets_a_plain_message(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: 1 / 0)
+    with pytest.raises(md.InputError, match="check the name and the network"):
+        md.models.pretrained("some/model")
+
+
+def test_a_unigram_tokenizer_tells_what_it_cannot_spell(tmp_path):
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.Unigram([("<unk>", 0), ("▁", -1), ("a", -1)], 0)
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    write_files(write_checkpoint(tmp_path, "bert"), {"tokenizer.json": tokenizer.to_str()})
+    shares = md.models.pretrained(tmp_path).unknown_shares(["aa a", "猫猫猫猫", "aaa 猫"])
+    assert shares.tolist() == [0, 1, 0.25]
 
 
 def tasks_for(encoder, kind):
@@ -100,6 +164,7 @@ def test_a_path_that_is_no_folder_and_no_name_is_refused(tmp_path):
 REAL = {
     "facebook/dinov2-small": [-1.6231, 0.85273, -1.74983, -0.78871],
     "sentence-transformers/all-MiniLM-L6-v2": [0.00027, 0.01105, 0.04598, -0.0007],
+    "sentence-transformers/all-mpnet-base-v2": [-0.01413, -0.02625, 0.02393, 0.03824],
 }
 SENTENCES = ["lost " * 400, "Où est ma carte ?"]
 
@@ -107,11 +172,16 @@ SENTENCES = ["lost " * 400, "Où est ma carte ?"]
 def by_transformers(name):
     transformers = pytest.importorskip("transformers", reason='needs pip install ".[peers]"')
     model = transformers.AutoModel.from_pretrained(name)
-    if model.config.model_type != "bert":
+    if model.config.model_type in ("vit", "dinov2"):
         prepare = transformers.AutoImageProcessor.from_pretrained(name)
         inputs = prepare(list(map(Image.fromarray, PHOTOS)), return_tensors="pt")
         return model(**inputs).last_hidden_state.detach()[:, 0]
-    options = {"padding": True, "truncation": True, "max_length": 256, "return_tensors": "pt"}
+    options = {
+        "padding": True,
+        "truncation": True,
+        "max_length": 384 if "mpnet" in name else 256,
+        "return_tensors": "pt",
+    }
     inputs = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES, **options)
     sums = (model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]).sum(1).detach()
     return sums / sums.norm(dim=1, keepdim=True)

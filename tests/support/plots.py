@@ -32,7 +32,7 @@ class Read:
         self.schema, stored, self.tasks = read_dataset(table, settings)
         used = self.tasks.owners >= 0
         self.rows = [part[used] for part in (stored, self.tasks.answers.y, self.tasks.owners)]
-        self.notes = " ".join(table.notes)
+        self.notes, self.doubts = " ".join(table.notes), " ".join(table.doubts)
 
     def assert_as(self, twin):
         for own, other in zip(self.rows, twin.rows, strict=True):

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import safetensors.numpy
 import tokenizers
-from helpers import write_files
 from scipy import special
 
 WIDTH, HIDDEN, HEADS, PATCH, SIDE = 8, 16, 2, 2, 3
@@ -20,6 +19,8 @@ NAMES = {
 
 
 def random_arrays(kind):
+    if kind in ("roberta", "mpnet"):
+        return _later_bert(kind)
     attention, first_norm, second_norm, up, down = NAMES[kind].split()
     block = {f"{attention}.{name}": (WIDTH, WIDTH) for name in ("query", "key", "value")}
     block |= {"attention.output.dense": (WIDTH, WIDTH), up: (HIDDEN, WIDTH), down: (WIDTH, HIDDEN)}
@@ -43,6 +44,22 @@ def random_arrays(kind):
     return {name: random.normal(0, 0.5, shape).astype("f4") for name, shape in shapes.items()}
 
 
+def _later_bert(kind):
+    arrays, random = random_arrays("bert"), np.random.default_rng(1)
+    arrays["embeddings.position_embeddings.weight"] = random.normal(0, 0.5, (160, WIDTH)).astype(
+        "f4"
+    )
+    if kind == "roberta":
+        return arrays
+    del arrays["embeddings.token_type_embeddings.weight"]
+    arrays["encoder.relative_attention_bias.weight"] = random.normal(size=(32, HEADS)).astype("f4")
+    renamed = {f"self.{name}": f"attn.{name[0]}" for name in ("query", "key", "value")}
+    renamed |= {"attention.output.dense": "attention.attn.o", "attention.output.": "attention."}
+    for old, new in renamed.items():
+        arrays = {name.replace(old, new): array for name, array in arrays.items()}
+    return arrays
+
+
 def write_checkpoint(folder, kind, **changes):
     config = {"model_type": kind, "hidden_size": WIDTH, "num_hidden_layers": 2, "mlp_ratio": 2}
     config |= {"num_attention_heads": HEADS, "intermediate_size": HIDDEN, "patch_size": PATCH}
@@ -57,7 +74,10 @@ def write_checkpoint(folder, kind, **changes):
         "tokenizer.json": tokenizer.to_str(),
         "model.safetensors": safetensors.numpy.save(random_arrays(kind)),
     }
-    return write_files(folder, files)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
 
 
 def features(kind, example):

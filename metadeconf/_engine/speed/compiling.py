@@ -6,8 +6,11 @@ the outermost `jit`, so inside the caller's transforms a program is an ordinary 
 
 import enum
 import functools
+import glob
 import os
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -71,6 +74,27 @@ def keep_programs() -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        _replace_damaged_programs(folder)
+
+
+def _replace_damaged_programs(folder: Path) -> None:
+    """JAX never writes over an entry, so one that a killed process cut short would warn for ever.
+
+    It has no public hook for that. Without this private one, the warning merely stays.
+    """
+    cache = sys.modules.get("jax._src.compilation_cache")
+    if (read := getattr(cache, "get_executable_and_time", None)) is None:
+        return
+
+    def read_or_forget(key: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return read(key, *arguments, **options)
+        except Exception:  # Each step of unpacking an entry has its own kind of error.
+            for path in folder.glob(f"{glob.escape(key)}-*"):
+                path.unlink(missing_ok=True)
+            return None, None
+
+    vars(cache)["get_executable_and_time"] = read_or_forget
 
 
 def is_eager() -> bool:

@@ -18,6 +18,8 @@ from metadeconf.data.cache import digest
 from metadeconf.data.molecules import BITS, Descriptions, descriptions
 from metadeconf.gp.conditioning import ridge_weights
 
+# The habit of a table whose subject is salts or mixtures, in which every part matters.
+WHOLE_MOLECULES = "whole molecules"
 # Fewer molecules are quick to describe, and would only litter the cache.
 _CACHED_ROWS = 1000
 # So many different numbers, or so many labels of any kind, are a copy if they all match.
@@ -206,6 +208,10 @@ def read_molecules(
     return described.packed[places], parsed
 
 
+def holds_mixtures(smiles: pd.Series) -> bool:
+    return bool(as_text(smiles).str.contains(r"^\S*\.").mean() > 0.5)
+
+
 def numbered(stored: np.ndarray) -> np.ndarray:
     """Adds each row's number as a last column. Float32 holds it exactly, within the limits."""
     return np.column_stack([stored, np.arange(len(stored), dtype=stored.dtype)])
@@ -219,5 +225,7 @@ def unit_fingerprints(packed: np.ndarray) -> np.ndarray:
 def _described(table: Table, smiles: str, standard: bool = True) -> tuple[Descriptions, np.ndarray]:
     if (smiles, standard) not in table.molecules:
         texts = as_text(table.cells(smiles)).tolist()
-        table.molecules[smiles, standard] = descriptions(texts, len(texts) > _CACHED_ROWS, standard)
+        whole = WHOLE_MOLECULES in (*table.shown, *table.habits)
+        cache = len(texts) > _CACHED_ROWS
+        table.molecules[smiles, standard] = descriptions(texts, cache, standard, whole)
     return table.molecules[smiles, standard]

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,7 @@ from metadeconf.models.hub.encoder import Encoder, pretrained
 
 # The length of each row's features, which then weigh about as much as 16 standardised numbers.
 LENGTH = 4
-# Raise this when the same image or text would give other features, so that no old cache is read.
-_RECIPE = 1
 _IMAGES_AT_ONCE, _TEXTS_AT_ONCE = 64, 4096
-# No encoder reads this far, and the tokenizer would go through all of a text before cutting it.
-_MOST_CHARACTERS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,20 +53,20 @@ class EncodedColumn(Stored):
         remedy = (
             "--encoder may name a folder that holds it, and --encoder=none trains from scratch."
         )
-        encoder = _loaded(name, None, image_size, remedy)
+        encoder = _loaded(lambda: pretrained(name, image_size=image_size), remedy)
         require(encoder.image_size, f"{name} reads text; name an image encoder in --encoder.")
         return cls._of(table, FILE, name, encoder)
 
     @classmethod
     def of_text(cls, table: Table, column: str, name: str) -> "EncodedColumn":
         remedy = "Name a folder that holds it in --encoder, or leave out --text."
-        encoder = _loaded(name, None, None, remedy)
+        encoder = _loaded(lambda: pretrained(name), remedy)
         require(not encoder.image_size, f"{name} reads images; name a text encoder in --encoder.")
         return cls._of(table, column, name, encoder)
 
     @classmethod
     def _of(cls, table: Table, column: str, name: str, encoder: Encoder) -> "EncodedColumn":
-        width = encoder.module.shape.width
+        width = encoder.width
         check_limit(f"Once encoded, {table.name}", "cells", len(table) * width)
         return cls(column, width, name, encoder.revision, encoder.checksum, encoder.image_size)
 
@@ -79,6 +75,17 @@ class EncodedColumn(Stored):
         return (
             f"through the pretrained {self.encoder if self.revision else Path(self.encoder).name}"
         )
+
+    @property
+    def recipe(self) -> int:
+        """Raise this when an example would give other features, so that no old cache is read."""
+        return 2
+
+    def load(self) -> Encoder:
+        return pretrained(self.encoder, revision=self.revision, image_size=self.image_size)
+
+    def encode(self, encoder: Encoder, examples: Iterable[Any]) -> np.ndarray:
+        return encoder.encode(examples, whole=True)
 
     def read(self, table: Table, whites: Whites | None = None) -> np.ndarray:
         """Returns `[rows, width]`, with zeros for an empty text."""
@@ -110,7 +117,10 @@ class EncodedColumn(Stored):
 
     def _texts(self, table: Table) -> list[str]:
         text = as_text(table.cells(self.name))
-        return text.mask(unnamed(table, text), "").str[:_MOST_CHARACTERS].tolist()
+        check_limit(
+            f"A text of {table.name}", "characters", text.str.len().to_numpy(int).max(initial=0)
+        )
+        return text.mask(unnamed(table, text), "").tolist()
 
     def _features(
         self,
@@ -121,14 +131,14 @@ class EncodedColumn(Stored):
     ) -> np.ndarray:
         rows = {key: row for row, key in enumerate(keys)}
         cache = VectorCache(
-            f"features-{digest(_RECIPE, self.checksum, self.image_size, whites or None)}"
+            f"features-{digest(self.recipe, self.checksum, self.image_size, whites or None)}"
         )
         found = cache.read(rows)
         new = [key for key in rows if key not in found]
         size, unit = (_IMAGES_AT_ONCE, "image") if self.image_size else (_TEXTS_AT_ONCE, "text")
         with tqdm(desc="Encoding", total=len(new), unit=unit, leave=False, delay=2) as bar:
             for some in (new[start : start + size] for start in range(0, len(new), size)):
-                features = encoder.encode(example(rows[key]) for key in some)
+                features = self.encode(encoder, (example(rows[key]) for key in some))
                 require(np.isfinite(features).all(), f"{self.encoder} is damaged; get it again.")
                 cache.write(computed := dict(zip(some, features, strict=True)))
                 found |= computed
@@ -137,7 +147,7 @@ class EncodedColumn(Stored):
 
     def _same_encoder(self) -> Encoder:
         remedy = "Name a folder with the same files in --encoder."
-        encoder = _loaded(self.encoder, self.revision, self.image_size, remedy)
+        encoder = _loaded(self.load, remedy)
         require(
             encoder.checksum == self.checksum,
             f"{self.encoder} has other weights or settings than the fit was made with. {remedy}",
@@ -153,8 +163,8 @@ def encoder_name(given: str | os.PathLike[str] | None) -> str | None:
     return str(path.resolve() if path.is_dir() else given)
 
 
-def _loaded(name: str, revision: str | None, image_size: int | None, remedy: str) -> Encoder:
+def _loaded(load: Callable[[], Encoder], remedy: str) -> Encoder:
     try:
-        return pretrained(name, revision=revision, image_size=image_size)
+        return load()
     except UnavailableError as error:
         raise InputError(f"{error} {remedy}") from error

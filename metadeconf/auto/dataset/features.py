@@ -10,8 +10,15 @@ import pandas as pd
 from metadeconf.auto.dataset.encoders import EncodedColumn
 from metadeconf.auto.dataset.groupings import Grouping
 from metadeconf.auto.dataset.missing import MANY_VALUES
-from metadeconf.auto.dataset.names import as_codes, as_names, places_among, read_names, unnamed
-from metadeconf.auto.dataset.notation import Amounts, Notation, infer_notation
+from metadeconf.auto.dataset.names import (
+    as_codes,
+    as_names,
+    has_meaningful_case,
+    places_among,
+    read_names,
+    unnamed,
+)
+from metadeconf.auto.dataset.notation import Amounts, Notation, infer_notation, ordered_notation
 from metadeconf.auto.dataset.times import TimeColumn, read_days, rounded, time_column
 from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
@@ -91,11 +98,17 @@ class CategoryColumn(Stored):
     """Stored as its place among `levels`, or -1, and one-hot for the model.
 
     If it is a `grouping` too, each level that recurs has an effect, and `levels` are the commonest.
+
+    Attributes:
+        cased: Whether letter case tells levels apart. If not, they are in lower case.
+        ordered: Whether the levels are in order. Each then also sets the inputs of all before it.
     """
 
     name: str
     levels: list[str]
     grouping: Grouping | None = dataclasses.field(default=None, repr=False)
+    cased: bool = dataclasses.field(default=False, repr=False)
+    ordered: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def width(self) -> int:
@@ -107,7 +120,7 @@ class CategoryColumn(Stored):
     def read(self, table: Table) -> np.ndarray:
         cells = table.cells(self.name)
         text = as_names(cells)
-        places, distinct = pd.factorize(_folded(text))
+        places, distinct = pd.factorize(text if self.cased else text.str.lower())
         codes = places_among(distinct.tolist(), self.levels)[places]
         empty = (codes < 0) & unnamed(table, text)
         table.count(cells, empty, "with no category, taken as none of the known ones")
@@ -134,12 +147,15 @@ def recognise(
     may be a `Grouping` if the rows are `grouped` into given tasks.
     """
     cells = table.cells(name)
+    if (order := ordered_notation(cells)) and 1 < len(order.levels or ()) <= MOST_LEVELS:
+        ranks = CategoryColumn(name, list(order.levels or ()), cased=True, ordered=True)
+        return ranks, ranks.read(table)
     if categorical or holds_codes(cells):
         return _category(table, cells, tasks, grouped)
     if (padded := padded_codes(cells)).any():
         table.count(cells, padded, "with a leading zero, so the column is taken as categories")
         return _category(table, cells, tasks, grouped)
-    dates = holds_dates(cells)
+    dates = holds_dates(table, cells)
     found = (Notation(), read_days(table, cells)) if dates else infer_notation(table, cells)
     if found is None:
         return _category(table, cells, tasks, grouped)
@@ -212,7 +228,8 @@ def padded_codes(cells: pd.Series) -> np.ndarray:
 
 def _category(table: Table, cells: pd.Series, tasks: np.ndarray, grouped: bool) -> Any:
     text, training = read_names(table, cells), tasks >= 0
-    codes, names = as_codes(_folded(text))
+    cased = has_meaningful_case(text)
+    codes, names = as_codes(text if cased else text.str.lower())
     check_limit(
         f"The column {cells.name!r} of {table.name}",
         "categories",
@@ -223,7 +240,7 @@ def _category(table: Table, cells: pd.Series, tasks: np.ndarray, grouped: bool) 
         return "the same in all training rows"
     counts = np.bincount(codes[training & (codes >= 0)], minlength=len(names))
     is_prose = np.median([len(name.split()) for name in names]) >= _PROSE_WORDS
-    grouping = Grouping.of(table, str(cells.name), tasks) if grouped else None
+    grouping = Grouping.of(table, str(cells.name), tasks, cased) if grouped else None
     if np.count_nonzero(counts) > max(counts.sum() / 2, 1) and not grouping:
         if is_prose:
             return "prose (to use it, name it in --text)"
@@ -233,17 +250,9 @@ def _category(table: Table, cells: pd.Series, tasks: np.ndarray, grouped: bool) 
             f"{table.name}: {cells.name!r} looks like prose, and is taken as categories. To use "
             "its meaning, name it in --text."
         )
-    if len(names) < text[text != ""].nunique():
-        table.notes.append(
-            f"{table.name}: categories of {cells.name!r} that differ only in letter case are one."
-        )
     wanted = np.count_nonzero(counts > (_COMMON_LEVEL * counts.sum() if grouping else 0))
     commonest = np.argsort(-counts, kind="stable")[: min(MOST_LEVELS, max(wanted, 1))]
     column = CategoryColumn(
-        str(cells.name), [names[place] for place in sorted(commonest)], grouping
+        str(cells.name), [names[place] for place in sorted(commonest)], grouping, cased
     )
     return column, column.read(table)
-
-
-def _folded(text: pd.Series) -> pd.Series:
-    return text.str.lower()

@@ -21,25 +21,29 @@ class Grouping(Stored):
     """A column whose levels each have an effect, which is shared among tasks.
 
     A row stores the code of its level: its place among `levels`, counted from 1. Any other level
-    gets a negative code from its name, so that rows of one unseen level still go together.
+    gets a negative code from its name, so that rows of one unseen level still go together. Letter
+    case is ignored, unless it is `cased`.
     """
 
     name: str
     levels: list[str]
+    cased: bool = dataclasses.field(default=False, repr=False)
 
     @classmethod
-    def of(cls, table: Table, name: str, owners: np.ndarray) -> "Grouping | None":
+    def of(
+        cls, table: Table, name: str, owners: np.ndarray, cased: bool = False
+    ) -> "Grouping | None":
         """Returns None if too few levels recur across tasks. `owners` has each row's task."""
-        levels = _level_names(table, name)
+        levels = _level_names(table, name, cased)
         rows = pd.Series(owners)[(owners >= 0) & (levels != "")]
         by_level = rows.groupby(levels[rows.index]).agg(["size", "nunique"])
         shared = by_level[(by_level["size"] >= _LEAST_ROWS) & (by_level["nunique"] >= _LEAST_TASKS)]
         if len(shared) < _LEAST_LEVELS or shared["size"].sum() < _LEAST_SHARE * len(rows):
             return None
-        return cls(name, shared.index.tolist())
+        return cls(name, shared.index.tolist(), cased)
 
     def read(self, table: Table) -> np.ndarray:
-        places, distinct = pd.factorize(_level_names(table, self.name))
+        places, distinct = pd.factorize(_level_names(table, self.name, self.cased))
         codes = places_among(distinct.tolist(), self.levels) + 1
         # Float32 holds whole numbers up to 2²⁴.
         unseen = -1.0 - pd.util.hash_array(distinct.astype(object)) % 2**23
@@ -90,6 +94,8 @@ def holds_ids(values: np.ndarray, labels: np.ndarray) -> bool:
     return bool(np.minimum(squares, 16).mean() > max(1.25, 1 + 8 / np.sqrt(len(squares))))
 
 
-def _level_names(table: Table, name: str) -> np.ndarray:
+def _level_names(table: Table, name: str, cased: bool) -> np.ndarray:
     text = as_names(table.cells(name))
-    return text.str.lower().mask(unnamed(table.quiet(), text), "").to_numpy(str)
+    return (
+        (text if cased else text.str.lower()).mask(unnamed(table.quiet(), text), "").to_numpy(str)
+    )

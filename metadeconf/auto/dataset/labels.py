@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from metadeconf.auto.dataset.names import (
+    are_initials,
     as_codes,
     as_names,
     note_lookalikes,
@@ -17,7 +18,7 @@ from metadeconf.auto.dataset.names import (
 )
 from metadeconf.auto.dataset.notation import Amounts, Notation
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.io.text import as_text
+from metadeconf.auto.io.text import as_text, flags
 from metadeconf.base.codec import Stored
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
@@ -117,6 +118,9 @@ def checked_labels(
 def read_classes(table: Table, cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Reads classes as `as_codes` does. A folder's name is a class whatever it spells."""
     codes, names = as_codes(as_text(cells) if table.folder else read_names(table, cells))
+    if table.missing is None and are_initials(pd.Series(names, dtype=str)):
+        advice = "if NA is a class, give --missing=; if it stands for none, give --missing=NA"
+        table.refuse(cells, (codes < 0) & flags(as_text(cells) == "NA"), advice)
     table.count(cells, codes < 0, UNLABELLED)
     note_lookalikes(table, str(cells.name), names)
     return codes, names

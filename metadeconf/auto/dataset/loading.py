@@ -13,7 +13,14 @@ import numpy as np
 import pandas as pd
 
 from metadeconf.auto.dataset.batches import in_batches
-from metadeconf.auto.dataset.compounds import Compounds, KnownResults, numbered, read_molecules
+from metadeconf.auto.dataset.compounds import (
+    WHOLE_MOLECULES,
+    Compounds,
+    KnownResults,
+    holds_mixtures,
+    numbered,
+    read_molecules,
+)
 from metadeconf.auto.dataset.embeddings import holds_lists, spread_lists
 from metadeconf.auto.dataset.encoders import EncodedColumn
 from metadeconf.auto.dataset.episodes import Episodes, joined
@@ -21,9 +28,9 @@ from metadeconf.auto.dataset.features import Column, NumberColumn, recognise
 from metadeconf.auto.dataset.groupings import Grouping, Pairs, holds_ids
 from metadeconf.auto.dataset.identifying import Identity, measure_identity
 from metadeconf.auto.dataset.label_marks import holds_sides
+from metadeconf.auto.dataset.leaks import find_copies, find_restated_labels
 from metadeconf.auto.dataset.names import as_names, joined_list, named_columns
 from metadeconf.auto.dataset.pictures import check_room, image_paths, in_class_order, pool_splits
-from metadeconf.auto.dataset.row_checks import note_repeats
 from metadeconf.auto.dataset.schema import Schema, infer_schema
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.dataset.settings import Settings
@@ -33,7 +40,7 @@ from metadeconf.auto.dataset.tasks import ClassPool, GivenTasks, Tasks
 from metadeconf.auto.dataset.times import time_column
 from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
-from metadeconf.auto.io.reading import CLASS, Source, open_table
+from metadeconf.auto.io.reading import CLASS, Dialect, Source, open_table
 from metadeconf.auto.io.table import Table
 from metadeconf.base.errors import InputError, require
 from metadeconf.data.images import common_whites
@@ -53,6 +60,7 @@ class Dataset:
         compounds: The rows' molecules and all tasks' results for them, where those can be used.
         columns: The names that the table gives the settings' task, bound and weight columns.
         left_out: The columns that could not serve as inputs.
+        doubts: The reasons why scores on this table may be too good.
     """
 
     schema: Schema
@@ -62,6 +70,7 @@ class Dataset:
     columns: dict[str, str]
     notes: list[str]
     left_out: list[str]
+    doubts: list[str]
     pairs: list[Pairs]
     compounds: Compounds | None = None
     _shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
@@ -160,8 +169,8 @@ class Dataset:
 
 
 def open_data(data: Source, settings: Settings) -> Table:
-    table = open_table(data, "The data", settings.wanted, settings.decimal)
-    table.missing = settings.missing
+    dialect = Dialect(settings.decimal, settings.encoding, settings.date_format, settings.missing)
+    table = open_table(data, "The data", settings.wanted, dialect)
     require(len(table), f"{table.name} has a header but no rows; give a whole copy.")
     return table
 
@@ -169,7 +178,8 @@ def open_data(data: Source, settings: Settings) -> Table:
 def read_dataset(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, Tasks]:
     """Returns the schema, the stored rows and the tasks."""
     schema, stored, tasks = (_from_images if table.folder else _from_columns)(table, settings)
-    note_repeats(table, stored, tasks.answers.y, tasks.owners, tasks.names)
+    find_copies(table, schema, stored, tasks)
+    find_restated_labels(table, schema, stored, tasks)
     return schema, stored, tasks
 
 
@@ -205,7 +215,16 @@ def load_dataset(table: Table, settings: Settings) -> Dataset:
         schema, stored = dataclasses.replace(schema, known=known.digest), numbered(stored)
     settings, notes = dataclasses.replace(settings, keep=kept), list(dict.fromkeys(table.notes))
     return Dataset(
-        schema, stored, tasks, settings, columns, notes, table.left_out, pairs, compounds
+        schema,
+        stored,
+        tasks,
+        settings,
+        columns,
+        notes,
+        table.left_out,
+        table.doubts,
+        pairs,
+        compounds,
     )
 
 
@@ -254,6 +273,11 @@ def _from_columns(table: Table, settings: Settings) -> tuple[Schema, np.ndarray,
     ):
         entries = spread_lists(table, name)
         inputs, lists[name] = inputs - {name} | set(entries), len(entries)
+    if smiles and holds_mixtures(table.cells(smiles)):
+        table.shown.add(WHOLE_MOLECULES)
+        table.notes.append(
+            f"{table.name}: most SMILES have several parts, so salts and solvents are kept."
+        )
     packed, usable = read_molecules(table, smiles)
     tasks = (GivenTasks if settings.task else ClassPool)(table, settings, usable)
     training = tasks.rows_in(tasks.folds >= 0)
@@ -270,7 +294,7 @@ def _from_columns(table: Table, settings: Settings) -> tuple[Schema, np.ndarray,
             return encoded, encoded.read(table)
         if tasks.times is None or name != order:
             return _plain_column(table, name, tasks, name in categorical)
-        times, dates = tasks.times[training], holds_dates(table.cells(name))
+        times, dates = tasks.times[training], holds_dates(table, table.cells(name))
         if np.ptp(times) == 0:
             return "the same in all training rows"
         column = time_column(name, dates, times, tasks.owners[training], tasks.shots)

@@ -13,7 +13,7 @@ from metadeconf.auto.io.text import as_text, flags
 MANY_VALUES = 10
 # Surveys, weather services, well logs, 16-bit sensors and netCDF files write these.
 _CODE = re.compile(
-    r"-[1-9]|-?(?:9+[789]|88+|77+)(?:\.9+|\.25)?|-1111+|-?3276[78]|65535"
+    r"-[7-9]|-?(?:9+[789]|88+|77+)(?:\.9+|\.25)?|-1111+|-?3276[78]|65535"
     r"|-?(?:1e\+[23]\d|9\.96921e\+36|3\.40282\de\+38)"
 )
 # How far a code lies from the real values, as a multiple of their range.
@@ -43,51 +43,44 @@ def declared_missing(table: Table, cells: pd.Series) -> np.ndarray:
     return flags(text.str.fullmatch(f"(?:{pattern})"))[codes]
 
 
-def real_range(values: np.ndarray) -> list[float]:
-    """Returns the least and the greatest of the values that do not look like codes."""
+def missing_codes(
+    table: Table, cells: pd.Series, values: np.ndarray, known_range: Sequence[float] = ()
+) -> list[float]:
+    """Returns the codes that no measurement could be, such as -999 far from all other values.
+
+    One that could be real, such as a far 999 or a recurring 99 on a short scale, is an error. In a
+    new table, only values outside the `known_range` of training are looked at.
+    """
     real = values[~np.isnan(values)]
-    while len(real) and (
-        ends := [end for end in (real.min(), real.max()) if _looks_like_code(end)]
-    ):
+    while len(real) and (ends := list(filter(_looks_like_code, (real.min(), real.max())))):
         real = real[~np.isin(real, ends)]
-    return [float(real.min()), float(real.max())] if len(real) else []
-
-
-def plain_codes(values: np.ndarray, known_range: Sequence[float]) -> list[float]:
-    """Finds values such as -999 that lie so far outside `known_range` that they mean "missing"."""
-    low, high = known_range
-    outside = np.unique(values[(values < low) | (values > high)]).tolist()
-    return [
-        code
-        for code in filter(_looks_like_code, outside)
-        if (_gap(code, low, high) > _FAR and not -9 <= code <= 100) or (code <= -99 and low >= 0)
-    ]
-
-
-def missing_codes(values: np.ndarray) -> list[float]:
-    """Finds the codes for a missing value, including those that it takes a whole column to tell
-    from a measurement."""
-    low, high = real_range(values) or (0, 0)
-    outside, counts = np.unique(values[(values < low) | (values > high)], return_counts=True)
-    if low == high or not len(outside):
+    if not (known_range or len(real)):
         return []
-    real, codes = (
-        pd.unique(values[(values >= low) & (values <= high)]),
-        plain_codes(values, (low, high)),
-    )
-    many, scale = len(real) > MANY_VALUES, (real % 1 == 0).all() and np.ptp(real) < len(real) + 2
+    low, high = known_range or (real.min(), real.max())
+    outside, counts = np.unique(values[(values < low) | (values > high)], return_counts=True)
+    codes = []
     for code, count in zip(outside.tolist(), counts, strict=True):
-        gap = _gap(code, low, high)
-        # A lone 99 can be the tail of a count, and 88 the largest of a few doses.
-        repeats_afar = count > 1 and gap > _FAR and (many or scale)
-        below_zero = count >= _OFTEN and code <= -7 and low >= 0 and (code < -9 or gap > 1)
-        codes += [code] * bool(code not in codes and (repeats_afar or below_zero))
+        gap = max(low - code, code - high) / (high - low) if high > low else 0
+        if not _looks_like_code(code):
+            continue
+        if (gap > _FAR and (code <= -99 or code >= 1e20)) or (code <= -999 and low >= 0):
+            codes.append(code)
+        elif (gap > _FAR and code >= 999) or (
+            not known_range and count >= _OFTEN and _is_suspect(code, gap, real)
+        ):
+            flag = f"--missing={cells.name}={code:.10g}"
+            advice = f"if this stands for no value, give {flag}; if it is real, give --missing="
+            table.refuse(cells, (values == code) & (table.missing is None), advice)
     return codes
 
 
-def _gap(value: float, low: float, high: float) -> float:
-    """Tells how far outside a range a value lies, as a multiple of it."""
-    return max(low - value, value - high) / (high - low) if high > low else 0
+def _is_suspect(code: float, gap: float, real: np.ndarray) -> bool:
+    """A lone 99 can be the tail of a count, and 88 the largest of a few doses."""
+    distinct = pd.unique(real)
+    is_scale = (distinct % 1 == 0).all() and np.ptp(distinct) < len(distinct) + 2
+    if code < 0 <= distinct.min():
+        return gap > 1 or code < -9
+    return bool(gap > _FAR and (len(distinct) > MANY_VALUES or is_scale))
 
 
 def note_doubtful_codes(table: Table, cells: pd.Series, values: np.ndarray) -> None:

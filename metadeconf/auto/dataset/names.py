@@ -70,13 +70,22 @@ def unnamed(table: Table, text: pd.Series, ids: bool = False) -> np.ndarray:
     signs = flags(names.str.fullmatch("[-.?–—]+")) & (
         len(others) < 2 or others.str.fullmatch(r"[-+*/=<>!,;:]+").any()
     )
-    initials = flags(names.str.fullmatch("N[Aa]")) & (
-        ids and (others.empty or others.str.fullmatch("[A-Z][A-Za-z]").mean() > 0.5)
-    )
+    initials = flags(names == "NA") & (ids and (others.empty or are_initials(others)))
     kept = marks & (signs | initials | (table.missing == []))
     declared = declared_missing(table, names)
     table.count(text, (kept & ~declared)[codes], "taken as a name, unless --missing lists it")
     return ((marks & ~kept) | declared | flags(names == ""))[codes]
+
+
+def are_initials(names: pd.Series) -> bool:
+    """Tells whether most names have two letters, beside which NA may be Namibia."""
+    return bool(len(names) and names.str.fullmatch("[A-Z][A-Za-z]").mean() > 0.5)
+
+
+def has_meaningful_case(names: pd.Series) -> bool:
+    """Tells whether names that `read_names` gave differ only in letter case, as genotypes do."""
+    distinct = pd.Series(names.unique())
+    return bool(distinct.str.lower().nunique() < len(distinct))
 
 
 def written_once(cells: pd.Series, outer: Sequence[pd.Series] = ()) -> bool:

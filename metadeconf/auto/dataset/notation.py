@@ -1,6 +1,6 @@
 """How a column writes its amounts: with a unit, as durations or bounds, or with codes for none.
 
-`infer_notation` looks at a whole column, once. `Notation.read` then decides each cell on its own.
+`infer_notation` looks at a whole column, once. `Notation.read` then reads new cells in that way.
 """
 
 import dataclasses
@@ -15,22 +15,18 @@ from metadeconf.auto.dataset.missing import (
     declared_missing,
     missing_codes,
     note_doubtful_codes,
-    plain_codes,
-    real_range,
 )
-from metadeconf.auto.dataset.names import TRUTHS
-from metadeconf.auto.dataset.units import SECONDS, conversion, parts_of, seconds_of, spelled_alike
+from metadeconf.auto.dataset.names import TRUTHS, as_names, places_among, unnamed
+from metadeconf.auto.dataset.units import SECONDS, common_unit, in_unit, parts_of, seconds_of
 from metadeconf.auto.io.numbers import CURRENCIES, Numbers, as_numbers
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, flags
 from metadeconf.base.codec import Stored
-from metadeconf.base.phrases import listed
 
-_PERCENT, _HOUR, _SAMPLED_ROWS = "%", 3600, 1000
-# Fewer cells than this that share a unit suggest names, such as 12A and 12B.
-_SHARED_UNIT = 0.9
+PERCENT, _SAMPLED_ROWS = "%", 1000
 # 1.2k carries on from bare numbers that reach a tenth of it. Beside 293, 297K is no multiple.
-_REACH = 10
+REACH = 10
+_OTHER_WAYS = "or name the column in --categorical, or the cell in --missing"
 
 
 class Amounts(NamedTuple):
@@ -44,6 +40,10 @@ class Amounts(NamedTuple):
     bounded: np.ndarray
     sides: np.ndarray
 
+    @classmethod
+    def exact(cls, values: np.ndarray, words: np.ndarray) -> "Amounts":
+        return cls(values, words, np.zeros(len(values), bool), np.zeros(len(values)))
+
 
 @dataclasses.dataclass(frozen=True)
 class Notation(Stored):
@@ -52,71 +52,81 @@ class Notation(Stored):
     Attributes:
         unit: That of the values, which may be "". With None, only bare numbers are read.
         hours_first: Whether 8:30 is 8:30:00, and not 0:08:30.
-        known_range: That of the real values in training. It settles cells of two readings.
+        known_range: That of the real values in training.
         codes: Those for no value in training, or None if no number is to be taken for a code.
+        in_points: Whether 45% is 45, and not 0.45.
+        currency: The sign that the amounts had in training, if any.
+        levels: For ordered categories, the number that each stands for.
     """
 
     unit: str | None = None
     hours_first: bool = False
     known_range: Sequence[float] = ()
     codes: Sequence[float] | None = None
+    in_points: bool = dataclasses.field(default=False, repr=False)
+    currency: str = dataclasses.field(default="", repr=False)
+    levels: dict[str, float] | None = dataclasses.field(default=None, repr=False)
 
     def read(self, table: Table, cells: pd.Series) -> Amounts:
-        amounts = self.amounts(table, cells, _bare_numbers(table, cells))
+        if self.levels:
+            text = as_names(cells)
+            places = places_among(text.tolist(), list(self.levels))
+            values = np.array([*self.levels.values(), np.nan])[places]
+            return Amounts.exact(values, (places < 0) & ~unnamed(table, text))
+        amounts = self.amounts(table, cells, bare_numbers(table, cells))
+        _refuse_other_units(table, cells, self, amounts)
         if self.codes is None or table.missing == []:
             return amounts
-        codes = [*self.codes, *plain_codes(amounts.values, self.known_range)]
-        return _without_codes(table, cells, amounts, codes)
+        codes = missing_codes(table, cells, amounts.values, self.known_range)
+        return without_codes(table, cells, amounts, [*self.codes, *codes])
 
     def amounts(self, table: Table, cells: pd.Series, bare: Numbers) -> Amounts:
         """Reads the cells' numbers, with any codes for missing values still among them."""
-        values, words, bounded = *bare, np.zeros(len(cells), bool)
-        sides = np.zeros(len(cells))
-        if self.unit is None:
-            return Amounts(values, words, bounded, sides)
-        if (percent := _in_percent(cells)).any() or self.unit == _PERCENT:
-            other = values / 100 if self.unit == _PERCENT else values * 100
-            values = np.where(
-                percent != (self.unit == _PERCENT), self._likelier(values, other), values
-            )
-        if words.any():
-            parts, values = parts_of(cells[words]), values.copy()
+        values, words, bounded, sides = Amounts.exact(bare.values.copy(), bare.words)
+        if self.unit is not None and words.any():
+            parts = parts_of(cells[words])
             digits = as_text(cells).mask(words, "")  # The bare numbers may show the decimal mark.
             digits[words] = parts.number.to_numpy()
-            values[words] = self._in_own_unit(as_numbers(table, digits).values[words], parts)
+            values[words] = self.in_own_unit(as_numbers(table, digits).values[words], parts)
             bounded[words] = parts.bounded & ~np.isnan(values[words])
             sides[words] = parts.side * bounded[words]
-        return Amounts(values, words & np.isnan(values), bounded, sides)
+        return Amounts(self.on_own_scale(values, cells), words & np.isnan(values), bounded, sides)
 
-    def _in_own_unit(self, numbers: np.ndarray, parts: pd.DataFrame) -> np.ndarray:
-        own, (codes, units) = self.unit or "", pd.factorize(parts.unit)
-        factors, offsets = np.array([conversion(unit, own) for unit in units])[codes].T
-        alike = np.array([spelled_alike(unit, own) for unit in units])[codes]
-        read = numbers * factors + offsets
-        read = np.where(alike, self._likelier(numbers, read), read)
-        if not own:  # Any unit is that of the bare numbers, if the sizes agree.
-            read = np.where(np.isnan(read) & self._is_usual(numbers), numbers, read)
+    def on_own_scale(self, values: np.ndarray, cells: pd.Series) -> np.ndarray:
+        """Takes values in which 45% is 0.45, and brings those with and without a sign together."""
+        percent = in_percent(cells)
+        if self.unit == PERCENT and _are_points(values[~percent]):
+            return np.where(percent, values, values / 100)
+        return np.where(percent, np.round(values * 100, 10), values) if self.in_points else values
+
+    def in_own_unit(self, numbers: np.ndarray, parts: pd.DataFrame) -> np.ndarray:
+        """Converts cells that are no bare numbers, or gives NaN."""
+        read = in_unit(numbers, parts.unit, self.unit or "")
+        if not self.unit:
             multiplied = numbers * parts.multiple.to_numpy()
-            reach = _REACH * max(map(abs, self.known_range), default=np.inf)
-            read = np.where(np.abs(multiplied) <= reach, multiplied, read)
+            read = np.where(np.abs(multiplied) <= self.reach, multiplied, read)
         if parts.duration.any():
             seconds = seconds_of(parts.text[parts.duration], self.hours_first)
-            seconds *= conversion(SECONDS, own)[0]
-            # A spreadsheet saves 8:30 as 8:30:00.
-            padded = flags(parts.text[parts.duration].str.fullmatch(r"\d+:\d\d:00"))
-            read[parts.duration] = np.where(padded, self._likelier(seconds, seconds / 60), seconds)
+            read[parts.duration] = in_unit(seconds, pd.Series(SECONDS, seconds), self.unit or "")
         if list(self.known_range) == [0, 1]:
             truths = parts.text.str.lower().map(TRUTHS).to_numpy(float, na_value=np.nan)
             read = np.where(np.isnan(read), truths, read)
         return read
 
-    def _likelier(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return np.where(~self._is_usual(first) & self._is_usual(second), second, first)
+    @property
+    def reach(self) -> float:
+        return REACH * max(map(abs, self.known_range), default=np.inf)
 
-    def _is_usual(self, values: np.ndarray) -> np.ndarray:
-        low, high = self.known_range or (np.nan, np.nan)
-        least = max(low - (high - low) / 2, low / 3 if low > 0 else -np.inf)
-        return (values >= least) & (values <= high + (high - low) / 2)
+
+def ordered_notation(cells: pd.Series) -> Notation | None:
+    """Numbers the levels of an ordered category from 1, unless they are rising numbers already."""
+    if not getattr(cells.dtype, "ordered", False):
+        return None
+    names = as_names(cells.cat.categories.to_series())
+    numbers = pd.to_numeric(names.astype(object), errors="coerce").to_numpy(float)
+    is_rising = (np.diff(numbers) > 0).all() and np.isfinite(numbers).all()
+    values = numbers if is_rising else np.arange(1.0, len(names) + 1)
+    return Notation(levels=dict(zip(names, values.tolist(), strict=True)))
 
 
 def infer_notation(table: Table, cells: pd.Series) -> tuple[Notation, Amounts] | None:
@@ -124,54 +134,58 @@ def infer_notation(table: Table, cells: pd.Series) -> tuple[Notation, Amounts] |
 
     It adds notes to the table only in the first case.
     """
-    bare, percent = _bare_numbers(table, cells), _in_percent(cells)
-    count = int(np.count_nonzero(~np.isnan(bare.values)))
-    unit = _PERCENT if percent.sum() > count / 2 else ""
-    own = bare.values[percent == bool(unit)] if percent.any() else bare.values
-    notation: Notation | None = Notation(unit, known_range=real_range(own))
-    if notation and bare.words.any():
+    bare, percent = bare_numbers(table, cells), in_percent(cells)
+    plain = bare.values[~percent & ~np.isnan(bare.values)]
+    notation = Notation(PERCENT if percent.any() and not len(plain) else "")
+    notation = dataclasses.replace(notation, in_points=_are_points(plain))
+    if bare.words.any():
         words = as_text(cells[bare.words])
         # Looking for units in a long column of names, dates or prose would be slow.
-        hopeful = count or parts_of(words[:: len(words) // _SAMPLED_ROWS + 1]).amount.any()
-        notation = _with_unit(notation, parts_of(words), count) if hopeful else None
-    if notation is None:
-        return None
+        sample = parts_of(words[:: len(words) // _SAMPLED_ROWS + 1])
+        if np.isnan(bare.values).all() and not sample.amount.any():
+            return None
+        if (found := _with_unit(notation, parts_of(words), plain)) is None:
+            return None
+        notation = found
     amounts = notation.amounts(table, cells, bare)
     if not _are_amounts(cells, bare, amounts):
         return None
-    _note_units(table, cells, notation, bare.words & ~amounts.words)
-    codes = missing_codes(amounts.values) if table.missing is None else None
-    amounts = _without_codes(table, cells, amounts, codes or [])
+    notation = dataclasses.replace(notation, currency=next(iter(_currencies(cells)), ""))
+    _refuse_other_units(table, cells, notation, amounts)
+    _settle_units(table, cells, notation, bare.words & ~amounts.words, len(plain) > 0)
+    codes = missing_codes(table, cells, amounts.values) if table.missing is None else None
+    amounts = without_codes(table, cells, amounts, codes or [])
     note_doubtful_codes(table, cells, amounts.values)
     ends = [float(end.reduce(amounts.values)) for end in (np.fmin, np.fmax)]
     return dataclasses.replace(notation, known_range=ends, codes=codes), amounts
 
 
-def _bare_numbers(table: Table, cells: pd.Series) -> Numbers:
+def bare_numbers(table: Table, cells: pd.Series) -> Numbers:
     declared = declared_missing(table, cells)
     values, words = as_numbers(table, cells)
     values[declared] = np.nan
     return Numbers(values, words & ~declared)
 
 
-def _in_percent(cells: pd.Series) -> np.ndarray:
+def in_percent(cells: pd.Series) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(cells):
         return np.zeros(len(cells), bool)
-    text = (
-        cells
-        if isinstance(cells.dtype, pd.ArrowDtype) and pd.api.types.is_string_dtype(cells)
-        else as_text(cells)
-    )
-    return flags(text.str.endswith(_PERCENT))
+    is_text = isinstance(cells.dtype, pd.ArrowDtype) and pd.api.types.is_string_dtype(cells)
+    return flags((cells if is_text else as_text(cells)).str.endswith(PERCENT))
 
 
-def _without_codes(
+def without_codes(
     table: Table, cells: pd.Series, amounts: Amounts, codes: Sequence[float]
 ) -> Amounts:
     coded = np.isin(amounts.values, codes)
     what = "with a code for no value, taken as missing (give --missing= if it is real)"
     table.count(cells, coded, what)
     return amounts._replace(values=np.where(coded, np.nan, amounts.values)) if codes else amounts
+
+
+def _are_points(bare: np.ndarray) -> bool:
+    """Tells whether bare numbers are mostly above 1, so that 45% beside them is 45."""
+    return bool(2 * np.count_nonzero(np.abs(bare) > 1) > np.count_nonzero(~np.isnan(bare)))
 
 
 def _are_amounts(cells: pd.Series, bare: Numbers, amounts: Amounts) -> bool:
@@ -182,60 +196,96 @@ def _are_amounts(cells: pd.Series, bare: Numbers, amounts: Amounts) -> bool:
         return bool(read.any())
     if len(distinct := as_text(cells[read | amounts.words]).unique()) <= MANY_VALUES:
         # A few different cells are names if they hold a word, a band such as <18, or a ratio.
-        named = amounts.bounded.any() or any(some.count(":") == 1 for some in distinct)
+        named = amounts.bounded.any() or any(cell.count(":") == 1 for cell in distinct)
         return not named and (bare.prevail or not amounts.words.any())
-    different = len(pd.unique(amounts.values[read]))
-    measured = different > max(cells[amounts.words].nunique(), MANY_VALUES)
-    return measured or read.sum() > amounts.words.sum()
+    words = cells[amounts.words]
+    measured = len(pd.unique(amounts.values[read])) > max(words.nunique(), MANY_VALUES)
+    in_other_units = read.any() and _in_other_units(words.head(_SAMPLED_ROWS), 4).all()
+    return measured or read.sum() > amounts.words.sum() or bool(in_other_units)
 
 
-def _with_unit(notation: Notation, parts: pd.DataFrame, bare: int) -> Notation | None:
-    """Adds the column's unit, given the `parts` of the cells that are no bare numbers.
-
-    It returns None if their units do not agree.
-    """
-    if parts.duration.sum() > bare:
-        clocks = parts.text[parts.duration]
-        long, short = (clocks[clocks.str.count(":") == count] for count in (2, 1))
-        hours = len(long) and np.median(seconds_of(long, False)) >= _HOUR
-        hours_first = hours and not (seconds_of(short, True) > 24 * _HOUR).any()
-        return Notation(SECONDS, bool(hours_first))
-    units = parts.unit[parts.unit != ""].value_counts()
-    numbers = pd.to_numeric(
-        parts.number.str.strip(CURRENCIES).str.replace(",", "."), errors="coerce"
-    )
-    if (
-        len(units)
-        and parts.multiple.count() == units.sum()
-        and (bare or list(units.index) != ["K"])
-    ):
-        reach = _REACH * max(map(abs, notation.known_range), default=np.inf)
-        if (numbers * parts.multiple).abs().min() <= reach:
-            return Notation("")
-    if units.sum() <= bare:
+def _with_unit(notation: Notation, parts: pd.DataFrame, bare: np.ndarray) -> Notation | None:
+    """Adds the column's unit, given the `parts` of the cells that are no bare numbers."""
+    if parts.duration.sum() > len(bare):
+        return Notation(SECONDS, _has_hours_first(parts.text[parts.duration]) is True)
+    dressed = parts[parts.unit != ""]
+    if dressed.empty:
         return notation
-    own = units.index[0]
-    fitting = [
-        spelled_alike(unit, own) or np.isfinite(conversion(unit, own)[0]) for unit in units.index
-    ]
-    if units[fitting].sum() < _SHARED_UNIT * units.sum():
-        return None
-    return Notation(own, known_range=real_range(numbers[parts.unit == own].to_numpy(float)))
+    if dressed.multiple.notna().all() and (len(bare) or set(dressed.unit) != {"K"}):
+        faces = pd.to_numeric(dressed.number.str.strip(CURRENCIES).str.replace(",", "."), "coerce")
+        reach = REACH * np.abs(bare).max() if len(bare) else np.inf
+        # Otherwise these cells have two readings. They stay unread, and are then refused.
+        carries_on = (faces * dressed.multiple).abs().min() <= reach
+        return dataclasses.replace(notation, known_range=() if carries_on else [0])
+    unit = common_unit(dressed)
+    if unit is None:  # These are names such as 12A and 12B, or marks of footnotes.
+        return notation if len(bare) > len(dressed) else None
+    return dataclasses.replace(notation, unit=unit)
 
 
-def _note_units(table: Table, cells: pd.Series, notation: Notation, dressed: np.ndarray) -> None:
-    """Notes how units were read. `dressed` marks the amounts that are no bare numbers."""
+def _has_hours_first(clocks: pd.Series) -> bool | None:
+    """Tells whether 8:30 has hours first beside these clocks, or gives None if that is in doubt.
+
+    Alone, its reading sets only the scale.
+    """
+    long, short = (clocks[clocks.str.count(":") == count] for count in (2, 1))
+    if clocks.str.contains("[AaPp][Mm]$").any():
+        return True
+    if long.empty or short.empty or short.str.contains(r"^-?(?:2[4-9]|[3-9]\d)|[.,]").any():
+        return False
+    return True if long.str.endswith(":00").all() else None
+
+
+def _currencies(cells: pd.Series) -> list[str]:
+    """Returns the currency signs in a sample of the cells, the commonest first."""
     if pd.api.types.is_numeric_dtype(cells):
+        return []
+    text = as_text(cells.iloc[:: len(cells) // (10 * _SAMPLED_ROWS) + 1]).str.cat()
+    return sorted(set(CURRENCIES) & set(text), key=lambda sign: (-text.count(sign), sign))
+
+
+def _in_other_units(words: pd.Series, most_units: float = np.inf) -> np.ndarray:
+    """Marks the amounts among some unread cells. One letter after digits is more often a name."""
+    parts = parts_of(words)
+    has_unit = (parts.unit != "") & (
+        parts.spaced | parts.multiple.notna() | (parts.unit.str.len() > 1)
+    )
+    return flags(has_unit | parts.duration) & (parts.unit.nunique() <= most_units)
+
+
+def _refuse_other_units(
+    table: Table, cells: pd.Series, notation: Notation, amounts: Amounts
+) -> None:
+    if notation.currency and (others := set(_currencies(cells)) - {notation.currency}):
+        advice = f"other amounts are in {notation.currency}; convert them all to one currency"
+        table.refuse(cells, flags(as_text(cells).str.contains(f"[{''.join(others)}]")), advice)
+    if notation.unit is not None and amounts.words.any():
+        unread = amounts.words.copy()
+        unread[unread] = _in_other_units(cells[unread])
+        own = f"are in {notation.unit}" if notation.unit else "have no unit"
+        advice = f"the other amounts {own}; write plain numbers in one unit or currency"
+        table.refuse(cells, unread, f"{advice}, {_OTHER_WAYS}")
+
+
+def _settle_units(
+    table: Table, cells: pd.Series, notation: Notation, dressed: np.ndarray, has_bare: bool
+) -> None:
+    """Notes how the cells that are no bare numbers were read, or refuses those of two readings."""
+    if not dressed.any():
         return
-    sample, said = as_text(cells.head(_SAMPLED_ROWS)), f"{table.name}: {cells.name!r}"
-    if len(signs := sorted(set(CURRENCIES) & set(sample.str.cat()))) > 1:
-        table.notes.append(f"{said} has the currencies {listed(signs)}, which are not converted.")
-    if notation.unit == SECONDS:
-        example = "an hour and a half" if notation.hours_first else "90"
-        short = (sample.str.count(":") == 1).any()
-        table.notes.append(f"{said} is read in seconds{f', with 1:30 as {example}' * int(short)}.")
-    elif dressed.any():
-        units, other = parts_of(cells[dressed]).unit, np.zeros(len(cells), bool)
-        other[dressed] = ~units.isin(["", notation.unit])
-        table.notes += [f"{said} is read in {notation.unit}."] * bool(notation.unit)
-        table.count(cells, other, "with another unit or a multiple, read on the column's own scale")
+    parts, marked, said = parts_of(cells[dressed]), dressed.copy(), f"{table.name}: {cells.name!r}"
+    if parts.duration.any():
+        marked[dressed] = parts.text.str.count(":") == 1
+        advice = "this could be hours or minutes; write all times with both, as 0:08:30 or 8:30:00"
+        table.refuse(cells, marked & (_has_hours_first(parts.text) is None), advice)
+        example = f", with 1:30 as {'an hour and a half' if notation.hours_first else '90'}"
+        table.notes.append(f"{said} is read in seconds{example * bool(marked.any())}.")
+        return
+    if notation.unit:
+        table.notes.append(f"{said} is read in {notation.unit}.")
+        marked[dressed] = np.abs(in_unit(np.ones(len(parts)), parts.unit, notation.unit)) != 1
+        advice = "beside several units, the bare numbers could be in either; give each its unit"
+        table.refuse(cells, marked & has_bare, advice)
+    else:
+        marked[dressed] = parts.unit != ""
+    table.count(cells, marked, "with another unit or a multiple, read on the column's own scale")

@@ -46,7 +46,7 @@ class Schema(Stored):
 
     Attributes:
         image_size: The side of images that are stored and used as pixels, with no encoder.
-        habits, missing: As the fitted `Table` showed, or was told.
+        habits, missing, date_format: As the fitted `Table` showed, or was told.
         lists: The columns that hold a list in each cell, and the lists' length.
         standard_molecules: Whether a fingerprint is the parent molecule's, with stereochemistry.
         known: The digest of the `KnownResults` that were fitted on, if there are any. Each row's
@@ -68,6 +68,7 @@ class Schema(Stored):
     encoded: Sequence[EncodedColumn] = ()
     known: str | None = None
     result_settings: ResultSettings = dataclasses.field(default_factory=ResultSettings, repr=False)
+    date_format: str | None = dataclasses.field(default=None, repr=False)
 
     # Equal schemas share their compiled programs.
     def __eq__(self, other: object) -> bool:
@@ -78,7 +79,7 @@ class Schema(Stored):
 
     @functools.cached_property
     def _text(self) -> str:
-        return repr((self, self.groupings))
+        return repr((self, self.groupings, [column.ordered for column in self.categories]))
 
     @property
     def _columns(self) -> list[Column]:
@@ -248,7 +249,10 @@ class Schema(Stored):
         levels = np.arange(len(owners)) - (np.cumsum(widths) - widths)[owners]
         packed = stored[..., start + len(widths) :][..., : self.bits // 8]
         bits = xp.unpackbits(packed.astype(np.uint8), axis=-1)
-        parts = [stored[..., :start], stored[..., start + owners] == levels, bits]
+        ordered = np.array([column.ordered for column in self.categories], bool)[owners]
+        codes = stored[..., start + owners]
+        hot = (codes == levels) | ((codes > levels) & ordered) if ordered.any() else codes == levels
+        parts = [stored[..., :start], hot, bits]
         return xp.concatenate(parts, axis=-1, dtype=np.float32)
 
     def __str__(self) -> str:
@@ -307,6 +311,7 @@ def infer_schema(
         smiles=smiles,
         habits=sorted(table.shown),
         missing=table.missing,
+        date_format=table.date_format,
         standard_molecules=True,
     )
     check_limit(

@@ -41,6 +41,8 @@ class Settings:
     bound: str | None = None
     weight: str | None = None
     keep: list[str] | None = None
+    encoding: str | None = None
+    date_format: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("shots", 1), ("steps", 1), ("ways", 2), ("seed", 0)):

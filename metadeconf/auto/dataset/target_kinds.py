@@ -8,7 +8,7 @@ import pandas as pd
 from metadeconf.auto.dataset.features import holds_codes, padded_codes
 from metadeconf.auto.dataset.labels import UNLABELLED, Target, checked_labels, read_classes
 from metadeconf.auto.dataset.names import as_codes, as_names
-from metadeconf.auto.dataset.notation import Amounts, Notation, infer_notation
+from metadeconf.auto.dataset.notation import Amounts, Notation, infer_notation, ordered_notation
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.table import Table
 from metadeconf.base.errors import require, require_choice
@@ -70,6 +70,8 @@ def infer_labels(
     if objective is not None:
         require_choice("objective", objective, OBJECTIVES)
     numeric = objective == "regression" or not alone
+    if order := ordered_notation(cells):
+        return _ordered(table, cells, order, objective, numeric, alone)
     named = objective == "classification" or (holds_codes(cells) and not numeric)
     found = None if named else infer_notation(table, cells)
     if found is None and not named and _holds_bounds(table, cells):
@@ -109,6 +111,24 @@ def refuse_unread_amounts(table: Table, labels: LabelColumn) -> None:
             "plain numbers in one unit, or give --objective=classification"
         )
         table.refuse(table.cells(labels.name), labels.known & digits[labels.values], advice)
+
+
+def _ordered(
+    table: Table,
+    cells: pd.Series,
+    order: Notation,
+    objective: str | None,
+    numeric: bool,
+    alone: bool,
+) -> LabelColumn:
+    """Ordered categories are ratings, whose classes keep their order."""
+    amounts = order.read(table, cells)
+    values = checked_labels(table, cells, amounts, np.ones(len(cells), bool), alone).values
+    if numeric:
+        return LabelColumn(str(cells.name), values, order, sides=amounts.sides)
+    used = {name: value for name, value in (order.levels or {}).items() if value in values}
+    codes, numbers = pd.Index(used.values()).get_indexer(values), list(used.values())
+    return LabelColumn(str(cells.name), codes, order, list(used), None if objective else numbers)
 
 
 def _holds_bounds(table: Table, cells: pd.Series) -> bool:

@@ -15,8 +15,7 @@ from metadeconf.auto.dataset.episodes import Answers, Episodes, Rows
 from metadeconf.auto.dataset.label_marks import read_weights, with_marks
 from metadeconf.auto.dataset.labels import Target
 from metadeconf.auto.dataset.names import note_lookalikes
-from metadeconf.auto.dataset.notation import Notation, infer_notation
-from metadeconf.auto.dataset.row_checks import summary_rows
+from metadeconf.auto.dataset.notation import Notation, infer_notation, ordered_notation
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.dataset.splitting import (
@@ -29,6 +28,7 @@ from metadeconf.auto.dataset.splitting import (
 from metadeconf.auto.dataset.target_kinds import infer_labels, refuse_unread_amounts
 from metadeconf.auto.dataset.task_names import in_real_tasks, read_groups, read_tasks
 from metadeconf.auto.dataset.times import read_days
+from metadeconf.auto.dataset.totals import summary_rows
 from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.table import Table
@@ -246,13 +246,15 @@ class GivenTasks(Tasks):
 
     def _times(self, table: Table, name: str) -> np.ndarray:
         cells = table.cells(name)
-        if holds_dates(cells):
+        if order := ordered_notation(cells):
+            self.time_notation, times = order, order.read(table, cells).values
+        elif holds_dates(table, cells):
             times = read_days(table, cells).values
         elif found := infer_notation(table, cells):
             self.time_notation, (times, *_) = found
         else:
             times = self.time_notation.read(table, cells).values
-        advice = "--order needs a number or a date, such as 2024-01-31, in every row"
+        advice = "--order needs a number or a date in every row; a date may need --date-format"
         table.refuse(cells, np.isnan(times) & (self.owners >= 0), advice)
         return times
 

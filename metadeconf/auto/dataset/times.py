@@ -127,8 +127,7 @@ def rounded(scaled: np.ndarray, center: float, spread: float) -> list[float]:
 def read_days(table: Table, cells: pd.Series) -> Amounts:
     values, words = as_days(table, cells)
     declared = declared_missing(table, cells)
-    values, exact = np.where(declared, np.nan, values), np.zeros_like(words)
-    return Amounts(values, words & ~declared, exact, exact * 0.0)
+    return Amounts.exact(np.where(declared, np.nan, values), words & ~declared)
 
 
 def time_column(

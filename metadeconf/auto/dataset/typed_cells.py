@@ -14,7 +14,8 @@ from metadeconf.base.errors import InputError
 
 _NUMBER = "[-+−]?[0-9.,'’ \u00a0\u202f]*[0-9](?:[eE][-+]?[0-9]+)?"
 # As numbers these would change: a leading zero or plus, more digits than a float has, or 12E3.
-_ID = r"(?:0\d+|\+.*|-?\d{16,}|\d+[eE]\d+)"
+_LONG_ID = r"-?\d{16,}"
+_ID = rf"(?:0\d+|\+.*|{_LONG_ID}|\d+[eE]\d+)"
 
 
 def with_numbers(table: Table, schema: Schema, tasks: Collection[str]) -> dict[str, pd.Series]:
@@ -26,7 +27,7 @@ def with_numbers(table: Table, schema: Schema, tasks: Collection[str]) -> dict[s
     for name, cells in table.frame.items():
         if isinstance(cells.dtype, pd.ArrowDtype) and name not in names:
             text = as_text(cells)
-            if name in amounts or not text.str.fullmatch(_ID).any():
+            if not text.str.fullmatch(_LONG_ID if name in amounts else _ID).any():
                 # A column that the model does not read may leave its decimal mark in doubt.
                 with contextlib.suppress(InputError):
                     typed[name] = _typed(table, cells, text, name in amounts)

@@ -29,13 +29,17 @@ _PLAIN_UNIT = r"[°/]?[^\W\d]+(?:\^-?\d)?(?:[/ ][^\W\d]+(?:\^-?\d)?)*"
 _MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6, "mn": 1e6, "B": 1e9, "bn": 1e9}
 # Pint would take these for grains, coulombs and farads.
 _EVERYDAY = {"gr": "g", "C": "°C", "F": "°F"}
+_COMPASS = {"°N": {"N": 1, "S": -1, "": 1}, "°E": {"E": 1, "W": -1, "": 1}}
+# Fewer cells than this that share a unit suggest names.
+_SHARED_UNIT = 0.9
 
 
 def parts_of(cells: pd.Series) -> pd.DataFrame:
     """Splits each cell into its `text`, `number` and `unit`.
 
-    It also gives the `multiple` that the unit may be, or NaN, and whether the cell is `bounded`, a
-    `duration`, or an `amount` of any kind. A bound's `side` is as in `Labels.sides`.
+    It also gives the `multiple` that the unit may be, or NaN, and whether the unit is `spaced` from
+    the number, and whether the cell is `bounded`, a `duration`, or an `amount` of any kind.
+    A bound's `side` is as in `Labels.sides`.
     """
     codes, distinct = pd.factorize(as_text(cells))
     # Normalising would make 102 of 10².
@@ -49,6 +53,7 @@ def parts_of(cells: pd.Series) -> pd.DataFrame:
         "number": found.number.where(amount, ""),
         "unit": (found.currency + found.unit).where(amount, ""),
         "multiple": (found.gap + found.unit).where(amount).map(_MULTIPLES).astype(float),
+        "spaced": flags(found.gap + found.currency != ""),
         "bounded": flags(found.bound + found.more != ""),
         "side": found.bound.str[:1]
         .map({"<": -1, "≤": -1, ">": 1, "≥": 1})
@@ -73,6 +78,43 @@ def seconds_of(text: pd.Series, hours_first: bool) -> np.ndarray:
         spans = spans.str.replace(pattern, respelled, regex=True)
     read = pd.to_timedelta(spans.where(clock.isna()), errors="coerce").dt.total_seconds()
     return read.fillna((clock - clock.dt.normalize()).dt.total_seconds()).to_numpy(float)[codes]
+
+
+def common_unit(parts: pd.DataFrame) -> str | None:
+    """Returns the commonest unit of some amounts, or None if they look like names such as 12A."""
+    counts = parts.unit.value_counts()
+    letters = set(counts.index.str.strip("° "))
+    for unit, signs in _COMPASS.items():
+        # A lone S or W is siemens or watts, and 5E and 5W may be names.
+        is_angle = len(letters) > 1 or counts.index.str.contains("°").all()
+        if (
+            letters <= set(signs)
+            and any(letters)
+            and is_angle
+            and parts.text.str.contains("[°.]").all()
+        ):
+            return unit
+    own = counts.index[0]
+    fitting = np.isfinite(in_unit(np.ones(len(counts)), counts.index.to_series(), own))
+    is_shared = counts[fitting].sum() >= _SHARED_UNIT * counts.sum()
+    return own if is_shared or parts.spaced.all() else None
+
+
+def in_unit(numbers: np.ndarray, units: pd.Series, wanted: str) -> np.ndarray:
+    """Converts amounts, or gives NaN. A unit that differs only in case is the same one, unless it
+    is another too, as mW and MW are."""
+
+    def change(unit: str) -> tuple[float, float]:
+        if wanted in _COMPASS and unit.strip("° ") in _COMPASS[wanted]:
+            return _COMPASS[wanted][unit.strip("° ")], 0
+        factor, offset = conversion(unit, wanted)
+        if not spelled_alike(unit, wanted) or factor == 1:
+            return factor, offset
+        return (1 if np.isnan(factor) else np.nan), 0
+
+    codes, distinct = pd.factorize(units)
+    factors, offsets = np.array(list(map(change, distinct)))[codes].T
+    return numbers * factors + offsets
 
 
 def spelled_alike(unit: str, other: str) -> bool:

@@ -1,4 +1,4 @@
-"""Measures on the test tasks what the report plots. No row's inputs are kept, only labels."""
+"""Measures on the test tasks what the report plots. It keeps no input, and few labels."""
 
 import math
 from typing import Any
@@ -16,7 +16,8 @@ from metadeconf.gp.distributions import Distribution, Predictive
 # The episodes that a curve, or an input's importance, is measured on.
 _EPISODES = 192
 # How many tasks and labels are plotted, and how many labels the calibration plot rests on.
-_SHOWN_TASKS, _SAMPLED_LABELS, _CALIBRATION_LABELS = 6, 400, 2000
+_SHOWN_TASKS, _SAMPLED_LABELS, _CALIBRATION_LABELS = 6, 200, 2000
+_PLOT_STEPS = 100
 # The points of the calibration plot, of the curve by shots, and of an input's effect.
 _BINS, _SHOT_COUNTS, _EFFECT_POINTS = 8, 6, 9
 # How many columns' importance is measured, and how many of their effects are plotted.
@@ -24,10 +25,18 @@ _MOST_COLUMNS, _PLOTTED_COLUMNS = 40, 4
 
 
 def sample(dataset: Dataset, made: Distribution) -> list[list[float]]:
-    """Picks some pairs of a test label and its prediction, for the first target."""
+    """Picks a few test rows, and gives their labels and predictions for the first target."""
     test, mean = dataset.scoring_sets["test"].of_target(0), made.mean()
     pairs = np.stack([test.labels.values, mean[:, :: len(dataset.tasks.targets)]], axis=-1)
-    return np.random.default_rng(0).permutation(pairs[test.known])[:_SAMPLED_LABELS].tolist()
+    once = np.unique(test.episodes.query.x[test.known], return_index=True)[1]
+    picked = np.random.default_rng(0).permutation(pairs[test.known][once])[:_SAMPLED_LABELS]
+    return np.column_stack(list(map(_as_plotted, picked.T))).tolist()
+
+
+def _as_plotted(values: np.ndarray) -> np.ndarray:
+    """Rounds values to a hundredth of their range, which is as much as a plot can show."""
+    step = np.ptp(values[np.isfinite(values)]) / _PLOT_STEPS if np.isfinite(values).any() else 0
+    return np.round(values / step) * step if step else values
 
 
 def example_tasks(
@@ -58,7 +67,7 @@ def example_tasks(
                 "places": keys.argsort(kind="stable").argsort().tolist(),
                 "shots": shots,
                 "ordered": tasks.times is not None,
-                "labels": tasks.answers.y[rows, 0].tolist(),
+                "labels": _as_plotted(tasks.answers.y[rows, 0]).tolist(),
                 "predictions": predicted.tolist(),
                 "bounds": ends[task][real].tolist() * intervals,
             }

@@ -86,7 +86,7 @@ def final_test(
         held_out=headline(
             search, [(out_of_fold, search.validation.bands[-1]), (chosen, test)], intervals
         )
-        | {"lead": rivalry.lead._asdict()},
+        | {"lead": rivalry.lead._asdict(), "doubts": dataset.doubts},
         unused=[*dataset.left_out, *choice.unused(dataset)],
     )
 

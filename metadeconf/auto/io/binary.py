@@ -2,24 +2,21 @@
 
 import math
 import zipfile
-from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from pyarrow import parquet
 
+from metadeconf.auto.io.frames import as_pandas
 from metadeconf.auto.io.limits import check_limit, check_size
 from metadeconf.auto.io.table import Table
 from metadeconf.base.errors import require
 
-# Whole numbers would become floats beside a missing one, and long ids would lose digits.
-_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 _BATCHES = 4000
 
 
-def read_parquet(path: Path, wanted: Collection[str]) -> Table:
+def read_parquet(path: Path) -> Table:
     with parquet.ParquetFile(path) as file:
         name, about = f"Unpacked, {path}", file.metadata
         check_size(str(path), about.num_rows, about.num_columns)
@@ -34,13 +31,11 @@ def read_parquet(path: Path, wanted: Collection[str]) -> Table:
             file.iter_batches(about.num_rows // _BATCHES + 1, None, text, False) if text else ()
         ):
             check_limit(name, "bytes", size := size + batch.get_total_buffer_size())
-        # pandas' notes would turn stored columns into an index, and hide them.
-        frame = file.read().to_pandas(ignore_metadata=True, types_mapper=_NULLABLE.get)
-    frame = frame.drop(columns="__index_level_0__", errors="ignore")
+        frame = as_pandas(file.read())
     return Table(str(path), frame.set_axis(range(1, len(frame) + 1)))
 
 
-def read_arrays(path: Path, wanted: Collection[str]) -> Table:
+def read_arrays(path: Path) -> Table:
     """An array `[rows]` is a column, and an array `x` of `[rows, width]` is x_0, x_1, ..."""
     with zipfile.ZipFile(path) as archive:
         check_limit(f"Unpacked, {path}", "bytes", sum(some.file_size for some in archive.filelist))

@@ -7,12 +7,12 @@ import itertools
 import re
 import statistics
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import chardet
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from bs4.dammit import UnicodeDammit
 from pyarrow import csv as arrow_csv
 
 from metadeconf.auto.io.limits import check_limit, check_size
@@ -20,8 +20,9 @@ from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_fit, under_h
 from metadeconf.base.errors import InputError, require
 
 _SEPARATORS = ",;\t| "
-# No Western language has such words. They are another script, taken for Windows-1252.
-_GARBLED = re.compile(r"[^\x00-\x7f\xa0–—•…]{4}|\b[À-ÿ]{3}\b|[a-ln-z][³¹¾¿][a-z]|Ã[¡-¿]")
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+# Those in which Windows saves text. With rarer ones among them, more files are read wrongly.
+_CODE_PAGES = [*(f"cp{page}" for page in range(1250, 1258)), "cp932", "cp949", "gb18030", "big5"]
 
 
 class _Rows(NamedTuple):
@@ -32,11 +33,25 @@ class _Rows(NamedTuple):
     breaks: pd.Series
 
 
-def read_delimited(name: str, content: bytes, wanted: Collection[str]) -> Table:
+def read_delimited(
+    name: str,
+    content: bytes,
+    wanted: Collection[str],
+    encoding: str | None = None,
+    habits: Collection[str] = (),
+) -> Table:
     """The header is the first row that names the most of the `wanted` columns."""
-    content, notes = _as_utf_8(name, content)
+    page = (encoding or _encoding_of(content, habits)).lower()
+    content, is_unicode = content.decode(page).encode(), page.startswith(("utf", "ascii"))
+    said = f"{name} was read as {page} text; if its letters come out wrong, give --encoding."
+    notes = [said] * (not (encoding or is_unicode))
     head = list(itertools.islice(io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=""), 100))
     separator, above, header, width = _header(name, head, wanted)
+    numbers = np.mean([bool(re.fullmatch(r"-?[\d.,]+", cell.strip())) for cell in header])
+    require(
+        header_fit(header, wanted)[0] or numbers < 0.5 or not wanted,
+        f"{name} seems to have no header; put a row of column names above its numbers.",
+    )
     content, spaced = content[len("".join(head[:above]).encode()) :], f"{separator} "
     padded = spaced in head[above - 1] or (b'"' in content and f'{spaced}"'.encode() in content)
     if separator == " ":  # Two spaces enclose an empty cell if all rows then fit the header.
@@ -61,6 +76,7 @@ def read_delimited(name: str, content: bytes, wanted: Collection[str]) -> Table:
                 f"{len(header)}; put quotes around a cell that holds {separator!r}, or mend it."
             )
     table = under_header(name, rows.cells.iloc[:, : len(header)], header, notes)
+    table.shown |= set() if is_unicode else {f"encoding {page}"}
     table.usual_decimal = None if separator == ";" else "point"
     first, last = table.frame.iloc[:, 0], rows.cells.index[-1]
     short = rows.widths[first.index] < len(header)
@@ -77,15 +93,11 @@ def read_delimited(name: str, content: bytes, wanted: Collection[str]) -> Table:
     return table
 
 
-def _as_utf_8(name: str, content: bytes) -> tuple[bytes, list[str]]:
-    read = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
-    text, western = read.unicode_markup or "", read.original_encoding == "windows-1252"
-    require(
-        not _GARBLED.search(text) if western else (read.original_encoding or "utf")[:3] == "utf",
-        f"{name} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8.",
-    )
-    content = read.markup if read.original_encoding == "utf-8" else text.encode()
-    return content, [f"{name} was read as Windows-1252 text."] * western
+def _encoding_of(content: bytes, habits: Collection[str]) -> str:
+    """A short query says little about its code page, so only the fitted table's one is tried."""
+    pages = [habit.split()[1] for habit in habits if habit.startswith("encoding ")] or _CODE_PAGES
+    options: dict[str, Any] = {"include_encodings": _UNICODE + pages, "no_match_encoding": pages[0]}
+    return chardet.detect(content, max_bytes=len(content) + 1, **options)["encoding"] or "utf-8"
 
 
 def _header(name: str, head: list[str], wanted: Collection[str]) -> tuple[str, int, list[str], int]:

@@ -11,6 +11,7 @@ MOST = {
     "categories": 100_000,
     "classes": 1_000,
     "targets": 20,
+    "characters": 5_000_000,
     "images": 500_000,
     "support rows": 2_000,
 }

@@ -44,7 +44,7 @@ def as_numbers(table: Table, cells: pd.Series) -> Numbers:
     values = _parsed(table, cells, text)
     values[stored] = cells[stored].to_numpy(float)
     words, unread = np.isinf(values), np.isnan(values)
-    words[unread] = ~has_no_value(text[unread]) & flags(text[unread].str.lower() != "none")
+    words[unread] = ~has_no_value(text[unread]) & flags(text[unread] != "None")
     values[words] = np.nan
     return Numbers(values, words)
 

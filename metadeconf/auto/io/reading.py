@@ -2,11 +2,12 @@
 
 import gzip
 import os
+import re
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,15 +15,18 @@ import pyarrow as pa
 
 from metadeconf.auto.io.binary import read_arrays, read_parquet
 from metadeconf.auto.io.delimited import read_delimited
-from metadeconf.auto.io.limits import check_limit, check_size
-from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_key
+from metadeconf.auto.io.frames import is_frame, read_frame
+from metadeconf.auto.io.limits import check_limit
+from metadeconf.auto.io.statistical import READERS, read_statistical
+from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table
 from metadeconf.auto.io.workbooks import read_workbook
 from metadeconf.base.errors import InputError, require, require_choice
 from metadeconf.base.files import files_under, local_path
 from metadeconf.base.phrases import counted, listed
 from metadeconf.data.images import is_image
 
-Source: TypeAlias = pd.DataFrame | str | os.PathLike[str]
+# A path, or a frame of pandas, polars or Arrow.
+Source: TypeAlias = Any
 DECIMALS = ("point", "comma")
 FILE, CLASS = "file", "class"
 _BEST_RATIO = 1032  # Of gzip.
@@ -30,55 +34,76 @@ _BEST_RATIO = 1032  # Of gzip.
 _DAMAGE = (OSError, ValueError, KeyError, EOFError, SyntaxError, zlib.error, zipfile.BadZipFile)
 
 
-def open_table(source: Source, role: str, wanted: Collection[str], decimal: str | None) -> Table:
+class Dialect(NamedTuple):
+    """Holds what the user said about a table's notation, and the fitted table's `habits`."""
+
+    decimal: str | None = None
+    encoding: str | None = None
+    date_format: str | None = None
+    missing: Sequence[str] | None = None
+    habits: Collection[str] = ()
+
+    def check(self) -> None:
+        if self.decimal is not None:
+            require_choice("decimal mark", self.decimal, DECIMALS)
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, TypeError) as error:
+            raise InputError(
+                f"--encoding is {self.encoding!r}; give one such as cp1250."
+            ) from error
+        try:
+            require(self.date_format is None or "%" in self.date_format, "It has no field.")
+            pd.to_datetime(["?"], format=self.date_format or "%Y", errors="coerce")
+        except (ValueError, TypeError, re.error) as error:
+            advice = "give one such as %d/%m/%y"
+            raise InputError(f"--date-format is {self.date_format!r}; {advice}.") from error
+
+
+def open_table(
+    source: Source, role: str, wanted: Collection[str], dialect: Dialect | None = None
+) -> Table:
     """Reads a table.
 
-    `role` names a DataFrame in messages, and the `wanted` columns help to find the header.
+    `role` names a frame in messages, and the `wanted` columns help to find the header.
     """
-    if decimal is not None:
-        require_choice("decimal mark", decimal, DECIMALS)
+    (dialect := dialect or Dialect()).check()
     require(
-        isinstance(source, pd.DataFrame | str | os.PathLike),
-        f"{role} is a {type(source).__name__}; give a pandas DataFrame or a path.",
+        is_frame(source) or isinstance(source, str | os.PathLike),
+        f"{role} is a {type(source).__name__}; give a path, or a frame of pandas, polars or Arrow.",
     )
-    is_frame = isinstance(source, pd.DataFrame)
-    table = _frame(source, role, wanted) if is_frame else _file(local_path(source), wanted)
-    table.decimal = decimal
+    if is_frame(source):
+        table = read_frame(source, role, wanted)
+    else:
+        table = _file(local_path(source), wanted, dialect)
+    table.decimal, _, table.date_format, table.missing, table.habits = dialect
     return table
 
 
-def _frame(frame: pd.DataFrame, role: str, wanted: Collection[str]) -> Table:
-    """A level of the index counts as a column if it is `wanted`."""
-    check_size(role, *frame.shape)
-    require(
-        frame.columns.nlevels == 1,
-        f"{role} has {frame.columns.nlevels} levels of column names; flatten them, as in "
-        "frame.columns = ['_'.join(filter(None, names)) for names in frame.columns].",
-    )
-    frame = frame.rename(columns=str)
-    lacking = set(map(header_key, wanted)) - set(map(header_key, frame.columns))
-    levels = [name for name in frame.index.names if name and header_key(str(name)) in lacking]
-    return Table(
-        role, frame.assign(**{str(name): frame.index.get_level_values(name) for name in levels})
-    )
-
-
-def _file(path: Path, wanted: Collection[str]) -> Table:
+def _file(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
     require(path.exists(), f"There is no file or folder {path}; check the path.")
     if path.is_dir():
         return _images(path)
+    readers: dict[str, Callable[[], Table]] = {
+        **dict.fromkeys(("csv", "tsv", "txt", "tab", "dat"), lambda: _text(path, wanted, dialect)),
+        "parquet": lambda: read_parquet(path),
+        "xlsx": lambda: read_workbook(path, wanted),
+        "npz": lambda: read_arrays(path),
+        **dict.fromkeys(READERS, lambda: read_statistical(path, dialect.encoding)),
+    }
     ending = path.name.lower().removesuffix(".gz").rpartition(".")[2]
     require(
-        ending in _READERS,
-        f"{path} is not of a kind that can be read; save it as .{', .'.join(_READERS)}.",
+        ending in readers,
+        f"{path} is not of a kind that can be read; save it as .{', .'.join(readers)}.",
     )
     try:
         check_limit(str(path), "bytes", path.stat().st_size)
-        return _READERS[ending](path, wanted)
+        return readers[ending]()
     except InputError:
         raise
     except (*_DAMAGE, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {path} as .{ending}: {error}. Save it again.") from error
+        remedy = "Give its --encoding" if isinstance(error, UnicodeError) else "Save it again"
+        raise InputError(f"Cannot read {path} as .{ending}: {error}. {remedy}.") from error
 
 
 def _images(folder: Path) -> Table:
@@ -95,7 +120,7 @@ def _images(folder: Path) -> Table:
     return Table(str(folder), frame.set_axis(frame.index + 1), [note] * bool(others), folder=folder)
 
 
-def _text(path: Path, wanted: Collection[str]) -> Table:
+def _text(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
     packed, size, lines = path.suffix.lower() == ".gz", 0, 0
     if packed:  # Its last bytes state the size, which would take a while to count.
         stated = int(np.fromfile(path, "<u4", offset=max(path.stat().st_size - 4, 0)).sum())
@@ -107,8 +132,4 @@ def _text(path: Path, wanted: Collection[str]) -> Table:
             check_limit(f"Unpacked, {path}", "bytes", size)
             check_limit(str(path), "rows", lines - MOST_TITLE_ROWS)
         file.seek(0)
-        return read_delimited(str(path), file.read(), wanted)
-
-
-_READERS = dict.fromkeys(("csv", "tsv", "txt", "tab", "dat"), _text)
-_READERS |= {"parquet": read_parquet, "xlsx": read_workbook, "npz": read_arrays}
+        return read_delimited(str(path), file.read(), wanted, dialect.encoding, dialect.habits)

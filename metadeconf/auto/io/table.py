@@ -26,6 +26,7 @@ class Table:
         frame: The cells as the source gave them. The index numbers rows as the user sees them.
         notes: What was left out, filled in or assumed, in words.
         decimal: The decimal mark, "point" or "comma", if the user stated it.
+        date_format: That of its dates, if the user stated it.
         usual_decimal: The one to expect of this kind of file, where no cell settles it.
         folder: For a folder of images, where the paths in the column "file" start.
         shown: The ways of writing that its cells have shown, such as "day first".
@@ -34,6 +35,7 @@ class Table:
         marks: The decimal marks that its columns show, once that has been needed.
         uncomputed: For a column that has formulas with no stored value, the first such row.
         left_out: The columns that were meant as inputs, and cannot serve as such.
+        doubts: The reasons why scores on this table may be too good, in words.
         molecules: What RDKit has made of a column, standardised or not, once that has been needed.
     """
 
@@ -41,6 +43,7 @@ class Table:
     frame: pd.DataFrame
     notes: list[str] = dataclasses.field(default_factory=list)
     decimal: str | None = None
+    date_format: str | None = None
     usual_decimal: str | None = "point"
     folder: Path | None = None
     shown: set[str] = dataclasses.field(default_factory=set)
@@ -49,6 +52,7 @@ class Table:
     marks: set[str | None] | None = None
     uncomputed: dict[str, int] = dataclasses.field(default_factory=dict)
     left_out: list[str] = dataclasses.field(default_factory=list)
+    doubts: list[str] = dataclasses.field(default_factory=list)
     molecules: dict[tuple[str, bool], Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -58,16 +62,17 @@ class Table:
         self._by_key = defaultdict(list)
         for column in self.frame.columns:
             self._by_key[header_key(column)].append(column)
+        self.shown |= {f"exact {key}" for key, found in self._by_key.items() if len(found) > 1}
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def has(self, name: str) -> bool:
-        return header_key(name) in self._by_key
+        return bool(self._matching(name))
 
     def column(self, name: str) -> str:
         """Returns a column's header, whatever its letter case and spaces."""
-        found = [name] if name in self.frame else self._by_key.get(header_key(name), [])
+        found = self._matching(name)
         if not found:
             known = listed(self.frame.columns)
             raise InputError(f"{self.name} has no column {name!r}; its columns are {known}.")
@@ -100,6 +105,12 @@ class Table:
         if count := int(np.count_nonzero(marked)):
             first = self._first(cells, marked)
             self.notes.append(f"{self.name}: {counted(count, 'row')} {what}; first at {first}.")
+
+    def _matching(self, name: str) -> list[str]:
+        """Where the fitted table had both t and T, neither stands for the other."""
+        if name in self.frame or f"exact {header_key(name)}" in self.habits:
+            return [name] * (name in self.frame)
+        return self._by_key.get(header_key(name), [])
 
     def _first(self, cells: pd.Series, marked: Any) -> str:
         place = int(np.argmax(marked))

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 
 # As R, pandas, SQL, SAS, Stata, SPSS and spreadsheets write them, and as people type them.
-_NO_VALUE = r"|n/?a|n\.a\.?|(?-i:NaN|nan|NAN|NaT)|null|<na>|\\n|"
+# Na is sodium.
+_NO_VALUE = r"|n/a|n\.a\.?|(?-i:NA|na|NaN|nan|NAN|NaT)|null|<na>|\\n|"
 _NO_VALUE += r"\.[a-z]?|\?+|-{1,3}|[–—]|#n/a|#[a-z/0]+!|#name\?"
 _EXACT_WHOLE_FLOATS = 2**53
 _SEARCHED = 200

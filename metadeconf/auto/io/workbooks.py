@@ -5,6 +5,7 @@ import itertools
 import re
 import zipfile
 from collections.abc import Collection
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_fit, under_h
 from metadeconf.base.errors import require
 
 _MOST_SHEET_ROWS = 1_048_575
+# A sheet keeps 15 digits of a number, so a longer id is written as text.
+_SHEET_DIGITS = 10**15
 _FORMULA = re.compile(rb"[<:]f[ >]")
 
 
@@ -102,7 +105,8 @@ def write_workbook(frame: pd.DataFrame, path: Path) -> None:
     def cell(value: Any) -> Any:
         if pd.isna(value := as_cell(value)):
             return None
-        if not isinstance(value, str) and getattr(value, "tzinfo", None) is None:
+        is_long = isinstance(value, int | np.integer | Decimal) and abs(value) >= _SHEET_DIGITS
+        if not (isinstance(value, str) or is_long) and getattr(value, "tzinfo", None) is None:
             return value
         written = WriteOnlyCell(sheet, str(value))
         written.data_type = "s"  # Never a formula.

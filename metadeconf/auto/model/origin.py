@@ -1,13 +1,12 @@
 """Finds the results that were known for molecules, which a stored fit does not hold itself."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from metadeconf.auto.dataset.compounds import KnownResults
 from metadeconf.auto.dataset.names import split_list
 from metadeconf.auto.dataset.settings import NONE
-from metadeconf.auto.io.reading import Source, open_table
+from metadeconf.auto.io.reading import Dialect, Source, open_table
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.base.errors import InputError, require
@@ -28,11 +27,9 @@ class Origin(NamedTuple):
 
 
 def known_results(
-    model: FittedModel, origin: Origin, given: Source | None, query: Table
+    model: FittedModel, origin: Origin, given: Source | None, dialect: Dialect, notes: list[str]
 ) -> KnownResults | None:
-    """Returns None if the model reads none. A `given` table is read as the `query` is, which also
-    gets the notes."""
-    notes = query.notes
+    """Returns None if the model reads none. A `given` table is read in the `dialect`."""
     if not model.reads_compounds:
         if given is not None:
             notes.append("The model reads no results of other tasks, so --known is not used.")
@@ -40,7 +37,7 @@ def known_results(
     if isinstance(given, str) and given.lower() == NONE:
         return KnownResults.empty()
     if given is not None:
-        table = _opened(model, given, query.decimal, query.missing)
+        table = _opened(model, given, dialect)
         found = _read(model, table)
         require(found.profiles.nnz, f"{table.name} has no usable result. {' '.join(table.notes)}")
         notes += table.notes
@@ -61,21 +58,18 @@ def known_results(
     (path,) = origin.files
     require(path.exists(), f"{need}, and {path} is gone. {_REMEDY}")
     try:
-        found = _read(model, _opened(model, path, None, model.schema.missing))
+        fitted = Dialect(missing=model.schema.missing, habits=model.schema.habits)
+        found = _read(model, _opened(model, path, fitted))
     except InputError as error:
         raise InputError(f"{need}, which has changed. {error} {_REMEDY}") from error
     require(found.digest == model.schema.known, f"{need}, and {path} has changed. {_REMEDY}")
     return found
 
 
-def _opened(
-    model: FittedModel, source: Source, decimal: str | None, missing: Sequence[str] | None
-) -> Table:
+def _opened(model: FittedModel, source: Source, dialect: Dialect) -> Table:
     task = str(model.task_column)
     wanted = [task, *split_list(task), str(model.schema.smiles), model.targets[0].name]
-    table = open_table(source, "The known results", wanted, decimal)
-    table.habits, table.missing = model.schema.habits, missing
-    return table
+    return open_table(source, "The known results", wanted, dialect)
 
 
 def _read(model: FittedModel, table: Table) -> KnownResults:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from metadeconf.auto.dataset.labels import class_values
 from metadeconf.auto.dataset.typed_cells import with_numbers
+from metadeconf.auto.io.frames import is_frame, with_columns
 from metadeconf.auto.io.reading import CLASS, Source
 from metadeconf.auto.io.writing import keeps_types, writer_for
 from metadeconf.auto.model.explaining import effects
@@ -31,7 +32,7 @@ class DataWarning(UserWarning):
     """Says that something in the data was left out, filled in or assumed."""
 
 
-def predict_table(model: FittedModel, origin: Origin, request: Request) -> pd.DataFrame:
+def predict_table(model: FittedModel, origin: Origin, request: Request) -> Any:
     query, out, levels = request.query, request.out, _levels(model, request)
     sources = (request.support, query, request.known)
     write = None if out is None else _writer(local_path(out), origin.files, *sources)
@@ -54,12 +55,10 @@ def predict_table(model: FittedModel, origin: Origin, request: Request) -> pd.Da
     result = pd.concat([asked.frame, pd.DataFrame(added, index=asked.frame.index)], axis=1)
     _warn(reading)
     if write:
-        typed = keeps_types(Path(out or "")) and not isinstance(query, pd.DataFrame)
+        typed = keeps_types(Path(out or "")) and not is_frame(query)
         numbers = with_numbers(asked, model.schema, task_columns(model)) if typed else {}
         write(result.assign(**numbers))
-    if isinstance(query, pd.DataFrame):
-        return pd.concat([query, result[list(added)]], axis=1)
-    return result
+    return with_columns(query, result[list(added)]) if is_frame(query) else result
 
 
 def score_table(model: FittedModel, origin: Origin, request: Request) -> pd.Series:

@@ -14,10 +14,11 @@ from metadeconf.auto.dataset.label_marks import read_weights, with_marks
 from metadeconf.auto.dataset.labels import read_classes, read_labels
 from metadeconf.auto.dataset.names import split_list
 from metadeconf.auto.dataset.pictures import image_paths, pool_splits
-from metadeconf.auto.dataset.row_checks import summary_rows
+from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.dataset.task_names import match_tasks
+from metadeconf.auto.dataset.totals import summary_rows
 from metadeconf.auto.io.limits import check_limit
-from metadeconf.auto.io.reading import Source, open_table
+from metadeconf.auto.io.reading import Dialect, Source, open_table
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.auto.model.new_tasks import NewTasks
@@ -43,6 +44,16 @@ class Request(NamedTuple):
     bound: str | None = None
     quantiles: Sequence[float] = ()
     explain: bool = False
+    encoding: str | None = None
+    date_format: str | None = None
+
+    def dialect(self, schema: Schema) -> Dialect:
+        """Returns how to read the tables: as the request says, and else as the fitted one was."""
+        missing = (
+            schema.missing if self.missing is None else [*(schema.missing or ()), *self.missing]
+        )
+        date_format = self.date_format or schema.date_format
+        return Dialect(self.decimal, self.encoding, date_format, missing, schema.habits)
 
 
 class Reading(NamedTuple):
@@ -65,7 +76,8 @@ def read_request(model: FittedModel, origin: Origin, request: Request, scored: b
     labelled, asked = _opened(model, request)
     if model.schema.reads_images:
         model = _for_images(model, labelled, asked)
-    given, results = asked.frame, known_results(model, origin, request.known, asked)
+    given, dialect = asked.frame, request.dialect(model.schema)
+    results = known_results(model, origin, request.known, dialect, asked.notes)
     model = (_with_new_ratings if model.task_column else _with_new_classes)(model, labelled)
     owners, askers, names = match_tasks(model.task_column, labelled, asked)
     answers, has_label = _answers(model, labelled, owners, request.bound)
@@ -96,7 +108,7 @@ def read_request(model: FittedModel, origin: Origin, request: Request, scored: b
 def _opened(model: FittedModel, request: Request) -> tuple[Table, Table]:
     schema, labels = model.schema, [target.name for target in model.targets]
     inputs = [*schema.places, *schema.lists, *task_columns(model)]
-    asked = open_table(request.query, "The query set", inputs, request.decimal)
+    asked = open_table(request.query, "The query set", inputs, request.dialect(schema))
     require(len(asked), f"{asked.name} has no rows to predict.")
     support = request.support
     if support is None:
@@ -104,11 +116,7 @@ def _opened(model: FittedModel, request: Request) -> tuple[Table, Table]:
             model.task_column, "Give a support set, which says what the new task's classes are."
         )
         support = asked.frame[:0].assign(**{name: np.nan for name in labels if not asked.has(name)})
-    labelled = open_table(support, "The support set", [*inputs, *labels], request.decimal)
-    labelled.habits = asked.habits = schema.habits
-    labelled.missing = asked.missing = (
-        schema.missing if request.missing is None else [*(schema.missing or ()), *request.missing]
-    )
+    labelled = open_table(support, "The support set", [*inputs, *labels], request.dialect(schema))
     require(
         request.bound is None or labelled.has(request.bound) or asked.has(request.bound),
         f"Neither table has the column {request.bound!r}, which --bound names.",

@@ -36,7 +36,9 @@ _NEXT = {
 def answers(results: Findings) -> dict[str, str]:
     """Returns what a reader wants to know, by question."""
     by_question = {
-        "How good is it?": _how_good(results),
+        "How good is it?": " ".join(
+            [_how_good(results), *["Do not trust that yet."] * bool(_doubts(results))]
+        ),
         "Compared with what?": results.conclusion,
         "What does it model?": _what_it_models(results),
         "How sure is it?": _how_sure(results),
@@ -47,6 +49,8 @@ def answers(results: Findings) -> dict[str, str]:
 
 
 def advice(results: Findings) -> list[str]:
+    if doubts := _doubts(results):
+        return doubts
     report = Report.from_dict(results.audits[results.method])
     if report.verdict == "memorized":
         return _cures(report, results.method)
@@ -61,6 +65,10 @@ def advice(results: Findings) -> list[str]:
     if report.cost and is_material(report.cost):
         lines.append(_measured_cure(_leave_out(report), report.cost))
     return [use, *lines]
+
+
+def _doubts(results: Findings) -> list[str]:
+    return (results.held_out or {}).get("doubts", [])
 
 
 def _cures(report: Report, method: str) -> list[str]:

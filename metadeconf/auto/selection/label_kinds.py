@@ -31,6 +31,8 @@ def with_kind_of_label(dataset: Dataset, named: Method | None) -> Dataset:
     target, settings = dataset.tasks.targets[0], dataset.settings
     if not (dataset.task_column and target.ways and target.classes) or settings.objective:
         return dataset
+    if target.notation.levels:  # The user has declared an order of classes.
+        return dataset
     free = settings.likelihood is None and (
         named is None or (named.is_prior and "ordered" not in named.cures)
     )

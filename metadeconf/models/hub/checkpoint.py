@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ import numpy as np
 
 from metadeconf.base.errors import InputError, require
 
-_WEIGHTS, _COMMIT = "model.safetensors", re.compile("[0-9a-f]{40}")
-_FILES = [_WEIGHTS, "config.json", "preprocessor_config.json", "tokenizer.json", "modules.json"]
-_FILES += ["sentence_bert_config.json", "1_Pooling/config.json"]
+WEIGHTS, _COMMIT = "model.safetensors", re.compile("[0-9a-f]{40}")
+# Older sentence encoders name this file after their kind.
+LIMITS = [
+    f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "xlm-roberta", "camembert")
+]
 
 
 class UnavailableError(InputError):
@@ -27,7 +30,14 @@ class Checkpoint:
 
     Attributes:
         revision: The hub's commit, or None for a folder of your own.
+        files: All that can decide a model's outputs. No other is read.
     """
+
+    files: tuple[str, ...] = (
+        *(WEIGHTS, "config.json", "preprocessor_config.json", "modules.json", *LIMITS),
+        *("tokenizer.json", "tokenizer_config.json", "config_sentence_transformers.json"),
+        *("1_Pooling/config.json", "2_Normalize/config.json"),
+    )
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None) -> None:
         self.name, path = str(name), Path(name).expanduser()
@@ -35,13 +45,13 @@ class Checkpoint:
         if not is_folder and (path.is_absolute() or self.name.startswith(".")):
             raise UnavailableError(f"{name} is no folder; check the path.")
         require(not (is_folder and revision), f"{name} is a folder, which has no revisions.")
-        self.folder = path if is_folder else _downloaded(self.name, revision)
+        self.folder = path if is_folder else self._downloaded(revision)
         self.revision = None if is_folder else self.folder.name
 
     def checksum(self) -> str:
         """Names the content of all files that decide the model's outputs."""
         state = hashlib.sha256()
-        for file in _FILES:
+        for file in self.files:
             if (self.folder / file).is_file():
                 with (self.folder / file).open("rb") as content:
                     state.update(hashlib.file_digest(content, "sha256").digest())
@@ -54,7 +64,7 @@ class Checkpoint:
 
     def settings(self, file: str, default: Any = None) -> Any:
         """Reads a JSON file. With a `default`, the file may be absent."""
-        if default is not None and not (self.folder / file).exists():
+        if default is not None and not (file in self.files and (self.folder / file).exists()):
             return default
         content = self.path(file).read_bytes()
         try:
@@ -67,27 +77,56 @@ class Checkpoint:
         import safetensors.numpy  # The core runs with JAX's own packages alone.
 
         try:
-            arrays = safetensors.numpy.load_file(self.path(_WEIGHTS))
+            arrays = safetensors.numpy.load_file(self.path(WEIGHTS))
         except safetensors.SafetensorError as error:
-            raise InputError(f"{_WEIGHTS} of {self.name} is damaged; get it again.") from error
+            raise InputError(f"{WEIGHTS} of {self.name} is damaged; get it again.") from error
         return {name: np.asarray(array, np.float32) for name, array in arrays.items()}
 
+    def is_whole(self, folder: Path) -> bool:
+        """Tells whether the hub's cache has each file, or knows that the model lacks it."""
+        import huggingface_hub  # Slow to import.
 
-def _downloaded(name: str, revision: str | None) -> Path:
-    import huggingface_hub  # Slow to import.
+        look = functools.partial(huggingface_hub.try_to_load_from_cache, revision=folder.name)
+        return all(look(self.name, file) is not None for file in self.files)
 
-    fetch = functools.partial(
-        huggingface_hub.snapshot_download, name, revision=revision, allow_patterns=_FILES
-    )
-    if _COMMIT.fullmatch(revision or ""):  # A commit never changes, so the hub need not be asked.
+    def _downloaded(self, revision: str | None) -> Path:
+        import huggingface_hub as hub
+
+        options: dict[str, Any] = {"revision": revision, "allow_patterns": list(self.files)}
+        kept = None
         with contextlib.suppress(OSError, ValueError):
-            if ((kept := Path(fetch(local_files_only=True))) / _WEIGHTS).exists():
+            folder = Path(hub.snapshot_download(self.name, local_files_only=True, **options))
+            kept = folder if self.is_whole(folder) else None
+        if kept and _COMMIT.fullmatch(revision or ""):  # A commit never changes.
+            return kept
+        try:
+            offered = hub.list_repo_files(self.name, revision=revision)
+            folder = Path(hub.snapshot_download(self.name, **options))
+            for file in set(self.files) & set(offered):
+                (folder / file).stat()  # Without the network, a download returns what it has.
+        except Exception as error:  # The HTTP library, and so its errors, differ by release.
+            if kept:
                 return kept
-    try:
-        folder = fetch()
-    except (OSError, ValueError) as error:
-        raise UnavailableError(
-            f"{name} is no folder, and could not be fetched from the Hugging Face hub "
-            f"({type(error).__name__}); check the name and the network."
-        ) from error
-    return Path(folder)
+            raise UnavailableError(
+                f"{self.name} is no folder, and could not be fetched whole from the Hugging Face "
+                f"hub ({type(error).__name__}); check the name and the network."
+            ) from error
+        # In this way the hub's cache records what a model lacks, for use without the network.
+        with contextlib.suppress(OSError):
+            for file in set(self.files) - set(offered):
+                mark = folder.parent.parent / ".no_exist" / folder.name / file
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+        return folder
+
+
+def require_settings(
+    checkpoint: Checkpoint, settings: Mapping[str, Any], usual: Mapping[str, Any], known: Any = None
+) -> None:
+    """Refuses a setting that is not the `usual` one. With `known`, it refuses all others too."""
+    for name, value in settings.items():
+        is_other = value != usual[name] if name in usual else known and name not in known and value
+        require(
+            not is_other,
+            f"{checkpoint.name} sets {name}={value!r}, which is not supported; choose another.",
+        )

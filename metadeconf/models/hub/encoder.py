@@ -15,10 +15,12 @@ from metadeconf.base.errors import require, require_count
 from metadeconf.models.call_arguments import CallArguments
 from metadeconf.models.hub.checkpoint import Checkpoint
 from metadeconf.models.hub.images import Cropper, image_encoder
-from metadeconf.models.hub.text import Tokenizer, text_encoder
+from metadeconf.models.hub.text import BODIES, text_encoder
+from metadeconf.models.hub.tokens import Tokenizer
 from metadeconf.models.linen_adapter import LinenModel
 
-_BUILDERS: dict[str, Any] = {"dinov2": image_encoder, "vit": image_encoder, "bert": text_encoder}
+_BUILDERS: dict[str, Any] = {"dinov2": image_encoder, "vit": image_encoder}
+_BUILDERS |= dict.fromkeys(BODIES, text_encoder)
 # XLA leaves a core idle between matrix products, which a second batch fills.
 _BATCHES_AT_ONCE = 2
 
@@ -32,6 +34,7 @@ class Encoder(LinenModel):
         revision: The hub's commit that they come from, or None for a folder.
         checksum: Names the content of the model's files.
         image_size: The height to which `prepare` brings images, or None for a text encoder.
+        width: The number of features.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Encoder(LinenModel):
         )
         self.revision, self.checksum = checkpoint.revision, checkpoint.checksum()
         self.image_size = inputs.height if isinstance(inputs, Cropper) else None
+        self.width = min(getattr(module, "kept", None) or module.shape.width, module.shape.width)
         super().__init__(module, self.variables, CallArguments.of(module, {}, None))
 
     def prepare(self, examples: Iterable[Any]) -> Any:
@@ -54,9 +58,18 @@ class Encoder(LinenModel):
         """
         return self._inputs(examples)
 
-    def encode(self, examples: Iterable[Any]) -> np.ndarray:
-        """Returns the features `[examples, width]` of images or texts."""
-        rows, batches = zip(*self._inputs.batches(self.prepare(examples)), strict=True)
+    def encode(self, examples: Iterable[Any], *, whole: bool = False) -> np.ndarray:
+        """Returns the features `[examples, width]` of images or texts.
+
+        A text is cut at the model's limit. With `whole`, it is read in windows of about one length,
+        whose features are averaged.
+        """
+        if whole and isinstance(self._inputs, Tokenizer):
+            windows = self._inputs.windows(examples)
+            counts = np.array(list(map(len, windows)), np.float32)
+            each = self.encode(window for text in windows for window in text)
+            return np.add.reduceat(each, (counts.cumsum() - counts).astype(int)) / counts[:, None]
+        rows, batches = zip(*self._inputs.batches(examples), strict=True)
         features = functools.partial(_features, self.module, self.variables)
         with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
             parts = list(pool.map(lambda batch: np.asarray(features(batch)), batches))
@@ -64,7 +77,7 @@ class Encoder(LinenModel):
         return np.concatenate(parts)[np.unique(np.concatenate(rows), return_index=True)[1]]
 
     def unknown_shares(self, texts: Sequence[str]) -> np.ndarray:
-        """Returns the share of each text's tokens that the model's vocabulary lacks."""
+        """Returns the share of each text's characters that the model's vocabulary lacks."""
         require(
             isinstance(self._inputs, Tokenizer), "This encoder reads images, and has no tokens."
         )
@@ -82,9 +95,10 @@ def pretrained(
 ) -> Encoder:
     """Loads a pretrained encoder of images or text, and runs no code from its files.
 
-    DINOv2 and ViT give the last state of their class token. BERT-style sentence encoders pool
-    their tokens as their files say, or else take the mean. The sites between the blocks are
-    "layer1", "layer2", ... Wrap it in `frozen` or `lora`, or all of its weights will adapt.
+    DINOv2 and ViT give the last state of their class token. BERT, RoBERTa, XLM-R and MPNet pool
+    their tokens as their files say, or else take the mean. A model with a setting that would not be
+    followed is refused. The sites between the blocks are "layer1", "layer2", ...
+    Wrap it in `frozen` or `lora`, or all of its weights will adapt.
 
     Args:
         name: A model on the Hugging Face hub, or a folder. It needs a `model.safetensors`.
@@ -110,12 +124,19 @@ def pretrained(
         Oquab et al., "DINOv2", TMLR 2024. Dosovitskiy et al., "An image is worth 16x16 words",
         ICLR 2021. Reimers and Gurevych, "Sentence-BERT", EMNLP 2019.
     """
-    checkpoint = Checkpoint(name, revision)
-    kind = checkpoint.settings("config.json").get("model_type")
+    return encoder_of(Checkpoint(name, revision), image_size)
+
+
+def encoder_of(checkpoint: Checkpoint, image_size: int | None) -> Encoder:
+    name, kind = checkpoint.name, checkpoint.settings("config.json").get("model_type")
     require(kind in _BUILDERS, f"{name} is of the kind {kind!r}; choose {', '.join(_BUILDERS)}.")
     module, params, inputs = _BUILDERS[kind](checkpoint)
     if image_size is not None:
         require_count("image_size", image_size)
         require(isinstance(inputs, Cropper), f"{name} reads text, so it has no image size.")
+        require(
+            inputs.settings["do_resize"] or image_size == inputs.height,
+            f"{name} sets do_resize=False, so its image size cannot be changed.",
+        )
         inputs = dataclasses.replace(inputs, zoom=image_size / inputs.height)
     return Encoder(module, params, inputs, checkpoint)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from flax import linen as nn
 
 from metadeconf.base.errors import ShapeError, require
-from metadeconf.models.hub.checkpoint import Checkpoint
+from metadeconf.models.hub.checkpoint import Checkpoint, require_settings
 from metadeconf.models.hub.transformer import Shape, TorchWeights, filled_batches, through_blocks
 
 _ATTENTION = {name: f"attention.attention.{name}" for name in ("query", "key", "value")}
@@ -32,8 +33,21 @@ _PARTS = {
         "mlp_scale": "layer_scale2.lambda1",
     },
 }
-_BILINEAR = 2  # As Pillow numbers it.
-_USUAL_SIDE, _MOST_ASPECT, _IMAGES_AT_ONCE = 224, 16, 2
+_MOST_ASPECT, _MOST_PIXELS, _IMAGES_AT_ONCE = 16, 2**21, 2
+# What transformers' processors do where their files are silent. Pillow numbers the resampling.
+_VIT = {
+    **dict.fromkeys(("do_resize", "do_rescale", "do_normalize", "default_to_square"), True),
+    **{"size": 224, "resample": 2, "do_center_crop": False, "crop_size": 224},
+    **{"rescale_factor": 1 / 255, "image_mean": 0.5, "image_std": 0.5},
+}
+_BIT = _VIT | {
+    **{"default_to_square": False, "resample": 3, "do_center_crop": True},
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+_PROCESSORS: dict[str, Any] = {"ViT": _VIT, "Bit": _BIT, "CLIP": _BIT}
+_IDLE = ("image_processor_type", "feature_extractor_type", "processor_class", "do_convert_rgb")
+_IDLE_TOO = ("data_format", "return_tensors", "disable_grouping", "_valid_processor_keys")
 
 
 class VisionTransformer(nn.Module):
@@ -79,41 +93,60 @@ class Cropper:
 
     @property
     def height(self) -> int:
-        return self._sides("crop_size" if self.settings.get("do_center_crop") else "size")[1]
+        return self._sides("crop_size" if self.settings["do_center_crop"] else "size")[1]
 
     def __call__(self, images: Iterable[Any]) -> np.ndarray:
-        prepared = [np.asarray(self._cropped(self._scaled(_in_colour(some)))) for some in images]
-        require(prepared, "There are no images to prepare.")
+        prepared = self._prepared(images)
+        require(
+            len({image.shape for image in prepared}) == 1,
+            "This model's do_resize, size and do_center_crop leave the images of different sizes, "
+            "so they cannot be rows of one array; crop them to one shape first.",
+        )
         return np.stack(prepared)
 
-    def batches(self, images: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields row numbers and their inputs, in batches of one size."""
-        for rows in filled_batches(np.arange(len(images)), _IMAGES_AT_ONCE):
-            yield rows, images[rows] / np.float32(255)
+    def batches(self, images: Iterable[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields row numbers and their inputs, in batches of one size for each shape of image."""
+        prepared = self._prepared(images)
+        shapes = np.unique([image.shape for image in prepared], axis=0, return_inverse=True)[1]
+        for shape in np.unique(shapes):
+            for rows in filled_batches(np.flatnonzero(shapes == shape), _IMAGES_AT_ONCE):
+                yield rows, np.stack([prepared[row] for row in rows]) / np.float32(255)
+
+    def _prepared(self, images: Iterable[Any]) -> list[np.ndarray]:
+        prepared = [np.asarray(self._cropped(self._scaled(_in_colour(one)))) for one in images]
+        require(prepared, "There are no images to prepare.")
+        return prepared
 
     def _scaled(self, image: Any) -> Any:
-        sides = self._sides("size")
-        if self.settings.get("do_center_crop") and "shortest_edge" in str(self.settings["size"]):
-            # Scaling all of a thin strip, only to keep its middle, could take any amount of memory.
-            image = _middle(image, *np.minimum(image.size, _MOST_ASPECT * min(image.size)))
+        settings, sides = self.settings, self._sides("size")
+        if "shortest_edge" in settings["size"] and settings["do_resize"]:
+            if settings["do_center_crop"]:
+                # Scaling all of a thin strip, only to keep its middle, could take any memory.
+                image = _middle(image, *np.minimum(image.size, _MOST_ASPECT * min(image.size)))
             sides = tuple(sides[0] * side // min(image.size) for side in image.size)
-        return image.resize(sides, self.settings.get("resample", _BILINEAR))
+        sides = sides if settings["do_resize"] else image.size
+        require(
+            settings["do_center_crop"] or math.prod(sides) <= _MOST_PIXELS,
+            f"This model does not crop, and an image would have {sides[0]}×{sides[1]} pixels; the "
+            f"limit is {_MOST_PIXELS:,}.",
+        )
+        return image.resize(sides, settings["resample"])
 
     def _cropped(self, image: Any) -> Any:
-        crops = self.settings.get("do_center_crop")
-        return _middle(image, *self._sides("crop_size")) if crops else image
+        return (
+            _middle(image, *self._sides("crop_size")) if self.settings["do_center_crop"] else image
+        )
 
     def _sides(self, name: str) -> tuple[int, ...]:
-        size = self.settings.get(name, _USUAL_SIDE)
-        size = size.get("shortest_edge", size) if isinstance(size, Mapping) else size
-        sides = (size["width"], size["height"]) if isinstance(size, Mapping) else (size, size)
+        size = self.settings[name]
+        sides = (size.get(side) or size["shortest_edge"] for side in ("width", "height"))
         return tuple(round(side * self.zoom) for side in sides)
 
 
 def image_encoder(checkpoint: Checkpoint) -> tuple[nn.Module, Any, Cropper]:
     """Returns the module, its parameters, and the function that prepares its inputs."""
     config = checkpoint.settings("config.json")
-    kind, steps = config["model_type"], checkpoint.settings("preprocessor_config.json")
+    kind, steps = config["model_type"], _steps(checkpoint, config["model_type"])
     shape = Shape.of(config, norm_first=True, scaled=kind == "dinov2")
     weights = TorchWeights(checkpoint.arrays(), kind)
     params = weights.blocks(shape, _ATTENTION | _PARTS[kind]) | {
@@ -122,14 +155,32 @@ def image_encoder(checkpoint: Checkpoint) -> tuple[nn.Module, Any, Cropper]:
         "class_token": weights["embeddings.cls_token"][0, 0],
         "norm": weights.layer("layernorm"),
     }
-    scales = [steps.get(name, 0.5) for name in ("image_mean", "image_std")]
-    mean, deviation = (
-        tuple(np.broadcast_to(scale, 3).tolist())
-        for scale in (scales if steps.get("do_normalize", True) else (0.0, 1.0))
-    )
+    # The module takes values from 0 to 1, so any other scale goes into its standardisation.
+    top = 255 * (steps["rescale_factor"] if steps["do_rescale"] else 1)
+    scales = (steps["image_mean"], steps["image_std"]) if steps["do_normalize"] else (0.0, 1.0)
+    mean, deviation = (tuple((np.broadcast_to(scale, 3) / top).tolist()) for scale in scales)
     side = math.isqrt(len(params["positions"]) - 1)
     module = VisionTransformer(shape, config["patch_size"], side, mean, deviation)
     return module, params, Cropper(steps)
+
+
+def _steps(checkpoint: Checkpoint, kind: str) -> dict[str, Any]:
+    """Returns every setting of the preprocessing, with both sizes as dicts."""
+    stated = checkpoint.settings("preprocessor_config.json")
+    given = {name: value for name, value in stated.items() if value is not None}
+    named = given.get(_IDLE[0]) or given.get(_IDLE[1]) or ("ViT" if kind == "vit" else "Bit")
+    usual = _PROCESSORS.get(re.sub("(ImageProcessor|FeatureExtractor).*", "", named))
+    require(usual, f"{checkpoint.name} has image_processor_type={named!r}, which is not supported.")
+    steps = dict(usual or {}, **given)
+    require_settings(checkpoint, given, {}, (*_VIT, *_IDLE, *_IDLE_TOO))
+    for name, is_square in (("size", steps["default_to_square"]), ("crop_size", True)):
+        size = steps[name]
+        if isinstance(size, int):
+            size = [size, size] if is_square else {"shortest_edge": size}
+        size = dict(zip(("height", "width"), size, strict=True)) if isinstance(size, list) else size
+        steps[name] = {side: value for side, value in size.items() if value}
+        require_settings(checkpoint, steps[name], {}, ("height", "width", "shortest_edge"))
+    return steps
 
 
 def _in_colour(image: Any) -> Any:

@@ -52,10 +52,13 @@ class Block(nn.Module):
     shape: Shape
 
     @nn.compact
-    def __call__(self, tokens: jax.Array, real: jax.Array | None, wanted: int | None) -> jax.Array:
-        """Returns only the first `wanted` tokens, which still attend to all."""
+    def __call__(self, tokens: jax.Array, bias: Any, wanted: int | None) -> jax.Array:
+        """Returns only the first `wanted` tokens, which still attend to all.
+
+        Any `bias` is added to the attention's logits, `[rows, heads, queries, keys]`.
+        """
         shape = self.shape
-        branches = {"attention": lambda x: self._attention(x, real, wanted), "mlp": self._mlp}
+        branches = {"attention": lambda x: self._attention(x, bias, wanted), "mlp": self._mlp}
         for name, branch in branches.items():
             norm = shape.norm(f"{name}_norm")
             change = branch(norm(tokens) if shape.norm_first else tokens)
@@ -66,17 +69,14 @@ class Block(nn.Module):
         return tokens
 
     @nn.nowrap
-    def _attention(
-        self, tokens: jax.Array, real: jax.Array | None, wanted: int | None
-    ) -> jax.Array:
+    def _attention(self, tokens: jax.Array, bias: Any, wanted: int | None) -> jax.Array:
         shape, sources = self.shape, {"query": tokens[:, :wanted], "key": tokens, "value": tokens}
         queries, keys, values = (
             nn.Dense(shape.width, name=name)(x).reshape(*x.shape[:2], shape.heads, -1)
             for name, x in sources.items()
         )
         logits = jnp.einsum("rqhd,rkhd->rhqk", queries / queries.shape[-1] ** 0.5, keys)
-        if real is not None:
-            logits = jnp.where(real[:, None, None], logits, jnp.finfo(logits.dtype).min)
+        logits = logits if bias is None else logits + bias
         read = jnp.einsum("rhqk,rkhd->rqhd", jax.nn.softmax(logits), values)
         return nn.Dense(shape.width, name="out")(jax.lax.collapse(read, 2))
 
@@ -87,7 +87,7 @@ class Block(nn.Module):
 
 
 def through_blocks(
-    shape: Shape, tokens: jax.Array, real: jax.Array | None = None, wanted: int | None = None
+    shape: Shape, tokens: jax.Array, bias: Any = None, wanted: int | None = None
 ) -> jax.Array:
     """Runs "block0", "block1", ..., with the sites "layer1", ... between them.
 
@@ -97,7 +97,7 @@ def through_blocks(
         if index:
             tokens = Site(name=f"layer{index}")(tokens)
         is_last = index == shape.layers - 1
-        tokens = Block(shape, name=f"block{index}")(tokens, real, wanted if is_last else None)
+        tokens = Block(shape, name=f"block{index}")(tokens, bias, wanted if is_last else None)
     return tokens
 
 

@@ -50,10 +50,15 @@ def assert_twins(tmp_path, column, messy, clean, **options):
         (RAIN.mask(SOME, RAIN + " mm"), PLOTS.rain),
         ("CHF " + RAIN, PLOTS.rain),
         (RAIN + np.where(SOME, " gr", " g"), PLOTS.rain),
-        (RAIN + np.where(SOME, " ML", " ml"), PLOTS.rain),
-        (RAIN.mask(SOME, RAIN + "K"), PLOTS.rain),
+        (RAIN + " K", PLOTS.rain),
+        (RAIN + np.where(SOME, "°S", "°N"), PLOTS.rain.mask(SOME, -PLOTS.rain)),
+        (RAIN + "° W", -PLOTS.rain),
+        (RAIN + np.where(SOME, " S", " N"), PLOTS.rain.mask(SOME, -PLOTS.rain)),
+        (RAIN + "%", PLOTS.rain / 100),
+        ((RAIN + "%").mask(SOME, (PLOTS.rain / 100).round(4).astype(str)), PLOTS.rain / 100),
+        ((SECONDS / 10).astype(str).mask(SOME, (SECONDS / 10).astype(str) + " %"), SECONDS / 10),
         (RAIN.mask(SOME, RAIN + "%"), PLOTS.rain),
-        ((RAIN + "%").mask(SOME, RAIN), PLOTS.rain / 100),
+        ((RAIN + "%").mask(SOME, RAIN), PLOTS.rain),
         ((RAIN + "k").mask(SOME, (SECONDS * 10).astype(str)), SECONDS * 10),
         (RAIN.mask(SOME, RAIN.str.translate(str.maketrans("12345", "１２３４５"))), PLOTS.rain),
         (clock("{h}:{m:02}:{s:02}"), SECONDS),
@@ -71,10 +76,10 @@ def assert_twins(tmp_path, column, messy, clean, **options):
         ),
         *(
             (PLOTS.rain.mask(SOME, code), PLOTS.rain.mask(SOME))
-            for code in (-999, -9, 99, 9999.9, 1e20)
+            for code in (-999, -99, -9999.9, 1e20)
         ),
         (
-            RAIN.mask(SOME, np.resize(["-99", "999", "#DIV/0!", ".a", r"\N"], len(SOME))),
+            RAIN.mask(SOME, np.resize(["-99", "-999", "#DIV/0!", ".a", r"\N"], len(SOME))),
             PLOTS.rain.mask(SOME),
         ),
     ],
@@ -145,11 +150,103 @@ def test_names_with_digits_stay_categories(cells):
         np.where(np.arange(120) == 5, -97, SECONDS * 3),
         np.resize([9.99, 19.99, 99.99], 120),
         np.arange(120) * 20 - 999,
+        np.arange(120) % 12 - 9,
+        np.arange(120) % 4 - 9,
+        np.resize([-9, -8, -7, -6, -5, 0], 120),
     ],
 )
 def test_a_real_value_that_looks_like_a_code_is_kept(values):
     (_, column) = Read(PLOTS.assign(sun=values)).schema.numbers
     assert not column.has_gaps
+
+
+@pytest.mark.parametrize("column", ["sun", "crop"])
+@pytest.mark.parametrize("code", [-9, 99, 999, 9999.9])
+def test_a_code_that_could_be_real_is_asked_about(tmp_path, column, code):
+    coded = (SECONDS % 5).mask(SOME, code)
+    with pytest.raises(md.InputError, match=rf"--missing={column}={code}; if it is real"):
+        Read(PLOTS.assign(**{column: coded}))
+    assert_twins(tmp_path, column, coded, coded.mask(SOME), missing=[f"{column}={code}"])
+    assert "missing" not in Read(PLOTS.assign(**{column: coded}), missing=[]).notes.replace(
+        "--missing", ""
+    )
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (np.where(SOME, "₹", "$") + RAIN, "one currency"),
+        (np.where(STEP % 2, "CHF ", "USD ") + RAIN, "one unit or currency"),
+        (RAIN + np.where(SOME, " mW", " MW"), "in one unit"),
+        (RAIN + np.where(STEP % 2, " kg", " m"), "in one unit"),
+        (RAIN + np.resize([" kg", " lb", ""], 120), "bare numbers could be in either"),
+        (RAIN.mask(SOME, RAIN + "M"), "in one unit"),
+        (pd.Series(clock("{m}:{s:02}")).mask(SOME, "1:02:03"), "hours or minutes"),
+    ],
+)
+def test_amounts_of_two_readings_are_refused(cells, message):
+    with pytest.raises(md.InputError, match=message):
+        Read(PLOTS.assign(sun=cells))
+
+
+def test_a_class_called_na_is_asked_about():
+    regions = PLOTS.assign(crop=np.resize(["EU", "AS", "NA"], 120))
+    with pytest.raises(md.InputError, match="if NA is a class"):
+        Read(regions)
+    found = [Read(regions, missing=missing).tasks.ways for missing in ([], ["NA"])]
+    assert found == [3, 2]
+
+
+def test_levels_keep_their_case_where_it_means_something():
+    genes = np.resize(["AA", "Aa", "aa"], 120)
+    Read(PLOTS.assign(sun=genes)).assert_as(Read(PLOTS.assign(sun=np.resize(["a", "b", "c"], 120))))
+    kinds = [f"{first}{second}" for first in "aAbB" for second in "cCdD"]
+    (grouping,) = Read(PLOTS.assign(sun=np.resize(kinds, 120))).schema.groupings
+    assert grouping.levels == sorted(kinds)
+
+
+@pytest.mark.parametrize(
+    ("first", "step", "pattern", "options"),
+    [
+        ("2019-06-01", "MS", "%m.%Y", {}),
+        ("2019-06-01", "MS", "%m/%Y", {}),
+        ("2019-06-01", "MS", "%Y/%m", {}),
+        ("2019-06-01", "MS", "%b-%y", {"date_format": "%b-%y"}),
+        ("2022-06-20", "5D", "%y-%m-%d", {"date_format": "%y-%m-%d"}),
+        ("1995-06-20", "200D", "%y-%m-%d", {"date_format": "%y-%m-%d"}),
+        ("1965-03-25", "1461D", "%m/%d/%y", {}),
+        ("1965-03-25", "1461D", "%d-%b-%y", {}),
+        ("1965-03-05", "1461D", "%m/%d/%y", {"date_format": "%m/%d/%y"}),
+    ],
+)
+def test_dates_keep_their_order(tmp_path, first, step, pattern, options):
+    days = pd.date_range(first, periods=ROWS, freq=step)[STEP]
+    expected = (days - pd.Timestamp(0)).days
+    path = saved(tmp_path / "t.csv", PLOTS.assign(t=days.strftime(pattern)))
+    for data in (path, pd.read_csv(path)):
+        np.testing.assert_array_equal(Read(data, order="t", **options).tasks.times, expected)
+
+
+@pytest.mark.parametrize(
+    ("first", "step", "pattern", "message"),
+    [
+        ("2022-06-20", "5D", "%y-%m-%d", "two readings; give --date-format"),
+        ("1932-03-25", "1461D", "%m/%d/%y", "century of this year"),
+    ],
+)
+def test_dates_whose_order_is_in_doubt_are_refused(first, step, pattern, message):
+    with pytest.raises(md.InputError, match=message):
+        Read(PLOTS.assign(t=pd.date_range(first, periods=ROWS, freq=step)[STEP].strftime(pattern)))
+
+
+def test_serials_are_dates_under_a_dates_header_alone():
+    serials = SECONDS + 43831
+    Read(PLOTS.assign(visit_date=serials)).assert_as(Read(PLOTS.assign(visit_date=DAYS)))
+    assert not Read(PLOTS.assign(salary=serials)).schema.times
+
+
+def test_a_dilution_series_keeps_its_strongest_standard():
+    assert len(Read(PLOTS.assign(crop=1000 / 2.0**STEP)).rows[0]) == len(PLOTS)
 
 
 def test_a_doubtful_code_is_named_and_the_flag_settles_it(tmp_path):
@@ -170,8 +267,8 @@ def test_a_doubtful_code_is_named_and_the_flag_settles_it(tmp_path):
         (GRADES.mask(SOME, GRADES.str.title()), GRADES),
         (GRADES.map({"good": "+", "poor": "-"}), GRADES),
         (GRADES.map({"good": "<=50K", "poor": ">50K"}), GRADES),
-        (GRADES.map({"good": "NG", "poor": "OK"}).mask(SOME, "NA"), GRADES.mask(SOME)),
-        ((SECONDS % 5).mask(SOME, 99), (SECONDS % 5).mask(SOME)),
+        (GRADES.map({"good": "K", "poor": "Na"}), GRADES),
+        ((SECONDS % 5).mask(SOME, -99), (SECONDS % 5).mask(SOME)),
         ((SECONDS % 5).astype(str) + " stars", SECONDS % 5),
     ],
 )
@@ -265,13 +362,6 @@ def test_a_row_that_is_only_called_total_is_used_and_named():
     read = Read(PLOTS.assign(kind=np.where(STEP == ROWS - 1, "total", "part")))
     assert len(read.rows[0]) == len(PLOTS)
     assert "12 rows that may sum up others" in read.notes
-
-
-def test_repeated_rows_and_tasks_are_counted():
-    assert Read(PLOTS).notes == ""
-    assert "240 rows repeating another row" in Read(pd.concat([PLOTS] * 3)).notes
-    copied = pd.concat([PLOTS, PLOTS[:ROWS].assign(plot="copy")])
-    assert "if they are copies: 'copy', 'plot00'" in Read(copied).notes
 
 
 def test_the_order_may_be_the_only_input_and_have_a_unit():

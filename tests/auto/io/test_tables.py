@@ -19,7 +19,7 @@ from metadeconf.auto.io import limits
 from metadeconf.auto.io.dates import as_days
 from metadeconf.auto.io.delimited import read_delimited
 from metadeconf.auto.io.numbers import as_numbers
-from metadeconf.auto.io.reading import open_table
+from metadeconf.auto.io.reading import Dialect, open_table
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text
 from metadeconf.auto.io.writing import writer_for
@@ -29,7 +29,7 @@ TEXT = "site id,value\n007,1234.5\nKöln,\n"
 
 
 def opened(path, decimal=None):
-    return open_table(path, "The data", ["site id", "value"], decimal)
+    return open_table(path, "The data", ["site id", "value"], Dialect(decimal))
 
 
 def assert_clean(table):
@@ -107,10 +107,7 @@ def test_whatever_the_csv_module_writes_is_read_back(rows, separator):
         (b"site id,value\na,1,5\n", "Line 2 .* 3 cells"),
         (b'site id,value\na,"1\n"b,c",2\nd,3\n', "Line 2 "),
         (b'site id,value\na,"12', "Line 2 of t.csv is cut short"),
-        ("site id,value\nМосква,1\n".encode("cp1251"), "save it as UTF-8"),
-        ("site id,value\nΑθήνα,1\n".encode("cp1253"), "save it as UTF-8"),
-        ("site id,value\n東京,1\n".encode("shift_jis"), "save it as UTF-8"),
-        (b"site id,value\nK\xc3\xb6ln,1\n\xe9,2\n", "save it as UTF-8"),
+        (b"1\t1\t0.5\n2\t1\t0.7\n", "seems to have no header"),
         (b"site id,value,value\na,1,2\n", "2 columns named 'value'"),
     ],
 )
@@ -170,7 +167,7 @@ def test_dates_in_any_spelling(cells):
 
 
 def test_a_doubtful_date_is_refused():
-    with pytest.raises(md.InputError, match="'01/02/2024': either the day or the month"):
+    with pytest.raises(md.InputError, match="'01/02/2024': this date has two readings"):
         as_days(*column("01/01/2024", "01/02/2024"))
 
 
@@ -243,6 +240,45 @@ def test_doubts_follow_the_habits_of_the_fitted_table():
 def test_a_short_file_keeps_its_signs(encoding):
     table = read_delimited("t.csv", "id,price\n000,€3028\n".encode(encoding), ["price"])
     assert table.cells("price").tolist() == ["€3028"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "towns"),
+    [
+        ("cp1250", "Łódź Gdańsk Kraków"),
+        ("cp1251", "Москва Казань Пермь"),
+        ("cp1252", "Malmö Västerås Århus"),
+        ("cp1253", "Αθήνα Πάτρα Βόλος"),
+        ("cp1254", "İzmir Şanlıurfa Muğla"),
+        ("cp932", "東京 大阪 さいたま"),
+        ("gbk", "北京 上海 广州"),
+    ],
+)
+def test_a_code_page_is_found_and_a_short_query_follows_it(encoding, towns):
+    def content(names):
+        return "".join(f"{name},1.5\n" for name in ["town", *names]).encode(encoding)
+
+    table = read_delimited("t.csv", content(towns.split() * 20), ["town"])
+    assert table.cells("town").tolist() == towns.split() * 20
+    for town in towns.split():
+        query = read_delimited("q.csv", content([town]), ["town"], habits=table.shown)
+        assert query.cells("town").tolist() == [town]
+
+
+def test_a_stated_encoding_overrules_the_detected_one(tmp_path):
+    (path := tmp_path / "t.csv").write_bytes("town\nPlzeň\nKöln\n".encode("mac_latin2"))
+    table = open_table(path, "", ["town"], Dialect(encoding="mac_latin2"))
+    assert table.cells("town").tolist() == ["Plzeň", "Köln"]
+    for encoding, message in (("utf-8", "Give its --encoding"), ("klingon", "such as cp1250")):
+        with pytest.raises(md.InputError, match=message):
+            open_table(path, "", ["town"], Dialect(encoding=encoding))
+
+
+def test_a_long_id_keeps_its_digits_in_a_sheet(tmp_path):
+    ids = [1234567890123456701, -1234567890123456702, 7]
+    writer_for(tmp_path / "t.xlsx")(pd.DataFrame({"id": ids}))
+    cells = [cell.value for cell in openpyxl.load_workbook(tmp_path / "t.xlsx").active["A"]]
+    assert cells[1:] == [*map(str, ids[:2]), 7]
 
 
 def test_a_workbook_gives_padded_ids_as_shown_and_skips_repeated_headers(tmp_path):

@@ -22,7 +22,7 @@ import metadeconf as md
 from metadeconf.auto.io import limits
 from metadeconf.auto.io.delimited import read_delimited
 from metadeconf.auto.io.numbers import as_numbers
-from metadeconf.auto.io.reading import open_table
+from metadeconf.auto.io.reading import Dialect, open_table
 from metadeconf.data.molecules import fingerprints
 
 CSV = PLOTS.to_csv(index=False, lineterminator="\n")
@@ -158,7 +158,7 @@ def test_formulas_give_their_stored_values(tmp_path):
     book.active.merge_cells("H7:J9")
     book.save(path := tmp_path / "t.xlsx")
     with_sheet_text(path, b"<v />", b"<v>2</v>")
-    assert open_table(path, "", ["a"], None).cells("a").tolist() == [2, pd.NA]
+    assert open_table(path, "", ["a"]).cells("a").tolist() == [2, pd.NA]
 
 
 def test_the_index_is_read_where_it_is_named():
@@ -213,7 +213,7 @@ def test_a_small_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypat
     monkeypatch.setitem(limits.MOST, "bytes", 100_000)
     assert path.stat().st_size < 100_000
     with pytest.raises(md.InputError, match="limit of 100,000 bytes"):
-        open_table(path, "", ["v"], None)
+        open_table(path, "", ["v"])
 
 
 def test_a_molecule_is_its_parent_with_its_stereochemistry():
@@ -234,6 +234,18 @@ def test_the_parent_is_rdkits(smiles):
     parent = Chem.MolToSmiles(rdMolStandardize.ChargeParent(Chem.MolFromSmiles(smiles)))
     found = fingerprints([smiles], cache=False, standard=True).compounds
     assert found == fingerprints([parent], cache=False).compounds
+
+
+def test_counter_ions_stay_where_salts_are_the_subject():
+    salts = np.resize([f"CCCC[n+]1ccn(C)c1.{ion}" for ion in ("[Cl-]", "[Br-]", "CC(=O)[O-]")], 120)
+    drugs = np.where(STEP < 4, salts, "CCCC[n+]1ccn(C)c1")
+    for smiles, kinds in ((salts, 3), (drugs, 1)):
+        read = Read(PLOTS[["plot", "crop"]].assign(smiles=smiles), smiles="smiles")
+        assert len(np.unique(read.rows[0], axis=0)) == kinds
+        query = open_table(
+            pd.DataFrame({"smiles": smiles[:3]}), "", [], Dialect(habits=read.schema.habits)
+        )
+        np.testing.assert_array_equal(read.schema.read(query)[0], read.rows[0][:3])
 
 
 def write_images(folder, name, levels=lambda kind, pixels: pixels):

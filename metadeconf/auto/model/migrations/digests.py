@@ -12,6 +12,7 @@ from metadeconf.auto.dataset.loading import Dataset, split_scoring_sets
 from metadeconf.auto.dataset.tasks import GivenTasks
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.model.fitted_model import FittedModel
+from metadeconf.auto.model.migrations.reading import HABITS
 from metadeconf.data.cache import digest
 from metadeconf.data.ragged import arranged
 
@@ -40,8 +41,19 @@ def digest_like(recorded: str, model: FittedModel, table: Table, dataset: Datase
         dataclasses.replace(own, logarithm=floors.get(own.name, []))
         for own in dataset.schema.numbers
     ]
+    checksums = {column.name: column.checksum for column in schema.encoded}
+    encoded = [
+        dataclasses.replace(own, checksum=checksums.get(own.name, ""))
+        for own in dataset.schema.encoded
+    ]
+    habits = [habit for habit in schema.habits if habit not in HABITS]
     fresh = dataclasses.replace(
-        dataset.schema, times=times, numbers=numbers, categories=schema.categories
+        dataset.schema,
+        times=times,
+        numbers=numbers,
+        categories=schema.categories,
+        encoded=encoded,
+        habits=habits,
     )
     described = (fresh, tasks.targets, tasks.names, tasks.units, tasks.times)
     return _FORMAT_2 + digest(stored, labels, tasks.owners, *described, *contents)

@@ -5,15 +5,13 @@ import types
 from typing import Any
 
 from metadeconf.auto.dataset.compounds import ResultSettings
-from metadeconf.auto.dataset.encoders import EncodedColumn
 from metadeconf.auto.dataset.features import CategoryColumn, NumberColumn
 from metadeconf.auto.dataset.labels import Target
-from metadeconf.auto.dataset.notation import Notation
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.dataset.times import TimeColumn
 from metadeconf.auto.model import origin
 from metadeconf.auto.model.fitted_model import FittedModel
-from metadeconf.auto.model.migrations import blends, members
+from metadeconf.auto.model.migrations import blends, members, reading
 from metadeconf.auto.predictors.architecture import Architecture
 from metadeconf.auto.predictors.boosting import SupportSummary
 from metadeconf.auto.predictors.calibration import ClassCalibration
@@ -49,7 +47,10 @@ def schema_of(stored: Plain) -> Schema:
         "times": _with_notation(TimeColumn, stored["times"]),
         "numbers": _with_notation(NumberColumn, stored["numbers"], linear_reach=5.0),
         "categories": [CategoryColumn(**column) for column in stored["categories"]],
-        "encoded": [EncodedColumn(**column, length=4) for column in stored.get("encoded", ())],
+        "encoded": [
+            reading.EarlierEncodedColumn(**column, length=4) for column in stored.get("encoded", ())
+        ],
+        "habits": [*stored.get("habits", ()), *reading.HABITS],
         "result_settings": ResultSettings(wildest=2.5, tested=1e-6, ridge=0.3, most_fitted=300),
     }
     return Schema(**stored | columns)  # type: ignore[arg-type]
@@ -57,7 +58,11 @@ def schema_of(stored: Plain) -> Schema:
 
 def _with_notation(kind: type, columns: list[Plain], **settings: Any) -> list[Any]:
     return [
-        kind(**column | settings | {"notation": Notation(**column.get("notation", {}))})
+        kind(
+            **column
+            | settings
+            | {"notation": reading.EarlierNotation(**column.get("notation", {}))}
+        )
         for column in columns
     ]
 

@@ -1,0 +1,125 @@
+"""Finds what makes a table's scores too good: copied rows, and inputs that restate the label."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy
+
+from metadeconf.auto.dataset.names import as_names
+from metadeconf.auto.dataset.schema import Schema
+from metadeconf.auto.dataset.tasks import Tasks
+from metadeconf.auto.io.table import Table
+from metadeconf.base.phrases import counted, listed
+
+# Fewer copied rows than this share hardly move a score.
+_MANY_COPIES = 0.05
+# No noisy measurement follows another this closely.
+_SAME_RANKS, _UNEXPLAINED = 0.9999, 1e-5
+_SAMPLED_ROWS, _MOST_TERMS, _LEAST_VALUES = 3000, 200, 10
+
+
+def find_copies(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) -> None:
+    """Counts the rows and the tasks that copy others. They are kept, since they may be real.
+
+    Where inputs and labels are discrete, equal rows are ordinary, and other tasks have them too.
+    So only a row that no other task has counts as a copy.
+    """
+    rows = np.flatnonzero(tasks.owners >= 0)
+    found = pd.DataFrame(
+        {"task": tasks.owners[rows], "row": _row_hashes(table, schema, stored, tasks)[rows]}
+    )
+    repeats = found.duplicated()
+    holders = found.row.map(found.row[~repeats].value_counts())
+    copied = np.zeros(len(stored), bool)
+    copied[rows] = repeats & (holders == 1)
+    what = "repeating another row of the same task or class in all inputs and labels, and kept"
+    table.count(table.frame.iloc[:, 0], copied, what)
+    if copied.sum() >= _MANY_COPIES * len(rows):
+        table.doubts.append(
+            f"{counted(int(copied.sum()), 'row')} repeat another row of their {tasks.unit}, which "
+            "flatters the score. If they are copies, remove them and fit again."
+        )
+    contents = found.groupby("task").row.sum()
+    twins = contents.map(contents.value_counts())
+    is_rare = (holders <= found.task.map(twins)).groupby(found.task).mean() > 0.5
+    if names := [tasks.names[task] for task in contents.index[(twins > 1) & is_rare]]:
+        said = f"These have the very same rows as another {tasks.unit}: {listed(names)}."
+        remedy = " That flatters the score. If they are copies, remove them and fit again."
+        is_many = len(names) >= 2 * _MANY_COPIES * len(contents)
+        (table.doubts if is_many else table.notes).append(said + remedy)
+
+
+def find_restated_labels(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) -> None:
+    """Names inputs from which a label follows exactly, as from a copy in another unit."""
+    rows = np.flatnonzero(tasks.owners >= 0)
+    rows = rows[:: len(rows) // _SAMPLED_ROWS + 1]
+    columns: list[Any] = [*schema.numbers, *(schema.categories if tasks.ways else ())]
+    places = [schema.stored_places(column.name)[0] for column in columns]
+    if not places:
+        return
+    x, names = stored[rows[:, None], places].astype(float), np.array([own.name for own in columns])
+    for target, y in zip(
+        tasks.targets, tasks.answers.y[rows].reshape(len(rows), -1).T, strict=True
+    ):
+        known = ~np.isnan(y)
+        restates = (_name_the_class if tasks.ways else _give_the_number)(x[known], y[known])
+        if restates.any():
+            table.doubts.append(
+                f"{target.name!r} follows exactly from {listed(names[restates])}, so the score "
+                "says little. If that is not known before the label, leave it out with --ignore."
+            )
+
+
+def _name_the_class(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Marks the columns whose values stand one to one for the classes."""
+    classes = len(np.unique(y))
+    counts = [(len(set(own)), len(set(zip(own, y, strict=True)))) for own in x.T[:_MOST_TERMS]]
+    marks = [pair == (classes, classes) and len(y) > _LEAST_VALUES * classes for pair in counts]
+    return np.pad(np.array(marks, bool), (0, x.shape[1] - len(marks)))
+
+
+def _give_the_number(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Marks the columns that rank as the labels do, or else those of which they are a sum."""
+    if len(np.unique(y)) < _LEAST_VALUES:
+        return np.zeros(x.shape[1], bool)
+    ranks = scipy.stats.rankdata(np.column_stack([y, x]), axis=0)
+    ranks -= ranks.mean(0)
+    lengths = np.linalg.norm(ranks, axis=0)
+    alike = np.abs(ranks[:, 0] @ ranks[:, 1:]) > _SAME_RANKS * lengths[0] * lengths[1:]
+    if alike.any() or x.shape[1] > min(_MOST_TERMS, len(y) / 5):
+        return alike
+    x, y = x - x.mean(0), (y - y.mean()) / y.std()
+    slopes = np.linalg.lstsq(x, y)[0]
+    return (np.abs(slopes) * x.std(0) > 0.01) & (np.var(y - x @ slopes) < _UNEXPLAINED)
+
+
+def _row_hashes(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) -> np.ndarray:
+    """Hashes each row's labels and inputs, without the columns that number rows or name tasks."""
+    flat, first = stored.reshape(len(stored), -1), tasks.rows[:_SAMPLED_ROWS]
+    owners = tasks.owners[first]
+    varies = (np.diff(flat[first], axis=0)[np.diff(owners) == 0] != 0).any(0)
+    counters = np.zeros_like(varies)
+    for column in schema.numbers:
+        (low, high), places = (
+            column.notation.known_range or (0.5, 0.5),
+            schema.stored_places(column.name),
+        )
+        cells = pd.DataFrame({"task": owners, "value": flat[first, places[0]]})
+        counters[places] = low % 1 == high % 1 == 0 and not cells.duplicated().any()
+    used = varies & ~counters if (varies & ~counters).any() else varies
+    parts = {"inputs": _projected(flat, used), "labels": _projected(tasks.answers.y, True)}
+    for category in schema.categories:  # Rare levels are stored alike.
+        if varies[place := schema.stored_places(category.name)[0]] and (flat[:, place] < 0).any():
+            parts[f"levels {place}"] = pd.factorize(as_names(table.cells(category.name)))[0]
+    return pd.util.hash_pandas_object(pd.DataFrame(parts), index=False).to_numpy()
+
+
+def _projected(rows: np.ndarray, used: np.ndarray | bool) -> np.ndarray:
+    """Returns a random projection of the rows, which is far quicker to hash than they are."""
+    flat = rows.reshape(len(rows), -1)
+    direction = np.random.default_rng(0).normal(size=flat.shape[1]) * used
+    parts = np.array_split(flat, flat.size // 100_000 + 1)
+    # Unlike BLAS, einsum rounds a row in the same way wherever it stands.
+    sums = [np.einsum("ij,j", np.where(part == part, part, np.pi), direction) for part in parts]
+    return np.concatenate(sums)

@@ -1,0 +1,53 @@
+"""Finds a task's totals, which are no new measurements."""
+
+import numpy as np
+import pandas as pd
+
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.io.text import as_text, flags
+
+_SUMMARY = (
+    r"(?i)(?:.*[ :_-])?(?:(?:sub|grand ?)?tota(?:l|ls|le|al)|sum|summe|somme|gesamt|overall|all"
+    r"|mean|average|avg|mittelwert|moyenne|median|ø|σ|∑|итого|合计|合計)(?:[ :._-].*)?"
+)
+_LEAST_OTHERS = 3
+# What rounding may change: a share of a sum, and of the standard deviation around a mean.
+_SUM_ROUNDING, _MEAN_ROUNDING = 0.002, 0.03
+
+
+def summary_rows(table: Table, owners: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Marks rows whose label is the sum or the mean of the other labels of their task.
+
+    That can be chance, so the row must also say "Total" or the like. `owners` has
+    each row's task, or -1.
+    """
+    rows = np.flatnonzero((owners >= 0) & ~np.isnan(labels))
+    tasks, y = owners[rows], labels[rows].astype(float)
+    by_task = pd.Series(y).groupby(tasks)
+    count, total, spread = (by_task.transform(name).to_numpy() for name in ("size", "sum", "std"))
+    is_sum = np.abs(total - 2 * y) < _SUM_ROUNDING * np.abs(y)
+    is_mean = np.abs(total / count - y) < _MEAN_ROUNDING * spread
+    fits, found = (is_sum | is_mean) & (count > _LEAST_OTHERS), np.zeros(len(owners), bool)
+    ends = [by_task.cumcount(ascending=first).to_numpy() == 0 for first in (True, False)]
+    first, likeliest = table.frame.iloc[:, 0], rows[fits | ends[0] | ends[1]][:1000]
+    for _, cells in table.frame.items():
+        if not _could_name_summaries(cells, likeliest):
+            continue
+        named = flags(as_text(cells.iloc[rows]).str.fullmatch(_SUMMARY))
+        if np.bincount(tasks[named]).max() > 2:  # A task has few summaries.
+            continue
+        if (named & fits).sum() >= named.sum() / 2:
+            found[rows[named]], first = True, cells
+        else:
+            marked = np.isin(np.arange(len(owners)), rows[named]) & ~found
+            table.count(cells, marked, "that may sum up others, used all the same")
+    table.count(first, found, "with the total or the mean of a task's other rows, not used")
+    return found
+
+
+def _could_name_summaries(cells: pd.Series, rows: np.ndarray) -> bool:
+    if pd.api.types.is_numeric_dtype(cells):
+        return False
+    return bool(
+        as_text(cells.iloc[: rows.max(initial=0) + 1].iloc[rows]).str.fullmatch(_SUMMARY).any()
+    )

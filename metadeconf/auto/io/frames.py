@@ -1,0 +1,61 @@
+"""Takes the frames of pandas, polars and Arrow alike, and answers in the kind that was given."""
+
+from collections.abc import Collection
+from typing import Any
+
+import narwhals
+import pandas as pd
+import pyarrow as pa
+
+from metadeconf.auto.io.limits import check_size
+from metadeconf.auto.io.table import Table, header_key
+from metadeconf.base.errors import require
+
+# Whole numbers would become floats beside a missing one, and long ids would lose digits.
+_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+_NULLABLE |= {pa.bool_(): pd.BooleanDtype()}
+is_frame = narwhals.dependencies.is_into_dataframe
+
+
+def as_pandas(frame: Any) -> pd.DataFrame:
+    if isinstance(frame, pd.DataFrame):
+        return frame
+    # pandas' notes would turn stored columns into an index, and hide them.
+    columns = narwhals.from_native(frame, eager_only=True).to_arrow()
+    converted = columns.to_pandas(ignore_metadata=True, types_mapper=_NULLABLE.get)
+    return converted.drop(columns="__index_level_0__", errors="ignore")
+
+
+def ordered_levels(cells: Any) -> list[Any]:
+    """Returns the levels of a column of ordered categories, and none for any other."""
+    if narwhals.dependencies.is_into_series(cells) and not isinstance(cells, pd.Series):
+        cells = as_pandas(narwhals.from_native(cells, series_only=True).to_frame()).iloc[:, 0]
+    kind = getattr(cells, "dtype", None)
+    return list(kind.categories) if getattr(kind, "ordered", False) else []  # type: ignore[union-attr]
+
+
+def read_frame(given: Any, role: str, wanted: Collection[str]) -> Table:
+    """A level of the index counts as a column if it is `wanted`."""
+    check_size(role, *given.shape)
+    frame = as_pandas(given)
+    require(
+        frame.columns.nlevels == 1,
+        f"{role} has {frame.columns.nlevels} levels of column names; flatten them, as in "
+        "frame.columns = ['_'.join(filter(None, names)) for names in frame.columns].",
+    )
+    frame = frame.rename(columns=str)
+    lacking = set(map(header_key, wanted)) - set(map(header_key, frame.columns))
+    levels = [name for name in frame.index.names if name and header_key(str(name)) in lacking]
+    return Table(
+        role, frame.assign(**{str(name): frame.index.get_level_values(name) for name in levels})
+    )
+
+
+def with_columns(frame: Any, added: pd.DataFrame) -> Any:
+    """Returns a frame of the same kind, with the `added` columns after its own."""
+    if isinstance(frame, pd.DataFrame):
+        return pd.concat([frame, added], axis=1)
+    own = narwhals.from_native(frame, eager_only=True)
+    columns = pa.Table.from_pandas(added, preserve_index=False)
+    other = narwhals.from_arrow(columns, backend=own.implementation)
+    return narwhals.concat([own, other], how="horizontal").to_native()

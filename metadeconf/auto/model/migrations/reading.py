@@ -1,0 +1,143 @@
+"""Reads cells and encoders as fits in format 2 were trained to, where that has changed since."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from metadeconf.auto.dataset.encoders import EncodedColumn
+from metadeconf.auto.dataset.names import TRUTHS
+from metadeconf.auto.dataset.notation import (
+    PERCENT,
+    Amounts,
+    Notation,
+    bare_numbers,
+    in_percent,
+    without_codes,
+)
+from metadeconf.auto.dataset.units import SECONDS, conversion, seconds_of, spelled_alike
+from metadeconf.auto.io.dates import PANDAS_YEARS
+from metadeconf.auto.io.table import Table
+from metadeconf.auto.io.text import flags
+from metadeconf.models.hub.checkpoint import WEIGHTS, Checkpoint
+from metadeconf.models.hub.encoder import Encoder, encoder_of
+
+# Text that was not Unicode was always taken as Western.
+HABITS = [PANDAS_YEARS, "encoding windows-1252"]
+_CODE = re.compile(
+    r"-[1-9]|-?(?:9+[789]|88+|77+)(?:\.9+|\.25)?|-1111+|-?3276[78]|65535"
+    r"|-?(?:1e\+[23]\d|9\.96921e\+36|3\.40282\de\+38)"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlierNotation(Notation):
+    """Where a cell has two readings, it takes the one that lies in the `known_range`."""
+
+    def read(self, table: Table, cells: pd.Series) -> Amounts:
+        amounts = self.amounts(table, cells, bare_numbers(table, cells))
+        if self.codes is None or table.missing == []:
+            return amounts
+        (low, high), values = self.known_range, amounts.values
+        codes = list(self.codes)
+        for value in np.unique(values[(values < low) | (values > high)]).tolist():
+            is_far = high > low and max(low - value, value - high) > 3 * (high - low)
+            is_code = (is_far and not -9 <= value <= 100) or (value <= -99 and low >= 0)
+            codes += [value] * bool(is_code and _CODE.fullmatch(f"{value:.7g}"))
+        return without_codes(table, cells, amounts, codes)
+
+    def on_own_scale(self, values: np.ndarray, cells: pd.Series) -> np.ndarray:
+        if self.unit is None:
+            return values
+        other = values / 100 if self.unit == PERCENT else values * 100
+        differs = in_percent(cells) != (self.unit == PERCENT)
+        is_bare = ~bare_numbers(Table("", cells.to_frame(), decimal="point"), cells).words
+        return np.where(differs & is_bare, self._likelier(values, other), values)
+
+    def in_own_unit(self, numbers: np.ndarray, parts: pd.DataFrame) -> np.ndarray:
+        own, (codes, units) = self.unit or "", pd.factorize(parts.unit)
+        factors, offsets = np.array([conversion(unit, own) for unit in units])[codes].T
+        alike = np.array([spelled_alike(unit, own) for unit in units])[codes]
+        read = numbers * factors + offsets
+        read = np.where(alike, self._likelier(numbers, read), read)
+        if not own:
+            read = np.where(np.isnan(read) & self._is_usual(numbers), numbers, read)
+            multiplied = numbers * parts.multiple.to_numpy()
+            read = np.where(np.abs(multiplied) <= self.reach, multiplied, read)
+        if parts.duration.any():
+            seconds = seconds_of(parts.text[parts.duration], self.hours_first)
+            seconds *= conversion(SECONDS, own)[0]
+            padded = flags(parts.text[parts.duration].str.fullmatch(r"\d+:\d\d:00"))
+            read[parts.duration] = np.where(padded, self._likelier(seconds, seconds / 60), seconds)
+        if list(self.known_range) == [0, 1]:
+            truths = parts.text.str.lower().map(TRUTHS).to_numpy(float, na_value=np.nan)
+            read = np.where(np.isnan(read), truths, read)
+        return read
+
+    def _likelier(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.where(~self._is_usual(first) & self._is_usual(second), second, first)
+
+    def _is_usual(self, values: np.ndarray) -> np.ndarray:
+        low, high = self.known_range or (np.nan, np.nan)
+        least = max(low - (high - low) / 2, low / 3 if low > 0 else -np.inf)
+        return (values >= least) & (values <= high + (high - low) / 2)
+
+
+class _EarlierCheckpoint(Checkpoint):
+    """Shows only the files and the settings that were followed then."""
+
+    files = (
+        *(WEIGHTS, "config.json", "preprocessor_config.json", "tokenizer.json", "modules.json"),
+        *("sentence_bert_config.json", "1_Pooling/config.json"),
+    )
+
+    def is_whole(self, folder: Any) -> bool:
+        return bool((folder / WEIGHTS).exists())
+
+    def settings(self, file: str, default: Any = None) -> Any:
+        found = super().settings(file, default)
+        if file == "modules.json":
+            return [{"type": step["type"], "path": "1_Pooling"} for step in found]
+        if file == "1_Pooling/config.json":
+            return {name: found[name] for name in found if name.startswith("pooling_mode")}
+        if file == "sentence_bert_config.json":
+            return {
+                name: found[name] for name in ("max_seq_length", "do_lower_case") if name in found
+            }
+        if file != "preprocessor_config.json":
+            return found
+        crops, size = bool(found.get("do_center_crop")), found.get("size", 224)
+        if not isinstance(size, Mapping) or ("shortest_edge" in size and not crops):
+            size = dict.fromkeys(("height", "width"), _side(size))
+        kept = {name: found.get(name, 0.5) for name in ("image_mean", "image_std")}
+        kept |= {
+            "resample": found.get("resample", 2),
+            "do_normalize": found.get("do_normalize", True),
+        }
+        return kept | {
+            "size": size,
+            "do_center_crop": crops,
+            "crop_size": found.get("crop_size", 224),
+        }
+
+
+def _side(size: Any) -> int:
+    return size["shortest_edge"] if isinstance(size, Mapping) else size
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlierEncodedColumn(EncodedColumn):
+    """Cuts a text at the encoder's limit."""
+
+    def load(self) -> Encoder:
+        return encoder_of(_EarlierCheckpoint(self.encoder, self.revision), self.image_size)
+
+    def encode(self, encoder: Encoder, examples: Any) -> np.ndarray:
+        return encoder.encode(examples)
+
+    @property
+    def recipe(self) -> int:
+        return 1

@@ -1,0 +1,151 @@
+"""Turns texts into a sentence encoder's tokens, as its files say."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from metadeconf.base.errors import InputError, require
+from metadeconf.models.hub.checkpoint import LIMITS, Checkpoint, require_settings
+from metadeconf.models.hub.transformer import filled_batches
+
+# Each length is compiled anew, so texts are padded to a multiple of this.
+_LENGTH_STEP = 8
+_TOKENS_AT_ONCE, _TEXTS_AT_ONCE = 512, 4096
+_USUAL = {
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+}
+# Settings of transformers that overrule the tokenizer's own file, and their names there.
+_OVERRULING = {
+    "do_lower_case": ("normalizer", "lowercase"),
+    "strip_accents": ("normalizer", "strip_accents"),
+    "tokenize_chinese_chars": ("normalizer", "handle_chinese_chars"),
+    "add_prefix_space": ("pre_tokenizer", "add_prefix_space"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizer:
+    """Turns texts into tokens after the `prompt`, and cuts them at `longest`.
+
+    Attributes:
+        tokenizer, uncut: The model's own tokenizer, with that limit and without.
+        unknown: The id of the token that stands for whatever the vocabulary lacks.
+    """
+
+    tokenizer: Any
+    uncut: Any
+    longest: int
+    lowers: bool
+    prompt: str
+    unknown: int | None
+
+    def __call__(self, texts: Iterable[str]) -> dict[str, np.ndarray]:
+        prompted = self._cased([self.prompt + text for text in _listed(texts)])
+        encoded = [text.ids for text in self.tokenizer.encode_batch(prompted)]
+        lengths = np.array(list(map(len, encoded)))
+        size = min(lengths.max() + -lengths.max() % _LENGTH_STEP, self.longest)
+        mask = np.arange(size) < lengths[:, None]
+        ids = np.zeros(mask.shape, np.int32)
+        ids[mask] = np.concatenate(encoded)
+        return {"ids": ids, "mask": mask}
+
+    def windows(self, texts: Iterable[str]) -> list[list[str]]:
+        """Cuts each text into pieces of about one length, each of which the model reads whole."""
+        room, pieces = max(self.longest - len(self.uncut.encode(self.prompt)), 1), []
+        for text, tokens in self._tokens(_listed(texts)):
+            count = max(-(-len(tokens) // room), 1)
+            firsts = np.arange(1, count) * len(tokens) // count
+            cuts = np.array(tokens.offsets)[firsts, 0].tolist() if count > 1 else []
+            pieces.append(
+                [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+            )
+        return pieces
+
+    def unknown_shares(self, texts: Sequence[str]) -> np.ndarray:
+        """Counts characters, since some tokenizers make one token of any run of unknown ones."""
+        shares = []
+        for text, tokens in self._tokens(texts):
+            spans = np.array(tokens.offsets, int).reshape(-1, 2)[
+                np.array(tokens.ids) == self.unknown
+            ]
+            shares.append(np.diff(spans).sum() / max(len("".join(text.split())), 1))
+        return np.array(shares)
+
+    def batches(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, Any]]:
+        """Yields row numbers and their inputs. A text's own length decides the shape of its batch,
+        so its features do not depend on the other texts."""
+        x = self(texts)
+        ladder = np.sort(np.outer([8, 12], 2 ** np.arange(self.longest.bit_length())), axis=None)
+        sizes = np.minimum(ladder[np.searchsorted(ladder, x["mask"].sum(1))], self.longest)
+        padded = {name: np.pad(field, ((0, 0), (0, sizes.max()))) for name, field in x.items()}
+        for size in np.unique(sizes):
+            count = max(_TOKENS_AT_ONCE // size, 1)
+            for rows in filled_batches(np.flatnonzero(sizes == size), count):
+                yield rows, {name: field[rows, :size] for name, field in padded.items()}
+
+    def _tokens(self, texts: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            part = self._cased(texts[start : start + _TEXTS_AT_ONCE])
+            yield from zip(
+                part, self.uncut.encode_batch(part, add_special_tokens=False), strict=True
+            )
+
+    def _cased(self, texts: Sequence[str]) -> list[str]:
+        return [text.lower() if self.lowers else text for text in texts]
+
+
+def tokenizer_of(checkpoint: Checkpoint, positions: int) -> Tokenizer:
+    """Loads the tokenizer of a model that has so many `positions`."""
+    import tokenizers  # The core runs with JAX's own packages alone.
+
+    limits: dict[str, Any] = next(
+        filter(None, (checkpoint.settings(file, {}) for file in LIMITS)), {}
+    )
+    require_settings(
+        checkpoint, limits, _USUAL, ("max_seq_length", "do_lower_case", "unpad_inputs")
+    )
+    stated, rules = (
+        checkpoint.settings("tokenizer_config.json", {}),
+        checkpoint.settings("tokenizer.json"),
+    )
+    require_settings(checkpoint, stated, {"padding_side": "right", "split_special_tokens": False})
+    for name, (step, own_name) in _OVERRULING.items():
+        if name in stated and own_name in (rules.get(step) or {}):
+            rules[step][own_name] = stated[name]
+    try:
+        cut, uncut = (tokenizers.Tokenizer.from_str(json.dumps(rules)) for _ in range(2))
+    except Exception as error:  # That is the only type which the library raises.
+        raise InputError(
+            f"tokenizer.json of {checkpoint.name} is damaged; get it again."
+        ) from error
+    longest = int(
+        min(limits.get("max_seq_length") or stated.get("model_max_length") or positions, positions)
+    )
+    for tokenizer in (cut, uncut):
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+    cut.enable_truncation(longest, direction=stated.get("truncation_side", "right"))
+    unknown = rules["model"].get("unk_id", cut.token_to_id(rules["model"].get("unk_token") or ""))
+    lowers = limits.get("do_lower_case", False)
+    return Tokenizer(cut, uncut, longest, lowers, default_prompt(checkpoint), unknown)
+
+
+def default_prompt(checkpoint: Checkpoint) -> str:
+    about = checkpoint.settings("config_sentence_transformers.json", {})
+    name, prompts = about.get("default_prompt_name"), about.get("prompts") or {}
+    require(
+        name is None or name in prompts,
+        f"{checkpoint.name} has default_prompt_name={name!r}, but no such prompt; mend its files.",
+    )
+    return prompts.get(name) or ""
+
+
+def _listed(texts: Iterable[str]) -> list[str]:
+    listed = [] if isinstance(texts, str) else list(texts)
+    require(listed and all(isinstance(text, str) for text in listed), "Give a list of texts.")
+    return listed
