@@ -8,12 +8,13 @@ import scipy
 
 from metadeconf.auto.dataset.names import as_names
 from metadeconf.auto.dataset.schema import Schema
-from metadeconf.auto.dataset.tasks import Tasks
+from metadeconf.auto.dataset.tasks import ClassPool, Tasks
 from metadeconf.auto.io.table import Table
 from metadeconf.base.phrases import counted, listed
 
 # Fewer copied rows than this share hardly move a score.
 _MANY_COPIES = 0.05
+_BEYOND_CHANCE = 0.25
 # No noisy measurement follows another this closely.
 _SAME_RANKS, _UNEXPLAINED = 0.9999, 1e-5
 _SAMPLED_ROWS, _MOST_TERMS, _LEAST_VALUES = 3000, 200, 10
@@ -23,16 +24,22 @@ def find_copies(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) 
     """Counts the rows and the tasks that copy others. They are kept, since they may be real.
 
     Where inputs and labels are discrete, equal rows are ordinary, and other tasks have them too.
-    So only a row that no other task has counts as a copy.
+    So a copy is a row that no other task has, in a table where chance does not explain them.
     """
     rows = np.flatnonzero(tasks.owners >= 0)
-    found = pd.DataFrame(
-        {"task": tasks.owners[rows], "row": _row_hashes(table, schema, stored, tasks)[rows]}
-    )
-    repeats = found.duplicated()
+    inputs, labels = _input_hashes(table, schema, stored, tasks), _projected(tasks.answers.y, True)
+    # A pool's label is its class, which would hide that two classes are copies.
+    labels *= not isinstance(tasks, ClassPool)
+    found = pd.DataFrame({"task": tasks.owners, "inputs": inputs, "labels": labels}).iloc[rows]
+    if not (found.duplicated(["inputs", "labels"])).any():
+        return
+    found["row"] = pd.util.hash_pandas_object(found[["inputs", "labels"]], index=False)
+    repeats = found.duplicated(["task", "row"])
     holders = found.row.map(found.row[~repeats].value_counts())
     copied = np.zeros(len(stored), bool)
-    copied[rows] = repeats & (holders == 1)
+    # In a pool, every row of a class has its label.
+    is_telling = isinstance(tasks, ClassPool) or _are_beyond_chance(found)
+    copied[rows] = repeats & (holders == 1) & is_telling
     what = "repeating another row of the same task or class in all inputs and labels, and kept"
     table.count(table.frame.iloc[:, 0], copied, what)
     if copied.sum() >= _MANY_COPIES * len(rows):
@@ -71,6 +78,17 @@ def find_restated_labels(table: Table, schema: Schema, stored: np.ndarray, tasks
             )
 
 
+def _are_beyond_chance(found: pd.DataFrame) -> bool:
+    """Tells whether rows of equal inputs share their labels far more often than by chance."""
+    shuffled = found.sample(frac=1, random_state=0).sort_values("task", kind="stable")
+    dealt = found.sort_values("task", kind="stable").assign(labels=shuffled.labels.to_numpy())
+    repeats, by_chance = (
+        rows.duplicated(["task", "inputs", "labels"]).sum() for rows in (found, dealt)
+    )
+    possible = found.duplicated(["task", "inputs"]).sum()
+    return bool(repeats - by_chance > _BEYOND_CHANCE * (possible - by_chance))
+
+
 def _name_the_class(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Marks the columns whose values stand one to one for the classes."""
     classes = len(np.unique(y))
@@ -94,8 +112,8 @@ def _give_the_number(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return (np.abs(slopes) * x.std(0) > 0.01) & (np.var(y - x @ slopes) < _UNEXPLAINED)
 
 
-def _row_hashes(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) -> np.ndarray:
-    """Hashes each row's labels and inputs, without the columns that number rows or name tasks."""
+def _input_hashes(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) -> np.ndarray:
+    """Hashes each row's inputs, without the columns that number rows or name tasks."""
     flat, first = stored.reshape(len(stored), -1), tasks.rows[:_SAMPLED_ROWS]
     owners = tasks.owners[first]
     varies = (np.diff(flat[first], axis=0)[np.diff(owners) == 0] != 0).any(0)
@@ -108,7 +126,7 @@ def _row_hashes(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) 
         cells = pd.DataFrame({"task": owners, "value": flat[first, places[0]]})
         counters[places] = low % 1 == high % 1 == 0 and not cells.duplicated().any()
     used = varies & ~counters if (varies & ~counters).any() else varies
-    parts = {"inputs": _projected(flat, used), "labels": _projected(tasks.answers.y, True)}
+    parts = {"inputs": _projected(flat, used)}
     for category in schema.categories:  # Rare levels are stored alike.
         if varies[place := schema.stored_places(category.name)[0]] and (flat[:, place] < 0).any():
             parts[f"levels {place}"] = pd.factorize(as_names(table.cells(category.name)))[0]

@@ -29,6 +29,13 @@ def test_a_leak_is_named(table, doubt):
     assert doubt in Read(table).doubts
 
 
+def test_a_pools_copied_examples_are_counted():
+    assert (
+        "240 rows repeat another row of their class"
+        in Read(PASTED, task=None, target="plot").doubts
+    )
+
+
 def drawn(*counts, size=600):
     return [RANDOM.integers(count, size=size) for count in counts]
 
@@ -40,6 +47,7 @@ def drawn(*counts, size=600):
         dict(zip(["rain", "sun", "crop"], drawn(3, 4, 2), strict=True)),
         {"rain": np.arange(600) % 3, "crop": np.arange(600) % 3 + drawn(2)[0]},
         {"age": np.arange(600) // 20, "rain": drawn(3)[0], "crop": drawn(2)[0]},
+        {"year": np.arange(600) // 10 * 0.37, "sex": drawn(2)[0], "crop": drawn(12)[0]},
         {"week": np.arange(600) % 20, "crop": np.repeat(RANDOM.normal(size=120), 5)},
         {
             "rain": np.tile(RANDOM.normal(size=20), 30),
