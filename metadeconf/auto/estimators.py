@@ -320,7 +320,7 @@ def _as_arguments(text: str) -> str:
             return f"{name}="
         return f'{name}="{flag[2]}"' if flag[2] else f"{name}=[]"
 
-    text = re.sub(r"--([a-z][a-z-]*)(?:=(\S*[^\s.,;)]|))?", argument, text)
+    text = re.sub(r"--([a-z][a-z-]*)(?:=(\w[^=;()]*=-?[\d.]*\d|\S*[^\s.,;)]|))?", argument, text)
     return re.sub(r"<(y|groups|sample_weight)>", r"\1", text)
 
 

@@ -89,6 +89,9 @@ def test_a_cell_is_read_alike_whatever_stands_beside_it(cell):
         (Notation("kg", known_range=[50, 120], codes=[]), "70 cm", "are in kg"),
         (Notation("", known_range=[5, 50], codes=[], currency="$"), "€20", "one currency"),
         (Notation("", known_range=[5, 50], codes=[]), "9999", "--missing=v=9999"),
+        (Notation("%", known_range=[0.002, 0.09], codes=[]), "0.8", "fraction or a percentage"),
+        (Notation("%", known_range=[0.9, 1.5], codes=[]), "1.2", "fraction or a percentage"),
+        (Notation("min", known_range=[60, 150], codes=[]), "1:30", "are in min"),
     ],
 )
 def test_a_new_cell_of_two_readings_is_refused(notation, cell, message):

@@ -14,9 +14,10 @@ from metadeconf.base.phrases import counted, listed
 
 # Fewer copied rows than this share hardly move a score.
 _MANY_COPIES = 0.05
-_BEYOND_CHANCE = 0.25
+# Independent replicates often agree, but not this much more often than by chance.
+_BEYOND_CHANCE = 0.7
 # No noisy measurement follows another this closely.
-_SAME_RANKS, _UNEXPLAINED = 0.9999, 1e-5
+_SAME_RANKS, _UNEXPLAINED = 0.9995, 1e-5
 _SAMPLED_ROWS, _MOST_TERMS, _LEAST_VALUES = 3000, 200, 10
 
 
@@ -41,7 +42,7 @@ def find_copies(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) 
     is_telling = isinstance(tasks, ClassPool) or _are_beyond_chance(found)
     copied[rows] = repeats & (holders == 1) & is_telling
     what = "repeating another row of the same task or class in all inputs and labels, and kept"
-    table.count(table.frame.iloc[:, 0], copied, what)
+    table.count(None, copied, what)
     if copied.sum() >= _MANY_COPIES * len(rows):
         table.doubts.append(
             f"{counted(int(copied.sum()), 'row')} repeat another row of their {tasks.unit}, which "
@@ -59,8 +60,9 @@ def find_copies(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) 
 
 def find_restated_labels(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) -> None:
     """Names inputs from which a label follows exactly, as from a copy in another unit."""
-    rows = np.flatnonzero(tasks.owners >= 0)
-    rows = rows[:: len(rows) // _SAMPLED_ROWS + 1]
+    rows = tasks.rows[:: len(tasks.rows) // _SAMPLED_ROWS + 1] if tasks.ways else tasks.rows
+    rows = rows[:_SAMPLED_ROWS]
+    owners = tasks.owners[rows]
     columns: list[Any] = [*schema.numbers, *(schema.categories if tasks.ways else ())]
     places = [schema.stored_places(column.name)[0] for column in columns]
     if not places:
@@ -70,7 +72,16 @@ def find_restated_labels(table: Table, schema: Schema, stored: np.ndarray, tasks
         tasks.targets, tasks.answers.y[rows].reshape(len(rows), -1).T, strict=True
     ):
         known = ~np.isnan(y)
-        restates = (_name_the_class if tasks.ways else _give_the_number)(x[known], y[known])
+        if tasks.ways:
+            restates = _name_the_class(x, y)
+        else:
+            restates = _give_the_number(x[known], y[known], owners[known])
+        for place, column in enumerate(schema.numbers[:_MOST_TERMS] if not tasks.ways else ()):
+            if column.has_gaps:
+                filled = known & (stored[rows, places[place] + column.width - 1] == 0)
+                restates[place] |= _give_the_number(
+                    x[filled][:, [place]], y[filled], owners[filled]
+                )[0]
         if restates.any():
             table.doubts.append(
                 f"{target.name!r} follows exactly from {listed(names[restates])}, so the score "
@@ -97,17 +108,24 @@ def _name_the_class(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.pad(np.array(marks, bool), (0, x.shape[1] - len(marks)))
 
 
-def _give_the_number(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Marks the columns that rank as the labels do, or else those of which they are a sum."""
+def _give_the_number(x: np.ndarray, y: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Marks the columns that rank as the labels do, or else those of which they are a sum.
+
+    That must hold within tasks, since last year's value ranks tasks of very different sizes too.
+    """
+
+    def within_tasks(values: np.ndarray) -> np.ndarray:
+        return values - pd.DataFrame(values).groupby(owners).transform("mean").to_numpy()
+
     if len(np.unique(y)) < _LEAST_VALUES:
         return np.zeros(x.shape[1], bool)
-    ranks = scipy.stats.rankdata(np.column_stack([y, x]), axis=0)
-    ranks -= ranks.mean(0)
+    ranks = within_tasks(scipy.stats.rankdata(np.column_stack([y, x]), axis=0))
     lengths = np.linalg.norm(ranks, axis=0)
     alike = np.abs(ranks[:, 0] @ ranks[:, 1:]) > _SAME_RANKS * lengths[0] * lengths[1:]
     if alike.any() or x.shape[1] > min(_MOST_TERMS, len(y) / 5):
         return alike
-    x, y = x - x.mean(0), (y - y.mean()) / y.std()
+    x, y = within_tasks(x), within_tasks(y[:, None])[:, 0]
+    y = y / (y.std() or 1)
     slopes = np.linalg.lstsq(x, y)[0]
     return (np.abs(slopes) * x.std(0) > 0.01) & (np.var(y - x @ slopes) < _UNEXPLAINED)
 

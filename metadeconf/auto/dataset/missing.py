@@ -56,17 +56,19 @@ def missing_codes(
         real = real[~np.isin(real, ends)]
     if not (known_range or len(real)):
         return []
-    low, high = known_range or (real.min(), real.max())
+    low, high = (float(end(np.r_[known_range, real])) for end in (np.min, np.max))
     outside, counts = np.unique(values[(values < low) | (values > high)], return_counts=True)
     codes = []
     for code, count in zip(outside.tolist(), counts, strict=True):
         gap = max(low - code, code - high) / (high - low) if high > low else 0
         if not _looks_like_code(code):
             continue
-        if (gap > _FAR and (code <= -99 or code >= 1e20)) or (code <= -999 and low >= 0):
+        if gap > _FAR and (code <= -99 or code >= 1e20):
             codes.append(code)
-        elif (gap > _FAR and code >= 999) or (
-            not known_range and count >= _OFTEN and _is_suspect(code, gap, real)
+        elif (
+            (gap > _FAR and code >= 999)
+            or (code <= -999 and low >= 0)
+            or (not known_range and count >= _OFTEN and _is_suspect(code, gap, real))
         ):
             flag = f"--missing={cells.name}={code:.10g}"
             advice = f"if this stands for no value, give {flag}; if it is real, give --missing="
@@ -80,6 +82,8 @@ def _is_suspect(code: float, gap: float, real: np.ndarray) -> bool:
     is_scale = (distinct % 1 == 0).all() and np.ptp(distinct) < len(distinct) + 2
     if code < 0 <= distinct.min():
         return gap > 1 or code < -9
+    if code <= -99:
+        return gap > 1
     return bool(gap > _FAR and (len(distinct) > MANY_VALUES or is_scale))
 
 

@@ -23,7 +23,7 @@ from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, flags
 from metadeconf.base.codec import Stored
 
-PERCENT, _SAMPLED_ROWS = "%", 1000
+PERCENT, _HOUR, _SAMPLED_ROWS = "%", 3600, 1000
 # 1.2k carries on from bare numbers that reach a tenth of it. Beside 293, 297K is no multiple.
 REACH = 10
 _OTHER_WAYS = "or name the column in --categorical, or the cell in --missing"
@@ -75,6 +75,8 @@ class Notation(Stored):
             return Amounts.exact(values, (places < 0) & ~unnamed(table, text))
         amounts = self.amounts(table, cells, bare_numbers(table, cells))
         _refuse_other_units(table, cells, self, amounts)
+        if self.unit == PERCENT:
+            _refuse_other_scale(table, cells, amounts.values, ~in_percent(cells), self.known_range)
         if self.codes is None or table.missing == []:
             return amounts
         codes = missing_codes(table, cells, amounts.values, self.known_range)
@@ -108,6 +110,8 @@ class Notation(Stored):
         if parts.duration.any():
             seconds = seconds_of(parts.text[parts.duration], self.hours_first)
             read[parts.duration] = in_unit(seconds, pd.Series(SECONDS, seconds), self.unit or "")
+            # Beside minutes or hours, 1:30 could be either.
+            read[flags(parts.text.str.count(":") == 1) & (self.unit != SECONDS)] = np.nan
         if list(self.known_range) == [0, 1]:
             truths = parts.text.str.lower().map(TRUTHS).to_numpy(float, na_value=np.nan)
             read = np.where(np.isnan(read), truths, read)
@@ -152,6 +156,11 @@ def infer_notation(table: Table, cells: pd.Series) -> tuple[Notation, Amounts] |
         return None
     notation = dataclasses.replace(notation, currency=next(iter(_currencies(cells)), ""))
     _refuse_other_units(table, cells, notation, amounts)
+    if percent.sum() > len(plain) > 0:
+        signed = amounts.values[percent]
+        _refuse_other_scale(
+            table, cells, amounts.values, ~percent, [np.nanmin(signed), np.nanmax(signed)]
+        )
     _settle_units(table, cells, notation, bare.words & ~amounts.words, len(plain) > 0)
     codes = missing_codes(table, cells, amounts.values) if table.missing is None else None
     amounts = without_codes(table, cells, amounts, codes or [])
@@ -211,7 +220,8 @@ def _with_unit(notation: Notation, parts: pd.DataFrame, bare: np.ndarray) -> Not
     dressed = parts[parts.unit != ""]
     if dressed.empty:
         return notation
-    if dressed.multiple.notna().all() and (len(bare) or set(dressed.unit) != {"K"}):
+    is_money = dressed.number.str.contains(f"[{CURRENCIES}]").any()
+    if dressed.multiple.notna().all() and (len(bare) or is_money or set(dressed.unit) != {"K"}):
         faces = pd.to_numeric(dressed.number.str.strip(CURRENCIES).str.replace(",", "."), "coerce")
         reach = REACH * np.abs(bare).max() if len(bare) else np.inf
         # Otherwise these cells have two readings. They stay unread, and are then refused.
@@ -231,7 +241,9 @@ def _has_hours_first(clocks: pd.Series) -> bool | None:
     long, short = (clocks[clocks.str.count(":") == count] for count in (2, 1))
     if clocks.str.contains("[AaPp][Mm]$").any():
         return True
-    if long.empty or short.empty or short.str.contains(r"^-?(?:2[4-9]|[3-9]\d)|[.,]").any():
+    if short.empty and len(long):  # A later table may leave out the seconds.
+        return bool(np.median(seconds_of(long, False)) >= _HOUR)
+    if long.empty or short.str.contains(r"^-?(?:2[4-9]|[3-9]\d)|[.,]").any():
         return False
     return True if long.str.endswith(":00").all() else None
 
@@ -261,10 +273,22 @@ def _refuse_other_units(
         table.refuse(cells, flags(as_text(cells).str.contains(f"[{''.join(others)}]")), advice)
     if notation.unit is not None and amounts.words.any():
         unread = amounts.words.copy()
-        unread[unread] = _in_other_units(cells[unread])
+        has_unit = flags(parts_of(cells[unread]).unit != "") & bool(notation.unit)
+        unread[unread] = _in_other_units(cells[unread]) | has_unit
         own = f"are in {notation.unit}" if notation.unit else "have no unit"
         advice = f"the other amounts {own}; write plain numbers in one unit or currency"
         table.refuse(cells, unread, f"{advice}, {_OTHER_WAYS}")
+
+
+def _refuse_other_scale(
+    table: Table, cells: pd.Series, values: np.ndarray, bare: np.ndarray, usual: Sequence[float]
+) -> None:
+    """Refuses a bare number that would fit the `usual` percentages only in its other reading."""
+    low, high = usual
+    is_far = (values < min(low, low / 3)) | (values > 3 * abs(high))
+    fits = [(other >= low) & (other <= high) for other in (values * 100, values / 100)]
+    advice = "this could be a fraction or a percentage; write it with a percent sign"
+    table.refuse(cells, bare & is_far & np.any(fits, axis=0), advice)
 
 
 def _settle_units(

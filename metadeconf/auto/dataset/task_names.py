@@ -13,8 +13,11 @@ from metadeconf.auto.dataset.names import (
     written_once,
 )
 from metadeconf.auto.io.table import Table
+from metadeconf.auto.io.text import as_text, flags
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
+
+_ROUNDED_ID = r"\d[.,]\d{1,5}E\+[1-3]\d"
 
 
 def read_tasks(table: Table, task: str) -> tuple[np.ndarray, list[str]]:
@@ -78,6 +81,9 @@ def _parts(table: Table, columns: list[str], may_fill: bool = True) -> pd.DataFr
     parts: dict[str, pd.Series] = {}
     for name in columns:
         cells = table.cells(name)
+        if not pd.api.types.is_numeric_dtype(cells):
+            advice = "a spreadsheet has rounded this id; save the column as text, with all digits"
+            table.refuse(cells, flags(as_text(cells).str.fullmatch(_ROUNDED_ID)), advice)
         fill = (
             may_fill
             and (cells.isna() | (cells == "")).any()

@@ -7,13 +7,13 @@ import pandas as pd
 
 from metadeconf.auto.io.numbers import Numbers
 from metadeconf.auto.io.table import Table, header_key
-from metadeconf.auto.io.text import as_text, has_no_value, matches
+from metadeconf.auto.io.text import as_text, flags, has_no_value, matches
 
 # The habit of a fit that left two-digit years to pandas, which never puts such a year first.
 PANDAS_YEARS = "years as in pandas"
 _THREE_NUMBERS = r"^(?:[A-Za-z]{3,9},? )?(\d\d?)([-/.])(\d\d?)[-/.] ?(\d{4}|\d\d)(?:[T, ]|$)"
 _YEAR_FIRST = r"^(?:\w+,? )?\d{4}(?:[-/.]\d\d?[-/.]\d|[-/](?:0\d|1[012])$|\d{4}T|[年년])"
-_QUARTER, _MONTH = r"^\d{4}-?[Qq][1-4]$", r"[A-Za-zÀ-я]{3,}\.?"
+_QUARTER, _MONTH = r"^(?:\d{4}[- ]?[Qq][1-4]|[Qq][1-4][- /]\d{4})$", r"[A-Za-zÀ-я]{3,}\.?"
 _MONTH_AND_YEAR = r"^(0?[1-9]|1[012])[-/.]((?:19|20)\d\d)$"
 # The libraries would also make a date of "3", "May" and "1-2-3".
 _DATE = "|".join([_THREE_NUMBERS, _YEAR_FIRST, _QUARTER, _MONTH_AND_YEAR])
@@ -22,9 +22,8 @@ _LANGUAGES = ["en", "de", "fr", "es", "it", "pt", "nl", "sv", "pl", "ru", "tr", 
 _SAMPLED_ROWS, _MOST_DAYS = 25, 300_000  # 9999-12-31 is a code for no date.
 # A spreadsheet counts days from 1899, and shows that count in a cell that has lost its format.
 _SERIAL, _SERIAL_1970 = r"^[2-6]\d{4}(?:\.\d+)?$", 25569
-_DATE_HEADER = (
-    r"(?:.*[\W_])?(?:date|datum|fecha|day|when|timestamp)(?:[\W_].*)?|.*(?<!up)date|.*_(?:on|at)"
-)
+_COMPACT = r"^(?:19|20)\d\d[01]\d[0-3]\d$"
+_DATE_HEADER = r"(?:.*[\W_])?(?:(?:start|end|birth)?date|datum|fecha)(?:[\W_].*)?|day|when"
 # Two-digit years run from 1950 to 2049. Years this near to both ends suggest that the cut is wrong.
 _YEAR_2050, _CENTURY, _NEAR_THE_CUT = 29_220, 36_525, 15 * 365
 
@@ -34,9 +33,15 @@ def holds_dates(table: Table, cells: pd.Series) -> bool:
     text = text[~has_no_value(text)]
     if text.empty:
         return False
-    if table.date_format and np.isfinite(_in_format(table, text)).mean() > 0.5:
-        return True
-    if re.fullmatch(_DATE_HEADER, header_key(str(cells.name))) and matches(text, _SERIAL).all():
+    is_number = matches(text, r"^[\d.]+$")
+    if table.date_format and (fits := np.isfinite(_in_format(table, text))).mean() > 0.5:
+        return bool(fits[is_number].all())
+    if _are_seasons(text):
+        return False
+    if (
+        re.fullmatch(_DATE_HEADER, header_key(str(cells.name)))
+        and matches(text, f"{_SERIAL}|{_COMPACT}").all()
+    ):
         return True
     is_date = matches(text, _DATE)
     sample = text[is_date].iloc[:: len(text) // _SAMPLED_ROWS + 1]
@@ -48,13 +53,16 @@ def as_days(table: Table, cells: pd.Series) -> Numbers:
     codes, distinct = pd.factorize(_as_text(cells))
     text = pd.Series(distinct)
     days = _in_format(table, text) if table.date_format else np.full(len(text), np.nan)
+    stray = np.isnan(days) & matches(text, _THREE_NUMBERS) & np.isfinite(days).any()
+    stray |= np.isnan(days) & matches(text, r"^\d{4}[-/.](?:1[3-9]|[23]\d)[-/.]\d")
+    table.refuse(cells, stray[codes], "this date has its parts in another order; see --date-format")
     serials = np.isnan(days) & matches(text, _SERIAL)
     days[serials] = text[serials].astype(float) - _SERIAL_1970
     numbered = np.isnan(days) & matches(text, _THREE_NUMBERS)
     first, doubtful = _what_comes_first(table, text[numbered])
     advice = "this date has two readings; give --date-format, such as %d/%m/%y or %y-%m-%d"
     table.refuse(cells, np.isin(codes, np.flatnonzero(numbered)[doubtful]), advice)
-    others = np.isnan(days) & ~numbered & matches(text, _DATE)
+    others = np.isnan(days) & ~numbered & matches(text, f"{_DATE}|{_COMPACT}")
     days[numbered], days[others] = _days(text[numbered], first), _days(text[others])
     if PANDAS_YEARS not in table.habits:
         short = ~matches(text, r"\b\d{4}|\d{4}\b")
@@ -97,7 +105,17 @@ def _what_comes_first(table: Table, text: pd.Series) -> tuple[str, np.ndarray]:
 
 
 def _in_format(table: Table, text: pd.Series) -> np.ndarray:
-    return _since_1970(pd.to_datetime(text, format=table.date_format, utc=True, errors="coerce"))
+    """A bare number must fit in full, or pandas would make a date of the price 211846."""
+    times = pd.to_datetime(text, format=table.date_format, utc=True, errors="coerce")
+    is_whole = ~matches(text, r"^\d+\.?\d*$") | flags(times.dt.strftime(table.date_format) == text)
+    return np.where(is_whole, _since_1970(times), np.nan)
+
+
+def _are_seasons(text: pd.Series) -> bool:
+    """Tells whether all cells are pairs of years, such as 2006/07."""
+    if not matches(text, r"^\d{4}[-/]\d\d$").all():
+        return False
+    return bool(((text.str[2:4].astype(int) + 1) % 100 == text.str[5:].astype(int)).all())
 
 
 def _days(text: pd.Series, first: str = "month") -> np.ndarray:
@@ -105,7 +123,10 @@ def _days(text: pd.Series, first: str = "month") -> np.ndarray:
     text = text.str.replace(r"^(\d{4}-\d\d-\d\d)/.*", r"\1", regex=True)  # A period's start.
     text = text.str.replace(_MONTH_AND_YEAR, r"\2-\1-01", regex=True)
     quarters = matches(text, _QUARTER)
-    text[quarters] = pd.PeriodIndex(text[quarters], freq="Q").start_time.strftime("%Y-%m-%d")
+    spelled = text[quarters].str.replace(
+        r"^(Q.).(\d+)$|^(\d+)[- ]", r"\2\3\1", case=False, regex=True
+    )
+    text[quarters] = pd.PeriodIndex(spelled, freq="Q").start_time.strftime("%Y-%m-%d")
     order = {"dayfirst": first == "day", "yearfirst": first == "year"}
     days = _since_1970(pd.to_datetime(text, format="mixed", utc=True, errors="coerce", **order))
     for place in np.flatnonzero(np.isnan(days) & ~matches(text, _THREE_NUMBERS)):

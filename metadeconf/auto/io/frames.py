@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from metadeconf.auto.io.limits import check_size
 from metadeconf.auto.io.table import Table, header_key
-from metadeconf.base.errors import require
+from metadeconf.base.errors import InputError, require
 
 # Whole numbers would become floats beside a missing one, and long ids would lose digits.
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
@@ -20,9 +20,12 @@ is_frame = narwhals.dependencies.is_into_dataframe
 def as_pandas(frame: Any) -> pd.DataFrame:
     if isinstance(frame, pd.DataFrame):
         return frame
-    # pandas' notes would turn stored columns into an index, and hide them.
-    columns = narwhals.from_native(frame, eager_only=True).to_arrow()
-    converted = columns.to_pandas(ignore_metadata=True, types_mapper=_NULLABLE.get)
+    try:
+        columns = narwhals.from_native(frame, eager_only=True).to_arrow()
+        # pandas' notes would turn stored columns into an index, and hide them.
+        converted = columns.to_pandas(ignore_metadata=True, types_mapper=_NULLABLE.get)
+    except (narwhals.exceptions.NarwhalsError, pa.ArrowException) as error:
+        raise InputError(f"Cannot read the frame ({error}); rename or cast that column.") from error
     return converted.drop(columns="__index_level_0__", errors="ignore")
 
 

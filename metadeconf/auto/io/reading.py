@@ -70,7 +70,7 @@ def open_table(
     (dialect := dialect or Dialect()).check()
     require(
         is_frame(source) or isinstance(source, str | os.PathLike),
-        f"{role} is a {type(source).__name__}; give a path, or a frame of pandas, polars or Arrow.",
+        f"{role} is a {type(source).__name__}; give a path, a DataFrame or an Arrow Table.",
     )
     if is_frame(source):
         table = read_frame(source, role, wanted)

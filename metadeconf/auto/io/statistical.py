@@ -7,6 +7,7 @@ import pandas as pd
 
 from metadeconf.auto.io.limits import check_limit, check_size
 from metadeconf.auto.io.table import Table
+from metadeconf.auto.io.text import as_text
 
 # Each ending, and pyreadstat's function for it.
 READERS = {"dta": "read_dta", "sav": "read_sav", "zsav": "read_sav", "por": "read_por"}
@@ -48,5 +49,11 @@ def _labelled(cells: pd.Series, labels: dict[Any, str], measure: str | None) -> 
     """A measurement with a few labelled values, such as the ends of a scale, stays numbers."""
     if not cells.dropna().isin(labels).all():
         return cells
-    names = list(dict.fromkeys(labels[value] for value in sorted(cells.dropna().unique())))
-    return cells.map(labels).astype(pd.CategoricalDtype(names, ordered=measure == "ordinal"))
+    names = pd.Series(
+        {value: labels[value] for value in sorted(cells.dropna().unique())}, dtype=str
+    )
+    # Two values stay apart even if they have one label.
+    names = names.mask(names.duplicated(keep=False), names + " " + as_text(names.index.to_series()))
+    return cells.map(names).astype(
+        pd.CategoricalDtype(names.tolist(), ordered=measure == "ordinal")
+    )

@@ -100,10 +100,11 @@ class Table:
         if np.any(wrong):
             raise InputError(f"{self.name}, {self._first(cells, wrong)}: {advice}.")
 
-    def count(self, cells: pd.Series, marked: Any, what: str) -> None:
-        """Notes how many cells are `marked`."""
+    def count(self, cells: pd.Series | None, marked: Any, what: str) -> None:
+        """Notes how many cells are `marked`, or without `cells` how many whole rows."""
         if count := int(np.count_nonzero(marked)):
-            first = self._first(cells, marked)
+            row = f"row {self.frame.index[np.argmax(marked)]}"
+            first = row if cells is None else self._first(cells, marked)
             self.notes.append(f"{self.name}: {counted(count, 'row')} {what}; first at {first}.")
 
     def _matching(self, name: str) -> list[str]:

@@ -118,11 +118,7 @@ def _measured(reading: Reading, measure: Any) -> Columns:
             support = {_WILD: wild, _STRANGE: np.broadcast_to(strange[:, None], wild.shape[:2])}
         return support, query
 
-    found, first, support = (
-        new.measured(with_doubts),
-        asked.frame.iloc[:, 0],
-        slice(new.queries, None),
-    )
+    found, support = new.measured(with_doubts), slice(new.queries, None)
     strange = found.pop(_STRANGE, np.zeros(len(new.tasks))) == 1
     wild = found.pop(_WILD, np.zeros(new.answers.y.shape)) == 1
     for place, target in enumerate(model.targets if model.guard else ()):
@@ -144,9 +140,9 @@ def _measured(reading: Reading, measure: Any) -> Columns:
             )
     found = {name: values[: new.queries] for name, values in found.items()}
     diverged = (new.tasks[: new.queries] >= 0) & ~np.isfinite(found[_MEAN]).all(-1)
-    asked.count(first, diverged, "with no prediction, since adaptation diverged")
+    asked.count(None, diverged, "with no prediction, since adaptation diverged")
     far = "with an input or a time span far beyond those in training, whose interval is widened"
-    asked.count(first, found.pop(_EXCESS, np.zeros(new.queries)) > 1, far)
+    asked.count(None, found.pop(_EXCESS, np.zeros(new.queries)) > 1, far)
     return found
 
 

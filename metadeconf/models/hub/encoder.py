@@ -68,7 +68,12 @@ class Encoder(LinenModel):
             windows = self._inputs.windows(examples)
             counts = np.array(list(map(len, windows)), np.float32)
             each = self.encode(window for text in windows for window in text)
-            return np.add.reduceat(each, (counts.cumsum() - counts).astype(int)) / counts[:, None]
+            firsts = (counts.cumsum() - counts).astype(int)
+            sums, lengths = (
+                np.add.reduceat(part, firsts) for part in (each, np.linalg.norm(each, axis=1))
+            )
+            # A long text keeps the length of its windows' vectors.
+            return sums * (lengths / counts / np.linalg.norm(sums, axis=1).clip(1e-12))[:, None]
         rows, batches = zip(*self._inputs.batches(examples), strict=True)
         features = functools.partial(_features, self.module, self.variables)
         with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:

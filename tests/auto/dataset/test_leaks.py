@@ -20,6 +20,7 @@ PASTED = pd.concat([PLOTS] * 3)
         (PASTED.assign(crop=PASTED.crop > 35), "240 rows repeat another row"),
         (pd.concat([PLOTS, PLOTS[:ROWS].assign(plot="copy")]), "task: 'copy', 'plot00'"),
         (PLOTS.assign(pounds=(PLOTS.crop * 2.2).round(2)), "exactly from 'pounds'"),
+        (PLOTS.assign(pounds=(PLOTS.crop * 2.2).mask(STEP == 3)), "exactly from 'pounds'"),
         (PLOTS.assign(logged=-np.log(PLOTS.crop - 15)), "exactly from 'logged'"),
         (PLOTS.assign(rest=PLOTS.crop - PLOTS.sun), "exactly from 'rest', 'sun'"),
         (PLOTS.assign(crop=STEP % 2, said=np.where(STEP % 2, "big", "small")), "from 'said'"),
@@ -48,6 +49,7 @@ def drawn(*counts, size=600):
         {"rain": np.arange(600) % 3, "crop": np.arange(600) % 3 + drawn(2)[0]},
         {"age": np.arange(600) // 20, "rain": drawn(3)[0], "crop": drawn(2)[0]},
         {"year": np.arange(600) // 10 * 0.37, "sex": drawn(2)[0], "crop": drawn(12)[0]},
+        {"dose": np.arange(600) // 2 * 0.37, "crop": np.arange(600) // 2 + drawn(2)[0]},
         {"week": np.arange(600) % 20, "crop": np.repeat(RANDOM.normal(size=120), 5)},
         {
             "rain": np.tile(RANDOM.normal(size=20), 30),

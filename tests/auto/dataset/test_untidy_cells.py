@@ -51,6 +51,7 @@ def assert_twins(tmp_path, column, messy, clean, **options):
         ("CHF " + RAIN, PLOTS.rain),
         (RAIN + np.where(SOME, " gr", " g"), PLOTS.rain),
         (RAIN + " K", PLOTS.rain),
+        ("$" + RAIN + "K", PLOTS.rain * 1000),
         (RAIN + np.where(SOME, "°S", "°N"), PLOTS.rain.mask(SOME, -PLOTS.rain)),
         (RAIN + "° W", -PLOTS.rain),
         (RAIN + np.where(SOME, " S", " N"), PLOTS.rain.mask(SOME, -PLOTS.rain)),
@@ -107,6 +108,7 @@ def test_amounts_in_any_notation(tmp_path, column, messy, clean):
         (DAYS.dt.strftime("%Y年%m月%d日"), DAYS),
         ([f"{day.day}. {GERMAN[day.month - 1]} {day.year}" for day in DAYS], DAYS),
         (DAYS.dt.to_period("Q").astype(str), DAYS.dt.to_period("Q").dt.start_time),
+        (DAYS.dt.to_period("Q").dt.strftime("Q%q %Y"), DAYS.dt.to_period("Q").dt.start_time),
         (DAYS.astype(str).mask(SOME, (SECONDS + 43831).astype(str)), DAYS),
         (GRADES.mask(SOME, np.resize(["NA", "?", "."], len(SOME))), GRADES.mask(SOME)),
         (GRADES.mask(SOME, " " + GRADES.str.upper() + "."), GRADES),
@@ -130,6 +132,7 @@ def test_inputs_as_bounds_dates_and_categories(tmp_path, messy, clean):
         ["1:10", "1:20", "1:40"],
         ["PEN1", "PEN2"],
         ["May", "June"],
+        ["2006/07", "2011/12", "2012/13"],
         ["1-2-3", "1-2-4"],
         ["[0, 10]", "[10, 20]"],
     ],
@@ -181,6 +184,10 @@ def test_a_code_that_could_be_real_is_asked_about(tmp_path, column, code):
         (RAIN + np.where(STEP % 2, " kg", " m"), "in one unit"),
         (RAIN + np.resize([" kg", " lb", ""], 120), "bare numbers could be in either"),
         (RAIN.mask(SOME, RAIN + "M"), "in one unit"),
+        (((PLOTS.rain / 10).round(2).astype(str) + "%").mask(SOME, "0.7"), "fraction or a perc"),
+        (pd.Series(clock("{m} min {s} s")).mask(SOME, "45m"), "in one unit"),
+        ((SECONDS * 100).mask(STEP + SOME == 4, -999), "--missing=sun=-999"),
+        (DAYS.dt.strftime("%Y-%m-%d").mask(SOME, "2020-21-08"), "another order"),
         (pd.Series(clock("{m}:{s:02}")).mask(SOME, "1:02:03"), "hours or minutes"),
     ],
 )
@@ -211,6 +218,7 @@ def test_levels_keep_their_case_where_it_means_something():
         ("2019-06-01", "MS", "%m.%Y", {}),
         ("2019-06-01", "MS", "%m/%Y", {}),
         ("2019-06-01", "MS", "%Y/%m", {}),
+        ("2019-06-01", "9D", "%Y%m%d", {"date_format": "%Y%m%d"}),
         ("2019-06-01", "MS", "%b-%y", {"date_format": "%b-%y"}),
         ("2022-06-20", "5D", "%y-%m-%d", {"date_format": "%y-%m-%d"}),
         ("1995-06-20", "200D", "%y-%m-%d", {"date_format": "%y-%m-%d"}),
@@ -242,7 +250,19 @@ def test_dates_whose_order_is_in_doubt_are_refused(first, step, pattern, message
 def test_serials_are_dates_under_a_dates_header_alone():
     serials = SECONDS + 43831
     Read(PLOTS.assign(visit_date=serials)).assert_as(Read(PLOTS.assign(visit_date=DAYS)))
-    assert not Read(PLOTS.assign(salary=serials)).schema.times
+    assert not Read(PLOTS.assign(pay_per_day=serials, candidate=serials)).schema.times
+
+
+def test_a_date_format_takes_no_prices_and_lets_no_date_contradict_it():
+    table = PLOTS.assign(date=DAYS.dt.strftime("%Y%m%d"), price=200_000 + 111 * SECONDS)
+    assert [column.name for column in Read(table, date_format="%Y%m%d").schema.times] == ["date"]
+    with pytest.raises(md.InputError, match="another order"):
+        Read(PLOTS.assign(date=DAYS.dt.strftime("%m/%d/%Y")), date_format="%d/%m/%Y")
+
+
+def test_ids_that_a_spreadsheet_has_rounded_are_refused():
+    with pytest.raises(md.InputError, match="has rounded this id"):
+        Read(PLOTS.assign(plot=[f"1.2345{row // 20}E+17" for row in PLOTS.index]))
 
 
 def test_a_dilution_series_keeps_its_strongest_standard():

@@ -57,6 +57,13 @@ def test_an_ordered_target_is_a_rating_with_its_own_names(one_reference, tmp_pat
     np.testing.assert_allclose(made.expected_value, TABLE["size"].cat.codes[5:10] + 1, atol=0.5)
 
 
+def test_values_that_share_a_label_stay_apart(tmp_path):
+    labels = {"plot": dict.fromkeys(range(12), "Springfield")}
+    numbered = PLOTS.assign(plot=PLOTS.index // 10 * 1.0)
+    pyreadstat.write_dta(numbered, tmp_path / "t.dta", variable_value_labels=labels)
+    assert len(Read(tmp_path / "t.dta").tasks.names) == 12
+
+
 def test_spss_gives_its_labels_and_its_order_and_not_its_missing_codes(tmp_path):
     coded = TABLE.assign(soil=1.0 * (SOILS == "sand"), size=TABLE["size"].cat.codes * 10.0)
     pyreadstat.write_sav(
