@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,19 +12,22 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import metadeconf as md
+from metadeconf.audit.evaluation import Estimate
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.dataset.relevance import related_columns, task_signatures
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.dataset.splitting import deal_folds, split_tasks
 from metadeconf.auto.evaluation.final_scores import area_under_curve
-from metadeconf.auto.evaluation.findings import conclusion
+from metadeconf.auto.evaluation.rivalry import Rivalry
 from metadeconf.auto.predictors.archives import read_archive, write_archive
 from metadeconf.auto.predictors.base import around
 from metadeconf.auto.predictors.calibration import ClassCalibration, RatingClasses, adjusted
+from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.predictors.mixed_model import MixedModel, maximum_likelihood
 from metadeconf.auto.selection.blending import Blending
 from metadeconf.auto.selection.calibrating import class_calibration, latent_settings
 from metadeconf.auto.selection.scoring import objective
+from metadeconf.auto.selection.search import Choice
 from metadeconf.auto.selection.workers import Workers
 from metadeconf.gp.distributions import Categorical
 from metadeconf.gp.likelihoods import Count, Normal, Rating
@@ -222,15 +226,13 @@ def test_an_error_in_one_worker_stops_the_others():
 @pytest.mark.parametrize(
     ("lead", "words"),
     [
-        ((1, 0.5, 40), "25% lower than that of boosted trees .* clearly better"),
-        ((1, 2, 40), "may be equally good"),
-        ((1, 0.5, 4), "too few test tasks"),
-        ((-1, 0.5, 40), "25% higher .* clearly worse"),
+        ((0.25, 0.1, 40), "25% lower than that of boosted trees .* clearly better"),
+        ((0.25, 0.5, 40), "may be equally good"),
+        ((0.25, 0.1, 4), "too few tasks"),
+        ((-0.25, 0.1, 40), "25% higher .* clearly worse"),
     ],
 )
 def test_the_conclusion_claims_no_more_than_was_shown(lead, words):
-    def score(*values):
-        return dict(zip(("mean", "ci95", "tasks"), values, strict=True))
-
-    reference = {"method": "trees+drop", "test": score(4, 1, 40), "behind": score(*lead)}
-    assert pd.Series([conclusion({"reference": False}, reference)]).str.contains(words).all()
+    prior, trees = (SimpleNamespace(method=Method.named(name)) for name in ("prior", "trees+drop"))
+    rivalry = Rivalry(Choice.of(prior), None, None, trees, Estimate(*lead))
+    assert pd.Series([rivalry.conclusion("squared error")]).str.contains(words).all()
