@@ -150,12 +150,14 @@ def test_test_tasks_shape_the_stored_model_and_no_choice(fitted):
 
 def test_the_audit_names_the_columns_and_keeps_their_text_as_text(fitted, capsys):
     main(["audit", str(fitted)])
-    assert json.loads((fitted / "audit.json").read_text())["verdict"] == "adapts"
-    assert MARKUP in capsys.readouterr().out
+    stored = json.loads((fitted / "audit.json").read_text())
+    assert stored["verdict"] == "adapts"
+    assert MARKUP in [column["column"] for column in stored["columns"]]
+    assert "Verdict: adapts" in capsys.readouterr().out
     page = (fitted / "report.html").read_text("utf-8")
     assert "&lt;script&gt;$x_" in page
     assert "<script" not in page
-    assert page.count("src=") == page.count('src="data:image/png') == 9
+    assert page.count("src=") == page.count('src="data:image/png') == 10
 
 
 def test_a_named_method_that_diverges_gets_advice_that_fit_can_follow(tmp_path, monkeypatch):

@@ -103,8 +103,7 @@ class Table:
     def count(self, cells: pd.Series | None, marked: Any, what: str) -> None:
         """Notes how many cells are `marked`, or without `cells` how many whole rows."""
         if count := int(np.count_nonzero(marked)):
-            row = f"row {self.frame.index[np.argmax(marked)]}"
-            first = row if cells is None else self._first(cells, marked)
+            first = self._first(cells, marked)
             self.notes.append(f"{self.name}: {counted(count, 'row')} {what}; first at {first}.")
 
     def _matching(self, name: str) -> list[str]:
@@ -113,8 +112,10 @@ class Table:
             return [name] * (name in self.frame)
         return self._by_key.get(header_key(name), [])
 
-    def _first(self, cells: pd.Series, marked: Any) -> str:
+    def _first(self, cells: pd.Series | None, marked: Any) -> str:
         place = int(np.argmax(marked))
+        if cells is None:
+            return f"row {self.frame.index[place]}"
         value = cells.iloc[place]
         shown = "" if pd.isna(value) is True else str(value)[:60]
         return f"row {cells.index[place]}, column {cells.name!r}, {shown!r}"
