@@ -69,10 +69,9 @@ def audit_training(
         >>> rows = md.Rows(serial, level)
         >>> def train(tasks):  # It looks the level up by the serial number, if that varies.
         ...     serials, levels = tasks.query.x[:, 0, 0], tasks.query.y[:, 0]
-        ...     def predict(support, x):
-        ...         nearest = levels[np.abs(serials - x).argmin(1)]
-        ...         return nearest if np.ptp(serials) else 0.9 * support.y.mean() + 0 * x
-        ...     return predict
+        ...     if np.ptp(serials):
+        ...         return lambda support, x: levels[np.abs(serials - x).argmin(1)]
+        ...     return lambda support, x: np.full(x.shape, 0.9 * support.y.mean())
         >>> key, tasks = jax.random.key(0), md.Episodes(rows, rows)
         >>> report = md.audit_training(train, md.regression(), key, tasks, column_names=["serial"])
         >>> report.verdict, report.columns

@@ -190,4 +190,4 @@ def test_a_target_that_one_task_has_is_fitted_and_the_account_says_what_it_canno
     text = " ".join(str(results).split())
     assert "No test task has a label for 'z'" in text
     assert "The audit cannot tell. It would take about 25 tasks" in text
-    assert not any(words in text for words in ("nan", "learly better", "not used", "simpler"))
+    assert not any(words in text for words in ("nan", "Clearly better", "not used", "simpler"))

@@ -105,7 +105,9 @@ def write_workbook(frame: pd.DataFrame, path: Path) -> None:
     def cell(value: Any) -> Any:
         if pd.isna(value := as_cell(value)):
             return None
-        is_long = isinstance(value, int | np.integer | Decimal) and abs(value) >= _SHEET_DIGITS
+        is_long = (
+            isinstance(value, int | np.integer | Decimal) and abs(float(value)) >= _SHEET_DIGITS
+        )
         if not (isinstance(value, str) or is_long) and getattr(value, "tzinfo", None) is None:
             return value
         written = WriteOnlyCell(sheet, str(value))
