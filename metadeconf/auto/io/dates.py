@@ -77,7 +77,8 @@ def as_days(table: Table, cells: pd.Series) -> Numbers:
 def _as_text(cells: pd.Series) -> pd.Series:
     """A program that takes 10.2020 for a number drops its last zero, which is put back."""
     if pd.api.types.is_float_dtype(cells) and cells.dropna().between(1.19, 12.21).all():
-        return as_text(cells).str.replace(r"(\.\d{3})$", r"\g<1>0", regex=True)
+        text = as_text(cells)
+        return text.mask(matches(text, r"\.\d{3}$"), text + "0")
     return as_text(cells)
 
 
@@ -123,9 +124,7 @@ def _days(text: pd.Series, first: str = "month") -> np.ndarray:
     text = text.str.replace(r"^(\d{4}-\d\d-\d\d)/.*", r"\1", regex=True)  # A period's start.
     text = text.str.replace(_MONTH_AND_YEAR, r"\2-\1-01", regex=True)
     quarters = matches(text, _QUARTER)
-    spelled = text[quarters].str.replace(
-        r"^(Q.).(\d+)$|^(\d+)[- ]", r"\2\3\1", case=False, regex=True
-    )
+    spelled = text[quarters].str.replace(r"^([Qq].).(\d+)$|^(\d+)[- ]", r"\2\3\1", regex=True)
     text[quarters] = pd.PeriodIndex(spelled, freq="Q").start_time.strftime("%Y-%m-%d")
     order = {"dayfirst": first == "day", "yearfirst": first == "year"}
     days = _since_1970(pd.to_datetime(text, format="mixed", utc=True, errors="coerce", **order))

@@ -21,12 +21,24 @@ def as_pandas(frame: Any) -> pd.DataFrame:
     if isinstance(frame, pd.DataFrame):
         return frame
     try:
-        columns = narwhals.from_native(frame, eager_only=True).to_arrow()
+        own = narwhals.from_native(frame, eager_only=True)
+        columns = own.to_arrow()
+        columns = columns.cast(pa.schema(map(_with_signed_codes, columns.schema)))
         # pandas' notes would turn stored columns into an index, and hide them.
         converted = columns.to_pandas(ignore_metadata=True, types_mapper=_NULLABLE.get)
     except (narwhals.exceptions.NarwhalsError, pa.ArrowException) as error:
         raise InputError(f"Cannot read the frame ({error}); rename or cast that column.") from error
+    for name, kind in own.schema.items():
+        if kind == narwhals.Enum:  # Older polars does not tell Arrow that it is in order.
+            converted[name] = converted[name].cat.as_ordered()
     return converted.drop(columns="__index_level_0__", errors="ignore")
+
+
+def _with_signed_codes(field: pa.Field) -> pa.Field:
+    """polars numbers its categories without a sign, which older Arrow cannot hand to pandas."""
+    if not pa.types.is_dictionary(field.type):
+        return field
+    return field.with_type(pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered))
 
 
 def ordered_levels(cells: Any) -> list[Any]:
