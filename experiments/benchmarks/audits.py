@@ -11,6 +11,7 @@ import pandas as pd
 
 from experiments.datasets.grouped_tables import GroupedTable
 from metadeconf import Report, auto
+from metadeconf.audit.effects import UNKNOWN, Effect
 from metadeconf.base.files import without_non_finite, write_json
 
 Record = dict[str, Any]
@@ -40,7 +41,11 @@ def audited_maml(table: GroupedTable, seed: int, steps: int, **options: Any) -> 
 
 
 def findings(report: Report) -> Record:
-    return {"verdict": report.verdict, "columns": report.columns, "cost": report.cost}
+    return {
+        "verdict": report.verdict,
+        "columns": report.columns,
+        "cost": report.cost and report.cost._asdict(),
+    }
 
 
 def true_cost(with_shortcut: list[Record], without: list[Record]) -> float:
@@ -57,7 +62,13 @@ def judged(with_shortcut: list[Record], without: list[Record], planted: list[str
             "true cost": truth,
             "verdict": record["verdict"],
             "named first": bool(record["columns"]) and record["columns"][0] in planted,
-            **dict(zip(("cost", "low", "high"), record["cost"] or [np.nan] * 3, strict=True)),
+            **dict(
+                zip(
+                    ("cost", "low", "high"),
+                    Effect(**record["cost"]) if record["cost"] else UNKNOWN,
+                    strict=True,
+                )
+            ),
         }
         for record in with_shortcut
     ]

@@ -10,6 +10,9 @@ from matplotlib.ticker import MaxNLocator
 from metadeconf.audit.measuring import CONDITIONS
 from metadeconf.audit.report import Report
 
+# Errors further apart than this factor get logarithmic axes.
+_WIDE_RANGE = 30
+
 
 def learning_curves(history: Sequence[Mapping[str, float]], metric: str, best_step: int) -> Figure:
     def column(name: str) -> np.ndarray:
@@ -60,7 +63,7 @@ def seen_against_held_out(report: Report) -> Figure | None:
     axes.scatter(points[:, 0], points[:, 1], s=12, alpha=0.6, clip_on=False)
     ends = points.min(), points.max()
     axes.plot(ends, ends, color="grey", linestyle=":")
-    scale = "log" if ends[0] > 0 else "linear"
+    scale = "log" if 0 < _WIDE_RANGE * ends[0] < ends[1] else "linear"
     axes.set(xscale=scale, xlabel="error of the models that trained on the task")
     axes.set(yscale=scale, ylabel="error of the model that held it out")
     axes.spines[["top", "right"]].set_visible(False)

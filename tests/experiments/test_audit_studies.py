@@ -27,10 +27,10 @@ def test_flags_names_and_intervals_are_counted_against_the_truth():
 
     without = [record(0.9), record(1.1)]
     harmful = [
-        record(1.1, "memorized", ["id"], [0.2, 0.1, 0.3]),
+        record(1.1, "memorized", ["id"], {"value": 0.2, "low": 0.1, "high": 0.3}),
         record(1.3, columns=["age", "id"]),
     ]
-    harmless = [record(1.05, "memorized", ["id"], [0.2, 0.1, 0.3])]
+    harmless = [record(1.05, "memorized", ["id"], {"value": 0.2, "low": 0.1, "high": 0.3})]
     rows = pd.DataFrame(
         [row for own in (harmful, harmless) for row in audits.judged(own, without, ["id"])]
     )
