@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy
 
 from metadeconf.auto.dataset.names import as_names
 from metadeconf.auto.dataset.schema import Schema
@@ -119,7 +118,7 @@ def _give_the_number(x: np.ndarray, y: np.ndarray, owners: np.ndarray) -> np.nda
 
     if len(np.unique(y)) < _LEAST_VALUES:
         return np.zeros(x.shape[1], bool)
-    ranks = within_tasks(scipy.stats.rankdata(np.column_stack([y, x]), axis=0))
+    ranks = within_tasks(pd.DataFrame(np.column_stack([y, x])).rank().to_numpy())
     lengths = np.linalg.norm(ranks, axis=0)
     alike = np.abs(ranks[:, 0] @ ranks[:, 1:]) > _SAME_RANKS * lengths[0] * lengths[1:]
     if alike.any() or x.shape[1] > min(_MOST_TERMS, len(y) / 5):

@@ -51,12 +51,16 @@ def missing_codes(
     One that could be real, such as a far 999 or a recurring 99 on a short scale, is an error. In a
     new table, only values outside the `known_range` of training are looked at.
     """
+    extremes = (end.reduce(values, initial=np.nan) for end in (np.fmin, np.fmax))
+    if not (known_range or any(map(_looks_like_code, extremes))):
+        return []
     real = values[~np.isnan(values)]
     while len(real) and (ends := list(filter(_looks_like_code, (real.min(), real.max())))):
         real = real[~np.isin(real, ends)]
     if not (known_range or len(real)):
         return []
-    low, high = (float(end(np.r_[known_range, real])) for end in (np.min, np.max))
+    ends = [*known_range, *([real.min(), real.max()] if len(real) else [])]
+    low, high = min(ends), max(ends)
     outside, counts = np.unique(values[(values < low) | (values > high)], return_counts=True)
     codes = []
     for code, count in zip(outside.tolist(), counts, strict=True):

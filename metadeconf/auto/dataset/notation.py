@@ -24,6 +24,7 @@ from metadeconf.auto.io.text import as_text, flags
 from metadeconf.base.codec import Stored
 
 PERCENT, _HOUR, _SAMPLED_ROWS = "%", 3600, 1000
+_MANY_ROWS = 10_000
 # 1.2k carries on from bare numbers that reach a tenth of it. Beside 293, 297K is no multiple.
 REACH = 10
 _OTHER_WAYS = "or name the column in --categorical, or the cell in --missing"
@@ -84,9 +85,9 @@ class Notation(Stored):
 
     def amounts(self, table: Table, cells: pd.Series, bare: Numbers) -> Amounts:
         """Reads the cells' numbers, with any codes for missing values still among them."""
-        values, words, bounded, sides = Amounts.exact(bare.values.copy(), bare.words)
+        values, words, bounded, sides = Amounts.exact(*bare)
         if self.unit is not None and words.any():
-            parts = parts_of(cells[words])
+            parts, values = parts_of(cells[words]), values.copy()
             digits = as_text(cells).mask(words, "")  # The bare numbers may show the decimal mark.
             digits[words] = parts.number.to_numpy()
             values[words] = self.in_own_unit(as_numbers(table, digits).values[words], parts)
@@ -99,7 +100,8 @@ class Notation(Stored):
         percent = in_percent(cells)
         if self.unit == PERCENT and _are_points(values[~percent]):
             return np.where(percent, values, values / 100)
-        return np.where(percent, np.round(values * 100, 10), values) if self.in_points else values
+        is_scaled = self.in_points and percent.any()
+        return np.where(percent, np.round(values * 100, 10), values) if is_scaled else values
 
     def in_own_unit(self, numbers: np.ndarray, parts: pd.DataFrame) -> np.ndarray:
         """Converts cells that are no bare numbers, or gives NaN."""
@@ -139,9 +141,12 @@ def infer_notation(table: Table, cells: pd.Series) -> tuple[Notation, Amounts] |
     It adds notes to the table only in the first case.
     """
     bare, percent = bare_numbers(table, cells), in_percent(cells)
-    plain = bare.values[~percent & ~np.isnan(bare.values)]
+    unsigned = ~(percent | np.isnan(bare.values))
+    plain = bare.values if unsigned.all() else bare.values[unsigned]
     notation = Notation(PERCENT if percent.any() and not len(plain) else "")
-    notation = dataclasses.replace(notation, in_points=_are_points(plain))
+    notation = dataclasses.replace(
+        notation, in_points=_are_points(plain[:: len(plain) // _MANY_ROWS + 1])
+    )
     if bare.words.any():
         words = as_text(cells[bare.words])
         # Looking for units in a long column of names, dates or prose would be slow.
@@ -252,7 +257,7 @@ def _currencies(cells: pd.Series) -> list[str]:
     """Returns the currency signs in a sample of the cells, the commonest first."""
     if pd.api.types.is_numeric_dtype(cells):
         return []
-    text = as_text(cells.iloc[:: len(cells) // (10 * _SAMPLED_ROWS) + 1]).str.cat()
+    text = as_text(cells.iloc[:: len(cells) // _MANY_ROWS + 1]).str.cat()
     return sorted(set(CURRENCIES) & set(text), key=lambda sign: (-text.count(sign), sign))
 
 

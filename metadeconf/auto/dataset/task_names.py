@@ -81,7 +81,8 @@ def _parts(table: Table, columns: list[str], may_fill: bool = True) -> pd.DataFr
     parts: dict[str, pd.Series] = {}
     for name in columns:
         cells = table.cells(name)
-        if not pd.api.types.is_numeric_dtype(cells):
+        distinct = as_text(cells.drop_duplicates())
+        if not pd.api.types.is_numeric_dtype(cells) and distinct.str.fullmatch(_ROUNDED_ID).any():
             advice = "a spreadsheet has rounded this id; save the column as text, with all digits"
             table.refuse(cells, flags(as_text(cells).str.fullmatch(_ROUNDED_ID)), advice)
         fill = (

@@ -33,19 +33,18 @@ def holds_dates(table: Table, cells: pd.Series) -> bool:
     text = text[~has_no_value(text)]
     if text.empty:
         return False
-    is_number = matches(text, r"^[\d.]+$")
     if table.date_format and (fits := np.isfinite(_in_format(table, text))).mean() > 0.5:
-        return bool(fits[is_number].all())
-    if _are_seasons(text):
-        return False
+        return bool(fits[matches(text, r"^[\d.]+$")].all())
     if (
         re.fullmatch(_DATE_HEADER, header_key(str(cells.name)))
         and matches(text, f"{_SERIAL}|{_COMPACT}").all()
     ):
         return True
     is_date = matches(text, _DATE)
+    if is_date.mean() <= 0.5 or _are_seasons(text):
+        return False
     sample = text[is_date].iloc[:: len(text) // _SAMPLED_ROWS + 1]
-    return bool(is_date.mean() > 0.5 and np.isfinite(_days(sample)).mean() > 0.5)
+    return bool(np.isfinite(_days(sample)).mean() > 0.5)
 
 
 def as_days(table: Table, cells: pd.Series) -> Numbers:

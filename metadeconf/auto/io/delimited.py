@@ -20,6 +20,7 @@ from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_fit, under_h
 from metadeconf.base.errors import InputError, require
 
 _SEPARATORS = ",;\t| "
+_PLAIN_BYTES = 100_000  # The rest of a file in plain ASCII has nothing more to tell.
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 # Those in which Windows saves text. With rarer ones among them, more files are read wrongly.
 _CODE_PAGES = [*(f"cp{page}" for page in range(1250, 1258)), "cp932", "cp949", "gb18030", "big5"]
@@ -42,7 +43,8 @@ def read_delimited(
 ) -> Table:
     """The header is the first row that names the most of the `wanted` columns."""
     page = (encoding or _encoding_of(content, habits)).lower()
-    content, is_unicode = content.decode(page).encode(), page.startswith(("utf", "ascii"))
+    is_unicode, is_ready = page.startswith(("utf", "ascii")), page in ("ascii", "utf-8")
+    content = content if is_ready and not encoding else content.decode(page).encode()
     said = f"{name} was read as {page} text; if its letters come out wrong, give --encoding."
     notes = [said] * (not (encoding or is_unicode))
     head = list(itertools.islice(io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=""), 100))
@@ -97,7 +99,8 @@ def _encoding_of(content: bytes, habits: Collection[str]) -> str:
     """A short query says little about its code page, so only the fitted table's one is tried."""
     pages = [habit.split()[1] for habit in habits if habit.startswith("encoding ")] or _CODE_PAGES
     options: dict[str, Any] = {"include_encodings": _UNICODE + pages, "no_match_encoding": pages[0]}
-    return chardet.detect(content, max_bytes=len(content) + 1, **options)["encoding"] or "utf-8"
+    size = _PLAIN_BYTES if content.isascii() else len(content) + 1
+    return chardet.detect(content, max_bytes=size, **options)["encoding"] or "utf-8"
 
 
 def _header(name: str, head: list[str], wanted: Collection[str]) -> tuple[str, int, list[str], int]:
