@@ -6,6 +6,7 @@ from metadeconf._engine.exporting import weights
 from metadeconf._engine.inference import adapt, predict, predict_distribution
 from metadeconf._engine.initialization import init
 from metadeconf._engine.outer_loop import meta_loss, meta_step
+from metadeconf._engine.parameters import optimizer_groups, parameters, with_parameters
 from metadeconf.audit.evaluation import evaluate
 from metadeconf.audit.paired import audit_training
 from metadeconf.audit.report import Report
@@ -24,7 +25,7 @@ from metadeconf.backbones.ridge import ridge
 from metadeconf.backbones.t_net import t_net
 from metadeconf.backbones.task_prior import task_prior
 from metadeconf.base.closed_form import ClosedForm
-from metadeconf.base.contexts import Layout, Output, Pass, TaskContext
+from metadeconf.base.contexts import InnerStep, Layout, Output, Pass, TaskContext
 from metadeconf.base.custom_objectives import model_objective, objective
 from metadeconf.base.episodes import Episodes, Rows, label_weights, masked_mean
 from metadeconf.base.errors import DivergenceError, InputError
@@ -36,6 +37,7 @@ from metadeconf.base.parts import Backbone, Need, Regularizer
 from metadeconf.base.predictive import Gaussians
 from metadeconf.base.state import Adapted, State
 from metadeconf.base.step_weights import annealed_weights
+from metadeconf.data.loaders import let_pytorch_collate_rows
 from metadeconf.data.pretraining import pretrain
 from metadeconf.gp import likelihoods
 from metadeconf.gp.linear_algebra import solve_symmetric, whitener
@@ -57,6 +59,8 @@ from metadeconf.regularizers.weight_decay import weight_decay
 from metadeconf.training.storage import load, save
 from metadeconf.training.train import train
 
+let_pytorch_collate_rows()
+
 __all__ = [
     "Adapted",
     "Backbone",
@@ -67,6 +71,7 @@ __all__ = [
     "Head",
     "HeadContext",
     "InnerLoop",
+    "InnerStep",
     "InputError",
     "Layout",
     "Learner",
@@ -123,6 +128,8 @@ __all__ = [
     "mr_activations",
     "mr_weights",
     "objective",
+    "optimizer_groups",
+    "parameters",
     "predict",
     "predict_distribution",
     "pretrain",
@@ -141,4 +148,5 @@ __all__ = [
     "weight_decay",
     "weights",
     "whitener",
+    "with_parameters",
 ]

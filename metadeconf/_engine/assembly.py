@@ -27,6 +27,7 @@ def learner(
     optimizer: optax.GradientTransformation | None = None,
     inner: InnerLoop | None = None,
     transductive: bool = False,
+    running_averages: bool = False,
     tasks_at_once: int | None = None,
     devices: Iterable[Any] | None = None,
     compute_dtype: Any = None,
@@ -58,6 +59,9 @@ def learner(
         transductive: Whether batch norm takes its statistics from the query rows themselves, as the
             published benchmarks do. By default it takes the support set's, so that a prediction
             does not depend on the other query rows.
+        running_averages: Whether batch norm uses its running averages at test time, as ordinary
+            networks do. Training keeps one set for each inner step either way, so a state serves
+            both protocols. Until a layer has any, it takes the task's statistics.
         tasks_at_once: The most tasks that a device runs together. It changes speed and memory only.
             By default it is 1 for images on a CPU, and otherwise 64.
         devices: Share the tasks among these, such as `jax.devices()`. They may be several hosts'.
@@ -90,6 +94,7 @@ def learner(
         devices=_checked_devices(devices),
         compute_dtype=_checked_dtype(compute_dtype),
         adds_head=head,
+        running_averages=running_averages,
     )
     _check_types(built)
     _check_heads(built)

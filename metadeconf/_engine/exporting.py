@@ -7,26 +7,33 @@ import jax
 import jax.numpy as jnp
 
 from metadeconf._engine.forward import Run
-from metadeconf._engine.inner_update import adaptable_weights
+from metadeconf._engine.inner_loop import unadapted
+from metadeconf._engine.meshes import mesh_of, on_mesh
+from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.state_checks import checked_signature
 from metadeconf.base.contexts import Pass
-from metadeconf.base.episodes import Rows
+from metadeconf.base.episodes import Moments, Rows
 from metadeconf.base.errors import require, require_choice
 from metadeconf.base.learner import Learner
 from metadeconf.base.state import Adapted, State
-from metadeconf.base.weight_names import HEAD, MODEL, by_name, overlay
+from metadeconf.base.weight_names import HEAD, MODEL
+
+Norms = list[tuple[str, tuple[int, ...]]]
 
 
 def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any:
     """Returns the weights of an adapted model, for use without this library.
 
-    LoRA is merged in. Where batch norm takes the support set's statistics, those become its running
-    averages. If the learner is transductive, run the model on batch statistics, as in training. The
-    weights hold neither the scaling of uint8 images nor `Rows.classes`.
+    LoRA is merged in. Where batch norm has taken the support set's statistics, those become its
+    running averages. A state, or a transductive learner's adapted model, has the averages that
+    training kept. Those are NaN for a layer inside the model's own `remat`, `scan` or `vmap`, which
+    has none, so run such a model on batch statistics. The weights hold neither the scaling of uint8
+    images nor `Rows.classes`.
 
     Args:
         learner: The learner, as `md.learner` built it.
-        source: What `adapt` returned, or a `State` for the initial weights.
+        source: What `adapt` returned, or a `State` for the initial weights. Those leave out
+            whatever a method such as `cavia` or `t_net` adds inside the network.
         part: "model", or "head" for the library's linear output layer, as `kernel` and `bias`.
             Or give one of the learner's `parts`, for its own meta-learned parameters.
 
@@ -35,7 +42,7 @@ def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any
         what its `apply` takes.
 
     Raises:
-        InputError: A method acts inside the network at test time, as `cavia` does.
+        InputError: The model has adapted, and a method acts inside it, as `cavia` does.
 
     Example:
         >>> import metadeconf as md
@@ -47,26 +54,34 @@ def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any
         >>> md.weights(learner, adapted, "head")["kernel"].shape
         (3, 1)
     """
-    signature = checked_signature(learner, source, State if isinstance(source, State) else Adapted)
+    checked_signature(learner, source, State if isinstance(source, State) else Adapted)
     if part in learner.parts:
         return source.params["parts"][learner.parts.index(part)]
     require_choice("part", part, (MODEL, HEAD))
-    if isinstance(source, State):
-        part_params = source.params["parts"][0]
-        start = learner.backbone.start(part_params, adaptable_weights(learner, source.params))
-        source = Adapted(source.params, source.constants, start, signature)
-    rows = Rows(signature.inputs.zeros(1), None, jnp.ones(1, bool))
+    if mesh_of(learner, source) is None:
+        return _exported(learner, part, source)
+    return _exported_on_mesh(learner, part, source)
+
+
+@program(Effort.BRIEF, static_argnums=(0, 1))
+def _exported_on_mesh(learner: Learner, part: str, source: Adapted | State) -> Any:
+    return on_mesh(learner, functools.partial(_exported, learner, part), source)
+
+
+def _exported(learner: Learner, part: str, source: Adapted | State) -> Any:
+    adapted = unadapted(learner, source) if isinstance(source, State) else source
+    rows = Rows(adapted.signature.inputs.zeros(1), None, jnp.ones(1, bool))
     context, traced = Pass("query", False, jax.random.key(0)), []
 
     def one_pass() -> Any:
-        traced.append(run := Run(learner, source, rows, context))
+        traced.append(run := Run(learner, adapted, rows, context))
         features = run.features(None).values
         return features if run.weights[HEAD] is None else run.head(features).scores
 
     jax.eval_shape(one_pass)
-    (run,), used = traced, Run(learner, source, rows, context).weights
+    (run,), used = traced, Run(learner, adapted, rows, context).weights
     require(
-        not run.acting,
+        isinstance(source, State) or not run.acting,
         f"{' and '.join(run.acting)} acts inside the network at test time, which weights alone "
         "cannot hold; export a function that calls md.predict with jax.export.",
     )
@@ -76,16 +91,25 @@ def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any
             "There is no head here; adapt first, or ask for the model.",
         )
         return learner.head.as_linear(used[HEAD])
-    export = functools.partial(learner.model.export, used[MODEL], source.constants)
-    if not source.moments:  # A layer that has no running averages gets Flax's first ones.
-        first = {name: (jnp.zeros(shape), jnp.ones(shape)) for name, shape in run.norms}
-        return overlay(export(first), by_name(export({})))
+    statistics = _of_task(adapted, run.norms) if adapted.moments else _running(adapted, run.norms)
+    return learner.model.export(used[MODEL], adapted.constants, statistics)
+
+
+def _of_task(adapted: Adapted, norms: Norms) -> dict[str, Moments]:
     require(
-        len(dict(run.norms)) == len(run.norms),
+        len(dict(norms)) == len(norms),
         "A batch norm layer is called twice, and can store only one set of statistics; export a "
         "function that calls md.predict with jax.export.",
     )
-    pairs = zip(run.norms, source.moments, strict=True)
-    return export(
-        {name: (mean.reshape(shape), var.reshape(shape)) for (name, shape), (mean, var) in pairs}
-    )
+    pairs = zip(norms, adapted.moments or (), strict=True)
+    return {name: (mean.reshape(shape), var.reshape(shape)) for (name, shape), (mean, var) in pairs}
+
+
+def _running(adapted: Adapted, norms: Norms) -> dict[str, Moments]:
+    averages = adapted.averages or {}
+    return {
+        name: averages[name].after(adapted.step)
+        if name in averages
+        else (jnp.full(shape, jnp.nan),) * 2
+        for name, shape in norms
+    }

@@ -5,13 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 
+from metadeconf._engine.averages import FirstAverages
+from metadeconf._engine.encoding import encode_rows
 from metadeconf._engine.forward import flattened
 from metadeconf._engine.inner_update import adaptable_weights, fixed_rates, init_step_rates
-from metadeconf._engine.input_checks import encode_episodes
+from metadeconf._engine.meshes import automatic_axes, first_specs, mesh_of, on_mesh
 from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.devices import on_every_device
 from metadeconf._engine.survey import survey
+from metadeconf.base.closed_form import ClosedForm
 from metadeconf.base.contexts import Layout
 from metadeconf.base.episodes import Episodes, by_label, length
 from metadeconf.base.errors import require
@@ -26,27 +31,91 @@ from metadeconf.base.model import (
     plain_taps,
     through_input_sites,
 )
-from metadeconf.base.parts import Need
 from metadeconf.base.signature import Signature
 from metadeconf.base.state import State
-from metadeconf.base.weight_names import HEAD, MODEL, by_name, in_model, is_under
+from metadeconf.base.weight_names import (
+    HEAD,
+    MODEL,
+    Named,
+    by_name,
+    in_model,
+    is_under,
+    overlay,
+    shapes_of,
+)
+
+_MODEL_WEIGHTS, _CONSTANTS = f"params/weights/{MODEL}", "constants"
 
 
 @functools.lru_cache(maxsize=64)
 def abstract_state(learner: Learner, signature: Signature) -> State:
     """Returns a state's shapes, without data or computation. Fails as `init` would on such data."""
     rows = signature.example(learner.objective)
-    return jax.eval_shape(lambda: first_state(learner, jax.random.key(0), Episodes(rows, rows)))
+    build = functools.partial(_built, learner, signature.earlier_layout)
+    given = shapes_of((own_arrays(learner, signature), jax.random.key(0), Episodes(rows, rows)))
+    with automatic_axes():
+        return shapes_of(jax.eval_shape(build, *given))
 
 
-@program(Effort.BRIEF, static_argnums=0)
-def first_state(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
+@functools.lru_cache(maxsize=64)
+def own_arrays(learner: Learner, signature: Signature) -> Named:
+    """Returns the arrays that the model brings and does not draw, by their names in a state."""
+    found: Named = {}
+
+    def look(x: Any, key: jax.Array) -> None:
+        taps = plain_taps(1, key)._replace(earlier_layout=signature.earlier_layout)
+        named = by_name(
+            dict(zip((_MODEL_WEIGHTS, _CONSTANTS), learner.model.init(x, taps), strict=True))
+        )
+        found.update(
+            (name, leaf)
+            for name, leaf in named.items()
+            if isinstance(leaf, np.ndarray | jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        )
+
+    with automatic_axes():
+        jax.eval_shape(look, *shapes_of((signature.inputs.zeros(1), jax.random.key(0))))
+    return found
+
+
+def first_state(
+    learner: Learner, key: jax.Array, episodes: Episodes, earlier_layout: bool = False
+) -> State:
     """Builds the first state from episodes that have been checked."""
     signature = Signature.of(learner.objective, episodes.query)
-    encoded = encode_episodes(learner.objective, episodes, learner.head.groups)
-    task = jax.tree.map(lambda leaf: leaf[0], encoded)
+    signature = signature._replace(earlier_layout=earlier_layout)
+    # As arguments, pretrained weights keep their shardings, and stay out of the program's text.
+    own, specs = own_arrays(learner, signature), {}
+    if mesh_of(learner, own, episodes):
+        specs = first_specs(abstract_state(learner, signature), own)
+    return _first_state(learner, earlier_layout, tuple(specs.items()), own, key, episodes)
+
+
+@program(Effort.BRIEF, static_argnums=(0, 1, 2))
+def _first_state(learner: Learner, earlier_layout: bool, specs: Any, *arguments: Any) -> State:
+    def build(*arguments: Any) -> State:
+        return on_every_device(learner.devices, _built(learner, earlier_layout, *arguments))
+
+    return on_mesh(learner, build, *arguments, specs=dict(specs))
+
+
+def _built(
+    learner: Learner, earlier_layout: bool, own: Named, key: jax.Array, episodes: Episodes
+) -> State:
+    signature = Signature.of(learner.objective, episodes.query)
+    signature = signature._replace(earlier_layout=earlier_layout)
+    task = Episodes._make(
+        encode_rows(learner.objective, rows, learner.head.groups)
+        for rows in jax.tree.map(lambda leaf: leaf[0], episodes)
+    )
     model_key, head_key, parts_key = jax.random.split(key, 3)
-    layout, constants = _init_network(learner, model_key, head_key, task, signature)
+    layout, constants, averages = _init_network(learner, own, model_key, head_key, task, signature)
+    # Adam's steps, and the inner ones, are too small to change a weight of 16 bits.
+    named = by_name(layout.weights)
+    narrow = {name: leaf for name, leaf in named.items() if _is_narrow(leaf)}
+    layout = layout._replace(weights=overlay(layout.weights, optax.tree.cast(narrow, jnp.float32)))
+    kinds = tuple((name, leaf.dtype.name) for name, leaf in narrow.items())
+    signature = signature._replace(narrow_weights=kinds)
     _check_labels(learner, layout, signature)
 
     # The backbone comes last, since regularizers may hold weights back from it.
@@ -68,10 +137,13 @@ def first_state(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
         jnp.zeros((), jnp.int32),
         _strongly_typed(learner.optimizer.init(params)),
     )
-    state = State(
-        step, params, _strongly_typed(constants), optimizer_state, signature, tuple(layout.sites)
-    )
-    return on_every_device(learner.devices, state)
+    constants, sites = _strongly_typed(constants), tuple(layout.sites)
+    return State(step, params, constants, optimizer_state, signature, sites, averages)
+
+
+def _is_narrow(leaf: Any) -> bool:
+    dtype = jnp.result_type(leaf)
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
 def _strongly_typed(tree: Any) -> Any:
@@ -81,16 +153,18 @@ def _strongly_typed(tree: Any) -> Any:
 
 def _init_network(
     learner: Learner,
+    own: Named,
     model_key: jax.Array,
     head_key: jax.Array,
     task: Episodes,
     signature: Signature,
-) -> tuple[Layout, Any]:
+) -> tuple[Layout, Any, Any]:
+    """Returns the layout, the model's constants, and batch norm's running averages."""
     rows = task.query if length(task.query.x) else task.support
     sites: dict[str, tuple[int, ...]] = {}
     layers: dict[str, tuple[int, ...]] = {}
     visited: list[str] = []
-    output_layer = survey(learner, signature.inputs).output_layer
+    output_layer = survey(learner, signature).output_layer
 
     def record(name: str, values: jax.Array) -> jax.Array:
         sites[name] = values.shape[1:]
@@ -107,41 +181,47 @@ def _init_network(
     def before_linear(name: str, inputs: jax.Array) -> jax.Array:
         return record(FEATURES, inputs) if name == output_layer else inputs
 
-    taps = plain_taps(rows.mask, model_key)
-    model, constants = learner.model.init(through_input_sites(rows.x, record), taps)
-    taps = taps._replace(site=site, linear=linear, before_linear=before_linear, training=True)
-
-    def run_model() -> Any:
-        outputs = learner.model.apply(model, constants, rows.x, taps)
-        _check_site_names(visited)
-        if learner.adds_head:
-            outputs = record(FEATURES, flattened(outputs, length(rows.x), signature.label_axes))
-            return by_label(rows._replace(y=None, bins=None, weights=None), outputs)
-        return None
-
-    flat, head = jax.eval_shape(run_model), None
+    plain = plain_taps(rows.mask, model_key)._replace(earlier_layout=signature.earlier_layout)
+    drawn = learner.model.init(through_input_sites(rows.x, record), plain)
+    variables = overlay(dict(zip((_MODEL_WEIGHTS, _CONSTANTS), drawn, strict=True)), own)
+    model, constants = variables[_MODEL_WEIGHTS], variables[_CONSTANTS]
+    norms = FirstAverages(plain.moments, max(learner.train_steps, 1))
+    taps = plain._replace(
+        site=site, linear=linear, moments=norms.moments, before_linear=before_linear, training=True
+    )
+    # Only the shapes and the layers' own averages are used, so the pass is never computed.
+    outputs, head = learner.model.apply(model, constants, rows.x, taps), None
+    _check_site_names(visited)
     if learner.adds_head:
+        outputs = record(FEATURES, flattened(outputs, length(rows.x), signature.label_axes))
+        flat = shapes_of(by_label(rows._replace(y=None, bins=None, weights=None), outputs))
         require(
-            signature.outputs,
+            signature.outputs or not _needs_outputs(learner),
             "The labels do not say how many outputs the head needs; give md.objective its outputs "
             "or ways, or for one target pass y[..., None].",
         )
         head = learner.head.init(head_key, flat[0], signature.outputs)
 
     def run_head(features: jax.Array, labelled: Any) -> jax.Array:
-        context = HeadContext(learner.objective, constants, linear, labelled.x)
+        context = HeadContext(
+            learner.objective, constants, linear, labelled.x, None, labelled.mask, head_key
+        )
         return learner.head.apply(head, features, context)
 
     if head is not None:
         jax.eval_shape(run_head, *flat)
     weights = {MODEL: model, HEAD: head}
-    return Layout(
-        weights, sites, layers, task, learner.objective, {}, signature.label_axes
-    ), constants
+    layout = Layout(weights, sites, layers, task, learner.objective, {}, signature.label_axes)
+    return layout, constants, norms.averages or None
+
+
+def _needs_outputs(learner: Learner) -> bool:
+    """Tells whether the head must be told its number of outputs. A closed form may know it."""
+    return not isinstance(learner.backbone, ClosedForm) or learner.backbone.fits_targets
 
 
 def _check_labels(learner: Learner, layout: Layout, signature: Signature) -> None:
-    if Need.INNER_STEPS in learner.backbone.lacks:
+    if isinstance(learner.backbone, ClosedForm) and learner.backbone.fits_targets:
         name, y = learner.backbone.name, layout.task.query.y
         layout.check_dense_labels(name)
         require(

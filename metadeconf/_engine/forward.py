@@ -11,6 +11,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
+from metadeconf._engine.averages import Measurement
 from metadeconf._engine.hook_checks import check_absent_classes, check_head, loss_term, shaped_like
 from metadeconf._engine.speed.low_rank import change_of, is_change
 from metadeconf._engine.survey import survey
@@ -28,14 +29,14 @@ from metadeconf.base.episodes import (
 from metadeconf.base.errors import ShapeError, require
 from metadeconf.base.head import HeadContext, label_scores
 from metadeconf.base.learner import Learner
-from metadeconf.base.model import FEATURES, Linear, Taps, through_input_sites
+from metadeconf.base.model import FEATURES, Averaging, Linear, Taps, through_input_sites
 from metadeconf.base.objectives import Score, among_classes, label_mean
-from metadeconf.base.parts import LossAndMetric
+from metadeconf.base.signature import Signature
 from metadeconf.base.state import Adapted
-from metadeconf.base.weight_names import HEAD, MODEL, is_under
+from metadeconf.base.weight_names import HEAD, MODEL, by_name, is_under, overlay
 
 # Sites fold in their number, so other places count from where no site will.
-_WEIGHTS_STREAM, _LOSS_STREAM, _OBJECTIVE_STREAM = 2**20, 2**21, 2**22
+_WEIGHTS_STREAM, _LOSS_STREAM, _OBJECTIVE_STREAM, _HEAD_STREAM = 2**20, 2**21, 2**22, 2**23
 
 
 class Trace(NamedTuple):
@@ -45,6 +46,7 @@ class Trace(NamedTuple):
     sites: tuple[tuple[str, jax.Array], ...] = ()
     layers: tuple[Linear, ...] = ()
     moments: tuple[Moments, ...] = ()
+    measured: tuple[tuple[str, Measurement], ...] = ()
 
 
 def flattened(features: Any, rows: int, label_axes: int = 0) -> jax.Array:
@@ -68,7 +70,10 @@ def for_part(adapted: Adapted, index: int, context: Pass) -> Pass:
     """Returns the context that the part at `index` gets."""
     plan = None if adapted.plans is None else adapted.plans[index]
     return dataclasses.replace(
-        context.fold_in(index), plan=plan, support_sites=adapted.support_sites
+        context.fold_in(index),
+        plan=plan,
+        support_sites=adapted.support_sites,
+        step=np.int32(adapted.step) if isinstance(adapted.step, int) else adapted.step,
     )
 
 
@@ -80,12 +85,13 @@ class Run:
         altered: Whether a hook has changed anything.
         acting: The parts that have changed a site's or a layer's values.
         norms: The name and the feature shape of each batch norm layer, in the order of the calls.
+        part_params: What each part's hooks get as their `params`.
     """
 
     def __init__(self, learner: Learner, adapted: Adapted, rows: Rows, context: Pass) -> None:
         self._learner, self._adapted, self._context = learner, adapted, context
-        self._rows, self._survey = rows, survey(learner, adapted.signature.inputs)
-        self.trace, self.altered = Trace(rows.x), False
+        self._rows, self._survey = rows, survey(learner, adapted.signature)
+        self.trace = Trace(rows.x)
         self._classes = adapted.classes if rows.classes is None else rows.classes
         self.acting: dict[str, None] = {}
         self.norms: list[tuple[str, tuple[int, ...]]] = []
@@ -93,10 +99,12 @@ class Run:
         first, *others = adapted.params["parts"]
         whole = {name: weight for name, weight in adapted.fast.items() if not is_change(weight)}
         first, weights = learner.backbone.merge(first, adapted.params["weights"], whole)
-        self._part_params = [first, *others]
-        self.weights = self._through_parts(
+        self.part_params = [first, *others]
+        self.altered = _differ(weights[MODEL], adapted.params["weights"][MODEL])
+        weights = self._through_parts(
             "at_weights", weights, _WEIGHTS_STREAM, lambda weights: (weights,)
         )
+        self.weights = as_held(adapted.signature, weights)
 
     def body(self) -> None:
         learner, context, exact = self._learner, self._context, self._survey.exact_inputs
@@ -113,6 +121,7 @@ class Run:
 
         key = context.fold_in(0).key
         taps = Taps(site, linear, self._moments, key, context.training, before_linear)
+        taps = taps._replace(earlier_layout=self._adapted.signature.earlier_layout)
         x = through_input_sites(self._rows.x, self._site)
         if learner.compute_dtype is not None:
             leaves, structure = jax.tree.flatten(x)
@@ -130,7 +139,7 @@ class Run:
         self.trace = self.trace._replace(values=values)
 
     def features(self, body: Trace | None) -> Trace:
-        if body is None:
+        if body is None or self.altered:
             self.body()
         else:
             self.trace = body
@@ -149,9 +158,12 @@ class Run:
 
     def _library_head(self, features: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
         learner, weights, places = self._learner, self.weights[HEAD], features.shape[:-1]
-        flat, rows = by_label(Rows(self._rows.x, None, self._rows.mask), features)
+        flat, rows = by_label(Rows(self._rows.x, None, self._real_places(places)), features)
         constants = self._adapted.constants
-        context = HeadContext(learner.objective, constants, self._linear, rows.x, self._classes)
+        key = self._context.fold_in(_HEAD_STREAM).key
+        context = HeadContext(
+            learner.objective, constants, self._linear, rows.x, self._classes, rows.mask, key
+        )
         self.altered = False
         predictive = learner.head.predictive(weights, flat, context)
         grid: Any = learner.head.apply(weights, flat, context) if predictive is None else None
@@ -162,6 +174,11 @@ class Run:
         scores = label_scores(grid) if scores is None else scores
         grid, scores = (some.reshape(*places, *some.shape[1:]) for some in (grid, scores))
         return grid, predictive, scores
+
+    def _real_places(self, places: tuple[int, ...]) -> jax.Array:
+        """Marks the real rows, or the real labels where each token or pixel has a weight."""
+        weights = label_weights(self._rows)
+        return weights > 0 if 1 < weights.ndim <= len(places) else self._rows.mask
 
     def _narrowed(self, tree: Any) -> Any:
         """The body may compute in fewer bits. Weights, the head and losses keep theirs."""
@@ -190,21 +207,35 @@ class Run:
             lambda outputs: (layer._replace(outputs=outputs),),
         )
 
-    def _moments(self, name: str, values: jax.Array, axes: tuple[int, ...], mask: Any) -> Moments:
+    def _moments(
+        self,
+        name: str,
+        values: jax.Array,
+        axes: tuple[int, ...],
+        mask: Any,
+        averaging: Averaging = Averaging(),  # noqa: B008
+    ) -> Moments:
+        learner, adapted, trace = self._learner, self._adapted, self.trace
+        is_running = not self._context.training and (averaging.wanted or learner.running_averages)
+        is_in_reach = self._transforms == jax.extend.core.get_opaque_trace_state()
         require(
-            self._learner.transductive
-            or self._transforms == jax.extend.core.get_opaque_trace_state(),
+            is_in_reach or (learner.transductive and not is_running),
             f"The batch norm layer {name} runs under a transform such as jit, remat, scan or vmap, "
             "out of which a task's statistics cannot pass; move it out, or use LayerNorm.",
         )
-        stored, used = self._adapted.moments, self.trace.moments
-        moments = (
-            masked_moments(values, axes, self._rows.mask, mask)
-            if stored is None
-            else stored[len(used)]
-        )
-        self.norms.append((name, tuple(np.delete(values.shape, axes).tolist())))
-        self.trace = self.trace._replace(moments=(*used, moments))
+        shape = tuple(np.delete(values.shape, axes).tolist())
+        if adapted.moments is not None:
+            moments = adapted.moments[len(trace.moments)]
+        else:
+            moments = masked_moments(values, axes, self._rows.mask, mask)
+            if is_running and name in (adapted.averages or ()):
+                moments = adapted.averages[name].in_place_of(moments, adapted.step)
+        if is_in_reach:
+            mean, variance = (moment.reshape(shape) for moment in moments)
+            measured = name, Measurement(mean, variance, averaging.momentum)
+            trace = trace._replace(measured=(*trace.measured, measured))
+        self.norms.append((name, shape))
+        self.trace = trace._replace(moments=(*trace.moments, moments))
         return moments
 
     def _through_parts(
@@ -212,15 +243,26 @@ class Run:
     ) -> Any:
         values, here = given, self._context.fold_in(stream)
         for index, (part, part_params) in enumerate(
-            zip(self._learner.parts, self._part_params, strict=True)
+            zip(self._learner.parts, self.part_params, strict=True)
         ):
             context = for_part(self._adapted, index, here)
             altered = getattr(part, hook)(part_params, *arguments(values), context)
             if altered is not values and hook != "at_weights":
                 self.acting[part.name] = None
             values = shaped_like(values, altered, part, hook)
-        self.altered |= any(map(operator.is_not, *map(jax.tree.leaves, (values, given))))
+        self.altered |= _differ(values, given)
         return values
+
+
+def _differ(tree: Any, other: Any) -> bool:
+    return tree is not other and any(map(operator.is_not, *map(jax.tree.leaves, (tree, other))))
+
+
+def as_held(signature: Signature, weights: Any) -> Any:
+    """Rounds float32 master weights to the types that the model holds them in."""
+    if not signature.narrow_weights:
+        return weights
+    return overlay(weights, signature.narrowed(by_name(weights)))
 
 
 def fixed_body(learner: Learner, adapted: Adapted, rows: Rows, context: Pass) -> Trace | None:
@@ -267,15 +309,14 @@ def objective_score(
 
 def score_rows(
     learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
-) -> LossAndMetric:
-    """Returns the mean loss, with the parts' terms, and the metric."""
-    output, weights = forward(learner, adapted, rows, context, body), label_weights(rows)
+) -> tuple[jax.Array, jax.Array, Trace]:
+    """Returns the mean loss with the parts' terms, the metric, and what the pass has met."""
+    run, weights = Run(learner, adapted, rows, context), label_weights(rows)
+    output = run.head(run.features(body).values)
     losses, metric = objective_score(learner, adapted, rows, context, output.scores)
     losses = jnp.zeros_like(losses) if learner.backbone.brings_loss else losses
     places, others = losses.shape if output.grid is None else output.grid.shape[:-2], []
-    for index, (part, part_params) in enumerate(
-        zip(learner.parts, adapted.params["parts"], strict=True)
-    ):
+    for index, (part, part_params) in enumerate(zip(learner.parts, run.part_params, strict=True)):
         term = part.row_loss(
             part_params, output, rows, for_part(adapted, index, context.fold_in(_LOSS_STREAM))
         )
@@ -283,4 +324,4 @@ def score_rows(
             losses += term
         else:
             others.append(label_mean(jnp.asarray(term), weights))
-    return sum(others, label_mean(losses, weights)), metric
+    return sum(others, label_mean(losses, weights)), metric, run.trace

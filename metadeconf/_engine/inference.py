@@ -1,13 +1,16 @@
 """Uses a trained state on a new task."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from metadeconf._engine.encoding import encode_rows
 from metadeconf._engine.forward import forward
 from metadeconf._engine.inner_loop import adapt_task
-from metadeconf._engine.input_checks import checked_key, encode_rows
+from metadeconf._engine.input_checks import checked_key
+from metadeconf._engine.meshes import on_mesh
 from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.state_checks import checked_signature, rows_for_signature
 from metadeconf.base.contexts import Output, Pass
@@ -136,9 +139,11 @@ def key_or_default(key: jax.Array | None) -> jax.Array:
 
 @program(Effort.BRIEF, static_argnums=(0, 4))
 def _adapt(learner: Learner, state: State, support: Rows, key: jax.Array, steps: int) -> Adapted:
-    return adapt_task(
-        learner, state, encode_rows(learner.objective, support, learner.head.groups), key, steps
-    )
+    def adapted(state: State, support: Rows, key: jax.Array) -> Adapted:
+        support = encode_rows(learner.objective, support, learner.head.groups)
+        return adapt_task(learner, state, support, key, steps)
+
+    return on_mesh(learner, adapted, state, support, key)
 
 
 def _checked(
@@ -158,12 +163,18 @@ def _output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> O
 
 @program(Effort.BRIEF, static_argnums=0)
 def _predict(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> jax.Array:
-    return _output(learner, adapted, rows, key).scores
+    return on_mesh(learner, lambda *given: _output(learner, *given).scores, adapted, rows, key)
 
 
 @program(Effort.BRIEF, static_argnums=(0, 4))
 def _intervals(
     learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array, level: float
+) -> jax.Array:
+    return on_mesh(learner, functools.partial(_ends, learner, level), adapted, rows, key)
+
+
+def _ends(
+    learner: Learner, level: float, adapted: Adapted, rows: Rows, key: jax.Array
 ) -> jax.Array:
     _, _, predictive, scores = _output(learner, adapted, rows, key)
     if predictive is None:

@@ -1,14 +1,18 @@
 """The inner loop, written once and for one task. Training and prediction both run it."""
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from metadeconf._engine.averages import Measurement, by_layer
 from metadeconf._engine.forward import (
+    Trace,
     extract_features,
     fixed_body,
     for_part,
@@ -16,98 +20,111 @@ from metadeconf._engine.forward import (
     objective_score,
     score_rows,
 )
-from metadeconf._engine.hook_checks import check_solution, shaped_like
+from metadeconf._engine.hook_checks import check_solution, loss_term, shaped_like
 from metadeconf._engine.inner_update import InnerUpdate, adaptable_weights
 from metadeconf._engine.speed.low_rank import empty_changes
 from metadeconf._engine.speed.unrolling import scan_steps
-from metadeconf.base.contexts import Pass
+from metadeconf.base.contexts import InnerStep, Pass
 from metadeconf.base.episodes import Rows, by_label, label_weights
 from metadeconf.base.errors import require
 from metadeconf.base.learner import Learner
 from metadeconf.base.objectives import label_mean
 from metadeconf.base.parts import Need
 from metadeconf.base.state import Adapted, State
-from metadeconf.base.weight_names import Named
+from metadeconf.base.weight_names import HEAD, Named, is_under
+
+
+class Descent(NamedTuple):
+    """Holds what the inner steps gave.
+
+    Attributes:
+        fast: The adapted fast weights.
+        observed: A stack of what `after_step` returned.
+        measured: Each batch norm layer's statistics of the support set, with a row for each step.
+    """
+
+    fast: Named
+    observed: Any
+    measured: dict[str, Measurement]
 
 
 class Adaptation:
-    """Adapts the fast weights to one support set."""
+    """Adapts the fast weights to one support set.
+
+    Where a method takes a `step`, that is the number of inner steps that gave its fast weights.
+    """
 
     def __init__(
         self, learner: Learner, state: State, support: Rows, context: Pass, plans: Any = None
     ) -> None:
         self._learner, self._support, self._context = learner, support, context
-        params = state.params
-        self.start = learner.backbone.start(params["parts"][0], adaptable_weights(learner, params))
-        self._initial = Adapted(
-            params,
-            state.constants,
-            self.start,
-            state.signature,
-            classes=support.classes,
-            plans=plans,
-        )
+        self._initial = unadapted(learner, state).replace(classes=support.classes, plans=plans)
+        self.start = self._initial.fast
         self._body = fixed_body(learner, self._initial, support, context)
 
     def run(
         self, steps: int, after_step: Callable[[Named, jax.Array], Any] = lambda fast, step: None
-    ) -> tuple[Named, Any]:
-        """Returns the adapted fast weights, and a stack of what `after_step` returned."""
-        learner = self._learner
+    ) -> Descent:
+        """Takes the steps. `after_step` gets each one's result, and its number from 0."""
+        learner, own_params = self._learner, self._initial.params["parts"][0]
         if Need.INNER_STEPS in learner.backbone.lacks:
-            return self._solve(reads_support=steps > 0), None
+            return self._solve(reads_support=steps > 0)
         update = InnerUpdate(learner, self._initial.params)
         changes = {}
         if self._context.training:  # Adapting alone is cheap, and may take any number of steps.
             given = (learner, self._initial, self._support)
             changes = empty_changes(*given, lambda: extract_features(*given, self._context).layers)
 
-        def advance(carry: tuple[Named, Any], step: Any) -> tuple[Named, Any]:
-            fast, optimizer_state = carry
-            context = self._context.fold_in(step)
-
-            def loss_of(fast: Named) -> jax.Array:
-                return self.support_loss(fast, context.fold_in(0))
-
+        def advance(carry: tuple[Named, Any], step: Any) -> tuple[tuple[Named, Any], Any]:
+            fast, (optimizer_state, own_state) = carry
+            context, adapted = self._context.fold_in(step), self._with(fast, step)
+            measure = functools.partial(self._measured_loss, step=step, context=context.fold_in(0))
             probes = {name: fast[name].probed() for name in changes}
-            loss, gradient = jax.value_and_grad(loss_of)(fast | probes)
-            gradient = self._shaped(gradient, context)
-            return update.apply(fast, optimizer_state, gradient, step, loss, loss_of)
+            (loss, measured), gradient = jax.value_and_grad(measure, has_aux=True)(fast | probes)
+            gradient = self._shaped(gradient, adapted, context)
+            moved, optimizer_state = update.apply(
+                fast, optimizer_state, gradient, step, loss, lambda fast: measure(fast)[0]
+            )
+            taken = InnerStep(fast, loss, gradient, moved)
+            result = learner.backbone.inner_update(
+                own_params, taken, own_state, for_part(adapted, 0, context.fold_in(1))
+            )
+            moved, own_state = shaped_like(
+                (moved, own_state), result, learner.backbone, "inner_update"
+            )
+            return (moved, (optimizer_state, own_state)), measured
 
-        first = (self.start | changes, update.init(self.start))
+        states = update.init(self.start), learner.backbone.inner_state(own_params, self.start)
+        first = (self.start | changes, states)
         weights = optax.tree.size(self.start) if self._context.training else 0
-        return scan_steps(advance, after_step, first, steps, weights, learner.inner.remat)
+        descent = Descent(
+            *scan_steps(advance, after_step, first, steps, weights, learner.inner.remat)
+        )
+        if steps or not descent.measured:
+            return descent
+        given = (learner, self._initial, self._support)
+        return descent._replace(measured=_one_row(extract_features(*given, self._context)))
 
-    def support_loss(self, fast: Named, context: Pass) -> jax.Array:
-        learner = self._learner
+    def support_loss(self, fast: Named, step: Any, context: Pass) -> jax.Array:
+        return self._measured_loss(fast, step, context)[0]
 
-        def one_draw(context: Pass) -> jax.Array:
-            adapted = self._with(fast)
-            return score_rows(learner, adapted, self._support, context.fold_in(0), self._body)[0]
-
-        draws = max((part.test_draws for part in learner.regularizers), default=1)
-        if context.training or draws == 1:
-            loss = one_draw(context)
-        else:
-            loss = jax.vmap(lambda draw: one_draw(context.fold_in(draw)))(jnp.arange(draws)).mean()
-        return loss + learner.backbone.inner_penalty(self.start, fast)
-
-    def plain_support_loss(self, fast: Named, context: Pass) -> jax.Array:
-        """Returns the support loss without any part's terms."""
-        scores = self.support_scores(fast, context)
-        losses, _ = objective_score(self._learner, self._with(fast), self._support, context, scores)
+    def plain_support_loss(self, context: Pass) -> jax.Array:
+        """Returns the support loss before adaptation, without any part's terms."""
+        scores = self.support_scores(self.start, 0, context)
+        losses, _ = objective_score(self._learner, self._initial, self._support, context, scores)
         return label_mean(losses, label_weights(self._support))
 
-    def support_scores(self, fast: Named, context: Pass) -> jax.Array:
-        return forward(self._learner, self._with(fast), self._support, context, self._body).scores
+    def support_scores(self, fast: Named, step: Any, context: Pass) -> jax.Array:
+        adapted = self._with(fast, step)
+        return forward(self._learner, adapted, self._support, context, self._body_for(fast)).scores
 
-    def ready_for_queries(self, fast: Named, context: Pass) -> Adapted:
+    def ready_for_queries(self, fast: Named, step: Any, context: Pass) -> Adapted:
         """Adds batch norm's statistics of the support set, if query passes use those."""
-        learner, adapted = self._learner, self._with(fast)
+        learner, adapted = self._learner, self._with(fast, step)
         if learner.transductive:
             return adapted
         context = dataclasses.replace(context, supplies="statistics")
-        trace = extract_features(learner, adapted, self._support, context, self._body)
+        trace = extract_features(learner, adapted, self._support, context, self._body_for(fast))
         return adapted.replace(moments=trace.moments)
 
     def with_donors(self, ready: Adapted, query_context: Pass) -> Adapted:
@@ -120,12 +137,45 @@ class Adaptation:
         trace = extract_features(self._learner, ready, self._support, context, body)
         return ready.replace(support_sites=dict(trace.sites))
 
-    def _with(self, fast: Named) -> Adapted:
-        return self._initial.replace(fast=fast)
+    def _with(self, fast: Named, step: Any) -> Adapted:
+        return self._initial.replace(fast=fast, step=step)
 
-    def _solve(self, reads_support: bool) -> Named:
+    def _body_for(self, fast: Named) -> Trace | None:
+        """Returns the shared pass of the body, unless `solve` has given more than a head."""
+        return self._body if all(is_under(name, [HEAD]) for name in fast) else None
+
+    def _measured_loss(self, fast: Named, step: Any, context: Pass) -> tuple[jax.Array, Any]:
+        """Returns the support loss, and in training the statistics that batch norm took."""
+        learner, adapted = self._learner, self._with(fast, step)
+
+        def one_draw(context: Pass) -> tuple[jax.Array, Any]:
+            given = (learner, adapted, self._support, context.fold_in(0), self._body_for(fast))
+            loss, _, trace = score_rows(*given)
+            return loss, by_layer(trace.measured if context.training else ())
+
+        draws = max((part.test_draws for part in learner.regularizers), default=1)
+        if context.training or draws == 1:
+            loss, measured = one_draw(context)
+        else:
+            losses, measured = jax.vmap(lambda draw: one_draw(context.fold_in(draw)))(
+                jnp.arange(draws)
+            )
+            loss = losses.mean()
+        return loss + self._inner_penalty(fast), measured
+
+    def _inner_penalty(self, fast: Named) -> jax.Array | float:
+        backbone, arguments = (
+            self._learner.backbone,
+            (self._initial.params["parts"][0], self.start, fast),
+        )
+        omits_params = len(inspect.signature(backbone.inner_penalty).parameters) == 2
+        penalty = backbone.inner_penalty(*arguments[omits_params:])  # type: ignore[call-arg]
+        return loss_term(penalty, backbone, "inner_penalty")
+
+    def _solve(self, reads_support: bool) -> Descent:
         learner, initial, support = self._learner, self._initial, self._support
-        features = extract_features(learner, initial, support, self._context, self._body).values
+        trace = extract_features(learner, initial, support, self._context, self._body)
+        features = trace.values
         require(
             support.weights is None or support.weights.ndim < features.ndim,
             f"{learner.backbone.name} solves for all of a row's targets together, so the support "
@@ -138,20 +188,32 @@ class Adaptation:
         with learner.head.at_precision():
             solved = learner.backbone.solve(initial.params["parts"][0], features, rows)
         check_solution(learner, solved)
-        return solved
+        return Descent(solved, None, _one_row(trace))
 
-    def _shaped(self, gradient: Named, context: Pass) -> Named:
+    def _shaped(self, gradient: Named, adapted: Adapted, context: Pass) -> Named:
         inner = self._learner.inner
         if inner.first_order:
             gradient = jax.lax.stop_gradient(gradient)
         if (limit := inner.clip) is not None:
             gradient = jax.tree.map(lambda leaf: jnp.clip(leaf, -limit, limit), gradient)
         for index, part, part_params in self._learner.regularizers_with(self._initial.params):
-            altered = part.inner_gradient(
-                part_params, gradient, for_part(self._initial, index, context)
-            )
+            altered = part.inner_gradient(part_params, gradient, for_part(adapted, index, context))
             gradient = shaped_like(gradient, altered, part, "inner_gradient")
         return gradient
+
+
+def _one_row(trace: Trace) -> dict[str, Measurement]:
+    return jax.tree.map(lambda values: values[None], by_layer(trace.measured))
+
+
+def unadapted(learner: Learner, state: State) -> Adapted:
+    """Returns the model before adaptation."""
+    params, signature = state.params, state.signature
+    adaptable = adaptable_weights(learner, params)
+    if signature.earlier_layout:  # Such a state has learned to adapt in the model's own type.
+        adaptable |= signature.narrowed(adaptable)
+    start = learner.backbone.start(params["parts"][0], adaptable)
+    return Adapted(params, state.constants, start, signature, averages=state.averages)
 
 
 def adapt_task(
@@ -160,5 +222,6 @@ def adapt_task(
     """Adapts at test time, and keeps no history."""
     descent_key, moments_key = jax.random.split(key)
     adaptation = Adaptation(learner, state, support, Pass("support", False, descent_key))
-    fast, _ = adaptation.run(steps)
-    return adaptation.ready_for_queries(fast, Pass("support", False, moments_key))
+    fast = adaptation.run(steps).fast
+    taken = min(steps, 1) if Need.INNER_STEPS in learner.backbone.lacks else steps
+    return adaptation.ready_for_queries(fast, jnp.int32(taken), Pass("support", False, moments_key))

@@ -97,7 +97,7 @@ class InnerUpdate:
 def _descend(weight: Any, gradient: Any, rate: Any, step: jax.Array) -> Any:
     if is_change(weight):
         return weight.after_step(step, rate, gradient)
-    return (weight - rate * gradient).astype(weight.dtype)
+    return (weight - jnp.asarray(rate, weight.dtype) * gradient).astype(weight.dtype)
 
 
 def _with_finite_derivative(update: Callable[[Named], Any], gradient: Named) -> Any:

@@ -1,4 +1,4 @@
-"""Checks what callers pass in, and turns it into the rows that the loops work on."""
+"""Checks what callers pass in, and turns it into arrays."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +11,11 @@ import numpy as np
 from metadeconf.base.episodes import (
     Episodes,
     Rows,
-    fill_padding,
     is_array,
     length,
-    network_inputs,
-    real_rows,
-    without_masked_labels,
 )
 from metadeconf.base.errors import ShapeError, require
-from metadeconf.base.objectives import Objective, one_hot
+from metadeconf.base.objectives import Objective
 from metadeconf.base.weight_names import by_name
 
 BATCH_AXES = ("tasks", "rows")
@@ -106,33 +102,6 @@ def checked_key(key: Any) -> Any:
         f"key is a {type(key).__name__}, not a PRNG key; make one with jax.random.key(seed).",
     )
     return _unmixed(key)
-
-
-def encode_rows(objective: Objective, rows: Rows, bin_count: int = 1) -> Rows:
-    """Returns one task's rows with harmless padding, a mask, dense targets and one-hot bins."""
-    mask, weights = real_rows(rows.x, rows.mask), None
-    if rows.mask is not None and rows.mask.dtype != bool:
-        weights = rows.mask.astype(jnp.promote_types(rows.mask.dtype, jnp.float32))
-    elif rows.mask is not None and rows.mask.ndim > 1:
-        weights = rows.mask
-
-    def filled(labels: jax.Array) -> jax.Array:
-        if weights is not None and weights.ndim > 1:
-            labels = without_masked_labels(labels, weights)
-        return fill_padding(labels, mask)
-
-    y = None if rows.y is None else objective.encode(jax.tree.map(filled, rows.y))
-    bins = None if rows.bins is None or bin_count == 1 else one_hot(filled(rows.bins), bin_count)
-    if bins is not None and isinstance(y, jax.Array) and bins.ndim < y.ndim:
-        # Each label has its row's bin.
-        bins = jnp.expand_dims(bins, range(bins.ndim - 1, y.ndim - 1))
-        bins = jnp.broadcast_to(bins, (*y.shape[:-1], bin_count))
-    return Rows(network_inputs(rows.x, mask), y, mask, bins, rows.classes, weights)
-
-
-def encode_episodes(objective: Objective, episodes: Episodes, bin_count: int = 1) -> Episodes:
-    encode = jax.vmap(lambda rows: encode_rows(objective, rows, bin_count))
-    return Episodes(encode(episodes.support), encode(episodes.query))
 
 
 def check_shape(name: str, array: Any, shape: tuple[Any, ...], advice: str) -> None:

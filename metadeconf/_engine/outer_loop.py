@@ -8,21 +8,25 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from metadeconf._engine.averages import updated_averages
+from metadeconf._engine.encoding import in_each_task, with_dense_labels, with_harmless_padding
+from metadeconf._engine.forward import as_held
 from metadeconf._engine.hook_checks import loss_term
-from metadeconf._engine.input_checks import checked_key, encode_episodes
+from metadeconf._engine.input_checks import checked_key
+from metadeconf._engine.meshes import on_mesh, task_shards
 from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.devices import on_every_device
 from metadeconf._engine.speed.spread import Share, map_tasks, sum_chunks, together
 from metadeconf._engine.speed.threads import on_threads, thread_shares
 from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf._engine.task_loss import TrainingTask
-from metadeconf.base.episodes import Episodes, fill_padding, masked_mean
+from metadeconf.base.episodes import Episodes, masked_mean
 from metadeconf.base.errors import require
 from metadeconf.base.learner import Learner
 from metadeconf.base.model import plain_taps
-from metadeconf.base.parts import LossAndMetric, Need
+from metadeconf.base.parts import Need, overrides
 from metadeconf.base.state import State
-from metadeconf.base.weight_names import MODEL
+from metadeconf.base.weight_names import MODEL, Named, by_name, overlay
 
 
 class Info(NamedTuple):
@@ -103,27 +107,54 @@ def meta_step(
     """
     key, episodes = checked_key(key), episodes_for_state(learner, state, episodes)
     if (shares := thread_shares(learner, state, episodes)) == 1:
-        return _meta_step(learner, state, key, episodes)
-    totals = on_threads(_share_totals, (learner, shares), shares, state, key, episodes)
-    return _step_from_shares(learner, state, key, episodes, totals)
+        stepped, info = _meta_step(learner, state, key, episodes)
+    else:
+        totals = on_threads(_share_totals, (learner, shares), shares, state, key, episodes)
+        stepped, info = _step_from_shares(learner, state, key, episodes, totals)
+    # The program returns only the constants that have changed, by name.
+    changed = stepped.constants
+    return stepped.replace(
+        constants=overlay(state.constants, changed) if changed else state.constants
+    ), info
+
+
+class _Totals(NamedTuple):
+    """Holds sums over tasks. `measured` has batch norm's statistics of their support sets."""
+
+    loss: jax.Array
+    gradient: Any
+    metric: jax.Array
+    measured: Any
 
 
 class _Batch:
-    """One outer step's tasks, as the regularizers rewrite them."""
+    """Holds one outer step's tasks, as the regularizers rewrite them.
 
-    def __init__(self, learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> None:
-        self._learner, self._state = learner, state
+    Args:
+        shards: The number of blocks in which the tasks lie on a mesh.
+    """
+
+    def __init__(
+        self, learner: Learner, state: State, key: jax.Array, episodes: Episodes, shards: int = 1
+    ) -> None:
+        self._learner, self._state, self._shards = learner, state, shards
         batch_key, self._tasks_key = jax.random.split(key)
-        episodes = encode_episodes(learner.objective, episodes, learner.head.groups)
+        objective = learner.objective
+        episodes = in_each_task(functools.partial(with_harmless_padding, objective), episodes)
+        # One-hot labels of a large vocabulary would fill the memory, so they are made for each
+        # task in its turn, unless a method pairs the tasks.
+        self._dense = functools.partial(with_dense_labels, objective, bin_count=learner.head.groups)
+        if any(overrides(part, "rewrite_batch") for part in learner.regularizers):
+            episodes, self._dense = in_each_task(self._dense, episodes), lambda rows: rows  # type: ignore[assignment]
         for index, part in enumerate(learner.regularizers):
-            part_key = jax.random.fold_in(batch_key, index)
-            episodes = part.rewrite_batch(part_key, episodes, learner.objective)
+            episodes = part.rewrite_batch(jax.random.fold_in(batch_key, index), episodes, objective)
             require(
                 isinstance(episodes, Episodes),
                 f"{part.name}.rewrite_batch must return md.Episodes.",
             )
         self._episodes = episodes
         self.contributing = self._contributing(episodes)
+        self.supported = self._supported(episodes)
 
     def for_each_task(self, params: Any, function: Callable[[TrainingTask], Any]) -> Any:
         """Stacks what `function` returns."""
@@ -131,16 +162,20 @@ class _Batch:
             functools.partial(self._on_task, function),
             self._state.replace(params=params),
         )
-        return map_tasks(self._learner, one_task, state, self._episodes, self._tasks_key)
+        given = (state, self._episodes, self._tasks_key)
+        return map_tasks(self._learner, one_task, *given, self._shards)
 
-    def totals(self, share: Share | None = None) -> Any:
-        """Sums the tasks' outer losses, their gradients and their metrics."""
+    def totals(self, share: Share | None = None) -> _Totals:
         given = (self._state, self._episodes, self._tasks_key)
-        return sum_chunks(self._learner, self._chunk_totals, *given, share)
+        return sum_chunks(self._learner, self._chunk_totals, *given, share, self._shards)
 
-    def means(self, totals: Any) -> tuple[jax.Array, Any, jax.Array]:
-        *sums, metric = totals
-        return *_divided(sums, self.contributing), _divided(metric, self._scored(self._episodes))
+    def means(self, totals: _Totals) -> _Totals:
+        return _Totals(
+            _divided(totals.loss, self.contributing),
+            _divided(totals.gradient, self.contributing),
+            _divided(totals.metric, self._scored(self._episodes)),
+            _divided(totals.measured, self.supported),
+        )
 
     def penalty(self, params: Any) -> jax.Array:
         """Returns the terms of the outer loss that belong to no single task."""
@@ -148,7 +183,7 @@ class _Batch:
         @functools.cache
         def initial_losses() -> tuple[jax.Array, jax.Array]:
             losses = self.for_each_task(params, TrainingTask.initial_loss)
-            return losses, self.contributing & self._episodes.support.mask.any(axis=1)
+            return losses, self.supported
 
         terms = (
             loss_term(part.penalty(part_params, params["weights"]), part, "penalty")
@@ -157,47 +192,55 @@ class _Batch:
         )
         return jnp.asarray(sum(terms, 0.0))
 
-    def updated_constants(self) -> Any:
-        """Gives a model that keeps state of its own, as spectral norm does, one training pass."""
+    def changed_constants(self) -> Named:
+        """Gives a model that keeps state of its own, as spectral norm does, one training pass.
+
+        Returns only the arrays that change, so that a large frozen base is not copied.
+        """
         state, model = self._state, self._learner.model
-        if not jax.tree.leaves(state.constants):
-            return state.constants
-        support, query = jax.tree.map(
-            lambda leaf: leaf[jnp.argmax(self.contributing)], self._episodes
-        )
+        if not (before := by_name(state.constants)):
+            return {}
+        support, query = _first_of(self._episodes, self.contributing)
         rows = query if len(query.mask) else support
         taps = plain_taps(rows.mask, self._tasks_key, training=True)
-        return model.updated_constants(
-            state.params["weights"][MODEL], state.constants, rows.x, taps
-        )
+        weights = as_held(state.signature, state.params["weights"])[MODEL]
+        after = by_name(model.updated_constants(weights, state.constants, rows.x, taps))
+        return {name: array for name, array in after.items() if array is not before[name]}
 
-    def _chunk_totals(self, state: State, tasks: Episodes, keys: jax.Array) -> tuple[Any, Any, Any]:
-        """Sums one chunk's losses, gradients and metrics.
+    def _chunk_totals(self, state: State, tasks: Episodes, keys: jax.Array) -> _Totals:
+        """Sums over one chunk.
 
         Differentiating chunk by chunk frees each one's activations before the next starts.
         """
         contributing, scored = self._contributing(tasks), self._scored(tasks)
+        supported = self._supported(tasks)
         # An empty task may give NaN, which a weight of 0 would not keep out of the gradient.
-        tasks = jax.tree.map(lambda leaf: fill_padding(leaf, contributing), tasks)
+        tasks = jax.tree.map(
+            lambda leaf, filler: jnp.where(_per_task(contributing, leaf), leaf, filler),
+            tasks,
+            _first_of(tasks, contributing),
+        )
 
-        def totals(params: Any) -> LossAndMetric:
+        def totals(params: Any) -> tuple[jax.Array, Any]:
             one_task = functools.partial(
                 self._on_task, TrainingTask.outer_loss, state.replace(params=params)
             )
-            losses, metrics = together(one_task, tasks, keys)
-            return losses.sum(where=contributing), metrics.sum(where=scored)
+            losses, metrics, measured = together(one_task, tasks, keys)
+            measured = jax.tree.map(lambda leaf: _sum_of(leaf, supported), measured)
+            return losses.sum(where=contributing), (metrics.sum(where=scored), measured)
 
-        (loss, metric), gradient = jax.value_and_grad(totals, has_aux=True)(state.params)
-        return (
-            loss,
-            jax.tree.map(lambda leaf: jnp.where(contributing.any(), leaf, 0), gradient),
-            metric,
-        )
+        (loss, others), gradient = jax.value_and_grad(totals, has_aux=True)(state.params)
+        gradient = jax.tree.map(lambda leaf: jnp.where(contributing.any(), leaf, 0), gradient)
+        return _Totals(loss, gradient, *others)
 
     def _on_task(
         self, function: Callable[[TrainingTask], Any], state: State, task: Episodes, key: jax.Array
     ) -> Any:
+        task = Episodes._make(map(self._dense, task))
         return function(TrainingTask(self._learner, state, task, key))
+
+    def _supported(self, tasks: Episodes) -> jax.Array:
+        return self._contributing(tasks) & tasks.support.mask.any(axis=1)
 
     def _contributing(self, tasks: Episodes) -> jax.Array:
         rows = tasks.support if Need.QUERY_LOSS in self._learner.backbone.lacks else tasks.query
@@ -205,6 +248,20 @@ class _Batch:
 
     def _scored(self, tasks: Episodes) -> jax.Array:
         return self._contributing(tasks) & tasks.query.mask.any(axis=1)
+
+
+def _per_task(marks: jax.Array, leaf: jax.Array) -> jax.Array:
+    return jnp.expand_dims(marks, range(1, leaf.ndim))
+
+
+def _sum_of(leaf: jax.Array, marks: jax.Array) -> jax.Array:
+    return leaf.sum(0, where=_per_task(marks, leaf)).astype(leaf.dtype)
+
+
+def _first_of(tasks: Episodes, marks: jax.Array) -> Episodes:
+    """Returns the first marked task, or zeros. Indexing would gather a sharded batch."""
+    first = marks & (jnp.arange(len(marks)) == jnp.argmax(marks))
+    return jax.tree.map(lambda leaf: _sum_of(leaf, first), tasks)
 
 
 def _typed_like(new: Any, old: jax.Array) -> jax.Array:
@@ -219,8 +276,15 @@ def _divided(totals: Any, counted: jax.Array) -> Any:
 
 @program(Effort.BRIEF, static_argnums=0)
 def _meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> jax.Array:
-    batch = _Batch(learner, state, key, episodes)
-    losses, _ = batch.for_each_task(state.params, TrainingTask.outer_loss)
+    loss = functools.partial(_outer_loss, learner, task_shards(learner, episodes))
+    return on_mesh(learner, loss, state, key, episodes)
+
+
+def _outer_loss(
+    learner: Learner, shards: int, state: State, key: jax.Array, episodes: Episodes
+) -> jax.Array:
+    batch = _Batch(learner, state, key, episodes, shards)
+    losses = batch.for_each_task(state.params, lambda task: task.outer_loss()[0])
     return masked_mean(losses, batch.contributing) + batch.penalty(state.params)
 
 
@@ -235,7 +299,8 @@ def _share_totals(
 def _meta_step(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
-    return _updated(learner, state, key, episodes, _Batch.totals)
+    step = functools.partial(_updated, learner, task_shards(learner, episodes), _Batch.totals)
+    return on_mesh(learner, step, state, key, episodes)
 
 
 @program(Effort.BRIEF, static_argnums=0)
@@ -243,18 +308,19 @@ def _step_from_shares(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes, totals: list[Any]
 ) -> tuple[State, Info]:
     summed = functools.reduce(optax.tree.add, totals)
-    return _updated(learner, state, key, episodes, lambda _: summed)
+    return _updated(learner, 1, lambda _: summed, state, key, episodes)
 
 
 def _updated(
     learner: Learner,
+    shards: int,
+    totals_of: Callable[[_Batch], _Totals],
     state: State,
     key: jax.Array,
     episodes: Episodes,
-    totals_of: Callable[[_Batch], Any],
 ) -> tuple[State, Info]:
-    batch = _Batch(learner, state, key, episodes)
-    loss, gradient, metric = batch.means(totals_of(batch))
+    batch = _Batch(learner, state, key, episodes, shards)
+    loss, gradient, metric, measured = batch.means(totals_of(batch))
     loss, gradient = optax.tree.add(
         (loss, gradient), jax.value_and_grad(batch.penalty)(state.params)
     )
@@ -264,12 +330,15 @@ def _updated(
         state.params,
         value=loss,
         grad=gradient,
-        value_fn=lambda params: _meta_loss(learner, state.replace(params=params), key, episodes),
+        value_fn=lambda params: _outer_loss(
+            learner, shards, state.replace(params=params), key, episodes
+        ),
     )
     updated = state.replace(
         step=state.step + 1,
         params=optax.apply_updates(state.params, updates),
-        constants=batch.updated_constants(),
+        constants=batch.changed_constants(),
+        averages=updated_averages(state.averages, measured, batch.supported.any()),
         optimizer_state=jax.tree.map(_typed_like, optimizer_state, state.optimizer_state),
     )
     info = Info(loss, metric, optax.tree.norm(gradient))

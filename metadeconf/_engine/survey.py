@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from metadeconf.base.episodes import length
 from metadeconf.base.learner import Learner
-from metadeconf.base.model import plain_taps
-from metadeconf.base.signature import Outline
+from metadeconf.base.model import Taps, plain_taps
+from metadeconf.base.signature import Signature
+from metadeconf.base.weight_names import shapes_of
 from metadeconf.models.dataflow import reads_as_ids
 
 _ROWS = 2
@@ -28,22 +29,25 @@ class Survey(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def survey(learner: Learner, inputs: Outline) -> Survey:
+def survey(learner: Learner, signature: Signature) -> Survey:
     if learner.adds_head and learner.compute_dtype is None:
         return Survey()
-    x, model, met = inputs.zeros(_ROWS), learner.model, []
+    x, model, met = signature.inputs.zeros(_ROWS), learner.model, []
+
+    def taps() -> Taps:
+        return plain_taps(_ROWS)._replace(earlier_layout=signature.earlier_layout)
 
     def record(name: str | None, values: Any) -> Any:
         met.append((name, values))
         return values
 
     def run(x: Any, weights: Any, constants: Any) -> Any:
-        taps = plain_taps(_ROWS)._replace(
+        recording = taps()._replace(
             site=lambda _, values: record(None, values), before_linear=record
         )
-        return model.apply(weights, constants, x, taps)
+        return model.apply(weights, constants, x, recording)
 
-    variables = jax.eval_shape(lambda x: model.init(x, plain_taps(_ROWS)), x)
+    variables = shapes_of(jax.eval_shape(lambda x: model.init(x, taps()), x))
     trace = jax.make_jaxpr(run)(x, *variables).jaxpr
     leaves = enumerate(jax.tree.leaves(x))
     exact = (

@@ -1,6 +1,7 @@
 """What one training task adds to the outer loss."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,54 +34,67 @@ class TrainingTask:
 
     def initial_loss(self) -> jax.Array:
         """Returns the objective's loss on the support set, before adaptation."""
-        adaptation = self._adaptation
-        return adaptation.plain_support_loss(adaptation.start, self._context.fold_in(_BEFORE))
+        return self._adaptation.plain_support_loss(self._context.fold_in(_BEFORE))
 
-    def outer_loss(self) -> LossAndMetric:
-        """Returns the outer loss (Eqs. 4 and 6), and the query metric after the last step."""
-        inner, backbone = self._learner.inner, self._learner.backbone
-        if inner.step_weights is not None:
-            return self._multi_step_loss(inner.step_weights)
+    def outer_loss(self) -> tuple[jax.Array, jax.Array, Any]:
+        """Returns the outer loss (Eqs. 4 and 6), the query metric after the last step, and batch
+        norm's statistics of the support set."""
+        learner, solver = self._learner, self._adaptation
+        if learner.inner.step_weights is not None:
+            return self._multi_step_loss(learner.inner.step_weights)
+        lacks = learner.backbone.lacks
+        if Need.UNROLLING in lacks and Need.INNER_STEPS not in lacks:
+            solver = self._adaptation_of(jax.lax.stop_gradient(self._state))
+        fast, _, measured = solver.run(learner.train_steps)
 
         def score_query(fast: Named) -> LossAndMetric:
-            loss, metric = self._score_query(fast, max(inner.steps - 1, 0))
+            place = max(learner.inner.steps - 1, 0)
+            loss, metric = self._score_query(fast, learner.train_steps, place)
             return loss + self._penalty(fast), metric
 
-        solver = self._adaptation
-        if Need.UNROLLING in backbone.lacks and Need.INNER_STEPS not in backbone.lacks:
-            solver = self._adaptation_of(jax.lax.stop_gradient(self._state))
-        fast, _ = solver.run(self._learner.train_steps)
-        support_loss = functools.partial(
-            self._adaptation.support_loss, context=self._context.fold_in(_AFTER)
-        )
-        return backbone.outer_loss(self._adaptation.start, fast, support_loss, score_query)
+        return *self._backbone_loss(fast, learner.train_steps, score_query), measured
 
-    def _multi_step_loss(self, weights: Any) -> LossAndMetric:
-        steps = self._learner.inner.steps
-        ready = self._adaptation.ready_for_queries(
-            self._adaptation.start, self._context.fold_in(_BEFORE)
-        )
+    def _multi_step_loss(self, weights: Any) -> tuple[jax.Array, jax.Array, Any]:
+        adaptation, steps = self._adaptation, self._learner.inner.steps
+        ready = adaptation.ready_for_queries(adaptation.start, 0, self._context.fold_in(_BEFORE))
         context = Pass("query", True, self._query_key).fold_in(_BEFORE)
-        ready = self._adaptation.with_donors(ready, context)
+        ready = adaptation.with_donors(ready, context)
         body = fixed_body(self._learner, ready, self._task.query, context)
-        fast, (losses, metrics) = self._adaptation.run(
-            steps, functools.partial(self._score_query, body=body)
-        )
-        values = weights(self._state.step, steps) if callable(weights) else weights
-        return jnp.dot(jnp.asarray(values, losses.dtype), losses) + self._penalty(fast), metrics[-1]
 
-    def _score_query(self, fast: Named, step: Any, body: Any = None) -> LossAndMetric:
-        place = jnp.asarray(step)
+        def after_step(fast: Named, place: jax.Array) -> LossAndMetric:
+            taken = place + 1
+            return self._backbone_loss(
+                fast, taken, lambda fast: self._score_query(fast, taken, place, body)
+            )
+
+        fast, (losses, metrics), measured = adaptation.run(steps, after_step)
+        values = weights(self._state.step, steps) if callable(weights) else weights
+        loss = jnp.dot(jnp.asarray(values, losses.dtype), losses) + self._penalty(fast)
+        return loss, metrics[-1], measured
+
+    def _backbone_loss(
+        self, fast: Named, step: Any, score_query: Callable[[Named], LossAndMetric]
+    ) -> LossAndMetric:
+        support_loss = functools.partial(
+            self._adaptation.support_loss, step=step, context=self._context.fold_in(_AFTER)
+        )
+        start = self._adaptation.start
+        return self._learner.backbone.outer_loss(start, fast, support_loss, score_query)
+
+    def _score_query(self, fast: Named, step: Any, place: Any, body: Any = None) -> LossAndMetric:
+        """Scores the query set after so many steps. The `place` decides the passes' keys."""
+        place = jnp.asarray(place)
         ready = self._adaptation.ready_for_queries(
-            fast, Pass("support", True, self._query_key, (place, 0))
+            fast, step, Pass("support", True, self._query_key, (place, 0))
         )
         context = Pass("query", True, self._query_key, (place, 1))
         ready = self._adaptation.with_donors(ready, context)
-        return score_rows(self._learner, ready, self._task.query, context, body)
+        return score_rows(self._learner, ready, self._task.query, context, body)[:2]
 
     def _penalty(self, fast: Named) -> jax.Array | float:
-        before = functools.partial(self._support_scores, self._adaptation.start, _BEFORE)
-        after = functools.partial(self._support_scores, fast, _AFTER)
+        scores, context = self._adaptation.support_scores, self._context
+        before = functools.partial(scores, self._adaptation.start, 0, context.fold_in(_BEFORE))
+        after = functools.partial(scores, fast, self._learner.train_steps, context.fold_in(_AFTER))
         return sum(
             loss_term(
                 part.task_penalty(part_params, self._task.support, before, after),
@@ -89,9 +103,6 @@ class TrainingTask:
             )
             for _, part, part_params in self._learner.regularizers_with(self._state.params)
         )
-
-    def _support_scores(self, fast: Named, stream: int) -> jax.Array:
-        return self._adaptation.support_scores(fast, self._context.fold_in(stream))
 
     def _adaptation_of(self, state: State) -> Adaptation:
         return Adaptation(self._learner, state, self._task.support, self._context, self._plans)

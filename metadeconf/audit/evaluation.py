@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from metadeconf._engine.encoding import encode_rows
 from metadeconf._engine.forward import forward, objective_score
 from metadeconf._engine.inference import adapt, key_or_default
-from metadeconf._engine.input_checks import encode_rows
+from metadeconf._engine.meshes import on_mesh, task_shards
 from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.spread import map_tasks
 from metadeconf._engine.state_checks import episodes_for_state
@@ -102,9 +103,9 @@ def metrics_and_errors(
     steps: int | None = None,
 ) -> np.ndarray:
     """Returns each task's `metric_and_error`, as `[2, tasks]`."""
-    episodes = scorable_tasks(episodes_for_state(learner, state, episodes))
-    tasks_in_order = np.arange(length(episodes.query.x))
-    return task_metrics(learner, state, episodes, tasks_in_order, key_or_default(key), steps).T
+    episodes = episodes_for_state(learner, state, episodes)
+    places = task_places(episodes)
+    return task_metrics(learner, state, episodes, None, key_or_default(key), steps)[places].T
 
 
 def metric_and_error(objective: Objective, score: Score, rows: Rows) -> jax.Array:
@@ -138,11 +139,12 @@ def task_metrics(
     learner: Learner,
     state: State,
     episodes: Episodes,
-    scored: np.ndarray,
+    scored: np.ndarray | None,
     key: jax.Array,
     steps: int | None,
 ) -> np.ndarray:
-    """Adapts to each task t, and gives the `metric_and_error` of task `scored[t]`'s query set."""
+    """Adapts to each task t, and gives the `metric_and_error` of task `scored[t]`'s query set, or
+    without `scored` of its own."""
     return np.asarray(_task_metrics(learner, state, episodes, scored, key, steps), np.float64)
 
 
@@ -151,20 +153,29 @@ def _task_metrics(
     learner: Learner,
     state: State,
     episodes: Episodes,
-    scored: jax.Array,
+    scored: jax.Array | None,
     key: jax.Array,
     steps: int | None,
 ) -> jax.Array:
-    def one_task(common: tuple[State, Rows], task: Episodes, task_key: jax.Array) -> jax.Array:
+    shards = task_shards(learner, episodes)
+
+    def one_task(common: tuple[State, Any], task: Episodes, task_key: jax.Array) -> jax.Array:
         state, queries = common
         adapt_key, predict_key = jax.random.split(task_key)
         adapted = adapt(learner, state, task.support, key=adapt_key, steps=steps)
-        query = jax.tree.map(lambda leaf: leaf[task.query.x[0]], queries)
+        query = task.query
+        if queries is not None:
+            query = jax.tree.map(lambda leaf: leaf[task.query.x[0]], queries)
         query = encode_rows(learner.objective, query)
         given = (learner, adapted, query, Pass("query", False, predict_key))
         scored = objective_score(*given, forward(*given).scores)
         return metric_and_error(learner.objective, scored, query)
 
-    # Places stand in for the query sets, since copies of large images may not fit in memory.
-    tasks = episodes._replace(query=Rows(scored[:, None], None))
-    return map_tasks(learner, one_task, (state, episodes.query), tasks, key)
+    def all_tasks(state: State, tasks: Episodes, scored: Any, key: jax.Array) -> jax.Array:
+        queries = None
+        if scored is not None:
+            # Places stand in for the query sets, since copies of large images may not fit.
+            queries, tasks = tasks.query, tasks._replace(query=Rows(scored[:, None], None))
+        return map_tasks(learner, one_task, (state, queries), tasks, key, shards)
+
+    return on_mesh(learner, all_tasks, state, episodes, scored, key)

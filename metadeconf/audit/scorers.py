@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from metadeconf._engine.encoding import encode_episodes, encode_rows
 from metadeconf._engine.hook_checks import check_absent_classes
 from metadeconf._engine.inference import adapt, predict
-from metadeconf._engine.input_checks import encode_episodes, encode_rows
 from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf.audit.constant import best_constant, constant_scores
 from metadeconf.audit.evaluation import metric_and_error, task_metrics

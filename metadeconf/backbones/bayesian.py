@@ -35,6 +35,8 @@ class Bayesian(ClosedForm):
 
     likelihood_weight: float
 
+    fits_targets = True
+
     def __post_init__(self) -> None:
         require_number("likelihood_weight", self.likelihood_weight)
 
@@ -57,7 +59,7 @@ class Bayesian(ClosedForm):
 
 def precisions(support: Rows) -> jax.Array | float:
     """A row's weight divides its noise, so a weight of 2 counts as the row twice."""
-    return 1.0 if support.weights is None else jnp.where(support.mask, support.weights, 1.0)
+    return 1.0 if support.weights is None else jnp.where(support.weights > 0, support.weights, 1.0)
 
 
 def noise_variance(log_noise: jax.Array) -> jax.Array:

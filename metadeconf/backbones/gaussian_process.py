@@ -17,7 +17,7 @@ from metadeconf.backbones.bayesian import (
 )
 from metadeconf.base.columns import Columns, as_columns, check_columns, check_flat_rows
 from metadeconf.base.contexts import Layout
-from metadeconf.base.episodes import Rows
+from metadeconf.base.episodes import Rows, label_weights
 from metadeconf.base.errors import require
 from metadeconf.base.head import HeadContext
 from metadeconf.base.learner import Learner
@@ -93,7 +93,7 @@ class GaussianProcess(Bayesian):
             self.head.kernel(params, known, known),
             support.y - features @ params["mean"],
             noise_variance(params["log_noise"]) / precisions(support),
-            support.mask,
+            label_weights(support) > 0,
         )
         return {HEAD: (params, known, posterior)}
 

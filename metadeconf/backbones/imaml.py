@@ -21,7 +21,7 @@ class Imaml(Backbone):
     lacks = frozenset({Need.UNROLLING})
     works_by = "differentiates only the point where the inner steps end"
 
-    def inner_penalty(self, start: Named, fast: Named) -> jax.Array:
+    def inner_penalty(self, params: None, start: Named, fast: Named) -> jax.Array:
         return self.strength / 2 * optax.tree.norm(optax.tree.sub(fast, start), squared=True)
 
     def outer_loss(

@@ -72,6 +72,7 @@ class InContext(ClosedForm):
     transformer: _Transformer
 
     works_by = "reads the support set in one pass"
+    fits_targets = True
 
     @property
     def head(self) -> Head:

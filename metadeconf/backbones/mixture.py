@@ -15,7 +15,7 @@ from metadeconf.backbones.bayesian import (
     precisions,
 )
 from metadeconf.base.contexts import Layout
-from metadeconf.base.episodes import Rows
+from metadeconf.base.episodes import Rows, label_weights
 from metadeconf.base.errors import require_count
 from metadeconf.base.head import HeadContext
 from metadeconf.base.model import FEATURES
@@ -63,7 +63,7 @@ class Mixture(Bayesian):
         }
 
     def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
-        bases = jnp.where(support.mask[:, None, None], _bases(params, features), 0)
+        bases = jnp.where(label_weights(support)[:, None, None] > 0, _bases(params, features), 0)
         y = support.y
         if support.weights is not None:
             factors = jnp.sqrt(precisions(support))[:, None]

@@ -29,6 +29,7 @@ class PrototypeHead(Head):
 @dataclasses.dataclass(frozen=True)
 class Protonet(ClosedForm):
     head = PrototypeHead()
+    fits_targets = True
 
     def check(self, learner: Learner) -> None:
         require(

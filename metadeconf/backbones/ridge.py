@@ -33,6 +33,7 @@ class Ridge(ClosedForm):
     penalty: float
 
     head = RidgeHead()
+    fits_targets = True
 
     def init(self, key: jax.Array, layout: Layout) -> Any:
         firsts = {"log_penalty": self.penalty}

@@ -1,6 +1,6 @@
 """What the backbones that solve for their head have in common."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from metadeconf.base.parts import Backbone, Need
 from metadeconf.base.weight_names import Named
@@ -9,13 +9,16 @@ from metadeconf.base.weight_names import Named
 class ClosedForm(Backbone):
     """Is the base of a backbone that takes no inner steps.
 
-    A subclass sets `head` to a `Head`. Its `solve`, as in `Backbone`,
-    returns `{"head": weights}`, and that head then
-    gets those weights.
+    A subclass sets `head` to a `Head`. Its `solve`, as in `Backbone`, returns `{"head": weights}`,
+    and that head then gets those weights. The objective may be any, and decides the labels' form.
+
+    Attributes:
+        fits_targets: Whether it fits an output to each class or target, and so takes no others.
     """
 
     lacks = frozenset({Need.INNER_STEPS, Need.UNROLLING})
     works_by = "solves for its head in closed form"
+    fits_targets: ClassVar[bool] = False
 
     def start(self, params: Any, adaptable: Named) -> Named:
         return {}

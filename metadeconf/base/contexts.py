@@ -29,6 +29,8 @@ class Pass:
             training query passes, for a part that sets `reads_support_sites`.
         supplies: What a support pass is run to give to a query pass, if anything: batch norm's
             "statistics", or "donors" for `support_sites`. A donor pass has the query pass's key.
+        step: The number of inner steps that were taken before this pass, as an array. It is 0 in
+            the first support pass. At test time it may exceed the steps of training.
         key: A PRNG key that differs by task, inner step, role, part and site.
         trains_on_query: True on the query passes of meta-training, and on their donor passes.
     """
@@ -40,6 +42,7 @@ class Pass:
     plan: Any = None
     support_sites: Any = None
     supplies: Literal["statistics", "donors"] | None = None
+    step: Any = 0
 
     @property
     def key(self) -> jax.Array:
@@ -57,6 +60,22 @@ class Pass:
 
     def fold_in(self, number: Any) -> "Pass":
         return dataclasses.replace(self, path=(*self.path, number))
+
+
+class InnerStep(NamedTuple):
+    """Holds one inner step, as a backbone's `inner_update` gets it.
+
+    Attributes:
+        fast: The fast weights before the step.
+        loss: The support loss under them.
+        gradient: Its gradient, after clipping and the regularizers.
+        moved: The fast weights after the inner loop's own step, with its rates or its optimizer.
+    """
+
+    fast: Mapping[str, jax.Array]
+    loss: jax.Array
+    gradient: Mapping[str, jax.Array]
+    moved: Mapping[str, jax.Array]
 
 
 class Output(NamedTuple):

@@ -109,7 +109,8 @@ def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
     if mask.dtype == bool:
         total = jnp.maximum(mask.sum(), 1)
         return jnp.where(aligned, values, 0).sum(axes) / total.astype(jnp.result_type(values, 0.0))
-    weighted = jnp.where(aligned > 0, values, 0) * aligned
+    # A value of no weight still has a part in the gradient with respect to that weight.
+    weighted = jnp.where((aligned > 0) | jnp.isfinite(values), values, 0) * aligned
     return weighted.sum(axes) / jnp.where(mask.any(), mask.sum(), 1)
 
 
@@ -153,11 +154,11 @@ def fill_padding(values: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.where(_aligned(mask, values), values, filler)
 
 
-def without_masked_labels(labels: jax.Array, weights: jax.Array) -> jax.Array:
-    """Puts zeros in place of the labels that have no weight."""
-    if labels.shape[: weights.ndim] != weights.shape:
+def without_masked_labels(labels: jax.Array, kept: jax.Array) -> jax.Array:
+    """Puts zeros in place of the labels that are not `kept`."""
+    if labels.shape[: kept.ndim] != kept.shape:
         return labels
-    return jnp.where(_aligned(weights > 0, labels), labels, jnp.zeros((), labels.dtype))
+    return jnp.where(_aligned(kept, labels), labels, jnp.zeros((), labels.dtype))
 
 
 def by_label(rows: Rows, features: jax.Array) -> tuple[jax.Array, Rows]:

@@ -28,6 +28,8 @@ class HeadContext(NamedTuple):
         inputs: The rows' inputs, as they were before any site.
         classes: True for the classes that the task has, if it says. The library rules out the
             others afterwards, so only a head that normalises its scores needs this.
+        mask: True for the real rows. A head whose rows read each other must leave out the rest.
+        key: A PRNG key that differs by task and pass, for a head that draws samples.
     """
 
     objective: Objective
@@ -35,6 +37,8 @@ class HeadContext(NamedTuple):
     linear: Callable[[Linear], jax.Array]
     inputs: jax.Array
     classes: jax.Array | None = None
+    mask: Any = None
+    key: Any = None
 
 
 class Head(abc.ABC):

@@ -142,6 +142,7 @@ class Learner:
     devices: Devices = None
     compute_dtype: Any = None
     adds_head: bool = True
+    running_averages: bool = False
 
     def __post_init__(self) -> None:
         # `jit` hashes and compares its static arguments at every call.

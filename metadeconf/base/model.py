@@ -55,6 +55,27 @@ class Linear(NamedTuple):
     bias: jax.Array | None = None
 
 
+class Factors(NamedTuple):
+    """Stands for the change `down @ up` of a dense kernel, which is never formed."""
+
+    down: jax.Array
+    up: jax.Array
+
+
+class Averaging(NamedTuple):
+    """Describes how a batch norm layer keeps running averages.
+
+    Attributes:
+        momentum: The share of the averages that an outer step keeps.
+        wanted: Whether this call of the layer asks for them, in place of a task's statistics.
+        first: The mean and variance that the layer came with, if it has any.
+    """
+
+    momentum: float = 0.99
+    wanted: bool = False
+    first: Moments | None = None
+
+
 class Taps(NamedTuple):
     """Holds the calls that a model makes back into the library during one pass.
 
@@ -62,20 +83,25 @@ class Taps(NamedTuple):
         site: `site(name, values)` lets the learner's parts alter the values at a named place.
         linear: `linear(call)` lets them alter a linear layer's outputs.
         moments: `moments(name, values, axes, mask)` gives the mean and variance that a batch norm
-            layer must use. `mask` marks the entries that count, or is None.
+            layer must use. `mask` marks the entries that count, or is None. The Flax adapters add
+            a fifth argument, which describes the layer's running averages.
         key: Randomness for the model's own layers.
         training: Whether this is a meta-training pass.
         before_linear: `before_linear(name, inputs)` gives the inputs that a linear layer must take.
         frozen: Whether the model was trained before, and must use its running averages.
+        factors: For the Flax adapters, the low-rank change that each dense layer must add.
+        earlier_layout: For the library's own models, whether the state is from format 1 or 2.
     """
 
     site: Callable[[str, jax.Array], jax.Array]
     linear: Callable[[Linear], jax.Array]
-    moments: Callable[[str, jax.Array, tuple[int, ...], jax.Array | None], Moments]
+    moments: Callable[..., Moments]
     key: jax.Array
     training: bool
     before_linear: Callable[[str, jax.Array], jax.Array] = lambda name, inputs: inputs
     frozen: bool = False
+    factors: Mapping[str, Factors | None] = {}
+    earlier_layout: bool = False
 
 
 def plain_taps(rows: int | jax.Array, key: jax.Array | None = None, training: bool = False) -> Taps:
@@ -84,7 +110,7 @@ def plain_taps(rows: int | jax.Array, key: jax.Array | None = None, training: bo
     return Taps(
         site=lambda name, values: values,
         linear=lambda layer: layer.outputs,
-        moments=lambda name, values, axes, mask: masked_moments(values, axes, real, mask),
+        moments=lambda name, values, axes, mask, *_: masked_moments(values, axes, real, mask),
         key=jax.random.key(0) if key is None else key,
         training=training,
     )

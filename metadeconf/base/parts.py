@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from metadeconf.base.contexts import Layout, Output, Pass, TaskContext
+from metadeconf.base.contexts import InnerStep, Layout, Output, Pass, TaskContext
 from metadeconf.base.episodes import Episodes, Rows
 from metadeconf.base.errors import InputError
 from metadeconf.base.head import Head
@@ -72,6 +72,16 @@ class Part:
         return 0.0
 
 
+def overrides(part: Part, *hooks: str) -> bool:
+    """Tells whether a part has its own version of any of these hooks."""
+    base = Backbone if isinstance(part, Backbone) else Regularizer
+    return any(
+        getattr(getattr(part, hook), "__func__", None) is not getattr(base, hook)
+        for hook in hooks
+        if hasattr(base, hook)
+    )
+
+
 class Backbone(Part):
     """Says what adapts to a task (the fast weights), and how. Without overrides it is MAML.
 
@@ -113,9 +123,19 @@ class Backbone(Part):
         """Returns the inner rate of each fast weight, given the inner loop's."""
         return rates
 
-    def inner_penalty(self, start: Named, fast: Named) -> jax.Array | float:
-        """Adds a term on the fast weights to the support loss."""
+    def inner_penalty(self, params: Any, start: Named, fast: Named) -> jax.Array | float:
+        """Adds a term on the fast weights to the support loss. An override may omit `params`."""
         return 0.0
+
+    def inner_state(self, params: Any, start: Named) -> Any:
+        """Returns the state with which `inner_update` starts each task."""
+        return None
+
+    def inner_update(
+        self, params: Any, step: InnerStep, state: Any, context: Pass
+    ) -> tuple[Named, Any]:
+        """Returns the fast weights after an inner step, and the state for the next one."""
+        return dict(step.moved), state
 
     def merge(self, params: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
         """Returns the `params` that its hooks get in a pass, and the network's weights."""
@@ -130,7 +150,8 @@ class Backbone(Part):
     ) -> LossAndMetric:
         """Returns one task's outer loss and metric.
 
-        For a backbone that lacks unrolling, `fast` is a constant.
+        For a backbone that lacks unrolling, `fast` is a constant. With `step_weights`, it is
+        called after each inner step, and the results are weighed.
         """
         return score_query(fast)
 

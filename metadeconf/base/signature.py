@@ -8,6 +8,7 @@ import numpy as np
 from metadeconf.base.episodes import Rows, holds_pixels, is_array, is_float_array
 from metadeconf.base.errors import InputError
 from metadeconf.base.objectives import Objective
+from metadeconf.base.weight_names import Named
 
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
 
@@ -39,12 +40,17 @@ class Signature(NamedTuple):
         labels: None if a row has one class, or one number for each output.
         outputs: N, the scores for each label; 0 if only the model knows.
         label_axes: How many axes of tokens or pixels the labels have.
+        earlier_layout: Whether the model's weights are arranged as in formats 1 and 2.
+        narrow_weights: The name and type of each weight that the model holds in fewer bits than
+            the state does. It follows from the learner, so it is not stored.
     """
 
     inputs: Outline
     labels: Outline | None
     outputs: int
     label_axes: int = 0
+    earlier_layout: bool = False
+    narrow_weights: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, objective: Objective, rows: Rows) -> "Signature":
@@ -75,9 +81,16 @@ class Signature(NamedTuple):
         y = self.labels.zeros(1, 1) if self.labels else plain
         return Rows(self.inputs.zeros(1, 1), y, bins=np.zeros((1, 1), int))
 
+    def narrowed(self, named: Named) -> Named:
+        """Returns those of the `named` weights that the model holds in fewer bits, as it does."""
+        return {
+            name: named[name].astype(kind) for name, kind in self.narrow_weights if name in named
+        }
+
     def to_dict(self) -> dict[str, Any]:
         inputs, labels = (some and _described(some.zeros()) for some in (self.inputs, self.labels))
-        return self._asdict() | {"inputs": inputs, "labels": labels}
+        sizes = {"outputs": self.outputs, "label_axes": self.label_axes}
+        return {"inputs": inputs, "labels": labels, **sizes}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Signature":

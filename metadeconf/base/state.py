@@ -16,7 +16,8 @@ class State(struct.PyTreeNode):
 
     Attributes:
         step: The number of outer steps taken.
-        params: All that is meta-learned. Its layout is not part of the interface.
+        params: All that is meta-learned. Its layout is not part of the interface, and
+            `md.parameters` gives it by name.
     """
 
     step: jax.Array
@@ -25,6 +26,8 @@ class State(struct.PyTreeNode):
     optimizer_state: Any
     signature: Signature = struct.field(pytree_node=False)
     sites: tuple[str, ...] = struct.field(pytree_node=False)
+    # Batch norm's running averages, by layer.
+    averages: Any = None
 
 
 class Adapted(struct.PyTreeNode):
@@ -34,6 +37,9 @@ class Adapted(struct.PyTreeNode):
     constants: Any
     fast: Any
     signature: Signature = struct.field(pytree_node=False)
+    # The number of inner steps that have been taken.
+    step: Any = 0
+    averages: Any = None
     # None makes batch norm measure the rows that it is given.
     moments: tuple[Moments, ...] | None = None
     classes: jax.Array | None = None

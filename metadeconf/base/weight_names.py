@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+from flax import linen as nn
+from flax import nnx
 
 MODEL = "model"
 HEAD = "head"
@@ -12,17 +14,32 @@ HEAD = "head"
 Named = dict[str, Any]
 
 
-def by_name(tree: Any, separator: str = "/") -> Named:
+def by_name(tree: Any, separator: str = "/", is_leaf: Any = None) -> Named:
     return {
         jax.tree_util.keystr(path, simple=True, separator=separator): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
     }
+
+
+def boxes_by_name(tree: Any) -> Named:
+    """Returns the NNX variables and annotated Linen weights. Each holds an array, named "value"."""
+
+    def is_box(node: Any) -> bool:
+        return isinstance(node, nnx.Variable | nn.Partitioned)
+
+    return {name: node for name, node in by_name(tree, is_leaf=is_box).items() if is_box(node)}
 
 
 def overlay(tree: Any, named: Mapping[str, Any]) -> Any:
     """Returns `tree`, with the leaves that `named` has replaced."""
     leaves = [named.get(name, leaf) for name, leaf in by_name(tree).items()]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def shapes_of(tree: Any) -> Any:
+    """Returns stand-ins for a tree's arrays, which have their shapes and types but no devices."""
+    kinds = jax.tree.map(jax.typeof, tree)
+    return jax.tree.map(lambda kind: jax.ShapeDtypeStruct(kind.shape, kind.dtype), kinds)
 
 
 def is_under(name: str, patterns: Iterable[str]) -> bool:

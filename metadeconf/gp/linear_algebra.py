@@ -10,8 +10,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import solve_triangular
+
+from metadeconf.base.sequential import map_in_turn
 
 
 @jax.custom_jvp
@@ -77,4 +79,16 @@ def _inverse_factor(matrix: jax.Array) -> jax.Array:
 
 
 def _unbatched_on_cpu(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    return jax.lax.platform_dependent(*arrays, cpu=sequential_vmap(function), default=function)
+    looping = custom_vmap(function)
+
+    @looping.def_vmap
+    def loop(size: int, batched: list[bool], *arrays: jax.Array) -> tuple[jax.Array, bool]:
+        stacks = {place: array for place, array in enumerate(arrays) if batched[place]}
+        common = {place: array for place, array in enumerate(arrays) if not batched[place]}
+
+        def one_entry(common: dict[int, jax.Array], entry: dict[int, jax.Array]) -> jax.Array:
+            return looping(*map((common | entry).get, range(len(batched))))
+
+        return map_in_turn(one_entry, common, stacks), True
+
+    return jax.lax.platform_dependent(*arrays, cpu=looping, default=function)

@@ -21,6 +21,7 @@ def from_flax(
     *,
     variables: Any = None,
     at_test: Mapping[str, Any] | None = None,
+    wrt: Any = None,
     **call_arguments: Any,
 ) -> Model:
     """Wraps a Flax module that has trained variables, or whose call takes more than the rows.
@@ -30,7 +31,8 @@ def from_flax(
     - `Dropout` layers and attention dropout act on all passes of meta-training, and are off at test
       time. Arguments and attributes such as `train` and `deterministic` are turned for testing too.
     - `BatchNorm` layers take their statistics from the task, without its padding or what their
-      `mask` leaves out. A layer that uses its running averages in training keeps them, and they
+      `mask` leaves out. Training also keeps their running averages, for `md.weights` and for
+      tests on them. A layer that uses its running averages in training keeps them, and they
       never change. Statistics from two or three values are noisy, so prefer `LayerNorm` for dense
       networks with so few shots. `BatchNorm` cannot sit under `jit`, `remat`, `scan` or `vmap`; to
       save memory, use `InnerLoop(remat=True)`.
@@ -44,7 +46,11 @@ def from_flax(
         variables: The weights to start from: what a Linen module's `apply` takes, or an NNX state.
             By default they are a bound or an NNX module's own, or else drawn from the key.
         at_test: Arguments that replace some of the others at test time. Switches such as `train`
-            and `deterministic` are turned without it.
+            and `deterministic` are turned without it. A switch that you set here is obeyed:
+            `{"train": True}` keeps dropout on, and with `{"train": False}` batch norm uses its
+            running averages.
+        wrt: An NNX filter of the parameters that learn. By default those are the `nnx.LoRAParam`s
+            if the module has any, and otherwise all. The others are kept as constants.
         call_arguments: Further arguments for each call, as in `from_flax(net, train=True)`. A key
             or `nnx.Rngs` among them is drawn anew for each pass.
 
@@ -66,8 +72,9 @@ def from_flax(
     )
     arguments = CallArguments.of(module, call_arguments, at_test)
     if isinstance(module, nn.Module):
+        require(wrt is None, "wrt is for NNX modules; to freeze a part, see md.optimizer_groups.")
         return LinenModel(module, variables, arguments)
-    return NnxModel(module, variables, arguments)
+    return NnxModel(module, variables, arguments, wrt)
 
 
 def frozen(model: Any) -> Model:
@@ -97,6 +104,11 @@ def lora(
     whole: str | Iterable[str] = (),
 ) -> Model:
     """Keeps a model's weights, and learns a low-rank change of its dense kernels in both loops.
+
+    Layers that are stacked by `scan` or `vmap` each get a change of their own. Flax's `Dense`,
+    `DenseGeneral`, `Linear` and `LinearGeneral`, and so its attention, multiply by the two factors
+    in turn, and all tasks share the base. Any other layer, and a kernel that is also tied or
+    normalised, gets the merged kernel, which costs a copy for each task.
 
     Args:
         model: Anything that `learner` takes.

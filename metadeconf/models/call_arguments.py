@@ -2,15 +2,17 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from metadeconf.base.episodes import length
 from metadeconf.base.errors import InputError, require
-from metadeconf.base.model import Taps
+from metadeconf.base.model import Model, Taps, plain_taps
+from metadeconf.base.weight_names import shapes_of
 from metadeconf.models.dataflow import draws_randomness
 
 # The usual names of a module's mode, and the value of each at test time.
@@ -21,11 +23,15 @@ _STREAMS = "rngs"
 
 @dataclasses.dataclass(frozen=True)
 class CallArguments:
-    """`at_test` replaces some of those `in_training`. It is `stated` if the user gave it."""
+    """Holds a call's arguments in training, and those that replace them at test time.
+
+    Attributes:
+        stated: The part of `at_test` that the user gave, or None.
+    """
 
     in_training: Mapping[str, Any]
     at_test: Mapping[str, Any]
-    stated: bool
+    stated: Mapping[str, Any] | None
 
     @classmethod
     def of(
@@ -42,12 +48,25 @@ class CallArguments:
                 f"{type(module).__name__} cannot be called on rows ({error}); give its further "
                 "arguments as in md.models.from_flax(module, train=True)."
             ) from error
-        defaults = {name: some.default for name, some in signature.parameters.items()}
-        return cls(
-            given,
-            modes_for_testing(defaults | dict(given)) | dict(at_test or {}),
-            at_test is not None,
-        )
+        defaults = {name: entry.default for name, entry in signature.parameters.items()}
+        return cls(given, modes_for_testing(defaults | dict(given)) | dict(at_test or {}), at_test)
+
+    @property
+    def keeps_noise(self) -> bool:
+        """Tells whether the user's `at_test` leaves a switch as it is in training. The module
+        then decides by itself which of its layers are random."""
+        if self.stated is None:
+            return False
+        unknown = {name: on for name, on in self.in_training.items() if name not in TEST_MODES}
+        in_training = {name: not mode for name, mode in TEST_MODES.items()} | unknown
+        switches = _switches(self.stated or unknown)
+        return any(on == in_training.get(name, True) for name, on in switches.items())
+
+    @property
+    def states_modes(self) -> bool:
+        """Tells whether the user's `at_test` sets a switch. The module then decides by itself
+        which batch norm layers use their running averages."""
+        return bool(_switches(self.stated or {}))
 
     def for_pass(self, taps: Taps) -> dict[str, Any]:
         """Keys among them are drawn anew, or every pass would have the same noise."""
@@ -57,13 +76,18 @@ class CallArguments:
             for place, (name, value) in enumerate(arguments.items())
         }
 
-    def check_test_mode(self, name: str, run_at_test: Callable[[jax.Array], Any]) -> None:
+    def check_test_mode(self, name: str, model: Model, variables: Any, x: Any) -> None:
         """Refuses a module that stays random under a switch whose meaning is not known."""
-        switches = [key for key, value in self.in_training.items() if isinstance(value, bool)]
-        if self.stated or not (unknown := [key for key in switches if key not in TEST_MODES]):
+        unknown = [key for key in _switches(self.in_training) if key not in TEST_MODES]
+        if self.stated is not None or not unknown:
             return
+
+        def run_at_test(key: jax.Array, variables: Any, x: Any) -> Any:
+            return model.apply(*variables, x, plain_taps(length(x), key))  # type: ignore[call-arg]
+
+        trace = jax.make_jaxpr(run_at_test)(jax.random.key(0), *shapes_of((variables, x)))
         require(
-            not draws_randomness(jax.make_jaxpr(run_at_test)(jax.random.key(0)).jaxpr),
+            not draws_randomness(trace.jaxpr, 0),
             f"{name} is still random at test time, and {' or '.join(unknown)} may be the cause; "
             f"give its value for testing, as in from_flax(..., at_test={{{unknown[0]!r}: "
             f"{not self.in_training[unknown[0]]}}}), or at_test={{}} to keep the noise.",
@@ -80,6 +104,10 @@ def reseed(node: Any, key: jax.Array) -> None:
     streams = [some for _, some in nnx.iter_graph(node) if isinstance(some, nnx.RngKey)]
     for place, stream in enumerate(streams):
         stream.set_value(_keys(jax.random.fold_in(key, place), stream[...].shape))
+
+
+def _switches(arguments: Mapping[str, Any]) -> dict[str, bool]:
+    return {name: value for name, value in arguments.items() if isinstance(value, bool)}
 
 
 def _redrawn(name: str, value: Any, key: jax.Array, place: int) -> Any:

@@ -13,7 +13,7 @@ from flax import linen as nn
 from metadeconf.base.episodes import Moments
 from metadeconf.base.errors import InputError, require
 from metadeconf.base.model import Model, Taps
-from metadeconf.base.weight_names import by_name, overlay
+from metadeconf.base.weight_names import by_name, overlay, shapes_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class FunctionModel(Model):
             )
         try:  # `init` may only hand over trained variables, whose collections `apply` then shows.
             with nn.intercept_methods(watch):
-                jax.eval_shape(lambda: self.apply(tree, None, x, taps))
+                jax.eval_shape(lambda tree: self.apply(tree, None, x, taps), shapes_of(tree))
         except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
             raise InputError(
                 "The pair's apply needs a key or updates its variables, which it cannot do here; "

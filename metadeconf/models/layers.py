@@ -1,6 +1,7 @@
 """The layers that the bundled networks and the adapters share."""
 
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,13 @@ from flax.linen import dtypes as linen_dtypes
 from flax.nnx.nn import dtypes as nnx_dtypes
 
 from metadeconf.base.episodes import Moments, length
-from metadeconf.base.model import Model, Taps, plain_taps
+from metadeconf.base.model import Averaging, Factors, Model, Taps, plain_taps
+from metadeconf.models.kernel_layouts import product_with
 from metadeconf.models.pooling import PooledBatchNorm, max_pool
 
 
 class Site(nn.Module):
-    """Marks a place in a Linen module where methods may act: `x = Site(name="block1")(x)`.
+    """Marks a place in a Linen or NNX module where methods may act: `Site(name="block1")(x)`.
 
     Outside a learner it returns its input. Give each site a name of its own, and put none on the
     output, or dropout would act there twice.
@@ -27,6 +29,34 @@ class Site(nn.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return x
+
+
+class Modes(NamedTuple):
+    """Says how a Flax module's layers behave in one pass.
+
+    Attributes:
+        silent: Whether dropout and the layers' own switches are turned off.
+        task_norms: The batch norm layers that take a task's statistics in training.
+        averages: Whether those may use their running averages here, if the module asks for that.
+    """
+
+    silent: bool = False
+    task_norms: Collection[str] = ()
+    averages: bool = False
+
+
+def with_factors(layer: Any, path: str, factors: Factors | None, call: Any) -> Callable[..., Any]:
+    """Wraps the call of a Linen or NNX dense layer, so that its product adds a low-rank change."""
+
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        own = layer.dot_general
+        object.__setattr__(layer, "dot_general", product_with(path, factors, own))
+        try:
+            return call(*args, **kwargs)
+        finally:
+            object.__setattr__(layer, "dot_general", own)
+
+    return changed
 
 
 def dense_inputs(layer: Any, inputs: jax.Array) -> jax.Array | None:
@@ -51,13 +81,20 @@ def uses_running_average(layer: Any, use_running_average: bool | None = None, **
 
 
 def task_batch_norm(
-    layer: Any, name: str, x: jax.Array, scale: Any, bias: Any, mask: Any, taps: Taps
+    layer: Any,
+    name: str,
+    x: jax.Array,
+    scale: Any,
+    bias: Any,
+    mask: Any,
+    taps: Taps,
+    averaging: Averaging,
 ) -> jax.Array:
     """Computes what `layer` does, but with the task's statistics, which leave padding out."""
     kept = feature_axes(layer, x)
     given, x = x.dtype, x.astype(jnp.promote_types(x.dtype, jnp.float32))
     mean, variance = taps.moments(
-        name, x, tuple(axis for axis in range(x.ndim) if axis not in kept), mask
+        name, x, tuple(axis for axis in range(x.ndim) if axis not in kept), mask, averaging
     )
     factor = jax.lax.rsqrt(variance + layer.epsilon)
     if scale is not None:

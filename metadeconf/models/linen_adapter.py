@@ -3,31 +3,36 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 from flax import traverse_util
 
-from metadeconf.base.episodes import Moments, length
+from metadeconf.base.episodes import Moments
 from metadeconf.base.errors import InputError, require
-from metadeconf.base.model import Linear, Model, Taps, plain_taps
+from metadeconf.base.model import Averaging, Linear, Model, Taps
 from metadeconf.base.weight_names import by_name, in_model, overlay
 from metadeconf.models.call_arguments import CallArguments, modes_for_testing
 from metadeconf.models.convolution import fast_conv
 from metadeconf.models.layers import (
+    Modes,
     Site,
     dense_inputs,
     feature_axes,
     norms_of_training,
     task_batch_norm,
     uses_running_average,
+    with_factors,
 )
 
 # Names the copy of a layer that runs another kernel, which is no layer of the model.
 _TWIN = "metadeconf_twin"
+# A layer's low-rank factors lie beside its kernel, so that `scan` slices them with it.
+_FACTORS = "metadeconf_factors"
 _PARAMS, _STATISTICS = "params", "batch_stats"
 _PASSES = itertools.count()
 
@@ -62,14 +67,13 @@ class LinenModel(Model):
     def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
         if (given := self._variables) is None:
             arguments = self._arguments.for_pass(taps._replace(training=True))
-            with nn.intercept_methods(functools.partial(_intercept, taps, ())):
+            with nn.intercept_methods(
+                functools.partial(_intercept, taps, Modes(not taps.training))
+            ):
                 given = self._module.init(taps.key, x, **arguments)
         constants = dict(given)
         weights = constants.pop(_PARAMS, {})
-        self._arguments.check_test_mode(
-            type(self._module).__name__,
-            lambda key: self.apply(weights, constants, x, plain_taps(length(x), key)),
-        )
+        self._arguments.check_test_mode(type(self._module).__name__, self, (weights, constants), x)
         return weights, constants
 
     def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
@@ -83,30 +87,44 @@ class LinenModel(Model):
         for layer, moments in statistics.items():
             for name, values in zip(("mean", "var"), moments, strict=True):
                 path = (_STATISTICS, *filter(None, layer.split("/")), name)
-                flat[path] = values.reshape(flat.get(path, values).shape)
+                # The layers of a stack are met as one, and each gets the same values.
+                shape = flat.get(path, values).shape
+                flat[path] = jnp.resize(values, shape)
         return {_PARAMS: {}} | traverse_util.unflatten_dict(flat)
 
     def _run(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, Any]:
         taps = taps._replace(frozen=taps.frozen and _STATISTICS in constants)
-        task_norms = () if taps.training else self._norms_of_training(weights, constants, x)
+        modes = Modes() if taps.training else self._modes_at_test(weights, constants, x)
+        weights = _with_factors(weights, taps)
         variables, arguments = {_PARAMS: weights, **constants}, self._arguments.for_pass(taps)
         variables.pop("perturbations", None)  # They are zeros with the shape of the first batch.
         # `nn.jit` would replay an earlier pass's taps, but it traces anew if this list differs.
         mutable = [*variables.keys() - {_PARAMS}, f"metadeconf_pass_{next(_PASSES)}"]
         try:
             # Flax serves every stream that is not named, "dropout" included, from "params".
-            with nn.intercept_methods(functools.partial(_intercept, taps, task_norms)):
+            with nn.intercept_methods(functools.partial(_intercept, taps, modes)):
                 return self._module.apply(variables, x, rngs=taps.key, mutable=mutable, **arguments)
         except (flax.errors.ScopeParamShapeError, flax.errors.ScopeParamNotFoundError) as error:
             raise InputError(
                 f"The variables do not fit the module or the inputs: {error}"
             ) from error
 
-    def _norms_of_training(self, weights: Any, constants: Any, x: Any) -> list[str]:
-        """Batch norm layers that take a task's statistics in training do so at test time too."""
+    def _modes_at_test(self, weights: Any, constants: Any, x: Any) -> Modes:
         if self._task_norms is None:
             self._task_norms = norms_of_training(self, weights, constants, x)
-        return self._task_norms
+        arguments = self._arguments
+        return Modes(not arguments.keeps_noise, self._task_norms, arguments.states_modes)
+
+
+def _with_factors(weights: Any, taps: Taps) -> Any:
+    added = {
+        (*filter(None, path.split("/")), _FACTORS): factors
+        for path, factors in taps.factors.items()
+        if factors
+    }
+    if not added:
+        return weights
+    return traverse_util.unflatten_dict(traverse_util.flatten_dict(weights) | added)
 
 
 def _holds_bound_module(module: nn.Module) -> bool:
@@ -118,14 +136,14 @@ def _holds_bound_module(module: nn.Module) -> bool:
 
 def _intercept(
     taps: Taps,
-    task_norms: Collection[str],
+    modes: Modes,
     call: Callable[..., Any],
     args: Any,
     kwargs: Any,
     context: Any,
 ) -> Any:
     layer = context.module  # A bound layer is this pass's own copy, so it may be changed.
-    if not taps.training:
+    if modes.silent:
         _set_test_mode(layer)
     if context.method_name != "__call__":
         return call(*args, **kwargs)
@@ -133,26 +151,39 @@ def _intercept(
     owner, path = context.orig_method.func.__qualname__.rpartition(".")[0], "/".join(layer.path)
     if isinstance(layer, Site):
         return taps.site(path, call(*args, **kwargs))
+    is_dense = isinstance(layer, nn.Dense | nn.DenseGeneral) and owner in ("Dense", "DenseGeneral")
+    if is_dense and path in taps.factors:
+        call = with_factors(layer, path, layer.get_variable(_PARAMS, _FACTORS), call)
     if type(layer) in (nn.Dense, nn.Conv) and layer.name != _TWIN:
         if type(layer) is nn.Conv and layer.conv_general_dilated is None:
             object.__setattr__(layer, "conv_general_dilated", fast_conv)
         inputs = taps.before_linear(in_model(layer.path), args[0] if args else kwargs["inputs"])
         return taps.linear(_linear(layer, inputs, call(inputs)))
-    if isinstance(layer, nn.Dropout) and owner == "Dropout" and not taps.training:
+    if isinstance(layer, nn.Dropout) and owner == "Dropout" and modes.silent:
         return args[0] if args else kwargs["inputs"]
-    if isinstance(layer, nn.MultiHeadDotProductAttention) and not taps.training:
+    if isinstance(layer, nn.MultiHeadDotProductAttention) and modes.silent:
         object.__setattr__(layer, "dropout_rate", 0.0)
     if isinstance(layer, nn.BatchNorm) and owner in ("BatchNorm", "PooledBatchNorm"):
         x = args[0] if args else kwargs["x"]
         if taps.frozen:
             object.__setattr__(layer, "use_running_average", None)
             return call(x, use_running_average=True)
-        if path in task_norms or not uses_running_average(layer, *args[1:], **kwargs):
+        running = uses_running_average(layer, *args[1:], **kwargs)
+        if path in modes.task_norms or not running:
             like = ([x.shape[axis] for axis in feature_axes(layer, x)], layer.param_dtype)
             scale = layer.param("scale", layer.scale_init, *like) if layer.use_scale else None
             bias = layer.param("bias", layer.bias_init, *like) if layer.use_bias else None
-            return task_batch_norm(layer, path, x, scale, bias, kwargs.get("mask"), taps)
+            averaging = Averaging(layer.momentum, running and modes.averages, _averages_of(layer))
+            return task_batch_norm(layer, path, x, scale, bias, kwargs.get("mask"), taps, averaging)
     return call(*args, **kwargs)
+
+
+def _averages_of(layer: nn.Module) -> Moments | None:
+    if not layer.has_variable(_STATISTICS, "mean"):
+        return None
+    return nn.unbox(
+        (layer.get_variable(_STATISTICS, "mean"), layer.get_variable(_STATISTICS, "var"))
+    )
 
 
 def _set_test_mode(layer: nn.Module) -> None:

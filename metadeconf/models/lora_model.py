@@ -1,7 +1,7 @@
 """LoRA: Hu et al., "LoRA: low-rank adaptation of large language models", ICLR 2022."""
 
 import dataclasses
-import math
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +11,9 @@ import jax.numpy as jnp
 
 from metadeconf.base.episodes import Moments
 from metadeconf.base.errors import require
-from metadeconf.base.model import Model, Taps
+from metadeconf.base.model import Factors, Model, Taps
 from metadeconf.base.weight_names import by_name, is_under, overlay
+from metadeconf.models.kernel_layouts import KernelLayout, kernel_layouts
 
 # What Flax, Equinox and Haiku call a layer's matrix. NNX and boxed Linen weights end in "value".
 _KERNEL = re.compile(r"(^|/)(kernel|weight|w)(/value)?$")
@@ -21,7 +22,11 @@ _BASE = "base"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lora(Model):
-    """Its weights are named as the model's are, with "lora" in place of "kernel"."""
+    """Learns two factors for each layer of another model, whose own weights become constants.
+
+    The factors are named as the model's weights are, with "lora" in place of "kernel". Those of
+    stacked layers have the stack's axes first.
+    """
 
     model: Model
     rank: int
@@ -30,10 +35,14 @@ class Lora(Model):
 
     def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
         base = self.model.init(x, taps)
-        named = by_name(base[0])
+        named, layouts = by_name(base[0]), self._layouts(base, x)
+        if taps.earlier_layout:  # Those formats took a stack of layers for one matrix.
+            layouts = {name: KernelLayout.squarest(jnp.shape(named[name])) for name in named}
         weights = {name: leaf for name, leaf in named.items() if is_under(name, self.whole)}
         kernels = [
-            name for name, leaf in named.items() if name not in weights and self._takes(name, leaf)
+            name
+            for name, leaf in named.items()
+            if name not in weights and self._takes(name, leaf, layouts[name])
         ]
         for pattern in (*(self.layers or ["*"]), *self.whole):
             require(
@@ -42,54 +51,85 @@ class Lora(Model):
                 f"the model's weights are {', '.join(named) or 'none'}.",
             )
         for place, name in enumerate(kernels):
-            inputs, outputs = _as_matrix(named[name].shape)
-            dtype, key = (
-                jnp.promote_types(named[name].dtype, jnp.float32),
-                jax.random.fold_in(taps.key, place),
-            )
-            down = jax.random.normal(key, (inputs, self.rank), dtype) / inputs**0.5
+            down, up = self._shapes(named[name], layouts[name])
+            dtype = jnp.promote_types(named[name].dtype, jnp.float32)
+            drawn = jax.random.normal(jax.random.fold_in(taps.key, place), down, dtype)
             weights[_factors_name(name)] = {
-                "down": down,
-                "up": jnp.zeros((self.rank, outputs), dtype),
+                "down": drawn / down[-2] ** 0.5,
+                "up": jnp.zeros(up, dtype),
             }
         return weights, {_BASE: base}
 
     def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
-        return self.model.apply(*self._merged(weights, constants), x, taps)
+        return self.model.apply(*self._for_pass(weights, constants, x, taps))
 
     def updated_constants(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
-        merged, its_constants = self._merged(weights, constants)
-        updated = self.model.updated_constants(merged, its_constants, x, taps)
+        updated = self.model.updated_constants(*self._for_pass(weights, constants, x, taps))
         return {_BASE: (constants[_BASE][0], updated)}
 
     def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
-        return self.model.export(*self._merged(weights, constants), statistics)
-
-    def _takes(self, name: str, leaf: jax.Array) -> bool:
-        if self.layers is None:
-            return bool(_KERNEL.search(name)) and leaf.ndim in (2, 3)
-        return (
-            is_under(name, self.layers)
-            and leaf.ndim > 1
-            and (name in self.layers or bool(_KERNEL.search(name)))
-        )
-
-    def _merged(self, weights: Any, constants: Any) -> tuple[Any, Any]:
         base, its_constants = constants[_BASE]
+        return self.model.export(self._merged(weights, base), its_constants, statistics)
+
+    @functools.cached_property
+    def _known_layouts(self) -> dict[Any, dict[str, KernelLayout]]:
+        return {}
+
+    def _layouts(self, base: tuple[Any, Any], x: Any) -> dict[str, KernelLayout]:
+        """Traces the model once for each set of shapes that its weights have."""
+        if (shapes := _all_shapes(base[0])) not in self._known_layouts:
+            self._known_layouts[shapes] = kernel_layouts(self.model, *base, x)
+        return self._known_layouts[shapes]
+
+    def _takes(self, name: str, leaf: jax.Array, layout: KernelLayout) -> bool:
+        is_kernel = bool(_KERNEL.search(name))
+        if layout.matrix is None:
+            return False
+        if self.layers is None:
+            return is_kernel and (layout.layer is not None or leaf.ndim - len(layout.stacked) <= 3)
+        return is_under(name, self.layers) and (name in self.layers or is_kernel)
+
+    def _shapes(self, kernel: jax.Array, layout: KernelLayout) -> tuple[Any, Any]:
+        assert layout.matrix is not None
+        stack = [kernel.shape[axis] for axis in layout.stacked]
+        return (*stack, layout.matrix[0], self.rank), (*stack, self.rank, layout.matrix[1])
+
+    def _for_pass(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, ...]:
+        """Returns the arguments of the model's pass. Factors stay apart wherever a layer takes
+        them, since a merged kernel would be a copy for each task and inner step."""
+        base, its_constants = constants[_BASE]
+        layouts, merging, apart = self._layouts(constants[_BASE], x), dict(weights), {}
+        for name, kernel in by_name(base).items():
+            layout, factors = layouts[name], weights.get(_factors_name(name))
+            if not factors or layout.layer is None:
+                continue
+            # A layer's transform slices the factors along the same axes as the kernel.
+            places, pair = layout.stacked, (factors["down"], factors["up"])
+            fits = tuple(map(jnp.shape, pair)) == self._shapes(kernel, layout)
+            if fits and all(place < pair[0].ndim for place in places):
+                moved = (jnp.moveaxis(factor, range(len(places)), places) for factor in pair)
+                apart[layout.layer] = Factors._make(moved)
+                del merging[_factors_name(name)]
+        return self._merged(merging, base), its_constants, x, taps._replace(factors=apart)
+
+    def _merged(self, weights: Any, base: Any) -> Any:
         changed = {}
         for name, leaf in by_name(base).items():
             if factors := weights.get(_factors_name(name)):
-                changed[name] = leaf + (factors["down"] @ factors["up"]).reshape(leaf.shape)
+                change = factors["down"] @ factors["up"]
+                layouts = self._known_layouts[_all_shapes(base)]
+                stacked = layouts[name].stacked if change.ndim > 2 else ()
+                in_front = jnp.moveaxis(leaf, stacked, range(len(stacked)))
+                summed = in_front + change.reshape(in_front.shape)
+                changed[name] = jnp.moveaxis(summed, range(len(stacked)), stacked)
             elif name in weights:
                 changed[name] = weights[name]
-        return overlay(base, changed), its_constants
+        return overlay(base, changed)
 
 
 def _factors_name(name: str) -> str:
     return _KERNEL.sub(r"\1lora", name) if _KERNEL.search(name) else f"{name}/lora"
 
 
-def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
-    """Returns the squarest split of the axes, which for attention keeps the heads together."""
-    splits = ((math.prod(shape[:cut]), math.prod(shape[cut:])) for cut in range(1, len(shape)))
-    return min(splits, key=sum)
+def _all_shapes(weights: Any) -> tuple[Any, ...]:
+    return tuple(map(jnp.shape, jax.tree.leaves(weights)))

@@ -1,31 +1,40 @@
 """Runs an unmodified Flax NNX module as a model. Its weights are the starting point."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 from flax import nnx
 
-from metadeconf.base.episodes import Moments, length
+from metadeconf.base.episodes import Moments
 from metadeconf.base.errors import require
-from metadeconf.base.model import Linear, Model, Taps, plain_taps
+from metadeconf.base.model import Averaging, Factors, Linear, Model, Taps
 from metadeconf.base.weight_names import by_name, in_model, overlay
 from metadeconf.models.call_arguments import CallArguments, modes_for_testing, reseed
 from metadeconf.models.convolution import fast_conv
 from metadeconf.models.layers import (
+    Modes,
+    Site,
     dense_inputs,
     norms_of_training,
     task_batch_norm,
     uses_running_average,
+    with_factors,
 )
 
 _KINDS = (nnx.Param, nnx.RngState, ...)
+_LINEAR = (nnx.Linear, nnx.LinearGeneral, nnx.Conv)
 
 
 class NnxModel(Model):
-    def __init__(self, module: nnx.Module, variables: Any, arguments: CallArguments) -> None:
+    """Adapts an NNX module. `wrt` filters the parameters that learn; the others are constants."""
+
+    def __init__(
+        self, module: nnx.Module, variables: Any, arguments: CallArguments, wrt: Any = None
+    ) -> None:
         # The clone keeps later changes to the user's module out of the learner.
         module = nnx.clone(module)
         pieces: Any = nnx.split(module, *_KINDS)
@@ -34,20 +43,26 @@ class NnxModel(Model):
             self._weights, self._constants = _with_values(variables, *pieces[1:])
         self._arguments, self._name = arguments, type(module).__name__
         self._task_norms: list[str] | None = None
+        has_adapters = bool(nnx.filter_state(self._weights, nnx.LoRAParam))
+        self._wrt = wrt or (nnx.LoRAParam if has_adapters else nnx.Param)
+        require(
+            wrt is None or nnx.filter_state(self._weights, wrt),
+            f"wrt is {wrt!r}, which selects none of the parameters of {self._name}.",
+        )
 
     def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
-        variables = self._weights, self._constants
-        self._arguments.check_test_mode(
-            self._name, lambda key: self.apply(*variables, x, plain_taps(length(x), key))
+        learned, kept = nnx.split_state(
+            self._weights, nnx.Param if taps.earlier_layout else self._wrt, ...
         )
+        variables = learned, nnx.merge_state(self._constants, kept)
+        self._arguments.check_test_mode(self._name, self, variables, x)
         return variables
 
     def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
-        return self._tapped(weights, constants, x, taps)(x, **self._arguments.for_pass(taps))
+        return self._run(weights, constants, x, taps)[0]
 
     def updated_constants(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
-        module = self._tapped(weights, constants, x, taps)
-        module(x, **self._arguments.for_pass(taps))
+        module = self._run(weights, constants, x, taps)[1]
         return overlay(constants, by_name(nnx.state(module, *_KINDS)[-1]))
 
     def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
@@ -55,34 +70,59 @@ class NnxModel(Model):
         for path, node in nnx.iter_graph(module):
             if isinstance(node, nnx.BatchNorm) and (moments := statistics.get(_joined(path))):
                 for stored, values in zip((node.mean, node.var), moments, strict=True):
-                    stored.set_value(values.reshape(stored.shape))
+                    stored.set_value(jnp.resize(values, stored.shape))
         return nnx.state(module, nnx.Not(nnx.RngState))
+
+    def _run(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, nnx.Module]:
+        module = self._tapped(weights, constants, x, taps)
+        with nn.intercept_methods(functools.partial(_at_site, taps)):
+            return module(x, **self._arguments.for_pass(taps)), module
 
     def _tapped(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
         """Makes this pass's own copy of the module, whose layers call the `taps`."""
         module = nnx.merge(self._graph, weights, self._streams, constants, copy=True)
         reseed(module, taps.key)
-        task_norms = () if taps.training else self._norms_of_training(weights, constants, x)
+        modes = Modes() if taps.training else self._modes_at_test(weights, constants, x)
         for path, node in list(nnx.iter_graph(module)):
-            if isinstance(node, nnx.Module) and not taps.training:
-                _stop_noise(node)
-            if isinstance(node, nnx.BatchNorm):
-                _route(
-                    node,
-                    nnx.BatchNorm,
-                    functools.partial(_normalise, taps, _joined(path), task_norms),
-                )
-            if type(node) is nnx.Conv and node.conv_general_dilated is jax.lax.conv_general_dilated:
-                node.conv_general_dilated = fast_conv
-            if type(node) in (nnx.Linear, nnx.Conv):
-                _route(node, type(node), functools.partial(_run_linear, taps, in_model(path)))
+            if isinstance(node, nnx.Module):
+                _tap(node, path, taps, modes)
         return module
 
-    def _norms_of_training(self, weights: Any, constants: Any, x: Any) -> list[str]:
-        """Batch norm layers that take a task's statistics in training do so at test time too."""
+    def _modes_at_test(self, weights: Any, constants: Any, x: Any) -> Modes:
         if self._task_norms is None:
             self._task_norms = norms_of_training(self, weights, constants, x)
-        return self._task_norms
+        arguments = self._arguments
+        return Modes(not arguments.keeps_noise, self._task_norms, arguments.states_modes)
+
+
+def _tap(node: Any, path: tuple[Any, ...], taps: Taps, modes: Modes) -> None:
+    """Changes one layer of a pass's own module, so that it calls the `taps`."""
+    name, kind = _joined(path), type(node)
+    if modes.silent:
+        _stop_noise(node)
+    for attribute, site in list(vars(node).items()):
+        if isinstance(site, Site) and site.name is None:
+            setattr(node, attribute, Site(name=_joined((*path, attribute))))
+    if isinstance(node, nnx.BatchNorm):
+        _route(node, nnx.BatchNorm, functools.partial(_normalise, taps, name, modes))
+    if kind is nnx.Conv and node.conv_general_dilated is jax.lax.conv_general_dilated:
+        node.conv_general_dilated = fast_conv
+    stock = next((stock for stock in _LINEAR if isinstance(node, stock)), None)
+    is_changed = stock in (nnx.Linear, nnx.LinearGeneral) and name in taps.factors
+    if is_changed and (factors := taps.factors[name]):
+        # As variables of the kernel's kind, they are sliced with it by `scan` and `vmap`.
+        node.metadeconf_down, node.metadeconf_up = map(type(node.kernel), factors)
+    if is_changed or kind in (nnx.Linear, nnx.Conv):
+        is_tapped = kind in (nnx.Linear, nnx.Conv)
+        _route(node, stock, functools.partial(_run_layer, taps, path, is_changed, is_tapped))
+
+
+def _at_site(taps: Taps, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    site, values = context.module, call(*args, **kwargs)
+    if not isinstance(site, Site) or site.scope is not None or taps.earlier_layout:
+        return values
+    require(site.name, 'A Site in an NNX module needs a name, as in Site(name="block1").')
+    return taps.site(str(site.name), values)
 
 
 def _with_values(variables: Any, weights: Any, streams: Any, constants: Any) -> tuple[Any, Any]:
@@ -139,28 +179,42 @@ def _routed_class(kind: type, stock: Any) -> type:
 def _normalise(
     taps: Taps,
     name: str,
-    task_norms: Collection[str],
+    modes: Modes,
     layer: Any,
     call: Callable[..., jax.Array],
     x: jax.Array,
     *args: Any,
     **kwargs: Any,
 ) -> jax.Array:
-    if taps.frozen or (name not in task_norms and uses_running_average(layer, *args, **kwargs)):
+    running = uses_running_average(layer, *args, **kwargs)
+    if taps.frozen or (running and name not in modes.task_norms):
         return call(layer, x, use_running_average=True)
     scale, bias = (None if value is None else value[...] for value in (layer.scale, layer.bias))
-    return task_batch_norm(layer, name, x, scale, bias, kwargs.get("mask"), taps)
+    first = layer.mean[...], layer.var[...]
+    averaging = Averaging(layer.momentum, running and modes.averages, first)
+    return task_batch_norm(layer, name, x, scale, bias, kwargs.get("mask"), taps, averaging)
 
 
-def _run_linear(
+def _run_layer(
     taps: Taps,
-    name: str,
+    path: tuple[Any, ...],
+    is_changed: bool,
+    is_tapped: bool,
     layer: Any,
     call: Callable[..., jax.Array],
     inputs: jax.Array,
     *args: Any,
     **kwargs: Any,
 ) -> jax.Array:
+    """Runs a dense or convolutional layer, with any low-rank change and through the `taps`."""
+    name, own_call = in_model(path), call
+    if is_changed:
+        factors = None
+        if hasattr(layer, "metadeconf_down"):
+            factors = Factors(layer.metadeconf_down[...], layer.metadeconf_up[...])
+        own_call = with_factors(layer, _joined(path), factors, call)
+    if not is_tapped:
+        return own_call(layer, inputs, *args, **kwargs)
     inputs = taps.before_linear(name, inputs)
 
     def with_kernel(kernel: jax.Array) -> jax.Array:
@@ -170,7 +224,7 @@ def _run_linear(
             twin.bias.set_value(jnp.zeros_like(twin.bias[...]))
         return call(twin, inputs, *args, **kwargs)
 
-    outputs = call(layer, inputs, *args, **kwargs)
+    outputs = own_call(layer, inputs, *args, **kwargs)
     plain = dense_inputs(layer, inputs) if isinstance(layer, nnx.Linear) else None
     bias = None if layer.bias is None else layer.bias[...]
     return taps.linear(Linear(name, outputs, layer.kernel.shape, with_kernel, plain, bias))

@@ -1,5 +1,6 @@
 """Training batches that come from Python: an iterable of episodes, or a sampler that NumPy runs."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ import numpy as np
 from metadeconf._engine.speed.threads import is_on_one_cpu
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import require
+from metadeconf.data.loaders import as_episodes, let_pytorch_collate_rows
 from metadeconf.data.samplers import Sampler
 
 # Small batches reach the compiled loop this many at a time. A larger one gets its own call.
@@ -26,18 +28,58 @@ def is_traceable(source: Any) -> bool:
     return getattr(source, "traceable", False) is True
 
 
-def host_batches(source: Any, key: jax.Array, tasks: int, first_step: int) -> Iterator[Episodes]:
-    """Returns the batch of each outer step, from `first_step`."""
-    if hasattr(source, "sample") and not isinstance(source, Iterable):
-        return (
-            source.sample(step_keys(key, step)[0], tasks) for step in itertools.count(first_step)
+class HostBatches(Iterator[Episodes]):
+    """Yields the batch of each outer step from `first_step`, and can go on where a run stopped.
+
+    A list or a data set starts again at its end. A generator then yields nothing more.
+
+    Attributes:
+        example: The first batch, which is also the first to be yielded.
+    """
+
+    def __init__(self, source: Any, key: jax.Array, tasks: int, first_step: int) -> None:
+        if hasattr(source, "sample") and not isinstance(source, Iterable):
+            sample, steps = source.sample, itertools.count(first_step)
+            source = (sample(step_keys(key, step)[0], tasks) for step in steps)
+        require(
+            isinstance(source, Iterable) and not isinstance(source, Episodes),
+            f"batches is a {type(source).__name__}; give a sampler, or an iterable of md.Episodes, "
+            "such as [episodes] for a single batch.",
         )
-    require(
-        isinstance(source, Iterable) and not isinstance(source, Episodes),
-        f"batches is a {type(source).__name__}; give a sampler, or an iterable of md.Episodes, "
-        "such as [episodes] for a single batch.",
-    )
-    return _repeated(source)
+        let_pytorch_collate_rows()
+        self._source, self._iterator = source, iter(source)
+        self._waiting: list[Episodes] = []
+        self._waiting = list(itertools.islice(self, 1))
+        require(self._waiting, "batches holds no episodes; a generator may be used up.")
+        self.example = self._waiting[0]
+
+    def __next__(self) -> Episodes:
+        if self._waiting:
+            return self._waiting.pop()
+        try:
+            batch = next(self._iterator)
+        except StopIteration:
+            self._iterator = iter(self._source)
+            batch = next(self._iterator)
+        return as_episodes(batch)
+
+    def position(self) -> dict[str, Any] | None:
+        """Returns the state of a Grain iterator as JSON. A checkpoint holds only one host's."""
+        if not hasattr(self._iterator, "get_state") or jax.process_count() > 1:
+            return None
+        state = self._iterator.get_state()
+        return {"bytes": state.hex()} if isinstance(state, bytes) else {"state": state}
+
+    def resume(self, position: dict[str, Any] | None, taken: int) -> None:
+        """Goes to a `position`, or without one draws again the batches that a run has `taken`."""
+        if position is None or not hasattr(self._iterator, "set_state"):
+            collections.deque(itertools.islice(self, taken), maxlen=0)
+            return
+        self._waiting.clear()
+        is_bytes = "bytes" in position
+        self._iterator.set_state(
+            bytes.fromhex(position["bytes"]) if is_bytes else position["state"]
+        )
 
 
 def traced_batches(
@@ -79,14 +121,3 @@ def _outline(batch: Episodes) -> tuple[Any, Any]:
 @functools.partial(jax.jit, static_argnums=2)
 def _traced_batch(sampler: Sampler, key: jax.Array, tasks: int, step: int) -> Episodes:
     return sampler.on_batch(lambda batch: batch, step_keys(key, step)[0], tasks)
-
-
-def _repeated(source: Iterable[Episodes]) -> Iterator[Episodes]:
-    """A list or a data set starts again at its end. A generator then yields nothing more."""
-    while True:
-        empty = True
-        for batch in source:
-            empty = False
-            yield batch
-        if empty:
-            return

@@ -5,8 +5,15 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 
 from metadeconf.base.errors import DamageError
+from metadeconf.base.weight_names import Named
+from metadeconf.training.arrays import (
+    checksum,
+    from_named_arrays,
+    named_arrays,
+    with_base,
+    without_base,
+)
 from metadeconf.training.progress import Progress
-from metadeconf.training.storage import checksum, from_named_arrays, named_arrays
 
 
 def open_checkpoints(folder: Path) -> ocp.CheckpointManager:
@@ -16,16 +23,22 @@ def open_checkpoints(folder: Path) -> ocp.CheckpointManager:
     return ocp.CheckpointManager(folder, options=options)
 
 
-def save_progress(manager: ocp.CheckpointManager, progress: Progress) -> None:
-    arrays = named_arrays(progress.arrays)
-    record = {"history": progress.history, "seconds": progress.seconds, "sha256": checksum(arrays)}
+def save_progress(manager: ocp.CheckpointManager, progress: Progress, base: Named) -> None:
+    """Writes a checkpoint, without the arrays that are still those of the model's frozen `base`."""
+    arrays, left_out = without_base(named_arrays(progress.arrays), base)
+    record = {
+        "history": progress.history,
+        "seconds": progress.seconds,
+        "position": progress.position,
+    }
+    record |= {"left_out": left_out, "sha256": checksum(arrays)}
     items = ocp.args.Composite(
         arrays=ocp.args.StandardSave(arrays), record=ocp.args.JsonSave(record)
     )
     manager.save(int(progress.state.step), args=items)
 
 
-def latest_progress(manager: ocp.CheckpointManager, fresh: Progress) -> Progress:
+def latest_progress(manager: ocp.CheckpointManager, fresh: Progress, base: Named) -> Progress:
     """Returns the last checkpoint, or `fresh` if there is none."""
     step = manager.latest_step()
     if step is None:
@@ -41,4 +54,5 @@ def latest_progress(manager: ocp.CheckpointManager, fresh: Progress) -> Progress
         raise damage from error
     if stored["record"].pop("sha256", None) not in (None, checksum(stored["arrays"])):
         raise damage
-    return Progress(**from_named_arrays(stored["arrays"], fresh.arrays, folder), **stored["record"])
+    arrays = with_base(stored["arrays"], stored["record"].pop("left_out", None), base, folder)
+    return Progress(**from_named_arrays(arrays, fresh.arrays, folder), **stored["record"])

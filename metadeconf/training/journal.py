@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorboardX import SummaryWriter
 
+from metadeconf.base.weight_names import Named
 from metadeconf.training.checkpoints import latest_progress, open_checkpoints, save_progress
 from metadeconf.training.hosts import is_first_host
 from metadeconf.training.progress import Progress
@@ -14,18 +15,18 @@ from metadeconf.training.workdir import Workdir
 
 @contextlib.contextmanager
 def journal(
-    workdir: Workdir, fresh: Progress
+    workdir: Workdir, fresh: Progress, base: Named
 ) -> Iterator[tuple[Progress, Callable[[Progress], None]]]:
     """Yields the latest progress, or `fresh` if there is none, and a function that keeps more."""
     with open_checkpoints(workdir.checkpoints) as checkpoints:
-        latest = latest_progress(checkpoints, fresh)
+        latest = latest_progress(checkpoints, fresh, base)
         # The log is rewritten from the checkpoint, since a kill may have cut it short.
         for stale in workdir.tensorboard.glob("events.out.tfevents.*") if is_first_host() else ():
             stale.unlink()
         with SummaryWriter(str(workdir.tensorboard), write_to_disk=is_first_host()) as writer:
 
             def keep(progress: Progress) -> None:
-                save_progress(checkpoints, progress)
+                save_progress(checkpoints, progress, base)
                 _log(writer, progress.history[-1])
 
             for record in latest.history:

@@ -2,27 +2,32 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from metadeconf._engine.initialization import init
+from metadeconf._engine.first_state import first_state
 from metadeconf._engine.outer_loop import Info
+from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.threads import thread_shares
+from metadeconf._engine.state_checks import checked_episodes
 from metadeconf.audit.evaluation import Estimate, metrics_and_errors
 from metadeconf.base.episodes import Episodes
-from metadeconf.base.errors import DivergenceError, require
+from metadeconf.base.errors import DivergenceError
 from metadeconf.base.learner import Learner
+from metadeconf.base.signature import Signature
 from metadeconf.base.state import State
-from metadeconf.training.batches import host_batches, is_traceable, traced_batches
+from metadeconf.training.arrays import base_of
+from metadeconf.training.batches import HostBatches, is_traceable, traced_batches
 from metadeconf.training.hosts import from_first_host, is_first_host
+from metadeconf.training.migrations import has_earlier_layout
 from metadeconf.training.progress import Progress
 from metadeconf.training.stepper import CompiledStepper, HostStepper, Stepper
 from metadeconf.training.workdir import Workdir
@@ -50,6 +55,10 @@ class Training:
     Attributes:
         example: A training batch.
         first: The state before any step.
+
+    Args:
+        threads: Whether large steps leave the compiled loop, so that all cores take a share.
+        is_earlier: Whether the run goes on from a work directory of an earlier format.
     """
 
     def __init__(
@@ -60,30 +69,31 @@ class Training:
         schedule: Schedule,
         first: State | None = None,
         threads: bool = False,
+        is_earlier: bool = False,
     ) -> None:
-        """With `threads`, large steps leave the compiled loop, so that all cores take a share."""
         self._threads = threads
         self._learner, self._source, self._schedule = learner, source, schedule
         init_key, self._key = jax.random.split(key)
-        self._batches: Iterator[Episodes] | None = None
+        self._batches: HostBatches | None = None
         if is_traceable(source):
             self.example = source.sample(init_key, schedule.task_batch)
         else:
             first_step = 0 if first is None else int(first.step)
-            batches = host_batches(source, self._key, schedule.task_batch, first_step)
-            self.example = next(batches, None)
-            require(
-                self.example is not None, "batches holds no episodes; a generator may be used up."
-            )
-            self._batches = itertools.chain([self.example], batches)
-        self.first = init(learner, init_key, self.example) if first is None else first
+            self._batches = HostBatches(source, self._key, schedule.task_batch, first_step)
+            self.example = self._batches.example
+        if first is None:
+            example = checked_episodes(learner, self.example, None)
+            signature = Signature.of(learner.objective, example.query)
+            earlier_layout = is_earlier and has_earlier_layout(learner, signature)
+            first = first_state(learner, init_key, example, earlier_layout)
+        self.first = first
 
     def bins_in(self, workdir: Workdir) -> Any:
         """Returns the pool's bin labels as the run has them, which a checkpoint decides."""
         fresh = self._fresh()
         if fresh.bins is None:
             return None
-        with _journal(workdir, fresh) as (progress, _):
+        with self._journal(workdir, fresh) as (progress, _):
             return progress.bins
 
     def run(
@@ -98,7 +108,7 @@ class Training:
         `watch` gives further figures for the history at each validation. They decide nothing.
         """
         schedule, start = self._schedule, int(self.first.step)
-        with _journal(workdir, self._fresh()) as (progress, keep):
+        with self._journal(workdir, self._fresh()) as (progress, keep):
             done, quiet = int(progress.state.step), None if verbose and is_first_host() else True
             if done > start and verbose:
                 print(f"Resuming from step {done}.", file=sys.stderr, flush=True)
@@ -138,9 +148,8 @@ class Training:
 
     def _stepper(self, progress: Progress, taken: int, on_steps: Callable[[int], Any]) -> Stepper:
         if self._batches is not None:
-            # Those that an earlier run took are drawn again, and skipped.
-            remaining = itertools.islice(self._batches, taken, None)
-            return HostStepper(self._learner, remaining, self._key, on_steps)
+            self._batches.resume(progress.position, taken)
+            return HostStepper(self._learner, self._batches, self._key, on_steps)
         sampler = (
             self._source if progress.bins is None else self._source.replace(bins=progress.bins)
         )
@@ -171,7 +180,8 @@ class Training:
                 record["validation_loss"] = float(errors.mean())
         is_best = validation is None or min(history, key=self._error) is record
         best = state if is_best else progress.best
-        return Progress(state, best, progress.bins, history, progress.seconds + seconds)
+        position = self._batches and self._batches.position()
+        return Progress(state, best, progress.bins, history, progress.seconds + seconds, position)
 
     def _error(self, record: dict[str, Any]) -> float:
         error = record.get("validation_loss", self._learner.objective.error(record["validation"]))
@@ -181,17 +191,22 @@ class Training:
         since = sum(record["step"] > int(progress.best.step) for record in progress.history)
         return since >= (self._schedule.patience or math.inf)
 
+    def _journal(self, workdir: Workdir | None, fresh: Progress) -> Any:
+        if workdir is None:
+            return contextlib.nullcontext((fresh, lambda _: None))
+        from metadeconf.training.journal import journal  # Orbax is slow to import.
 
-def _journal(workdir: Workdir | None, fresh: Progress) -> Any:
-    if workdir is None:
-        return contextlib.nullcontext((fresh, lambda _: None))
-    from metadeconf.training.journal import journal  # Orbax is slow to import.
+        state, best = (base_of(self._learner, self.first, name) for name in ("state.", "best."))
+        return journal(workdir, fresh, state | best)
 
-    return journal(workdir, fresh)
+
+@program(Effort.BRIEF)
+def _is_finite(params: Any) -> jax.Array:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]).all()
 
 
 def _stop_if_diverged(state: State, means: Info, good: Progress, workdir: Workdir | None) -> None:
-    if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((means, state.params))):
+    if np.isfinite(means).all() and _is_finite(state.params):
         return
     kept = ""
     if workdir and good.history:

@@ -16,6 +16,7 @@ class Progress:
             the same images differently.
         history: One record for each validation.
         seconds: The time spent in outer steps.
+        position: The state of the batches' iterator, if it has one, as Grain's do.
     """
 
     state: State
@@ -23,6 +24,7 @@ class Progress:
     bins: Any
     history: list[dict[str, Any]]
     seconds: float
+    position: Any = None
 
     @property
     def arrays(self) -> dict[str, Any]:

@@ -1,15 +1,15 @@
 """Saves and loads a state. It is Orbax arrays and JSON, so loading runs no code."""
 
-import hashlib
 import os
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from metadeconf._engine.first_state import abstract_state
+from metadeconf._engine.first_state import abstract_state, own_arrays
+from metadeconf._engine.meshes import first_specs, shardings_on
 from metadeconf._engine.state_checks import checked_episodes
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import DamageError, require
@@ -24,27 +24,39 @@ from metadeconf.base.files import (
 from metadeconf.base.learner import Learner
 from metadeconf.base.signature import Signature
 from metadeconf.base.state import State
-from metadeconf.base.weight_names import by_name
+from metadeconf.base.weight_names import by_name, overlay
+from metadeconf.training.arrays import (
+    base_of,
+    checksum,
+    from_named_arrays,
+    named_arrays,
+    with_base,
+    without_base,
+)
 from metadeconf.training.hosts import is_first_host
+from metadeconf.training.migrations import has_earlier_layout
 
-# Format 1 has one array of inputs and one label for each row, and is still written for those.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, _CHECKSUM = "state.json", "arrays.sha256"
-_MOMENTS = "constants.moments."
+_DATA = ("inputs", "labels", "outputs", "label_axes")
 
 
-def save(directory: str | os.PathLike[str], state: State) -> None:
+def save(
+    directory: str | os.PathLike[str], state: State, *, learner: Learner | None = None
+) -> None:
     """Stores a state in a new or empty local folder. Nothing is ever overwritten.
 
     The folder holds `state.json`, with the format version and the shapes of the data, and the
     arrays as an Orbax checkpoint with a checksum. It holds no code, and can move between machines.
-    Format 1 describes one array of inputs and one label for each row, and format 2 any other data.
 
-    Of several hosts, the first one writes, and the others return at once.
+    Of several hosts, the first one writes. If the state is sharded among them, all must call this.
 
     Args:
         directory: The folder.
         state: The `State` to store.
+        learner: With it, the frozen weights that its model brings, such as the pretrained base
+            under `lora`, are left out. `load` then takes them from its learner, and refuses any
+            that are not the same.
 
     Example:
         >>> import metadeconf as md
@@ -61,23 +73,28 @@ def save(directory: str | os.PathLike[str], state: State) -> None:
     """
     import orbax.checkpoint as ocp  # Slow to import.
 
+    require(isinstance(state, State), f"Expected a md.State, not a {type(state).__name__}.")
+    arrays, left_out = without_base(named_arrays(state), base_of(learner, state) if learner else {})
     if not is_first_host():
         return
     alone = ocp.options.MultiprocessingOptions(active_processes={0}, barrier_sync_key_prefix="save")
     folder = local_path(directory).absolute()
     require_free(folder)
-    arrays = named_arrays(state)
+    manifest = {"format_version": FORMAT_VERSION, **state.signature.to_dict()}
+    manifest |= {"earlier_layout": state.signature.earlier_layout}
     with replacing(folder) as draft:
-        plain = state.signature.as_plain()
-        version = {"format_version": 1 if plain else FORMAT_VERSION}
-        write_json(draft / MANIFEST, version | (plain or state.signature.to_dict()))
+        write_json(draft / MANIFEST, manifest | {"left_out": left_out, "specs": _specs_of(state)})
         with ocp.StandardCheckpointer(multiprocessing_options=alone) as checkpointer:
             checkpointer.save(draft / "arrays", arrays)
         (draft / _CHECKSUM).write_bytes(checksum(arrays).encode())
 
 
 def load(
-    directory: str | os.PathLike[str], learner: Learner, *, episodes: Episodes | None = None
+    directory: str | os.PathLike[str],
+    learner: Learner,
+    *,
+    episodes: Episodes | None = None,
+    like: State | None = None,
 ) -> State:
     """Reads a state that `save` stored. It runs no code from the files.
 
@@ -85,6 +102,9 @@ def load(
         directory: The folder that `save` wrote.
         learner: A learner with the same model, methods and optimizer as the saved one.
         episodes: An example batch. It is needed only if the data's pytree has classes of your own.
+        like: A state, or its `jax.ShapeDtypeStruct`s, whose shardings the arrays are to have.
+            Without it, under `jax.set_mesh`, they are sharded as `init` would, or else as they were
+            when saved, as far as the mesh has those axes.
 
     Returns:
         The `State`.
@@ -103,20 +123,28 @@ def load(
         0
     """
     folder = local_path(directory).absolute()
+    version = format_version(folder / MANIFEST, FORMAT_VERSION)
     if episodes is None:
         signature = read_signature(folder)
     else:
-        format_version(folder / MANIFEST, FORMAT_VERSION)
         signature = Signature.of(learner.objective, checked_episodes(learner, episodes, None).query)
-    return from_named_arrays(read_arrays(folder), abstract_state(learner, signature), folder)
+    if version < FORMAT_VERSION:
+        earlier_layout, left_out, specs = has_earlier_layout(learner, signature), None, {}
+    else:
+        fields = ("earlier_layout", "left_out", "specs")
+        earlier_layout, left_out, specs = read_manifest(folder / MANIFEST, version, *fields)
+    state = abstract_state(learner, signature._replace(earlier_layout=earlier_layout))
+    arrays = with_base(read_arrays(folder), left_out, base_of(learner, state), folder)
+    return from_named_arrays(arrays, _placed(learner, state, like, specs), folder)
 
 
 def read_signature(folder: Path) -> Signature:
+    """Reads the shapes of the data. Format 1 has one array of inputs, and a label for each row."""
     path = folder / MANIFEST
     if format_version(path, FORMAT_VERSION) == 1:
         return Signature.plain(*read_manifest(path, 1, "row_shape", "dtype", "outputs"))
-    stored = read_manifest(path, FORMAT_VERSION, *Signature._fields)
-    return Signature.from_dict(dict(zip(Signature._fields, stored, strict=True)))
+    stored = read_manifest(path, FORMAT_VERSION, *_DATA)
+    return Signature.from_dict(dict(zip(_DATA, stored, strict=True)))
 
 
 def read_arrays(folder: Path) -> dict[str, np.ndarray]:
@@ -136,68 +164,32 @@ def read_arrays(folder: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def checksum(arrays: dict[str, np.ndarray]) -> str:
-    """Orbax's own checks do not cover the values of large arrays."""
-    state = hashlib.sha256()
-    for name in sorted(arrays):
-        state.update(name.encode() + np.asarray(arrays[name]).tobytes())
-    return state.hexdigest()
+def _specs_of(state: State) -> dict[str, list[Any]]:
+    """Returns the mesh axes over which each sharded array is divided."""
+    shardings = {name: getattr(leaf, "sharding", None) for name, leaf in by_name(state).items()}
+    specs = {name: list(getattr(sharding, "spec", ())) for name, sharding in shardings.items()}
+    return {name: spec for name, spec in specs.items() if any(spec)}
 
 
-def named_arrays(tree: Any) -> dict[str, np.ndarray]:
-    """Names host arrays by their paths, so that any machine can read them whatever its devices."""
-    return {name: np.asarray(_as_data(leaf)) for name, leaf in by_name(tree, ".").items()}
-
-
-def from_named_arrays(arrays: dict[str, np.ndarray], like: Any, source: Path) -> Any:
-    expected = by_name(like, ".")
-    shapes = {
-        name: jax.eval_shape(_as_data, leaf) if _is_key(leaf) else leaf
-        for name, leaf in expected.items()
-    }
-    arrays = _with_constants_moved(arrays, expected)
-    for name in sorted(expected.keys() | arrays.keys()):
-        stored, needed = (
-            list(side[name].shape) if name in side else "absent" for side in (arrays, shapes)
-        )
-        require(
-            stored == needed,
-            f"{source} does not fit this learner: {name} is {stored} there and {needed} here. "
-            "Build the learner with the model, regularizers and optimizer that it was saved with.",
-        )
-    leaves = (
-        jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=_generator_of(leaf))
-        if _is_key(leaf)
-        else jnp.asarray(arrays[name])
-        for name, leaf in expected.items()
+def _placed(learner: Learner, state: State, like: State | None, stored: dict[str, Any]) -> State:
+    """Gives an abstract state the shardings in which it is to be loaded."""
+    own = own_arrays(learner, state.signature)
+    if like is not None:
+        shardings = {name: getattr(leaf, "sharding", None) for name, leaf in by_name(like).items()}
+    else:
+        of_model = (getattr(array, "sharding", None) for array in own.values())
+        meshes = [
+            jax.sharding.get_mesh(),
+            *(getattr(sharding, "mesh", None) for sharding in of_model),
+        ]
+        if (mesh := next((mesh for mesh in meshes if mesh and not mesh.empty), None)) is None:
+            return state
+        specs = {
+            name: PartitionSpec(*(tuple(axes) if isinstance(axes, list) else axes for axes in spec))
+            for name, spec in stored.items()
+        }
+        shardings = shardings_on(mesh, state, specs | first_specs(state, own))
+    return overlay(
+        state,
+        {name: leaf.update(sharding=shardings.get(name)) for name, leaf in by_name(state).items()},
     )
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
-
-
-def _with_constants_moved(
-    arrays: dict[str, np.ndarray], expected: dict[str, Any]
-) -> dict[str, np.ndarray]:
-    """The first release kept a function pair's running averages among its weights, with their
-    optimizer state and rates. It also kept moments for a frozen module that has its own."""
-    arrays = dict(arrays)
-    for name in expected.keys() - arrays.keys():
-        path = name.replace("constants.", "model.", 1)
-        if (moved := arrays.get(f"params.weights.{path}")) is not None:
-            spellings = (path, path.replace(".", "/"))
-            arrays = {key: some for key, some in arrays.items() if not key.endswith(spellings)}
-            arrays[name] = moved
-    if not any(name.startswith(_MOMENTS) for name in expected):
-        arrays = {name: some for name, some in arrays.items() if not name.startswith(_MOMENTS)}
-    return arrays
-
-
-def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
-
-
-def _generator_of(key: Any) -> Any:
-    return jax.random.key_impl(jnp.zeros((), key.dtype))
-
-
-def _as_data(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf

@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -17,13 +18,14 @@ from metadeconf.base.errors import disk_errors, require, require_count
 from metadeconf.base.files import local_path
 from metadeconf.base.learner import Learner
 from metadeconf.base.state import State
+from metadeconf.training.arrays import named_arrays
 
 if TYPE_CHECKING:
     from metadeconf.training.loop import Training
 
 _VALIDATION_TASKS = 200
 # Another machine rounds differently.
-_SAME_RUN = 1e-3
+_SAME_RUN, _SAME_IN_16_BITS = 1e-3, 2e-2
 
 
 def train(
@@ -45,14 +47,17 @@ def train(
     Args:
         learner: The learner, as `md.learner` built it.
         batches: A sampler, or any iterable of `Episodes`, such as a list, a generator, or a data
-            set of Grain or `tf.data`. A list or a data set starts again at its end. If a generator
-            ends, so does training, with a warning.
+            set of Grain or `tf.data`, or a PyTorch `DataLoader`. A batch may also be `((x, y), (x,
+            y))`, those four arrays in a row, or a dict of "support" and "query". A list or a data
+            set starts again at its end. If a generator ends, so does training, with a warning.
         key: A PRNG key, which decides the initial weights, a sampler's tasks, and all noise.
         steps: The outer step at which to stop.
         workdir: A folder for checkpoints and a TensorBoard log. The same call then resumes bit for
             bit, as long as `batches` gives the same ones from its start. On a GPU, that also needs
-            `XLA_FLAGS=--xla_gpu_deterministic_ops=true`. `steps` may be raised. A folder of another
-            learner or other data is refused, as far as two steps on the first batch can tell.
+            `XLA_FLAGS=--xla_gpu_deterministic_ops=true`. On one host, a Grain iterator goes back to
+            its stored state, and any other draws the earlier batches again. `steps` may be raised.
+            A folder of another learner or other data is refused, as far as two steps on the first
+            batch can tell. Checkpoints leave out the frozen weights that the model brings.
         validation: Held-out `Episodes`, or a sampler, of which 200 tasks are taken.
         task_batch: The tasks that a sampler draws for each step.
         validate_every: The steps between validations, and between checkpoints.
@@ -77,7 +82,7 @@ def train(
     """
     # The core runs with JAX's own packages alone.
     from metadeconf.training.loop import Schedule, Training
-    from metadeconf.training.workdir import Workdir
+    from metadeconf.training.workdir import FORMAT_VERSION, Workdir
 
     for name, count in {
         "steps": steps,
@@ -89,7 +94,12 @@ def train(
         require_count("patience", patience)
         require(validation is not None, "patience needs validation tasks to judge by.")
     schedule = Schedule(steps, task_batch, validate_every, patience)
-    training = Training(learner, batches, checked_key(key), schedule, state, threads=True)
+    key, folder = checked_key(key), None
+    if workdir is not None:
+        settings = {"experiment": "md.train", "key": np.asarray(jax.random.key_data(key)).tolist()}
+        folder = Workdir(local_path(workdir), settings | {"validated": validation is not None})
+    is_earlier = folder is not None and folder.version < FORMAT_VERSION
+    training = Training(learner, batches, key, schedule, state, True, is_earlier)
     require(
         steps > int(training.first.step),
         f"The state is at step {int(training.first.step)} already; steps says where to stop.",
@@ -98,15 +108,12 @@ def train(
         validation = validation.sample(jax.random.key(0), _VALIDATION_TASKS)
     if validation is not None:
         validation = episodes_for_state(learner, training.first, validation)
-    if workdir is None:
+    if folder is None:
         return training.run(validation, None, verbose).best
-    settings = {"experiment": "md.train", "key": jax.random.key_data(key).tolist()}
-    folder = Workdir(local_path(workdir), settings | {"validated": validation is not None})
     probe = _probe(learner, training, validation)
     recorded = folder.data_digest or json.dumps(probe)
     require(
-        len(earlier := json.loads(recorded)) == len(probe)
-        and np.allclose(earlier, probe, _SAME_RUN, 1e-7, True),
+        _is_same_run(json.loads(recorded), probe, is_earlier and _has_16_bits(training.first)),
         f"{folder.path} holds a run whose first steps went otherwise, so its learner or data "
         "differ. Repeat those, with any generator seeded, or choose another workdir.",
     )
@@ -119,6 +126,18 @@ def train(
     return best
 
 
+def _has_16_bits(state: State) -> bool:
+    types = {leaf.dtype for leaf in jax.tree.leaves(state.constants)}
+    return bool(state.signature.narrow_weights or types & {jnp.dtype("bfloat16"), jnp.dtype("f2")})
+
+
+def _is_same_run(recorded: list[float], probe: list[float], was_rounded: bool) -> bool:
+    """Compares two probes. A run that updated its weights in 16 bits has only its first loss."""
+    if was_rounded:
+        return bool(np.isclose(recorded[0], probe[0], _SAME_IN_16_BITS))
+    return len(recorded) == len(probe) and np.allclose(recorded, probe, _SAME_RUN, 1e-7, True)
+
+
 def _probe(learner: Learner, training: "Training", validation: Episodes | None) -> list[float]:
     """Takes two steps, whose numbers tell runs apart. A learner's functions cannot be stored."""
     state, numbers = training.first, []
@@ -127,8 +146,6 @@ def _probe(learner: Learner, training: "Training", validation: Episodes | None) 
             state, info = meta_step(learner, state, jax.random.key(step), training.example)
         numbers += [*info, optax.tree.norm(optax.tree.sub(state.params, training.first.params))]
     numbers += [
-        abs(leaf.astype(float)).mean()
-        for leaf in map(np.asarray, jax.tree.leaves(validation))
-        if leaf.size
+        abs(leaf.astype(float)).mean() for leaf in named_arrays(validation).values() if leaf.size
     ]
     return list(map(float, numbers))

@@ -8,10 +8,11 @@ from typing import Any
 import filelock
 
 from metadeconf.base.errors import InputError, require
-from metadeconf.base.files import read_manifest, write_json
+from metadeconf.base.files import format_version, read_manifest, write_json
 from metadeconf.training.hosts import is_first_host
 
-FORMAT_VERSION = 1
+# Format 3 leaves a frozen base out of its checkpoints. There was no format 2 of this file.
+FORMAT_VERSION = 3
 MODEL, RESULTS, RUN = "model", "results.json", "run.json"
 
 
@@ -63,9 +64,15 @@ class Workdir:
             return None
         return str(*read_manifest(self.manifest, FORMAT_VERSION, "data_digest"))
 
+    @property
+    def version(self) -> int:
+        """Returns the format in which the run began, which decides the layout of its state."""
+        is_begun = self.manifest.exists()
+        return format_version(self.manifest, FORMAT_VERSION) if is_begun else FORMAT_VERSION
+
     def record(self, data_digest: str) -> None:
         manifest = {"settings": self.settings, "data_digest": data_digest}
-        write_json(self.manifest, {"format_version": FORMAT_VERSION, **manifest})
+        write_json(self.manifest, {"format_version": self.version, **manifest})
 
     def _check(self, data_digest: str | None = None) -> None:
         if not self.manifest.exists():

@@ -12,7 +12,7 @@ from flax import nnx
 from helpers import KEY, adapted_scores, make_episodes, take
 
 import metadeconf as md
-from metadeconf.training.storage import from_named_arrays, named_arrays
+from metadeconf.training.arrays import from_named_arrays, named_arrays
 
 EPISODES = make_episodes(targets=2)
 TASK, OTHER_KEY = take(EPISODES, 0), jax.random.key(1)
@@ -138,8 +138,15 @@ def test_the_librarys_head_comes_out_as_a_dense_layer(options):
 
 
 def test_weights_that_would_not_give_the_same_model_are_refused():
+    learner, state = own_head(nn.Dense(2), backbone=md.t_net())
     with pytest.raises(md.InputError, match="t_net acts inside the network"):
-        md.weights(*own_head(nn.Dense(2), backbone=md.t_net()))
+        md.weights(learner, md.adapt(learner, state, TASK.support))
+
+
+def test_the_initial_weights_come_out_under_a_method_that_acts_inside():
+    learner, state = own_head(nn.Dense(2), backbone=md.cavia())
+    alone = nn.Dense(2).apply(md.weights(learner, state), X)
+    np.testing.assert_allclose(alone, adapted_scores(learner, state, TASK, steps=0), atol=1e-6)
 
 
 def test_a_pairs_running_averages_are_not_trained_and_its_earlier_states_load(variables):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from reference import cross_entropy, dense, hidden, mse
 
 import metadeconf as md
-from metadeconf._engine.input_checks import encode_episodes
+from metadeconf._engine.encoding import encode_episodes
 from metadeconf.base.contexts import Pass, TaskContext
 
 SITES = ("input", "layer1", "features")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metadeconf as md
-from metadeconf._engine.input_checks import encode_episodes
+from metadeconf._engine.encoding import encode_episodes
 
 TASKS = 4
 seeds = st.integers(0, 999)

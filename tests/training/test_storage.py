@@ -7,7 +7,7 @@ import pytest
 from helpers import KEY, make_episodes
 
 import metadeconf as md
-from metadeconf.training.storage import named_arrays
+from metadeconf.training.arrays import named_arrays
 
 EPISODES = make_episodes(ways=3, bins=2)
 
@@ -33,9 +33,16 @@ def test_a_moved_state_loads_whole_into_a_new_learner(state, folder):
     chex.assert_trees_all_equal(md.load(moved, build()), state)
 
 
-def test_format_1_has_these_names(state, folder):
+def test_format_3_has_these_names(state, folder):
     """Stored folders depend on these names. A change needs a new version and a migration."""
-    manifest = {"format_version": 1, "row_shape": [3], "dtype": "float32", "outputs": 3}
+    manifest = {"format_version": 3, "inputs": {"kind": "float32", "shape": [3]}, "labels": None}
+    manifest |= {
+        "outputs": 3,
+        "label_axes": 0,
+        "earlier_layout": False,
+        "left_out": None,
+        "specs": {},
+    }
     assert json.loads((folder / "state.json").read_text()) == manifest
     weights = ("head.bias", "head.kernel", "model.Dense_0.bias", "model.Dense_0.kernel")
     trees = ("params", "optimizer_state.0.mu", "optimizer_state.0.nu")
@@ -78,6 +85,6 @@ def test_what_cannot_be_loaded_gets_a_message(folder):
     (folder / "state.json").write_text('{"format_version": "1"}')
     with pytest.raises(md.InputError, match=r"Cannot read .*integer.*restore"):
         md.load(folder, build())
-    (folder / "state.json").write_text('{"format_version": 3}')
-    with pytest.raises(md.InputError, match=r"format version 3.*upgrade"):
+    (folder / "state.json").write_text('{"format_version": 4}')
+    with pytest.raises(md.InputError, match=r"format version 4.*upgrade"):
         md.load(folder, build())

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from metadeconf.base.errors import require
 from metadeconf.base.learner import Devices
 
 OnShare = Callable[[Any, Any], Any]
@@ -31,7 +32,7 @@ def in_shares(devices: Devices, function: OnShare, common: Any, divided: Any) ->
 
     Pass all other arrays in `common`: `shard_map` mistypes those that a closure holds.
     """
-    return _sharded(devices, function, PartitionSpec(_TASKS))(common, divided)
+    return _sharded(devices, function, divides_results=True)(common, divided)
 
 
 def sum_of_shares(devices: Devices, function: OnShare, common: Any, divided: Any) -> Any:
@@ -39,19 +40,15 @@ def sum_of_shares(devices: Devices, function: OnShare, common: Any, divided: Any
 
     def summed(common: Any, share: Any) -> Any:
         result = function(common, share)
-        return jax.lax.psum(result, _TASKS) if devices else result
+        return jax.lax.psum(result, _mesh(devices).axis_names) if devices else result
 
-    return _sharded(devices, summed, PartitionSpec())(common, divided)
+    return _sharded(devices, summed, divides_results=False)(common, divided)
 
 
-def padded_to(length: int, tree: Any) -> Any:
-    """Repeats the last entry of the leading axis, so that the shares come out equal."""
-
-    def pad(leaf: jax.Array) -> jax.Array:
-        missing = length - len(leaf)
-        return jnp.concatenate([leaf, *[leaf[-1:]] * missing]) if missing else leaf
-
-    return jax.tree.map(pad, tree)
+def padded_to(length: int, array: jax.Array, axis: int = 0) -> jax.Array:
+    """Repeats the last entry along an axis, so that the shares come out equal."""
+    last = jax.lax.slice_in_dim(array, -1, None, axis=axis)
+    return jnp.concatenate([array, *[last] * (length - array.shape[axis])], axis)
 
 
 def on_every_device(devices: Devices, tree: Any) -> Any:
@@ -74,18 +71,21 @@ def copied_to(devices: Devices, tree: Any) -> Any:
         # Unlike `device_put`, this does not send a whole pool between hosts to compare it.
         return jax.make_array_from_process_local_data(_whole(devices), np.asarray(leaf))
 
-    return jax.tree.map(copy, tree) if devices else tree
+    is_placed = not devices or not jax.sharding.get_abstract_mesh().empty
+    return tree if is_placed else jax.tree.map(copy, tree)
 
 
-def _sharded(devices: Devices, function: OnShare, results: PartitionSpec) -> Any:
+def _sharded(devices: Devices, function: OnShare, divides_results: bool) -> Any:
     if not devices:
         return function
+    mesh = _mesh(devices)
+    shared = PartitionSpec(mesh.axis_names)
     # With check_vma, every loop in a user's model or method would need annotations.
     return jax.shard_map(
         function,
-        mesh=_mesh(devices),
-        in_specs=(PartitionSpec(), PartitionSpec(_TASKS)),
-        out_specs=results,
+        mesh=mesh,
+        in_specs=(PartitionSpec(), shared),
+        out_specs=shared if divides_results else PartitionSpec(),
         check_vma=False,
     )
 
@@ -94,5 +94,14 @@ def _whole(devices: Devices) -> NamedSharding:
     return NamedSharding(_mesh(devices), PartitionSpec())
 
 
-def _mesh(devices: Devices) -> Mesh:
-    return Mesh(np.array(devices), (_TASKS,))
+def _mesh(devices: Devices) -> Any:
+    """Returns a mesh of the devices. JAX allows no other than the caller's, if that is set."""
+    own = jax.sharding.get_abstract_mesh()
+    if own.empty:
+        return Mesh(np.array(devices), (_TASKS,))
+    require(
+        own.size == device_count(devices),
+        f"The learner has {device_count(devices)} devices, and the mesh that is set has "
+        f"{own.size}; leave out devices=, and shard the episodes on that mesh.",
+    )
+    return own

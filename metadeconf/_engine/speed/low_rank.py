@@ -17,13 +17,13 @@ from flax import struct
 from metadeconf.base.episodes import Rows
 from metadeconf.base.learner import Learner
 from metadeconf.base.model import Linear, plain_taps
-from metadeconf.base.parts import Backbone, Need, Regularizer
+from metadeconf.base.parts import Need, overrides
 from metadeconf.base.state import Adapted
 from metadeconf.base.weight_names import MODEL, Named, by_name, is_under
 
 # These hooks would need the adapted kernel, or its gradient, as a matrix.
-_BACKBONE_HOOKS = ("rates", "inner_penalty", "merge", "outer_loss", "at_weights")
-_REGULARIZER_HOOKS = ("inner_gradient", "at_weights")
+_HOOKS = ["rates", "inner_penalty", "inner_update", "inner_gradient"]
+_HOOKS += ["merge", "outer_loss", "at_weights"]
 
 
 class Factors(NamedTuple):
@@ -165,17 +165,13 @@ def _plus(layer: Linear, added: jax.Array) -> jax.Array:
 
 
 def _takes_plain_steps(learner: Learner) -> bool:
-    def keeps(part: Any, base: type, hooks: tuple[str, ...]) -> bool:
-        return all(getattr(type(part), hook) is getattr(base, hook) for hook in hooks)
-
     inner = learner.inner
     return (
         inner.optimizer is None
         and inner.clip is None
         and not learner.objective_for("support").calls_model
         and Need.UNROLLING not in learner.backbone.lacks
-        and keeps(learner.backbone, Backbone, _BACKBONE_HOOKS)
-        and all(keeps(part, Regularizer, _REGULARIZER_HOOKS) for part in learner.regularizers)
+        and not any(overrides(part, *_HOOKS) for part in learner.parts)
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from metadeconf._engine.speed.devices import (
@@ -35,19 +36,69 @@ class Share(NamedTuple):
     of: int
 
 
+class _Chunks(NamedTuple):
+    """Cuts a batch into a chunk for each turn, with `size` tasks from each of its `shards`.
+
+    A shard is a block of successive tasks that lies on some devices of a mesh. Since each chunk
+    draws on all shards alike, no task has to move, and all devices work on each chunk.
+    """
+
+    tasks: int
+    shards: int
+    turns: int
+    size: int
+
+    @classmethod
+    def of(cls, learner: Learner, episodes: Episodes, shares: int, shards: int) -> "_Chunks":
+        """Makes as many chunks for each of so many `shares`."""
+        tasks = length(episodes.query.x)
+        share = math.ceil(tasks // shards / shares)
+        turns = math.ceil(share / (learner.tasks_at_once or _default_at_once(learner, episodes)))
+        return cls(tasks, shards, shares * turns, math.ceil(share / turns))
+
+    @property
+    def real(self) -> np.ndarray:
+        """Marks the places `[turns, shards * size]` that no padding fills."""
+        places = np.arange(self.turns * self.size).reshape(self.turns, self.size)
+        return np.tile(places < self.tasks // self.shards, self.shards)
+
+    def cut(self, tree: Any) -> Any:
+        """Reshapes arrays from `[tasks, ...]` to `[turns, shards * size, ...]`."""
+
+        def cut_one(leaf: jax.Array) -> jax.Array:
+            rest = leaf.shape[1:]
+            blocks = leaf.reshape(self.shards, self.tasks // self.shards, *rest)
+            padded = padded_to(self.turns * self.size, blocks, axis=1)
+            by_chunk = padded.reshape(self.shards, self.turns, self.size, *rest).swapaxes(0, 1)
+            return jax.lax.collapse(by_chunk, 1, 3)
+
+        return jax.tree.map(cut_one, tree)
+
+    def joined(self, leaf: jax.Array) -> jax.Array:
+        """Undoes `cut` for one array."""
+        by_shard = leaf.reshape(self.turns, self.shards, self.size, *leaf.shape[2:]).swapaxes(0, 1)
+        blocks = jax.lax.collapse(by_shard, 1, 3)[:, : self.tasks // self.shards]
+        return jax.lax.collapse(blocks, 0, 2)
+
+
 def map_tasks(
-    learner: Learner, function: OnTasks, common: Any, episodes: Episodes, key: jax.Array
+    learner: Learner,
+    function: OnTasks,
+    common: Any,
+    episodes: Episodes,
+    key: jax.Array,
+    shards: int = 1,
 ) -> Any:
-    """Stacks `function(common, task, task_key)`."""
+    """Stacks `function(common, task, task_key)`. The tasks lie on a mesh in so many `shards`."""
 
     def in_turn(common: Any, chunks: Any) -> Any:
         one_task = functools.partial(function, common)
         return _scan(lambda _, chunk: (None, together(one_task, *chunk)), None, chunks)[1]
 
-    chunks = _chunked(learner, episodes, key, device_count(learner.devices))
+    layout = _Chunks.of(learner, episodes, device_count(learner.devices), shards)
+    chunks = layout.cut((episodes, task_keys(key, episodes)))
     stacked = on_every_device(learner.devices, in_shares(learner.devices, in_turn, common, chunks))
-    tasks = length(episodes.query.x)
-    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:tasks], stacked)
+    return jax.tree.map(layout.joined, stacked)
 
 
 def sum_chunks(
@@ -57,6 +108,7 @@ def sum_chunks(
     episodes: Episodes,
     key: jax.Array,
     share: Share | None = None,
+    shards: int = 1,
 ) -> Any:
     """Adds `function(common, tasks, task_keys)` over the chunks, in the memory that one takes.
 
@@ -76,15 +128,14 @@ def sum_chunks(
         return _scan(add, zero, chunks)[0]
 
     shares = share.of if share else device_count(learner.devices)
-    tasks, keys = _chunked(learner, episodes, key, shares)
-    chunks, size = keys.shape[:2]
-    real = (jnp.arange(chunks * size) < length(episodes.query.x)).reshape(chunks, size, 1)
+    layout = _Chunks.of(learner, episodes, shares, shards)
+    (tasks, keys), real = layout.cut((episodes, task_keys(key, episodes))), layout.real[..., None]
     tasks = Episodes._make(rows._replace(mask=rows.mask & real) for rows in tasks)
     if share is None:
         return sum_of_shares(learner.devices, in_turn, common, (tasks, keys))
 
     def own(leaf: jax.Array) -> jax.Array:
-        return leaf.reshape(shares, chunks // shares, *leaf.shape[1:])[share.place]
+        return leaf.reshape(shares, layout.turns // shares, *leaf.shape[1:])[share.place]
 
     return in_turn(common, jax.tree.map(own, (tasks, keys)))
 
@@ -100,17 +151,6 @@ def together(
 
 def has_images(episodes: Episodes) -> bool:
     return any(leaf.ndim >= 5 for leaf in jax.tree.leaves(episodes.support.x))
-
-
-def _chunked(
-    learner: Learner, episodes: Episodes, key: jax.Array, shares: int
-) -> tuple[Episodes, jax.Array]:
-    """Tasks and their keys as `[chunks, size, ...]`, with as many chunks for each share."""
-    share = math.ceil(length(episodes.query.x) / shares)
-    turns = math.ceil(share / (learner.tasks_at_once or _default_at_once(learner, episodes)))
-    chunks, size = shares * turns, math.ceil(share / turns)
-    keyed = padded_to(chunks * size, (episodes, task_keys(key, episodes)))
-    return jax.tree.map(lambda leaf: leaf.reshape(chunks, size, *leaf.shape[1:]), keyed)
 
 
 def _default_at_once(learner: Learner, episodes: Episodes) -> int:

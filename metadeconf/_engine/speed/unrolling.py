@@ -29,31 +29,32 @@ _CHEAP = frozenset(
 
 
 def scan_steps(
-    advance: Callable[[Any, Any], tuple[Any, Any]],
+    advance: Callable[[Any, Any], tuple[tuple[Any, Any], Any]],
     observe: Callable[[Any, Any], Any],
     first: tuple[Any, Any],
     steps: int,
     weights: int,
     remat: bool,
-) -> tuple[Any, Any]:
+) -> tuple[Any, Any, Any]:
     """Advances `(fast weights, optimizer state)`, to be differentiated in that many `weights`.
 
-    Returns the last fast weights, and a stack of `observe(fast, step)` after each step.
+    Returns the last fast weights, a stack of `observe(fast, step)` after each step, and a stack of
+    what else `advance` returned.
     """
     # In a small network, starting an operation takes as long as its arithmetic. So its steps are
     # unrolled, and observed all at once.
     small = not remat and _SMALL <= weights < _LARGE and 0 < steps <= _MOST_UNROLLED_STEPS
 
     def one_step(carry: Any, step: Any) -> Any:
-        fast, optimizer_state = advance(carry, step)
-        return (fast, optimizer_state), fast if small else observe(fast, step)
+        carry, measured = advance(carry, step)
+        return carry, (carry[0] if small else observe(carry[0], step), measured)
 
     if remat or weights >= _LARGE:
         policy = None if remat else _is_worth_keeping
         one_step = jax.checkpoint(one_step, prevent_cse=False, policy=policy)
     numbers = jnp.arange(steps)
-    (fast, _), stack = jax.lax.scan(one_step, first, numbers, unroll=small)
-    return fast, jax.vmap(observe)(stack, numbers) if small else stack
+    (fast, _), (stack, measured) = jax.lax.scan(one_step, first, numbers, unroll=small)
+    return fast, jax.vmap(observe)(stack, numbers) if small else stack, measured
 
 
 def _is_worth_keeping(primitive: Any, *_: Any, **__: Any) -> bool:

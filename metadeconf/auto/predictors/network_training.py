@@ -29,9 +29,9 @@ from metadeconf.backbones.task_prior import TaskPrior
 from metadeconf.base.errors import DivergenceError
 from metadeconf.data.samplers import Sampler
 from metadeconf.gp.conditioning import Propagation
+from metadeconf.training.arrays import from_named_arrays, named_arrays
 from metadeconf.training.programs import run_compiled
 from metadeconf.training.stepper import CompiledStepper, take_steps
-from metadeconf.training.storage import from_named_arrays, named_arrays
 
 _CLUSTERED_ROWS, _CLASSIFIER_STEPS = 5000, 200
 # Training seldom meets a wild label or a strange task, so only the served prior looks for them.

@@ -22,8 +22,8 @@ from metadeconf.base.closed_form import ClosedForm
 from metadeconf.base.errors import require
 from metadeconf.base.signature import Signature
 from metadeconf.gp.distributions import Categorical, Distribution
+from metadeconf.training.arrays import from_named_arrays
 from metadeconf.training.programs import run_compiled
-from metadeconf.training.storage import from_named_arrays
 
 # Maps a learner, one adapted task and its query inputs to some arrays.
 Measure = Callable[[md.Learner, md.Adapted, jax.Array], tuple[jax.Array, ...]]
@@ -77,7 +77,7 @@ def for_library(episodes: Episodes) -> md.Episodes:
 
 
 def for_prediction(state: md.State) -> md.State:
-    return state.replace(step=None, optimizer_state=None)
+    return state.replace(step=None, optimizer_state=None, averages=None)
 
 
 def _run(

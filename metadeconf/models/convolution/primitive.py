@@ -15,6 +15,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from metadeconf.base.sequential import map_in_turn
 from metadeconf.models.convolution import on_cpu, on_gpu
 from metadeconf.models.convolution.geometry import CHANNELS_LAST, Geometry
 
@@ -151,8 +152,10 @@ def _batched(operands: Any, axes: Any, *, missing: str, geometry: Geometry) -> t
         if axis is not None
     }
 
-    def with_entries(entries: dict[str, jax.Array]) -> jax.Array:
-        return bind(*(slots | entries).values())
+    common = {slot: operand for slot, operand in slots.items() if slot not in stacks}
+
+    def with_entries(common: dict[str, jax.Array], entries: dict[str, jax.Array]) -> jax.Array:
+        return bind(*map((common | entries).get, _given(missing)))
 
     has_kernels = "kernel" in (missing, *stacks)
     size, *entry_shape = next(iter(stacks.values())).shape
@@ -160,9 +163,9 @@ def _batched(operands: Any, axes: Any, *, missing: str, geometry: Geometry) -> t
         pairs = zip(operands, axes, strict=True)
         return bind(*(batching.bdim_at_front(*pair, size) for pair in pairs)), 0
     if has_kernels:  # As one grouped convolution, this would be far slower.
-        return lax.map(with_entries, stacks), 0
+        return map_in_turn(with_entries, common, stacks), 0
     ((slot, stack),) = stacks.items()
-    result = with_entries({slot: lax.collapse(stack, 0, 2)})
+    result = with_entries(common, {slot: lax.collapse(stack, 0, 2)})
     return result.reshape(*stack.shape[:2], *result.shape[1:]), 0
 
 

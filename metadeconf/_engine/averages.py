@@ -1,0 +1,121 @@
+"""Batch norm's running averages, which training keeps for each layer and inner step."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+from metadeconf.base.episodes import Moments
+from metadeconf.base.model import Averaging
+
+# After n updates, a step keeps at most n / (n + this) of the averages, so that a short run forgets
+# the first values. TensorFlow's moving average warms up at the same rate.
+_WARM_UP = 9
+# Averages that a trained module brings count as this many updates, which ends the warm-up.
+_TRAINED = 2**20
+
+
+class Measurement(NamedTuple):
+    """Holds the statistics that a layer took from a task, with the layer's momentum."""
+
+    mean: jax.Array
+    variance: jax.Array
+    momentum: Any
+
+
+class Average(NamedTuple):
+    """Holds one layer's running mean and variance, each `[inner steps, features...]`.
+
+    Attributes:
+        updates: The number of outer steps that they rest on. With 0, they mean nothing.
+    """
+
+    mean: jax.Array
+    variance: jax.Array
+    updates: jax.Array
+
+    @classmethod
+    def first(cls, steps: int, shape: tuple[int, ...], own: Moments | None) -> "Average":
+        """Starts from a layer's `own` averages, unless those are Flax's untrained 0 and 1."""
+        mean, variance = own or (jnp.zeros(shape), jnp.ones(shape))
+        is_trained = (mean != 0).any() | (variance != 1).any()
+        means, variances = (
+            jnp.broadcast_to(moment.reshape(shape), (steps, *shape)).astype(
+                jnp.promote_types(moment.dtype, jnp.float32)
+            )
+            for moment in (mean, variance)
+        )
+        return cls(means, variances, jnp.where(is_trained, _TRAINED, 0).astype(jnp.int32))
+
+    def after(self, step: Any) -> Moments:
+        """Returns the averages after so many inner steps. Further steps keep the last ones."""
+        row = jnp.minimum(step, len(self.mean) - 1)
+        return jnp.asarray(self.mean)[row], jnp.asarray(self.variance)[row]
+
+    def in_place_of(self, moments: Moments, step: Any) -> Moments:
+        """Returns the averages in the form of a task's `moments`, or those while there are none."""
+        mean, variance = (
+            jnp.where(self.updates > 0, own.reshape(other.shape).astype(other.dtype), other)
+            for own, other in zip(self.after(step), moments, strict=True)
+        )
+        return mean, variance
+
+    def updated(self, measured: Measurement, is_real: jax.Array) -> "Average":
+        """Moves toward a batch's mean statistics, which also have a row for each inner step."""
+        if measured.mean.shape[1:] != self.mean.shape[1:]:
+            return self
+        kept = jnp.minimum(measured.momentum[0], self.updates / (self.updates + _WARM_UP))
+        # The state may come from a learner with another number of inner steps.
+        rows = jnp.minimum(jnp.arange(len(self.mean)), len(measured.mean) - 1)
+        mean, variance = (
+            jnp.where(is_real, kept * old + (1 - kept) * new[rows], old).astype(old.dtype)
+            for old, new in zip(self[:2], measured[:2], strict=True)
+        )
+        return Average(mean, variance, self.updates + is_real)
+
+
+class FirstAverages:
+    """Collects the first averages of the layers that a pass meets, with `moments` as its tap."""
+
+    def __init__(self, measure: Callable[..., Moments], steps: int) -> None:
+        self._measure, self._steps = measure, steps
+        self._transforms = jax.extend.core.get_opaque_trace_state()
+        self.averages: dict[str, Average] = {}
+
+    def moments(
+        self,
+        name: str,
+        values: jax.Array,
+        axes: tuple[int, ...],
+        mask: Any,
+        averaging: Averaging | None = None,
+    ) -> Moments:
+        # Statistics cannot pass out of a model's own transform.
+        if self._transforms == jax.extend.core.get_opaque_trace_state():
+            shape = tuple(np.delete(values.shape, axes).tolist())
+            self.averages[name] = Average.first(self._steps, shape, averaging and averaging.first)
+        return self._measure(name, values, axes, mask)
+
+
+def by_layer(calls: Iterable[tuple[str, Measurement]]) -> dict[str, Measurement]:
+    """Averages the measurements of each layer, which a pass may call several times."""
+    grouped: dict[str, list[Measurement]] = {}
+    for name, measured in calls:
+        grouped.setdefault(name, []).append(jax.lax.stop_gradient(measured))
+    return {
+        name: jax.tree.map(lambda *values: jnp.asarray(sum(values) / len(values)), *group)
+        for name, group in grouped.items()
+    }
+
+
+def updated_averages(
+    averages: Mapping[str, Average] | None, measured: Mapping[str, Measurement], is_real: jax.Array
+) -> Any:
+    """Returns all layers' averages after an outer step. `is_real` if a task had support rows."""
+    return averages and {
+        name: average.updated(measured[name], is_real) if name in measured else average
+        for name, average in averages.items()
+    }

@@ -1,0 +1,103 @@
+"""Finds how a model uses its kernels: which axes are layers, inputs and outputs."""
+
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from metadeconf.base.episodes import length
+from metadeconf.base.model import Factors, Model, plain_taps
+from metadeconf.base.weight_names import by_name, shapes_of
+from metadeconf.models.dataflow import Use, uses_of
+
+_MARK = "metadeconf kernel "
+
+
+class KernelLayout(NamedTuple):
+    """Describes a weight as a stack of matrices.
+
+    Attributes:
+        stacked: The axes along which it holds several layers, as under `scan` or `vmap`.
+        matrix: The numbers of inputs and outputs of one layer, if that has at least two axes.
+        layer: The path of a Flax dense layer, if nothing but that layer's product uses the weight.
+    """
+
+    stacked: tuple[int, ...]
+    matrix: tuple[int, int] | None
+    layer: str | None = None
+
+    @classmethod
+    def squarest(cls, shape: tuple[int, ...], stacked: tuple[int, ...] = ()) -> "KernelLayout":
+        """Splits a layer's axes where that gives the fewest inputs and outputs together."""
+        sizes = [size for axis, size in enumerate(shape) if axis not in stacked]
+        splits = ((math.prod(sizes[:cut]), math.prod(sizes[cut:])) for cut in range(1, len(sizes)))
+        return cls(stacked, min(splits, key=sum, default=None))
+
+
+def kernel_layouts(model: Model, weights: Any, constants: Any, x: Any) -> dict[str, KernelLayout]:
+    """Traces one training pass, and returns the layout of each weight, by name."""
+    named = by_name(weights)
+    marking = dict.fromkeys(map(_layer_of, named))
+    taps = plain_taps(length(x), training=True)._replace(factors=marking)
+
+    def run(weights: Any, constants: Any, x: Any) -> Any:
+        return model.apply(weights, constants, x, taps)
+
+    trace = jax.make_jaxpr(run)(*shapes_of((weights, constants, x)))
+    return {
+        name: _layout(_layer_of(name), jnp.shape(weight), uses)
+        for (name, weight), uses in zip(named.items(), uses_of(trace.jaxpr), strict=False)
+    }
+
+
+def product_with(path: str, factors: Factors | None, product: Any) -> Callable[..., jax.Array]:
+    """Returns a dense layer's `dot_general`, which also adds the inputs times the `factors`.
+
+    Without factors it marks the kernel, so that `kernel_layouts` knows this layer's use of it.
+    """
+
+    def changed(inputs: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
+        if factors is None:
+            kernel = checkpoint_name(kernel, _MARK + json.dumps([path, kernel.shape]))
+        outputs = (product or jax.lax.dot_general)(inputs, kernel, axes, **options)
+        if factors is None:
+            return outputs
+        down, up = (factor.astype(inputs.dtype) for factor in factors)
+        down, precision = down.reshape(*kernel.shape[: len(axes[0][1])], -1), options["precision"]
+        narrow = jax.lax.dot_general(inputs, down, axes, precision)
+        return outputs + jnp.matmul(narrow, up, precision=precision).reshape(outputs.shape)
+
+    return changed
+
+
+def _layer_of(weight: str) -> str:
+    return weight.removesuffix("/value").rpartition("/")[0]
+
+
+def _layout(layer: str, shape: tuple[int, ...], uses: Iterable[Use]) -> KernelLayout:
+    layouts = {_layout_in(layer, shape, use) for use in uses}
+    if len(layouts) == 1:
+        return layouts.pop()
+    stacks = {layout.stacked for layout in layouts}
+    return KernelLayout.squarest(shape, stacks.pop() if len(stacks) == 1 else ())
+
+
+def _layout_in(layer: str, shape: tuple[int, ...], use: Use) -> KernelLayout:
+    def all_but(own: Iterable[int]) -> tuple[int, ...]:
+        return tuple(sorted(set(range(len(shape))) - set(own)))
+
+    free = sorted(set(use.axes) - set(use.batched))
+    if use.name and use.name.startswith(_MARK):
+        path, seen = json.loads(use.name.removeprefix(_MARK))
+        # Under `vmap` the layer has seen fewer axes than the product has. They are usually last.
+        for own in reversed(list(itertools.combinations(free, len(seen)))):
+            cut = len(use.summed)
+            if path == layer and [shape[axis] for axis in own] == seen and own[:cut] == use.summed:
+                matrix = math.prod(seen[:cut]), math.prod(seen[cut:])
+                return KernelLayout(all_but(own), matrix, layer)
+    return KernelLayout.squarest(shape, all_but(free))
