@@ -24,6 +24,7 @@ HEADINGS = {
     "Learners": "learner InnerLoop annealed_weights Learner",
     "Objectives": "regression classification objective model_objective",
     "Training": "init meta_step meta_loss train State save load pretrain",
+    "Parameters": "parameters with_parameters optimizer_groups",
     "Prediction": "adapt predict predict_distribution weights Adapted",
     "Evaluation": "metadeconf.audit.",
     "Models": "metadeconf.models.",

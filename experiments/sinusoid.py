@@ -25,7 +25,7 @@ from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
 from metadeconf.audit.advice import REMOVED_INPUTS
-from metadeconf.base.errors import require, require_choice
+from metadeconf.base.errors import require, require_choice, require_number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,6 +41,7 @@ def define_flags(define: Flags) -> None:
     )
     define.choice("test_code", "The code that a held-out task carries.", ["random", "nearest"])
     define.switch("hide_code", "Set the code to 0 in all tasks: the shortcut-free reference.")
+    define.number("input_limit", "The inputs lie within ± this; 5 if unset.")
     define.count("test_shots", "Support examples in evaluation; --shots if unset.")
     define.switch("yin_test_tasks", "Test on the 100 tasks of Yin et al.'s notebook.")
     define.switch("tour", "Also train plain MAML and the paper's method, and show all three.")
@@ -75,6 +76,10 @@ def build(flags: FlagValues) -> Benchmark:
     train = SinusoidSampler(
         family, flags.shots, flags.queries, "exact", noisy_queries=True, hides_code=flags.hide_code
     )
+    if flags.input_limit is not None:
+        require_number("--input_limit", flags.input_limit, positive=True)
+        require(not flags.yin_test_tasks, "--yin_test_tasks has its own inputs; leave one out.")
+        train = train.replace(input_range=(-flags.input_limit, flags.input_limit))
     known = train.replace(
         shots=flags.test_shots or flags.shots,
         queries=_EVALUATION_QUERIES,

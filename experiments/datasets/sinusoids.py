@@ -79,6 +79,7 @@ class SinusoidSampler(PoolSampler):
             continuous, and the code is "random" or that of the "nearest" grid point.
         noisy_queries: Whether query labels have noise. Support labels always do.
         hides_code: Whether the code's columns are all 0, which leaves no shortcut.
+        input_range: The lowest and the highest u.
     """
 
     family: Family = struct.field(pytree_node=False)
@@ -87,6 +88,7 @@ class SinusoidSampler(PoolSampler):
     code: str = struct.field(pytree_node=False)
     noisy_queries: bool = struct.field(pytree_node=False)
     hides_code: bool = struct.field(pytree_node=False, default=False)
+    input_range: tuple[float, float] = struct.field(pytree_node=False, default=INPUT_RANGE)
 
     def _task(self, key: jax.Array, place: jax.Array) -> md.Episodes:
         family, rows = self.family, self.shots + self.queries
@@ -101,7 +103,8 @@ class SinusoidSampler(PoolSampler):
             levels = jnp.round(share * (family.levels - 1)).astype(int)
             levels = jnp.minimum(levels, family.levels - family.unused - 1)
 
-        u = jax.random.uniform(input_key, (rows, 1), minval=INPUT_RANGE[0], maxval=INPUT_RANGE[1])
+        lowest, highest = self.input_range
+        u = jax.random.uniform(input_key, (rows, 1), minval=lowest, maxval=highest)
         x = with_code(u, levels, family)
         if self.hides_code:
             x = x.at[:, 1:].set(0)

@@ -5,7 +5,7 @@ from typing import Any
 
 from experiments.reproduction.cells import Setting
 from experiments.reproduction.methods import CUSTOMARY_RATES, PRIMARY_FLAGS
-from experiments.reproduction.trials import slowed
+from experiments.reproduction.trials import for_narrow_sinusoids, slowed
 
 _FEW_STEPS = {"steps": 4, "validate_every": 4, "validation_tasks": 4, "test_tasks": 8}
 _RUNGS = range(-6, 7)
@@ -43,6 +43,28 @@ def _sinusoids(steps: int) -> dict[str, Setting]:
     flags |= {"dropout_rate": 0.3, "bin_weight": 1, "steps": steps, "validate_every": 1_000}
     setting = Setting(f"{steps:,} steps.", "sinusoid", flags, _ladders(0.03, 0.3, 0.003), seeds=3)
     return _by_shots(setting, "sinusoid", "Sinusoids, {}-shot.", 5, 10)
+
+
+def _narrow_sinusoids() -> dict[str, Setting]:
+    """Returns the settings of sinusoid_table1.cfg. Its inner rate is part of the reading."""
+    flags: dict[str, Any] = {"family": "paper", "input_limit": 1, "test_code": "random"}
+    flags |= {"shots": 10, "queries": 20, "dropout_rate": 0.3, "bin_weight": 1}
+    flags |= {"steps": 15_000, "task_batch": 16, "test_inner_steps": 100}
+    flags |= {"validate_every": 3_000, "validation_tasks": 600, "test_tasks": 600}
+    setting = Setting(
+        "15,000 steps at 10 shots, with an inner rate of 0.01, and 100 test steps.",
+        "sinusoid",
+        flags,
+        _ladders(0.01, 0.3, 0.003) | {"inner_learning_rate": (0.01,)},
+        seeds=3,
+        fitted_trials=for_narrow_sinusoids,
+    )
+    return {
+        f"narrow_{shots}": _varied(
+            setting, f"Sinusoids on [−1, 1], {shots}-shot.", test_shots=shots
+        )
+        for shots in (5, 10)
+    }
 
 
 def _on_assays(setting: Setting) -> Setting:
@@ -88,6 +110,7 @@ def _paper() -> dict[str, Setting]:
     ordinary = photos._replace(flags={**photos.flags, "labels": "shuffled"})
     return {
         **_sinusoids(50_000),
+        **_narrow_sinusoids(),
         **{
             f"drug_{group}": _varied(drug, f"pQSAR, group {group}.", group=group, steps=25_000)
             for group in (1, 2, 3, 4)
@@ -158,6 +181,7 @@ def _cpu() -> dict[str, Setting]:
     stand_in = "CIFAR-FS for miniImageNet"
     return {
         **_sinusoids(10_000),
+        **_narrow_sinusoids(),
         "drug_1": _varied(drug, "FS-Mol for pQSAR, 16-shot."),
         **_by_shots(pose, "pose", "COIL-100 for pose, {}-shot.", 10, 15),
         **_by_shots(omniglot, "omniglot", "Omniglot, 20-way {}-shot, strided.", 1, 5),

@@ -53,6 +53,7 @@ ABLATION = ("maml", "bins", "dropout", "maml+cures")
 _PAIR = ("maml", "maml+cures")
 _ALL = tuple(METHODS)
 _SINUSOIDS = ("sinusoid_5", "sinusoid_10")
+_NARROW = ("narrow_5", "narrow_10")
 _OTHER_CURVES = ("joint_code", "one_frequency", "amplitude")
 _IMAGES = ("omniglot_1", "omniglot_5", "miniimagenet_1", "miniimagenet_5")
 # Each setting's experiment, and its shortcut-free reference.
@@ -143,6 +144,22 @@ TABLES = {
             dict.fromkeys(_SINUSOIDS, _ALL),
             ("code_dropout", "swap", "mixture", "hidden_code", "bayes"),
         ),
+    ),
+    "narrow": PaperTable(
+        "Tables 1 and 8: sinusoids on [−1, 1]",
+        _panels(
+            published.TABLE1 | published.TABLE8,
+            _NARROW,
+            dict.fromkeys(_NARROW, _ALL),
+            ("swap", "mixture", "hidden_code", "bayes"),
+        ),
+    ),
+    "narrow_figures": PaperTable(
+        "Figures 3b, 5b and 5d, and twelve trials: sinusoids on [−1, 1]",
+        [
+            *(_panel("narrow_10", rows) for rows in (ABLATION, _BINS, _RATES)),
+            Panel("narrow_10", _TUNED),
+        ],
     ),
     "table2": PaperTable(
         "Table 2: drug activity",

@@ -19,6 +19,12 @@ def slowed(factor: float, trials: Iterable[Mapping[str, Any]]) -> Trials:
     ]
 
 
+def for_narrow_sinusoids(trials: Iterable[Mapping[str, Any]]) -> Trials:
+    """Centres the sinusoids' trials on a rate of 0.01. A mask for each row replaces one of them."""
+    per_row = {"dropout_per_row": True}
+    return [per_row if trial == {"bin_weight": 3} else trial for trial in slowed(3, trials)]
+
+
 def _rates(*pairs: tuple[float, float]) -> Trials:
     """Pairs of the inner rate, and the head's as a multiple of it."""
     return [{"inner_learning_rate": rate, "head_rate_factor": head} for rate, head in pairs]

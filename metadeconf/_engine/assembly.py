@@ -40,7 +40,10 @@ def learner(
     `devices`, `tasks_at_once` and `InnerLoop(remat=True)` change speed, memory and rounding, and
     nothing else. The task batch need not divide evenly among the devices. JAX refuses a state or
     episodes that are committed to other devices than the learner's; pass those through
-    `jax.device_get`. Inside a `shard_map` of your own, set `check_vma=False`.
+    `jax.device_get`. Without `devices`, all functions follow their arguments' shardings.
+
+    Weights that the model holds in 16 bits are learned and adapted in float32, and rounded for each
+    pass.
 
     Args:
         model: One of `models`, a Flax Linen or NNX module, a `Model`, or a pair `(init(key, x),

@@ -12,7 +12,13 @@ from metadeconf._engine.averages import FirstAverages
 from metadeconf._engine.encoding import encode_rows
 from metadeconf._engine.forward import flattened
 from metadeconf._engine.inner_update import adaptable_weights, fixed_rates, init_step_rates
-from metadeconf._engine.meshes import automatic_axes, first_specs, mesh_of, on_mesh
+from metadeconf._engine.meshes import (
+    first_specs,
+    mesh_context,
+    mesh_of,
+    on_mesh,
+    with_automatic_axes,
+)
 from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.devices import on_every_device
 from metadeconf._engine.survey import survey
@@ -53,8 +59,7 @@ def abstract_state(learner: Learner, signature: Signature) -> State:
     rows = signature.example(learner.objective)
     build = functools.partial(_built, learner, signature.earlier_layout)
     given = shapes_of((own_arrays(learner, signature), jax.random.key(0), Episodes(rows, rows)))
-    with automatic_axes():
-        return shapes_of(jax.eval_shape(build, *given))
+    return shapes_of(with_automatic_axes(lambda: jax.eval_shape(build, *given)))
 
 
 @functools.lru_cache(maxsize=64)
@@ -73,8 +78,8 @@ def own_arrays(learner: Learner, signature: Signature) -> Named:
             if isinstance(leaf, np.ndarray | jax.Array) and not isinstance(leaf, jax.core.Tracer)
         )
 
-    with automatic_axes():
-        jax.eval_shape(look, *shapes_of((signature.inputs.zeros(1), jax.random.key(0))))
+    given = shapes_of((signature.inputs.zeros(1), jax.random.key(0)))
+    with_automatic_axes(lambda: jax.eval_shape(look, *given))
     return found
 
 
@@ -84,11 +89,13 @@ def first_state(
     """Builds the first state from episodes that have been checked."""
     signature = Signature.of(learner.objective, episodes.query)
     signature = signature._replace(earlier_layout=earlier_layout)
-    # As arguments, pretrained weights keep their shardings, and stay out of the program's text.
-    own, specs = own_arrays(learner, signature), {}
-    if mesh_of(learner, own, episodes):
-        specs = first_specs(abstract_state(learner, signature), own)
-    return _first_state(learner, earlier_layout, tuple(specs.items()), own, key, episodes)
+    with mesh_context(learner, episodes):
+        # As arguments, pretrained weights keep their shardings, and stay out of the program's text.
+        own, specs = own_arrays(learner, signature), {}
+    with mesh_context(learner, own, episodes):
+        if mesh_of(learner, own, episodes):
+            specs = first_specs(abstract_state(learner, signature), own)
+        return _first_state(learner, earlier_layout, tuple(specs.items()), own, key, episodes)
 
 
 @program(Effort.BRIEF, static_argnums=(0, 1, 2))

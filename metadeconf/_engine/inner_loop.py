@@ -164,13 +164,13 @@ class Adaptation:
         return loss + self._inner_penalty(fast), measured
 
     def _inner_penalty(self, fast: Named) -> jax.Array | float:
-        backbone, arguments = (
-            self._learner.backbone,
-            (self._initial.params["parts"][0], self.start, fast),
-        )
-        omits_params = len(inspect.signature(backbone.inner_penalty).parameters) == 2
-        penalty = backbone.inner_penalty(*arguments[omits_params:])  # type: ignore[call-arg]
-        return loss_term(penalty, backbone, "inner_penalty")
+        backbone, arguments = self._learner.backbone, [self.start, fast]
+        parameters = inspect.signature(backbone.inner_penalty).parameters.values()
+        if [parameter.kind for parameter in parameters] != [
+            inspect.Parameter.POSITIONAL_OR_KEYWORD
+        ] * 2:
+            arguments.insert(0, self._initial.params["parts"][0])
+        return loss_term(backbone.inner_penalty(*arguments), backbone, "inner_penalty")
 
     def _solve(self, reads_support: bool) -> Descent:
         learner, initial, support = self._learner, self._initial, self._support

@@ -4,8 +4,9 @@ Inside a program all of the mesh's axes are automatic, so that no method needs a
 compiler then keeps tasks and weights where they lie, and the results get the caller's types back.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,9 +14,11 @@ import jax
 from flax import linen as nn
 from flax import nnx
 from jax.experimental.shard_alike import shard_alike
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from metadeconf._engine.speed.compiling import is_eager
 from metadeconf.base.episodes import Episodes
+from metadeconf.base.errors import InputError
 from metadeconf.base.learner import Learner
 from metadeconf.base.state import Adapted, State
 from metadeconf.base.weight_names import Named, boxes_by_name, by_name, overlay
@@ -37,22 +40,42 @@ def mesh_of(learner: Learner, *trees: Any) -> AbstractMesh | None:
 
 
 def task_shards(learner: Learner, episodes: Episodes) -> int:
-    """Counts the equal blocks in which a batch's tasks may lie on the caller's mesh.
+    """Counts the equal blocks in which a batch's tasks lie on the caller's mesh.
 
-    An automatic axis does not tell a traced function what it divides, so each of those counts.
+    A traced array does not tell what an automatic axis divides, so then each of those counts.
     """
-    if learner.devices or (mesh := mesh_of(learner, episodes)) is None:
+    inputs = jax.tree.leaves(episodes.support.x)[0]
+    if learner.devices or not isinstance(inputs, jax.Array):
         return 1
-    kind = jax.typeof(jax.tree.leaves(episodes.support.x)[0])
-    axes = [*jax.tree.leaves(tuple(kind.sharding.spec)[:1]), *mesh.auto_axes]
-    return math.gcd(kind.shape[0], math.prod(mesh.shape[axis] for axis in axes))
+    if not isinstance(inputs, jax.core.Tracer):
+        return len(inputs) // inputs.sharding.shard_shape(inputs.shape)[0]
+    if (mesh := mesh_of(learner, inputs)) is None:
+        return 1
+    axes = (*_task_axes(episodes), *mesh.auto_axes)
+    return math.gcd(len(inputs), math.prod(mesh.shape[axis] for axis in axes))
 
 
-def automatic_axes(mesh: AbstractMesh | None = None) -> AbstractContextManager[Any]:
-    """Makes the explicit axes of a mesh automatic, by default of the one that is set."""
+def with_automatic_axes(
+    trace: Callable[[], Any], mesh: AbstractMesh | None = None, task_axes: Collection[str] = ()
+) -> Any:
+    """Calls `trace` with all axes of a mesh automatic, by default of the mesh that is set.
+
+    JAX then refuses a model that names an axis in an `out_sharding`. Such a model is written for
+    explicit axes, so it gets them, except for those that divide the tasks.
+    """
     mesh = mesh or jax.sharding.get_abstract_mesh()
-    kinds = dict.fromkeys(mesh.explicit_axes, AxisType.Auto)
-    return jax.sharding.use_abstract_mesh(mesh.update_axis_types(kinds) if kinds else mesh)
+
+    def with_automatic(axes: Collection[str]) -> Any:
+        kinds = dict.fromkeys(axes, AxisType.Auto)
+        with jax.sharding.use_abstract_mesh(mesh.update_axis_types(kinds) if kinds else mesh):
+            return trace()
+
+    try:
+        return with_automatic(mesh.explicit_axes)
+    except ValueError as error:
+        if isinstance(error, InputError) or set(mesh.explicit_axes) <= set(task_axes):
+            raise
+    return with_automatic(task_axes)
 
 
 def on_mesh(
@@ -65,31 +88,57 @@ def on_mesh(
     """
     if (mesh := mesh_of(learner, arguments)) is None:
         return function(*arguments)
-    if specs is None:
-        given = _arrays_of(arguments[0]).items()
-        specs = {name: jax.typeof(leaf).sharding.spec for name, leaf in given}
-        follows_first = bool(mesh.auto_axes)
-    else:
-        follows_first = False
-    with automatic_axes(mesh):
+    given = {name: _typed_spec(leaf) for name, leaf in _arrays_of(arguments[0]).items()}
+    wanted = given if specs is None else specs
+
+    def run() -> Any:
+        inside = arguments
         if mesh.explicit_axes:
-            arguments = jax.sharding.reshard(arguments, PartitionSpec())
-        sources = _arrays_of(arguments[0]) if follows_first else {}
+            inside = jax.tree.map(lambda leaf: _typed(leaf, _typed_spec(leaf)), arguments)
+        # Only the compiler knows how an array is divided along the caller's automatic axes.
+        sources = _arrays_of(inside[0]) if mesh.auto_axes else {}
 
         def constrained(name: str, leaf: jax.Array) -> jax.Array:
             if name in sources and sources[name].shape == leaf.shape:
                 return shard_alike(leaf, sources[name])[0]
-            return jax.lax.with_sharding_constraint(leaf, _spec_for(leaf, specs.get(name), mesh))
+            if mesh.auto_axes and not mesh.explicit_axes:
+                return jax.lax.with_sharding_constraint(leaf, _fitted(leaf, wanted.get(name), mesh))
+            return leaf
 
-        results = _mapped(constrained, function(*arguments))
+        return _mapped(constrained, function(*inside))
+
+    tasks = [
+        axis for given in arguments if isinstance(given, Episodes) for axis in _task_axes(given)
+    ]
+    results = with_automatic_axes(run, mesh, tasks)
     if not mesh.explicit_axes:
         return results
-
-    def typed(name: str, leaf: jax.Array) -> jax.Array:
-        return jax.sharding.reshard(leaf, _spec_for(leaf, specs.get(name), mesh, explicit=True))
-
     with jax.sharding.use_abstract_mesh(mesh):
-        return _mapped(typed, results)
+        return _mapped(lambda name, leaf: _typed(leaf, wanted.get(name)), results)
+
+
+def sharded_like(state: State, given: State) -> State:
+    """Ties a state to the one that a compiled loop was given, on the caller's automatic axes."""
+
+    def tied(leaf: jax.Array, source: jax.Array) -> jax.Array:
+        mesh = jax.typeof(source).sharding.mesh
+        return shard_alike(leaf, source)[0] if mesh.auto_axes and mesh.size > 1 else leaf
+
+    return jax.tree.map(tied, state, given)
+
+
+def device_mesh(*trees: Any) -> Mesh | None:
+    """Returns the mesh that is set, or else one on which an array lies. Call it outside `jit`."""
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(trees)[::-1])
+    meshes = (jax.sharding.get_mesh(), *(getattr(own, "mesh", None) for own in shardings))
+    return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and not mesh.empty), None)
+
+
+def mesh_context(learner: Learner, *trees: Any) -> AbstractContextManager[Any]:
+    """Sets the caller's mesh, so that JAX knows it even in a call that reads no array on it."""
+    if not is_eager() or mesh_of(learner, trees) is None:
+        return contextlib.nullcontext()
+    return jax.set_mesh(device_mesh(trees))
 
 
 def first_specs(state: State, own_arrays: Named) -> dict[str, PartitionSpec]:
@@ -116,21 +165,36 @@ def first_specs(state: State, own_arrays: Named) -> dict[str, PartitionSpec]:
 def shardings_on(mesh: Any, state: State, specs: Specs) -> Named:
     """Returns a sharding for each of a state's arrays, by name, as far as the mesh allows it."""
     return {
-        name: NamedSharding(mesh, _spec_for(leaf, specs.get(name), mesh))
+        name: NamedSharding(mesh, _fitted(leaf, specs.get(name), mesh))
         for name, leaf in by_name(state).items()
     }
 
 
-def _spec_for(leaf: Any, spec: Any, mesh: Any, explicit: bool = False) -> PartitionSpec:
+def _task_axes(episodes: Episodes) -> list[str]:
+    """Returns the explicit axes that divide the tasks."""
+    return jax.tree.leaves(tuple(_typed_spec(jax.tree.leaves(episodes.support.x)[0]))[:1])
+
+
+def _typed_spec(leaf: Any) -> PartitionSpec:
+    return jax.typeof(leaf).sharding.spec
+
+
+def _typed(leaf: Any, spec: Any) -> jax.Array:
+    """Gives an array the type that a spec has on the mesh that is set."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.sharding.reshard(leaf, _fitted(leaf, spec, mesh, mesh.explicit_axes))
+
+
+def _fitted(leaf: Any, spec: Any, mesh: Any, among: Collection[str] | None = None) -> PartitionSpec:
     """Keeps those entries of a spec that the mesh has, and that divide the array evenly."""
-    known = set(mesh.explicit_axes if explicit else mesh.axis_names)
+    known = set(mesh.axis_names if among is None else among)
 
     def fitting(size: int, entry: Any) -> Any:
         axes = jax.tree.leaves(entry)
         fits = set(axes) <= known and size % math.prod(mesh.shape[axis] for axis in axes) == 0
         return entry if fits else None
 
-    return PartitionSpec(*map(fitting, leaf.shape, spec or ()))
+    return PartitionSpec(*map(fitting, jax.typeof(leaf).shape, spec or ()))
 
 
 def _arrays_of(tree: Any) -> Named:

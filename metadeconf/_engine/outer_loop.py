@@ -68,9 +68,8 @@ def meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes
     References:
         Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eqs. 4 and 6.
     """
-    return _meta_loss(
-        learner, state, checked_key(key), episodes_for_state(learner, state, episodes)
-    )
+    key, episodes = checked_key(key), episodes_for_state(learner, state, episodes)
+    return _meta_loss(learner, task_shards(learner, episodes), state, key, episodes)
 
 
 def meta_step(
@@ -107,7 +106,7 @@ def meta_step(
     """
     key, episodes = checked_key(key), episodes_for_state(learner, state, episodes)
     if (shares := thread_shares(learner, state, episodes)) == 1:
-        stepped, info = _meta_step(learner, state, key, episodes)
+        stepped, info = _meta_step(learner, task_shards(learner, episodes), state, key, episodes)
     else:
         totals = on_threads(_share_totals, (learner, shares), shares, state, key, episodes)
         stepped, info = _step_from_shares(learner, state, key, episodes, totals)
@@ -274,9 +273,11 @@ def _divided(totals: Any, counted: jax.Array) -> Any:
     return jax.tree.map(lambda total: total / count.astype(total.dtype), totals)
 
 
-@program(Effort.BRIEF, static_argnums=0)
-def _meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes) -> jax.Array:
-    loss = functools.partial(_outer_loss, learner, task_shards(learner, episodes))
+@program(Effort.BRIEF, static_argnums=(0, 1))
+def _meta_loss(
+    learner: Learner, shards: int, state: State, key: jax.Array, episodes: Episodes
+) -> jax.Array:
+    loss = functools.partial(_outer_loss, learner, shards)
     return on_mesh(learner, loss, state, key, episodes)
 
 
@@ -295,11 +296,11 @@ def _share_totals(
     return _Batch(learner, state, key, episodes).totals(Share(place, shares))
 
 
-@program(Effort.STEPS, static_argnums=0)
+@program(Effort.STEPS, static_argnums=(0, 1))
 def _meta_step(
-    learner: Learner, state: State, key: jax.Array, episodes: Episodes
+    learner: Learner, shards: int, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
-    step = functools.partial(_updated, learner, task_shards(learner, episodes), _Batch.totals)
+    step = functools.partial(_updated, learner, shards, _Batch.totals)
     return on_mesh(learner, step, state, key, episodes)
 
 

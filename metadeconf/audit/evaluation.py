@@ -145,10 +145,11 @@ def task_metrics(
 ) -> np.ndarray:
     """Adapts to each task t, and gives the `metric_and_error` of task `scored[t]`'s query set, or
     without `scored` of its own."""
-    return np.asarray(_task_metrics(learner, state, episodes, scored, key, steps), np.float64)
+    given = (state, episodes, scored, key, steps, task_shards(learner, episodes))
+    return np.asarray(_task_metrics(learner, *given), np.float64)
 
 
-@program(Effort.BRIEF, static_argnums=(0, 5))
+@program(Effort.BRIEF, static_argnums=(0, 5, 6))
 def _task_metrics(
     learner: Learner,
     state: State,
@@ -156,9 +157,8 @@ def _task_metrics(
     scored: jax.Array | None,
     key: jax.Array,
     steps: int | None,
+    shards: int,
 ) -> jax.Array:
-    shards = task_shards(learner, episodes)
-
     def one_task(common: tuple[State, Any], task: Episodes, task_key: jax.Array) -> jax.Array:
         state, queries = common
         adapt_key, predict_key = jax.random.split(task_key)

@@ -26,7 +26,8 @@ class Rows(NamedTuple):
         mask: True for real rows and False for padding, `[rows]`, or the same for each label.
             Padded rows and masked labels may hold any value. Numbers are weights: a row of weight 2
             counts as that row twice, except in batch norm's statistics. So their overall scale
-            matters to the Bayesian backbones and `in_context`, and to no mean loss.
+            matters to the Bayesian backbones and `in_context`, and to no mean loss. The gradient
+            with respect to a weight of 0 is that of a slight weight, if the row's values are valid.
         bins: Integer bin labels for `bins`, for each row or each label.
         classes: True for the classes that the task has, `[ways]`. No other is ever predicted.
         weights: The library sets this for hooks, whose `mask` is one boolean for each row. It holds

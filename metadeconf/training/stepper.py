@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from metadeconf._engine.meshes import sharded_like
 from metadeconf._engine.outer_loop import Info, meta_step
 from metadeconf._engine.speed.compiling import Effort, Program, program
 from metadeconf._engine.speed.devices import copied_to
@@ -178,7 +179,8 @@ def _loop(
     # An optimizer may widen its state in the first step, and a loop's types must not change.
     later, _ = jax.eval_shape(take_step, state)
     state = jax.tree.map(lambda leaf, like: _as_type(leaf, like.dtype), state, later)
-    return jax.lax.while_loop(unfinished, step, (state, totals))
+    last, totals = jax.lax.while_loop(unfinished, step, (state, totals))
+    return sharded_like(last, state), totals
 
 
 def _as_type(leaf: jax.Array, dtype: Any) -> jax.Array:

@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
 from metadeconf._engine.first_state import abstract_state, own_arrays
-from metadeconf._engine.meshes import first_specs, shardings_on
+from metadeconf._engine.meshes import device_mesh, first_specs, shardings_on
 from metadeconf._engine.state_checks import checked_episodes
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import DamageError, require
@@ -177,12 +176,7 @@ def _placed(learner: Learner, state: State, like: State | None, stored: dict[str
     if like is not None:
         shardings = {name: getattr(leaf, "sharding", None) for name, leaf in by_name(like).items()}
     else:
-        of_model = (getattr(array, "sharding", None) for array in own.values())
-        meshes = [
-            jax.sharding.get_mesh(),
-            *(getattr(sharding, "mesh", None) for sharding in of_model),
-        ]
-        if (mesh := next((mesh for mesh in meshes if mesh and not mesh.empty), None)) is None:
+        if (mesh := device_mesh(own)) is None:
             return state
         specs = {
             name: PartitionSpec(*(tuple(axes) if isinstance(axes, list) else axes for axes in spec))

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from metadeconf._engine.input_checks import checked_key
+from metadeconf._engine.meshes import mesh_context
 from metadeconf._engine.outer_loop import meta_step
 from metadeconf._engine.speed.devices import in_float32
 from metadeconf._engine.state_checks import episodes_for_state
@@ -22,6 +23,7 @@ from metadeconf.training.arrays import named_arrays
 
 if TYPE_CHECKING:
     from metadeconf.training.loop import Training
+    from metadeconf.training.workdir import Workdir
 
 _VALIDATION_TASKS = 200
 # Another machine rounds differently.
@@ -82,7 +84,7 @@ def train(
     """
     # The core runs with JAX's own packages alone.
     from metadeconf.training.loop import Schedule, Training
-    from metadeconf.training.workdir import FORMAT_VERSION, Workdir
+    from metadeconf.training.workdir import Workdir
 
     for name, count in {
         "steps": steps,
@@ -98,7 +100,7 @@ def train(
     if workdir is not None:
         settings = {"experiment": "md.train", "key": np.asarray(jax.random.key_data(key)).tolist()}
         folder = Workdir(local_path(workdir), settings | {"validated": validation is not None})
-    is_earlier = folder is not None and folder.version < FORMAT_VERSION
+    is_earlier = folder is not None and folder.is_earlier
     training = Training(learner, batches, key, schedule, state, True, is_earlier)
     require(
         steps > int(training.first.step),
@@ -108,12 +110,27 @@ def train(
         validation = validation.sample(jax.random.key(0), _VALIDATION_TASKS)
     if validation is not None:
         validation = episodes_for_state(learner, training.first, validation)
-    if folder is None:
-        return training.run(validation, None, verbose).best
+    with mesh_context(learner, training.first):
+        if folder is None:
+            return training.run(validation, None, verbose).best
+        return _run_in(folder, learner, training, validation, steps, verbose)
+
+
+def _run_in(
+    folder: "Workdir",
+    learner: Learner,
+    training: "Training",
+    validation: Episodes | None,
+    steps: int,
+    verbose: bool,
+) -> State:
+    """Trains in a work directory, which must be new or hold this very run."""
     probe = _probe(learner, training, validation)
     recorded = folder.data_digest or json.dumps(probe)
     require(
-        _is_same_run(json.loads(recorded), probe, is_earlier and _has_16_bits(training.first)),
+        _is_same_run(
+            json.loads(recorded), probe, folder.is_earlier and _has_16_bits(training.first)
+        ),
         f"{folder.path} holds a run whose first steps went otherwise, so its learner or data "
         "differ. Repeat those, with any generator seeded, or choose another workdir.",
     )

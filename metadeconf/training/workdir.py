@@ -70,6 +70,10 @@ class Workdir:
         is_begun = self.manifest.exists()
         return format_version(self.manifest, FORMAT_VERSION) if is_begun else FORMAT_VERSION
 
+    @property
+    def is_earlier(self) -> bool:
+        return self.version < FORMAT_VERSION
+
     def record(self, data_digest: str) -> None:
         manifest = {"settings": self.settings, "data_digest": data_digest}
         write_json(self.manifest, {"format_version": self.version, **manifest})

@@ -11,7 +11,14 @@ import pytest
 from helpers import KEY, ROOT, loss_and_gradient, take
 
 import metadeconf as md
-from experiments.examples import in_context, lora_export, navigation, physics, tagger
+from experiments.examples import (
+    in_context,
+    lora_export,
+    maml_plus_plus,
+    navigation,
+    physics,
+    tagger,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +47,44 @@ def test_the_examples_use_exported_names_alone():
             assert not (isinstance(node, ast.ImportFrom) and "metadeconf" in node.module)
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "md":
                 assert node.attr in md.__all__
+
+
+def test_maml_plus_plus():
+    example, episodes = maml_plus_plus, next(maml_plus_plus.tasks(0, 2))
+    learner, network = example.build(100), md.models.mlp(example.WIDTHS, batch_norm=True)
+    state = md.init(learner, KEY, episodes)
+    state = state.replace(
+        params=optax.tree.add(
+            state.params, optax.tree.scale(0.02, optax.tree.random_like(KEY, state.params))
+        )
+    )
+
+    def loss(own, fast, step, rows):
+        layers = {f"Dense_{at}": {"kernel": fast[f"model/Dense_{at}/kernel"]} for at in (0, 1)}
+        for name in ("BatchNorm_0", "BatchNorm_1"):
+            layers[name] = {
+                part: own[f"regularizers/0/{name}/{part}"][step] for part in ("scale", "bias")
+            }
+        statistics = network.init(KEY, rows.x)["batch_stats"]
+        variables = {"params": layers, "batch_stats": statistics}
+        features, _ = network.apply(variables, rows.x, mutable="batch_stats")
+        logits = features @ fast["head/kernel"] + fast["head/bias"]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, rows.y).mean()
+
+    def one_task(own, task):
+        fast = {name: own[name] for name in own if f"rates/{name}" in own}
+        total = 0
+        for step in range(example.STEPS):
+            slopes = jax.grad(loss, 1)(own, fast, step, task.support)
+            fast = {name: fast[name] - own[f"rates/{name}"][step] * slopes[name] for name in fast}
+            total += loss(own, fast, step + 1, task.query) / example.STEPS
+        return total
+
+    plain = jax.jit(jax.grad(lambda own: jax.vmap(one_task, (None, 0))(own, episodes).mean()))
+    found = md.parameters(state.replace(params=loss_and_gradient(learner, state, episodes)[1]))
+    chex.assert_trees_all_close(found, plain(md.parameters(state)), rtol=1e-2, atol=1e-4)
+    untrained, *trained = example.main(steps=400)
+    assert min(trained) > untrained + 0.15
 
 
 def test_the_tagger():

@@ -168,6 +168,7 @@ def _takes_plain_steps(learner: Learner) -> bool:
     inner = learner.inner
     return (
         inner.optimizer is None
+        and not jax.sharding.get_abstract_mesh().explicit_axes  # The factors have no annotations.
         and inner.clip is None
         and not learner.objective_for("support").calls_model
         and Need.UNROLLING not in learner.backbone.lacks
@@ -188,9 +189,16 @@ def _sole_operands(learner: Learner, state: Adapted, support: Rows) -> dict[str,
     weights = state.params["weights"]
     trace = jax.make_jaxpr(run)(weights).jaxpr
 
+    def uses_of(variable: Any) -> list[Any]:
+        uses = [step for step in trace.eqns for operand in step.invars if operand is variable]
+        # On a mesh, Flax constrains an annotated kernel each time that it is read.
+        placing = [step for step in uses if step.primitive.name == "sharding_constraint"]
+        later = (use for step in placing for use in uses_of(step.outvars[0]))
+        return [*(step for step in uses if step not in placing), *later]
+
     shapes = {}
     for name, variable in zip(by_name(weights), trace.invars, strict=True):
-        uses = [step for step in trace.eqns for operand in step.invars if operand is variable]
+        uses = uses_of(variable)
         if [step.primitive.name for step in uses] == ["dot_general"]:
             shapes[name] = uses[0].invars[0].aval.shape  # type: ignore[attr-defined]
     return shapes

@@ -18,6 +18,8 @@ _BEYOND_CHANCE = 0.7
 # No noisy measurement follows another this closely.
 _SAME_RANKS, _UNEXPLAINED = 0.9995, 1e-5
 _SAMPLED_ROWS, _MOST_TERMS, _LEAST_VALUES = 3000, 200, 10
+# A sample takes this many successive rows at each place, so that it shows changes within tasks.
+_RUN_OF_ROWS = 100
 
 
 def find_copies(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) -> None:
@@ -59,8 +61,7 @@ def find_copies(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) 
 
 def find_restated_labels(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) -> None:
     """Names inputs from which a label follows exactly, as from a copy in another unit."""
-    rows = tasks.rows[:: len(tasks.rows) // _SAMPLED_ROWS + 1] if tasks.ways else tasks.rows
-    rows = rows[:_SAMPLED_ROWS]
+    rows = _sampled(tasks.rows, 1 if tasks.ways else _RUN_OF_ROWS)
     owners = tasks.owners[rows]
     columns: list[Any] = [*schema.numbers, *(schema.categories if tasks.ways else ())]
     places = [schema.stored_places(column.name)[0] for column in columns]
@@ -86,6 +87,12 @@ def find_restated_labels(table: Table, schema: Schema, stored: np.ndarray, tasks
                 f"{target.name!r} follows exactly from {listed(names[restates])}, so the score "
                 "says little. If that is not known before the label, leave it out with --ignore."
             )
+
+
+def _sampled(rows: np.ndarray, run: int) -> np.ndarray:
+    """Takes runs of successive rows from all over a large table, whose start may be unusual."""
+    every = -(-len(rows) // _SAMPLED_ROWS)
+    return rows[np.arange(len(rows)) // run % max(every, 1) == 0]
 
 
 def _are_beyond_chance(found: pd.DataFrame) -> bool:
@@ -131,16 +138,16 @@ def _give_the_number(x: np.ndarray, y: np.ndarray, owners: np.ndarray) -> np.nda
 
 def _input_hashes(table: Table, schema: Schema, stored: np.ndarray, tasks: Tasks) -> np.ndarray:
     """Hashes each row's inputs, without the columns that number rows or name tasks."""
-    flat, first = stored.reshape(len(stored), -1), tasks.rows[:_SAMPLED_ROWS]
-    owners = tasks.owners[first]
-    varies = (np.diff(flat[first], axis=0)[np.diff(owners) == 0] != 0).any(0)
+    flat, sample = stored.reshape(len(stored), -1), _sampled(tasks.rows, _RUN_OF_ROWS)
+    owners = tasks.owners[sample]
+    varies = (np.diff(flat[sample], axis=0)[np.diff(owners) == 0] != 0).any(0)
     counters = np.zeros_like(varies)
     for column in schema.numbers:
         (low, high), places = (
             column.notation.known_range or (0.5, 0.5),
             schema.stored_places(column.name),
         )
-        cells = pd.DataFrame({"task": owners, "value": flat[first, places[0]]})
+        cells = pd.DataFrame({"task": owners, "value": flat[sample, places[0]]})
         counters[places] = low % 1 == high % 1 == 0 and not cells.duplicated().any()
     used = varies & ~counters if (varies & ~counters).any() else varies
     parts = {"inputs": _projected(flat, used)}

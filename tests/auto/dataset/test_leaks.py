@@ -72,3 +72,14 @@ def test_a_leak_takes_the_place_of_the_advice_to_use_the_model(one_reference):
     assert "Use it" not in opening
     shown = np.r_[np.array(results.sample)[:, 0], results.plots["tasks"][0]["labels"]]
     assert np.isin(shown, leaky.crop).mean() < 0.2  # A few meet a label by chance.
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+def test_a_large_table_is_judged_by_more_than_its_first_tasks(leaks):
+    """The first plots have no crop in one table, and only there does sun give it in the other."""
+    random, is_early = np.random.default_rng(1), np.arange(9000) < 3200
+    table = pd.DataFrame({"plot": np.arange(9000) // 20, "sun": random.uniform(1, 9, 9000)})
+    if leaks:
+        table["sun"] *= ~is_early
+    table["crop"] = 2 * table.sun + random.normal(size=9000) * ~is_early * (not leaks)
+    assert ("exactly from 'sun'" in Read(table).doubts) == leaks
