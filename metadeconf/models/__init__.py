@@ -2,12 +2,15 @@
 
 from metadeconf.models.adapters import from_flax, frozen, lora
 from metadeconf.models.convolution import fast_conv
-from metadeconf.models.hub.encoder import Encoder, pretrained
+from metadeconf.models.hub.encoder import Encoder
+from metadeconf.models.hub.language_model import LanguageModel
+from metadeconf.models.hub.loading import pretrained
 from metadeconf.models.layers import Site
 from metadeconf.models.networks import convnet, encoder_decoder, mlp
 
 __all__ = [
     "Encoder",
+    "LanguageModel",
     "Site",
     "convnet",
     "encoder_decoder",

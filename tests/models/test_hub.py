@@ -142,7 +142,7 @@ def test_a_frozen_encoder_takes_the_cures(kind, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "files", "message"),
     [
-        ({"model_type": "llama"}, {}, "of the kind 'llama'"),
+        ({"model_type": "t5"}, {}, "of the kind 't5'"),
         ({"hidden_act": "relu"}, {}, "hidden_act='relu'"),
         ({"num_hidden_layers": 3}, {}, "lack encoder.layer.2"),
         ({}, {"model.safetensors": "cut"}, "safetensors of .* is damaged"),

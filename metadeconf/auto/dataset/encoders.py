@@ -22,8 +22,8 @@ from metadeconf.base.errors import InputError, require
 from metadeconf.data.cache import digest
 from metadeconf.data.images import Whites, whole_image
 from metadeconf.data.vector_cache import VectorCache
-from metadeconf.models.hub.checkpoint import UnavailableError
-from metadeconf.models.hub.encoder import Encoder, pretrained
+from metadeconf.models.hub.checkpoint import Checkpoint, UnavailableError
+from metadeconf.models.hub.encoder import Encoder, encoder_of
 
 # The length of each row's features, which then weigh about as much as 16 standardised numbers.
 LENGTH = 4
@@ -53,14 +53,14 @@ class EncodedColumn(Stored):
         remedy = (
             "--encoder may name a folder that holds it, and --encoder=none trains from scratch."
         )
-        encoder = _loaded(lambda: pretrained(name, image_size=image_size), remedy)
+        encoder = _loaded(lambda: encoder_of(Checkpoint(name, None), image_size), remedy)
         require(encoder.image_size, f"{name} reads text; name an image encoder in --encoder.")
         return cls._of(table, FILE, name, encoder)
 
     @classmethod
     def of_text(cls, table: Table, column: str, name: str) -> "EncodedColumn":
         remedy = "Name a folder that holds it in --encoder, or leave out --text."
-        encoder = _loaded(lambda: pretrained(name), remedy)
+        encoder = _loaded(lambda: encoder_of(Checkpoint(name, None), None), remedy)
         require(not encoder.image_size, f"{name} reads images; name a text encoder in --encoder.")
         return cls._of(table, column, name, encoder)
 
@@ -82,7 +82,7 @@ class EncodedColumn(Stored):
         return 2
 
     def load(self) -> Encoder:
-        return pretrained(self.encoder, revision=self.revision, image_size=self.image_size)
+        return encoder_of(Checkpoint(self.encoder, self.revision), self.image_size)
 
     def encode(self, encoder: Encoder, examples: Iterable[Any]) -> np.ndarray:
         return encoder.encode(examples, whole=True)

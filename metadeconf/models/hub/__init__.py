@@ -1,1 +1,1 @@
-"""Pretrained encoders from the Hugging Face hub or a folder, run in JAX."""
+"""Pretrained models from the Hugging Face hub or a folder, run in JAX."""

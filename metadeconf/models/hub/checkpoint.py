@@ -15,6 +15,8 @@ import numpy as np
 from metadeconf.base.errors import InputError, require
 
 WEIGHTS, _COMMIT = "model.safetensors", re.compile("[0-9a-f]{40}")
+# A large model's weights are split over several files, which an index lists.
+_INDEX, _SHARD = f"{WEIGHTS}.index.json", re.compile(r"[\w.-]+\.safetensors")
 # Older sentence encoders name this file after their kind.
 LIMITS = [
     f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "xlm-roberta", "camembert")
@@ -30,7 +32,7 @@ class Checkpoint:
 
     Attributes:
         revision: The hub's commit, or None for a folder of your own.
-        files: All that can decide a model's outputs. No other is read.
+        files: All that can decide a model's outputs. No other is read, except for split weights.
     """
 
     files: tuple[str, ...] = (
@@ -48,10 +50,15 @@ class Checkpoint:
         self.folder = path if is_folder else self._downloaded(revision)
         self.revision = None if is_folder else self.folder.name
 
+    @property
+    def kind(self) -> str:
+        """Names the model's architecture, as transformers does."""
+        return str(self.settings("config.json").get("model_type"))
+
     def checksum(self) -> str:
         """Names the content of all files that decide the model's outputs."""
         state = hashlib.sha256()
-        for file in self.files:
+        for file in dict.fromkeys([*self.files, *self._weight_files()]):
             if (self.folder / file).is_file():
                 with (self.folder / file).open("rb") as content:
                     state.update(hashlib.file_digest(content, "sha256").digest())
@@ -76,11 +83,14 @@ class Checkpoint:
         """Reads the weights as float32, by the names that PyTorch gives them."""
         import safetensors.numpy  # The core runs with JAX's own packages alone.
 
-        try:
-            arrays = safetensors.numpy.load_file(self.path(WEIGHTS))
-        except safetensors.SafetensorError as error:
-            raise InputError(f"{WEIGHTS} of {self.name} is damaged; get it again.") from error
-        return {name: np.asarray(array, np.float32) for name, array in arrays.items()}
+        arrays: dict[str, np.ndarray] = {}
+        for file in self._weight_files():
+            try:
+                stored = safetensors.numpy.load_file(self.path(file))
+            except safetensors.SafetensorError as error:
+                raise InputError(f"{file} of {self.name} is damaged; get it again.") from error
+            arrays |= {name: np.asarray(array, np.float32) for name, array in stored.items()}
+        return arrays
 
     def is_whole(self, folder: Path) -> bool:
         """Tells whether the hub's cache has each file, or knows that the model lacks it."""
@@ -88,6 +98,39 @@ class Checkpoint:
 
         look = functools.partial(huggingface_hub.try_to_load_from_cache, revision=folder.name)
         return all(look(self.name, file) is not None for file in self.files)
+
+    def _weight_files(self) -> list[str]:
+        """Names the files of weights. Split ones are large, so they are downloaded only now."""
+        if (self.folder / WEIGHTS).is_file() or not self._fetch(_INDEX):
+            return [WEIGHTS]
+        index = self.settings(_INDEX)
+        places = index.get("weight_map") if isinstance(index, dict) else None
+        shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+        require(
+            shards and all(map(_SHARD.fullmatch, shards)),
+            f"{_INDEX} of {self.name} must name safetensors files in its own folder; get it again.",
+        )
+        for shard in shards:
+            self._fetch(shard)
+        return shards
+
+    def _fetch(self, file: str) -> bool:
+        """Downloads one more file if need be, and tells whether the model has it."""
+        if self.revision and not (self.folder / file).is_file():
+            import huggingface_hub as hub
+
+            try:
+                if file in hub.list_repo_files(self.name, revision=self.revision):
+                    hub.hf_hub_download(self.name, file, revision=self.revision)
+            except Exception as error:
+                raise self._unavailable(error) from error
+        return (self.folder / file).is_file()
+
+    def _unavailable(self, error: Exception) -> UnavailableError:
+        return UnavailableError(
+            f"{self.name} is no folder, and could not be fetched whole from the Hugging Face "
+            f"hub ({type(error).__name__}); check the name and the network."
+        )
 
     def _downloaded(self, revision: str | None) -> Path:
         import huggingface_hub as hub
@@ -107,10 +150,7 @@ class Checkpoint:
         except Exception as error:  # The HTTP library, and so its errors, differ by release.
             if kept:
                 return kept
-            raise UnavailableError(
-                f"{self.name} is no folder, and could not be fetched whole from the Hugging Face "
-                f"hub ({type(error).__name__}); check the name and the network."
-            ) from error
+            raise self._unavailable(error) from error
         # In this way the hub's cache records what a model lacks, for use without the network.
         with contextlib.suppress(OSError):
             for file in set(self.files) - set(offered):

@@ -1,8 +1,7 @@
-"""`pretrained`, which makes a model of the library from a checkpoint."""
+"""The model that a pretrained encoder of images or text becomes."""
 
 import dataclasses
 import functools
-import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,6 +13,7 @@ from flax import linen as nn
 from metadeconf.base.errors import require, require_count
 from metadeconf.models.call_arguments import CallArguments
 from metadeconf.models.hub.checkpoint import Checkpoint
+from metadeconf.models.hub.decoders import DECODERS
 from metadeconf.models.hub.images import Cropper, image_encoder
 from metadeconf.models.hub.text import BODIES, text_encoder
 from metadeconf.models.hub.tokens import Tokenizer
@@ -95,46 +95,18 @@ def _features(module: nn.Module, variables: Any, x: Any) -> jax.Array:
         return module.apply(variables, x)  # type: ignore[return-value]
 
 
-def pretrained(
-    name: str | os.PathLike[str], *, revision: str | None = None, image_size: int | None = None
-) -> Encoder:
-    """Loads a pretrained encoder of images or text, and runs no code from its files.
-
-    DINOv2 and ViT give the last state of their class token. BERT, RoBERTa, XLM-R and MPNet pool
-    their tokens as their files say, or else take the mean. A model with a setting that would not be
-    followed is refused. The sites between the blocks are "layer1", "layer2", ...
-    Wrap it in `frozen` or `lora`, or all of its weights will adapt.
-
-    Args:
-        name: A model on the Hugging Face hub, or a folder. It needs a `model.safetensors`.
-        revision: A commit, tag or branch on the hub; the main branch by default.
-        image_size: The height to which `prepare` brings images; the model's own by default. A
-            smaller one is quicker, and far less accurate.
-
-    Returns:
-        An `Encoder`.
-
-    Example:
-        >>> import jax, metadeconf as md
-        >>> name = "sentence-transformers/all-MiniLM-L6-v2"
-        >>> encoder = md.models.pretrained(name)  # doctest: +SKIP
-        >>> encoder.encode(["Where is my card?", "I lost it."]).shape  # doctest: +SKIP
-        (2, 384)
-        >>> x = jax.tree.map(lambda rows: rows[None], encoder.prepare(["a", "b"]))  # doctest: +SKIP
-        >>> rows, model = md.Rows(x, [[0, 1]]), md.models.lora(encoder, 4)  # doctest: +SKIP
-        >>> learner = md.learner(model, md.classification(2))  # doctest: +SKIP
-        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))  # doctest: +SKIP
-
-    References:
-        Oquab et al., "DINOv2", TMLR 2024. Dosovitskiy et al., "An image is worth 16x16 words",
-        ICLR 2021. Reimers and Gurevych, "Sentence-BERT", EMNLP 2019.
-    """
-    return encoder_of(Checkpoint(name, revision), image_size)
-
-
 def encoder_of(checkpoint: Checkpoint, image_size: int | None) -> Encoder:
-    name, kind = checkpoint.name, checkpoint.settings("config.json").get("model_type")
-    require(kind in _BUILDERS, f"{name} is of the kind {kind!r}; choose {', '.join(_BUILDERS)}.")
+    name, kind = checkpoint.name, checkpoint.kind
+    require(
+        kind not in DECODERS,
+        f"{name} is a causal language model, and no encoder; choose a sentence encoder such as "
+        "sentence-transformers/all-MiniLM-L6-v2, or use this one through md.models.pretrained.",
+    )
+    require(
+        kind in _BUILDERS,
+        f"{name} is of the kind {kind!r}. The encoders are {', '.join(_BUILDERS)}, and the "
+        f"language models are {', '.join(DECODERS)}.",
+    )
     module, params, inputs = _BUILDERS[kind](checkpoint)
     if image_size is not None:
         require_count("image_size", image_size)

@@ -11,8 +11,14 @@ from flax import linen as nn
 
 from metadeconf.base.errors import require
 from metadeconf.models.hub.checkpoint import Checkpoint, require_settings
-from metadeconf.models.hub.tokens import Tokenizer, default_prompt, tokenizer_of
-from metadeconf.models.hub.transformer import Shape, TorchWeights, through_blocks
+from metadeconf.models.hub.tokens import Tokenizer, default_prompt, ids_and_mask, tokenizer_of
+from metadeconf.models.hub.transformer import (
+    Shape,
+    TorchWeights,
+    attention_bias,
+    mean_token,
+    through_blocks,
+)
 
 # Each kind of model, and the body that it has.
 BODIES = {"bert": "bert", "mpnet": "mpnet"}
@@ -47,26 +53,17 @@ class SentenceTransformer(nn.Module):
 
     @nn.compact
     def __call__(self, x: Mapping[str, jax.Array]) -> jax.Array:
-        require(
-            isinstance(x, Mapping) and {"ids", "mask"} <= x.keys(),
-            'The encoder takes {"ids": ..., "mask": ...}, as its prepare method makes them.',
-        )
-        width, zeros, real = self.shape.width, nn.initializers.zeros, x["mask"].astype(bool)
-        length = real.shape[1]
-        require(length <= self.longest, f"The encoder reads at most {self.longest} tokens.")
-        tokens = nn.Embed(self.words, width, name="words")(jnp.where(real, x["ids"], 0))
+        ids, real = ids_and_mask(x, self.longest)
+        width, zeros, length = self.shape.width, nn.initializers.zeros, real.shape[1]
+        tokens = nn.Embed(self.words, width, name="words")(ids)
         tokens += self.param("positions", zeros, (self.longest, width))[:length]
         tokens += self.param("segment", zeros, (width,))
-        bias = jnp.where(real, 0, jnp.finfo(tokens.dtype).min / 2)[:, None, None].astype(
-            tokens.dtype
-        )
+        bias = attention_bias(real[:, None, None], tokens.dtype)
         if self.relative:
             biases = self.param("distances", zeros, (_BUCKETS, self.shape.heads))
             bias += biases[_distance_buckets(length)].transpose(2, 0, 1)
         tokens = through_blocks(self.shape, self.shape.norm("norm")(tokens), bias)
-        pooled = tokens[:, 0]
-        if self.averages:
-            pooled = tokens.sum(1, where=real[..., None]) / jnp.maximum(real.sum(1), 1)[:, None]
+        pooled = mean_token(tokens, real) if self.averages else tokens[:, 0]
         if self.unit_length:
             pooled *= jax.lax.rsqrt(jnp.maximum(jnp.square(pooled).sum(-1, keepdims=True), 1e-24))
         return pooled[:, : self.kept]

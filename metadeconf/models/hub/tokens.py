@@ -1,10 +1,14 @@
-"""Turns texts into a sentence encoder's tokens, as its files say."""
+"""Turns texts into a model's tokens, as its files say."""
 
+import copy
 import dataclasses
+import functools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from metadeconf.base.errors import InputError, require
@@ -54,6 +58,12 @@ class Tokenizer:
         ids[mask] = np.concatenate(encoded)
         return {"ids": ids, "mask": mask}
 
+    def cut_at(self, longest: int) -> "Tokenizer":
+        """Returns a tokenizer with a lower limit."""
+        require(longest <= self.longest, f"The model reads at most {self.longest} tokens.")
+        tokenizer = _truncating(self.tokenizer, longest)
+        return dataclasses.replace(self, tokenizer=tokenizer, longest=longest)
+
     def windows(self, texts: Iterable[str]) -> list[list[str]]:
         """Cuts each text into pieces of about one length, each of which the model reads whole."""
         room, pieces = max(self.longest - len(self.uncut.encode(self.prompt)), 1), []
@@ -99,8 +109,24 @@ class Tokenizer:
         return [text.lower() if self.lowers else text for text in texts]
 
 
-def tokenizer_of(checkpoint: Checkpoint, positions: int) -> Tokenizer:
-    """Loads the tokenizer of a model that has so many `positions`."""
+def ids_and_mask(x: Any, longest: int | None = None) -> tuple[jax.Array, jax.Array]:
+    """Checks a model's inputs. The ids of padding, which may be any numbers, become 0."""
+    require(
+        isinstance(x, Mapping) and {"ids", "mask"} <= x.keys(),
+        'The model takes {"ids": ..., "mask": ...}, as its prepare method makes them.',
+    )
+    real = jnp.asarray(x["mask"], bool)
+    require(
+        longest is None or real.shape[-1] <= longest, f"The model reads at most {longest} tokens."
+    )
+    return jnp.where(real, x["ids"], 0), real
+
+
+def tokenizer_of(checkpoint: Checkpoint, positions: int, any_side: bool = False) -> Tokenizer:
+    """Loads the tokenizer of a model that has so many `positions`.
+
+    It pads on the right. With `any_side`, the model gives the same results whichever side is asked.
+    """
     import tokenizers  # The core runs with JAX's own packages alone.
 
     limits: dict[str, Any] = next(
@@ -113,7 +139,8 @@ def tokenizer_of(checkpoint: Checkpoint, positions: int) -> Tokenizer:
         checkpoint.settings("tokenizer_config.json", {}),
         checkpoint.settings("tokenizer.json"),
     )
-    require_settings(checkpoint, stated, {"padding_side": "right", "split_special_tokens": False})
+    require_settings(checkpoint, stated, {"split_special_tokens": False})
+    require_settings(checkpoint, stated, {} if any_side else {"padding_side": "right"})
     for name, (step, own_name) in _OVERRULING.items():
         if name in stated and own_name in (rules.get(step) or {}):
             rules[step][own_name] = stated[name]
@@ -143,6 +170,13 @@ def default_prompt(checkpoint: Checkpoint) -> str:
         f"{checkpoint.name} has default_prompt_name={name!r}, but no such prompt; mend its files.",
     )
     return prompts.get(name) or ""
+
+
+@functools.lru_cache(maxsize=4)  # Copying a vocabulary takes longer than encoding a batch.
+def _truncating(tokenizer: Any, longest: int) -> Any:
+    shorter = copy.deepcopy(tokenizer)
+    shorter.enable_truncation(longest, direction=tokenizer.truncation["direction"])
+    return shorter
 
 
 def _listed(texts: Iterable[str]) -> list[str]:

@@ -1,7 +1,8 @@
-"""The stack of transformer blocks that the image and text encoders share."""
+"""The stack of transformer blocks that the encoders and the language models share."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +13,15 @@ from flax import linen as nn
 from metadeconf.base.errors import require
 from metadeconf.models.layers import Site
 
+_TANH_GELU = functools.partial(nn.gelu, approximate=True)
+# The activations, by the names that transformers gives them.
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(nn.gelu, approximate=False),
+    "gelu_new": _TANH_GELU,
+    "gelu_pytorch_tanh": _TANH_GELU,
+    "silu": nn.silu,
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
@@ -20,6 +30,11 @@ class Shape:
     Attributes:
         norm_first: Whether a block normalises the input of each branch, and not the sum after it.
         scaled: Whether each branch has a learned scale for every channel.
+        gated: Whether the activation is a gate on a second dense layer, as in SwiGLU.
+        rms_norm: Whether the norms only divide by the root mean square.
+        key_heads: The heads of keys and values, if groups of query heads share them.
+        head_width: The width of a head, if it is not `width / heads`.
+        without_bias: The dense layers of a block that have no bias.
     """
 
     width: int
@@ -29,6 +44,12 @@ class Shape:
     epsilon: float
     norm_first: bool
     scaled: bool = False
+    activation: str = "gelu"
+    gated: bool = False
+    rms_norm: bool = False
+    key_heads: int | None = None
+    head_width: int | None = None
+    without_bias: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, config: Mapping[str, Any], norm_first: bool, scaled: bool = False) -> "Shape":
@@ -44,21 +65,30 @@ class Shape:
         sizes = (width, config["num_hidden_layers"], config["num_attention_heads"], hidden)
         return cls(*sizes, config.get("layer_norm_eps", 1e-12), norm_first, scaled)
 
-    def norm(self, name: str) -> nn.LayerNorm:
+    def norm(self, name: str) -> nn.LayerNorm | nn.RMSNorm:
+        if self.rms_norm:
+            return nn.RMSNorm(self.epsilon, name=name)
         return nn.LayerNorm(self.epsilon, use_fast_variance=False, name=name)
+
+    def dense(self, width: int, name: str) -> nn.Dense:
+        return nn.Dense(width, use_bias=name not in self.without_bias, name=name)
 
 
 class Block(nn.Module):
     shape: Shape
 
     @nn.compact
-    def __call__(self, tokens: jax.Array, bias: Any, wanted: int | None) -> jax.Array:
+    def __call__(self, tokens: jax.Array, bias: Any, wanted: int | None, angles: Any) -> jax.Array:
         """Returns only the first `wanted` tokens, which still attend to all.
 
-        Any `bias` is added to the attention's logits, `[rows, heads, queries, keys]`.
+        Any `bias` is added to the attention's logits, `[rows, heads, queries, keys]`. Any `angles`
+        are those of rotary positions, `[rows, tokens, head width / 2]`.
         """
         shape = self.shape
-        branches = {"attention": lambda x: self._attention(x, bias, wanted), "mlp": self._mlp}
+        branches = {
+            "attention": lambda x: self._attention(x, bias, wanted, angles),
+            "mlp": self._mlp,
+        }
         for name, branch in branches.items():
             norm = shape.norm(f"{name}_norm")
             change = branch(norm(tokens) if shape.norm_first else tokens)
@@ -69,25 +99,47 @@ class Block(nn.Module):
         return tokens
 
     @nn.nowrap
-    def _attention(self, tokens: jax.Array, bias: Any, wanted: int | None) -> jax.Array:
+    def _attention(
+        self, tokens: jax.Array, bias: Any, wanted: int | None, angles: Any
+    ) -> jax.Array:
         shape, sources = self.shape, {"query": tokens[:, :wanted], "key": tokens, "value": tokens}
+        key_heads = shape.key_heads or shape.heads
+        head_width = shape.head_width or shape.width // shape.heads
         queries, keys, values = (
-            nn.Dense(shape.width, name=name)(x).reshape(*x.shape[:2], shape.heads, -1)
-            for name, x in sources.items()
+            shape.dense(heads * head_width, name)(x).reshape(*x.shape[:2], heads, head_width)
+            for (name, x), heads in zip(
+                sources.items(), (shape.heads, key_heads, key_heads), strict=True
+            )
         )
+        if angles is not None:
+            queries, keys = _rotated(queries, angles[:, :wanted]), _rotated(keys, angles)
+        if key_heads < shape.heads:
+            keys, values = (x.repeat(shape.heads // key_heads, axis=2) for x in (keys, values))
         logits = jnp.einsum("rqhd,rkhd->rhqk", queries / queries.shape[-1] ** 0.5, keys)
         logits = logits if bias is None else logits + bias
         read = jnp.einsum("rhqk,rkhd->rqhd", jax.nn.softmax(logits), values)
-        return nn.Dense(shape.width, name="out")(jax.lax.collapse(read, 2))
+        return shape.dense(shape.width, "out")(jax.lax.collapse(read, 2))
 
     @nn.nowrap
     def _mlp(self, tokens: jax.Array) -> jax.Array:
-        hidden = nn.gelu(nn.Dense(self.shape.hidden, name="up")(tokens), approximate=False)
-        return nn.Dense(self.shape.width, name="down")(hidden)
+        shape, activation = self.shape, ACTIVATIONS[self.shape.activation]
+        hidden = shape.dense(shape.hidden, "up")(tokens)
+        if shape.gated:
+            hidden *= activation(shape.dense(shape.hidden, "gate")(tokens))
+        else:
+            hidden = activation(hidden)
+        return shape.dense(shape.width, "down")(hidden)
+
+
+def _rotated(heads: jax.Array, angles: jax.Array) -> jax.Array:
+    """Turns each pair of channels, one from either half of a head, by its angle."""
+    cos, sin = (wave(angles)[:, :, None].astype(heads.dtype) for wave in (jnp.cos, jnp.sin))
+    first, second = jnp.split(heads, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
 def through_blocks(
-    shape: Shape, tokens: jax.Array, bias: Any = None, wanted: int | None = None
+    shape: Shape, tokens: jax.Array, bias: Any = None, wanted: int | None = None, angles: Any = None
 ) -> jax.Array:
     """Runs "block0", "block1", ..., with the sites "layer1", ... between them.
 
@@ -97,8 +149,20 @@ def through_blocks(
         if index:
             tokens = Site(name=f"layer{index}")(tokens)
         is_last = index == shape.layers - 1
-        tokens = Block(shape, name=f"block{index}")(tokens, bias, wanted if is_last else None)
+        tokens = Block(shape, name=f"block{index}")(
+            tokens, bias, wanted if is_last else None, angles
+        )
     return tokens
+
+
+def attention_bias(visible: jax.Array, dtype: Any) -> jax.Array:
+    """Returns the bias that hides all other keys. It is finite, since a query may see none."""
+    return jnp.where(visible, 0, jnp.finfo(dtype).min / 2).astype(dtype)
+
+
+def mean_token(tokens: jax.Array, real: jax.Array) -> jax.Array:
+    """Averages each row's real tokens."""
+    return tokens.sum(1, where=real[..., None]) / jnp.maximum(real.sum(1), 1)[:, None]
 
 
 def filled_batches(rows: np.ndarray, size: int) -> np.ndarray:
@@ -122,23 +186,28 @@ class TorchWeights:
         require(name in self._arrays, f"The model's weights lack {name}; choose another model.")
         return self._arrays[name]
 
-    def layer(self, name: str) -> dict[str, np.ndarray]:
-        """Converts a layer norm, a dense layer or a convolution."""
-        weight, bias = self[f"{name}.weight"], self[f"{name}.bias"]
+    def layer(self, name: str, has_bias: bool = True) -> dict[str, np.ndarray]:
+        """Converts a norm, a dense layer or a convolution."""
+        weight, bias = self[f"{name}.weight"], {"bias": self[f"{name}.bias"]} if has_bias else {}
         if weight.ndim == 1:
-            return {"scale": weight, "bias": bias}
+            return {"scale": weight} | bias
         kernel = weight.transpose(*range(2, weight.ndim), 1, 0)
-        return {"kernel": np.ascontiguousarray(kernel), "bias": bias}
+        return {"kernel": np.ascontiguousarray(kernel)} | bias
 
-    def blocks(self, shape: Shape, names: Mapping[str, str]) -> dict[str, Any]:
+    def blocks(
+        self, shape: Shape, names: Mapping[str, str], stack: str = "encoder.layer"
+    ) -> dict[str, Any]:
         """Converts all blocks. `names` maps each of a `Block`'s parts to its name in PyTorch."""
 
-        def part(name: str) -> Any:
-            return self[name] if name in self._arrays else self.layer(name)
+        def part(ours: str, theirs: str) -> Any:
+            if theirs in self._arrays:
+                return self[theirs]
+            is_rms_norm = shape.rms_norm and ours.endswith("norm")
+            return self.layer(theirs, has_bias=not is_rms_norm and ours not in shape.without_bias)
 
         return {
             f"block{index}": {
-                ours: part(f"encoder.layer.{index}.{theirs}") for ours, theirs in names.items()
+                ours: part(ours, f"{stack}.{index}.{theirs}") for ours, theirs in names.items()
             }
             for index in range(shape.layers)
         }
