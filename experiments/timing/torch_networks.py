@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import metadeconf as md
+from experiments.timing.gpt2_adapters import Gpt2Adapters
+from experiments.timing.torch_gpt2 import AdaptedGpt2
 from experiments.timing.workloads import BLOCKS, OUTER_RATE, Dense, Transformer, Workload
 
 # Adds to each parameter's `grad`, and returns the outer loss.
@@ -17,14 +19,14 @@ AddMetaGradient = Callable[[Workload, Any, list[Any]], float]
 def stepper(add: AddMetaGradient, workload: Workload, weights: Any) -> Callable[[int], float]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    network = network_for(workload, weights).to(device)
+    network = network_for(workload, weights, device).to(device)
     tasks = [column.to(device) for column in as_columns(workload.episodes())]
     outer = torch.optim.Adam(network.parameters(), OUTER_RATE)
 
     def take_steps(count: int) -> float:
         for _ in range(count):
             outer.zero_grad()
-            loss = add(workload, network, tasks)
+            loss = add(workload, network, past_frozen_blocks(network, tasks))
             outer.step()
         if device == "cuda":
             torch.cuda.synchronize()
@@ -43,13 +45,29 @@ def loss_for(workload: Workload) -> Any:
 
 def as_columns(episodes: md.Episodes) -> list[Any]:
     """Support inputs and labels, then query inputs and labels, with channels first."""
-    return [_tensor(side) for rows in episodes for side in (np.moveaxis(rows.x, -1, 2), rows.y)]
+
+    def inputs(x: Any) -> np.ndarray:
+        return x["ids"] if isinstance(x, dict) else np.moveaxis(x, -1, 2)
+
+    return [_tensor(side) for rows in episodes for side in (inputs(rows.x), rows.y)]
 
 
-def network_for(workload: Workload, weights: Any) -> Any:
-    """The same network with the same weights."""
+def past_frozen_blocks(network: Any, tasks: list[Any]) -> list[Any]:
+    """Runs the blocks that have no adapters once for an outer step, and not in each inner one."""
+    if not isinstance(network, AdaptedGpt2):
+        return tasks
+    support_x, support_y, query_x, query_y = tasks
+    states = network.frozen_states(torch.cat([support_x, query_x], dim=1))
+    support_x, query_x = states.tensor_split([support_x.shape[1]], dim=1)
+    return [support_x, support_y, query_x, query_y]
+
+
+def network_for(workload: Workload, weights: Any, device: str = "cpu") -> Any:
+    """The same network with the same weights. Any frozen ones are put on the `device`."""
     model, shape, layers = weights["model"], workload.network, []
     head = weights["head"]["kernel"]
+    if isinstance(shape, Gpt2Adapters):
+        return AdaptedGpt2(shape, model, _linear(head, weights["head"]["bias"][0]), device)
     if isinstance(shape, Transformer):
         return _Tagger(model["layers_1"], _linear(head, weights["head"]["bias"][0]))
     if isinstance(shape, Dense):

@@ -45,7 +45,8 @@ def prepare(
         options["devices"] = devices_for(workload.tasks, most)
     learner, episodes = learner_for(workload, **options), workload.episodes()
     if learner.head.groups > 1:
-        bins = (rows.x.reshape(*rows.x.shape[:2], -1).argmax(-1) for rows in episodes)
+        inputs = (jax.tree.leaves(rows.x)[0] for rows in episodes)
+        bins = (x.reshape(*x.shape[:2], -1).argmax(-1) for x in inputs)
         episodes = md.Episodes._make(
             rows._replace(bins=own % learner.head.groups)
             for rows, own in zip(episodes, bins, strict=True)

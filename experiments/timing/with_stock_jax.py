@@ -9,7 +9,8 @@ import optax
 from flax import linen as nn
 
 import metadeconf as md
-from experiments.timing import jax_machine
+from experiments.timing import jax_machine, stock_gpt2
+from experiments.timing.gpt2_adapters import Gpt2Adapters
 from experiments.timing.workloads import (
     BLOCKS,
     INNER_RATE,
@@ -26,11 +27,12 @@ accelerator_bytes = jax_machine.accelerator_bytes
 def prepare(workload: Workload, weights: Any) -> Callable[[int], float]:
     optimizer = optax.adam(OUTER_RATE)
     state, episodes = jax.device_put(((weights, optimizer.init(weights)), workload.episodes()))
+    base = frozen_weights(workload)
 
     @jax.jit
-    def update(state: Any, episodes: md.Episodes) -> tuple[Any, jax.Array]:
+    def update(state: Any, episodes: md.Episodes, base: Any) -> tuple[Any, jax.Array]:
         weights, optimizer_state = state
-        loss, gradient = jax.value_and_grad(outer_loss)(weights, workload, episodes)
+        loss, gradient = jax.value_and_grad(outer_loss)(weights, workload, episodes, base)
         updates, optimizer_state = optimizer.update(gradient, optimizer_state)
         return (optax.apply_updates(weights, updates), optimizer_state), loss
 
@@ -38,21 +40,34 @@ def prepare(workload: Workload, weights: Any) -> Callable[[int], float]:
         nonlocal state
         with in_float32():
             for _ in range(count):
-                state, loss = update(state, episodes)
+                state, loss = update(state, episodes, base)
         return float(loss)
 
     return take_steps
 
 
-def outer_loss(weights: Any, workload: Workload, episodes: md.Episodes) -> jax.Array:
+def frozen_weights(workload: Workload) -> Any:
+    """Returns the `base` of `outer_loss`, which only a network with adapters has."""
+    network = workload.network
+    return network.base(jax.device_put) if isinstance(network, Gpt2Adapters) else None
+
+
+def outer_loss(
+    weights: Any, workload: Workload, episodes: md.Episodes, base: Any = None
+) -> jax.Array:
     def loss_of(weights: Any, rows: md.Rows) -> jax.Array:
         head = weights["head"]
-        scores = _features(workload, weights["model"], rows.x) @ head["kernel"] + head["bias"]
+        scores = _features(workload, weights["model"], rows.x, base) @ head["kernel"] + head["bias"]
         if workload.ways is None:
             return jnp.square(scores - rows.y).mean()
         return optax.softmax_cross_entropy_with_integer_labels(scores, rows.y).mean()
 
     def task_loss(task: md.Episodes) -> jax.Array:
+        if isinstance(network := workload.network, Gpt2Adapters):
+            task = md.Episodes._make(
+                rows._replace(x=stock_gpt2.frozen_states(network, base, rows.x["ids"]))
+                for rows in task
+            )
         fast = weights
         for _ in range(workload.inner_steps):
             fast = optax.tree.add_scale(fast, -INNER_RATE, jax.grad(loss_of)(fast, task.support))
@@ -61,12 +76,14 @@ def outer_loss(weights: Any, workload: Workload, episodes: md.Episodes) -> jax.A
     return jax.vmap(task_loss)(episodes).mean()
 
 
-def _features(workload: Workload, model: Any, x: jax.Array) -> jax.Array:
+def _features(workload: Workload, model: Any, x: jax.Array, base: Any) -> jax.Array:
     def normalised(x: jax.Array, index: int) -> jax.Array:
         own = model[f"BatchNorm_{index}"]
         return jax.nn.standardize(x, tuple(range(x.ndim - 1))) * own["scale"] + own["bias"]
 
     network = workload.network
+    if isinstance(network, Gpt2Adapters):
+        return stock_gpt2.features(network, base, model, x)
     if isinstance(network, Transformer):
         return network.module().apply({"params": model}, x)  # type: ignore[return-value]
     if isinstance(network, Dense):

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import linen as nn
 
 import metadeconf as md
 from experiments.examples.tagger import WORDS, Tagger
+from experiments.timing.gpt2_adapters import Gpt2Adapters
 
 INNER_RATE = 0.01
 OUTER_RATE = 1e-3
@@ -62,7 +63,7 @@ class Transformer(NamedTuple):
 class Workload(NamedTuple):
     """`devices` is the most that its experiment uses, if that sets a limit."""
 
-    network: Dense | Convolutional | Transformer
+    network: Dense | Convolutional | Transformer | Gpt2Adapters
     row_shape: tuple[int, ...]
     ways: int | None
     tasks: int
@@ -79,7 +80,12 @@ class Workload(NamedTuple):
             if isinstance(self.network, Transformer):
                 ids = generator.integers(WORDS, size=(self.tasks, count, *self.row_shape))
                 return md.Rows(ids, ids % (self.ways or 1))
-            x = generator.standard_normal((self.tasks, count, *self.row_shape), np.float32)
+            shape = (self.tasks, count, *self.row_shape)
+            if isinstance(self.network, Gpt2Adapters):
+                ids = generator.integers(self.network.words, size=shape)
+                x: Any = {"ids": ids, "mask": np.ones(shape, bool)}
+            else:
+                x = generator.standard_normal(shape, np.float32)
             if self.ways is None:
                 return md.Rows(x, generator.standard_normal((self.tasks, count, 1), np.float32))
             return md.Rows(x, np.tile(np.arange(count) % self.ways, (self.tasks, 1)))
@@ -92,6 +98,10 @@ class Workload(NamedTuple):
         A layer takes 3 products for a gradient, and 9 for a gradient that is differentiated
         again. The first layer needs no gradient at its inputs, so it takes 2 and 4.
         """
+        if isinstance(self.network, Gpt2Adapters):
+            support, query = self.network.products_per_token(self.inner_steps)
+            tokens = self.tasks * math.prod(self.row_shape)
+            return 2 * tokens * (self.support * support + self.query * query)
         first, *others = self.network.products(self.row_shape, self.ways or 1)
         inner = self.inner_steps * self.support * (4 * first + 9 * sum(others))
         return 2 * self.tasks * (inner + self.query * (2 * first + 3 * sum(others)))
@@ -104,6 +114,7 @@ WORKLOADS = {
     "miniimagenet": Workload(Convolutional(32, "pool"), (84, 84, 3), 5, 2, 5, 25),
     "omniglot_unpooled": Workload(Convolutional(64, "none"), (28, 28, 1), 20, 2, 20, 20),
     "transformer": Workload(Transformer(16), (8,), 3, 8, 4, 4, devices=1),
+    "lora": Workload(Gpt2Adapters(), (16,), 5, 2, 10, 10, inner_steps=2, devices=1),
 }
 # The paper gives no task batch for sinusoids.
 PAPER_TASKS = {"drug": 8, "omniglot": 8, "miniimagenet": 4, "omniglot_unpooled": 8}

@@ -11,6 +11,7 @@ from helpers import KEY, build, in_float64, loss_and_gradient, make_episodes
 import metadeconf as md
 from experiments.timing import with_metadeconf, with_stock_jax
 from experiments.timing.contenders import PYTORCH_PEERS
+from experiments.timing.gpt2_adapters import Gpt2Adapters
 from experiments.timing.workloads import Convolutional, Dense, Workload
 
 # A mark skips before the costly fixture runs.
@@ -20,6 +21,7 @@ WORKLOADS = {
     "wide mlp with batch norm": Workload(Dense((64, 8), True), (60,), None, 2, 6, 4),
     "pooled": Workload(Convolutional(4, "pool"), (32, 32, 3), 3, 2, 6, 3, inner_steps=2),
     "strided": Workload(Convolutional(6, "stride"), (28, 28, 1), 3, 2, 6, 3, inner_steps=2),
+    "lora": Workload(Gpt2Adapters(16, 2, 1, 2, 2, 11, 8), (5,), 3, 2, 6, 3, inner_steps=2),
 }
 
 
@@ -40,8 +42,9 @@ def ours(request):
 def test_the_meta_gradient_is_stock_jaxs(ours, float64):
     workload, episodes, weights, loss, gradient = ours
     stock = jax.jit(jax.value_and_grad(with_stock_jax.outer_loss), static_argnums=1)
+    base = in_float64(with_stock_jax.frozen_weights(workload))
     chex.assert_trees_all_close(
-        (loss, gradient), stock(weights, workload, episodes), rtol=1e-7, atol=1e-9
+        (loss, gradient), stock(weights, workload, episodes, base), rtol=1e-7, atol=1e-9
     )
 
 
@@ -54,8 +57,9 @@ def test_the_meta_gradient_is_pytorchs(ours, peer):
     workload, episodes, weights, loss, gradient = ours
     shared = module.torch_networks
     network = shared.network_for(workload, weights)
+    tasks = shared.past_frozen_blocks(network, shared.as_columns(episodes))
 
-    their_loss = module.add_meta_gradient(workload, network, shared.as_columns(episodes))
+    their_loss = module.add_meta_gradient(workload, network, tasks)
 
     assert loss == pytest.approx(their_loss, rel=1e-8)
     in_their_layout = shared.network_for(workload, gradient)

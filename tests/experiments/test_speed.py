@@ -8,6 +8,7 @@ import pytest
 import metadeconf as md
 from experiments import speed
 from experiments.timing import contenders, with_metadeconf, with_stock_jax
+from experiments.timing.gpt2_adapters import Gpt2Adapters
 from experiments.timing.workloads import WORKLOADS, Convolutional, Dense, Workload
 
 
@@ -38,11 +39,19 @@ def test_a_contender_with_other_losses_is_not_timed():
         contenders.take_turn(*turn, [first, second * 1.01], 0)
 
 
-def test_the_operations_counted_are_those_that_xla_counts():
-    workload = WORKLOADS["drug"]._replace(support=500, query=500, tasks=1, inner_steps=2)
+@pytest.mark.parametrize(
+    "workload",
+    [
+        WORKLOADS["drug"]._replace(support=500, query=500, tasks=1, inner_steps=2),
+        WORKLOADS["lora"]._replace(network=Gpt2Adapters(frozen_blocks=1, rank=1, words=9)),
+    ],
+    ids=["drug", "lora"],
+)
+def test_the_operations_counted_are_those_that_xla_counts(workload):
     weights = with_metadeconf.initial_weights(workload)
     gradient = jax.jit(jax.grad(with_stock_jax.outer_loss), static_argnums=1)
-    counted = gradient.lower(weights, workload, workload.episodes()).cost_analysis()["flops"]
+    base = with_stock_jax.frozen_weights(workload)
+    counted = gradient.lower(weights, workload, workload.episodes(), base).cost_analysis()["flops"]
     assert workload.operations() == pytest.approx(counted, rel=0.02)
 
 
