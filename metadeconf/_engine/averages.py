@@ -16,6 +16,7 @@ from metadeconf.base.model import Averaging
 _WARM_UP = 9
 # Averages that a trained module brings count as this many updates, which ends the warm-up.
 _TRAINED = 2**20
+UNKNOWN = -1
 
 
 class Measurement(NamedTuple):
@@ -30,7 +31,8 @@ class Average(NamedTuple):
     """Holds one layer's running mean and variance, each `[inner steps, features...]`.
 
     Attributes:
-        updates: The number of outer steps that they rest on. With 0, they mean nothing.
+        updates: The number of outer steps that they rest on. With 0, they are those that the layer
+            came with. With `UNKNOWN`, the weights were trained while none were kept.
     """
 
     mean: jax.Array
@@ -55,6 +57,13 @@ class Average(NamedTuple):
         row = jnp.minimum(step, len(self.mean) - 1)
         return jnp.asarray(self.mean)[row], jnp.asarray(self.variance)[row]
 
+    def for_export(self, step: Any) -> Moments:
+        """Returns the averages after so many inner steps, or NaN if they are not known."""
+        mean, variance = (
+            jnp.where(self.updates == UNKNOWN, jnp.nan, own) for own in self.after(step)
+        )
+        return mean, variance
+
     def in_place_of(self, moments: Moments, step: Any) -> Moments:
         """Returns the averages in the form of a task's `moments`, or those while there are none."""
         mean, variance = (
@@ -67,14 +76,15 @@ class Average(NamedTuple):
         """Moves toward a batch's mean statistics, which also have a row for each inner step."""
         if measured.mean.shape[1:] != self.mean.shape[1:]:
             return self
-        kept = jnp.minimum(measured.momentum[0], self.updates / (self.updates + _WARM_UP))
+        updates = jnp.maximum(self.updates, 0)
+        kept = jnp.minimum(measured.momentum[0], updates / (updates + _WARM_UP))
         # The state may come from a learner with another number of inner steps.
         rows = jnp.minimum(jnp.arange(len(self.mean)), len(measured.mean) - 1)
         mean, variance = (
             jnp.where(is_real, kept * old + (1 - kept) * new[rows], old).astype(old.dtype)
             for old, new in zip(self[:2], measured[:2], strict=True)
         )
-        return Average(mean, variance, self.updates + is_real)
+        return Average(mean, variance, jnp.where(is_real, updates + 1, self.updates))
 
 
 class FirstAverages:

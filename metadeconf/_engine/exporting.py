@@ -26,9 +26,9 @@ def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any
 
     LoRA is merged in. Where batch norm has taken the support set's statistics, those become its
     running averages. A state, or a transductive learner's adapted model, has the averages that
-    training kept. Those are NaN for a layer inside the model's own `remat`, `scan` or `vmap`, which
-    has none, so run such a model on batch statistics. The weights hold neither the scaling of uint8
-    images nor `Rows.classes`.
+    training kept. They are NaN where it kept none: inside the model's own `remat`, `scan` or
+    `vmap`, and in a state from before release 0.3 that has taken no step since. The weights hold
+    neither the scaling of uint8 images nor `Rows.classes`.
 
     Args:
         learner: The learner, as `md.learner` built it.
@@ -108,7 +108,7 @@ def _of_task(adapted: Adapted, norms: Norms) -> dict[str, Moments]:
 def _running(adapted: Adapted, norms: Norms) -> dict[str, Moments]:
     averages = adapted.averages or {}
     return {
-        name: averages[name].after(adapted.step)
+        name: averages[name].for_export(adapted.step)
         if name in averages
         else (jnp.full(shape, jnp.nan),) * 2
         for name, shape in norms

@@ -11,7 +11,12 @@ import optax
 from metadeconf._engine.averages import FirstAverages
 from metadeconf._engine.encoding import encode_rows
 from metadeconf._engine.forward import flattened
-from metadeconf._engine.inner_update import adaptable_weights, fixed_rates, init_step_rates
+from metadeconf._engine.inner_update import (
+    adaptable_weights,
+    fixed_rates,
+    full_names,
+    init_step_rates,
+)
 from metadeconf._engine.meshes import (
     first_specs,
     mesh_context,
@@ -19,7 +24,7 @@ from metadeconf._engine.meshes import (
     on_mesh,
     with_automatic_axes,
 )
-from metadeconf._engine.speed.compiling import Effort, program
+from metadeconf._engine.speed.compiling import Effort, is_eager, program
 from metadeconf._engine.speed.devices import on_every_device
 from metadeconf._engine.survey import survey
 from metadeconf.base.closed_form import ClosedForm
@@ -44,7 +49,6 @@ from metadeconf.base.weight_names import (
     MODEL,
     Named,
     by_name,
-    in_model,
     is_under,
     overlay,
     shapes_of,
@@ -95,13 +99,27 @@ def first_state(
     with mesh_context(learner, own, episodes):
         if mesh_of(learner, own, episodes):
             specs = first_specs(abstract_state(learner, signature), own)
-        return _first_state(learner, earlier_layout, tuple(specs.items()), own, key, episodes)
+        # The state shares a frozen base with the model, since a program would copy it.
+        shared = {name: own[name] for name in own if name.startswith(_CONSTANTS)}
+        shared = shared if is_eager() and not learner.devices else {}
+        settings = (learner, earlier_layout, tuple(specs.items()), tuple(shared))
+        state = _first_state(*settings, own, key, episodes)
+        if not shared:
+            return state
+        mesh = device_mesh()
+        placed = jax.device_put(shared, mesh and shardings_on(mesh, shared, specs))
+        return overlay(state, placed)
 
 
-@program(Effort.BRIEF, static_argnums=(0, 1, 2))
-def _first_state(learner: Learner, earlier_layout: bool, specs: Any, *arguments: Any) -> State:
+@program(Effort.BRIEF, static_argnums=(0, 1, 2, 3))
+def _first_state(
+    learner: Learner, earlier_layout: bool, specs: Any, shared: tuple[str, ...], *arguments: Any
+) -> State:
+    """Returns the first state, with a zero in place of each of the `shared` arrays."""
+
     def build(*arguments: Any) -> State:
-        return on_every_device(learner.devices, _built(learner, earlier_layout, *arguments))
+        state = _built(learner, earlier_layout, *arguments)
+        return on_every_device(learner.devices, overlay(state, dict.fromkeys(shared, jnp.zeros(()))))
 
     return on_mesh(learner, build, *arguments, specs=dict(specs))
 
@@ -259,7 +277,7 @@ def _check_not_adapted(learner: Learner, weights: Any, part_params: list[Any]) -
     modules = dict.fromkeys(name.split("/")[0] for name in by_name(weights[MODEL]))
     for pattern in learner.inner.not_adapted:
         require(
-            any(is_under(name, [in_model([pattern])]) for name in by_name(weights)),
+            any(is_under(name, full_names(pattern)) for name in by_name(weights)),
             f"not_adapted has {pattern!r}, which names no weight; the model has "
             f"{', '.join(modules) or 'none'}.",
         )

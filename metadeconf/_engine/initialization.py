@@ -21,7 +21,8 @@ def init(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
             weights serve. Each new shape is compiled once.
 
     Returns:
-        A `State` at step 0.
+        A `State` at step 0. It shares any frozen weights with the model, such as the base under
+        `lora`, so donating it to a `jit` of your own deletes those in the model too.
 
     Example:
         >>> import metadeconf as md

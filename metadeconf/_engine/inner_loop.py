@@ -166,9 +166,8 @@ class Adaptation:
     def _inner_penalty(self, fast: Named) -> jax.Array | float:
         backbone, arguments = self._learner.backbone, [self.start, fast]
         parameters = inspect.signature(backbone.inner_penalty).parameters.values()
-        if [parameter.kind for parameter in parameters] != [
-            inspect.Parameter.POSITIONAL_OR_KEYWORD
-        ] * 2:
+        required = [own.kind for own in parameters if own.default is own.empty]
+        if required != [inspect.Parameter.POSITIONAL_OR_KEYWORD] * 2:
             arguments.insert(0, self._initial.params["parts"][0])
         return loss_term(backbone.inner_penalty(*arguments), backbone, "inner_penalty")
 

@@ -10,15 +10,20 @@ import optax
 
 from metadeconf._engine.speed.low_rank import is_change
 from metadeconf.base.learner import InnerLoop, Learner
-from metadeconf.base.weight_names import HEAD, Named, by_name, in_model, is_under
+from metadeconf.base.weight_names import HEAD, MODEL, Named, by_name, in_model, is_under
 
 # Too small to change a step, and large enough that its square is a normal float32.
 _ALMOST_ZERO = 1e-15
 
 
+def full_names(pattern: str) -> list[str]:
+    """Reads a pattern of `not_adapted` as a path in the model, and as a public name in it."""
+    return [in_model([pattern]), *[pattern] * pattern.startswith(f"{MODEL}/")]
+
+
 def adaptable_weights(learner: Learner, params: Any) -> Named:
     """Returns the weights that neither the inner loop's settings nor a regularizer hold back."""
-    held = [in_model([name]) for name in learner.inner.not_adapted]
+    held = [full for name in learner.inner.not_adapted for full in full_names(name)]
     for _, part, part_params in learner.regularizers_with(params):
         held += part.not_adapted(part_params)
     named = by_name(params["weights"])

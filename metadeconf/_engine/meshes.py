@@ -117,16 +117,6 @@ def on_mesh(
         return _mapped(lambda name, leaf: _typed(leaf, wanted.get(name)), results)
 
 
-def sharded_like(state: State, given: State) -> State:
-    """Ties a state to the one that a compiled loop was given, on the caller's automatic axes."""
-
-    def tied(leaf: jax.Array, source: jax.Array) -> jax.Array:
-        mesh = jax.typeof(source).sharding.mesh
-        return shard_alike(leaf, source)[0] if mesh.auto_axes and mesh.size > 1 else leaf
-
-    return jax.tree.map(tied, state, given)
-
-
 def device_mesh(*trees: Any) -> Mesh | None:
     """Returns the mesh that is set, or else one on which an array lies. Call it outside `jit`."""
     shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(trees)[::-1])
@@ -162,7 +152,7 @@ def first_specs(state: State, own_arrays: Named) -> dict[str, PartitionSpec]:
     }
 
 
-def shardings_on(mesh: Any, state: State, specs: Specs) -> Named:
+def shardings_on(mesh: Any, state: State | Named, specs: Specs) -> Named:
     """Returns a sharding for each of a state's arrays, by name, as far as the mesh allows it."""
     return {
         name: NamedSharding(mesh, _fitted(leaf, specs.get(name), mesh))

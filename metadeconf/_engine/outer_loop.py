@@ -26,7 +26,7 @@ from metadeconf.base.learner import Learner
 from metadeconf.base.model import plain_taps
 from metadeconf.base.parts import Need, overrides
 from metadeconf.base.state import State
-from metadeconf.base.weight_names import MODEL, Named, by_name, overlay
+from metadeconf.base.weight_names import MODEL, Named, differing, overlay
 
 
 class Info(NamedTuple):
@@ -110,11 +110,16 @@ def meta_step(
     else:
         totals = on_threads(_share_totals, (learner, shares), shares, state, key, episodes)
         stepped, info = _step_from_shares(learner, state, key, episodes, totals)
-    # The program returns only the constants that have changed, by name.
+    return with_unchanged(stepped, state.constants), info
+
+
+def with_unchanged(stepped: State, constants: Any) -> State:
+    """Completes a program's state, whose constants are only those that have changed, by name.
+
+    A program would copy all that it returns, and a frozen base may be most of the memory.
+    """
     changed = stepped.constants
-    return stepped.replace(
-        constants=overlay(state.constants, changed) if changed else state.constants
-    ), info
+    return stepped.replace(constants=overlay(constants, changed) if changed else constants)
 
 
 class _Totals(NamedTuple):
@@ -194,17 +199,17 @@ class _Batch:
     def changed_constants(self) -> Named:
         """Gives a model that keeps state of its own, as spectral norm does, one training pass.
 
-        Returns only the arrays that change, so that a large frozen base is not copied.
+        Returns the arrays that change, by name.
         """
         state, model = self._state, self._learner.model
-        if not (before := by_name(state.constants)):
+        if not jax.tree.leaves(state.constants):
             return {}
         support, query = _first_of(self._episodes, self.contributing)
         rows = query if len(query.mask) else support
         taps = plain_taps(rows.mask, self._tasks_key, training=True)
         weights = as_held(state.signature, state.params["weights"])[MODEL]
-        after = by_name(model.updated_constants(weights, state.constants, rows.x, taps))
-        return {name: array for name, array in after.items() if array is not before[name]}
+        after = model.updated_constants(weights, state.constants, rows.x, taps)
+        return differing(after, state.constants)
 
     def _chunk_totals(self, state: State, tasks: Episodes, keys: jax.Array) -> _Totals:
         """Sums over one chunk.

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import NamedSharding
 
 from metadeconf.base.errors import require
 from metadeconf.base.state import State
-from metadeconf.base.weight_names import boxes_by_name, by_name, is_under
+from metadeconf.base.weight_names import MODEL, boxes_by_name, by_name, is_under
 
 
 def parameters(state: State) -> dict[str, jax.Array]:
@@ -45,7 +46,8 @@ def with_parameters(state: State, values: Mapping[str, Any]) -> State:
 
     Args:
         state: The state. Its optimizer's state stays as it is.
-        values: New arrays of the same shapes, by the names that `parameters` gives.
+        values: New arrays of the same shapes, by the names that `parameters` gives. One that lies
+            on no mesh is sharded as the old one was.
 
     Returns:
         A `State`.
@@ -67,7 +69,10 @@ def with_parameters(state: State, values: Mapping[str, Any]) -> State:
             jnp.shape(value) == named[name].shape,
             f"{name} has shape {list(named[name].shape)}, and not {list(jnp.shape(value))}.",
         )
-        named[name] = jnp.asarray(value, named[name].dtype)
+        old, new = named[name], jnp.asarray(value, named[name].dtype)
+        named[name] = (
+            jax.device_put(new, old.sharding) if _is_on_mesh(old) and not _is_on_mesh(value) else new
+        )
     return state.replace(
         params=jax.tree.unflatten(jax.tree.structure(state.params), named.values())
     )
@@ -124,6 +129,10 @@ def optimizer_groups(
     return optax.partition(optimizers, labels)
 
 
+def _is_on_mesh(array: Any) -> bool:
+    return isinstance(getattr(array, "sharding", None), NamedSharding)
+
+
 def _names(params: Any) -> list[str]:
     """Returns the public name of each leaf, in the order of the tree's leaves."""
 
@@ -136,7 +145,9 @@ def _names(params: Any) -> list[str]:
         return rest if field == "weights" else name
 
     # NNX and annotated Linen weights lie in boxes, whose one field is no part of the model's path.
-    boxed = tuple(f"{name}/value" for name in boxes_by_name(params["weights"]))
+    model = params["weights"][MODEL]
+    whole = [key for key in model if "/" in str(key)] if isinstance(model, dict) else []  # LoRA's.
+    boxed = (*(f"{name}/value" for name in boxes_by_name(params["weights"])), *whole)
     return [
         public(name.removesuffix("/value") if name.endswith(boxed) else name)
         for name in by_name(params)

@@ -18,6 +18,8 @@ from metadeconf.gp.linear_algebra import solve_symmetric
 
 # Fits of one-hot labels lie in about [0, 1], which is too flat for logits.
 _FIRST_LOGIT_SCALE = 10
+# Too small to change a fit. It gives the root of a weight of 0 a finite derivative.
+_ALMOST_ZERO = 1e-20
 
 
 class RidgeHead(Head):
@@ -44,7 +46,8 @@ class Ridge(ClosedForm):
     def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
         counts = label_weights(support).astype(features.dtype)
         share = counts / jnp.where(counts.any(), counts.sum(), 1)
-        x, y = (jnp.sqrt(share)[:, None] * side for side in (_with_ones(features), support.y))
+        roots = jnp.sqrt(share + _ALMOST_ZERO)
+        x, y = (roots[:, None] * side for side in (_with_ones(features), support.y))
         ridge = jnp.exp(params["log_penalty"]) * jnp.eye(min(x.shape), dtype=x.dtype)
         if len(x) <= x.shape[1]:  # Both forms give the same weights; solve the smaller one.
             weights = x.T @ solve_symmetric(x @ x.T + ridge, y)

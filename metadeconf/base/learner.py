@@ -41,7 +41,8 @@ class InnerLoop:
         learn_rates: Meta-learn a rate for each weight array and step, as in MAML++. Further test
             steps use the last.
         not_adapted: Layers or modules of the model that are meta-learned but never adapted, by
-            their paths, such as "encoder" or "decoder/Conv_0". `*` matches anything.
+            their paths, such as "encoder" or "decoder/Conv_0", with or without "model/" in front.
+            `*` matches anything.
         objective: The loss of the inner steps, if it is not the learner's. It gets the labels as
             the learner's objective encodes them, so classes are one-hot. If it runs the model
             itself, the support rows may have `y=None`.

@@ -36,6 +36,12 @@ def overlay(tree: Any, named: Mapping[str, Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
+def differing(tree: Any, other: Any) -> Named:
+    """Returns the leaves of a tree that are not the very same as another's, by name."""
+    others = by_name(other)
+    return {name: leaf for name, leaf in by_name(tree).items() if leaf is not others[name]}
+
+
 def shapes_of(tree: Any) -> Any:
     """Returns stand-ins for a tree's arrays, which have their shapes and types but no devices."""
     kinds = jax.tree.map(jax.typeof, tree)

@@ -23,7 +23,7 @@ from metadeconf.base.weight_names import HEAD, MODEL, by_name, overlay
 from metadeconf.data.cache import Arrays, CachePlace, cached_in, digest
 from metadeconf.data.samplers import check_per_example, checked_subset
 from metadeconf.models.frozen_model import Classes, Pretrained
-from metadeconf.models.layers import norms_of_training
+from metadeconf.models.modes import norms_of_training
 
 # Raise this when the same arguments would give other weights, so that old caches are not read.
 _RECIPE = 2

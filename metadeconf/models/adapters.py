@@ -34,8 +34,9 @@ def from_flax(
       `mask` leaves out. Training also keeps their running averages, for `md.weights` and for
       tests on them. A layer that uses its running averages in training keeps them, and they
       never change. Statistics from two or three values are noisy, so prefer `LayerNorm` for dense
-      networks with so few shots. `BatchNorm` cannot sit under `jit`, `remat`, `scan` or `vmap`; to
-      save memory, use `InnerLoop(remat=True)`.
+      networks with so few shots. Only a transductive learner allows `BatchNorm` under `jit`,
+      `remat`, `scan` or `vmap`, and it has no running averages there; to save memory, use
+      `InnerLoop(remat=True)`.
     - Variables other than parameters are constants. Those that the module updates itself, as
       `SpectralNorm` does, get one update in each outer step.
     - Apart from batch norm, a model must treat each row on its own, since it sees padded rows too.
@@ -106,9 +107,10 @@ def lora(
     """Keeps a model's weights, and learns a low-rank change of its dense kernels in both loops.
 
     Layers that are stacked by `scan` or `vmap` each get a change of their own. Flax's `Dense`,
-    `DenseGeneral`, `Linear` and `LinearGeneral`, and so its attention, multiply by the two factors
-    in turn, and all tasks share the base. Any other layer, and a kernel that is also tied or
-    normalised, gets the merged kernel, which costs a copy for each task.
+    `DenseGeneral`, `Linear`, `LinearGeneral` and attention multiply by the two factors in turn, and
+    all tasks share the base. So does an `Einsum` that sums over its kernel's first axes. Any other
+    layer, and a kernel that is also tied or normalised, gets the merged kernel, which costs a copy
+    for each task.
 
     Args:
         model: Anything that `learner` takes.

@@ -52,21 +52,13 @@ class CallArguments:
         return cls(given, modes_for_testing(defaults | dict(given)) | dict(at_test or {}), at_test)
 
     @property
-    def keeps_noise(self) -> bool:
-        """Tells whether the user's `at_test` leaves a switch as it is in training. The module
-        then decides by itself which of its layers are random."""
+    def stated_switches(self) -> dict[str, bool]:
+        """Returns the switches that the user has chosen for testing. An empty `at_test` chooses to
+        keep those whose meaning is not known."""
         if self.stated is None:
-            return False
+            return {}
         unknown = {name: on for name, on in self.in_training.items() if name not in TEST_MODES}
-        in_training = {name: not mode for name, mode in TEST_MODES.items()} | unknown
-        switches = _switches(self.stated or unknown)
-        return any(on == in_training.get(name, True) for name, on in switches.items())
-
-    @property
-    def states_modes(self) -> bool:
-        """Tells whether the user's `at_test` sets a switch. The module then decides by itself
-        which batch norm layers use their running averages."""
-        return bool(_switches(self.stated or {}))
+        return _switches(self.stated or unknown)
 
     def for_pass(self, taps: Taps) -> dict[str, Any]:
         """Keys among them are drawn anew, or every pass would have the same noise."""

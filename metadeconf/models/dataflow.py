@@ -108,6 +108,13 @@ def draws_randomness(trace: core.Jaxpr, place: int) -> bool:
     return _reaches(trace, [place], lambda step: step.primitive.name == "random_bits", ())
 
 
+def random_draws(trace: core.Jaxpr) -> int:
+    """Counts the places where a function draws random numbers."""
+    inner = (own for step in trace.eqns for own in core.jaxprs_in_params(step.params))
+    here = sum(step.primitive.name == "random_bits" for step in trace.eqns)
+    return here + sum(map(random_draws, inner))
+
+
 def reads_as_ids(trace: core.Jaxpr, place: int) -> bool:
     """Tells whether that input is turned into integers or tested for equality, before any layer."""
 

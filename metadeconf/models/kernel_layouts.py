@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from metadeconf.base.episodes import length
-from metadeconf.base.model import Factors, Model, plain_taps
+from metadeconf.base.model import Model, plain_taps
 from metadeconf.base.weight_names import by_name, shapes_of
 from metadeconf.models.dataflow import Use, uses_of
 
@@ -55,24 +55,9 @@ def kernel_layouts(model: Model, weights: Any, constants: Any, x: Any) -> dict[s
     }
 
 
-def product_with(path: str, factors: Factors | None, product: Any) -> Callable[..., jax.Array]:
-    """Returns a dense layer's `dot_general`, which also adds the inputs times the `factors`.
-
-    Without factors it marks the kernel, so that `kernel_layouts` knows this layer's use of it.
-    """
-
-    def changed(inputs: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
-        if factors is None:
-            kernel = checkpoint_name(kernel, _MARK + json.dumps([path, kernel.shape]))
-        outputs = (product or jax.lax.dot_general)(inputs, kernel, axes, **options)
-        if factors is None:
-            return outputs
-        down, up = (factor.astype(inputs.dtype) for factor in factors)
-        down, precision = down.reshape(*kernel.shape[: len(axes[0][1])], -1), options["precision"]
-        narrow = jax.lax.dot_general(inputs, down, axes, precision)
-        return outputs + jnp.matmul(narrow, up, precision=precision).reshape(outputs.shape)
-
-    return changed
+def marked(path: str, kernel: jax.Array) -> jax.Array:
+    """Marks a layer's kernel in a trace, so that `kernel_layouts` knows this use of it."""
+    return checkpoint_name(kernel, _MARK + json.dumps([path, kernel.shape]))
 
 
 def _layer_of(weight: str) -> str:
@@ -94,10 +79,14 @@ def _layout_in(layer: str, shape: tuple[int, ...], use: Use) -> KernelLayout:
     free = sorted(set(use.axes) - set(use.batched))
     if use.name and use.name.startswith(_MARK):
         path, seen = json.loads(use.name.removeprefix(_MARK))
-        # Under `vmap` the layer has seen fewer axes than the product has. They are usually last.
-        for own in reversed(list(itertools.combinations(free, len(seen)))):
-            cut = len(use.summed)
-            if path == layer and [shape[axis] for axis in own] == seen and own[:cut] == use.summed:
-                matrix = math.prod(seen[:cut]), math.prod(seen[cut:])
-                return KernelLayout(all_but(own), matrix, layer)
+        # Under `vmap` the layer has seen fewer axes than the product has.
+        cut, summed = len(use.summed), tuple(sorted(use.summed))
+        fitting = [
+            own
+            for own in itertools.combinations(free, len(seen))
+            if [shape[axis] for axis in own] == seen and own[:cut] == summed
+        ]
+        if path == layer and fitting:
+            matrix = math.prod(seen[:cut]), math.prod(seen[cut:])
+            return KernelLayout(all_but(fitting[0]), matrix, layer if len(fitting) == 1 else None)
     return KernelLayout.squarest(shape, all_but(free))

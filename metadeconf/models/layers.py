@@ -1,7 +1,6 @@
 """The layers that the bundled networks and the adapters share."""
 
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,7 @@ from flax import linen as nn
 from flax.linen import dtypes as linen_dtypes
 from flax.nnx.nn import dtypes as nnx_dtypes
 
-from metadeconf.base.episodes import Moments, length
-from metadeconf.base.model import Averaging, Factors, Model, Taps, plain_taps
-from metadeconf.models.kernel_layouts import product_with
+from metadeconf.base.model import Averaging, Taps
 from metadeconf.models.pooling import PooledBatchNorm, max_pool
 
 
@@ -31,43 +28,14 @@ class Site(nn.Module):
         return x
 
 
-class Modes(NamedTuple):
-    """Says how a Flax module's layers behave in one pass.
-
-    Attributes:
-        silent: Whether dropout and the layers' own switches are turned off.
-        task_norms: The batch norm layers that take a task's statistics in training.
-        averages: Whether those may use their running averages here, if the module asks for that.
-    """
-
-    silent: bool = False
-    task_norms: Collection[str] = ()
-    averages: bool = False
-
-
-def with_factors(layer: Any, path: str, factors: Factors | None, call: Any) -> Callable[..., Any]:
-    """Wraps the call of a Linen or NNX dense layer, so that its product adds a low-rank change."""
-
-    def changed(*args: Any, **kwargs: Any) -> Any:
-        own = layer.dot_general
-        object.__setattr__(layer, "dot_general", product_with(path, factors, own))
-        try:
-            return call(*args, **kwargs)
-        finally:
-            object.__setattr__(layer, "dot_general", own)
-
-    return changed
-
-
-def dense_inputs(layer: Any, inputs: jax.Array) -> jax.Array | None:
-    """Returns the inputs of a Linen or NNX dense call, unless the layer has a product of its
-    own."""
-    usual = (
-        layer.dot_general in (None, jax.lax.dot_general)
+def has_usual_product(layer: Any) -> bool:
+    """Tells whether a Linen or NNX dense or einsum layer multiplies as Flax's own does."""
+    return (
+        getattr(layer, "dot_general", None) in (None, jax.lax.dot_general)
         and getattr(layer, "dot_general_cls", None) is None
+        and getattr(layer, "einsum_op", jnp.einsum) is jnp.einsum
         and layer.promote_dtype in (linen_dtypes.promote_dtype, nnx_dtypes.promote_dtype)
     )
-    return inputs if usual else None
 
 
 def feature_axes(layer: Any, x: jax.Array) -> list[int]:
@@ -106,16 +74,3 @@ def task_batch_norm(
         normalised += bias.reshape(mean.shape)
     learned = [weight for weight in (scale, bias) if weight is not None]
     return normalised.astype(layer.dtype or jnp.result_type(given, 0.0, *learned))
-
-
-def norms_of_training(model: Model, weights: Any, constants: Any, x: Any) -> list[str]:
-    """Returns the batch norm layers that take a task's statistics in training, in the order of
-    calls."""
-    found, plain = [], plain_taps(length(x), training=True)
-
-    def moments(name: str, *given: Any) -> Moments:
-        found.append(name)
-        return plain.moments(name, *given)
-
-    jax.eval_shape(lambda: model.apply(weights, constants, x, plain._replace(moments=moments)))
-    return found

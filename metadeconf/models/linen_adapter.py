@@ -19,21 +19,21 @@ from metadeconf.base.weight_names import by_name, in_model, overlay
 from metadeconf.models.call_arguments import CallArguments, modes_for_testing
 from metadeconf.models.convolution import fast_conv
 from metadeconf.models.layers import (
-    Modes,
     Site,
-    dense_inputs,
     feature_axes,
-    norms_of_training,
+    has_usual_product,
     task_batch_norm,
     uses_running_average,
-    with_factors,
 )
+from metadeconf.models.low_rank_layers import with_factors
+from metadeconf.models.modes import Modes, modes_at_test
 
 # Names the copy of a layer that runs another kernel, which is no layer of the model.
 _TWIN = "metadeconf_twin"
 # A layer's low-rank factors lie beside its kernel, so that `scan` slices them with it.
 _FACTORS = "metadeconf_factors"
 _PARAMS, _STATISTICS = "params", "batch_stats"
+_DENSE = (nn.Dense, nn.DenseGeneral, nn.Einsum)
 _PASSES = itertools.count()
 
 
@@ -57,7 +57,7 @@ class LinenModel(Model):
         self._module, self._arguments = module, arguments
         # The bundled networks have no modes, which saves the trace that finds these.
         bundled = type(module).__module__.startswith("metadeconf.")
-        self._task_norms: list[str] | None = [] if bundled else None
+        self._test_modes = Modes(silent=True) if bundled else None
 
     @property
     def settings(self) -> tuple[Any, ...]:
@@ -93,10 +93,18 @@ class LinenModel(Model):
         return {_PARAMS: {}} | traverse_util.unflatten_dict(flat)
 
     def _run(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, Any]:
+        if not taps.training and self._test_modes is None:
+            given = (self._arguments, weights, constants, x)
+            self._test_modes = modes_at_test(self, self._run_in, *given)
+        modes = Modes() if taps.training else self._test_modes
+        return self._run_in(weights, constants, x, taps, modes, self._arguments)
+
+    def _run_in(
+        self, weights: Any, constants: Any, x: Any, taps: Taps, modes: Any, given: CallArguments
+    ) -> tuple[Any, Any]:
         taps = taps._replace(frozen=taps.frozen and _STATISTICS in constants)
-        modes = Modes() if taps.training else self._modes_at_test(weights, constants, x)
         weights = _with_factors(weights, taps)
-        variables, arguments = {_PARAMS: weights, **constants}, self._arguments.for_pass(taps)
+        variables, arguments = {_PARAMS: weights, **constants}, given.for_pass(taps)
         variables.pop("perturbations", None)  # They are zeros with the shape of the first batch.
         # `nn.jit` would replay an earlier pass's taps, but it traces anew if this list differs.
         mutable = [*variables.keys() - {_PARAMS}, f"metadeconf_pass_{next(_PASSES)}"]
@@ -108,12 +116,6 @@ class LinenModel(Model):
             raise InputError(
                 f"The variables do not fit the module or the inputs: {error}"
             ) from error
-
-    def _modes_at_test(self, weights: Any, constants: Any, x: Any) -> Modes:
-        if self._task_norms is None:
-            self._task_norms = norms_of_training(self, weights, constants, x)
-        arguments = self._arguments
-        return Modes(not arguments.keeps_noise, self._task_norms, arguments.states_modes)
 
 
 def _with_factors(weights: Any, taps: Taps) -> Any:
@@ -151,7 +153,7 @@ def _intercept(
     owner, path = context.orig_method.func.__qualname__.rpartition(".")[0], "/".join(layer.path)
     if isinstance(layer, Site):
         return taps.site(path, call(*args, **kwargs))
-    is_dense = isinstance(layer, nn.Dense | nn.DenseGeneral) and owner in ("Dense", "DenseGeneral")
+    is_dense = any(isinstance(layer, kind) and owner == kind.__name__ for kind in _DENSE)
     if is_dense and path in taps.factors:
         call = with_factors(layer, path, layer.get_variable(_PARAMS, _FACTORS), call)
     if type(layer) in (nn.Dense, nn.Conv) and layer.name != _TWIN:
@@ -204,6 +206,6 @@ def _linear(layer: Any, inputs: jax.Array, outputs: jax.Array) -> Linear:
         return twin.apply({_PARAMS: {"kernel": kernel}}, inputs)
 
     kernel = nn.unbox(layer.get_variable(_PARAMS, "kernel"))
-    plain = dense_inputs(layer, inputs) if type(layer) is nn.Dense else None
+    plain = inputs if type(layer) is nn.Dense and has_usual_product(layer) else None
     bias = nn.unbox(layer.get_variable(_PARAMS, "bias")) if layer.use_bias else None
     return Linear(in_model(layer.path), outputs, kernel.shape, with_kernel, plain, bias)

@@ -48,7 +48,9 @@ class Lora(Model):
             require(
                 any(is_under(name, [pattern]) for name in (*kernels, *weights)),
                 f"lora finds no layer under {pattern!r}; "
-                f"the model's weights are {', '.join(named) or 'none'}.",
+                f"the model's weights are {', '.join(named) or 'none'}."
+                + " For an NNX module with adapters of its own, give from_flax its wrt."
+                * any("lora_a" in name for name in named),
             )
         for place, name in enumerate(kernels):
             down, up = self._shapes(named[name], layouts[name])

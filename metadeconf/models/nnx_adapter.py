@@ -16,17 +16,16 @@ from metadeconf.base.weight_names import by_name, in_model, overlay
 from metadeconf.models.call_arguments import CallArguments, modes_for_testing, reseed
 from metadeconf.models.convolution import fast_conv
 from metadeconf.models.layers import (
-    Modes,
     Site,
-    dense_inputs,
-    norms_of_training,
+    has_usual_product,
     task_batch_norm,
     uses_running_average,
-    with_factors,
 )
+from metadeconf.models.low_rank_layers import with_factors
+from metadeconf.models.modes import Modes, modes_at_test
 
 _KINDS = (nnx.Param, nnx.RngState, ...)
-_LINEAR = (nnx.Linear, nnx.LinearGeneral, nnx.Conv)
+_LINEAR = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv)
 
 
 class NnxModel(Model):
@@ -42,7 +41,7 @@ class NnxModel(Model):
         if variables is not None:
             self._weights, self._constants = _with_values(variables, *pieces[1:])
         self._arguments, self._name = arguments, type(module).__name__
-        self._task_norms: list[str] | None = None
+        self._test_modes: Modes | None = None
         has_adapters = bool(nnx.filter_state(self._weights, nnx.LoRAParam))
         self._wrt = wrt or (nnx.LoRAParam if has_adapters else nnx.Param)
         require(
@@ -74,25 +73,23 @@ class NnxModel(Model):
         return nnx.state(module, nnx.Not(nnx.RngState))
 
     def _run(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, nnx.Module]:
-        module = self._tapped(weights, constants, x, taps)
-        with nn.intercept_methods(functools.partial(_at_site, taps)):
-            return module(x, **self._arguments.for_pass(taps)), module
+        if not taps.training and self._test_modes is None:
+            given = (self._arguments, weights, constants, x)
+            self._test_modes = modes_at_test(self, self._run_in, *given)
+        modes = Modes() if taps.training else self._test_modes
+        return self._run_in(weights, constants, x, taps, modes, self._arguments)
 
-    def _tapped(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
-        """Makes this pass's own copy of the module, whose layers call the `taps`."""
+    def _run_in(
+        self, weights: Any, constants: Any, x: Any, taps: Taps, modes: Any, given: CallArguments
+    ) -> tuple[Any, nnx.Module]:
+        """Runs this pass's own copy of the module, whose layers call the `taps`."""
         module = nnx.merge(self._graph, weights, self._streams, constants, copy=True)
         reseed(module, taps.key)
-        modes = Modes() if taps.training else self._modes_at_test(weights, constants, x)
         for path, node in list(nnx.iter_graph(module)):
             if isinstance(node, nnx.Module):
                 _tap(node, path, taps, modes)
-        return module
-
-    def _modes_at_test(self, weights: Any, constants: Any, x: Any) -> Modes:
-        if self._task_norms is None:
-            self._task_norms = norms_of_training(self, weights, constants, x)
-        arguments = self._arguments
-        return Modes(not arguments.keeps_noise, self._task_norms, arguments.states_modes)
+        with nn.intercept_methods(functools.partial(_at_site, taps)):
+            return module(x, **given.for_pass(taps)), module
 
 
 def _tap(node: Any, path: tuple[Any, ...], taps: Taps, modes: Modes) -> None:
@@ -108,7 +105,7 @@ def _tap(node: Any, path: tuple[Any, ...], taps: Taps, modes: Modes) -> None:
     if kind is nnx.Conv and node.conv_general_dilated is jax.lax.conv_general_dilated:
         node.conv_general_dilated = fast_conv
     stock = next((stock for stock in _LINEAR if isinstance(node, stock)), None)
-    is_changed = stock in (nnx.Linear, nnx.LinearGeneral) and name in taps.factors
+    is_changed = stock not in (None, nnx.Conv) and name in taps.factors
     if is_changed and (factors := taps.factors[name]):
         # As variables of the kernel's kind, they are sliced with it by `scan` and `vmap`.
         node.metadeconf_down, node.metadeconf_up = map(type(node.kernel), factors)
@@ -207,14 +204,15 @@ def _run_layer(
     **kwargs: Any,
 ) -> jax.Array:
     """Runs a dense or convolutional layer, with any low-rank change and through the `taps`."""
-    name, own_call = in_model(path), call
+    name = in_model(path)
+    own_call: Callable[..., jax.Array] = functools.partial(call, layer)
     if is_changed:
         factors = None
         if hasattr(layer, "metadeconf_down"):
             factors = Factors(layer.metadeconf_down[...], layer.metadeconf_up[...])
-        own_call = with_factors(layer, _joined(path), factors, call)
+        own_call = with_factors(layer, _joined(path), factors, own_call)
     if not is_tapped:
-        return own_call(layer, inputs, *args, **kwargs)
+        return own_call(inputs, *args, **kwargs)
     inputs = taps.before_linear(name, inputs)
 
     def with_kernel(kernel: jax.Array) -> jax.Array:
@@ -224,7 +222,7 @@ def _run_layer(
             twin.bias.set_value(jnp.zeros_like(twin.bias[...]))
         return call(twin, inputs, *args, **kwargs)
 
-    outputs = own_call(layer, inputs, *args, **kwargs)
-    plain = dense_inputs(layer, inputs) if isinstance(layer, nnx.Linear) else None
+    outputs = own_call(inputs, *args, **kwargs)
+    plain = inputs if isinstance(layer, nnx.Linear) and has_usual_product(layer) else None
     bias = None if layer.bias is None else layer.bias[...]
     return taps.linear(Linear(name, outputs, layer.kernel.shape, with_kernel, plain, bias))

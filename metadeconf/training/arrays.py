@@ -1,7 +1,6 @@
 """Turns states into named host arrays and back, for `save`, `load` and checkpoints."""
 
 import hashlib
-import re
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,9 @@ from metadeconf.base.errors import require
 from metadeconf.base.learner import Learner
 from metadeconf.base.state import State
 from metadeconf.base.weight_names import Named, by_name
-from metadeconf.training.migrations import with_constants_moved
+from metadeconf.training.migrations import AVERAGES, with_averages, with_constants_moved
 
 Arrays = dict[str, np.ndarray]
-
-_AVERAGES = re.compile(r"(state\.|best\.)?averages\.")
 
 
 def checksum(arrays: Arrays) -> str:
@@ -46,13 +43,10 @@ def from_named_arrays(arrays: Arrays, like: Any, source: Path) -> Any:
         name: jax.eval_shape(_as_data, leaf) if _is_key(leaf) else leaf
         for name, leaf in expected.items()
     }
-    arrays = with_constants_moved(arrays, expected)
-    for name in filter(_AVERAGES.match, expected):
-        # Formats 1 and 2 kept none. Another number of inner steps gives another number of rows.
-        if name not in arrays:
-            fill = np.ones if name.endswith(".variance") else np.zeros
-            arrays[name] = fill(shapes[name].shape, shapes[name].dtype)
-        elif arrays[name].shape[1:] == shapes[name].shape[1:]:
+    arrays = with_averages(with_constants_moved(arrays, expected), expected)
+    for name in filter(AVERAGES.match, expected):
+        # A learner with another number of inner steps has another number of rows.
+        if name in arrays and arrays[name].shape[1:] == shapes[name].shape[1:]:
             shapes[name] = arrays[name]
     for name in sorted(expected.keys() | arrays.keys()):
         stored, needed = (

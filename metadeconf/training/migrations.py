@@ -1,16 +1,19 @@
 """Reads what is different in states of formats 1 and 2."""
 
+import re
 from typing import Any
 
 import jax
 import numpy as np
 
+from metadeconf._engine.averages import UNKNOWN
 from metadeconf._engine.first_state import abstract_state
 from metadeconf.base.errors import InputError
 from metadeconf.base.learner import Learner
 from metadeconf.base.signature import Signature
 
 _MOMENTS = "constants.moments."
+AVERAGES = re.compile(r"(state\.|best\.)?averages\.")
 
 
 def has_earlier_layout(learner: Learner, signature: Signature) -> bool:
@@ -26,6 +29,21 @@ def has_earlier_layout(learner: Learner, signature: Signature) -> bool:
         return True
     flat = [jax.tree.flatten(state.replace(signature=None)) for state in (earlier, current)]
     return flat[0] != flat[1] or bool(earlier.signature.narrow_weights)
+
+
+def with_averages(arrays: dict[str, np.ndarray], expected: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Adds batch norm's averages from a new state, since those formats kept none.
+
+    A pretrained layer's own are exported as they were. No test uses any before the next outer step.
+    """
+    missing = {
+        name: np.asarray(first)
+        for name, first in expected.items()
+        if AVERAGES.match(name) and name not in arrays and isinstance(first, jax.Array)
+    }
+    for name in [name for name in missing if name.endswith(".updates")]:
+        missing[name] = np.where(missing[name] > 0, 0, UNKNOWN).astype(missing[name].dtype)
+    return arrays | missing
 
 
 def with_constants_moved(

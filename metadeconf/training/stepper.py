@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from metadeconf._engine.meshes import sharded_like
-from metadeconf._engine.outer_loop import Info, meta_step
+from metadeconf._engine.meshes import on_mesh
+from metadeconf._engine.outer_loop import Info, meta_step, with_unchanged
 from metadeconf._engine.speed.compiling import Effort, Program, program
 from metadeconf._engine.speed.devices import copied_to
 from metadeconf._engine.speed.threads import thread_shares
@@ -23,6 +23,7 @@ from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.learner import Learner
 from metadeconf.base.state import State
+from metadeconf.base.weight_names import by_name, differing
 from metadeconf.data.samplers import Sampler
 from metadeconf.training.batches import is_stackable, stacked, step_keys
 from metadeconf.training.hosts import from_first_host
@@ -86,7 +87,7 @@ class CompiledStepper(Stepper):
         super().__init__(learner, on_steps)
         self._tasks, self._inputs = tasks, copied_to(learner.devices, (sampler, key))
         own = functools.partial(take_steps, learner, tasks)
-        self._program = program or Program(own, Effort.LOOP, donate_argnums=2)
+        self._program = program or Program(own, Effort.LOOP, donate_argnums=3)
         self._donates = program is None
 
     def _prepared(self, state: State, totals: Info) -> State:
@@ -95,7 +96,7 @@ class CompiledStepper(Stepper):
         return self._dispatch(_copied(state), totals, int(state.step))[0]  # It takes no step.
 
     def _dispatch(self, state: State, totals: Info, stop: int) -> tuple[State, Info]:
-        return self._program(*self._inputs, state, totals, stop)
+        return _looped(functools.partial(self._program, *self._inputs), state, totals, stop)
 
 
 class HostStepper(Stepper):
@@ -126,7 +127,8 @@ class HostStepper(Stepper):
             else:
                 for stack, count in stacked(group):
                     step += count
-                    state, totals = _stacked_steps(learner, stack, self._key, state, totals, step)
+                    loop = functools.partial(_stacked_steps, learner, stack, self._key)
+                    state, totals = _looped(loop, state, totals, step)
         return state, totals
 
     def _goes_alone(self, state: State, batch: Episodes) -> bool:
@@ -137,59 +139,84 @@ class HostStepper(Stepper):
         )
 
 
+def _looped(loop: Callable[..., Any], state: State, totals: Info, stop: int) -> tuple[State, Info]:
+    """Calls a compiled loop, which may write over the state, but not over its constants."""
+    stepped, totals = loop(state.constants, state.replace(constants=None), totals, stop)
+    return with_unchanged(stepped, state.constants), totals
+
+
 def take_steps(
     learner: Learner,
     tasks: int,
     sampler: Sampler,
     key: jax.Array,
+    constants: Any,
     state: State,
     totals: Info,
     stop: int,
 ) -> tuple[State, Info]:
-    def take_step(state: State) -> tuple[State, Info]:
+    def take_step(state: State, sampler: Sampler, key: jax.Array) -> tuple[State, Info]:
         sample_key, step_key = step_keys(key, state.step)
         on_batch = functools.partial(meta_step, learner, state, step_key)
         return sampler.on_batch(on_batch, sample_key, tasks, learner.devices)
 
-    return _loop(take_step, state, totals, stop)
+    loop = functools.partial(_loop, take_step)
+    return on_mesh(learner, loop, state.replace(constants=constants), totals, stop, sampler, key)
 
 
-@program(Effort.LOOP, static_argnums=0, donate_argnums=3)
+@program(Effort.LOOP, static_argnums=0, donate_argnums=4)
 def _stacked_steps(
-    learner: Learner, stack: Episodes, key: jax.Array, first: State, totals: Info, stop: int
+    learner: Learner, stack: Episodes, key: jax.Array, constants: Any, first: State, totals: Info, stop: int
 ) -> tuple[State, Info]:
-    def take_step(state: State) -> tuple[State, Info]:
-        batch = jax.tree.map(lambda leaf: leaf[state.step - first.step], stack)
+    def take_step(state: State, stack: Any, key: jax.Array, start: jax.Array) -> tuple[State, Info]:
+        batch = jax.tree.map(lambda leaf: leaf[state.step - start], stack)
         return meta_step(learner, state, step_keys(key, state.step)[1], batch)
 
-    return _loop(take_step, first, totals, stop)
+    loop, first = functools.partial(_loop, take_step), first.replace(constants=constants)
+    return on_mesh(learner, loop, first, totals, stop, stack, key, first.step)
 
 
 def _loop(
-    take_step: Callable[[State], tuple[State, Info]], state: State, totals: Info, stop: int
+    take_step: Callable[..., tuple[State, Info]], state: State, totals: Info, stop: int, *given: Any
 ) -> tuple[State, Info]:
+    """Repeats `take_step(state, *given)` until the step `stop`, or a value that is not finite.
+
+    The loop carries only the constants that a step changes, and returns those by name.
+    """
+    constants = state.constants
+
+    def advanced(carried: State) -> tuple[State, Info]:
+        stepped, info = take_step(with_unchanged(carried, constants), *given)
+        return stepped.replace(constants=differing(stepped.constants, constants)), info
+
     def unfinished(carry: tuple[State, Info]) -> jax.Array:
         state, totals = carry
         return (state.step < stop) & jnp.isfinite(jnp.stack(totals)).all()
 
     def step(carry: tuple[State, Info]) -> tuple[State, Info]:
-        state, info = take_step(carry[0])
+        state, info = advanced(carry[0])
         return state, _added(carry[1], info)
 
+    later, _ = jax.eval_shape(advanced, state.replace(constants={}))
+    named = by_name(constants)
+    state = state.replace(constants={name: named[name] for name in later.constants})
     # An optimizer may widen its state in the first step, and a loop's types must not change.
-    later, _ = jax.eval_shape(take_step, state)
     state = jax.tree.map(lambda leaf, like: _as_type(leaf, like.dtype), state, later)
-    last, totals = jax.lax.while_loop(unfinished, step, (state, totals))
-    return sharded_like(last, state), totals
+    return jax.lax.while_loop(unfinished, step, (state, totals))
 
 
 def _as_type(leaf: jax.Array, dtype: Any) -> jax.Array:
     return leaf if leaf.dtype == dtype else leaf.astype(dtype)
 
 
-@program(Effort.BRIEF)
 def _copied(state: State) -> State:
-    return jax.tree.map(jnp.copy, state)
+    """Copies all of a state that a loop may write over."""
+    return _copied_arrays(state.replace(constants=None)).replace(constants=state.constants)
+
+
+@program(Effort.BRIEF)
+def _copied_arrays(tree: Any) -> Any:
+    return jax.tree.map(jnp.copy, tree)
 
 
 @jax.jit

@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from metadeconf._engine.first_state import abstract_state, own_arrays
+from metadeconf._engine.first_state import abstract_state, first_state, own_arrays
 from metadeconf._engine.meshes import device_mesh, first_specs, shardings_on
 from metadeconf._engine.state_checks import checked_episodes
 from metadeconf.base.episodes import Episodes
@@ -134,7 +135,12 @@ def load(
         earlier_layout, left_out, specs = read_manifest(folder / MANIFEST, version, *fields)
     state = abstract_state(learner, signature._replace(earlier_layout=earlier_layout))
     arrays = with_base(read_arrays(folder), left_out, base_of(learner, state), folder)
-    return from_named_arrays(arrays, _placed(learner, state, like, specs), folder)
+    state = _placed(learner, state, like, specs)
+    if version < FORMAT_VERSION and state.averages:
+        rows = signature.example(learner.objective)
+        first = first_state(learner, jax.random.key(0), Episodes(rows, rows), earlier_layout)
+        state = state.replace(averages=first.averages)
+    return from_named_arrays(arrays, state, folder)
 
 
 def read_signature(folder: Path) -> Signature:

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 _VALIDATION_TASKS = 200
 # Another machine rounds differently.
 _SAME_RUN, _SAME_IN_16_BITS = 1e-3, 2e-2
+# Adam makes a full step of the rounding errors in a gradient of 0, as of a bias before batch norm.
+# So the distances that the weights have moved, at these places of a probe, may differ by more.
+_SAME_DISTANCE, _DISTANCES = 0.1, (3, 7)
 
 
 def train(
@@ -152,7 +155,8 @@ def _is_same_run(recorded: list[float], probe: list[float], was_rounded: bool) -
     """Compares two probes. A run that updated its weights in 16 bits has only its first loss."""
     if was_rounded:
         return bool(np.isclose(recorded[0], probe[0], _SAME_IN_16_BITS))
-    return len(recorded) == len(probe) and np.allclose(recorded, probe, _SAME_RUN, 1e-7, True)
+    shares = np.where(np.isin(range(len(probe)), _DISTANCES), _SAME_DISTANCE, _SAME_RUN)
+    return len(recorded) == len(probe) and np.allclose(recorded, probe, shares, 1e-7, True)
 
 
 def _probe(learner: Learner, training: "Training", validation: Episodes | None) -> list[float]:

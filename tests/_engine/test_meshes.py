@@ -108,6 +108,7 @@ def test_a_linen_annotation_and_shardings_given_by_hand_are_followed(tmp_path):
         assert md.parameters(state)["model/kernel"].sharding.spec == P(None, "model")
         head = jax.device_put(md.parameters(state)["head/kernel"], P("model"))
         state = md.with_parameters(state, {"head/kernel": head})
+        assert_sharded_alike(md.with_parameters(state, {"model/kernel": np.ones((3, 6))}), state)
         md.save(tmp_path, state)
         assert_sharded_alike(md.load(tmp_path, learner), state)
     assert_sharded_alike(md.load(tmp_path, learner, like=state), state)
@@ -128,6 +129,17 @@ def test_devices_work_under_a_mesh_of_as_many(kind):
         with pytest.raises(md.InputError, match="2 devices, and the mesh that is set has 3"):
             md.init(learner_of(model, devices=jax.devices()[:2]), KEY, EPISODES)
     chex.assert_trees_all_close(outcome, stepped(learner_of(model), EPISODES)[1], atol=1e-5)
+
+
+@KINDS
+def test_devices_share_a_samplers_tasks_under_a_mesh(kind):
+    model, x = md.models.mlp((4,)), EPISODES.query.x.reshape(-1, 3)
+    sampler = md.data.task_sampler(x, x[:, :1], np.arange(30) // 5, shots=2, queries=2)
+    alone = md.train(learner_of(model), sampler, key=KEY, steps=2, task_batch=4)
+    with jax.set_mesh(mesh_of(kind)):
+        shared = learner_of(model, devices=jax.devices())
+        state = md.train(shared, sampler, key=KEY, steps=2, task_batch=4)
+    chex.assert_trees_all_close(*jax.device_get((state.params, alone.params)), atol=1e-5)
 
 
 @pytest.mark.parametrize("backbone", [md.maml(), md.ridge()], ids=lambda part: part.name)

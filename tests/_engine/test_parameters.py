@@ -22,6 +22,18 @@ def test_names_follow_the_models_paths_and_the_parts_places():
     assert set(md.parameters(state)) == expected
 
 
+def test_the_names_serve_under_lora_and_for_not_adapted():
+    model = nnx.Sequential(*(nnx.Linear(3, 3, use_bias=False, rngs=nnx.Rngs(0)) for _ in range(2)))
+    inner = md.InnerLoop(1, not_adapted="model/layers/0", learn_rates=True)
+    _, state = build(EPISODES, model=md.models.lora(model, whole="layers/1"), inner=inner)
+    assert {name for name in md.parameters(state) if "model" in name} == {
+        "model/layers/0/lora/down",
+        "model/layers/0/lora/up",
+        "model/layers/1/kernel",
+        "rates/model/layers/1/kernel",
+    }
+
+
 def test_each_group_takes_its_own_optimizers_step():
     groups = {"model/Dense_0": None, "*/bias": optax.sgd(1.0), "*": optax.sgd(0.1)}
     learner, state = build(EPISODES, optimizer=md.optimizer_groups(groups))

@@ -78,6 +78,15 @@ def test_with_no_weight_at_all_the_gradient_is_that_of_the_weighted_sum():
     np.testing.assert_allclose(gradient, expected, 1e-4)
 
 
+def test_ridge_too_has_that_gradient():
+    episodes = make_episodes(tasks=1)
+    learner, state = build(episodes, model=md.models.mlp(()), backbone=md.ridge(2.0))
+    (x, y, *_), (asked, answers, *_) = jax.tree.map(lambda leaf: leaf[0], episodes)
+    expected = -(y * (x @ asked.T + 1) * answers.T).mean(1)
+    gradient = jax.grad(loss_of_weights(learner, state, episodes))(np.zeros(4, "f"))
+    np.testing.assert_allclose(gradient, expected, 1e-3)
+
+
 def test_padding_stays_harmless():
     episodes = make_episodes(tasks=1)
     learner, state = build(episodes)

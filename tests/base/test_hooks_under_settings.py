@@ -149,8 +149,8 @@ def test_inner_penalty_works_with_its_params_and_without():
             return params * total(fast)
 
     class Fixed(md.Backbone):
-        def inner_penalty(self, start, fast):
-            return 3 * total(fast)
+        def inner_penalty(self, start, fast, weight=3):
+            return weight * total(fast)
 
     for backbone in (Learned(), Fixed()):
         np.testing.assert_allclose(one_number(backbone, md.InnerLoop(40, 0.1))[0], 1 / 4, 1e-4)

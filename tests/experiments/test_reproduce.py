@@ -75,7 +75,9 @@ def test_the_primary_reading_overrides_the_experiments_own_variants():
             flags = parsed(Study(budget, ROOT).cell(setting, "maml+cures"))
             assert (flags.dropout_sites, flags.bins) == (["hidden"], 5)
             assert not (flags.dropout_per_row or flags.bins_keep_head_rate)
-            rate, weight = {"s": (0.3, 1), "n": (0.3, 1), "p": (0.2, 0.6)}.get(setting[0], (0.1, 0.2))
+            rate, weight = {"s": (0.3, 1), "n": (0.3, 1), "p": (0.2, 0.6)}.get(
+                setting[0], (0.1, 0.2)
+            )
             assert (flags.dropout_rate, flags.bin_weight) == (rate, weight)
             parts = ["dropout", "query_mixup" if setting.startswith("drug") else "bins"]
             assert flags.regularizers == parts

@@ -37,11 +37,13 @@ class Scanned(nn.Module):
 
 
 class Ensemble(nn.Module):
+    axis: int = 0
+
     @nn.compact
     def __call__(self, x):
-        options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+        options = {"variable_axes": {"params": self.axis}, "split_rngs": {"params": True}}
         members = nn.vmap(nn.Dense, in_axes=None, axis_size=LAYERS, **options)
-        return jnp.tanh(members(4, name="dense")(x)).mean(0)
+        return jnp.tanh(members(LAYERS, name="dense")(x)).mean(0)
 
 
 class Tied(nn.Module):
@@ -55,6 +57,30 @@ class Normalised(nn.Module):
     @nn.compact
     def __call__(self, x):
         return nn.WeightNorm(nn.Dense(4, name="dense"))(x)
+
+
+class Scaled(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def product(*given, **options):
+            return jax.lax.dot_general(*given, **options) / 3
+
+        return nn.Dense(4, dot_general=product, name="dense")(x)
+
+
+class Summing(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        heads = jnp.tanh(nn.Einsum((6, 3, 4), "rtd,dhk->rhtk", name="dense")(x))
+        return nn.Einsum((3, 4, 5), name="out")(heads, "rhtk,hkd->rtd")
+
+
+class NnxSumming(nnx.Module):
+    def __init__(self):
+        self.dense = nnx.Einsum("...d,dhk->...hk", (6, 3, 4), (3, 4), rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        return self.dense(x)
 
 
 class NnxBlock(nnx.Module):
@@ -117,6 +143,10 @@ def forms_a_kernel_for_each_task(learner, state):
         (Ensemble, True, 1, True),
         (NnxScanned, True, 5, True),
         (stacked_equinox, True, 1, None),
+        (lambda: Ensemble(axis=-1), True, 1, False),
+        (Summing, False, 2, True),
+        (NnxSumming, False, 1, True),
+        (Scaled, False, 1, False),
         (Tied, False, 1, False),
         (Normalised, False, 1, False),
     ],
@@ -174,6 +204,7 @@ def test_a_base_is_neither_copied_by_a_step_nor_stored_unless_it_must_be(tmp_pat
     assert all(
         jax.tree.leaves(jax.tree.map(lambda a, b: a is b, stepped.constants, state.constants))
     )
+    assert jax.tree.leaves(stepped.constants)[0].unsafe_buffer_pointer() in {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(bases[0].variables)}
     md.save(tmp_path / "alone", stepped, learner=learner)
     assert not [name for name in read_arrays(tmp_path / "alone") if "constants" in name]
     chex.assert_trees_all_equal(md.load(tmp_path / "alone", learner), stepped)

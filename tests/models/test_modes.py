@@ -136,6 +136,25 @@ def test_dropout_stays_on_only_if_at_test_says_so(build, at_test, is_random):
     assert (draws[0] != draws[1]).any() == is_random
 
 
+class Switched(nn.Module):
+    @nn.compact
+    def __call__(self, x, train, sample=False, clip=False):
+        x = nn.BatchNorm(not train)(x.clip(-9, 9) if clip else x)
+        return nn.Dropout(0.5, deterministic=not sample)(x)
+
+
+@pytest.mark.parametrize(("switch", "is_random"), [("sample", True), ("clip", False)])
+def test_a_switch_of_any_name_does_only_what_it_controls(switch, is_random):
+    def scores(at_test, key):
+        model = md.models.from_flax(Switched(), train=True, sample=True, at_test=at_test)
+        learner = md.learner(model, md.regression(), inner=md.InnerLoop(1))
+        state = md.meta_step(learner, md.init(learner, KEY, EPISODES), KEY, EPISODES)[0]
+        adapted = md.adapt(learner, state, TASK.support, steps=0)
+        return md.predict(learner, adapted, TASK.query.x, key=jax.random.key(key))
+
+    assert np.allclose(scores({switch: True}, 1), scores({"sample": False}, 2)) != is_random
+
+
 def test_methods_act_at_the_sites_of_an_nnx_module():
     class Marked(nnx.Module):
         def __init__(self):

@@ -14,7 +14,7 @@ import metadeconf as md
 
 @pytest.fixture(scope="module", params=[2, 3])
 def samples(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("samples")
+    folder = tmp_path_factory.mktemp(f"format{request.param}_")
     shutil.unpack_archive(ROOT / f"tests/states_in_format_{request.param}.zip", folder)
     return folder
 
@@ -43,3 +43,13 @@ def test_a_stored_run_resumes(samples, learners, name):
     for _ in range(2):  # The second call reads what the first has added.
         resumed = trained(learner, STEPS + 1, samples / name / "run")
         chex.assert_trees_all_close(resumed.params, expected.params, atol=1e-5)
+
+
+def test_averages_that_were_never_kept_are_not_exported_as_real(samples, learners):
+    def mean(state):
+        return md.weights(learner, state)["batch_stats"]["BatchNorm_0"]["mean"]
+
+    learner = learners["batch_norm"]
+    state = md.load(samples / "batch_norm/state", learner)
+    assert np.isnan(mean(state)).all() == samples.name.startswith("format2")
+    assert np.abs(mean(md.meta_step(learner, state, KEY, EPISODES)[0])).max() > 0.1

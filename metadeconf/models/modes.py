@@ -1,0 +1,93 @@
+"""Finds how a Flax module's dropout and batch norm are to behave at test time."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+
+from metadeconf.base.episodes import Moments, length
+from metadeconf.base.model import Averaging, Model, Taps, plain_taps
+from metadeconf.base.weight_names import shapes_of
+from metadeconf.models.call_arguments import TEST_MODES, CallArguments
+from metadeconf.models.dataflow import random_draws
+
+
+class Modes(NamedTuple):
+    """Says how a module's layers behave in one pass. The defaults are those of training.
+
+    Attributes:
+        silent: Whether dropout and the layers' own switches are turned off.
+        task_norms: The batch norm layers that take a task's statistics in training.
+        averages: Whether those use their running averages, if the module's call asks for that.
+    """
+
+    silent: bool = False
+    task_norms: Collection[str] = ()
+    averages: bool = False
+
+
+# Runs a module on `(weights, constants, x, taps)`, with these modes and further arguments.
+RunModule = Callable[[Any, Any, Any, Taps, Modes, CallArguments], Any]
+
+
+class _Behaviour(NamedTuple):
+    """Holds a pass's number of random draws, and whether each batch norm asks for averages."""
+
+    draws: int
+    averaging: list[bool]
+
+
+def modes_at_test(
+    model: Model, run: RunModule, arguments: CallArguments, weights: Any, constants: Any, x: Any
+) -> Modes:
+    """Silences dropout and keeps a task's statistics, unless a switch in `at_test` says otherwise.
+
+    Whether a switch concerns dropout or batch norm shows in a trace with that switch turned.
+    """
+    task_norms, switches = (
+        norms_of_training(model, weights, constants, x),
+        arguments.stated_switches,
+    )
+    if not switches:
+        return Modes(True, task_norms)
+
+    def behaviour(turned: dict[str, bool]) -> _Behaviour:
+        own, asked = dataclasses.replace(arguments, at_test={**arguments.at_test, **turned}), []
+
+        def one_pass(key: jax.Array, weights: Any, constants: Any, x: Any) -> Any:
+            plain = plain_taps(length(x), key)
+
+            def moments(name: str, values: Any, axes: Any, mask: Any, averaging: Averaging) -> Any:
+                asked.append(averaging.wanted)
+                return plain.moments(name, values, axes, mask)
+
+            taps, modes = plain._replace(moments=moments), Modes(False, task_norms, True)
+            return jax.tree.leaves(run(weights, constants, x, taps, modes, own)[0])
+
+        trace = jax.make_jaxpr(one_pass)(jax.random.key(0), *shapes_of((weights, constants, x)))
+        return _Behaviour(random_draws(trace.jaxpr), asked)
+
+    stated, others = behaviour({}), []
+    for name, is_on in switches.items():
+        try:
+            others.append(behaviour({name: not is_on}))
+        except Exception:  # A module need not work with a switch that its user never turns.
+            continue
+    stays_training = any(TEST_MODES.get(name) is (not is_on) for name, is_on in switches.items())
+    keeps_noise = stays_training or any(other.draws < stated.draws for other in others)
+    sets_norms = any(other.averaging != stated.averaging for other in others)
+    return Modes(not keeps_noise, task_norms, sets_norms)
+
+
+def norms_of_training(model: Model, weights: Any, constants: Any, x: Any) -> list[str]:
+    """Returns the batch norm layers that take a task's statistics in training, in the order of
+    calls."""
+    found, plain = [], plain_taps(length(x), training=True)
+
+    def moments(name: str, *given: Any) -> Moments:
+        found.append(name)
+        return plain.moments(name, *given)
+
+    jax.eval_shape(lambda: model.apply(weights, constants, x, plain._replace(moments=moments)))
+    return found
