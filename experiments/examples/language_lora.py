@@ -21,7 +21,10 @@ import metadeconf as md
 WAYS, SHOTS, QUERIES, TOKENS, TASKS_PER_STEP = 5, 2, 2, 16, 2
 KEY = jax.random.key(0)
 INNER = md.InnerLoop(2, 0.1, head_learning_rate=10.0)
-CURES = {"without query dropout": (), "with query dropout": md.query_dropout(0.1, sites="features")}
+CURES: dict[str, Any] = {
+    "without query dropout": (),
+    "with query dropout": md.query_dropout(0.1, sites="features"),
+}
 # Plain fine-tuning gets whichever of these does best on the validation tasks.
 FINE_TUNING = {
     "2 steps of gradient descent": md.InnerLoop(2, 3.0, head_learning_rate=5.0),
