@@ -18,10 +18,12 @@ from metadeconf._engine.inner_update import (
     init_step_rates,
 )
 from metadeconf._engine.meshes import (
+    device_mesh,
     first_specs,
     mesh_context,
     mesh_of,
     on_mesh,
+    shardings_on,
     with_automatic_axes,
 )
 from metadeconf._engine.speed.compiling import Effort, is_eager, program
@@ -119,7 +121,9 @@ def _first_state(
 
     def build(*arguments: Any) -> State:
         state = _built(learner, earlier_layout, *arguments)
-        return on_every_device(learner.devices, overlay(state, dict.fromkeys(shared, jnp.zeros(()))))
+        return on_every_device(
+            learner.devices, overlay(state, dict.fromkeys(shared, jnp.zeros(())))
+        )
 
     return on_mesh(learner, build, *arguments, specs=dict(specs))
 

@@ -71,7 +71,9 @@ def with_parameters(state: State, values: Mapping[str, Any]) -> State:
         )
         old, new = named[name], jnp.asarray(value, named[name].dtype)
         named[name] = (
-            jax.device_put(new, old.sharding) if _is_on_mesh(old) and not _is_on_mesh(value) else new
+            jax.device_put(new, old.sharding)
+            if _is_on_mesh(old) and not _is_on_mesh(value)
+            else new
         )
     return state.replace(
         params=jax.tree.unflatten(jax.tree.structure(state.params), named.values())

@@ -166,7 +166,13 @@ def take_steps(
 
 @program(Effort.LOOP, static_argnums=0, donate_argnums=4)
 def _stacked_steps(
-    learner: Learner, stack: Episodes, key: jax.Array, constants: Any, first: State, totals: Info, stop: int
+    learner: Learner,
+    stack: Episodes,
+    key: jax.Array,
+    constants: Any,
+    first: State,
+    totals: Info,
+    stop: int,
 ) -> tuple[State, Info]:
     def take_step(state: State, stack: Any, key: jax.Array, start: jax.Array) -> tuple[State, Info]:
         batch = jax.tree.map(lambda leaf: leaf[state.step - start], stack)

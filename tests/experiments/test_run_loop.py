@@ -92,7 +92,7 @@ def test_a_run_learns_and_leaves_its_results(unbroken):
     curve = [(record["step"], record["validation"]) for record in results["history"]]
     assert [step for step, _ in curve] == [*range(50, 410, 50), 410]
     np.testing.assert_allclose(logged(workdir, "validation"), curve, rtol=1e-6)
-    assert json.loads((workdir / "run.json").read_text())["format_version"] == 1
+    assert json.loads((workdir / "run.json").read_text())["format_version"] == 3
     for name in ("learning_curves", "audit", "fits"):
         with Image.open(workdir / "plots" / f"{name}.png") as plot:
             assert np.asarray(plot).std() > 0

@@ -204,7 +204,9 @@ def test_a_base_is_neither_copied_by_a_step_nor_stored_unless_it_must_be(tmp_pat
     assert all(
         jax.tree.leaves(jax.tree.map(lambda a, b: a is b, stepped.constants, state.constants))
     )
-    assert jax.tree.leaves(stepped.constants)[0].unsafe_buffer_pointer() in {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(bases[0].variables)}
+    assert jax.tree.leaves(stepped.constants)[0].unsafe_buffer_pointer() in {
+        leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(bases[0].variables)
+    }
     md.save(tmp_path / "alone", stepped, learner=learner)
     assert not [name for name in read_arrays(tmp_path / "alone") if "constants" in name]
     chex.assert_trees_all_equal(md.load(tmp_path / "alone", learner), stepped)
