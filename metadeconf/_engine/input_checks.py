@@ -14,7 +14,7 @@ from metadeconf.base.episodes import (
     is_array,
     length,
 )
-from metadeconf.base.errors import ShapeError, require
+from metadeconf.base.errors import InputError, ShapeError, require
 from metadeconf.base.objectives import Objective
 from metadeconf.base.weight_names import by_name
 
@@ -143,10 +143,11 @@ def _as_array(name: str, value: Any) -> Any:
         raise ShapeError(
             f"{name} is ragged; pad its tasks to one size, and mark the real rows in the mask."
         ) from None
-    require(
-        jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool,
-        f"{name} must hold numbers, not {array.dtype} values; encode text and categories first.",
-    )
+    # Each step comes here, and spelling out a type is slow, so the message waits until it is due.
+    if not jnp.issubdtype(array.dtype, jnp.number) and array.dtype != bool:
+        raise InputError(
+            f"{name} must hold numbers, not {array.dtype} values; encode text and categories first."
+        )
     return _unmixed(array)
 
 

@@ -45,10 +45,11 @@ def task_shards(learner: Learner, episodes: Episodes) -> int:
     A traced array does not tell what an automatic axis divides, so then each of those counts.
     """
     inputs = jax.tree.leaves(episodes.support.x)[0]
-    if learner.devices or not isinstance(inputs, jax.Array):
+    if learner.devices:
         return 1
     if not isinstance(inputs, jax.core.Tracer):
-        return len(inputs) // inputs.sharding.shard_shape(inputs.shape)[0]
+        is_placed = isinstance(getattr(inputs, "sharding", None), NamedSharding)
+        return len(inputs) // inputs.sharding.shard_shape(inputs.shape)[0] if is_placed else 1
     if (mesh := mesh_of(learner, inputs)) is None:
         return 1
     axes = (*_task_axes(episodes), *mesh.auto_axes)

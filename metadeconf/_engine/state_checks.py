@@ -32,7 +32,7 @@ def checked_signature(learner: Learner, state: Any, kind: type[State | Adapted])
         isinstance(state, kind), f"Expected the result of {source}, not a {type(state).__name__}."
     )
     require(
-        _outline(abstract_state(learner, state.signature).params) == _outline(state.params),
+        _expected_outline(learner, state.signature) == _outline(state.params),
         "The state was built for another learner; pass the one that md.init was given.",
     )
     return state.signature
@@ -115,7 +115,12 @@ def _model_allows(learner: Learner, signature: Signature, inputs: Outline) -> bo
         other = abstract_state(learner, signature._replace(inputs=inputs))
     except Exception:  # A model may refuse a shape with any error.
         return False
-    return _outline(other.params) == _outline(abstract_state(learner, signature).params)
+    return _outline(other.params) == _expected_outline(learner, signature)
+
+
+@functools.lru_cache(maxsize=64)
+def _expected_outline(learner: Learner, signature: Signature) -> tuple[Any, ...]:
+    return _outline(abstract_state(learner, signature).params)
 
 
 def _outline(params: Any) -> tuple[Any, ...]:
