@@ -14,7 +14,7 @@ from flax import traverse_util
 
 from metadeconf.base.episodes import Moments
 from metadeconf.base.errors import InputError, require
-from metadeconf.base.model import Averaging, Linear, Model, Taps
+from metadeconf.base.model import Averaging, Linear, Taps
 from metadeconf.base.weight_names import by_name, in_model, overlay
 from metadeconf.models.call_arguments import CallArguments, modes_for_testing
 from metadeconf.models.convolution import fast_conv
@@ -26,7 +26,7 @@ from metadeconf.models.layers import (
     uses_running_average,
 )
 from metadeconf.models.low_rank_layers import with_factors
-from metadeconf.models.modes import Modes, modes_at_test
+from metadeconf.models.modes import FlaxModel, Modes
 
 # Names the copy of a layer that runs another kernel, which is no layer of the model.
 _TWIN = "metadeconf_twin"
@@ -37,7 +37,7 @@ _DENSE = (nn.Dense, nn.DenseGeneral, nn.Einsum)
 _PASSES = itertools.count()
 
 
-class LinenModel(Model):
+class LinenModel(FlaxModel):
     """Without `variables`, the module is initialised from the key."""
 
     def __init__(self, module: nn.Module, variables: Any, arguments: CallArguments) -> None:
@@ -54,10 +54,10 @@ class LinenModel(Model):
             "variables must be all that module.apply takes, such as {'params': params}.",
         )
         self._variables = variables and flax.core.unfreeze(flax.core.freeze(variables))
-        self._module, self._arguments = module, arguments
+        self._module = module
         # The bundled networks have no modes, which saves the trace that finds these.
         bundled = type(module).__module__.startswith("metadeconf.")
-        self._test_modes = Modes(silent=True) if bundled else None
+        super().__init__(arguments, Modes(silent=True) if bundled else None)
 
     @property
     def settings(self) -> tuple[Any, ...]:
@@ -76,9 +76,6 @@ class LinenModel(Model):
         self._arguments.check_test_mode(type(self._module).__name__, self, (weights, constants), x)
         return weights, constants
 
-    def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
-        return self._run(weights, constants, x, taps)[0]
-
     def updated_constants(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
         return overlay(constants, by_name(self._run(weights, constants, x, taps)[1]))
 
@@ -92,15 +89,8 @@ class LinenModel(Model):
                 flat[path] = jnp.resize(values, shape)
         return {_PARAMS: {}} | traverse_util.unflatten_dict(flat)
 
-    def _run(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, Any]:
-        if not taps.training and self._test_modes is None:
-            given = (self._arguments, weights, constants, x)
-            self._test_modes = modes_at_test(self, self._run_in, *given)
-        modes = Modes() if taps.training else self._test_modes
-        return self._run_in(weights, constants, x, taps, modes, self._arguments)
-
-    def _run_in(
-        self, weights: Any, constants: Any, x: Any, taps: Taps, modes: Any, given: CallArguments
+    def run_in(
+        self, weights: Any, constants: Any, x: Any, taps: Taps, modes: Modes, given: CallArguments
     ) -> tuple[Any, Any]:
         taps = taps._replace(frozen=taps.frozen and _STATISTICS in constants)
         weights = _with_factors(weights, taps)

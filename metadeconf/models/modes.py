@@ -1,7 +1,8 @@
 """Finds how a Flax module's dropout and batch norm are to behave at test time."""
 
+import abc
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -27,10 +28,6 @@ class Modes(NamedTuple):
     averages: bool = False
 
 
-# Runs a module on `(weights, constants, x, taps)`, with these modes and further arguments.
-RunModule = Callable[[Any, Any, Any, Taps, Modes, CallArguments], Any]
-
-
 class _Behaviour(NamedTuple):
     """Holds a pass's number of random draws, and whether each batch norm asks for averages."""
 
@@ -38,8 +35,31 @@ class _Behaviour(NamedTuple):
     averaging: list[bool]
 
 
-def modes_at_test(
-    model: Model, run: RunModule, arguments: CallArguments, weights: Any, constants: Any, x: Any
+class FlaxModel(Model):
+    """Is the base of the adapters for Linen and NNX, which differ in how they run a module."""
+
+    def __init__(self, arguments: CallArguments, test_modes: Modes | None = None) -> None:
+        self._arguments, self._test_modes = arguments, test_modes
+
+    @abc.abstractmethod
+    def run_in(
+        self, weights: Any, constants: Any, x: Any, taps: Taps, modes: Modes, given: CallArguments
+    ) -> tuple[Any, Any]:
+        """Returns the module's outputs, and its variables after the call."""
+
+    def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
+        return self._run(weights, constants, x, taps)[0]
+
+    def _run(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, Any]:
+        modes = Modes()
+        if not taps.training:
+            modes = self._test_modes or _modes_at_test(self, self._arguments, weights, constants, x)
+            self._test_modes = modes
+        return self.run_in(weights, constants, x, taps, modes, self._arguments)
+
+
+def _modes_at_test(
+    model: FlaxModel, arguments: CallArguments, weights: Any, constants: Any, x: Any
 ) -> Modes:
     """Silences dropout and keeps a task's statistics, unless a switch in `at_test` says otherwise.
 
@@ -63,7 +83,7 @@ def modes_at_test(
                 return plain.moments(name, values, axes, mask)
 
             taps, modes = plain._replace(moments=moments), Modes(False, task_norms, True)
-            return jax.tree.leaves(run(weights, constants, x, taps, modes, own)[0])
+            return jax.tree.leaves(model.run_in(weights, constants, x, taps, modes, own)[0])
 
         trace = jax.make_jaxpr(one_pass)(jax.random.key(0), *shapes_of((weights, constants, x)))
         return _Behaviour(random_draws(trace.jaxpr), asked)

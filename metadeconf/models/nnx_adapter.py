@@ -11,7 +11,7 @@ from flax import nnx
 
 from metadeconf.base.episodes import Moments
 from metadeconf.base.errors import require
-from metadeconf.base.model import Averaging, Factors, Linear, Model, Taps
+from metadeconf.base.model import Averaging, Factors, Linear, Taps
 from metadeconf.base.weight_names import by_name, in_model, overlay
 from metadeconf.models.call_arguments import CallArguments, modes_for_testing, reseed
 from metadeconf.models.convolution import fast_conv
@@ -22,13 +22,13 @@ from metadeconf.models.layers import (
     uses_running_average,
 )
 from metadeconf.models.low_rank_layers import with_factors
-from metadeconf.models.modes import Modes, modes_at_test
+from metadeconf.models.modes import FlaxModel, Modes
 
 _KINDS = (nnx.Param, nnx.RngState, ...)
 _LINEAR = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv)
 
 
-class NnxModel(Model):
+class NnxModel(FlaxModel):
     """Adapts an NNX module. `wrt` filters the parameters that learn; the others are constants."""
 
     def __init__(
@@ -40,8 +40,8 @@ class NnxModel(Model):
         self._graph, self._weights, self._streams, self._constants = pieces
         if variables is not None:
             self._weights, self._constants = _with_values(variables, *pieces[1:])
-        self._arguments, self._name = arguments, type(module).__name__
-        self._test_modes: Modes | None = None
+        super().__init__(arguments)
+        self._name = type(module).__name__
         has_adapters = bool(nnx.filter_state(self._weights, nnx.LoRAParam))
         self._wrt = wrt or (nnx.LoRAParam if has_adapters else nnx.Param)
         require(
@@ -57,9 +57,6 @@ class NnxModel(Model):
         self._arguments.check_test_mode(self._name, self, variables, x)
         return variables
 
-    def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
-        return self._run(weights, constants, x, taps)[0]
-
     def updated_constants(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
         module = self._run(weights, constants, x, taps)[1]
         return overlay(constants, by_name(nnx.state(module, *_KINDS)[-1]))
@@ -72,15 +69,8 @@ class NnxModel(Model):
                     stored.set_value(jnp.resize(values, stored.shape))
         return nnx.state(module, nnx.Not(nnx.RngState))
 
-    def _run(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, nnx.Module]:
-        if not taps.training and self._test_modes is None:
-            given = (self._arguments, weights, constants, x)
-            self._test_modes = modes_at_test(self, self._run_in, *given)
-        modes = Modes() if taps.training else self._test_modes
-        return self._run_in(weights, constants, x, taps, modes, self._arguments)
-
-    def _run_in(
-        self, weights: Any, constants: Any, x: Any, taps: Taps, modes: Any, given: CallArguments
+    def run_in(
+        self, weights: Any, constants: Any, x: Any, taps: Taps, modes: Modes, given: CallArguments
     ) -> tuple[Any, nnx.Module]:
         """Runs this pass's own copy of the module, whose layers call the `taps`."""
         module = nnx.merge(self._graph, weights, self._streams, constants, copy=True)

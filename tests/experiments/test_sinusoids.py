@@ -2,10 +2,14 @@ import chex
 import jax
 import numpy as np
 import pytest
-from helpers import KEY
+from helpers import KEY, ROOT, benchmark_of
 
+from experiments import sinusoid
 from experiments.datasets.sinusoids import FAMILIES, SinusoidSampler
 from experiments.datasets.yin_test_tasks import YinTestSampler
+from experiments.harness.flags import settings_of
+from experiments.harness.launch import all_flags
+from experiments.reproduction.study import Study
 
 
 def sample(family, code, noisy_queries=False):
@@ -92,3 +96,16 @@ def test_yins_test_tasks_are_those_of_seeds_0_to_99():
     for rows, noise in ((support, 0.1 * 2**0.5), (query, 0.1)):
         errors = rows.y[..., 0] - amplitudes[seeds, None] * np.sin(rows.x[..., 0])
         assert np.sqrt(np.mean(errors**2)) == pytest.approx(noise, rel=0.06)
+
+
+def test_the_table_1_flagfile_has_narrow_inputs_and_is_the_tables_own_reading():
+    flagfile = ["--flagfile=experiments/flagfiles/sinusoid_table1.cfg"]
+    benchmark = benchmark_of(sinusoid, *flagfile)
+    for sampler in (benchmark.train, benchmark.test):
+        assert 0.95 < np.abs(sampler.sample(KEY, 8).query.x[..., 0]).max() <= 1
+    cell = Study("cpu", ROOT).cell("narrow_10", "maml")
+    by_file, by_cell = (
+        settings_of(all_flags("sinusoid", sinusoid.define_flags).parse(arguments, ""))
+        for arguments in ([*flagfile, "--test_shots=10"], cell.arguments(cell.values[0], 0))
+    )
+    assert by_file == by_cell

@@ -14,7 +14,7 @@ from tiny_language_models import TEXTS, write_language_model
 
 import metadeconf as md
 from metadeconf import cli
-from metadeconf.models.hub.checkpoint import Checkpoint
+from metadeconf.models.hub.checkpoint import Checkpoint, UnavailableError
 
 
 def run(model, x):
@@ -216,7 +216,11 @@ SENTENCES = ["My card has not come, and I ordered it 14 days ago. " * 4, "Où es
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_model_gives_the_logits_that_transformers_gave(name):
-    for logits in logits_on_either_side(md.models.pretrained(name), SENTENCES):
+    try:
+        model = md.models.pretrained(name)
+    except UnavailableError as error:  # The tiny recorded models need no network.
+        pytest.skip(str(error))
+    for logits in logits_on_either_side(model, SENTENCES):
         np.testing.assert_allclose(logits[-1, :4], REAL[name], atol=1e-3)
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from metadeconf._engine.speed.devices import (
@@ -57,10 +56,10 @@ class _Chunks(NamedTuple):
         return cls(tasks, shards, shares * turns, math.ceil(share / turns))
 
     @property
-    def real(self) -> np.ndarray:
+    def real(self) -> jax.Array:
         """Marks the places `[turns, shards * size]` that no padding fills."""
-        places = np.arange(self.turns * self.size).reshape(self.turns, self.size)
-        return np.tile(places < self.tasks // self.shards, self.shards)
+        places = jnp.arange(self.turns * self.size).reshape(self.turns, self.size)
+        return jnp.tile(places < self.tasks // self.shards, self.shards)
 
     def cut(self, tree: Any) -> Any:
         """Reshapes arrays from `[tasks, ...]` to `[turns, shards * size, ...]`."""
