@@ -13,6 +13,7 @@ import numpy as np
 
 from metadeconf._engine.averages import Measurement
 from metadeconf._engine.hook_checks import check_absent_classes, check_head, loss_term, shaped_like
+from metadeconf._engine.speed.class_numbers import score_by_numbers
 from metadeconf._engine.speed.low_rank import change_of, is_change
 from metadeconf._engine.survey import survey
 from metadeconf.base.contexts import Output, Pass
@@ -20,6 +21,7 @@ from metadeconf.base.episodes import (
     Moments,
     Rows,
     by_label,
+    is_array,
     label_weights,
     length,
     masked_moments,
@@ -30,7 +32,7 @@ from metadeconf.base.errors import ShapeError, require
 from metadeconf.base.head import HeadContext, label_scores
 from metadeconf.base.learner import Learner
 from metadeconf.base.model import FEATURES, Averaging, Linear, Taps, through_input_sites
-from metadeconf.base.objectives import Score, among_classes, label_mean
+from metadeconf.base.objectives import Classification, Score, among_classes, label_mean
 from metadeconf.base.signature import Signature
 from metadeconf.base.state import Adapted
 from metadeconf.base.weight_names import HEAD, MODEL, by_name, is_under, overlay
@@ -302,6 +304,8 @@ def objective_score(
         inputs = Rows(network_inputs(x, real_rows(x, None)), None, mask, classes=rows.classes)
         return forward(learner, adapted, inputs, context).scores
 
+    if type(objective) is Classification and is_array(rows.y) and rows.y.dtype.kind in "iu":
+        return score_by_numbers(objective.ways, scores, rows)
     check_absent_classes(objective, scores, rows)
     key = context.fold_in(_OBJECTIVE_STREAM).key if objective.calls_model else None
     return objective.score(scores, rows, model, key)

@@ -14,6 +14,7 @@ from metadeconf._engine.forward import as_held
 from metadeconf._engine.hook_checks import loss_term
 from metadeconf._engine.input_checks import checked_key
 from metadeconf._engine.meshes import on_mesh, task_shards
+from metadeconf._engine.speed.class_numbers import keeps_class_numbers
 from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.devices import on_every_device
 from metadeconf._engine.speed.spread import Share, map_tasks, sum_chunks, together
@@ -240,7 +241,8 @@ class _Batch:
     def _on_task(
         self, function: Callable[[TrainingTask], Any], state: State, task: Episodes, key: jax.Array
     ) -> Any:
-        task = Episodes._make(map(self._dense, task))
+        if not keeps_class_numbers(self._learner):
+            task = Episodes._make(map(self._dense, task))
         return function(TrainingTask(self._learner, state, task, key))
 
     def _supported(self, tasks: Episodes) -> jax.Array:

@@ -88,7 +88,7 @@ class Objective(abc.ABC):
         """Returns the losses and the metric. `model` and `key` are for one that `calls_model`."""
         targets, weights = rows.y, label_weights(rows)
         if not self.takes_any_labels:
-            _check_scores(scores, targets)
+            check_scores(scores, targets.shape)
         if not self.takes_any_labels and weights.ndim == targets.ndim:  # Each target has a weight.
             losses = self.loss(scores[..., None], targets[..., None])
         else:
@@ -129,11 +129,11 @@ def label_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
     return mean.mean() if mean.ndim else mean
 
 
-def _check_scores(scores: Any, targets: jax.Array) -> None:
-    if getattr(scores, "shape", None) != targets.shape:
+def check_scores(scores: Any, shape: tuple[int, ...]) -> None:
+    if getattr(scores, "shape", None) != shape:
         raise ShapeError(
             f"The scores have shape {jax.tree.map(lambda leaf: list(leaf.shape), scores)}; the "
-            f"labels need {list(targets.shape)}, with the classes or the targets last."
+            f"labels need {list(shape)}, with the classes or the targets last."
         )
 
 
