@@ -52,11 +52,14 @@ def _narrow_sinusoids() -> dict[str, Setting]:
     flags |= {"steps": 15_000, "task_batch": 16, "test_inner_steps": 100}
     flags |= {"validate_every": 3_000, "validation_tasks": 600, "test_tasks": 600}
     setting = Setting(
-        "15,000 steps at 10 shots, with an inner rate of 0.01, and 100 test steps.",
+        "15,000 steps at 10 shots, with an inner rate of 0.01, and 100 test steps, or 5 for "
+        "Meta-SGD.",
         "sinusoid",
         flags,
         _ladders(0.01, 0.3, 0.003) | {"inner_learning_rate": (0.01,)},
         seeds=3,
+        # Its learned rates diverge over 100 steps, on validation tasks too.
+        flags_with={"meta_sgd": {"test_inner_steps": 5}},
         fitted_trials=for_narrow_sinusoids,
     )
     return {

@@ -39,7 +39,7 @@ class Setting(NamedTuple):
         searches: For each flag that a method may search, the values to try, in rising order.
         stands_for: The regularizers that a method's own ones mean here.
         added: Regularizers that its methods get on top.
-        flags_with: Further flags for the methods that have a regularizer.
+        flags_with: Further flags for the methods that have a backbone or regularizer.
         fitted_trials: Fits a tuned method's trials to this setting.
     """
 
@@ -127,7 +127,7 @@ def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> AnyCell:
     concerned = reading.regularizer in (None, *parts)
     read = reading.flags if concerned and reading.experiment in (None, setting.experiment) else {}
     flags = dict(setting.flags)
-    for name in parts:
+    for name in (method.backbone, *parts):
         flags |= setting.flags_with.get(name, {})
     values, fixed = setting.searches.get(method.searched, ()), dict(read)
     if reading.inner_rates and method.searched == "inner_learning_rate":
