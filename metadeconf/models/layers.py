@@ -10,6 +10,7 @@ from flax.linen import dtypes as linen_dtypes
 from flax.nnx.nn import dtypes as nnx_dtypes
 
 from metadeconf.base.model import Averaging, Taps
+from metadeconf.models.first_block import Convolved
 from metadeconf.models.pooling import PooledBatchNorm, max_pool
 
 
@@ -57,18 +58,27 @@ def task_batch_norm(
     mask: Any,
     taps: Taps,
     averaging: Averaging,
+    convolved: Convolved | None = None,
 ) -> jax.Array:
-    """Computes what `layer` does, but with the task's statistics, which leave padding out."""
+    """Computes what `layer` does, but with the task's statistics, which leave padding out.
+
+    `convolved` is the call that gave `x`, if that is a convolution's unaltered outputs.
+    """
     kept = feature_axes(layer, x)
     given, x = x.dtype, x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    values = x
+    if isinstance(layer, PooledBatchNorm):
+        sign = None if scale is None else jnp.sign(scale)
+        if convolved and convolved.is_first_block:
+            values, x = convolved.summarised_and_pooled(sign)
+        else:
+            x = max_pool(x, sign)
     mean, variance = taps.moments(
-        name, x, tuple(axis for axis in range(x.ndim) if axis not in kept), mask, averaging
+        name, values, tuple(axis for axis in range(x.ndim) if axis not in kept), mask, averaging
     )
     factor = jax.lax.rsqrt(variance + layer.epsilon)
     if scale is not None:
         factor *= scale.reshape(mean.shape)
-    if isinstance(layer, PooledBatchNorm):
-        x = max_pool(x, None if scale is None else jnp.sign(scale))
     normalised = (x - mean) * factor
     if bias is not None:
         normalised += bias.reshape(mean.shape)

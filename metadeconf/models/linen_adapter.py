@@ -18,6 +18,7 @@ from metadeconf.base.model import Averaging, Linear, Taps
 from metadeconf.base.weight_names import by_name, in_model, overlay
 from metadeconf.models.call_arguments import CallArguments, modes_for_testing
 from metadeconf.models.convolution import fast_conv
+from metadeconf.models.first_block import Convolved
 from metadeconf.models.layers import (
     Site,
     feature_axes,
@@ -68,7 +69,7 @@ class LinenModel(FlaxModel):
         if (given := self._variables) is None:
             arguments = self._arguments.for_pass(taps._replace(training=True))
             with nn.intercept_methods(
-                functools.partial(_intercept, taps, Modes(not taps.training))
+                functools.partial(_intercept, taps, Modes(not taps.training), {})
             ):
                 given = self._module.init(taps.key, x, **arguments)
         constants = dict(given)
@@ -100,7 +101,7 @@ class LinenModel(FlaxModel):
         mutable = [*variables.keys() - {_PARAMS}, f"metadeconf_pass_{next(_PASSES)}"]
         try:
             # Flax serves every stream that is not named, "dropout" included, from "params".
-            with nn.intercept_methods(functools.partial(_intercept, taps, modes)):
+            with nn.intercept_methods(functools.partial(_intercept, taps, modes, {})):
                 return self._module.apply(variables, x, rngs=taps.key, mutable=mutable, **arguments)
         except (flax.errors.ScopeParamShapeError, flax.errors.ScopeParamNotFoundError) as error:
             raise InputError(
@@ -129,11 +130,13 @@ def _holds_bound_module(module: nn.Module) -> bool:
 def _intercept(
     taps: Taps,
     modes: Modes,
+    convolutions: dict[int, Convolved],
     call: Callable[..., Any],
     args: Any,
     kwargs: Any,
     context: Any,
 ) -> Any:
+    """Runs one method of a layer. `convolutions` holds the pass's calls, by their outputs' id."""
     layer = context.module  # A bound layer is this pass's own copy, so it may be changed.
     if modes.silent:
         _set_test_mode(layer)
@@ -150,7 +153,10 @@ def _intercept(
         if type(layer) is nn.Conv and layer.conv_general_dilated is None:
             object.__setattr__(layer, "conv_general_dilated", fast_conv)
         inputs = taps.before_linear(in_model(layer.path), args[0] if args else kwargs["inputs"])
-        return taps.linear(_linear(layer, inputs, call(inputs)))
+        outputs = call(inputs)
+        if type(layer) is nn.Conv:
+            convolutions[id(outputs)] = Convolved(inputs, _kernel_of(layer), outputs)
+        return taps.linear(_linear(layer, inputs, outputs))
     if isinstance(layer, nn.Dropout) and owner == "Dropout" and modes.silent:
         return args[0] if args else kwargs["inputs"]
     if isinstance(layer, nn.MultiHeadDotProductAttention) and modes.silent:
@@ -166,7 +172,8 @@ def _intercept(
             scale = layer.param("scale", layer.scale_init, *like) if layer.use_scale else None
             bias = layer.param("bias", layer.bias_init, *like) if layer.use_bias else None
             averaging = Averaging(layer.momentum, running and modes.averages, _averages_of(layer))
-            return task_batch_norm(layer, path, x, scale, bias, kwargs.get("mask"), taps, averaging)
+            mask, convolved = kwargs.get("mask"), convolutions.get(id(x))
+            return task_batch_norm(layer, path, x, scale, bias, mask, taps, averaging, convolved)
     return call(*args, **kwargs)
 
 
@@ -190,12 +197,15 @@ def _set_test_mode(layer: nn.Module) -> None:
         object.__setattr__(layer, name, value)
 
 
+def _kernel_of(layer: nn.Module) -> jax.Array:
+    return nn.unbox(layer.get_variable(_PARAMS, "kernel"))
+
+
 def _linear(layer: Any, inputs: jax.Array, outputs: jax.Array) -> Linear:
     def with_kernel(kernel: jax.Array) -> jax.Array:
         twin = layer.clone(name=_TWIN, use_bias=False)
         return twin.apply({_PARAMS: {"kernel": kernel}}, inputs)
 
-    kernel = nn.unbox(layer.get_variable(_PARAMS, "kernel"))
     plain = inputs if type(layer) is nn.Dense and has_usual_product(layer) else None
     bias = nn.unbox(layer.get_variable(_PARAMS, "bias")) if layer.use_bias else None
-    return Linear(in_model(layer.path), outputs, kernel.shape, with_kernel, plain, bias)
+    return Linear(in_model(layer.path), outputs, _kernel_of(layer).shape, with_kernel, plain, bias)

@@ -1,5 +1,6 @@
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
@@ -7,6 +8,7 @@ from helpers import KEY, in_float64, loss_and_gradient, make_episodes, up_to_sec
 
 import metadeconf as md
 from metadeconf._engine.speed import unrolling
+from metadeconf.models import first_block
 from metadeconf.models.pooling import max_pool
 
 
@@ -67,3 +69,34 @@ def test_a_pooled_step_in_float32_agrees_with_float64():
     with jax.enable_x64():
         expected = float(md.meta_loss(learner, in_float64(state), KEY, episodes))
     assert found == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("block_values", "regularizers"),
+    [(10**6, []), (100, []), (10**6, [md.meta_dropout()])],
+    ids=["whole", "in blocks", "altered outputs"],
+)
+@pytest.mark.slow
+def test_the_first_blocks_route_gives_the_plain_gradients_at_weights_and_images(
+    block_values, regularizers, float64, monkeypatch
+):
+    support, query = make_episodes(tasks=1, row=(6, 4, 3), ways=2, dtype="f8")
+    # One image is blank, and one is padding.
+    mask = np.arange(support.x.shape[1])[None] != 1
+    support = support._replace(x=jnp.asarray(support.x).at[:, 0].set(0), mask=mask)
+    monkeypatch.setattr(first_block, "_BLOCK_VALUES", block_values)
+
+    def outcome(model):
+        options = {"inner": md.InnerLoop(1, 0.1), "regularizers": regularizers}
+        learner = md.learner(model, md.classification(2), **options)
+        state = in_float64(md.init(learner, KEY, md.Episodes(support, query)))
+        state.params["weights"]["model"]["BatchNorm_0"]["scale"] = np.array([-0.7, 0.0, 1.2])
+
+        def loss(params, x):
+            episodes = md.Episodes(support._replace(x=x), query)
+            return md.meta_loss(learner, state.replace(params=params), KEY, episodes)
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(state.params, support.x)
+
+    ours = outcome(md.models.convnet(3, downsample="pool", blocks=1))
+    chex.assert_trees_all_close(ours, outcome(Plain()), rtol=1e-7, atol=1e-9)

@@ -11,7 +11,7 @@ from jax import lax
 from metadeconf.models.convolution import patches, winograd
 from metadeconf.models.convolution.geometry import CHANNELS_LAST, Geometry
 
-_FEW_CHANNELS = 4
+FEW_CHANNELS = 4
 _WINOGRAD_CHANNELS, _WINOGRAD_SIDE = 48, 12
 # Images are taken in blocks of about this many input values, so that their patches stay cached.
 _BLOCK_VALUES = 100_000
@@ -21,7 +21,7 @@ def outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Arr
     if _suits_winograd(geometry, kernel.shape[2:], kernel.dtype):
         transformed = winograd.transformed_kernel(kernel)
         return _map_blocks(lambda block: winograd.outputs(geometry, block, transformed), images)
-    if images.shape[-1] <= _FEW_CHANNELS and geometry.output_size[1] % 2 == 0:
+    if images.shape[-1] <= FEW_CHANNELS and geometry.output_size[1] % 2 == 0:
         return _outputs_in_pairs(geometry, images, kernel)
     return geometry.outputs(images, kernel)
 
@@ -38,7 +38,7 @@ def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Arra
         return winograd.kernel_gradient(
             _sum_blocks(winograd.transformed_gradient, geometry, images, errors)
         )
-    if images.shape[-1] <= _FEW_CHANNELS:
+    if images.shape[-1] <= FEW_CHANNELS:
         return patches.planar_kernel(geometry, images, errors)
     form = patches.crossed_kernel if geometry.strides == (1, 1) else _kernel_by_convolving
     return _sum_blocks(form, geometry, images, errors)
@@ -87,14 +87,14 @@ def _suits_winograd(geometry: Geometry, channels: tuple[int, ...], dtype: Any) -
 
 
 def _map_blocks(function: Callable[[jax.Array], jax.Array], images: jax.Array) -> jax.Array:
-    (blocks,) = _blocks(images)
+    (blocks,) = in_blocks(images)
     return function(images) if len(blocks) == 1 else lax.collapse(lax.map(function, blocks), 0, 2)
 
 
 def _sum_blocks(
     function: Callable[..., jax.Array], geometry: Geometry, images: jax.Array, errors: jax.Array
 ) -> jax.Array:
-    blocks = _blocks(images, errors)
+    blocks = in_blocks(images, errors)
     if len(blocks[0]) == 1:
         return function(geometry, images, errors)
 
@@ -106,8 +106,8 @@ def _sum_blocks(
     return lax.scan(add, zero, blocks)[0].astype(like.dtype)
 
 
-def _blocks(*arrays: jax.Array) -> list[jax.Array]:
+def in_blocks(*arrays: jax.Array, values: int = _BLOCK_VALUES) -> list[jax.Array]:
     """Cuts the rows into equal blocks, the largest that fit."""
-    rows, most = len(arrays[0]), max(_BLOCK_VALUES // math.prod(arrays[0].shape[1:]), 1)
+    rows, most = len(arrays[0]), max(values // math.prod(arrays[0].shape[1:]), 1)
     size = max(size for size in range(1, min(most, rows) + 1) if rows % size == 0)
     return [array.reshape(-1, size, *array.shape[1:]) for array in arrays]

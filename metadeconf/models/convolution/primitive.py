@@ -71,7 +71,7 @@ def fast_conv(
         and all(value is None for name, value in options.items() if name != "precision")
         and lhs.shape[-1] == rhs.shape[2]
         and lhs.dtype == rhs.dtype
-        and all(map(_is_ordinary, (lhs, rhs)))
+        and all(map(is_ordinary, (lhs, rhs)))
     )
     as_on_cpu = on_accelerators or jax.default_backend() == "cpu"
     on_a_gpu = jax.default_backend() == "gpu" and math.prod(rhs.shape[:2]) <= on_gpu.MOST_TAPS
@@ -98,7 +98,7 @@ def fast_conv(
     )
 
 
-def _is_ordinary(array: jax.Array) -> bool:
+def is_ordinary(array: jax.Array) -> bool:
     """Tells whether the primitive can take an array. It has no rules for explicit sharding."""
     kind = jax.typeof(array)
     sharded = kind.manual_axis_type.varying or any(kind.sharding.spec)
