@@ -1,4 +1,4 @@
-"""Draws a network's first weights as the code of a published protocol does."""
+"""Draws a network's first weights in other ways than Flax does."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +16,7 @@ _GLOROT = jax.nn.initializers.glorot_uniform()
 INITIALIZERS: dict[str, tuple[Initializer, Initializer]] = {
     "glorot": (_GLOROT, _GLOROT),
     "unit_head": (_GLOROT, jax.nn.initializers.normal(1.0)),
+    "zero_head": (jax.nn.initializers.lecun_normal(), jax.nn.initializers.zeros),
 }
 
 

@@ -50,7 +50,7 @@ def define_loop_flags(define: Flags) -> None:
         "last (the last step alone), equal, or a comma list with a weight for each inner step.",
         "annealed",
     )
-    define.text("initializer", f"{' or '.join(INITIALIZERS)}; Flax's own if unset.")
+    define.text("initializer", f"One of {', '.join(INITIALIZERS)}; Flax's own if unset.")
     define.switch("bfloat16", "Run the network in bfloat16. Weights and losses stay in float32.")
     define.choice("outer_optimizer", "What takes the outer steps.", list(_OUTER_OPTIMIZERS))
     define.number("outer_learning_rate", "Its first rate.")

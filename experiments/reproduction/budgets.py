@@ -42,7 +42,7 @@ def _sinusoids(steps: int) -> dict[str, Setting]:
     flags = {"family": "paper", "test_code": "random", "queries": 20}
     flags |= {"dropout_rate": 0.3, "bin_weight": 1, "steps": steps, "validate_every": 1_000}
     setting = Setting(f"{steps:,} steps.", "sinusoid", flags, _ladders(0.03, 0.3, 0.003), seeds=3)
-    return _by_shots(setting, "sinusoid", "Sinusoids, {}-shot.", 5, 10)
+    return _by_shots(setting, "sinusoid", "Sinusoids on [−5, 5], {}-shot.", 5, 10)
 
 
 def _narrow_sinusoids() -> dict[str, Setting]:
@@ -52,14 +52,13 @@ def _narrow_sinusoids() -> dict[str, Setting]:
     flags |= {"steps": 15_000, "task_batch": 16, "test_inner_steps": 100}
     flags |= {"validate_every": 3_000, "validation_tasks": 600, "test_tasks": 600}
     setting = Setting(
-        "15,000 steps at 10 shots, with an inner rate of 0.01, and 100 test steps, or 5 for "
-        "Meta-SGD.",
+        "15,000 steps at 10 shots, with an inner rate of 0.01, and 100 test steps.",
         "sinusoid",
         flags,
         _ladders(0.01, 0.3, 0.003) | {"inner_learning_rate": (0.01,)},
         seeds=3,
-        # Its learned rates diverge over 100 steps, on validation tasks too.
-        flags_with={"meta_sgd": {"test_inner_steps": 5}},
+        # At faster outer rates, its learned inner rates diverge on validation tasks.
+        flags_with={"meta_sgd": {"outer_learning_rate": 3e-5}},
         fitted_trials=for_narrow_sinusoids,
     )
     return {
@@ -103,6 +102,42 @@ def _collapsing(omniglot: Setting, title: str, **flags: Any) -> Setting:
     return _deep(setting)
 
 
+def _miniimagenet(fixed: Setting, protocol: Setting) -> dict[str, Setting]:
+    """Returns the settings with fixed labels, with shuffled ones, and with MetaMix's protocol."""
+    title = "miniImageNet, 5-way {}-shot."
+    shuffled = fixed._replace(flags={**fixed.flags, "labels": "shuffled"}, repeated_seeds=1)
+    fixed, protocol = (
+        own._replace(flags={**own.flags, "track": True}) for own in (fixed, protocol)
+    )
+    return {
+        **_by_shots(fixed, "miniimagenet", title, 1, 5),
+        **_by_shots(shuffled, "ordinary", "miniImageNet, shuffled labels, 5-way {}-shot.", 1, 5),
+        **_by_shots(protocol, "protocol", title, 1),
+    }
+
+
+def _short_miniimagenet() -> dict[str, Setting]:
+    """The defaults of miniimagenet.cfg learn more in an hour than the published protocol does."""
+    fixed = Setting(
+        "3,000 steps, scored after the last of 3 inner steps. The head starts at 0, and its rate "
+        "is 5 times the body's.",
+        "miniimagenet",
+        {"steps": 3_000, "queries": 5, "shuffle_start": 300}
+        | {"step_weights": "last", "initializer": "zero_head"},
+        {"inner_learning_rate": (0.01,), "outer_learning_rate": (0.003,)},
+        repeated_seeds=2,
+    )
+    flags = {"steps": 2_000, "validate_every": 250, "validation_tasks": 100}
+    protocol = _in_full("miniimagenet")
+    protocol = protocol._replace(
+        title="The first 2,000 of the 50,000 steps of miniimagenet_paper.cfg.",
+        flags={**protocol.flags, **flags, "classifier_steps": 2_000},
+        searches={"inner_learning_rate": (0.01,), "outer_learning_rate": (0.001,)},
+        seeds=1,
+    )
+    return _miniimagenet(_on_classes(fixed), _on_classes(protocol))
+
+
 def _paper() -> dict[str, Setting]:
     # Appendix D.3 trains for 50 epochs, and for 60 with dropout.
     drug = _on_assays(_in_full("drug"))._replace(flags_with={"dropout": {"steps": 30_000}})
@@ -110,7 +145,6 @@ def _paper() -> dict[str, Setting]:
     slower = functools.partial(slowed, 15)
     omniglot = _on_classes(_in_full("omniglot"))._replace(fitted_trials=slower)
     photos = _on_classes(_in_full("miniimagenet"))
-    ordinary = photos._replace(flags={**photos.flags, "labels": "shuffled"})
     return {
         **_sinusoids(50_000),
         **_narrow_sinusoids(),
@@ -127,8 +161,7 @@ def _paper() -> dict[str, Setting]:
         "omniglot_shallow": _varied(omniglot, "Omniglot, 20-way 1-shot."),
         "omniglot_deep": _deep(omniglot),
         "omniglot_deep_few": _collapsing(omniglot, omniglot.title),
-        **_by_shots(photos, "miniimagenet", "miniImageNet, 5-way {}-shot.", 1, 5),
-        **_by_shots(ordinary, "ordinary", "miniImageNet, shuffled labels, 5-way {}-shot.", 1, 5),
+        **_miniimagenet(photos, photos),
     }
 
 
@@ -178,10 +211,6 @@ def _cpu() -> dict[str, Setting]:
             repeated_seeds=3,
         )
     )
-    length = {"steps": 1_000, "validate_every": 250, "queries": 3}
-    photos = _on_classes(Setting("1,000 steps.", "cifar_fs", length, _ladders(0.1, 1, 0.002)))
-    ordinary = photos._replace(flags={**photos.flags, "labels": "shuffled"}, repeated_seeds=3)
-    stand_in = "CIFAR-FS for miniImageNet"
     return {
         **_sinusoids(10_000),
         **_narrow_sinusoids(),
@@ -192,14 +221,13 @@ def _cpu() -> dict[str, Setting]:
         "omniglot_deep_few": _collapsing(
             omniglot, "2,000 steps, with 32 filters.", steps=2_000, test_inner_steps=10
         ),
-        **_by_shots(photos, "miniimagenet", stand_in + ", 5-way {}-shot.", 1, 5),
-        **_by_shots(ordinary, "ordinary", stand_in + ", shuffled labels, 5-way {}-shot.", 1, 5),
+        **_short_miniimagenet(),
     }
 
 
 def _smoke(setting: Setting) -> Setting:
     flags = {**setting.flags, **_FEW_STEPS}
-    if setting.experiment in ("omniglot", "cifar_fs"):
+    if setting.experiment in ("omniglot", "miniimagenet"):
         flags["classifier_steps"] = 4
     return setting._replace(
         title=f"{setting.title.split('. ')[0]}. 4 steps, which only show that it runs.",

@@ -10,12 +10,12 @@ from experiments.reproduction.methods import BACKBONES, READINGS
 from experiments.reproduction.study import Study
 from experiments.reproduction.tables import TABLES
 
-_CHANCE = 1 / 20
 _SMALL, _FULL, _SHALLOW, _DEEP = "omniglot_1", "omniglot_full", "omniglot_shallow", "omniglot_deep"
+_SINUSOIDS, _PHOTOS = "narrow_10", "miniimagenet_1"
 _CURES = "maml+cures"
 _COLUMNS: dict[str, Iterable[str]] = {
-    "sinusoid_5": published.TABLE1,
-    "sinusoid_10": published.TABLE1,
+    "narrow_5": published.TABLE1,
+    _SINUSOIDS: published.TABLE1,
     _SMALL: published.TABLE4,
 }
 _TUNED_IN = {panel.setting for panel in TABLES["tuning"].panels}
@@ -34,20 +34,21 @@ class Claim(NamedTuple):
         return [check for check in self.checks if check.setting == setting]
 
 
+def _is_memorized(setting: str) -> Check:
+    return Check("the audit calls MAML memorized", ((setting, "maml"),), checks.is_memorized)
+
+
 def _memorises(setting: str, reference: str) -> list[Check]:
-    return [
-        Check("the audit calls MAML memorized", ((setting, "maml"),), checks.is_memorized),
-        beats(setting, reference, "maml"),
-    ]
+    return [_is_memorized(setting), beats(setting, reference, "maml")]
 
 
-def _falls_to_chance(setting: str) -> list[Check]:
+def _falls_to_chance(setting: str, ways: int) -> list[Check]:
     rules = {
         "maml": ("MAML is above chance", checks.is_above_chance),
         _CURES: ("MAML + the cures is at chance", checks.is_at_chance),
     }
     return [
-        Check(words, ((setting, method),), functools.partial(rule, _CHANCE))
+        Check(words, ((setting, method),), functools.partial(rule, 1 / ways))
         for method, (words, rule) in rules.items()
     ]
 
@@ -69,6 +70,7 @@ def _beats_baselines(setting: str) -> list[Check]:
 
 
 _DEPTHS = ((_DEEP, "maml"), (_SHALLOW, "maml"))
+_LABELLINGS = ((_PHOTOS, "maml"), ("ordinary_1", "maml"))
 _ABLATION = (("dropout", "maml"), ("bins", "maml"), (_CURES, "dropout"), (_CURES, "bins"))
 # The ranges that §5.1 recommends.
 _RECOMMENDED = (
@@ -80,7 +82,9 @@ CLAIMS = (
     Claim(
         "Plain MAML memorises on non-mutually-exclusive tasks, and a deeper network more so.",
         [
-            *_memorises("sinusoid_10", "hidden_code"),
+            *_memorises(_SINUSOIDS, "hidden_code"),
+            _is_memorized(_PHOTOS),
+            Check("MAML does worse with fixed labels", _LABELLINGS, checks.is_worse),
             *_memorises(_SMALL, "shuffled"),
             *_memorises(_FULL, "shuffled"),
             *_memorises(_DEEP, "shuffled"),
@@ -90,7 +94,7 @@ CLAIMS = (
     ),
     Claim(
         "Dropout and bins each help, and both together help most.",
-        [beats(setting, *pair) for setting in ("sinusoid_10", _SMALL) for pair in _ABLATION],
+        [beats(setting, *pair) for setting in (_SINUSOIDS, _PHOTOS, _SMALL) for pair in _ABLATION],
     ),
     Claim(
         "They help all four backbones.",
@@ -100,16 +104,22 @@ CLAIMS = (
                 for setting in _COLUMNS
                 for name in BACKBONES
             ),
-            *(beats(setting, _CURES, "maml") for setting in (_FULL, _DEEP, "drug_1", "pose_10")),
+            *(
+                beats(setting, _CURES, "maml")
+                for setting in (_PHOTOS, _FULL, _DEEP, "drug_1", "pose_10")
+            ),
         ],
     ),
     Claim(
         "They beat MetaMix and the other baselines, and add to MetaMix.",
-        [check for setting in _COLUMNS for check in _beats_baselines(setting)],
+        [
+            *(check for setting in _COLUMNS for check in _beats_baselines(setting)),
+            *(beats(_PHOTOS, method, "maml+metamix") for method in (_CURES, "metamix+cures")),
+        ],
     ),
     Claim(
         "They bring accuracy before adaptation down to chance.",
-        [*_falls_to_chance(_FULL), *_falls_to_chance(_DEEP)],
+        [*_falls_to_chance(_PHOTOS, 5), *_falls_to_chance(_FULL, 20), *_falls_to_chance(_DEEP, 20)],
     ),
     Claim(
         "They do no harm in the ordinary setting.",
@@ -123,7 +133,7 @@ CLAIMS = (
     ),
     Claim(
         "They are robust to the number of bins and the dropout rate.",
-        [beats("sinusoid_10", method, "maml") for method in _RECOMMENDED],
+        [beats(_SINUSOIDS, method, "maml") for method in _RECOMMENDED],
     ),
 )
 

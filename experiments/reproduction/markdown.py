@@ -1,7 +1,7 @@
 """Tables and verdicts as Markdown."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -128,9 +128,21 @@ def _panel_text(study: Study, table: PaperTable, panel: Panel, whole: bool) -> l
         header, *lines = ([line[0], *line[2:]] for line in (header, *lines))
     title = setting.title if setting else "This budget has no stand-in for it."
     blocks = [f"`{panel.setting}`: {title}", _grid(header, lines)]
+    if table.comparable and (matches := _matches(records)):
+        blocks.append(f"{sum(matches)} of {len(matches)} means lie within the paper's intervals.")
     if not whole and (absent := [label_of(row) for row, found in records.items() if not found]):
         blocks.append(f"Not run: {'; '.join(absent)}.")
     return blocks
+
+
+def _matches(records: Mapping[Row, Record | None]) -> list[bool]:
+    """Tells for each finished row of the paper's whether our mean lies within its interval."""
+    matches = []
+    for row, record in records.items():
+        if row.published and record and not record.failure:
+            mean, width = map(float, row.published.split(" ± "))
+            matches.append(abs(unit_of(record.metric) * score(record).mean - mean) <= width)
+    return matches
 
 
 def _gain(study: Study, panel: Panel, row: Row, record: Record) -> str:

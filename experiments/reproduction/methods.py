@@ -104,7 +104,7 @@ PRIMARY_FLAGS = {
 }
 # The paper gives an inner rate only for assays. The others are those of the work that it follows.
 CUSTOMARY_RATES = {"omniglot": 0.1} | dict.fromkeys(
-    ("sinusoid", "drug", "fsmol", "pose", "coil100", "miniimagenet", "cifar_fs"), 0.01
+    ("sinusoid", "drug", "fsmol", "pose", "coil100", "miniimagenet"), 0.01
 )
 READINGS = {
     "primary": Reading("the primary reading"),

@@ -42,11 +42,17 @@ class Panel(NamedTuple):
 
 
 class PaperTable(NamedTuple):
-    """`measures` name what stands after the test score, as in `markdown.MEASURES`."""
+    """A table or figure.
+
+    Attributes:
+        measures: What stands after the test score, as in `markdown.MEASURES`.
+        comparable: Whether its scores can be set beside the paper's, and the matches counted.
+    """
 
     title: str
     panels: Sequence[Panel]
     measures: tuple[str, ...] = ()
+    comparable: bool = False
 
 
 ABLATION = ("maml", "bins", "dropout", "maml+cures")
@@ -54,10 +60,13 @@ _PAIR = ("maml", "maml+cures")
 _ALL = tuple(METHODS)
 _SINUSOIDS = ("sinusoid_5", "sinusoid_10")
 _NARROW = ("narrow_5", "narrow_10")
+_OUR_SINUSOID_ROWS = ("swap", "mixture", "hidden_code", "bayes")
 _OTHER_CURVES = ("joint_code", "one_frequency", "amplitude")
+# The narrow sinusoids have these readings already.
+_NARROW_READINGS = ("customary_rate", "long_test")
 _IMAGES = ("omniglot_1", "omniglot_5", "miniimagenet_1", "miniimagenet_5")
 # Each setting's experiment, and its shortcut-free reference.
-_CHEAP = {"sinusoid_10": ("sinusoid", "hidden_code"), "omniglot_1": ("omniglot", "shuffled")}
+_CHEAP = {"narrow_10": ("sinusoid", "hidden_code"), "omniglot_1": ("omniglot", "shuffled")}
 
 
 def _panel(setting: str, methods: Iterable[str], core: Collection[str] = _ALL) -> Panel:
@@ -78,21 +87,18 @@ def _panels(
     ]
 
 
-def _under_readings(experiment: str, methods: Sequence[str], core: bool = True) -> list[Row]:
+def _ablation_under_readings(setting: str, experiment: str, reference: str) -> Panel:
     """Leaves out the rows that a reading does not change."""
-    return [
-        Row(method, core=core, reading=name)
+    built_in = _NARROW_READINGS if setting in _NARROW else ()
+    rows = [
+        Row(method, reading=name)
         for name, reading in READINGS.items()
-        for method in methods
-        if name not in _OTHER_CURVES
+        for method in ABLATION
+        if name not in (*_OTHER_CURVES, *built_in)
         and reading.experiment in (None, experiment)
         and reading.regularizer in (None, *METHODS[method].regularizers)
     ]
-
-
-def _ablation_under_readings(setting: str, experiment: str, reference: str) -> Panel:
-    rows = _under_readings(experiment, ABLATION)
-    return Panel(setting, [*rows, Row(reference, reading="customary_rate")])
+    return Panel(setting, [*rows, Row(reference, reading=None if built_in else "customary_rate")])
 
 
 def _sinusoid_readings(setting: str, column: int) -> Panel:
@@ -101,7 +107,7 @@ def _sinusoid_readings(setting: str, column: int) -> Panel:
         for name in ("primary", "nearest", *_OTHER_CURVES)
         for method in _PAIR
     ]
-    return Panel(setting, rows)
+    return Panel(setting, [*rows, *map(Row, ("code_dropout", *_OUR_SINUSOID_ROWS))])
 
 
 _BINS = ("maml", *(f"bins={count}" for count in BIN_COUNTS))
@@ -134,32 +140,26 @@ _COLLAPSE = tuple(
     for reading in (None, "last_state")
     for method in (*_PAIR, "shuffled")
 )
+_RIVALS = ("maml", "maml+metamix", "maml+cures", "metamix+cures")
+_ON_MINIIMAGENET = (*ABLATION, "maml+metamix", "metamix+cures")
+
+
+def _tracked(setting: str, methods: Sequence[str]) -> Panel:
+    """Has each method's early-stopped row, and then that of its last step."""
+    figures = {method: row[2] for method, row in published.TABLE7.items()}
+    rows = [
+        Row(method, figures.get(method, ""), reading=reading)
+        for reading in (None, "last_state")
+        for method in methods
+    ]
+    return Panel(setting, rows)
+
 
 TABLES = {
     "table1": PaperTable(
         "Table 1: sinusoids",
-        _panels(
-            published.TABLE1,
-            _SINUSOIDS,
-            dict.fromkeys(_SINUSOIDS, _ALL),
-            ("code_dropout", "swap", "mixture", "hidden_code", "bayes"),
-        ),
-    ),
-    "narrow": PaperTable(
-        "Tables 1 and 8: sinusoids on [−1, 1]",
-        _panels(
-            published.TABLE1 | published.TABLE8,
-            _NARROW,
-            dict.fromkeys(_NARROW, _ALL),
-            ("swap", "mixture", "hidden_code", "bayes"),
-        ),
-    ),
-    "narrow_figures": PaperTable(
-        "Figures 3b, 5b and 5d, and twelve trials: sinusoids on [−1, 1]",
-        [
-            *(_panel("narrow_10", rows) for rows in (ABLATION, _BINS, _RATES)),
-            Panel("narrow_10", _TUNED),
-        ],
+        _panels(published.TABLE1, _NARROW, dict.fromkeys(_NARROW, _ALL), _OUR_SINUSOID_ROWS),
+        comparable=True,
     ),
     "table2": PaperTable(
         "Table 2: drug activity",
@@ -198,14 +198,15 @@ TABLES = {
     ),
     "table8": PaperTable(
         "Table 8: with MetaMix, on sinusoids",
-        _panels(published.TABLE8, _SINUSOIDS, dict.fromkeys(_SINUSOIDS, _ALL)),
+        _panels(published.TABLE8, _NARROW, dict.fromkeys(_NARROW, _ALL)),
+        comparable=True,
     ),
     "figure3": PaperTable(
         "Figure 3: the ablation",
         [
             _panel("pose_10", ABLATION, _PAIR),
-            _panel("sinusoid_10", ABLATION),
-            _panel("miniimagenet_1", ABLATION, ()),
+            _panel("narrow_10", ABLATION),
+            _panel("miniimagenet_1", ABLATION),
             _panel("omniglot_1", ABLATION),
         ],
     ),
@@ -213,10 +214,27 @@ TABLES = {
         "Figure 5: the number of bins and the dropout rate",
         [
             _panel("miniimagenet_1", _BINS, ()),
-            _panel("sinusoid_10", _BINS),
+            _panel("narrow_10", _BINS),
             _panel("miniimagenet_1", _RATES, ()),
-            _panel("sinusoid_10", _RATES),
+            _panel("narrow_10", _RATES),
         ],
+    ),
+    "summary": PaperTable(
+        "The paper's figures beside ours",
+        [
+            *_panels(published.TABLE8, _NARROW, dict.fromkeys(_NARROW, _ALL), _OUR_SINUSOID_ROWS),
+            Panel("miniimagenet_1", [Row(key, published.TABLE7[key][2]) for key in _RIVALS]),
+        ],
+    ),
+    "miniimagenet": PaperTable(
+        "miniImageNet with fixed labels",
+        [_tracked("miniimagenet_1", _ON_MINIIMAGENET)],
+        ("before", "step"),
+    ),
+    "protocol": PaperTable(
+        "miniImageNet under the published protocol",
+        [_tracked("protocol_1", _PAIR)],
+        ("before", "step"),
     ),
     "long_runs": PaperTable(
         "Omniglot on the whole training pool",
@@ -225,21 +243,18 @@ TABLES = {
     ),
     "head_rate": PaperTable(
         "Do bins only slow the head down?",
-        [Panel(name, _HEAD_RATES) for name in _CHEAP],
+        [Panel("omniglot_1", _HEAD_RATES)],
     ),
     "tuning": PaperTable(
         "Twelve trials for each method",
         [Panel(name, _TUNED) for name in _CHEAP],
     ),
     "sinusoids": PaperTable(
-        "Which sinusoids are the paper's?",
+        "Sinusoids on [−5, 5]",
         [_sinusoid_readings(setting, place) for place, setting in enumerate(_SINUSOIDS)],
     ),
     "readings": PaperTable(
-        "The ablation and the ordinary setting under the other readings",
-        [
-            *(_ablation_under_readings(setting, *facts) for setting, facts in _CHEAP.items()),
-            Panel("ordinary_1", _under_readings("cifar_fs", _PAIR, core=False)),
-        ],
+        "The ablation under the other readings",
+        [_ablation_under_readings(setting, *facts) for setting, facts in _CHEAP.items()],
     ),
 }

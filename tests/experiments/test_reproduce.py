@@ -75,8 +75,8 @@ def test_the_primary_reading_overrides_the_experiments_own_variants():
             flags = parsed(Study(budget, ROOT).cell(setting, "maml+cures"))
             assert (flags.dropout_sites, flags.bins) == (["hidden"], 5)
             assert not (flags.dropout_per_row or flags.bins_keep_head_rate)
-            rate, weight = {"s": (0.3, 1), "n": (0.3, 1), "p": (0.2, 0.6)}.get(
-                setting[0], (0.1, 0.2)
+            rate, weight = {"si": (0.3, 1), "na": (0.3, 1), "po": (0.2, 0.6)}.get(
+                setting[:2], (0.1, 0.2)
             )
             assert (flags.dropout_rate, flags.bin_weight) == (rate, weight)
             parts = ["dropout", "query_mixup" if setting.startswith("drug") else "bins"]
@@ -166,7 +166,8 @@ def test_the_tables_have_the_papers_rows():
 def test_the_manual_is_generated_from_the_committed_results():
     page = (ROOT / "experiments" / "RESULTS.md").read_text("utf-8")
     assert regenerated(COMMITTED, page) == page
-    assert all(f"<!-- generated: {name} -->" in page for name in ("checks", *TABLES))
+    for name in ("checks", *TABLES):
+        assert f"<!-- generated: {name} -->" in page or f"(plots/{name}.png)" in page
     opening = re.findall(r"^\d\. \*\*(.*?)\*\* \*(.*?)\.\*", page, re.MULTILINE)
     assert opening == [
         (claim.words, verdict_in_words(COMMITTED, claim.checks).capitalize()) for claim in CLAIMS
@@ -258,9 +259,9 @@ def test_the_last_state_is_a_reading_of_the_same_runs(scores, expected, tmp_path
         return run | best | {"best_step": 5, "last": last}
 
     study = Study("smoke", tmp_path)
-    cell = study.cell("sinusoid_5", "maml")
+    cell = study.cell("narrow_5", "maml")
     write_record(study.folder, cell, run_cell(cell, run))
-    best, last = (study.under(name).finished("sinusoid_5", "maml") for name in (None, "last_state"))
+    best, last = (study.under(name).finished("narrow_5", "maml") for name in (None, "last_state"))
     assert (best.scores, best.seeds[0]["step"]) == ([1, 3], 5)
     assert (last and (last.scores, last.seeds[0]["step"])) == (expected and (expected, 10))
 
@@ -307,8 +308,18 @@ def test_an_edited_result_is_refused_and_a_reformatted_one_is_not(edit, tmp_path
 def test_a_table_marks_a_rate_at_the_end_of_its_search(errors, marked, tmp_path):
     study = Study("smoke", tmp_path)
     record = run_cell(CELL, runner(dict(zip(CELL.values, errors, strict=True))))
-    write_record(study.folder, study.cell("sinusoid_5", "maml"), record)
+    write_record(study.folder, study.cell("narrow_5", "maml"), record)
     assert ("at the limit" in table_text(study, TABLES["table1"])) == marked
+
+
+def test_a_table_counts_the_means_within_the_papers_intervals(tmp_path):
+    study = Study("cpu", tmp_path)
+    # The paper has 0.59 ± 0.12, 0.47 ± 0.10 and 0.45 ± 0.08, and no row for feature swap.
+    for method, mean in {"maml": 0.7, "maml+metamix": 0.36, "maml+cures": 0.4, "swap": 0.5}.items():
+        seeds = [{"test": mean}]
+        record = Record(metric="mse", seeds=seeds, scores=[mean - 0.1, mean + 0.1])
+        write_record(study.folder, study.cell("narrow_5", method), record)
+    assert "2 of 3 means lie within" in table_text(study, TABLES["table1"])
 
 
 @pytest.fixture
@@ -356,7 +367,7 @@ def test_machines_split_the_cells_between_them(fake_runs, tmp_path):
         assert ("not run" in (tmp_path / "cpu" / "head_rate.md").read_text("utf-8")) == (
             machine < 2
         )
-    assert counts == [3, 6, 8]
+    assert counts == [2, 3, 4]
     assert len(fake_runs) == len(set(fake_runs))
 
 
