@@ -135,10 +135,13 @@ def test_a_batch_is_the_mean_of_its_tasks_alone_unless_the_method_pairs_them(met
 
 
 def test_a_run_is_traced_once(method):
-    state = method.state
+    # JAX's caches may have been cleared since an earlier test, so the first step may trace again.
+    state, traces = method.state, []
     for key in jax.random.split(KEY, 3):
         state, _ = method.step(state, key, padded(method.episodes))
-    assert (method.traces, state.step) == (1, 3)
+        traces.append(method.traces)
+    assert 0 < traces[0] == traces[-1]
+    assert state.step == 3
 
 
 def test_there_is_no_noise_at_test_time_unless_the_method_calls_for_it(method):
