@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from metadeconf.models.convolution.geometry import CHANNELS_LAST
-from metadeconf.models.convolution.on_cpu import FEW_CHANNELS, in_blocks
+from metadeconf.models.convolution.on_cpu import FEW_CHANNELS, map_blocks
 from metadeconf.models.convolution.primitive import fast_conv, is_ordinary
 from metadeconf.models.pooling import max_pool
 
@@ -50,11 +50,7 @@ class Convolved(NamedTuple):
             outputs = fast_conv(images, self.kernel, (1, 1), "SAME", None, None, CHANNELS_LAST)
             return _with_same_moments(images, self.kernel), max_pool(outputs, sign)
 
-        (blocks,) = in_blocks(self.images, values=_BLOCK_VALUES)
-        if len(blocks) == 1:
-            return one_block(self.images)
-        summary, pooled = lax.map(one_block, blocks)
-        return lax.collapse(summary, 0, 2), lax.collapse(pooled, 0, 2)
+        return map_blocks(one_block, self.images, _BLOCK_VALUES)
 
 
 def _with_same_moments(images: jax.Array, kernel: jax.Array) -> jax.Array:

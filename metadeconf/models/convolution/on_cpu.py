@@ -20,7 +20,9 @@ _BLOCK_VALUES = 100_000
 def outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Array:
     if _suits_winograd(geometry, kernel.shape[2:], kernel.dtype):
         transformed = winograd.transformed_kernel(kernel)
-        return _map_blocks(lambda block: winograd.outputs(geometry, block, transformed), images)
+        return map_blocks(
+            lambda block: winograd.outputs(geometry, block, transformed), images, _BLOCK_VALUES
+        )
     if images.shape[-1] <= FEW_CHANNELS and geometry.output_size[1] % 2 == 0:
         return _outputs_in_pairs(geometry, images, kernel)
     return geometry.outputs(images, kernel)
@@ -86,15 +88,18 @@ def _suits_winograd(geometry: Geometry, channels: tuple[int, ...], dtype: Any) -
     )
 
 
-def _map_blocks(function: Callable[[jax.Array], jax.Array], images: jax.Array) -> jax.Array:
-    (blocks,) = in_blocks(images)
-    return function(images) if len(blocks) == 1 else lax.collapse(lax.map(function, blocks), 0, 2)
+def map_blocks(function: Callable[[jax.Array], Any], images: jax.Array, values: int) -> Any:
+    """Applies `function` to blocks of about so many input `values`, and joins its results' rows."""
+    (blocks,) = _blocks(images, values=values)
+    if len(blocks) == 1:
+        return function(images)
+    return jax.tree.map(lambda stack: lax.collapse(stack, 0, 2), lax.map(function, blocks))
 
 
 def _sum_blocks(
     function: Callable[..., jax.Array], geometry: Geometry, images: jax.Array, errors: jax.Array
 ) -> jax.Array:
-    blocks = in_blocks(images, errors)
+    blocks = _blocks(images, errors, values=_BLOCK_VALUES)
     if len(blocks[0]) == 1:
         return function(geometry, images, errors)
 
@@ -106,7 +111,7 @@ def _sum_blocks(
     return lax.scan(add, zero, blocks)[0].astype(like.dtype)
 
 
-def in_blocks(*arrays: jax.Array, values: int = _BLOCK_VALUES) -> list[jax.Array]:
+def _blocks(*arrays: jax.Array, values: int) -> list[jax.Array]:
     """Cuts the rows into equal blocks, the largest that fit."""
     rows, most = len(arrays[0]), max(values // math.prod(arrays[0].shape[1:]), 1)
     size = max(size for size in range(1, min(most, rows) + 1) if rows % size == 0)
