@@ -117,7 +117,7 @@ def _miniimagenet(fixed: Setting, protocol: Setting) -> dict[str, Setting]:
 
 
 def _short_miniimagenet() -> dict[str, Setting]:
-    """The defaults of miniimagenet.cfg learn more in an hour than the published protocol does."""
+    """Returns the miniImageNet settings, with runs cut to about an hour of one core."""
     fixed = Setting(
         "3,000 steps, scored after the last of 3 inner steps. The head starts at 0, and its rate "
         "is 5 times the body's.",

@@ -140,15 +140,14 @@ _COLLAPSE = tuple(
     for reading in (None, "last_state")
     for method in (*_PAIR, "shuffled")
 )
-_RIVALS = ("maml", "maml+metamix", "maml+cures", "metamix+cures")
+_MINIIMAGENET_FIGURES = {method: row[2] for method, row in published.TABLE7.items()}
 _ON_MINIIMAGENET = (*ABLATION, "maml+metamix", "metamix+cures")
 
 
 def _tracked(setting: str, methods: Sequence[str]) -> Panel:
     """Has each method's early-stopped row, and then that of its last step."""
-    figures = {method: row[2] for method, row in published.TABLE7.items()}
     rows = [
-        Row(method, figures.get(method, ""), reading=reading)
+        Row(method, _MINIIMAGENET_FIGURES.get(method, ""), reading=reading)
         for reading in (None, "last_state")
         for method in methods
     ]
@@ -223,7 +222,7 @@ TABLES = {
         "The paper's figures beside ours",
         [
             *_panels(published.TABLE8, _NARROW, dict.fromkeys(_NARROW, _ALL), _OUR_SINUSOID_ROWS),
-            Panel("miniimagenet_1", [Row(key, published.TABLE7[key][2]) for key in _RIVALS]),
+            Panel("miniimagenet_1", [Row(*pair) for pair in _MINIIMAGENET_FIGURES.items()]),
         ],
     ),
     "miniimagenet": PaperTable(
