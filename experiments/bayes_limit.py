@@ -21,7 +21,7 @@ from experiments.datasets.sinusoids import FAMILIES, Family, curve
 from experiments.harness.flags import settings_of
 from experiments.harness.launch import all_flags
 from experiments.harness.run import EvaluationKeys
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.base.errors import require, short_errors
 from metadeconf.base.files import without_non_finite, write_json
 from metadeconf.training.workdir import Workdir

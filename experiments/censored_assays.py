@@ -17,10 +17,10 @@ from experiments.datasets.assays import LEAST_QUERIES
 from experiments.datasets.downloads import data_folder
 from experiments.harness.flags import Flags
 from metadeconf import auto
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.base.errors import require, short_errors
 from metadeconf.base.files import replacing
-from metadeconf.data.molecules import fingerprints
+from metadeconf.sources.molecules import fingerprints
 
 # A concentration above a bound is an activity below it, since activity is −log10 of the former.
 _ACTIVITY_RELATIONS = {"=": "=", ">": "<", ">=": "<", ">>": "<", "<": ">", "<=": ">", "<<": ">"}

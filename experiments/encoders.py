@@ -23,7 +23,7 @@ from experiments.datasets.tables import read_columns
 from experiments.harness.flags import Flags
 from experiments.timing import encoding
 from metadeconf import auto
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.auto.dataset.batches import in_batches
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.io.reading import CLASS, Source, open_table

@@ -31,7 +31,7 @@ from experiments.datasets.planted import (
 from experiments.harness.flags import Flags
 from metadeconf import auto
 from metadeconf.base.errors import require_choice, short_errors
-from metadeconf.data.cache import digest
+from metadeconf.sources.cache import digest
 
 
 def study_audit(flags: FlagValues, problems: list[list[str]]) -> None:

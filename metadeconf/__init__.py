@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     """The library is imported when it is first used, so that `metadeconf --help` need not wait."""
+    if name == "auto":  # It predicts without JAX, which the rest would import.
+        return importlib.import_module("metadeconf.auto")
     if name == "__all__" or not name.startswith("_"):
         api = importlib.import_module("metadeconf._api")
         globals().update({some: getattr(api, some) for some in ("__all__", *api.__all__)})

@@ -17,12 +17,12 @@ from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark, FinalTest
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.base.episodes import masked_mean
 from metadeconf.base.objectives import pearson
-from metadeconf.data.cache import digest
-from metadeconf.data.molecules import BITS, unpacked
 from metadeconf.data.regression_tasks import TaskSampler
+from metadeconf.sources.cache import digest
+from metadeconf.sources.molecules import BITS, unpacked
 
 NETWORK = md.models.mlp((500, 500), activation=nn.leaky_relu, batch_norm=True)
 USEFUL_R2 = 0.3

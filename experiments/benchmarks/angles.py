@@ -13,8 +13,8 @@ from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
 from metadeconf.base.errors import require
-from metadeconf.data.cache import digest
-from metadeconf.data.images import Shape
+from metadeconf.sources.cache import digest
+from metadeconf.sources.images import Shape
 
 # Views of one object differ by about this in brightness, and kernels start at a length of 1.
 _CONTRAST = 0.1

@@ -15,8 +15,8 @@ from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
 from metadeconf.base.model import Model
-from metadeconf.data.cache import digest
-from metadeconf.data.images import Shape
+from metadeconf.sources.cache import digest
+from metadeconf.sources.images import Shape
 
 
 def define_classification_flags(define: Flags) -> None:

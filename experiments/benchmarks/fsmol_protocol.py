@@ -22,11 +22,11 @@ from experiments.datasets.splits import FOLDS
 from experiments.harness.flags import Flags
 from experiments.timing.processes import in_own_process, peak_bytes
 from metadeconf import auto
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.auto.io.writing import writer_for
 from metadeconf.base.errors import require, short_errors
 from metadeconf.base.files import write_json
-from metadeconf.data.molecules import descriptions
+from metadeconf.sources.molecules import descriptions
 
 _COLUMNS = ["assay", "smiles", "active"]
 _FITTED_SHOTS = 16

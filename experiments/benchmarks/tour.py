@@ -13,11 +13,10 @@ from absl.flags import FlagValues
 import metadeconf as md
 from experiments.harness.processes import Processes, RunFailed
 from experiments.harness.run import Benchmark, EvaluationKeys
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.base.errors import InputError
-from metadeconf.base.files import replacing
+from metadeconf.base.files import MODEL, RESULTS, replacing
 from metadeconf.base.phrases import aligned
-from metadeconf.training.workdir import MODEL, RESULTS
 
 # Each has the paper's network, and the inner rate that validation tasks chose in Table 1.
 _RIVALS = {

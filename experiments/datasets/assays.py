@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from experiments.datasets.splits import Splits
-from metadeconf.data.molecules import Fingerprints
+from metadeconf.sources.molecules import Fingerprints
 
 # A correlation needs two points.
 LEAST_QUERIES = 2

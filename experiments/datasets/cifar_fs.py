@@ -11,7 +11,7 @@ from experiments.datasets.sources import File, Source, reading, warn_unless_publ
 from experiments.datasets.splits import FOLD_PATTERN, FOLDS, Splits
 from metadeconf.base.errors import require
 from metadeconf.base.files import replacing
-from metadeconf.data.cache import Arrays
+from metadeconf.sources.cache import Arrays
 
 SHAPE = (32, 32, 3)
 _LAYOUT = "{train,val,test}/<class>/*.png, or <class>/*.png with the class names of CIFAR-100."

@@ -12,8 +12,8 @@ from experiments.datasets.sources import File, Source, damaged, reading
 from experiments.datasets.splits import FOLD_PATTERN, FOLDS, Splits
 from experiments.datasets.tables import read_columns, small_numbers
 from metadeconf.base.errors import InputError, require
-from metadeconf.data.cache import Arrays
-from metadeconf.data.molecules import fingerprints
+from metadeconf.sources.cache import Arrays
+from metadeconf.sources.molecules import fingerprints
 
 _LAYOUT = (
     "fs-mol.tar or its files, {train,valid,test}/<assay>.jsonl.gz; or activities.csv.gz, with the "

@@ -8,7 +8,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from experiments.datasets.sources import File
-from metadeconf.data.images import Shape, pixels, read_image
+from metadeconf.sources.images import Shape, pixels, read_image
 
 ENDING = r"\.(?:png|jpe?g|ppm|pgm)"
 

@@ -10,7 +10,7 @@ from experiments.datasets.sources import File, Source, reading, warn_unless_publ
 from experiments.datasets.splits import Splits
 from experiments.datasets.tables import read_columns
 from metadeconf.base.errors import InputError, require
-from metadeconf.data.cache import Arrays
+from metadeconf.sources.cache import Arrays
 
 SHAPE = (84, 84, 3)
 _LAYOUT = (

@@ -11,7 +11,7 @@ from experiments.datasets.images import read_images, resized
 from experiments.datasets.sources import Source, reading
 from experiments.datasets.splits import Splits, shuffled
 from metadeconf.base.errors import require
-from metadeconf.data.cache import Arrays
+from metadeconf.sources.cache import Arrays
 
 URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
 ARCHIVES = ("images_background.zip", "images_evaluation.zip")

@@ -11,7 +11,7 @@ from experiments.datasets.pickles import as_array, as_pixels, read_pickle
 from experiments.datasets.sources import File, Source, reading, warn_unless_published
 from experiments.datasets.splits import Splits, shuffled
 from metadeconf.base.errors import require
-from metadeconf.data.cache import Arrays
+from metadeconf.sources.cache import Arrays
 
 # Labels run from 0 to this over one turn.
 TURN = 10.0

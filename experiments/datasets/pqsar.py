@@ -11,8 +11,8 @@ from experiments.datasets.pickles import as_array, as_text, entries, read_pickle
 from experiments.datasets.sources import File, Source, reading, warn
 from experiments.datasets.splits import Splits
 from metadeconf.base.errors import InputError, require
-from metadeconf.data.cache import Arrays
-from metadeconf.data.molecules import BITS, Fingerprints, fingerprints
+from metadeconf.sources.cache import Arrays
+from metadeconf.sources.molecules import BITS, Fingerprints, fingerprints
 
 _LAYOUT = (
     "ci9b00375_si_002.txt, with lines of compound, assay, measured and predicted pIC50 and TRN or "

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 from metadeconf.base.errors import InputError, require
 from metadeconf.base.files import files_under
-from metadeconf.data.cache import Arrays, cached_in, digest
+from metadeconf.sources.cache import Arrays, cached_in, digest
 
 # What reading a damaged archive can raise.
 ARCHIVE_ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, RuntimeError)

@@ -13,7 +13,7 @@ from experiments.harness.methods import define_method_flags
 from experiments.harness.run import Benchmark, run
 from metadeconf.base.errors import short_errors
 from metadeconf.base.files import local_path
-from metadeconf.data.cache import digest
+from metadeconf.sources.cache import digest
 from metadeconf.training.loop import Schedule
 from metadeconf.training.workdir import Workdir
 

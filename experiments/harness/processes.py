@@ -12,8 +12,8 @@ from typing import Any
 
 from experiments.harness.machine import job_environments, visible_gpus
 from metadeconf.base.errors import DivergenceError
-from metadeconf.data.cache import digest
-from metadeconf.training.workdir import RESULTS
+from metadeconf.base.files import RESULTS
+from metadeconf.sources.cache import digest
 
 Results = dict[str, Any]
 # From an experiment's name and its arguments to its results.json, or None if it diverged.

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from experiments.harness.first_weights import redrawn
-from metadeconf.audit.evaluation import Estimate, evaluate
+from metadeconf.audit.estimate import Estimate
+from metadeconf.audit.evaluation import evaluate
 from metadeconf.audit.measuring import AFTER
 from metadeconf.audit.report import Report
 from metadeconf.audit.single_model import advised_report, learner_evidence

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from experiments.reproduction.searches import climb, keep_gains
-from metadeconf.data.cache import digest
+from metadeconf.sources.cache import digest
 
 FlagSet = Mapping[str, Any]
 

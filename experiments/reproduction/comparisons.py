@@ -7,7 +7,7 @@ import numpy as np
 from scipy import stats
 
 from experiments.reproduction.records import Record
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 
 # One seed shows no spread. These stand in for the seeds' interval of a difference: in accuracy, and
 # otherwise as a share of the baseline's score.

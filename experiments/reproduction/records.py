@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from experiments.reproduction.cells import AnyCell
 from metadeconf.base.errors import require
 from metadeconf.base.files import read_manifest, replacing
-from metadeconf.data.cache import digest
+from metadeconf.sources.cache import digest
 
 FORMAT_VERSION = 1
 

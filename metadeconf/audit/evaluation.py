@@ -1,7 +1,6 @@
 """Scores a state on tasks, with an interval over those tasks."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,49 +14,13 @@ from metadeconf._engine.meshes import on_mesh, task_shards
 from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.spread import map_tasks
 from metadeconf._engine.state_checks import episodes_for_state
+from metadeconf.audit.estimate import Estimate
 from metadeconf.base.contexts import Pass
 from metadeconf.base.episodes import Episodes, Rows, label_weights, length
 from metadeconf.base.errors import require
 from metadeconf.base.learner import Learner
 from metadeconf.base.objectives import Objective, Score, label_mean
 from metadeconf.base.state import State
-
-
-class Estimate(NamedTuple):
-    """A mean over tasks, and the half-width of its 95% interval."""
-
-    mean: float
-    ci95: float
-    tasks: int
-
-    @classmethod
-    def of(cls, values: np.ndarray) -> "Estimate":
-        """Estimates a mean with Student's interval. One task has no interval, so it gets NaN."""
-        from scipy import special  # Slow to import.
-
-        count = len(values)
-        with np.errstate(invalid="ignore", over="ignore"):
-            error = values.std(ddof=1) / np.sqrt(count) if count > 1 else np.nan
-            mean = values.mean() if count else np.nan
-            return cls(float(mean), float(special.stdtrit(count - 1, 0.975) * error), count)
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "Estimate":
-        """Reads an estimate from JSON, which has null for what is not finite."""
-        return cls._make(np.nan if stored[name] is None else stored[name] for name in cls._fields)
-
-    @property
-    def low(self) -> float:
-        return self.mean - self.ci95
-
-    @property
-    def high(self) -> float:
-        return self.mean + self.ci95
-
-    def __str__(self) -> str:
-        # Rounding first shows 1600 as such, and not as 1.6e+03.
-        margin = f" ± {float(f'{self.ci95:.2g}'):g}" if self.tasks > 1 else ""
-        return f"{float(f'{self.mean:.4g}'):g}{margin}"
 
 
 def evaluate(

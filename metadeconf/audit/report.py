@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metadeconf.audit.effects import Effect
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.audit.evidence import LEAST_TASKS, MATERIAL, Evidence, is_material
 from metadeconf.audit.measuring import AFTER, BEFORE, CONDITIONS, CONSTANT, SWAPPED, Measurements
 from metadeconf.audit.shortcuts import Shortcut

@@ -8,7 +8,6 @@ mean nothing to it, so there the exchange costs little. A column that truly matt
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from metadeconf.audit.effects import Effect
@@ -102,6 +101,8 @@ def telling_columns(x: np.ndarray, real: np.ndarray) -> list[int]:
 
 def real_rows_of(rows: Any) -> np.ndarray:
     """Marks the rows that are not padding, `[tasks, rows]`."""
+    import jax  # A stored report is read without it.
+
     shape = jax.tree.leaves(rows.x)[0].shape[:2]
     if rows.mask is None:
         return np.ones(shape, bool)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metadeconf.audit.effects import Effect
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.audit.evidence import MATERIAL, Cost, Evidence, is_material
 
 _LEARNED = 0.1

@@ -1,15 +1,19 @@
 """Fits, audits and predicts on your own tables and images. `docs/own-data.md` is the manual."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from metadeconf.auto.example import example
-from metadeconf.auto.fitting import fit
 from metadeconf.auto.model.predicting import DataWarning
 from metadeconf.auto.report.audit import Audit
 from metadeconf.auto.results import Results, audit, load, predict
 
-_ESTIMATORS = ("FewShotClassifier", "FewShotRegressor")
+if TYPE_CHECKING:
+    from metadeconf.auto.estimators import FewShotClassifier, FewShotRegressor
+    from metadeconf.auto.fitting import fit
+
+# These need JAX or scikit-learn, which are slow to import, and of no use for a prediction.
+_LATER = {"fit": "fitting", "FewShotClassifier": "estimators", "FewShotRegressor": "estimators"}
 __all__ = [
     "Audit",
     "DataWarning",
@@ -25,7 +29,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The estimators are imported when first used, since scikit-learn is slow to import."""
-    if name not in _ESTIMATORS:
+    if name not in _LATER:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("metadeconf.auto.estimators"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_LATER[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *globals()})

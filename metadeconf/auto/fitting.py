@@ -18,7 +18,8 @@ from metadeconf.auto.evaluation.final_scores import final_test
 from metadeconf.auto.evaluation.findings import BLEND, Findings, findings_from
 from metadeconf.auto.evaluation.rivalry import Rivalry
 from metadeconf.auto.io.reading import Source
-from metadeconf.auto.model import storage
+from metadeconf.auto.model import resuming, storage
+from metadeconf.auto.model.building import fitted_model
 from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.auto.model.origin import Origin
 from metadeconf.auto.predictors.methods import Method
@@ -160,10 +161,10 @@ def fit(
     known = dataset.compounds.known if dataset.compounds else None
     if folder is None:
         return Results(*_fitted(dataset, named, None, say), Origin(files, known))
-    digest = storage.data_digest(table, dataset)
+    digest = resuming.data_digest(table, dataset)
     with (
         disk_errors(folder.path),
-        folder.claimed(storage.earlier_digest(folder, table, dataset) or digest),
+        folder.claimed(resuming.earlier_digest(folder, table, dataset) or digest),
     ):
         storage.record_source(folder.path, data)
         with contextlib.suppress(DamageError):
@@ -196,7 +197,7 @@ def _fitted(
             lambda: final_test(search, rivalry, named, screening.log_scores),
             lambda: search.refit(rivalry.choice, fallback_for(rivalry.choice, dataset)),
         )
-        model = FittedModel.of(dataset, final, fallback, findings.coverage is not None)
+        model = fitted_model(dataset, final, fallback, findings.coverage is not None)
         # As they are stored, so that results are the same with and without a work directory.
         return findings_from(findings.to_dict()), model
 

@@ -13,6 +13,8 @@ from typing import Any
 
 from metadeconf.base.errors import DamageError, require
 
+# The names that every work directory has.
+MODEL, RESULTS, RUN = "model", "results.json", "run.json"
 _HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from metadeconf.base.errors import require, require_count
-from metadeconf.data.cache import Arrays, CachePlace, cached_in, digest
 from metadeconf.data.pretraining import features_of, pretrain
 from metadeconf.data.samplers import check_per_example, checked_subset
+from metadeconf.sources.cache import Arrays, CachePlace, cached_in, digest
 
 # Raise this when the same classifier would give other bins, so that old caches are not read.
 _RECIPE = 1

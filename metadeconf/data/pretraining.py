@@ -20,10 +20,10 @@ from metadeconf.base.model import Model, plain_taps
 from metadeconf.base.objectives import classification
 from metadeconf.base.state import State
 from metadeconf.base.weight_names import HEAD, MODEL, by_name, overlay
-from metadeconf.data.cache import Arrays, CachePlace, cached_in, digest
 from metadeconf.data.samplers import check_per_example, checked_subset
 from metadeconf.models.frozen_model import Classes, Pretrained
 from metadeconf.models.modes import norms_of_training
+from metadeconf.sources.cache import Arrays, CachePlace, cached_in, digest
 
 # Raise this when the same arguments would give other weights, so that old caches are not read.
 _RECIPE = 2

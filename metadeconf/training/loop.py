@@ -18,7 +18,8 @@ from metadeconf._engine.outer_loop import Info
 from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.threads import thread_shares
 from metadeconf._engine.state_checks import checked_episodes
-from metadeconf.audit.evaluation import Estimate, metrics_and_errors
+from metadeconf.audit.estimate import Estimate
+from metadeconf.audit.evaluation import metrics_and_errors
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import DivergenceError
 from metadeconf.base.learner import Learner

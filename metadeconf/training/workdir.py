@@ -8,12 +8,11 @@ from typing import Any
 import filelock
 
 from metadeconf.base.errors import InputError, require
-from metadeconf.base.files import format_version, read_manifest, write_json
+from metadeconf.base.files import MODEL, RESULTS, RUN, format_version, read_manifest, write_json
 from metadeconf.training.hosts import is_first_host
 
 # Format 3 leaves a frozen base out of its checkpoints. There was no format 2 of this file.
 FORMAT_VERSION = 3
-MODEL, RESULTS, RUN = "model", "results.json", "run.json"
 
 
 class Workdir:

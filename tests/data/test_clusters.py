@@ -4,7 +4,7 @@ from flax import linen as nn
 from helpers import KEY
 
 import metadeconf as md
-from metadeconf.data.cache import cached
+from metadeconf.sources.cache import cached
 
 BLOBS = np.repeat(np.arange(3), 50)
 X = (4 * np.eye(3)[BLOBS] + 0.1 * np.random.default_rng(0).normal(size=(150, 3))).astype("f4")

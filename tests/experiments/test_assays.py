@@ -18,7 +18,7 @@ from experiments import drug
 from experiments import fsmol as fsmol_experiment
 from experiments.benchmarks import fsmol_protocol
 from experiments.datasets import fsmol, pqsar
-from metadeconf.data import molecules
+from metadeconf.sources import molecules
 
 Chem = pytest.importorskip("rdkit.Chem", reason="needs the drug extra")
 

@@ -11,7 +11,7 @@ from PIL import Image
 import metadeconf as md
 from experiments import sinusoid
 from experiments.harness.first_weights import redrawn
-from metadeconf.training.workdir import MODEL
+from metadeconf.base.files import MODEL
 
 
 @pytest.mark.slow

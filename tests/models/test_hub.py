@@ -13,7 +13,7 @@ from PIL import Image
 from tiny_encoders import features, write_checkpoint
 
 import metadeconf as md
-from metadeconf.models.hub.checkpoint import Checkpoint
+from metadeconf.sources.checkpoint import Checkpoint
 
 RANDOM = np.random.default_rng(0)
 PHOTOS = [RANDOM.integers(256, size=shape, dtype=np.uint8) for shape in ((30, 47, 3), (41, 9, 3))]

@@ -14,7 +14,7 @@ from tiny_language_models import TEXTS, write_language_model
 
 import metadeconf as md
 from metadeconf import cli
-from metadeconf.models.hub.checkpoint import Checkpoint, UnavailableError
+from metadeconf.sources.checkpoint import Checkpoint, UnavailableError
 
 
 def run(model, x):

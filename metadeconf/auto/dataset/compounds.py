@@ -14,9 +14,9 @@ from metadeconf.auto.dataset.task_names import in_real_tasks, read_tasks
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text
 from metadeconf.base.codec import Stored
-from metadeconf.data.cache import digest
-from metadeconf.data.molecules import BITS, Descriptions, descriptions
 from metadeconf.gp.conditioning import ridge_weights
+from metadeconf.sources.cache import digest
+from metadeconf.sources.molecules import BITS, Descriptions, descriptions
 
 # The habit of a table whose subject is salts or mixtures, in which every part matters.
 WHOLE_MOLECULES = "whole molecules"

@@ -1,11 +1,13 @@
 """A folder's images or a column's texts, as the features that a pretrained encoder gives them."""
 
+from __future__ import annotations
+
 import dataclasses
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tqdm import tqdm
@@ -19,11 +21,14 @@ from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text
 from metadeconf.base.codec import Stored
 from metadeconf.base.errors import InputError, require
-from metadeconf.data.cache import digest
-from metadeconf.data.images import Whites, whole_image
-from metadeconf.data.vector_cache import VectorCache
-from metadeconf.models.hub.checkpoint import Checkpoint, UnavailableError
-from metadeconf.models.hub.encoder import Encoder, encoder_of
+from metadeconf.sources.cache import digest
+from metadeconf.sources.checkpoint import Checkpoint, UnavailableError
+from metadeconf.sources.images import Whites, whole_image
+from metadeconf.sources.vector_cache import VectorCache
+
+if TYPE_CHECKING:
+    from metadeconf.models.hub.encoder import Encoder
+
 
 # The length of each row's features, which then weigh about as much as 16 standardised numbers.
 LENGTH = 4
@@ -49,23 +54,23 @@ class EncodedColumn(Stored):
     length: float = dataclasses.field(default=LENGTH, repr=False)
 
     @classmethod
-    def of_images(cls, table: Table, name: str, image_size: int | None) -> "EncodedColumn":
+    def of_images(cls, table: Table, name: str, image_size: int | None) -> EncodedColumn:
         remedy = (
             "--encoder may name a folder that holds it, and --encoder=none trains from scratch."
         )
-        encoder = _loaded(lambda: encoder_of(Checkpoint(name, None), image_size), remedy)
+        encoder = _loaded(lambda: opened(Checkpoint(name, None), image_size), remedy)
         require(encoder.image_size, f"{name} reads text; name an image encoder in --encoder.")
         return cls._of(table, FILE, name, encoder)
 
     @classmethod
-    def of_text(cls, table: Table, column: str, name: str) -> "EncodedColumn":
+    def of_text(cls, table: Table, column: str, name: str) -> EncodedColumn:
         remedy = "Name a folder that holds it in --encoder, or leave out --text."
-        encoder = _loaded(lambda: encoder_of(Checkpoint(name, None), None), remedy)
+        encoder = _loaded(lambda: opened(Checkpoint(name, None), None), remedy)
         require(not encoder.image_size, f"{name} reads images; name a text encoder in --encoder.")
         return cls._of(table, column, name, encoder)
 
     @classmethod
-    def _of(cls, table: Table, column: str, name: str, encoder: Encoder) -> "EncodedColumn":
+    def _of(cls, table: Table, column: str, name: str, encoder: Encoder) -> EncodedColumn:
         width = encoder.width
         check_limit(f"Once encoded, {table.name}", "cells", len(table) * width)
         return cls(column, width, name, encoder.revision, encoder.checksum, encoder.image_size)
@@ -82,7 +87,7 @@ class EncodedColumn(Stored):
         return 2
 
     def load(self) -> Encoder:
-        return encoder_of(Checkpoint(self.encoder, self.revision), self.image_size)
+        return opened(Checkpoint(self.encoder, self.revision), self.image_size)
 
     def encode(self, encoder: Encoder, examples: Iterable[Any]) -> np.ndarray:
         return encoder.encode(examples, whole=True)
@@ -161,6 +166,12 @@ def encoder_name(given: str | os.PathLike[str] | None) -> str | None:
         return None if given is None else NONE
     path = Path(given).expanduser()
     return str(path.resolve() if path.is_dir() else given)
+
+
+def opened(checkpoint: Checkpoint, image_size: int | None) -> Encoder:
+    from metadeconf.models.hub.encoder import encoder_of  # Slow to import.
+
+    return encoder_of(checkpoint, image_size)
 
 
 def _loaded(load: Callable[[], Encoder], remedy: str) -> Encoder:

@@ -43,7 +43,7 @@ from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.reading import CLASS, Dialect, Source, open_table
 from metadeconf.auto.io.table import Table
 from metadeconf.base.errors import InputError, require
-from metadeconf.data.images import common_whites
+from metadeconf.sources.images import common_whites
 
 # Validation runs again and again, so it has fewer.
 _MOST_SCORED_TASKS = {"train": 1000, "validation": 1000, "test": 5000}

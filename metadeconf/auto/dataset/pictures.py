@@ -12,7 +12,7 @@ from metadeconf.auto.io.reading import CLASS, FILE
 from metadeconf.auto.io.table import Table
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
-from metadeconf.data.images import Whites, read_image
+from metadeconf.sources.images import Whites, read_image
 
 _SPLIT = re.compile(
     r"(?i)(?:.*[-_ ]|meta)?(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?"

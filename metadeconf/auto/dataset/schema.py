@@ -24,7 +24,7 @@ from metadeconf.auto.io.table import Table, header_key
 from metadeconf.base.codec import Stored
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
-from metadeconf.data.molecules import BITS
+from metadeconf.sources.molecules import BITS
 
 _UNNAMED = r"Unnamed: \d+"
 # Arrow and NumPy release Python's lock, which pays for long columns.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.dataset.splitting import SPLITS

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.audit.evidence import LEAST_TASKS
 from metadeconf.auto.predictors.archives import checksum
 from metadeconf.base.errors import DamageError

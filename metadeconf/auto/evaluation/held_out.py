@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.predictors.base import END_LEVELS
 from metadeconf.auto.selection.scoring import metric_scores

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.audit.evidence import Evidence, HeldOutModels, is_material
 from metadeconf.audit.measuring import Fold, TrainedOn, Trial
 from metadeconf.audit.report import Report, report_of, with_words

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.audit.evidence import LEAST_TASKS
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.evaluation.findings import is_clear

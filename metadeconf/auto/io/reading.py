@@ -23,7 +23,7 @@ from metadeconf.auto.io.workbooks import read_workbook
 from metadeconf.base.errors import InputError, require, require_choice
 from metadeconf.base.files import files_under, local_path
 from metadeconf.base.phrases import counted, listed
-from metadeconf.data.images import is_image
+from metadeconf.sources.images import is_image
 
 # A path, or a frame of pandas, polars or Arrow.
 Source: TypeAlias = Any

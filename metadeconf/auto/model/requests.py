@@ -28,7 +28,7 @@ from metadeconf.auto.predictors.profiles import with_compounds
 from metadeconf.base.codec import replace_all
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import counted, listed
-from metadeconf.data.images import common_whites
+from metadeconf.sources.images import common_whites
 
 
 class Request(NamedTuple):

@@ -1,44 +1,12 @@
 """A meta-learner written down in plain values, so that a stored model can be built again."""
 
 import dataclasses
-import functools
-import json
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-import optax
-from flax import linen as nn
-
-import metadeconf as md
-from metadeconf.auto.predictors.input_noise import InputNoise
-from metadeconf.base.codec import Stored, decode, encode
+from metadeconf.base.codec import Stored
 
 # A factory's name, and all of its arguments.
 Call = tuple[str, dict[str, Any]]
-
-
-def _mlp(activation: str, spare: int, **settings: Any) -> nn.Module:
-    """The network does not see the last `spare` inputs."""
-    network = md.models.mlp(activation={"relu": nn.relu, "silu": nn.silu}[activation], **settings)
-    return nn.Sequential([lambda x: x[:, :-spare], network]) if spare else network
-
-
-# A stored model can name these, and nothing else.
-_FACTORIES: dict[str, Callable[..., Any]] = {
-    "mlp": _mlp,
-    "convnet": md.models.convnet,
-    "input_noise": InputNoise,
-    **{
-        factory.__name__: factory
-        for factory in (
-            *(md.maml, md.anil, md.meta_sgd, md.t_net, md.ridge, md.protonet),
-            *(md.gaussian_process, md.mixture, md.task_prior),
-            *(md.query_dropout, md.bins, md.feature_swap, md.label_scale, md.mlti, md.metamix),
-        )
-    },
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,80 +24,3 @@ class Architecture(Stored):
     inner: dict[str, Any]
     outer: dict[str, Any]
     ways: int | None
-
-    def learner(self) -> md.Learner:
-        """Builds the learner.
-
-        Equal architectures give the same object, and so share their programs.
-        """
-        return _learner(json.dumps(encode(self), sort_keys=True))
-
-
-def built(call: Call) -> Any:
-    name, settings = call
-    return _FACTORIES[name](**settings)
-
-
-class Average(NamedTuple):
-    """A moving average of the parameters, which predicts better than the last ones."""
-
-    steps: jax.Array
-    params: Any
-
-
-def averaged_params(state: md.State) -> Any:
-    return state.optimizer_state[-1].params
-
-
-@functools.lru_cache(maxsize=64)
-def _learner(text: str) -> md.Learner:
-    given = decode(json.loads(text))
-    return md.learner(
-        built(given.network),
-        md.classification(given.ways) if given.ways else md.regression(),
-        backbone=built(given.backbone),
-        regularizers=list(map(built, given.regularizers)),
-        optimizer=_optimizer(**given.outer),
-        inner=md.InnerLoop(**given.inner),
-    )
-
-
-def _optimizer(
-    rate: float,
-    steps: int,
-    final_share: float,
-    clip: float,
-    decay: float,
-    memory: float,
-    pace: float = 1,
-) -> optax.GradientTransformation:
-    """Builds Adam, whose rate falls to its `final_share`. Only the network's weights decay.
-
-    The network, and the weights that read its features, move at `pace` times that rate.
-    """
-    schedule = optax.cosine_decay_schedule(rate, steps, final_share)
-    decayed = {"weights": True, "parts": False, "rates": False}
-    return optax.chain(
-        # On one flat vector, these compile and run far more quickly than on each array.
-        optax.flatten(optax.chain(optax.clip_by_global_norm(clip), optax.scale_by_adam(b2=0.99))),
-        optax.add_decayed_weights(decay, decayed),
-        *[optax.masked(optax.scale(pace), _on_features)] * (pace != 1),
-        optax.scale_by_learning_rate(schedule),
-        _averaging(memory),
-    )
-
-
-def _on_features(params: Any) -> Any:
-    names = ("kernel", "bias", "mean", "amplitude", "noise", "basis", "zeros_by_row")
-    return jax.tree.map_with_path(lambda path, _: getattr(path[-1], "key", None) in names, params)
-
-
-def _averaging(memory: float) -> optax.GradientTransformation:
-    def update(updates: Any, average: Average, params: Any) -> tuple[Any, Average]:
-        # The memory starts short, so that the random first weights are soon forgotten.
-        step_size = jnp.maximum(1 - memory, 5 / (average.steps + 5))
-        latest = optax.apply_updates(params, updates)
-        mean = optax.incremental_update(latest, average.params, step_size)
-        return updates, Average(average.steps + 1, mean)
-
-    return optax.GradientTransformation(lambda params: Average(jnp.int32(0), params), update)  # type: ignore[arg-type]

@@ -4,10 +4,12 @@
 `Stacked` lets trees correct the prior's prediction, given a summary of the support set.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy
@@ -16,12 +18,15 @@ from metadeconf.auto.dataset.batches import in_pieces
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.predictors.base import Predictor, Stage, dense_labels
 from metadeconf.auto.predictors.prior import ServedPrior
-from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
 from metadeconf.base.codec import Stored
 from metadeconf.gp.distributions import LEAST_CHANCE, Categorical, Distribution, Predictive
 from metadeconf.gp.kernels import squared_distances
 from metadeconf.gp.likelihoods.several import parts_of
+
+if TYPE_CHECKING:
+    from metadeconf.auto.predictors.training_set import TrainingSet
+
 
 ROUNDS = (10, 25, 60, 140)
 _OPTIONS = {"learning_rate": 0.06, "num_leaves": 20, "feature_fraction": 0.5}

@@ -9,7 +9,6 @@ import numpy as np
 
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.base.codec import Stored
-from metadeconf.base.episodes import holds_pixels
 from metadeconf.gp.conditioning import ridge_weights
 from metadeconf.gp.kernels import squared_distances, tanimoto
 
@@ -76,7 +75,7 @@ class SupportKernel(Stored):
     def _dense(self, x: np.ndarray) -> np.ndarray:
         """Returns the rows as flat floats, without the fingerprint."""
         flat = x.reshape(*x.shape[:2], -1)[..., : -self.bits or None].astype(float)
-        return flat / 255 if holds_pixels(x, 2) else flat
+        return flat / 255 if x.dtype == np.uint8 else flat
 
 
 def _regress(kernel: np.ndarray, support: Rows, residuals: np.ndarray) -> np.ndarray:

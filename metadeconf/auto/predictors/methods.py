@@ -18,6 +18,7 @@ from metadeconf.auto.predictors import (
 )
 from metadeconf.auto.predictors.base import Stage
 from metadeconf.auto.predictors.cures import PREPARATIONS, inputs_for, shrunken_columns
+from metadeconf.auto.predictors.learners import learner_of
 from metadeconf.auto.predictors.network_training import architecture_for, train_network
 from metadeconf.auto.predictors.preparation import Inputs, Preparation
 from metadeconf.auto.predictors.recipes import BACKBONES, REGULARIZERS, SLOW, Recipe
@@ -227,7 +228,7 @@ class Method:
             require(holds(dataset, ways), f"{self.base} {refusal}; choose another.")
         if self.family.recipe:
             training = self.training_set(dataset, dataset.tasks.in_split("validation"), 0)
-            architecture_for(self.family.recipe, training).learner()
+            learner_of(architecture_for(self.family.recipe, training))
 
     def __str__(self) -> str:
         words = [self.base, *(cure for cure in CURES if cure in self.cures)]

@@ -5,16 +5,21 @@ on the time, which may be correlated with it. Classes are regressed on one-hot l
 follows Bates, Mächler, Bolker and Walker, "Fitting linear mixed-effects models using lme4", 2015.
 """
 
+from __future__ import annotations
+
 import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy
 
-from metadeconf.auto.dataset.episodes import Episodes, concatenated
-from metadeconf.auto.dataset.tasks import GivenTasks
+from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.predictors.base import Predictor, Stage, dense_labels, from_regression
-from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.gp.distributions import Distribution
+
+if TYPE_CHECKING:
+    from metadeconf.auto.predictors.training_set import TrainingSet
+
 
 MOST_INPUTS = 500
 _MOST_VALUES = 10_000_000
@@ -49,19 +54,16 @@ class MixedModel(Predictor):
 
 
 def fit_mixed_model(training: TrainingSet) -> Stage:
-    dataset, preparation = training.dataset, training.preparation
-    schema, tasks = dataset.schema, dataset.tasks
-    assert isinstance(tasks, GivenTasks)
-    whole = tasks.whole_tasks(training.among, _MOST_VALUES // (schema.row_shape[0] + 20))
-    rows = concatenated([batch.query for batch in training.prepared(whole)])
+    schema, preparation = training.dataset.schema, training.preparation
+    rows, owners = training.whole_tasks(_MOST_VALUES)
     x, y, mask, *_ = rows
     # Beside a date, the time since the support set would only add that set's chance mean.
     for column, start in zip(schema.times, schema.absolute_times, strict=True):
         for place in preparation.places_of([start]):
             x[..., place + 1] *= column.orders or not x[..., place].any()
     slopes = preparation.places_of([schema.places[schema.order.name][1]] if schema.order else [])
-    labels, owners = dense_labels(y[mask], preparation.ways), tasks.owners[whole.query.x[mask]]
-    fields = maximum_likelihood(x[mask], labels, owners, slopes, rows.shares[mask])
+    labels = dense_labels(y[mask], preparation.ways)
+    fields = maximum_likelihood(x[mask], labels, owners[mask], slopes, rows.shares[mask])
     return Stage(MixedModel(*fields, preparation.ways))
 
 

@@ -17,10 +17,12 @@ import metadeconf as md
 from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.schema import Schema
-from metadeconf.auto.predictors.architecture import Architecture, averaged_params, built
+from metadeconf.auto.predictors.architecture import Architecture
 from metadeconf.auto.predictors.base import Predictor, Stage
 from metadeconf.auto.predictors.cures import shrunk
-from metadeconf.auto.predictors.networks import Network, for_library, for_prediction
+from metadeconf.auto.predictors.learners import averaged_params, built, learner_of
+from metadeconf.auto.predictors.network_runs import for_library, for_prediction
+from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.preparation import Inputs, Preparation
 from metadeconf.auto.predictors.prior import ServedPrior
 from metadeconf.auto.predictors.recipes import Recipe
@@ -82,7 +84,7 @@ def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) 
     ends = sorted({math.ceil(share * architecture.outer["steps"]) for share in recipe.stages})
     if len(done) == len(ends):
         return
-    learner, dataset = architecture.learner(), training.dataset
+    learner, dataset = learner_of(architecture), training.dataset
     task_batch = recipe.tasks_in_a_step(dataset)
     preparation, bins = training.preparation, _class_bins(architecture, dataset)
     drawn, stored = preparation.encoded(training.drawn()), dataset.stored_on_device
@@ -116,7 +118,7 @@ def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) 
 
 def _served(architecture: Architecture, state: md.State) -> Predictor:
     """Returns the trained predictor. A prior on a table needs no JAX to predict."""
-    backbone, weights = architecture.learner().backbone, named_arrays(state)
+    backbone, weights = learner_of(architecture).backbone, named_arrays(state)
     if not (isinstance(backbone, TaskPrior) and architecture.network[0] == "mlp"):
         return Network(architecture, list((state.signature.as_plain() or {}).values()), weights)
     kernels, biases = (

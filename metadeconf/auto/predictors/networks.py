@@ -1,32 +1,16 @@
-"""A meta-learner as a predictor, which JAX runs."""
+"""A meta-learner as a predictor. It imports JAX when it first predicts."""
 
 import dataclasses
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-import metadeconf as md
-from metadeconf._engine.first_state import abstract_state
-from metadeconf._engine.inference import predictive_variance
-from metadeconf._engine.speed.spread import map_tasks
-from metadeconf.auto.dataset.batches import next_power_of_two, tasks_at_once
 from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.predictors.architecture import Architecture
 from metadeconf.auto.predictors.base import Predictor, around
 from metadeconf.auto.predictors.prior import too_many_classes
-from metadeconf.backbones.bayesian import Bayesian
-from metadeconf.base.closed_form import ClosedForm
 from metadeconf.base.errors import require
-from metadeconf.base.signature import Signature
 from metadeconf.gp.distributions import Categorical, Distribution
-from metadeconf.training.arrays import from_named_arrays
-from metadeconf.training.programs import run_compiled
-
-# Maps a learner, one adapted task and its query inputs to some arrays.
-Measure = Callable[[md.Learner, md.Adapted, jax.Array], tuple[jax.Array, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,21 +28,20 @@ class Network(Predictor):
 
     def predict(self, episodes: Episodes) -> Distribution:
         if self.architecture.ways:
-            return Categorical(self.run(_probabilities, episodes)[0].astype(float))
-        return around(*self.run(_moments, episodes))
+            return Categorical(self.run("probabilities", episodes)[0].astype(float))
+        return around(*self.run("moments", episodes))
 
-    def run(self, measure: Measure, episodes: Episodes) -> list[np.ndarray]:
-        """Adapts to each task, and measures it. Batches are padded, since each size is compiled."""
-        count, most = len(episodes.query.x), tasks_at_once(episodes, episodes.query.x[0, 0].size)
-        size = max(min(next_power_of_two(count), most), count)
-        padded = for_library(episodes.for_tasks(np.arange(size) % count))
-        settings = (self.architecture.learner(), Signature.plain(*self.signature), measure)
-        return [
-            np.asarray(part)[:count] for part in run_compiled(_run, settings, self.weights, padded)
-        ]
+    def run(self, measure: str, episodes: Episodes) -> list[np.ndarray]:
+        """Adapts to each task, and takes one of the `MEASURES` of its queries."""
+        from metadeconf.auto.predictors.network_runs import run  # Slow to import.
+
+        return run(self.architecture, self.signature, self.weights, measure, episodes)
 
     def with_ways(self, ways: int) -> "Network":
-        backbone = self.architecture.learner().backbone
+        from metadeconf.auto.predictors.learners import learner_of  # Slow to import.
+        from metadeconf.base.closed_form import ClosedForm
+
+        backbone = learner_of(self.architecture).backbone
         require(
             isinstance(backbone, ClosedForm) and backbone.name != "task_prior",
             too_many_classes(backbone.name, ways, self.architecture.ways),
@@ -66,36 +49,3 @@ class Network(Predictor):
         return dataclasses.replace(
             self, architecture=dataclasses.replace(self.architecture, ways=ways)
         )
-
-
-def for_library(episodes: Episodes) -> md.Episodes:
-    """Returns prepared episodes in the library's form, whose masks carry the weights."""
-    return md.Episodes._make(
-        md.Rows(rows.x, rows.y, rows.mask if rows.weights is None else rows.shares)
-        for rows in episodes
-    )
-
-
-def for_prediction(state: md.State) -> md.State:
-    return state.replace(step=None, optimizer_state=None, averages=None)
-
-
-def _run(
-    learner: md.Learner, signature: Signature, measure: Measure, weights: Any, episodes: md.Episodes
-) -> tuple[jax.Array, ...]:
-    def one_task(state: md.State, task: md.Episodes, key: jax.Array) -> tuple[jax.Array, ...]:
-        return measure(learner, md.adapt(learner, state, task.support), task.query.x)
-
-    like = for_prediction(abstract_state(learner, signature))
-    state = from_named_arrays(weights, like, Path("The stored model"))
-    return map_tasks(learner, one_task, state, episodes, jax.random.key(0))
-
-
-def _probabilities(learner: md.Learner, adapted: md.Adapted, x: jax.Array) -> tuple[jax.Array, ...]:
-    return (md.predict_distribution(learner, adapted, x),)
-
-
-def _moments(learner: md.Learner, adapted: md.Adapted, x: jax.Array) -> tuple[jax.Array, ...]:
-    if not isinstance(learner.backbone, Bayesian):
-        return (md.predict(learner, adapted, x),)
-    return md.predict(learner, adapted, x), predictive_variance(learner, adapted, x)

@@ -3,19 +3,23 @@
 It is what one ordinary model gives, and it often does best for a task that has no labels yet.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from metadeconf.auto.dataset.episodes import Episodes, concatenated
-from metadeconf.auto.dataset.tasks import GivenTasks
+from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.predictors.base import Predictor, Stage, around
-from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
 from metadeconf.gp.distributions import Predictive
 from metadeconf.gp.likelihoods import Likelihood
+
+if TYPE_CHECKING:
+    from metadeconf.auto.predictors.training_set import TrainingSet
+
 
 _ROUNDS = (20, 40, 80, 160, 320, 640)
 _OPTIONS = {"learning_rate": 0.08, "num_leaves": 4, "feature_fraction": 0.6}
@@ -43,15 +47,12 @@ class Pooled(Predictor):
 
 def train_pooled(training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
     """The trees lower the likelihood's deviance, with each task weighing the same."""
-    tasks, likelihood = training.dataset.tasks, training.preparation.likelihood
-    assert isinstance(tasks, GivenTasks) and likelihood
+    likelihood = training.preparation.likelihood
+    assert likelihood
     if len(done) == len(_ROUNDS):
         return
-    whole = tasks.whole_tasks(
-        training.among, _MOST_VALUES // (training.dataset.schema.row_shape[0] + 20)
-    )
-    rows = concatenated([batch.query for batch in training.prepared(whole)])
-    latent, owners = rows.y[rows.mask], tasks.owners[whole.query.x]
+    rows, owners = training.whole_tasks(_MOST_VALUES)
+    latent = rows.y[rows.mask]
     y, power = likelihood.inverse(rows.y), likelihood.variance_power
     offset = 0.0 if power else float(y[rows.mask].mean())
     scale = float(np.abs(y[rows.mask] - offset).mean()) or 1.0

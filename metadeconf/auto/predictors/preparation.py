@@ -259,6 +259,12 @@ def one_target_per_row(rows: Rows) -> Rows:
     )
 
 
+def one_target(episodes: Episodes, target: int, count: int) -> Episodes:
+    """Takes one target's rows out of prepared episodes, without the inputs that say which it is."""
+    own: list[Rows] = [rows.map(lambda field: field[:, target::count]) for rows in episodes]
+    return Episodes._make(rows._replace(x=rows.x[..., :-count]) for rows in own)
+
+
 def row_mean(values: Any, mask: Any) -> Any:
     """Averages the marked values over the rows, on axis 1, which is kept. With none it is 0."""
     xp = namespace(values)

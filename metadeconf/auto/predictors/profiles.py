@@ -1,9 +1,11 @@
 """A meta-learner for molecules: trees that learn from many tasks to weigh the `Evidence`."""
 
+from __future__ import annotations
+
 import dataclasses
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy
@@ -11,13 +13,15 @@ import scipy
 from metadeconf.auto.dataset.batches import rows_by_task
 from metadeconf.auto.dataset.compounds import Compounds
 from metadeconf.auto.dataset.episodes import Episodes, concatenated
-from metadeconf.auto.dataset.tasks import GivenTasks
 from metadeconf.auto.predictors.base import Predictor, Stage, around
 from metadeconf.auto.predictors.evidence import FIRST_SETTINGS, Evidence, EvidenceSettings
-from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
 from metadeconf.base.codec import TRANSIENT, Node, replace_all
 from metadeconf.gp.distributions import Categorical, Distribution
+
+if TYPE_CHECKING:
+    from metadeconf.auto.predictors.training_set import TrainingSet
+
 
 _QUERIES, _MOST_ROUNDS = 32, 400
 _ROWS_FOR_AN_EPISODE, _LEAST_EPISODES, _MOST_EPISODES = 15, 500, 20_000
@@ -97,7 +101,6 @@ def _tree_rows(training: TrainingSet, compounds: Compounds, deadline: float, eff
 def _drawn(training: TrainingSet, count: int, random: np.random.Generator) -> Episodes:
     """Draws support sets of many sizes, so that the trees suit whatever a new task brings."""
     tasks = training.dataset.tasks
-    assert isinstance(tasks, GivenTasks)
     members = rows_by_task(np.where(tasks.rows_in(training.among), tasks.owners, -1)[tasks.rows])
     chances = np.minimum(list(map(len, members.values())), _AMPLE_ROWS)
     sizes = tasks.shots * random.choice(list(_SIZES), count, p=list(_SIZES.values()))

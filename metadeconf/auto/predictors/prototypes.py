@@ -6,16 +6,22 @@ give in closed form. It whitens what varies within a class, as in Hatch et al.,
 directions in which the rows hardly vary at all, since those are mostly noise.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from metadeconf.auto.dataset.episodes import Answers, Episodes
-from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.base import Predictor, Stage, dense_labels
-from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.gp.distributions import Categorical, Distribution
+
+if TYPE_CHECKING:
+    from metadeconf.auto.dataset.loading import Dataset
+    from metadeconf.auto.predictors.training_set import TrainingSet
+
 
 MOST_INPUTS = 4096
 # Each stage's ridge on the variances within classes, and its damping. Both are multiples of a mean
@@ -36,7 +42,7 @@ class Prototypes(Predictor):
     transform: np.ndarray | None = None
     sharpness: float = 10.0
 
-    def with_ways(self, ways: int) -> "Prototypes":
+    def with_ways(self, ways: int) -> Prototypes:
         return dataclasses.replace(self, ways=ways)
 
     def predict(self, episodes: Episodes) -> Distribution:

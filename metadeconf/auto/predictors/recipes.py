@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from metadeconf.auto.dataset.encoders import LENGTH
 from metadeconf.auto.dataset.loading import Dataset
-from metadeconf.auto.predictors.architecture import Architecture, Call, built
+from metadeconf.auto.predictors.architecture import Architecture, Call
+from metadeconf.auto.predictors.learners import built
 from metadeconf.auto.predictors.preparation import Preparation
 from metadeconf.base.parts import Need
 from metadeconf.gp.likelihoods import Likelihood

@@ -3,18 +3,24 @@
 Each is a first guess, the same for all tasks, and a correction that is fitted on the support set.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.predictors.base import Predictor, Stage, around, dense_labels, from_regression
 from metadeconf.auto.predictors.kernels import SupportKernel
-from metadeconf.auto.predictors.training_set import TrainingSet, one_target
+from metadeconf.auto.predictors.preparation import one_target
 from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
 from metadeconf.gp.distributions import Distribution
+
+if TYPE_CHECKING:
+    from metadeconf.auto.predictors.training_set import TrainingSet
+
 
 # A constant kernel of this weight gives the support set's mean, to seven digits.
 _ALL_BUT_INFINITE = 1e7
@@ -40,7 +46,7 @@ class Reference(Predictor):
         correction = self.kernel(episodes, self.residuals(episodes.support))
         return from_regression(self._guess(episodes.query.x) + correction, self.classes)
 
-    def with_ways(self, ways: int) -> "Reference":
+    def with_ways(self, ways: int) -> Reference:
         return dataclasses.replace(self, prior=[1 / ways] * ways)
 
     def residuals(self, rows: Rows) -> np.ndarray:

@@ -10,9 +10,10 @@ import numpy as np
 from metadeconf.auto.dataset.compounds import Compounds
 from metadeconf.auto.dataset.episodes import Episodes, Rows, concatenated, joined
 from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.dataset.tasks import GivenTasks
 from metadeconf.auto.predictors.base import Predictor
 from metadeconf.auto.predictors.cures import shrunk
-from metadeconf.auto.predictors.preparation import Preparation
+from metadeconf.auto.predictors.preparation import Preparation, one_target
 
 _HELD_OUT_SHARE = 0.2
 _MOST_VALUES = 30_000_000
@@ -101,6 +102,16 @@ class TrainingSet:
         drawn = tasks.draw(self.among, self.key, max(min(wanted, fitting), 1))
         return joined(list(self.prepared(self._of_any_size(drawn))))
 
+    def whole_tasks(self, most_values: int) -> tuple[Rows, np.ndarray]:
+        """Returns the tasks' rows in pieces, as prepared queries, and each row's task."""
+        tasks = self.dataset.tasks
+        assert isinstance(tasks, GivenTasks)
+        whole = tasks.whole_tasks(
+            self.among, most_values // (self.dataset.schema.row_shape[0] + 20)
+        )
+        rows = concatenated([batch.query for batch in self.prepared(whole)])
+        return rows, tasks.owners[whole.query.x]
+
     def split(self) -> tuple["TrainingSet", "TrainingSet"]:
         """Splits into most of the tasks and the others. A single task or group serves as both."""
         units = self.dataset.tasks.units
@@ -137,9 +148,3 @@ class TrainingSet:
         return Episodes(episodes.support, every.map(lambda field: field[places])).with_last_rows(
             sizes
         )
-
-
-def one_target(episodes: Episodes, target: int, count: int) -> Episodes:
-    """Takes one target's rows out of prepared episodes, without the inputs that say which it is."""
-    own: list[Rows] = [rows.map(lambda field: field[:, target::count]) for rows in episodes]
-    return Episodes._make(rows._replace(x=rows.x[..., :-count]) for rows in own)

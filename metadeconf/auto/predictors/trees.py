@@ -1,15 +1,20 @@
 """Gradient-boosted trees, from LightGBM."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from metadeconf.auto.dataset.episodes import Rows
-from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.base.codec import Stored
+
+if TYPE_CHECKING:
+    from metadeconf.auto.predictors.training_set import TrainingSet
+
 
 # Folds already run side by side, and one thread gives the same trees on any machine.
 _OPTIONS = {
@@ -33,7 +38,7 @@ class Trees(Stored):
         rows = np.asarray(x).reshape(-1, x.shape[-1])
         return self._booster.predict(rows, raw_score=raw, num_threads=1).reshape(*x.shape[:2], -1)
 
-    def first(self, rounds: int) -> "Trees":
+    def first(self, rounds: int) -> Trees:
         return Trees(self._booster.model_to_string(rounds))
 
     @functools.cached_property

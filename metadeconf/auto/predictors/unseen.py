@@ -1,24 +1,15 @@
 """Predictors for inputs that training never showed: empty cells, and dates of another period."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 import scipy
 
 from metadeconf.auto.dataset.episodes import Episodes, Rows
-from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.base import Predictor
 from metadeconf.base.codec import Stored
 from metadeconf.gp.distributions import Distribution
 from metadeconf.gp.likelihoods.base import LEAST_PROBABILITY, Labels
-
-# An empty cell stands for this many of its column's quantiles.
-_DRAWS = 16
-# With this share of a column's training cells empty, a model has learned what an empty one means.
-_OFTEN_EMPTY = 0.05
-# The quantiles come from at most this many rows.
-_SAMPLED_ROWS = 5000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,30 +48,6 @@ class Spread(Stored):
         return (
             usual + share * (own - usual) + np.sqrt(1 - share) * (self.draws - usual)[:, None, None]
         )
-
-
-def spreads_of(dataset: Dataset) -> list[Spread]:
-    """Describes each column of numbers or categories, from the training rows."""
-    schema, random = dataset.schema, np.random.default_rng(0)
-    if not (schema.numbers or schema.categories):
-        return []
-    rows = random.permutation(np.flatnonzero(dataset.tasks.owners >= 0))[:_SAMPLED_ROWS]
-    x, shares, spreads = schema.decode(dataset.stored[rows]), dataset.identity.input_shares, []
-    columns: list[Any] = [*schema.numbers, *schema.categories]
-    for column in columns:
-        places, one_hot = schema.places[column.name], column in schema.categories
-        own = x[:, places]
-        filled = own.any(1) if one_hot else own[:, -1] * getattr(column, "has_gaps", 0) == 0
-        own = own[filled] if filled.any() else own
-        ranked = own[np.argsort(own.argmax(1) if one_hot else own[:, 0], kind="stable")]
-        draws = random.permutation(
-            ranked[((np.arange(_DRAWS) + 0.5) / _DRAWS * len(own)).astype(int)]
-        )
-        # A grouping's unknown level has an effect and a variance of its own.
-        learned = bool(filled.mean() < 1 - _OFTEN_EMPTY or (one_hot and column.grouping))
-        share = float(np.take(shares, places).mean()) if shares else 0.0
-        spreads.append(Spread(column.name, places.start, draws, share, one_hot, learned))
-    return spreads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,12 +147,3 @@ class InPeriod(Predictor):
             asked = (mask & ~half).repeat(values.shape[1] // mask.shape[1], 1) & ~np.isnan(values)
             total += np.maximum(log_probs, np.log(LEAST_PROBABILITY)).sum(1, where=asked)
         return total
-
-
-def periods_of(dataset: Dataset) -> list[Period]:
-    schema, periods = dataset.schema, []
-    for column, place in zip(schema.times, schema.absolute_times, strict=True):
-        times = dataset.stored[dataset.tasks.owners >= 0, place]
-        ends = float(np.nanmin(times)), float(np.nanmax(times))
-        periods.append(Period(place, *ends, column.origin, column.within))
-    return periods

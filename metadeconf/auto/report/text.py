@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from metadeconf.audit.effects import Effect
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.audit.evidence import is_material
 from metadeconf.audit.report import Report, findings_in_words, has_helped
 from metadeconf.auto.evaluation.findings import BLEND, Findings, is_clear, loss_of

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
 from metadeconf.auto.predictors.base import Stage
 from metadeconf.auto.predictors.calibration import (

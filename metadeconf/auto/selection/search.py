@@ -23,9 +23,9 @@ from metadeconf.auto.selection.training import Trainer
 from metadeconf.auto.selection.workers import Workers
 from metadeconf.base.errors import DivergenceError
 from metadeconf.base.phrases import listed
-from metadeconf.data.cache import digest
 from metadeconf.gp.distributions import Predictive
 from metadeconf.gp.likelihoods import Likelihood
+from metadeconf.sources.cache import digest
 
 # Under a time limit, no method is begun after this share of it, to leave time for the refit.
 _SEARCH_SHARE = 0.6

@@ -10,7 +10,6 @@ import numpy as np
 from flax import linen as nn
 
 from metadeconf.base.errors import require
-from metadeconf.models.hub.checkpoint import Checkpoint, require_settings
 from metadeconf.models.hub.rotary import rotary_frequencies
 from metadeconf.models.hub.tokens import ids_and_mask
 from metadeconf.models.hub.transformer import (
@@ -21,6 +20,7 @@ from metadeconf.models.hub.transformer import (
     mean_token,
     through_blocks,
 )
+from metadeconf.sources.checkpoint import Checkpoint, require_settings
 
 _ATTENTION, _MLP = ("query", "key", "value", "out"), ("gate", "up", "down")
 _GPT2_PARTS = {"attention_norm": "ln_1", "fused": "attn.c_attn", "out": "attn.c_proj"}

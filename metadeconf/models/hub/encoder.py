@@ -12,12 +12,12 @@ from flax import linen as nn
 
 from metadeconf.base.errors import require, require_count
 from metadeconf.models.call_arguments import CallArguments
-from metadeconf.models.hub.checkpoint import Checkpoint
 from metadeconf.models.hub.decoders import DECODERS
 from metadeconf.models.hub.images import Cropper, image_encoder
 from metadeconf.models.hub.text import BODIES, text_encoder
 from metadeconf.models.hub.tokens import Tokenizer
 from metadeconf.models.linen_adapter import LinenModel
+from metadeconf.sources.checkpoint import Checkpoint
 
 _BUILDERS: dict[str, Any] = {"dinov2": image_encoder, "vit": image_encoder}
 _BUILDERS |= dict.fromkeys(BODIES, text_encoder)

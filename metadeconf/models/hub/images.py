@@ -12,8 +12,8 @@ import numpy as np
 from flax import linen as nn
 
 from metadeconf.base.errors import ShapeError, require
-from metadeconf.models.hub.checkpoint import Checkpoint, require_settings
 from metadeconf.models.hub.transformer import Shape, TorchWeights, filled_batches, through_blocks
+from metadeconf.sources.checkpoint import Checkpoint, require_settings
 
 _ATTENTION = {name: f"attention.attention.{name}" for name in ("query", "key", "value")}
 _ATTENTION["out"] = "attention.output.dense"

@@ -10,10 +10,10 @@ import numpy as np
 from metadeconf.base.episodes import Rows
 from metadeconf.base.errors import require_count
 from metadeconf.models.call_arguments import CallArguments
-from metadeconf.models.hub.checkpoint import Checkpoint, require_settings
 from metadeconf.models.hub.decoders import DECODERS
 from metadeconf.models.hub.tokens import Tokenizer, ids_and_mask, tokenizer_of
 from metadeconf.models.linen_adapter import LinenModel
+from metadeconf.sources.checkpoint import Checkpoint, require_settings
 
 
 class LanguageModel(LinenModel):

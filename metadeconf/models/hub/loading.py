@@ -4,10 +4,10 @@ import os
 from typing import Any
 
 from metadeconf.base.errors import require, require_choice
-from metadeconf.models.hub.checkpoint import Checkpoint
 from metadeconf.models.hub.decoders import DECODERS
 from metadeconf.models.hub.encoder import encoder_of
 from metadeconf.models.hub.language_model import LanguageModel
+from metadeconf.sources.checkpoint import Checkpoint
 
 
 def pretrained(

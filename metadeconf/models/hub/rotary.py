@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from metadeconf.base.errors import require
-from metadeconf.models.hub.checkpoint import Checkpoint, require_settings
+from metadeconf.sources.checkpoint import Checkpoint, require_settings
 
 # Each way of stretching the positions over longer texts, and the settings that it needs.
 _SCALINGS = {

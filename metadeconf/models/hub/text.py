@@ -10,7 +10,6 @@ import numpy as np
 from flax import linen as nn
 
 from metadeconf.base.errors import require
-from metadeconf.models.hub.checkpoint import Checkpoint, require_settings
 from metadeconf.models.hub.tokens import Tokenizer, default_prompt, ids_and_mask, tokenizer_of
 from metadeconf.models.hub.transformer import (
     Shape,
@@ -19,6 +18,7 @@ from metadeconf.models.hub.transformer import (
     mean_token,
     through_blocks,
 )
+from metadeconf.sources.checkpoint import Checkpoint, require_settings
 
 # Each kind of model, and the body that it has.
 BODIES = {"bert": "bert", "mpnet": "mpnet"}

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from metadeconf.base.errors import InputError, require
-from metadeconf.models.hub.checkpoint import LIMITS, Checkpoint, require_settings
 from metadeconf.models.hub.transformer import filled_batches
+from metadeconf.sources.checkpoint import LIMITS, Checkpoint, require_settings
 
 # Each length is compiled anew, so texts are padded to a multiple of this.
 _LENGTH_STEP = 8

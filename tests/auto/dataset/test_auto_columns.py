@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import metadeconf as md
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.auto.dataset.features import CategoryColumn, NumberColumn, recognise
 from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings

@@ -23,7 +23,7 @@ from metadeconf.auto.io import limits
 from metadeconf.auto.io.delimited import read_delimited
 from metadeconf.auto.io.numbers import as_numbers
 from metadeconf.auto.io.reading import Dialect, open_table
-from metadeconf.data.molecules import fingerprints
+from metadeconf.sources.molecules import fingerprints
 
 CSV = PLOTS.to_csv(index=False, lineterminator="\n")
 HEADER, BODY = CSV.split("\n", 1)

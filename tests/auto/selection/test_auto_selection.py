@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import metadeconf as md
-from metadeconf.audit.evaluation import Estimate
+from metadeconf.audit.estimate import Estimate
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.dataset.relevance import related_columns, task_signatures
 from metadeconf.auto.dataset.scoring_sets import ScoringSet

@@ -13,8 +13,8 @@ from metadeconf.auto.dataset.tasks import GivenTasks
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.auto.model.migrations.reading import HABITS
-from metadeconf.data.cache import digest
 from metadeconf.data.ragged import arranged
+from metadeconf.sources.cache import digest
 
 _FORMAT_2 = "format 2: "
 

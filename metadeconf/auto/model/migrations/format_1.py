@@ -12,7 +12,6 @@ from metadeconf.auto.model.migrations import format_2
 from metadeconf.auto.predictors.archives import MANIFEST
 from metadeconf.base.errors import DamageError
 from metadeconf.base.files import read_manifest
-from metadeconf.training.storage import read_arrays, read_signature
 
 _FIELDS = (
     "method",
@@ -67,6 +66,8 @@ def _preparation(stored: dict[str, Any], schema: Schema, target: Target) -> dict
 
 
 def _network(folder: Path, recipe: dict[str, Any]) -> dict[str, Any]:
+    from metadeconf.training.storage import read_arrays, read_signature  # Slow to import.
+
     name, widths, ways, bins = (recipe[field] for field in ("backbone", "widths", "ways", "bins"))
     mlp = {"widths": widths, "activation": "relu", "first_bias_range": 1.0, "spare": 0}
     network = (

@@ -3,11 +3,9 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import scipy
 
-import metadeconf as md
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.dataset.labels import Target
 from metadeconf.auto.predictors.base import dense_labels
@@ -142,11 +140,5 @@ def _predicted(predictor: Any, episodes: Episodes, bounds: bool) -> Prediction:
     if callable(predictor):
         return predictor(episodes, bounds)
     if bounds:
-        return Prediction(*predictor.run(_with_intervals, episodes))
+        return Prediction(*predictor.run("intervals", episodes))
     return Prediction(predictor.predict(episodes).mean().reshape(*episodes.query.x.shape[:2], -1))
-
-
-def _with_intervals(
-    learner: md.Learner, adapted: md.Adapted, x: jax.Array
-) -> tuple[jax.Array, ...]:
-    return md.predict(learner, adapted, x), md.predict_distribution(learner, adapted, x, level=0.95)

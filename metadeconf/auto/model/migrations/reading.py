@@ -1,14 +1,16 @@
 """Reads cells and encoders as fits in format 2 were trained to, where that has changed since."""
 
+from __future__ import annotations
+
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from metadeconf.auto.dataset.encoders import EncodedColumn
+from metadeconf.auto.dataset.encoders import EncodedColumn, opened
 from metadeconf.auto.dataset.names import TRUTHS
 from metadeconf.auto.dataset.notation import (
     PERCENT,
@@ -22,8 +24,11 @@ from metadeconf.auto.dataset.units import SECONDS, conversion, seconds_of, spell
 from metadeconf.auto.io.dates import PANDAS_YEARS
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import flags
-from metadeconf.models.hub.checkpoint import WEIGHTS, Checkpoint
-from metadeconf.models.hub.encoder import Encoder, encoder_of
+from metadeconf.sources.checkpoint import WEIGHTS, Checkpoint
+
+if TYPE_CHECKING:
+    from metadeconf.models.hub.encoder import Encoder
+
 
 # Text that was not Unicode was always taken as Western.
 HABITS = [PANDAS_YEARS, "encoding windows-1252"]
@@ -133,7 +138,7 @@ class EarlierEncodedColumn(EncodedColumn):
     """Cuts a text at the encoder's limit."""
 
     def load(self) -> Encoder:
-        return encoder_of(_EarlierCheckpoint(self.encoder, self.revision), self.image_size)
+        return opened(_EarlierCheckpoint(self.encoder, self.revision), self.image_size)
 
     def encode(self, encoder: Encoder, examples: Any) -> np.ndarray:
         return encoder.encode(examples)

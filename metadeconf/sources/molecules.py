@@ -6,13 +6,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
 from metadeconf.base.errors import require
-from metadeconf.data.cache import Arrays, CachePlace, cached_in, digest
+from metadeconf.sources.cache import Arrays, CachePlace, cached_in, digest
 
 BITS, RADIUS = 1024, 2
 # Raise this when the same SMILES would give other arrays, so that old caches are not read.
@@ -95,8 +93,8 @@ def descriptions(
     return Descriptions(**arrays), np.array([places[text] for text in smiles], int)
 
 
-def unpacked(packed: jax.Array) -> jax.Array:
-    return jnp.unpackbits(packed, axis=-1).astype(jnp.float32)
+def unpacked(packed: Any) -> Any:
+    return packed.__array_namespace__().unpackbits(packed, axis=-1).astype(np.float32)
 
 
 def _in_parallel(smiles: list[str], standard: bool, whole: bool) -> Arrays:

@@ -1,0 +1,1 @@
+"""Reads images, molecules and pretrained checkpoints, and caches what is computed from them."""
