@@ -22,6 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with short_errors():
         if arguments is None:
             _start_quickly(predicts=run is _predict)
+            given |= {"keeps_programs": True} if run is _predict else {}
         run(**given)
 
 
@@ -31,9 +32,6 @@ def _start_quickly(predicts: bool) -> None:
     if predicts:
         # LightGBM imports scikit-learn if it can, which takes a quarter of a prediction's time.
         sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
-        from metadeconf._engine.speed.compiling import keep_programs
-
-        keep_programs()
 
 
 def _fit(data: str, **options: Any) -> None:
@@ -52,13 +50,18 @@ def _audit(workdir: str) -> None:
     print(f"{auto.audit(workdir)}\n\nWrote {Path(workdir, AUDIT)} and {Path(workdir, REPORT)}.")
 
 
-def _predict(workdir: str, **options: Any) -> None:
+def _predict(workdir: str, keeps_programs: bool = False, **options: Any) -> None:
     from metadeconf import auto
 
+    results = auto.load(workdir)
+    if keeps_programs and results.needs_jax:
+        from metadeconf._engine.speed.compiling import keep_programs
+
+        keep_programs()
     with warnings.catch_warnings():
         warnings.simplefilter("always", auto.DataWarning)
         warnings.showwarning = _show_warning
-        predicted = auto.predict(workdir, **options)
+        predicted = results.predict(**options)
     print(f"Wrote {counted(len(predicted), 'row')} to {options['out']}.")
 
 

@@ -135,7 +135,13 @@ def _short_miniimagenet() -> dict[str, Setting]:
         searches={"inner_learning_rate": (0.01,), "outer_learning_rate": (0.001,)},
         seeds=1,
     )
-    return _miniimagenet(_on_classes(fixed), _on_classes(protocol))
+    settings = _miniimagenet(_on_classes(fixed), _on_classes(protocol))
+    ordinary = settings["ordinary_1"]
+    longer = ordinary._replace(
+        title=ordinary.title.replace("3,000", "12,000"),
+        flags={**ordinary.flags, "steps": 12_000, "validate_every": 1_000, "track": True},
+    )
+    return settings | {"ordinary_long": longer}
 
 
 def _paper() -> dict[str, Setting]:

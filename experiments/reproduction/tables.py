@@ -235,6 +235,11 @@ TABLES = {
         [_tracked("protocol_1", _PAIR)],
         ("before", "step"),
     ),
+    "baseline": PaperTable(
+        "Does MAML near Finn et al.'s 48.7% on miniImageNet?",
+        [_panel(setting, ["maml"]) for setting in ("ordinary_1", "ordinary_long")],
+        ("step",),
+    ),
     "long_runs": PaperTable(
         "Omniglot on the whole training pool",
         [Panel("omniglot_full", _LONG_RUNS)],

@@ -71,6 +71,11 @@ class Results(Findings):
         super().__init__(**{field.name: getattr(findings, field.name) for field in fields})
         self._model, self._origin = model, origin
 
+    @property
+    def needs_jax(self) -> bool:
+        """Tells whether `predict` imports JAX, for an encoder or for a network in the blend."""
+        return self._model.needs_jax
+
     def predict(
         self,
         *,

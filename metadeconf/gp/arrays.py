@@ -10,6 +10,9 @@ Array: TypeAlias = Any
 Carry = TypeVar("Carry")
 # From this size on, LAPACK's triangular inverse is quicker than NumPy's batched general one.
 _LARGE_MATRIX = 48
+# What a step may change by rounding alone, on a standardised scale.
+_SETTLED = 1e-10
+_NUMPY = (np.ndarray, np.generic, float, int, type(None))
 
 
 def namespace(*arrays: Array) -> Any:
@@ -24,7 +27,7 @@ def namespace(*arrays: Array) -> Any:
         True
     """
     for array in arrays:
-        if not isinstance(array, np.ndarray | np.generic | float | int | None):
+        if not isinstance(array, _NUMPY):
             return array.__array_namespace__()
     return np
 
@@ -54,10 +57,14 @@ def constant(value: Array) -> Array:
 
 
 def repeat(count: int, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """Applies `step` to a tuple of arrays `count` times. JAX compiles the step only once."""
+    """Applies `step` to a tuple of arrays `count` times. JAX compiles the step only once, and
+    NumPy stops once nothing changes."""
     if namespace(*carry) is np:  # type: ignore[misc]
         for _ in range(count):
-            carry = step(carry)
+            carry, before = step(carry), carry
+            pairs = zip(carry, before, strict=True)  # type: ignore[call-overload]
+            if all((abs(new - old) < _SETTLED).all() for new, old in pairs):
+                break
         return carry
     import jax
 

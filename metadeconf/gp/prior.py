@@ -1,6 +1,7 @@
 """A prior over tasks: a mixture of Gaussian processes whose mean and kernel read a network."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -74,7 +75,8 @@ class Conditioned(NamedTuple):
 class Prior(Stored):
     """Holds the settings of the prior. Its learned `params` are an argument of each method.
 
-    The columns are as in `task_prior`. Arrays may have leading axes, such as one of tasks.
+    The columns are as in `task_prior`. Arrays may have leading axes, such as one of tasks, and so
+    may the `params`.
 
     Attributes:
         likelihood: With None, numeric labels are plainly normal, and none is doubted.
@@ -126,12 +128,11 @@ class Prior(Stored):
         ]
         return cls(tuple(terms), likelihood=likelihood, **columns)  # type: ignore[arg-type]
 
-    def inputs(self, features: Array, x: Array) -> tuple[Array, np.ndarray, np.ndarray]:
+    def inputs(self, features: Array, x: Array) -> tuple[Array, tuple[int, ...], tuple[int, ...]]:
         """Returns what the prior reads directly, and the columns for its mean and its kernel."""
         direct = x if x.ndim == features.ndim and x.dtype.kind in "fV" else features
-        hidden = [*(self.mean or ()), *(self.groups or ()), *(self.bound or ())]
-        linear = np.setdiff1d(np.arange(direct.shape[-1]), hidden)
-        return direct, linear, np.setdiff1d(linear, self.tanimoto or ())
+        width, hidden = direct.shape[-1], (self.mean, self.groups, self.bound)
+        return direct, _others(width, *hidden), _others(width, *hidden, self.tanimoto)
 
     def labels(self, x: Array, y: Array) -> Labels:
         """Returns the labels `[..., rows, 1]` together with the marks of their bounds."""
@@ -211,7 +212,7 @@ class Prior(Stored):
         weights = xp.exp(known.log_weights)[..., None]
         zeros = (weights * rows.zeros).sum(-2)
         weights = weights * (1 - rows.zeros) / (1 - zeros[..., None, :])
-        tails = self._with_strange(self._share(params["tails"])[:, None], -2)
+        tails = self._with_strange(self._share(params["tails"])[..., None], -2)
 
         def both(usual: Array, heavy: Array) -> Array:
             return xp.concatenate([usual, heavy], axis=-2)
@@ -292,30 +293,29 @@ class Prior(Stored):
         mean = dot(features, params["mean"]) + dot(summary, params["context"])
         mean = mean + dot(linear, params["linear"]) + (_take(direct, self.mean) if self.mean else 0)
         offsets = dot(points.learned[..., None, :, :], params["offsets"])
-        means = mean[..., None, :, :] + params["intercepts"][:, None] + offsets
+        means = mean[..., None, :, :] + params["intercepts"][..., None, :] + offsets
         if "log_noise" not in params:
             return PriorRows(points, means, None, None)
-        by_row = _bounded_factor(dot(features, params["noise"]))[..., None, :]
-        noise = self.first_noise * self._positive(params["log_noise"])[:, None] * by_row
+        by_row = _bounded_factor(dot(features, params["noise"][..., None])).mT
+        noise = self.first_noise * self._positive(params["log_noise"])[..., None] * by_row
         zeros = xp.zeros_like(noise)
         if "zeros" in params:
-            by_row = dot(features, params["zeros_by_row"])[..., None, :] / self.pace
-            zeros = self._share(params["zeros"][:, None] + by_row)
+            by_row = dot(features, params["zeros_by_row"][..., None]).mT / self.pace
+            zeros = self._share(params["zeros"][..., None] + by_row)
         return PriorRows(points, means, noise + self.least_noise, zeros)
 
     def _points(self, params: Any, features: Array, direct: Array) -> Points:
         own, plain = params["kernel"], _take(direct, self.inputs(direct, direct)[2])
-        slopes, smooth, rough = (
-            self._positive(own["log_relevance"]) / max(plain.shape[-1], 1) ** 0.5
-        )
+        relevance = self._positive(own["log_relevance"]) / max(plain.shape[-1], 1) ** 0.5
+        slopes, smooth, rough = (relevance[..., at : at + 1, :] for at in range(3))
         time, loadings = _take(direct, self.time), _take(direct, self.outputs)
         return Points(
             plain * slopes,
             plain * smooth,
             plain * (self.roughness * rough),
             dot(features, params["basis"]),
-            _bounded_factor(dot(features, params["amplitude"]))[..., None],
-            time * self._positive(own["log_decay"]) if self.time else time,
+            _bounded_factor(dot(features, params["amplitude"][..., None])),
+            time * self._positive(own["log_decay"])[..., None, :] if self.time else time,
             _take(direct, self.tanimoto),
             _take(direct, self.groups),
             dot(loadings, own["loadings"]) if self.outputs else loadings,
@@ -329,10 +329,11 @@ class Prior(Stored):
 
     def _summed(self, params: Any, values: list[Array], axes: int) -> Array:
         """Weighs the terms' values for each component, on a new axis before their last `axes`."""
-        xp, scales = namespace(*values), self._positive(params["log_scales"]).T
+        scales, new = self._positive(params["log_scales"]), [None] * axes
+        kept = [slice(None)] * axes
         return sum(
-            term.variance * scale.reshape(-1, *[1] * axes) * xp.expand_dims(value, -1 - axes)
-            for term, scale, value in zip(self.terms, scales, values, strict=True)
+            term.variance * scales[..., at, *new] * value[..., None, *kept]
+            for at, (term, value) in enumerate(zip(self.terms, values, strict=True))
         )
 
     def _positive(self, stored: Array) -> Array:
@@ -343,12 +344,16 @@ class Prior(Stored):
         return 0.98 * special(stored).expit(self.pace * stored - 3)
 
 
-def _take(x: Array, columns: Any) -> Array:
+@functools.lru_cache(maxsize=256)
+def _others(width: int, *taken: Columns) -> tuple[int, ...]:
+    return tuple(sorted(set(range(width)).difference(*filter(None, taken))))
+
+
+def _take(x: Array, columns: Columns) -> Array:
     """Takes columns. A run of them is sliced, which is far quicker to compile than a gather."""
-    places = np.asarray(() if columns is None else columns, int)
-    first = int(places[0]) if len(places) else 0
-    run = np.array_equal(places, first + np.arange(len(places)))
-    return x[..., first : first + len(places)] if run else x[..., places]
+    first, count = (columns[0], len(columns)) if columns else (0, 0)
+    is_run = not columns or columns == tuple(range(first, first + count))
+    return x[..., first : first + count] if is_run else x[..., np.array(columns)]
 
 
 def _bounded_factor(logarithm: Array) -> Array:

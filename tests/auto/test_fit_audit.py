@@ -13,6 +13,7 @@ from experiments.datasets.planted import planted
 from metadeconf import auto
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.selection.search import Search
+from metadeconf.gp.likelihoods import Normal
 
 OPTIONS = {"task": "task", "target": "y", "shots": 5, "verbose": False}
 
@@ -34,16 +35,22 @@ def test_a_fold_never_trains_on_its_withheld_rows_and_every_task_keeps_a_query(s
         assert 0.06 < np.mean(withheld == fold) <= 0.1
 
 
-def test_leaving_columns_out_gives_the_data_that_ignore_gives():
+def test_columns_that_are_left_out_reach_no_method_and_the_others_stay():
     table = planted("linear", "code", tasks=30, seed=0)
     table["town"], table["shop"] = (
         np.char.add("n", (table.index % count).astype(str)) for count in (13, 17)
     )
     names = ["code3", "town", "x0"]
-    own, expected = dataset_of(table).without_columns(names), dataset_of(table, ignore=names)
-    assert own.schema == expected.schema
-    np.testing.assert_array_equal(own.stored, expected.stored)
-    assert [pairs.count for pairs in own.pairs] == [17]
+    whole = dataset_of(table)
+    own, among = whole.without_columns(names), whole.tasks.folds >= 0
+    before, after = (
+        Method("prior", likelihood=Normal()).training_set(some, among, 0).episodes(500).query.x
+        for some in (whole, own)
+    )
+    varying = [np.ptp(x, axis=(0, 1)) > 0 for x in (before, after)]
+    # The town also has two inputs for its levels' effects, and a code.
+    assert varying[0].sum() - varying[1].sum() == len(whole.schema.inputs_of(names)) + 3
+    np.testing.assert_array_equal(after[..., varying[1]], before[..., varying[1]])
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
 from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.schema import Schema
@@ -38,5 +37,7 @@ def next_power_of_two(count: int) -> int:
 
 def rows_by_task(tasks: np.ndarray) -> dict[int, np.ndarray]:
     """Returns each task's row numbers. Task -1 is left out."""
-    found = pd.Series(tasks).groupby(tasks).indices
-    return {task: rows for task, rows in found.items() if task >= 0}
+    order = np.argsort(tasks, kind="stable")
+    names, starts = np.unique(tasks[order], return_index=True)
+    found = zip(names.tolist(), np.split(order, starts)[1:], strict=True)
+    return {task: rows for task, rows in found if task >= 0}

@@ -23,7 +23,7 @@ from metadeconf.auto.dataset.times import TimeColumn, read_days, rounded, time_c
 from metadeconf.auto.io.dates import holds_dates
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.io.text import as_text, flags
+from metadeconf.auto.io.text import as_text, distinct_text, flags
 from metadeconf.base.codec import Stored
 
 MOST_LEVELS = 256
@@ -120,8 +120,8 @@ class CategoryColumn(Stored):
     def read(self, table: Table) -> np.ndarray:
         cells = table.cells(self.name)
         text = as_names(cells)
-        places, distinct = pd.factorize(text if self.cased else text.str.lower())
-        codes = places_among(distinct.tolist(), self.levels)[places]
+        places, distinct = distinct_text(text if self.cased else text.str.lower())
+        codes = places_among(distinct, self.levels)[places]
         empty = (codes < 0) & unnamed(table, text)
         table.count(cells, empty, "with no category, taken as none of the known ones")
         unknown = "with a category that is unseen or rare in training, taken as none of the known"

@@ -150,17 +150,16 @@ class Dataset:
         return self.shared(("fold", fold), without_them)
 
     def without_columns(self, names: Collection[str]) -> "Dataset":
-        """Returns the data as `--ignore` would have left it."""
-        schema = self.schema
-        places = [place for name in names for place in schema.stored_places(name)]
-        pairs = zip(schema.groupings, self.pairs, strict=True)
-        return dataclasses.replace(
-            self,
-            schema=schema.without(names),
-            stored=np.delete(self.stored, places, axis=1),
-            pairs=[own for grouping, own in pairs if grouping.name not in names],
-            _shared={},
-        )
+        """Returns the data with one value in all rows of some columns.
+
+        No method reads such a column, and the shapes stay, so that nothing is compiled again.
+        """
+        stored, categories = self.stored.copy(), [own.name for own in self.schema.categories]
+        for name in names:
+            places = self.schema.stored_places(name)
+            stored[:, places] = 0
+            stored[:, places[0]] -= name in categories
+        return dataclasses.replace(self, stored=stored, _shared={})
 
     def as_amounts(self) -> "Dataset":
         """Returns the same data, with labels that are numbered classes taken as amounts."""

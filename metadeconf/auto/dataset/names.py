@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from metadeconf.auto.dataset.missing import declared_missing
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.io.text import as_text, flags, has_no_value
+from metadeconf.auto.io.text import as_text, distinct_text, flags, has_no_value, in_place_of
 from metadeconf.base.phrases import listed
 
 TRUTHS = dict.fromkeys(("1", "true", "t", "yes", "y", "wahr", "vrai", "ja"), "1")
@@ -28,9 +29,14 @@ def as_names(cells: pd.Series) -> pd.Series:
 
     pandas saves it so if its column has an empty cell.
     """
-    codes, distinct = pd.factorize(as_text(cells))
-    names = distinct.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True).str.normalize("NFC")
-    return pd.Series(names.take(codes), cells.index, name=cells.name)
+    return renamed(as_text(cells), _as_name)
+
+
+def renamed(text: pd.Series, rename: Callable[[str], str]) -> pd.Series:
+    """Applies a function to each distinct name."""
+    codes, distinct = distinct_text(text)
+    names = list(map(rename, distinct))
+    return text if names == distinct else in_place_of(text, pa.array(names).take(codes))
 
 
 def as_codes(text: pd.Series) -> tuple[np.ndarray, list[str]]:
@@ -43,10 +49,10 @@ def as_codes(text: pd.Series) -> tuple[np.ndarray, list[str]]:
 def read_names(table: Table, cells: pd.Series, ids: bool = False) -> pd.Series:
     """Returns each name in its commonest spelling, and "" where a cell stands for no value."""
     text = as_names(cells)
-    counts = text.mask(unnamed(table, text, ids), "").value_counts(sort=False).sort_index()
-    spellings = defaultdict(list)
-    for name in counts.sort_values(ascending=False, kind="stable").index:
-        spellings[_spelling_key(name)].append(name)
+    codes, distinct = distinct_text(text)
+    counts = np.bincount(codes[~unnamed(table, text, ids)], minlength=len(distinct))
+    ranked = sorted(zip((-counts).tolist(), distinct, strict=True))
+    spellings = _grouped([name for count, name in ranked if count], _spelling_key)
     if len({key.lower() for key in spellings}) < len(spellings):  # Case means something here.
         spellings = _grouped([name for some in spellings.values() for name in some], _tidied)
     if any({key.lower() for key in spellings if key} <= words for words in _TRUTH_STYLES):
@@ -57,22 +63,24 @@ def read_names(table: Table, cells: pd.Series, ids: bool = False) -> pd.Series:
             f"{listed(varied)}."
         )
     usual = {name: some[0] for some in spellings.values() for name in some}
-    return text.map(usual).astype(text.dtype).fillna("")
+    return renamed(text, lambda name: usual.get(name, ""))
 
 
 def unnamed(table: Table, text: pd.Series, ids: bool = False) -> np.ndarray:
     """Marks the cells that stand for no value. The same marks can be names beside their like, as
     "-" is beside "+", and "NA" beside "EU" among `ids`."""
-    codes, distinct = pd.factorize(text)
-    names = pd.Series(distinct, name=text.name)
-    marks = has_no_value(names) & flags(names != "")
+    codes, distinct = text.array.factorize()
+    names = pd.Series(distinct, name=text.name, copy=False)
+    marks, declared = has_no_value(names), declared_missing(table, names)
+    if not marks.any():
+        return declared[codes]
+    marks &= flags(names != "")
     others = names[~marks & flags(names != "")]
     signs = flags(names.str.fullmatch("[-.?–—]+")) & (
         len(others) < 2 or others.str.fullmatch(r"[-+*/=<>!,;:]+").any()
     )
     initials = flags(names == "NA") & (ids and (others.empty or are_initials(others)))
     kept = marks & (signs | initials | (table.missing == []))
-    declared = declared_missing(table, names)
     table.count(text, (kept & ~declared)[codes], "taken as a name, unless --missing lists it")
     return ((marks & ~kept) | declared | flags(names == ""))[codes]
 
@@ -100,8 +108,11 @@ def written_once(cells: pd.Series, outer: Sequence[pd.Series] = ()) -> bool:
 def filled_down(table: Table, cells: pd.Series, fill_empty: bool) -> pd.Series:
     """Gives ditto marks, and empty cells if `fill_empty`, the name that stands above."""
     text = as_names(cells)
-    text = text.mask(text == "", _DITTO_MARKS[0]) if fill_empty else text
-    carried = flags(text.isin(_DITTO_MARKS))
+    codes, distinct = distinct_text(text)
+    carried = np.array([name in _DITTO_MARKS or (fill_empty and not name) for name in distinct])
+    if not carried.any():
+        return text
+    carried = carried[codes]
     filled = text.mask(carried).ffill().fillna("")
     table.count(cells, carried & flags(filled != ""), "given the name that stands above")
     return filled
@@ -113,8 +124,10 @@ def places_among(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
     A name that is not there as it is may match the one that it could be a re-saved form of, as 1 is
     of 001 and of True.
     """
-    key = _truth if all(name.lower() in TRUTHS for name in known) else _loose_key
     places = {name: place for place, name in enumerate(known)}
+    if all(name in places for name in names):
+        return np.array([places[name] for name in names], int)
+    key = _truth if all(name.lower() in TRUTHS for name in known) else _loose_key
     alike = {key: some[0] for key, some in _grouped(known, key).items() if len(some) == 1}
     found = (name if name in places else alike.get(key(name)) for name in names)
     return np.array([-1 if name is None else places[name] for name in found], int)
@@ -149,6 +162,11 @@ def joined_list(names: Sequence[str]) -> str:
         '"{}"'.format(name.replace('"', '""')) if re.search('[,"]', name) else name
         for name in names
     )
+
+
+def _as_name(text: str) -> str:
+    is_whole = text.endswith(".0") and re.fullmatch(r"-?\d+\.0", text)
+    return unicodedata.normalize("NFC", text[:-2] if is_whole else text)
 
 
 def _grouped(names: Sequence[str], key: Callable[[str], str]) -> defaultdict[str, list[str]]:

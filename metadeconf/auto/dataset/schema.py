@@ -125,13 +125,6 @@ class Schema(Stored):
         moved = [dataclasses.replace(some, encoder=name, revision=None) for some in self.encoded]
         return dataclasses.replace(self, encoded=moved)
 
-    def without(self, names: Collection[str]) -> "Schema":
-        kept: dict[str, Any] = {
-            kind: [column for column in getattr(self, kind) if column.name not in names]
-            for kind in _KINDS
-        }
-        return dataclasses.replace(self, **kept)
-
     def inputs_of(self, names: Iterable[str]) -> list[int]:
         return sorted(place for name in names for place in self.places[name])
 

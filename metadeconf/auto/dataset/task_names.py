@@ -1,5 +1,7 @@
 """Reads which task each row belongs to, from one column or from several."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -10,14 +12,15 @@ from metadeconf.auto.dataset.names import (
     named_columns,
     places_among,
     read_names,
+    renamed,
     written_once,
 )
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.io.text import as_text, flags
+from metadeconf.auto.io.text import as_text, distinct_text, flags
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
 
-_ROUNDED_ID = r"\d[.,]\d{1,5}E\+[1-3]\d"
+_ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}E\+[1-3]\d")
 
 
 def read_tasks(table: Table, task: str) -> tuple[np.ndarray, list[str]]:
@@ -81,15 +84,11 @@ def _parts(table: Table, columns: list[str], may_fill: bool = True) -> pd.DataFr
     parts: dict[str, pd.Series] = {}
     for name in columns:
         cells = table.cells(name)
-        distinct = as_text(cells.drop_duplicates())
-        if not pd.api.types.is_numeric_dtype(cells) and distinct.str.fullmatch(_ROUNDED_ID).any():
+        distinct = distinct_text(as_text(cells))[1]
+        if not pd.api.types.is_numeric_dtype(cells) and any(map(_ROUNDED_ID.fullmatch, distinct)):
             advice = "a spreadsheet has rounded this id; save the column as text, with all digits"
-            table.refuse(cells, flags(as_text(cells).str.fullmatch(_ROUNDED_ID)), advice)
-        fill = (
-            may_fill
-            and (cells.isna() | (cells == "")).any()
-            and written_once(cells, [*parts.values()])
-        )
+            table.refuse(cells, flags(as_text(cells).str.fullmatch(_ROUNDED_ID.pattern)), advice)
+        fill = may_fill and "" in distinct and written_once(cells, [*parts.values()])
         parts[name] = read_names(table, filled_down(table, cells, bool(fill)), ids=True)
     return pd.DataFrame({name: some.array for name, some in parts.items()}, range(len(table)))
 
@@ -110,8 +109,8 @@ def _count_unnamed(table: Table, parts: pd.DataFrame, what: str) -> None:
 
 def _respelled(asked: Table, query: pd.Series, support: pd.Series) -> pd.Series:
     """Gives a query's task the spelling of the support set's, as when 001 was saved as 1."""
-    strays = sorted(set(query.unique()) - set(support.unique()))
-    spare = sorted(set(support.unique()) - set(query.unique()))
+    asking, supported = (set(distinct_text(own)[1]) for own in (query, support))
+    strays, spare = sorted(asking - supported), sorted(supported - asking)
     places = places_among(strays, spare)
     pairs = {name: spare[place] for name, place in zip(strays, places, strict=True) if place >= 0}
     if pairs:
@@ -119,4 +118,4 @@ def _respelled(asked: Table, query: pd.Series, support: pd.Series) -> pd.Series:
             f"{asked.name}: the tasks {listed(pairs)} are taken as the support set's "
             f"{listed(pairs.values())}."
         )
-    return query.mask(query.isin(pairs), query.map(pairs).astype(query.dtype))
+    return renamed(query, lambda name: pairs.get(name, name))

@@ -40,7 +40,8 @@ from metadeconf.data.samplers import Sampler
 
 _SHOTS, _QUERIES = 10, 32
 _WAYS, _CLASS_SHOTS, _CLASS_QUERIES = 5, 5, 5
-_EPISODES, _CLASS_EPISODES = 512, 200
+# The least episodes that score some tasks. With an order, a task has only one support set.
+_EPISODES, _ORDERED_EPISODES, _CLASS_EPISODES = 256, 128, 200
 _LATE_SHARE = 0.5
 # Each fold's training lacks one of this many rows, beyond a task's first support set.
 _WITHHELD_PERIOD = 10
@@ -185,13 +186,14 @@ class GivenTasks(Tasks):
             self.answers = Answers(y, marked, weights)
         self.times = None if settings.order is None else self._times(table, settings.order)
         self.rows = arranged(self.owners, self.times, len(table), settings.seed)
+        self.scored_episodes = _EPISODES if self.times is None else _ORDERED_EPISODES
 
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
         return self._episodes(self.sampler, key, np.resize(_shuffled(among), count))
 
     def scoring_set(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> ScoringSet:
         tasks = _shuffled(among)[:most_tasks]
-        repeated = np.tile(tasks, math.ceil(_EPISODES / len(tasks)))
+        repeated = np.tile(tasks, math.ceil(self.scored_episodes / len(tasks)))
         episodes = self._episodes(self.sampler.replace(late_share=np.float32(0)), key, repeated)
         return ScoringSet(episodes, len(tasks), self.units[self.owners[episodes.query.x]])
 

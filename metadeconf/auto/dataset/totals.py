@@ -1,5 +1,7 @@
 """Finds a task's totals, which are no new measurements."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -23,15 +25,20 @@ def summary_rows(table: Table, owners: np.ndarray, labels: np.ndarray) -> np.nda
     """
     rows = np.flatnonzero((owners >= 0) & ~np.isnan(labels))
     tasks, y = owners[rows], labels[rows].astype(float)
-    by_task = pd.Series(y).groupby(tasks)
-    count, total, spread = (by_task.transform(name).to_numpy() for name in ("size", "sum", "std"))
+    found, first = np.zeros(len(owners), bool), None
+    count = np.bincount(tasks)[tasks]
+    total = np.bincount(tasks, y)[tasks]
+    spread = np.sqrt(np.bincount(tasks, (y - total / count) ** 2)[tasks] / np.maximum(count - 1, 1))
     is_sum = np.abs(total - 2 * y) < _SUM_ROUNDING * np.abs(y)
     is_mean = np.abs(total / count - y) < _MEAN_ROUNDING * spread
-    fits, found = (is_sum | is_mean) & (count > _LEAST_OTHERS), np.zeros(len(owners), bool)
-    ends = [by_task.cumcount(ascending=first).to_numpy() == 0 for first in (True, False)]
-    first, likeliest = table.frame.iloc[:, 0], rows[fits | ends[0] | ends[1]][:1000]
-    for _, cells in table.frame.items():
-        if not _could_name_summaries(cells, likeliest):
+    fits = (is_sum | is_mean) & (count > _LEAST_OTHERS)
+    ends = [own[np.unique(owners[own], return_index=True)[1]] for own in (rows, rows[::-1])]
+    likeliest = np.unique(np.concatenate([rows[fits], *ends]))[:1000]
+    for name, kind in table.frame.dtypes.items():
+        if pd.api.types.is_numeric_dtype(kind):
+            continue
+        cells = table.frame[name]
+        if not any(re.fullmatch(_SUMMARY, text) for text in as_text(cells.iloc[likeliest]).array):
             continue
         named = flags(as_text(cells.iloc[rows]).str.fullmatch(_SUMMARY))
         if np.bincount(tasks[named]).max() > 2:  # A task has few summaries.
@@ -43,11 +50,3 @@ def summary_rows(table: Table, owners: np.ndarray, labels: np.ndarray) -> np.nda
             table.count(cells, marked, "that may sum up others, used all the same")
     table.count(first, found, "with the total or the mean of a task's other rows, not used")
     return found
-
-
-def _could_name_summaries(cells: pd.Series, rows: np.ndarray) -> bool:
-    if pd.api.types.is_numeric_dtype(cells):
-        return False
-    return bool(
-        as_text(cells.iloc[: rows.max(initial=0) + 1].iloc[rows]).str.fullmatch(_SUMMARY).any()
-    )

@@ -58,7 +58,7 @@ def read_frame(given: Any, role: str, wanted: Collection[str]) -> Table:
         f"{role} has {frame.columns.nlevels} levels of column names; flatten them, as in "
         "frame.columns = ['_'.join(filter(None, names)) for names in frame.columns].",
     )
-    frame = frame.rename(columns=str)
+    frame = frame.set_axis(list(map(str, frame.columns)), axis=1)
     lacking = set(map(header_key, wanted)) - set(map(header_key, frame.columns))
     levels = [name for name in frame.index.names if name and header_key(str(name)) in lacking]
     return Table(

@@ -19,7 +19,6 @@ from metadeconf.auto.io.frames import is_frame, read_frame
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.statistical import READERS, read_statistical
 from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table
-from metadeconf.auto.io.workbooks import read_workbook
 from metadeconf.base.errors import InputError, require, require_choice
 from metadeconf.base.files import files_under, local_path
 from metadeconf.base.phrases import counted, listed
@@ -54,7 +53,8 @@ class Dialect(NamedTuple):
             ) from error
         try:
             require(self.date_format is None or "%" in self.date_format, "It has no field.")
-            pd.to_datetime(["?"], format=self.date_format or "%Y", errors="coerce")
+            if self.date_format:
+                pd.to_datetime(["?"], format=self.date_format, errors="coerce")
         except (ValueError, TypeError, re.error) as error:
             advice = "give one such as %d/%m/%y"
             raise InputError(f"--date-format is {self.date_format!r}; {advice}.") from error
@@ -87,7 +87,7 @@ def _file(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
     readers: dict[str, Callable[[], Table]] = {
         **dict.fromkeys(("csv", "tsv", "txt", "tab", "dat"), lambda: _text(path, wanted, dialect)),
         "parquet": lambda: read_parquet(path),
-        "xlsx": lambda: read_workbook(path, wanted),
+        "xlsx": lambda: _workbook(path, wanted),
         "npz": lambda: read_arrays(path),
         **dict.fromkeys(READERS, lambda: read_statistical(path, dialect.encoding)),
     }
@@ -104,6 +104,12 @@ def _file(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
     except (*_DAMAGE, pa.ArrowException) as error:
         remedy = "Give its --encoding" if isinstance(error, UnicodeError) else "Save it again"
         raise InputError(f"Cannot read {path} as .{ending}: {error}. {remedy}.") from error
+
+
+def _workbook(path: Path, wanted: Collection[str]) -> Table:
+    from metadeconf.auto.io.workbooks import read_workbook  # Slow to import.
+
+    return read_workbook(path, wanted)
 
 
 def _images(folder: Path) -> Table:

@@ -1,7 +1,11 @@
 """Reads cells as text, and knows the marks that stand for no value."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 # As R, pandas, SQL, SAS, Stata, SPSS and spreadsheets write them, and as people type them.
 # Na is sodium.
@@ -9,6 +13,7 @@ _NO_VALUE = r"|n/a|n\.a\.?|(?-i:NA|na|NaN|nan|NAN|NaT)|null|<na>|\\n|"
 _NO_VALUE += r"\.[a-z]?|\?+|-{1,3}|[–—]|#n/a|#[a-z/0]+!|#name\?"
 _EXACT_WHOLE_FLOATS = 2**53
 _SEARCHED = 200
+_TEXT = pd.StringDtype("pyarrow")
 
 
 def as_text(cells: pd.Series) -> pd.Series:
@@ -16,20 +21,35 @@ def as_text(cells: pd.Series) -> pd.Series:
 
     A stored 7.0 is "7", as a sheet would show it.
     """
-    if pd.api.types.infer_dtype(cells) == "bytes":
+    if cells.dtype == object and pd.api.types.infer_dtype(cells) == "bytes":
         cells = cells.str.decode("utf-8", "backslashreplace")
-    text = cells.astype("string[pyarrow]").str.strip()
-    text = text.fillna("") if text.hasnans else text
+    text = pc.utf8_trim_whitespace(as_arrow(cells)).fill_null("")
     if pd.api.types.is_float_dtype(cells):
         values = cells.to_numpy(float, na_value=np.nan)
         whole = (values == np.round(values)) & (np.abs(values) < _EXACT_WHOLE_FLOATS)
-        digits = np.where(whole, values, 0).astype(np.int64).astype(str)
-        return text.mask(whole, digits).mask(np.isnan(values), "")
-    return text
+        digits = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(text.type)
+        text = pc.if_else(np.isnan(values), "", pc.if_else(whole, digits, text))
+    return in_place_of(cells, text)
+
+
+def as_arrow(cells: pd.Series) -> pa.Array:
+    """On a few rows, Arrow's functions take a twentieth of the time of pandas' own."""
+    return pa.array(cells.array.astype(_TEXT, copy=False))
+
+
+def in_place_of(cells: pd.Series, text: pa.Array) -> pd.Series:
+    return pd.Series(pd.arrays.ArrowStringArray(text), cells.index, name=cells.name, copy=False)
+
+
+def as_cell(value: Any) -> Any:
+    """A list becomes text, with all of its entries."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return str(value) if pd.api.types.is_list_like(value) else value
 
 
 def has_no_value(text: pd.Series) -> np.ndarray:
-    return matches(text, f"(?i)^(?:{_NO_VALUE})$")
+    found = pc.match_substring_regex(as_arrow(text), f"(?i)^(?:{_NO_VALUE})$")
+    return np.array(found.fill_null(False), bool)
 
 
 def matches(text: pd.Series, pattern: str) -> np.ndarray:
@@ -39,3 +59,9 @@ def matches(text: pd.Series, pattern: str) -> np.ndarray:
 
 def flags(marked: pd.Series) -> np.ndarray:
     return marked.to_numpy(bool, na_value=False)
+
+
+def distinct_text(text: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Returns each cell's place among the distinct texts, and those in the order of the cells."""
+    codes, distinct = text.array.factorize()
+    return codes, distinct.tolist()

@@ -18,6 +18,7 @@ from openpyxl.utils import range_boundaries
 
 from metadeconf.auto.io.limits import check_limit, check_size
 from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_fit, under_header
+from metadeconf.auto.io.text import as_cell
 from metadeconf.base.errors import require
 
 _MOST_SHEET_ROWS = 1_048_575
@@ -86,12 +87,6 @@ def _as_shown(cell: Any) -> Any:
     if type(cell.value) is int and re.fullmatch("00+", cell.number_format or ""):
         return str(cell.value).zfill(len(cell.number_format))
     return cell.value
-
-
-def as_cell(value: Any) -> Any:
-    """A list becomes text, with all of its entries."""
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    return str(value) if pd.api.types.is_list_like(value) else value
 
 
 def write_workbook(frame: pd.DataFrame, path: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from metadeconf.auto.io.workbooks import as_cell, write_workbook
+from metadeconf.auto.io.text import as_cell
 from metadeconf.base.errors import InputError, require
 from metadeconf.base.files import replacing
 
@@ -53,6 +53,12 @@ def _parquet(frame: pd.DataFrame, path: Path) -> None:
     frame.astype(dict.fromkeys(mixed, "string")).to_parquet(path, index=False)
 
 
+def _workbook(frame: pd.DataFrame, path: Path) -> None:
+    from metadeconf.auto.io.workbooks import write_workbook  # Slow to import.
+
+    write_workbook(frame, path)
+
+
 _csv, _tsv = (functools.partial(_text, separator=separator) for separator in ",\t")
 _WRITERS: dict[str, Callable[[pd.DataFrame, Path], None]] = {
     ".csv": _csv,
@@ -60,5 +66,5 @@ _WRITERS: dict[str, Callable[[pd.DataFrame, Path], None]] = {
     ".csv.gz": _csv,
     ".tsv.gz": _tsv,
     ".parquet": _parquet,
-    ".xlsx": write_workbook,
+    ".xlsx": _workbook,
 }

@@ -10,6 +10,7 @@ from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.model.extrapolation import Extrapolation
 from metadeconf.auto.predictors.base import Predictor
 from metadeconf.auto.predictors.guard import Guard
+from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.profiles import Profiled
 from metadeconf.base.codec import Stored, decode, encode, find_all
 from metadeconf.gp.likelihoods import Likelihood
@@ -49,7 +50,11 @@ class FittedModel(Stored):
 
     @property
     def reads_compounds(self) -> bool:
-        return bool(find_all(self.predictor, Profiled))
+        return bool(self.schema.smiles and find_all(self.predictor, Profiled))
+
+    @property
+    def needs_jax(self) -> bool:
+        return bool(self.schema.encoded or find_all(self.predictor, Network))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return decode, (encode(self),)

@@ -1,6 +1,7 @@
 """Packs new tasks of any size into episodes, and measures their query rows."""
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,8 +20,6 @@ from metadeconf.gp.likelihoods import Positive
 from metadeconf.gp.likelihoods.several import combined, parts_of
 
 _MOST_QUERIES, _MOST_PAIRS = 256, 5_000_000
-# Support sets are padded to the shots times a power of this, since JAX compiles each size anew.
-_SIZE_RATIO = 4
 
 Columns = dict[str, np.ndarray]
 
@@ -57,7 +56,7 @@ class NewTasks:
     tasks: np.ndarray
     queries: int
 
-    @property
+    @functools.cached_property
     def impossible(self) -> np.ndarray:
         """Marks the support rows whose label lies outside the likelihood's range."""
         y, likelihood = self.answers.y, self.model.likelihood
@@ -117,39 +116,26 @@ class NewTasks:
         return tables, order
 
     def _packed(self, order: np.ndarray) -> Iterator[tuple[Predictor, Episodes]]:
-        """Yields the tasks in a few groups, each with support sets of about one size."""
+        """Yields the tasks in groups of about one size, so that none waits for a larger one."""
         model, queries = self.model, rows_by_task(self.tasks[: self.queries])
         require(queries, "No query row can be read; check the SMILES.")
         supports = rows_by_task(np.where(np.arange(len(order)) < self.queries, -1, self.tasks))
-        most = max(len(supports.get(task, ())) for task in queries)
         groups, negative = defaultdict(list), (self.answers.y < 0).reshape(len(order), -1).any(1)
         strays = dict.fromkeys(self.tasks[self.impossible].tolist(), "beyond")
         strays |= dict.fromkeys(self.tasks[self.impossible & negative].tolist(), "negative")
         for task, rows in queries.items():
-            known, size = supports.get(task, np.zeros(0, int)), model.shots
-            while size < len(known):
-                size *= _SIZE_RATIO
-            group = (
-                min(size, max(most, model.shots)),
-                len(known) > MANY_SUPPORT_ROWS,
-                strays.get(task),
-            )
-            groups[group].append((known[np.argsort(order[known], kind="stable")], rows))
-        for (size, many, stray), tasks in groups.items():
-            # Each piece of a task's queries adapts anew, which a large support set makes slow.
-            longest = max(len(rows) for _, rows in tasks)
-            pairs = _MOST_PAIRS // (size * len(model.targets) ** 2)
-            length = max(
-                min(longest, pairs) if many else min(next_power_of_two(longest), _MOST_QUERIES), 1
-            )
-            pieces = [
-                (known, piece)
-                for known, rows in tasks
-                for piece in np.split(rows, range(length, len(rows), length))
-            ]
-            known, asked = zip(*pieces, strict=True)
-            episodes = Episodes(
-                self.answers.padded(known, size), self.answers.padded(asked, length)
+            known = supports.get(task, np.zeros(0, int))
+            known, length = known[np.argsort(order[known], kind="stable")], _MOST_QUERIES
+            size = next_power_of_two(max(len(known), model.shots))
+            if many := len(known) > MANY_SUPPORT_ROWS:
+                # Each piece of a task's queries adapts anew, which a large support set makes slow.
+                length = max(_MOST_PAIRS // (size * len(model.targets) ** 2), 1)
+            group = groups[strays.get(task), many, size, next_power_of_two(min(len(rows), length))]
+            group += [(known, rows[at : at + length]) for at in range(0, len(rows), length)]
+        for (stray, *_), pieces in groups.items():
+            halves = zip(*pieces, strict=True)
+            episodes = Episodes._make(
+                self.answers.padded(sets, max(1, *map(len, sets))) for sets in halves
             )
             yield (model.fallback if stray and model.fallback else model.predictor), episodes
 

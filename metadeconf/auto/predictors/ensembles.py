@@ -31,7 +31,7 @@ class Ensemble(Predictor):
     def predict(self, episodes: Episodes) -> Distribution:
         count = 1 if episodes.support.mask.sum(1).max() > self.many_rows else None
         made = [member.predict(episodes) for member in self.members[:count]]
-        return made[0].pooled(made)
+        return made[0].pooled(made) if len(made) > 1 else made[0]
 
     def with_ways(self, ways: int) -> "Ensemble":
         return Ensemble([member.with_ways(ways) for member in self.members], self.many_rows)

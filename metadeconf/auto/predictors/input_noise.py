@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from metadeconf.base.contexts import Pass, TaskContext
+from metadeconf.base.contexts import Layout, Pass, TaskContext
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.model import INPUT
 from metadeconf.base.parts import Regularizer
@@ -16,11 +17,15 @@ class InputNoise(Regularizer):
     """In each training task, drops some of the network's inputs and shifts all of them.
 
     All rows of a task get the same, so their differences stay exact. The prior's linear mean and
-    its distances read the inputs directly, and get no noise.
+    its distances read the inputs directly, and get no noise. Its one parameter is a strength that
+    is never learned, so that training with and without noise is the same program.
     """
 
     rate: float
     deviation: float
+
+    def init(self, key: jax.Array, layout: Layout) -> Any:
+        return {"strength": jnp.ones((), layout.dtype)}
 
     def plan(self, task: Episodes, context: TaskContext) -> tuple[Any, Episodes]:
         lottery, place = jax.random.uniform(context.key, (2, *task.query.x.shape[1:]))
@@ -31,4 +36,5 @@ class InputNoise(Regularizer):
         if site != INPUT or context.plan is None:
             return values
         factors, shifts = context.plan
-        return values * factors + shifts
+        noise = values * (factors - 1) + shifts
+        return values + jax.lax.stop_gradient(params["strength"]) * noise

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import linen as nn
 
@@ -59,6 +60,21 @@ def averaged_params(state: md.State) -> Any:
     return state.optimizer_state[-1].params
 
 
+def adjusted(state: md.State, pace: float, noise: float) -> md.State:
+    """Sets what variants of a method differ in. That is data, so they share their programs."""
+    settings = {"step_size": pace, "strength": noise}
+
+    def adjust(path: Any, leaf: jax.Array) -> Any:
+        value = settings.get(getattr(path[-1], "key", ""))
+        return leaf if value is None else np.full(leaf.shape, value, leaf.dtype)
+
+    parts = jax.tree.map_with_path(adjust, state.params["parts"])
+    return state.replace(
+        params=state.params | {"parts": parts},
+        optimizer_state=jax.tree.map_with_path(adjust, state.optimizer_state),
+    )
+
+
 @functools.lru_cache(maxsize=64)
 def _learner(text: str) -> md.Learner:
     given = decode(json.loads(text))
@@ -79,11 +95,10 @@ def _optimizer(
     clip: float,
     decay: float,
     memory: float,
-    pace: float = 1,
 ) -> optax.GradientTransformation:
     """Builds Adam, whose rate falls to its `final_share`. Only the network's weights decay.
 
-    The network, and the weights that read its features, move at `pace` times that rate.
+    The network, and the weights that read its features, move at the pace that `adjusted` sets.
     """
     schedule = optax.cosine_decay_schedule(rate, steps, final_share)
     decayed = {"weights": True, "parts": False, "rates": False}
@@ -91,7 +106,7 @@ def _optimizer(
         # On one flat vector, these compile and run far more quickly than on each array.
         optax.flatten(optax.chain(optax.clip_by_global_norm(clip), optax.scale_by_adam(b2=0.99))),
         optax.add_decayed_weights(decay, decayed),
-        *[optax.masked(optax.scale(pace), _on_features)] * (pace != 1),
+        optax.masked(optax.inject_hyperparams(optax.scale)(step_size=1.0), _on_features),
         optax.scale_by_learning_rate(schedule),
         _averaging(memory),
     )

@@ -1,5 +1,6 @@
 """Runs a trained learner with JAX, on episodes that are padded to a few sizes."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ import metadeconf as md
 from metadeconf._engine.first_state import abstract_state
 from metadeconf._engine.inference import predictive_variance
 from metadeconf._engine.speed.spread import map_tasks
-from metadeconf.auto.dataset.batches import next_power_of_two, tasks_at_once
-from metadeconf.auto.dataset.episodes import Episodes
+from metadeconf.auto.dataset.batches import in_pieces, next_power_of_two, tasks_at_once
+from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.predictors.architecture import Architecture
 from metadeconf.auto.predictors.learners import learner_of
 from metadeconf.backbones.bayesian import Bayesian
@@ -19,16 +20,34 @@ from metadeconf.base.signature import Signature
 from metadeconf.training.arrays import from_named_arrays
 from metadeconf.training.programs import run_compiled
 
+# Each size is compiled, so batches are padded to these, or beyond them to a power of two.
+_TASKS, _ROWS = (1, 8, 64), (8, 32, 128)
+
 
 def run(
     architecture: Architecture, signature: list[Any], weights: Any, measure: str, episodes: Episodes
 ) -> list[np.ndarray]:
-    """Takes the fields of a `Network`. Batches are padded, since each size is compiled."""
-    count, most = len(episodes.query.x), tasks_at_once(episodes, episodes.query.x[0, 0].size)
-    size = max(min(next_power_of_two(count), most), count)
-    padded = for_library(episodes.for_tasks(np.arange(size) % count))
+    """Takes the fields of a `Network`."""
     settings = (learner_of(architecture), Signature.plain(*signature), measure)
-    return [np.asarray(part)[:count] for part in run_compiled(_run, settings, weights, padded)]
+    padded, width = Episodes._make(map(_padded, episodes)), episodes.query.x[0, 0].size
+    most, parts = tasks_at_once(padded, width), []
+    for piece in in_pieces(padded, width):
+        count = len(piece.query.x)
+        piece = piece.for_tasks(np.arange(min(_rounded_up(count, _TASKS), most)) % count)
+        made = run_compiled(_run, settings, weights, for_library(piece))
+        parts.append([np.asarray(own)[:count, : episodes.query.x.shape[1]] for own in made])
+    return list(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _padded(rows: Rows) -> Rows:
+    count = rows.x.shape[1]
+    places = np.arange(_rounded_up(count, _ROWS))
+    repeated = rows.map(lambda field: field[:, places % count])
+    return repeated._replace(mask=repeated.mask & (places < count))
+
+
+def _rounded_up(count: int, sizes: Sequence[int]) -> int:
+    return next((size for size in sizes if size >= count), next_power_of_two(count))
 
 
 def for_library(episodes: Episodes) -> md.Episodes:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,18 @@ from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.predictors.architecture import Architecture
 from metadeconf.auto.predictors.base import Predictor, Stage
 from metadeconf.auto.predictors.cures import shrunk
-from metadeconf.auto.predictors.learners import averaged_params, built, learner_of
+from metadeconf.auto.predictors.learners import adjusted, averaged_params, built, learner_of
 from metadeconf.auto.predictors.network_runs import for_library, for_prediction
 from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.preparation import Inputs, Preparation
 from metadeconf.auto.predictors.prior import ServedPrior
-from metadeconf.auto.predictors.recipes import Recipe
+from metadeconf.auto.predictors.recipes import NOISE, SLOW, SLOW_PACE, Recipe
 from metadeconf.auto.predictors.training_set import TrainingSet
 from metadeconf.backbones.task_prior import TaskPrior
 from metadeconf.base.errors import DivergenceError
 from metadeconf.data.samplers import Sampler
 from metadeconf.gp.conditioning import Propagation
+from metadeconf.gp.likelihoods import Likelihood, Normal
 from metadeconf.training.arrays import from_named_arrays, named_arrays
 from metadeconf.training.programs import run_compiled
 from metadeconf.training.stepper import CompiledStepper, take_steps
@@ -80,18 +81,21 @@ def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) 
 
     Once the time has run out, or training has diverged, the last good stage is repeated.
     """
-    architecture = architecture_for(recipe, training)
+    likelihood = training.preparation.own_likelihood
+    encode, preparation = _for_training(training.preparation)
+    architecture = architecture_for(recipe, dataclasses.replace(training, preparation=preparation))
     ends = sorted({math.ceil(share * architecture.outer["steps"]) for share in recipe.stages})
     if len(done) == len(ends):
         return
     learner, dataset = learner_of(architecture), training.dataset
     task_batch = recipe.tasks_in_a_step(dataset)
-    preparation, bins = training.preparation, _class_bins(architecture, dataset)
-    drawn, stored = preparation.encoded(training.drawn()), dataset.stored_on_device
+    drawn, stored = encode(training.drawn()), dataset.stored_on_device
+    bins, cures = _class_bins(architecture, dataset), training.regularizers
     sampler = _InputSampler(drawn, stored, bins, training.shrunken, preparation, dataset.schema)
     sampler = jax.device_put(sampler)
     init_key, train_key = jax.random.split(training.key)
     state = run_compiled(_first_state, (learner, task_batch), sampler, init_key)
+    state = adjusted(state, SLOW_PACE if SLOW in cures else 1, NOISE in cures)
     last = done[-1] if done else None
     if last and last.checkpoint:
         state = from_named_arrays(last.checkpoint, state, Path("The checkpoint"))
@@ -107,7 +111,9 @@ def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) 
             if all(np.isfinite(leaf).all() for leaf in checkpoint.values()):
                 averaged = for_prediction(state.replace(params=averaged_params(state)))
                 last = Stage(
-                    _served(architecture, averaged), int(state.step), checkpoint=checkpoint
+                    _served(architecture, averaged, likelihood),
+                    int(state.step),
+                    checkpoint=checkpoint,
                 )
             elif last is None:
                 raise DivergenceError("The loss or its gradient is not finite.")
@@ -116,7 +122,22 @@ def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) 
         yield dataclasses.replace(last, cut_short=last.steps < end and left <= 0)
 
 
-def _served(architecture: Architecture, state: md.State) -> Predictor:
+def _for_training(own: Preparation) -> tuple[Callable[[Episodes], Episodes], Preparation]:
+    """Returns the two steps of a preparation, of which the second is compiled.
+
+    Labels that are normal on their latent scale are trained on there, so that all such likelihoods
+    share one program.
+    """
+    likelihood = own.own_likelihood
+    if likelihood and own.inputs and likelihood.is_warped_normal:
+        latent = dataclasses.replace(own, for_prior=False)
+        return latent.encoded, dataclasses.replace(own, likelihood=Normal())
+    return own.encoded, own
+
+
+def _served(
+    architecture: Architecture, state: md.State, likelihood: Likelihood | None
+) -> Predictor:
     """Returns the trained predictor. A prior on a table needs no JAX to predict."""
     backbone, weights = learner_of(architecture).backbone, named_arrays(state)
     if not (isinstance(backbone, TaskPrior) and architecture.network[0] == "mlp"):
@@ -128,7 +149,7 @@ def _served(architecture: Architecture, state: md.State) -> Predictor:
     layers = [
         {"kernel": kernel, "bias": bias} for kernel, bias in zip(kernels, biases, strict=True)
     ]
-    served: dict[str, Any] = {} if architecture.ways else _SERVED
+    served: dict[str, Any] = {} if architecture.ways else _SERVED | {"likelihood": likelihood}
     params = jax.device_get(state.params["parts"][0])
     return ServedPrior(
         dataclasses.replace(backbone.prior, **served), params, layers, architecture.ways

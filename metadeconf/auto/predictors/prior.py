@@ -1,6 +1,8 @@
 """A trained task prior, which NumPy serves."""
 
 import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +26,11 @@ class Surprise(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ServedPrior(Predictor):
-    """Holds a task prior and its network.
+    """Holds a task prior and its network. In an ensemble, each array starts with `[members, 1]`.
 
     Attributes:
         layers: The network's dense layers, each a `kernel` and a `bias`. SiLU follows each.
-        many_rows: Beyond this many support rows, one sweep is enough, and each is slow.
+        many_rows: Beyond this many support rows, one sweep and one member are enough.
     """
 
     prior: Prior
@@ -37,45 +39,87 @@ class ServedPrior(Predictor):
     ways: int | None
     many_rows: int = MANY_SUPPORT_ROWS
 
+    @classmethod
+    def of_members(cls, members: Sequence["ServedPrior"]) -> "ServedPrior":
+        """Returns their ensemble. On a small task it is nearly as quick as one of them."""
+        first = members[0]
+        trees = ([member.params, member.layers] for member in members)
+        params, layers = _mapped(lambda *arrays: np.stack(arrays)[:, None], *trees)
+        return dataclasses.replace(first, params=params, layers=layers)
+
     @property
     def visible(self) -> int:
         """Tells how many inputs come before those that the network does not see."""
-        return len(self.layers[0]["kernel"])
+        return self.layers[0]["kernel"].shape[-2]
 
     def predict(self, episodes: Episodes) -> Distribution:
+        if self._members and self._is_large(episodes.support):
+            return self._first.predict(episodes)
         prior, known = self._conditioned(episodes.support)
         asked = (self.params, known, *self._features_and_inputs(episodes.query.x))
-        if self.ways:
-            return Categorical(np.exp(prior.class_log_probabilities(*asked)).sum(1))
-        return prior.predictive(*asked)
+        made = (
+            Categorical(np.exp(prior.class_log_probabilities(*asked)).sum(-3))
+            if self.ways
+            else prior.predictive(*asked)
+        )
+        members = list(map(made.for_tasks, range(self._members)))
+        return made.pooled(members) if members else made  # type: ignore[arg-type]
 
     def surprise(self, support: Rows) -> Surprise:
-        known = self._conditioned(support)[1]
+        known = self._first._conditioned(support)[1]
         mean = (np.exp(known.log_weights)[..., None] * known.surprise).sum(1)
         return Surprise(mean[:, :-1], mean[:, -1])
 
     def with_ways(self, ways: int) -> Predictor:
         raise InputError(too_many_classes("task_prior", ways, self.ways))
 
+    @property
+    def _members(self) -> int:
+        """Tells the size of an ensemble, and 0 for a single prior."""
+        kernel = self.layers[0]["kernel"]
+        return len(kernel) if kernel.ndim > 2 else 0
+
+    @functools.cached_property
+    def _first(self) -> "ServedPrior":
+        if not self._members:
+            return self
+        params, layers = _mapped(lambda array: array[0, 0], [self.params, self.layers])
+        return dataclasses.replace(self, params=params, layers=layers)
+
+    def _is_large(self, support: Rows) -> bool:
+        return support.mask.sum(1).max() > self.many_rows
+
     def _conditioned(self, support: Rows) -> tuple[Prior, Conditioned]:
-        prior, (features, x) = self.prior, self._features_and_inputs(support.x)
+        prior, x = self.prior, support.x
         if support.sides is not None and not prior.bound:  # Training had no bounds.
             prior = dataclasses.replace(prior, bound=(x.shape[-1],))
             x = np.concatenate([x, support.sides], axis=-1)
-        if support.mask.sum(1).max() > self.many_rows:
+        if self._is_large(support):
             prior = dataclasses.replace(
                 prior, propagation=dataclasses.replace(prior.propagation, sweeps=1)
             )
-        y = dense_labels(support.y, self.ways)
-        return prior, prior.condition(self.params, features, x, y, support.shares)
+        y, shares = map(self._for_members, (dense_labels(support.y, self.ways), support.shares))
+        return prior, prior.condition(self.params, *self._features_and_inputs(x), y, shares)
 
     def _features_and_inputs(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        x = x.astype(float)
+        x = self._for_members(x.astype(float))
         features = x[..., : self.visible]
         for layer in self.layers:
-            features = features @ layer["kernel"] + layer["bias"]
+            features = features @ layer["kernel"] + layer["bias"][..., None, :]
             features *= scipy.special.expit(features)
         return features, x
+
+    def _for_members(self, values: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(values, (self._members, *values.shape)) if self._members else values
+
+
+def _mapped(function: Callable[..., np.ndarray], *trees: Any) -> Any:
+    """Does what `jax.tree.map` does, for dicts and lists."""
+    if isinstance(trees[0], dict):
+        return {key: _mapped(function, *(tree[key] for tree in trees)) for key in trees[0]}
+    if isinstance(trees[0], list):
+        return [_mapped(function, *items) for items in zip(*trees, strict=True)]
+    return function(*trees)
 
 
 def too_many_classes(method: str, ways: int, fitted: int | None) -> str:

@@ -17,7 +17,8 @@ from metadeconf.base.parts import Need
 from metadeconf.gp.likelihoods import Likelihood
 
 # With this cure the network learns at a fraction of the rate, so that the rest is fitted first.
-SLOW, _SLOW_PACE = "slow", 0.2
+SLOW, SLOW_PACE = "slow", 0.2
+NOISE = "noise"
 _BINS = 5
 _WIDE_INPUTS = 256
 _IMAGE_TASK_BATCH, _FILTERS, _BLOCKS = 2, 32, 4
@@ -100,8 +101,9 @@ class Recipe:
         }
         outer = _OUTER | dict(self.outer) | {"steps": steps}
         outer["rate"] /= 3 if wide and not schema.image_size else 1
-        outer |= {"pace": _SLOW_PACE} if SLOW in regularizers else {}
-        parts = [REGULARIZERS[name](inputs, ways) for name in regularizers if name != SLOW]
+        # A prior always has the part for noise, which `adjusted` may turn off.
+        wanted = {*regularizers, *[NOISE] * self.is_prior}
+        parts = [part(inputs, ways) for name, part in REGULARIZERS.items() if name in wanted]
         return Architecture(
             self._network(dataset, preparation), backbone, parts, inner, outer, ways
         )
@@ -198,5 +200,5 @@ REGULARIZERS: dict[str, Callable[[Roles, int | None], Call]] = {
     "label_scale": _fixed("label_scale"),
     "mlti": _fixed("mlti"),
     "metamix": _fixed("metamix"),
-    "noise": _fixed("input_noise", rate=0.1, deviation=0.15),
+    NOISE: _fixed("input_noise", rate=0.1, deviation=0.15),
 }

@@ -21,6 +21,7 @@ from metadeconf.auto.predictors.calibration import (
 from metadeconf.auto.predictors.ensembles import Ensemble
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.predictors.preparation import Prepared
+from metadeconf.auto.predictors.prior import ServedPrior
 from metadeconf.auto.selection import calibrating, scoring
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.training import Trainer
@@ -115,17 +116,18 @@ class CrossValidation:
                 for member in enumerate(stages)
             ]
             fits = self.workers.map(functools.partial(self._fit_all, members), jobs)
-            for (method, *_), member in zip(jobs, fits, strict=True):
-                members.setdefault(method, []).append(member)
+            for method in dict.fromkeys(job[0] for job in jobs):
+                own = [fit for job, fit in zip(jobs, fits, strict=True) if job[0] == method and fit]
+                members[method] = _merged(own) if own else self.tried[method].members[:1]
         return members
 
     def member_stages(self, method: Method) -> list[int]:
         """Tells how far each member of a stored ensemble trains.
 
         Every other one goes a stage beyond the chosen one, since more tasks and an ensemble both
-        put off overfitting.
+        put off overfitting. Trees are grown once, on their foundation's whole ensemble.
         """
-        count = len(self._folds) if method.family.is_random else 1
+        count = len(self._folds) if method.family.is_random and not method.foundation else 1
         return [self.tried[method].stages + place % 2 for place in range(count)]
 
     def _own_band(self, method: Method) -> int:
@@ -142,14 +144,14 @@ class CrossValidation:
 
     def _fit_all(self, ready: dict[Method, list[Prepared]], job: tuple[Method, int, int]) -> Any:
         (method, place, stages), every = job, np.ones(len(self.dataset.tasks.names), bool)
-        foundation = ready[method.foundation][place] if method.foundation else None
+        foundation = ready[method.foundation][0] if method.foundation else None
         trained = self._trainer.train(method, every, len(self._folds) + place, foundation)
         try:
             return list(itertools.islice(trained, stages))[-1].predictor
         except DivergenceError:  # The other members still learn from all tasks.
             if method not in self.tried:
                 raise
-            return self.tried[method].members[place]
+            return None
 
     def _fit_fold(self, job: tuple[int, Method]) -> list[tuple[Stage, Distribution]] | Exception:
         (fold, method), folds, foundation = job, self.dataset.tasks.folds, None
@@ -266,3 +268,11 @@ class CrossValidation:
         fills = bool(method.likelihood) or method.family.fills_classes
         first = ClassCalibration(calibrating.base_rates(self.dataset), fills)
         return calibrating.class_calibration(first, made, scoring_set)
+
+
+def _merged(members: list[Prepared]) -> list[Prepared]:
+    """Makes one predictor of priors that were trained on the same tasks."""
+    priors = [own.predictor for own in members if isinstance(own.predictor, ServedPrior)]
+    if len(priors) < 2:
+        return members
+    return [Prepared(members[0].preparation, ServedPrior.of_members(priors))]

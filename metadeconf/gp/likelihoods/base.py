@@ -81,6 +81,14 @@ class Likelihood(Stored, abc.ABC):
         return False
 
     @property
+    def is_warped_normal(self) -> bool:
+        """Tells whether the latent value follows from each label, so that only the link is new."""
+        plain = ("cell", "log_prob", "site")
+        return not self.has_atoms and all(
+            getattr(type(self), name) is getattr(Likelihood, name) for name in plain
+        )
+
+    @property
     def variance_power(self) -> float:
         return 0.0
 

@@ -41,6 +41,10 @@ class Several(Likelihood):
     bracket = _for_each_part("bracket")
     deviance = _for_each_part("deviance")
 
+    @property
+    def is_warped_normal(self) -> bool:
+        return all(part.is_warped_normal for part in self.parts)
+
 
 def parts_of(likelihood: Likelihood) -> tuple[Likelihood, ...]:
     """Returns each target's own likelihood."""

@@ -68,6 +68,8 @@ def _stored(model: FittedModel, table: Table) -> np.ndarray:
 
 def _of_format_1(model: FittedModel, dataset: Dataset, stored: np.ndarray, labels: Any) -> str:
     tasks = copy.copy(dataset.tasks)
+    if isinstance(tasks, GivenTasks):
+        tasks.scored_episodes = 512
     if isinstance(tasks, GivenTasks) and tasks.times is not None:
         # Only the support rows were kept in order.
         tasks.rows = arranged(tasks.owners, tasks.times, tasks.shots, dataset.seed)

@@ -119,7 +119,10 @@ def _predictor(stored: Plain) -> Any:
 
 
 def _network(stored: Plain) -> Network:
-    return Network(Architecture(**stored["architecture"]), stored["signature"], stored["weights"])
+    # That last part had no parameter then, and never acts in a prediction.
+    parts = [own for own in stored["architecture"]["regularizers"] if own[0] != "input_noise"]
+    architecture = Architecture(**stored["architecture"] | {"regularizers": parts})
+    return Network(architecture, stored["signature"], stored["weights"])
 
 
 # A pickle of format 2 names these modules. It has imported this one by then, through `Results`.
