@@ -7,7 +7,6 @@ Run from a clone, it needs only jax, flax, optax, chex and, for the peers, torch
 need more, resuming and fit, are skipped with a note if a package is missing.
 """
 
-import statistics
 import sys
 import time
 import traceback
@@ -113,13 +112,9 @@ def time_steps(timing: Timing, record: Record, rounds: int, medians_path: Path) 
     }
     names = installed(timing.contenders) if due else []
     for label, times in interleaving.time_workloads(due, names, rounds, _SECONDS_PER_TURN):
-        record.add(label, times)
+        record.add(label, interleaving.rounds_of(times))
         print(f"{label} is timed.", flush=True)
-    medians = {
-        label: {name: statistics.median(seconds) for name, seconds in times.items()}
-        for label, times in record.results.items()
-    }
-    write_json(medians_path, medians)
+    write_json(medians_path, interleaving.medians_of(record.results))
     print(interleaving.table(record.results), flush=True)
 
 

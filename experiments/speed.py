@@ -7,68 +7,34 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 from absl.flags import FlagValues
 
 from experiments.harness.flags import Flags
+from experiments.timing import interleaving
 from experiments.timing.contenders import (
     COMPARED,
     CONTENDERS,
-    PYTORCH_PEERS,
-    Turn,
-    drop_out,
     installed,
-    take_turn,
 )
 from experiments.timing.jax_machine import product_rate
 from experiments.timing.processes import in_own_process
-from experiments.timing.with_metadeconf import initial_weights, learner_for
-from experiments.timing.workloads import AT_PAPER_BATCHES, WORKLOADS, Workload
+from experiments.timing.with_metadeconf import learner_for
+from experiments.timing.workloads import AT_PAPER_BATCHES, WORKLOADS
 from metadeconf.base.errors import require_choice, short_errors
 from metadeconf.base.files import write_json
-
-# A contender whose step takes longer gets one turn.
-_SLOW_SECONDS = 8
+from metadeconf.base.phrases import aligned
 
 
-def compare(workload: Workload, names: Sequence[str], flags: FlagValues) -> dict[str, list[Turn]]:
-    """Contenders take turns, each in a process of its own. The first sets the losses to match."""
-    weights, expected = in_own_process(initial_weights, workload), None
-    turns: dict[str, list[Turn]] = {name: [] for name in names}
-    for name in list(names) * flags.rounds:
-        if turns[name] and min(turns[name][0].seconds) > _SLOW_SECONDS:
-            continue
-        contender = CONTENDERS[name]
-        try:
-            turn = in_own_process(take_turn, contender, workload, weights, expected, flags.seconds)
-        except RuntimeError as error:
-            drop_out(name, error)
-            continue
-        turns[name].append(turn)
-        if contender.same_step:
-            expected = expected or turn.losses
-    return {name: own for name, own in turns.items() if own}
-
-
-def report(label: str, turns: dict[str, list[Turn]], least_seconds: float) -> dict[str, float]:
-    """Prints a table, and returns the medians. `least_seconds` is what the products alone take."""
-    print(f"\n{label:<20} median ms           middle half  first step s  peak GB  of product rate")
-    medians = {}
-    for name, own in turns.items():
-        seconds = [one for turn in own for one in turn.seconds]
-        low, medians[name], high = map(float, np.percentile(seconds, [25, 50, 75]))
-        share = f"{least_seconds / medians[name]:.0%}" if CONTENDERS[name].same_step else ""
-        print(
-            f"{name:<20}{1e3 * medians[name]:10.2f}{f'{1e3 * low:.2f} to {1e3 * high:.2f}':>22}"
-            f"{np.median([turn.first_seconds for turn in own]):14.1f}"
-            f"{max(turn.peak_bytes for turn in own) / 1e9:9.2f}{share:>17}"
-        )
-    peer = min(PYTORCH_PEERS.keys() & medians, key=medians.__getitem__, default=None)
-    for name in ("metadeconf", "default_settings"):
-        if peer and name in medians:
-            print(f"{name} is {medians[peer] / medians[name]:.2f} times as fast as {peer}.")
-    sys.stdout.flush()
-    return medians
+def report(label: str, turns: interleaving.Turns, least_seconds: float) -> None:
+    """Prints one workload's table. `least_seconds` is what the products alone take."""
+    rounds = interleaving.rounds_of(turns)
+    lines = [[label, "median ms", "first step s", "peak GB", "of product rate"]]
+    for name, median in interleaving.medians_of({label: rounds})[label].items():
+        last = turns[name][-1]
+        share = f"{least_seconds / median:.0%}" * CONTENDERS[name].same_step
+        costs = f"{last.first_seconds:.1f}", f"{last.peak_bytes / 1e9:.2f}"
+        lines.append([name, f"{1e3 * median:.2f}", *costs, share])
+    print(f"\n{aligned(lines)}", flush=True)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -77,7 +43,7 @@ def main(arguments: Sequence[str]) -> None:
     define.words("contenders", f"A comma list of {', '.join(CONTENDERS)}.", ",".join(COMPARED))
     define.switch("paper_batches", "Take as many tasks in a step as the paper does.")
     define.path("out", "A JSON file for {workload: {contender: seconds per step}}.")
-    define.count("rounds", "Turns that each contender takes.", 3)
+    define.count("rounds", "Turns that each contender takes.", 5)
     define.number("seconds", "How long a turn is timed.", 2.0)
     with short_errors():
         flags = define.parse(arguments, __doc__)
@@ -88,10 +54,15 @@ def main(arguments: Sequence[str]) -> None:
         results = {}
         for label in flags.workloads:
             workload = (AT_PAPER_BATCHES if flags.paper_batches else WORKLOADS)[label]
-            turns = compare(workload, names, flags)
-            results[label] = report(label, turns, workload.operations() / rate)
+            timed = interleaving.time_workloads(
+                {label: workload}, names, flags.rounds, flags.seconds
+            )
+            turns = dict(timed)[label]
+            report(label, turns, workload.operations() / rate)
+            results[label] = interleaving.rounds_of(turns)
             if flags.out:
-                write_json(Path(flags.out), results)
+                write_json(Path(flags.out), interleaving.medians_of(results))
+        print(f"\n{interleaving.table(results)}")
 
 
 def _check(flags: FlagValues) -> None:

@@ -51,10 +51,12 @@ PYTORCH_PEERS = {
     "torchopt": Contender("torchopt", needs=("torch", "torchopt")),
     "torch.func": Contender("torch_func", needs=("torch",)),
 }
+COMPILED_PEER = "torch.compile"
 COMPARED = {
     "metadeconf": Contender(),
     "default_settings": Contender(options={"as_in_experiments": False}),
     **PYTORCH_PEERS,
+    COMPILED_PEER: Contender("torch_func", {"compiled": True}, ("torch",)),
     "stock_jax": Contender("stock_jax"),
 }
 CONTENDERS = COMPARED | {

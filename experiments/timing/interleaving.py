@@ -1,16 +1,23 @@
 """Times contenders in interleaved rounds, with one lasting process for each.
 
-On an accelerator, starting and compiling take far longer than a turn. So each contender compiles a
-workload once, and keeps it through all the rounds.
+Starting and compiling take far longer than a turn. So each contender compiles a workload once, and
+keeps it through all the rounds.
 """
 
 import contextlib
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from experiments.timing.contenders import CONTENDERS, PYTORCH_PEERS, Stopwatch, Turn, drop_out
+from experiments.timing.contenders import (
+    COMPILED_PEER,
+    CONTENDERS,
+    PYTORCH_PEERS,
+    Stopwatch,
+    Turn,
+    drop_out,
+)
 from experiments.timing.processes import own_process
 from experiments.timing.with_metadeconf import initial_weights
 from experiments.timing.workloads import Convolutional, Workload
@@ -18,27 +25,41 @@ from metadeconf.base.phrases import aligned
 
 # For each contender, its seconds per step in each round.
 Rounds = dict[str, list[float]]
+Turns = dict[str, list[Turn]]
 
 _STOPWATCHES: dict[str, Stopwatch] = {}  # Those of a contender's own process, by workload.
 
 
 def time_workloads(
     workloads: Mapping[str, Workload], names: Sequence[str], rounds: int, seconds: float
-) -> Iterator[tuple[str, Rounds]]:
-    """The first contender sets the losses that the others must match."""
+) -> Iterator[tuple[str, Turns]]:
+    """The first contender sets the losses that the others must match.
+
+    Several workloads compile side by side. With one, its first step and its memory mean something.
+    """
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(own_process()) for name in names}
         ready = _prepared(processes, workloads)
         for label in workloads:
-            times: Rounds = {name: [] for name in names if label in ready[name]}
+            times: Turns = {name: [] for name in names if label in ready[name]}
             expected = None
             for name in times:  # This sets their paces, now that nothing else runs.
                 turn = processes[name].submit(_turn, label, expected, 0).result()
-                expected = expected or turn.losses
+                expected = expected or (turn.losses if CONTENDERS[name].same_step else None)
             for name in list(times) * rounds:
-                turn = processes[name].submit(_turn, label, expected, seconds).result()
-                times[name].append(statistics.median(turn.seconds))
+                times[name].append(processes[name].submit(_turn, label, expected, seconds).result())
             yield label, times
+
+
+def rounds_of(turns: Turns) -> Rounds:
+    return {name: [statistics.median(one.seconds) for one in own] for name, own in turns.items()}
+
+
+def medians_of(results: Mapping[str, Rounds]) -> dict[str, dict[str, float]]:
+    return {
+        label: {name: statistics.median(seconds) for name, seconds in times.items()}
+        for label, times in results.items()
+    }
 
 
 def table(results: Mapping[str, Rounds]) -> str:
@@ -49,8 +70,8 @@ def table(results: Mapping[str, Rounds]) -> str:
             return ""
         return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
 
-    def leads(times: Rounds, name: str) -> list[float]:
-        peers = [times[peer] for peer in PYTORCH_PEERS if peer in times]
+    def leads(times: Rounds, name: str, rivals: Iterable[str]) -> list[float]:
+        peers = [times[peer] for peer in rivals if peer in times]
         best = min(peers, key=statistics.median, default=[])
         return [theirs / ours for theirs, ours in zip(best, times.get(name, []), strict=False)]
 
@@ -59,10 +80,10 @@ def table(results: Mapping[str, Rounds]) -> str:
     for name in names:
         cells = (cell([1e3 * one for one in times.get(name, [])]) for times in results.values())
         lines.append([name, *cells])
-    if names.keys() & PYTORCH_PEERS:
-        for name in ("metadeconf", "default_settings"):
-            cells = (cell(leads(times, name)) for times in results.values())
-            lines.append([f"lead of {name}", *cells])
+    for words, rivals in {"": PYTORCH_PEERS, f" over {COMPILED_PEER}": [COMPILED_PEER]}.items():
+        for name in ("metadeconf", "default_settings") if names.keys() & rivals else ():
+            cells = (cell(leads(times, name, rivals)) for times in results.values())
+            lines.append([f"lead of {name}{words}", *cells])
     return aligned(lines)
 
 
@@ -76,7 +97,8 @@ def _prepared(
         weights = dict(zip(workloads, pool.map(initial_weights, workloads.values()), strict=True))
     started: dict[str, Future[list[str]]] = {}
     for name in sorted(processes, key=PYTORCH_PEERS.__contains__):
-        if name in PYTORCH_PEERS:  # It picks its kernels by timing them, so it gets an idle device.
+        # PyTorch picks its kernels by timing them, so it gets an idle device.
+        if name in PYTORCH_PEERS or len(workloads) == 1:
             wait(started.values())
         started[name] = processes[name].submit(_prepare, name, workloads, weights)
     return {name: future.result() for name, future in started.items()}
@@ -100,7 +122,7 @@ def _prepare(name: str, workloads: Mapping[str, Workload], weights: Mapping[str,
         for label, workload in workloads.items()
         if "convolution" not in contender.options or isinstance(workload.network, Convolutional)
     ]
-    if name in PYTORCH_PEERS:  # It keeps the kernels that it has picked for each thread.
+    if "torch" in contender.needs:  # It keeps the kernels that it has picked for each thread.
         list(map(prepare, differing))
     else:
         with ThreadPoolExecutor() as pool:

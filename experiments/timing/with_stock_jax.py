@@ -25,16 +25,8 @@ accelerator_bytes = jax_machine.accelerator_bytes
 
 
 def prepare(workload: Workload, weights: Any) -> Callable[[int], float]:
-    optimizer = optax.adam(OUTER_RATE)
-    state, episodes = jax.device_put(((weights, optimizer.init(weights)), workload.episodes()))
-    base = frozen_weights(workload)
-
-    @jax.jit
-    def update(state: Any, episodes: md.Episodes, base: Any) -> tuple[Any, jax.Array]:
-        weights, optimizer_state = state
-        loss, gradient = jax.value_and_grad(outer_loss)(weights, workload, episodes, base)
-        updates, optimizer_state = optimizer.update(gradient, optimizer_state)
-        return (optax.apply_updates(weights, updates), optimizer_state), loss
+    state, update = trainer(workload, weights)
+    episodes, base = jax.device_put(workload.episodes()), frozen_weights(workload)
 
     def take_steps(count: int) -> float:
         nonlocal state
@@ -46,6 +38,20 @@ def prepare(workload: Workload, weights: Any) -> Callable[[int], float]:
     return take_steps
 
 
+def trainer(workload: Workload, weights: Any) -> tuple[Any, Callable[..., Any]]:
+    """Returns the first state, and a step from a state, a batch and any `frozen_weights`."""
+    optimizer = optax.adam(OUTER_RATE)
+
+    @jax.jit
+    def update(state: Any, episodes: md.Episodes, base: Any = None) -> tuple[Any, jax.Array]:
+        weights, optimizer_state = state
+        loss, gradient = jax.value_and_grad(outer_loss)(weights, workload, episodes, base)
+        updates, optimizer_state = optimizer.update(gradient, optimizer_state)
+        return (optax.apply_updates(weights, updates), optimizer_state), loss
+
+    return jax.device_put((weights, optimizer.init(weights))), update
+
+
 def frozen_weights(workload: Workload) -> Any:
     """Returns the `base` of `outer_loss`, which only a network with adapters has."""
     network = workload.network
@@ -55,25 +61,34 @@ def frozen_weights(workload: Workload) -> Any:
 def outer_loss(
     weights: Any, workload: Workload, episodes: md.Episodes, base: Any = None
 ) -> jax.Array:
-    def loss_of(weights: Any, rows: md.Rows) -> jax.Array:
-        head = weights["head"]
-        scores = _features(workload, weights["model"], rows.x, base) @ head["kernel"] + head["bias"]
-        if workload.ways is None:
-            return jnp.square(scores - rows.y).mean()
-        return optax.softmax_cross_entropy_with_integer_labels(scores, rows.y).mean()
-
     def task_loss(task: md.Episodes) -> jax.Array:
         if isinstance(network := workload.network, Gpt2Adapters):
             task = md.Episodes._make(
                 rows._replace(x=stock_gpt2.frozen_states(network, base, rows.x["ids"]))
                 for rows in task
             )
-        fast = weights
-        for _ in range(workload.inner_steps):
-            fast = optax.tree.add_scale(fast, -INNER_RATE, jax.grad(loss_of)(fast, task.support))
-        return loss_of(fast, task.query)
+        return loss_of(adapted(weights, workload, task.support, base), workload, task.query, base)
 
     return jax.vmap(task_loss)(episodes).mean()
+
+
+def adapted(weights: Any, workload: Workload, support: md.Rows, base: Any = None) -> Any:
+    for _ in range(workload.inner_steps):
+        gradient = jax.grad(loss_of)(weights, workload, support, base)
+        weights = optax.tree.add_scale(weights, -INNER_RATE, gradient)
+    return weights
+
+
+def loss_of(weights: Any, workload: Workload, rows: md.Rows, base: Any = None) -> jax.Array:
+    scores = scores_of(weights, workload, rows.x, base)
+    if workload.ways is None:
+        return jnp.square(scores - rows.y).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(scores, rows.y).mean()
+
+
+def scores_of(weights: Any, workload: Workload, x: Any, base: Any = None) -> jax.Array:
+    head = weights["head"]
+    return _features(workload, weights["model"], x, base) @ head["kernel"] + head["bias"]
 
 
 def _features(workload: Workload, model: Any, x: jax.Array, base: Any) -> jax.Array:

@@ -55,7 +55,7 @@ def adapt(
     support = rows_for_signature(learner, support, signature, "support", ("rows",))
     steps = learner.test_steps if steps is None else steps
     require_count("steps", steps, least=0)
-    return _adapt(learner, state, support, key_or_default(key), steps)
+    return _adapt(learner, state, support, _checked_if_given(key), steps)
 
 
 def predict(
@@ -137,28 +137,32 @@ def key_or_default(key: jax.Array | None) -> jax.Array:
     return jax.random.key(0) if key is None else checked_key(key)
 
 
+def _checked_if_given(key: jax.Array | None) -> jax.Array | None:
+    """The default key is made inside the program, since making it outside takes as long as that."""
+    return None if key is None else checked_key(key)
+
+
 @program(Effort.BRIEF, static_argnums=(0, 4))
-def _adapt(learner: Learner, state: State, support: Rows, key: jax.Array, steps: int) -> Adapted:
+def _adapt(learner: Learner, state: State, support: Rows, key: Any, steps: int) -> Adapted:
     def adapted(state: State, support: Rows, key: jax.Array) -> Adapted:
         support = encode_rows(learner.objective, support, learner.head.groups)
         return adapt_task(learner, state, support, key, steps)
 
-    return on_mesh(learner, adapted, state, support, key)
+    return on_mesh(learner, adapted, state, support, key_or_default(key))
 
 
 def _checked(
     learner: Learner, adapted: Adapted, x: Any, mask: Any, key: jax.Array | None
-) -> tuple[Rows, jax.Array]:
+) -> tuple[Rows, jax.Array | None]:
     signature = checked_signature(learner, adapted, Adapted)
     return rows_for_signature(
         learner, Rows(x, None, mask), signature, "", ("rows",)
-    ), key_or_default(key)
+    ), _checked_if_given(key)
 
 
-def _output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> Output:
-    return forward(
-        learner, adapted, encode_rows(learner.objective, rows), Pass("query", False, key)
-    )
+def _output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array | None) -> Output:
+    context = Pass("query", False, key_or_default(key))
+    return forward(learner, adapted, encode_rows(learner.objective, rows), context)
 
 
 @program(Effort.BRIEF, static_argnums=0)

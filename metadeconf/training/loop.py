@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -142,6 +143,20 @@ class Training:
                 f"the inner learning rate or the test steps, or clip the gradients, {_AFRESH}."
             )
         return progress
+
+    def trial_steps(self) -> Iterator[tuple[State, Info]]:
+        """Yields the first steps one by one, from the run's own program. It uses up no batch."""
+        state = self.first
+        stepper = (
+            self._stepper(self._fresh(), 0, lambda _: None)
+            if self._batches is None
+            else HostStepper(
+                self._learner, itertools.repeat(self.example), self._key, lambda _: None
+            )
+        )
+        while True:
+            state, info, _ = stepper.advance(state, int(state.step) + 1)
+            yield state, info
 
     def _fresh(self) -> Progress:
         bins = getattr(self._source, "bins", None) if self._batches is None else None

@@ -5,6 +5,7 @@ same one side by side, and a process that fits again and again would run out of 
 """
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,15 +13,22 @@ from typing import Any
 import jax
 
 from metadeconf._engine.speed.compiling import Effort, Program
+from metadeconf.base.errors import require
 
 _MOST_PROGRAMS = 64
 _LOOKUP = threading.Lock()
+_FIRST_USE: dict[str, int] = {}
 
 
 def run_compiled(
     function: Callable[..., Any], settings: tuple[Hashable, ...], *arguments: Any
 ) -> Any:
     """Returns `function(*settings, *arguments)`. Equal settings share their programs."""
+    require(
+        _FIRST_USE.setdefault("process", os.getpid()) == os.getpid(),
+        "This process was forked after JAX had run, so JAX would hang. Fork before the first fit "
+        'or prediction, or start workers with multiprocessing\'s "spawn".',
+    )
     leaves, structure = jax.tree.flatten(arguments)
     types = (structure, *map(jax.typeof, leaves), jax.default_device.value)
     with _LOOKUP:

@@ -73,7 +73,7 @@ class Stepper(abc.ABC):
 
 
 class CompiledStepper(Stepper):
-    """`program` is `take_steps` for this learner and these tasks, if several runs share one."""
+    """`program` is `take_steps` for this learner and these tasks, if threads share one."""
 
     def __init__(
         self,
@@ -86,8 +86,7 @@ class CompiledStepper(Stepper):
     ) -> None:
         super().__init__(learner, on_steps)
         self._tasks, self._inputs = tasks, copied_to(learner.devices, (sampler, key))
-        own = functools.partial(take_steps, learner, tasks)
-        self._program = program or Program(own, Effort.LOOP, donate_argnums=3)
+        self._program = program or functools.partial(_sampled_steps, learner, tasks)
         self._donates = program is None
 
     def _prepared(self, state: State, totals: Info) -> State:
@@ -162,6 +161,9 @@ def take_steps(
 
     loop = functools.partial(_loop, take_step)
     return on_mesh(learner, loop, state.replace(constants=constants), totals, stop, sampler, key)
+
+
+_sampled_steps = Program(take_steps, Effort.LOOP, static_argnums=(0, 1), donate_argnums=5)
 
 
 @program(Effort.LOOP, static_argnums=0, donate_argnums=4)

@@ -1,7 +1,9 @@
 """`train`, the public way into the training loop."""
 
+import itertools
 import json
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,7 +13,8 @@ import optax
 
 from metadeconf._engine.input_checks import checked_key
 from metadeconf._engine.meshes import mesh_context
-from metadeconf._engine.outer_loop import meta_step
+from metadeconf._engine.outer_loop import Info, meta_step
+from metadeconf._engine.speed.compiling import Effort, program
 from metadeconf._engine.speed.devices import in_float32
 from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.base.episodes import Episodes
@@ -128,12 +131,14 @@ def _run_in(
     verbose: bool,
 ) -> State:
     """Trains in a work directory, which must be new or hold this very run."""
-    probe = _probe(learner, training, validation)
-    recorded = folder.data_digest or json.dumps(probe)
+    known = json.loads(folder.data_digest or "{}")
+    is_bare = isinstance(known, list)  # Such a record is of steps outside the run's own loop.
+    trial = _plain_steps(learner, training) if is_bare else training.trial_steps()
+    probe = _probe(trial, training.first, validation)
+    recorded = folder.data_digest or json.dumps({"probe": probe})
+    was_rounded = folder.is_earlier and _has_16_bits(training.first)
     require(
-        _is_same_run(
-            json.loads(recorded), probe, folder.is_earlier and _has_16_bits(training.first)
-        ),
+        _is_same_run(known if is_bare else known.get("probe", probe), probe, was_rounded),
         f"{folder.path} holds a run whose first steps went otherwise, so its learner or data "
         "differ. Repeat those, with any generator seeded, or choose another workdir.",
     )
@@ -159,14 +164,27 @@ def _is_same_run(recorded: list[float], probe: list[float], was_rounded: bool) -
     return len(recorded) == len(probe) and np.allclose(recorded, probe, shares, 1e-7, True)
 
 
-def _probe(learner: Learner, training: "Training", validation: Episodes | None) -> list[float]:
+def _plain_steps(learner: Learner, training: "Training") -> Iterator[tuple[State, Info]]:
+    state = training.first
+    for step in itertools.count():
+        state, info = meta_step(learner, state, jax.random.key(step), training.example)
+        yield state, info
+
+
+def _probe(
+    trial: Iterator[tuple[State, Info]], first: State, validation: Episodes | None
+) -> list[float]:
     """Takes two steps, whose numbers tell runs apart. A learner's functions cannot be stored."""
-    state, numbers = training.first, []
-    for step in range(2):
-        with in_float32():  # In TF32, two processes on one GPU may differ by more than is allowed.
-            state, info = meta_step(learner, state, jax.random.key(step), training.example)
-        numbers += [*info, optax.tree.norm(optax.tree.sub(state.params, training.first.params))]
+    numbers = []
+    with in_float32():  # In TF32, two processes on one GPU may differ by more than is allowed.
+        for state, info in itertools.islice(trial, 2):
+            numbers += [*info, _distance(state.params, first.params)]
     numbers += [
         abs(leaf.astype(float)).mean() for leaf in named_arrays(validation).values() if leaf.size
     ]
     return list(map(float, numbers))
+
+
+@program(Effort.BRIEF)
+def _distance(params: Any, others: Any) -> jax.Array:
+    return optax.tree.norm(optax.tree.sub(params, others))

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from metadeconf.auto.io.limits import check_size
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.io.text import as_text
+from metadeconf.auto.io.text import as_text, distinct_text
 from metadeconf.base.errors import InputError
 
 # As pandas writes a list, or an array, into a CSV file.
@@ -23,11 +23,13 @@ def holds_lists(cells: pd.Series) -> bool:
         return True
     if not pd.api.types.is_string_dtype(cells.dtype):
         return False
-    text = as_text(cells.head(100))[lambda text: text != ""]
+    text = as_text(cells.head(100))
+    if not any(cell.startswith("[") for cell in distinct_text(text)[1]):
+        return False
+    text = text[text != ""]
     # A few different pairs are more likely bands, such as [0, 10].
     return bool(
-        len(text)
-        and text.str.fullmatch(_WRITTEN_LIST).all()
+        text.str.fullmatch(_WRITTEN_LIST).all()
         and (text.nunique() > 10 or text.str.count(r"\d[\s,]").min() > 1)
     )
 

@@ -35,7 +35,10 @@ def with_marks(
 
 def holds_sides(cells: pd.Series, owned: np.ndarray) -> bool:
     """Tells whether a column has only such marks, and a bound among them."""
-    if pd.api.types.is_numeric_dtype(cells) or np.isnan(_sides(cells[owned].head(100))).any():
+    is_number = (
+        pd.api.types.is_numeric_dtype(cells) or str(cells.iloc[owned.argmax()])[-1:].isdigit()
+    )
+    if is_number or np.isnan(_sides(cells[owned].head(100))).any():
         return False
     sides = _sides(cells)[owned]
     return bool(not np.isnan(sides).any() and sides.any())

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.io.text import as_text, flags
+from metadeconf.auto.io.text import as_text, distinct_text, flags
 
-_SUMMARY = (
+_SUMMARY = re.compile(
     r"(?i)(?:.*[ :_-])?(?:(?:sub|grand ?)?tota(?:l|ls|le|al)|sum|summe|somme|gesamt|overall|all"
     r"|mean|average|avg|mittelwert|moyenne|median|ø|σ|∑|итого|合计|合計)(?:[ :._-].*)?"
 )
-_LEAST_OTHERS = 3
+_LEAST_OTHERS, _LONGEST = 3, 200
 # What rounding may change: a share of a sum, and of the standard deviation around a mean.
 _SUM_ROUNDING, _MEAN_ROUNDING = 0.002, 0.03
 
@@ -38,9 +38,10 @@ def summary_rows(table: Table, owners: np.ndarray, labels: np.ndarray) -> np.nda
         if pd.api.types.is_numeric_dtype(kind):
             continue
         cells = table.frame[name]
-        if not any(re.fullmatch(_SUMMARY, text) for text in as_text(cells.iloc[likeliest]).array):
+        _, texts = distinct_text(as_text(cells.iloc[likeliest]))
+        if not any(_SUMMARY.fullmatch(text[:_LONGEST]) for text in texts):
             continue
-        named = flags(as_text(cells.iloc[rows]).str.fullmatch(_SUMMARY))
+        named = flags(as_text(cells.iloc[rows]).str.fullmatch(_SUMMARY.pattern))
         if np.bincount(tasks[named]).max() > 2:  # A task has few summaries.
             continue
         if (named & fits).sum() >= named.sum() / 2:

@@ -1,6 +1,7 @@
 """A table from any source, which knows where its cells came from and what was done to them."""
 
 import dataclasses
+import functools
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -121,6 +122,7 @@ class Table:
         return f"row {cells.index[place]}, column {cells.name!r}, {shown!r}"
 
 
+@functools.lru_cache(maxsize=4096)
 def header_key(name: str) -> str:
     words = re.split(r"[\s_\u200b\ufeff]+", unicodedata.normalize("NFKC", name).casefold())
     return "_".join(filter(None, words))
@@ -138,11 +140,13 @@ def under_header(name: str, cells: pd.DataFrame, header: Sequence[str], notes: l
     empty, repeats = np.ones((2, len(cells)), bool)
     columns = {}
     for place, (title, (_, column)) in enumerate(zip(header, cells.items(), strict=True)):
-        empty[empty] = as_text(column[empty]) == ""
-        repeats[repeats] = as_text(column[repeats]).str.strip("\ufeff") == title.strip()
+        if empty.any():
+            empty[empty] = as_text(column[empty]) == ""
+        if repeats.any():
+            repeats[repeats] = as_text(column[repeats]).str.strip("\ufeff") == title.strip()
         if title.strip() or (as_text(column) != "").any():
             columns[place] = title if title.strip() else f"Unnamed: {place}"
     frame = cells.iloc[:, list(columns)].set_axis(list(columns.values()), axis=1)
-    table = Table(name, frame[~(empty | repeats)], notes)
+    table = Table(name, frame[~skipped] if (skipped := empty | repeats).any() else frame, notes)
     table.count(frame.iloc[:, 0], repeats, "repeating the header, skipped")
     return table

@@ -47,6 +47,10 @@ class ServedPrior(Predictor):
         params, layers = _mapped(lambda *arrays: np.stack(arrays)[:, None], *trees)
         return dataclasses.replace(first, params=params, layers=layers)
 
+    def member(self, place: int) -> "ServedPrior":
+        params, layers = _mapped(lambda array: array[place, 0], [self.params, self.layers])
+        return dataclasses.replace(self, params=params, layers=layers)
+
     @property
     def visible(self) -> int:
         """Tells how many inputs come before those that the network does not see."""
@@ -81,10 +85,7 @@ class ServedPrior(Predictor):
 
     @functools.cached_property
     def _first(self) -> "ServedPrior":
-        if not self._members:
-            return self
-        params, layers = _mapped(lambda array: array[0, 0], [self.params, self.layers])
-        return dataclasses.replace(self, params=params, layers=layers)
+        return self.member(0) if self._members else self
 
     def _is_large(self, support: Rows) -> bool:
         return support.mask.sum(1).max() > self.many_rows
