@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 ROUNDS = (10, 25, 60, 140)
 _OPTIONS = {"learning_rate": 0.06, "num_leaves": 20, "feature_fraction": 0.5}
 _PASSES, _STACKED_ROWS, _MOST_ROWS = 2, 60_000, 200_000
+# Where tasks have few queries, adapting to enough of them for those rows would take too long.
+_STACKED_EPISODES = 2000
 # A residual counts as at most this many times their usual size, so that a wild label fits no tree.
 _WILDEST_RESIDUAL = 10
 
@@ -127,10 +129,13 @@ def train_stacked(training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stag
     assert isinstance(prior, ServedPrior)
     if len(done) == len(ROUNDS):
         return
-    episodes = training.episodes(min(max(training.rows, _STACKED_ROWS), _MOST_ROWS))
+    most = max(_STACKED_EPISODES, training.among.sum())
+    episodes = training.episodes(min(max(training.rows, _STACKED_ROWS), _MOST_ROWS), most=most)
     made, summary = _predicted(prior, episodes), SupportSummary(bool(training.dataset.schema.order))
     rows = _corrections(_described(summary, prior, episodes, made), episodes.query, made)
-    options = _OPTIONS | {"min_data_in_leaf": 200}
+    options = _OPTIONS | {
+        "min_data_in_leaf": int(np.clip(episodes.query.mask.sum() / 300, 50, 200))
+    }
     trees, cut_short = grow_trees(training, rows, ROUNDS[-1], **options)
     shots = episodes.support.mask.shape[1]
     for rounds in ROUNDS[len(done) :]:

@@ -91,7 +91,7 @@ class TrainingSet:
             count = self.preparation.targets
             yield batch if self.target is None else one_target(batch, self.target, count)
 
-    def episodes(self, query_rows: int, least: int = 1) -> Episodes:
+    def episodes(self, query_rows: int, least: int = 1, most: float = math.inf) -> Episodes:
         """Returns prepared episodes with about that many query rows, if they fit in memory."""
         tasks, width = self.dataset.tasks, math.prod(self.dataset.schema.row_shape)
         support, query = tasks.draw(self.among, self.key, 64)
@@ -99,7 +99,7 @@ class TrainingSet:
         wanted = max(math.ceil(query_rows / query.mask.sum(1).mean() / copies), least)
         rows = copies * (support.x.shape[1] + query.x.shape[1])
         fitting = _MOST_VALUES // (rows * max(width, copies * support.x.shape[1]))
-        drawn = tasks.draw(self.among, self.key, max(min(wanted, fitting), 1))
+        drawn = tasks.draw(self.among, self.key, max(int(min(wanted, fitting, most)), 1))
         return joined(list(self.prepared(self._of_any_size(drawn))))
 
     def whole_tasks(self, most_values: int) -> tuple[Rows, np.ndarray]:

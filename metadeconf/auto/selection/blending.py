@@ -10,7 +10,14 @@ import numpy as np
 import scipy
 
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
-from metadeconf.auto.selection.scoring import ERROR_WEIGHT, Sample, errors, log_losses, losses
+from metadeconf.auto.selection.scoring import (
+    ERROR_WEIGHT,
+    Sample,
+    errors,
+    is_clearly_lower,
+    log_losses,
+    losses,
+)
 from metadeconf.gp.distributions import Distribution, Predictive
 
 _RESAMPLES, _MOST_LABELS = 20, 20_000
@@ -85,3 +92,19 @@ class Blending:
             loss, np.full(count, 1 / count), jac=True, tol=1e-5, **options
         ).x
         return weights / weights.sum()
+
+
+def blends_clearly_better(
+    scoring_set: ScoringSet, made: Sequence[Distribution], others: Sequence[Distribution]
+) -> bool:
+    """Compares the best blends of two sets of methods, unit by unit."""
+    scores = []
+    for own in (made, others):
+        blending = Blending.of(own, scoring_set)
+        weights = blending.weights(resamples=_RESAMPLES // 4)
+        used = np.flatnonzero(weights)
+        blend = own[0].mixture([own[at] for at in used], weights[used, None, None])
+        log_loss = scoring_set.by_unit(log_losses(blend, scoring_set.labels))
+        scores.append((log_loss, losses(blend, scoring_set)))
+    weight = blending.error_weight / (scores[1][1].mean() + 1e-300)
+    return is_clearly_lower(*(log_loss + weight * error for log_loss, error in scores))

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,8 +30,9 @@ from metadeconf.auto.selection.workers import Workers
 from metadeconf.base.errors import DivergenceError, InputError
 from metadeconf.gp.distributions import Distribution
 
-# A fold stops once its held-out error has been clearly above its best for a few stages in a row.
-_LEAST_STAGES, _PATIENCE, _TOLERANCE = 4, 2, 0.006
+# Training stops once a stage has lowered the held-out loss by less than this, which is about 0.2%
+# of an error. A named method gets one more chance.
+_LEAST_STAGES, _LEAST_GAIN = 3, 0.001
 # A fold scores smaller support sets on at least this many episodes, and on each of its tasks.
 _LEAST_EPISODES = 128
 
@@ -64,6 +66,14 @@ class Candidate:
         return Calibrated(Ensemble(list(self.members)), self.calibrations)
 
 
+class _Point(NamedTuple):
+    """Holds one stage of every fold, with their out-of-fold distribution and its loss."""
+
+    loss: float
+    stages: Sequence[Stage]
+    made: Distribution
+
+
 class CrossValidation:
     """Trains methods in folds, and keeps their out-of-fold predictions.
 
@@ -81,6 +91,7 @@ class CrossValidation:
         self.edges = sorted({1, self.dataset.tasks.shots}) if self.dataset.task_column else []
         self._folds = list(map(self._in_bands, self.dataset.fold_scoring_sets[: effort.folds]))
         self.bands = [ScoringSet.joined(band) for band in zip(*self._folds, strict=True)]
+        self._is_named = effort.named
         self.tried: dict[Method, Candidate] = {}
         self.failed: dict[Method, Exception] = {}
 
@@ -92,16 +103,16 @@ class CrossValidation:
         if foundations := [method.foundation for method in new if method.foundation]:
             self.run(foundations)
             new = [method for method in new if method not in self.tried | self.failed]
-        # Fold by fold, so that threads compile different programs and do not wait for one.
-        jobs = list(itertools.product(range(len(self._folds)), new))
-        fits = dict(zip(jobs, self.workers.map(self._fit_fold, jobs), strict=True))
-        folds = {method: [fits[fold, method] for fold in range(len(self._folds))] for method in new}
-        outcomes = self.workers.map(lambda method: self._candidate(method, folds[method]), new)
+        outcomes = self.workers.map(self._fitted, new)
         for method, outcome in zip(new, outcomes, strict=True):
             if isinstance(outcome, Candidate):
                 self.tried[method] = outcome
             else:
                 self.failed[method] = outcome
+
+    def warm_up(self, methods: Sequence[Method]) -> None:
+        """Compiles their programs, which other likelihoods share, by way of their first stage."""
+        self.workers.map(_next_or_error, [self._stages(method, 0) for method in methods])
 
     def refit(self, wanted: dict[Method, list[int]]) -> dict[Method, list[Prepared]]:
         """Trains methods on all tasks. `wanted` has the stages for each of their members."""
@@ -153,32 +164,40 @@ class CrossValidation:
                 raise
             return None
 
-    def _fit_fold(self, job: tuple[int, Method]) -> list[tuple[Stage, Distribution]] | Exception:
-        (fold, method), folds, foundation = job, self.dataset.tasks.folds, None
+    def _stages(self, method: Method, fold: int) -> Iterator[tuple[Stage, Distribution]]:
+        """Yields the stages of one fold's model, with what each says about the held-out tasks."""
+        folds, held_out = self.dataset.tasks.folds, self._folds[fold][self._own_band(method)]
+        foundation = self.tried[method.foundation].members[fold] if method.foundation else None
+        for stage in self._trainer.train(method, (folds >= 0) & (folds != fold), fold, foundation):
+            yield stage, scoring.predicted(stage.predictor, self.dataset, held_out.episodes)
+
+    def _fitted(self, method: Method) -> Candidate | Exception:
+        """Trains all folds a stage at a time, for as long as that helps them together."""
         if method.foundation in self.failed:
             return self.failed[method.foundation]
-        if method.foundation:
-            foundation = self.tried[method.foundation].members[fold]
-        if fold == 0:
-            self._say(f"Fitting {method}.")
-        scoring_set, stages, losses = self._folds[fold][self._own_band(method)], [], []
-        try:
-            for stage in self._trainer.train(
-                method, (folds >= 0) & (folds != fold), fold, foundation
-            ):
-                stages.append(
-                    (stage, scoring.predicted(stage.predictor, self.dataset, scoring_set.episodes))
-                )
-                losses.append(self._typical_loss(method, stages[-1][1], scoring_set))
-                recent, tolerance = (
-                    min(losses[-_PATIENCE:]),
-                    _TOLERANCE * (4 if method.likelihood else 1),
-                )
-                if len(losses) >= _LEAST_STAGES and recent > min(losses) + tolerance:
-                    break
-        except (DivergenceError, InputError) as error:
-            return error
-        return stages
+        self._say(f"Fitting {method}.")
+        folds = [self._stages(method, fold) for fold in range(len(self._folds))]
+        band, points = self.bands[self._own_band(method)], list[_Point]()
+        while not self._has_stalled(method, points):
+            reached = self.workers.map(_next_or_error, folds)
+            if errors := [own for own in reached if isinstance(own, Exception)]:
+                return errors[0]
+            if None in reached:
+                break
+            stages, parts = zip(*reached, strict=True)
+            made = parts[0].joined(parts)
+            is_finite = np.isfinite(made.mean()).all()
+            loss = self._typical_loss(method, made, band) if is_finite else math.inf
+            points.append(_Point(loss, stages, made))
+        return self._candidate(method, points)
+
+    def _has_stalled(self, method: Method, points: Sequence[_Point]) -> bool:
+        losses, patience = [point.loss for point in points], 1 + self._is_named
+        if len(losses) < _LEAST_STAGES + self._is_named:
+            return False
+        # The loss of numbers holds the logarithm of their error five times as strongly.
+        least = _LEAST_GAIN * (5 if method.likelihood else 1)
+        return min(losses[-patience:]) > min(losses[:-patience]) - least
 
     def _typical_loss(self, method: Method, made: Distribution, scoring_set: ScoringSet) -> float:
         if method.likelihood:
@@ -187,23 +206,14 @@ class CrossValidation:
             made = self._class_calibration(method, made, scoring_set)(made, scoring_set.episodes)
         return scoring.typical_loss(made, scoring_set, method.is_prior or not method.likelihood)
 
-    def _candidate(self, method: Method, folds: list[Any]) -> Candidate | Exception:
-        if errors := [fold for fold in folds if isinstance(fold, Exception)]:
-            return errors[0]
-        options, history, own = [], [], self._own_band(method)
-        # A fold that stopped early stays at its last stage.
-        for count in range(1, max(map(len, folds)) + 1):
-            stages, parts = zip(*(fold[:count][-1] for fold in folds), strict=True)
-            made = parts[0].joined(parts)
-            if np.isfinite(made.mean()).all():
-                options.append(
-                    (self._typical_loss(method, made, self.bands[own]), count, stages, made)
-                )
-                history.append((max(stage.steps for stage in stages), made))
-        if not options:
+    def _candidate(self, method: Method, points: Sequence[_Point]) -> Candidate | Exception:
+        finite, own = [point for point in points if point.loss < math.inf], self._own_band(method)
+        if not finite:
             return DivergenceError("No validation score was finite.")
-        _, count, stages, made = min(options, key=lambda option: option[:2])
-        members, last = [stage.predictor for stage in stages], [fold[-1][0] for fold in folds]
+        count = 1 + int(np.argmin(np.nan_to_num([point.loss for point in points], nan=math.inf)))
+        (_, stages, made), last = points[count - 1], points[-1].stages
+        members: list[Any] = [stage.predictor for stage in stages]
+        history = [(max(stage.steps for stage in point.stages), point.made) for point in finite]
 
         def out_of_fold(band: int) -> Distribution:
             pairs = zip(members, self._folds, strict=True)
@@ -268,6 +278,14 @@ class CrossValidation:
         fills = bool(method.likelihood) or method.family.fills_classes
         first = ClassCalibration(calibrating.base_rates(self.dataset), fills)
         return calibrating.class_calibration(first, made, scoring_set)
+
+
+def _next_or_error(stages: Iterator[Any]) -> Any:
+    """A method's own failure is returned, since an error that is raised stops all the workers."""
+    try:
+        return next(stages, None)
+    except (DivergenceError, InputError) as error:
+        return error
 
 
 def _merged(members: list[Prepared]) -> list[Prepared]:

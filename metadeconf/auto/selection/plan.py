@@ -1,17 +1,21 @@
 """Decides which methods a fit tries. The data's faults call for cures, and validation for more."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors import prototypes
-from metadeconf.auto.predictors.methods import MAML, PAPER, Method
+from metadeconf.auto.predictors.methods import MAML, PAPER, REFERENCES, Method
 from metadeconf.auto.predictors.mixed_model import MOST_INPUTS
 from metadeconf.auto.selection.cross_validation import Candidate
 
 # Trees are grown for each class, so they get slow with many.
 _MOST_BOOSTED_CLASSES = 10
-# With no more tasks, a network may overfit before the prior's kernel has been fitted.
-_FEW_TASKS = 400
+_EARLY_STAGES = 3
+# With this share of the best reference's error, the tasks share shapes that `mixture` may learn.
+_SHARED = 0.4
+# Centred inputs are tried if they leave the trees this share of their error.
+_CENTRED = 0.95
 
 
 def lead(dataset: Dataset) -> Method:
@@ -50,35 +54,42 @@ def meta_learners(
     # Only the priors have a model of bounds, so no other method could enter the blend.
     bounded = dataset.tasks.answers.sides is not None
     target, plain = dataset.tasks.targets[0], Method("prior").plus(*cures)
-    # Centring is tried on the quickest backbone, and the others get it where it helped.
-    quick = Method("protonet" if target.ways else "gp").plus(*cures)
-    ordered = [plain.plus("noise"), Method("gp").plus(*cures), Method("mixed").plus(*cures)]
-    profiles = Method("profiles").plus(*cures, *["ordered"] * bool(target.values))
+    noisy, profiles = plain.plus("noise"), Method("profiles").plus(*cures)
+    ordered = ["ordered"] * bool(target.values)
     yield [
-        *[profiles] * (bool(dataset.compounds) and not bounded),
-        plain.plus("noise"),
+        *[profiles.plus(*ordered)] * (bool(dataset.compounds) and not bounded),
+        noisy,
         MAML,
         PAPER,
-        plain,
-        *[plain.plus("noise", "slow")] * (len(dataset.tasks.names) <= _FEW_TASKS),
-        plain.plus("noise", "cold"),
-        *[quick, quick.plus(*_centring(dataset))] * (not bounded),
-        *(method.plus("ordered") for method in ordered if target.values),
+        noisy.plus("cold"),
+        *(own.plus(*ordered) for own in (noisy, Method("mixed").plus(*cures)) if ordered),
     ]
 
-    def best(base: str) -> Method | None:
-        own = [one for one in tried if one.method.base == base and one.method.cures >= set(cures)]
-        own = [one for one in own if not one.method.is_for_new_tasks]
-        return min(own, key=lambda candidate: candidate.loss).method if own else None
+    def best(*bases: str) -> Candidate | None:
+        own = [one for one in tried if one.method.base in bases and not one.method.is_for_new_tasks]
+        own = [one for one in own if one.method.is_reference or one.method.cures >= set(cures)]
+        return min(own, key=lambda candidate: candidate.loss, default=None)
 
-    later = [Method("maml" if target.ways else "mixture", (best(quick.base) or quick).cures)]
-    if bounded:
-        later = []
-    elif "center_inputs" in later[0].cures:
-        later.append(plain.plus("noise", "center_inputs"))
-    if (prior := best("prior")) and (target.ways or 1) <= _MOST_BOOSTED_CLASSES:
-        later += [Method(base, prior.cures) for base in ("stacked", "boosted")]
+    if not (first := best("prior")):
+        return
+    # A network that was soon at its best has overfitted, and otherwise the noise may hold it back.
+    is_early, own = first.stages <= _EARLY_STAGES, first.method
+    later = [own.plus("slow") if is_early else Method(own.base, own.cures - {"noise"})]
+    centring = _centring(dataset) * _centring_helps(dataset, cures, tried)
+    later += [own.plus(*centring)]
+    reference = best(*REFERENCES)
+    if not (target.ways or bounded) and reference and first.loss < _SHARED * reference.loss:
+        later.append(Method("mixture").plus(*cures, *centring))
     yield later
+    if (prior := best("prior")) and (target.ways or 1) <= _MOST_BOOSTED_CLASSES:
+        yield [Method(base, prior.method.cures) for base in ("stacked", "boosted")]
+
+
+def _centring_helps(dataset: Dataset, cures: Sequence[str], tried: Sequence[Candidate]) -> bool:
+    """Asks the trees, which are quick."""
+    losses = {own.method.cures: own.loss for own in tried if own.method.base == "trees"}
+    centred = losses.get(frozenset([*cures, *_centring(dataset)]), math.inf)
+    return centred < _CENTRED * losses.get(frozenset(), math.inf)
 
 
 def _centring(dataset: Dataset) -> list[str]:

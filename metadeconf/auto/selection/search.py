@@ -13,14 +13,16 @@ from metadeconf.auto.predictors.cures import left_out
 from metadeconf.auto.predictors.ensembles import Blend
 from metadeconf.auto.predictors.guard import Guard, Guarded
 from metadeconf.auto.predictors.methods import MAML, PAPER, Method
+from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.selection import plan
-from metadeconf.auto.selection.blending import Blending
+from metadeconf.auto.selection.blending import Blending, blends_clearly_better
 from metadeconf.auto.selection.cross_validation import Candidate, CrossValidation
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.likelihood_choice import Judge, Screening, choose
 from metadeconf.auto.selection.scoring import is_clearly_lower, log_losses
 from metadeconf.auto.selection.training import Trainer
 from metadeconf.auto.selection.workers import Workers
+from metadeconf.base.codec import find_all
 from metadeconf.base.errors import DivergenceError
 from metadeconf.base.phrases import listed
 from metadeconf.gp.distributions import Predictive
@@ -105,10 +107,13 @@ class Search:
 
     def choose(self, named: Method | None, screening: Screening) -> Choice:
         """Returns methods whose members have seen no test task, chosen without any test task."""
-        dataset, first = self.dataset, named or plan.lead(self.dataset)
-        self.likelihood = self._decide(first, screening.shortlist)
-        cures = ["drop"] * bool(dataset.identity.idle(dataset.schema))
-        cures = cures if named or self._dropping_wins(first) else ["shrink"] * len(cures)
+        dataset, validation, shortlist = self.dataset, self.validation, screening.shortlist
+        self.likelihood = next(iter(shortlist), None)
+        # Otherwise one core would idle while the first method compiles.
+        waiting = [] if named else [self._with_likelihood(method) for method in (MAML, PAPER)]
+        cures, _ = validation.workers.side_by_side(
+            lambda: self._settle(named, shortlist), lambda: validation.warm_up(waiting)
+        )
         references = plan.references(dataset, cures)
         if named is None:
             rounds = plan.meta_learners(dataset, cures, self.candidates)
@@ -117,7 +122,7 @@ class Search:
             for methods in rounds:
                 self._try(methods, needed=[])
             eligible = [own for own in self.candidates if self._may_blend(own.method, cures)]
-            return self._blend(eligible or self.candidates)
+            return self._blend(self._without_idle_networks(eligible or self.candidates))
         self._try([named, *references], needed=[named, *references])
         return self._blend([self._required(self._with_likelihood(named))])
 
@@ -167,6 +172,14 @@ class Search:
         validation.run([method])
         return None if validation.failed else (validation.tried[method], dataset)
 
+    def _settle(self, named: Method | None, shortlist: Sequence[Likelihood]) -> list[str]:
+        """Chooses the likelihood, and returns the cures for any idle inputs."""
+        first = named or plan.lead(self.dataset)
+        self.likelihood = self._decide(first, shortlist)
+        if not self.dataset.identity.idle(self.dataset.schema):
+            return []
+        return ["drop" if named or self._dropping_wins(first) else "shrink"]
+
     def _decide(self, method: Method, shortlist: Sequence[Likelihood]) -> Likelihood | None:
         """Returns the likelihood under which the method has the best held-out log score."""
         if len(shortlist) < 2:
@@ -200,6 +213,18 @@ class Search:
         if self.dataset.tasks.answers.sides is not None and not method.is_prior:
             return False
         return method.base == "mean" or ("drop" in method.cures) == ("drop" in cures)
+
+    def _without_idle_networks(self, eligible: list[Candidate]) -> list[Candidate]:
+        """A method that needs JAX makes `predict` slow to start, so it must clearly help."""
+        schema, band = self.dataset.schema, self.validation.bands[-1]
+        light = [own for own in eligible if not find_all(own.members[0], Network)]
+        if schema.encoded or schema.reads_images or len(light) in (0, len(eligible)):
+            return eligible
+        blends = (
+            [own.made[-1] for own in some if not own.method.is_for_new_tasks]
+            for some in (eligible, light)
+        )
+        return eligible if blends_clearly_better(band, *blends) else light
 
     def _with_likelihood(self, method: Method) -> Method:
         as_classes = self.dataset.tasks.ways and "ordered" not in method.cures

@@ -52,16 +52,18 @@ class Trainer:
         kind = (method.likelihood.name or "several") if method.likelihood else "classes"
         folder = self._folder and self._folder / kind / str(method) / str(seed)
         done = _kept_stages(folder) if folder else []
-        earlier = done[-1].seconds if done else 0.0
+        seconds = done[-1].seconds if done else 0.0
         for count, stage in enumerate(
             itertools.chain(done, method.family.train(training, done)), 1
         ):
             if count > len(done):
-                stage = dataclasses.replace(stage, seconds=earlier + time.monotonic() - started)
+                seconds += time.monotonic() - started
+                stage = dataclasses.replace(stage, seconds=seconds)
                 if folder:
                     write_archive(folder / str(count), encode(stage))
             predictor = with_compounds(stage.predictor, training.compounds)
             yield dataclasses.replace(stage, predictor=Prepared(training.preparation, predictor))
+            started = time.monotonic()
 
 
 def _kept_stages(folder: Path) -> list[Stage]:
