@@ -8,6 +8,7 @@ from helpers import ROOT
 # A module may import from its own folder, and from those before it.
 LAYERS = [
     "base",
+    "sources",
     "gp",
     "models",
     "backbones",

@@ -11,11 +11,12 @@ from metadeconf import auto
 def test_the_default_blends_on_validation_tasks_and_leaves_the_shortcut_alone(tmp_path):
     results = auto.fit(KNOWN, workdir=tmp_path, task="task", target="y", steps=100)
     scores = {some["method"]: some["validation"]["mean"] for some in results.candidates}
-    expected = {"maml", "paper", "mixed", "trees", "prior", "gp", "mixture", "stacked", "boosted"}
+    expected = {"maml", "paper", "mixed", "trees", "prior", "stacked", "boosted"}
     assert expected <= {name.split("+")[0] for name in scores}
     assert {"prior+noise+shrink", "prior+noise+drop"} <= scores.keys()
     assert (results.method, results.passed) == ("blend", {})
     assert scores["blend"] < 1.02 * min(scores.values())
+    assert not results.needs_jax
     assert sum(results.weights.values()) == pytest.approx(1)
     made, recoded = (
         results.predict(support=SUPPORT.assign(code1=code), query=QUERY.assign(code1=code))

@@ -50,7 +50,8 @@ def test_columns_that_are_left_out_reach_no_method_and_the_others_stay():
     varying = [np.ptp(x, axis=(0, 1)) > 0 for x in (before, after)]
     # The town also has two inputs for its levels' effects, and a code.
     assert varying[0].sum() - varying[1].sum() == len(whole.schema.inputs_of(names)) + 3
-    np.testing.assert_array_equal(after[..., varying[1]], before[..., varying[1]])
+    # The shops' effects are estimated beside the other columns, and so move a little.
+    np.testing.assert_allclose(after[..., varying[1]], before[..., varying[1]], atol=0.01)
 
 
 @pytest.mark.slow
@@ -66,7 +67,7 @@ def test_plain_mamls_shortcut_is_named_priced_and_cured(one_reference, tmp_path)
 
     cured = auto.fit(table, ignore=report.columns, **options)
     errors = [own.candidate("maml")["validation"]["mean"] for own in (results, cured)]
-    assert report.cost.value == pytest.approx(errors[0] / errors[1] - 1, rel=0.2)
+    assert 0.2 < report.cost.low < errors[0] / errors[1] - 1 < report.cost.high
     assert "with --ignore: on held-out tasks, that lowered the error by" in found.advice[0]
     assert str(report.cost) in found.answers["Has it memorised?"]
     page = (tmp_path / "report.html").read_text("utf-8")

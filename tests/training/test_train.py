@@ -213,3 +213,21 @@ def test_held_out_tasks_keep_their_bins_when_a_run_resumes(tmp_path):
 def test_a_run_with_no_finite_validation_score_fails():
     with pytest.raises(md.DivergenceError, match="No validation score was finite"):
         md.train(LEARNER, [EPISODES], steps=2, validation=shifted(np.nan), **OPTIONS)
+
+
+@pytest.mark.parametrize("source", [[EPISODES], Repeater(EPISODES.query.bins)], ids=["list", "own"])
+def test_a_work_directory_costs_no_further_trace_of_the_step(source, tmp_path):
+    traces = []
+
+    def counting():
+        def update(gradient, state, params=None):
+            traces.append(1)
+            return jax.tree.map(lambda leaf: -0.01 * leaf, gradient), state
+
+        optimizer = optax.GradientTransformation(lambda _: (), update)
+        return md.learner(md.models.mlp(()), md.regression(), optimizer=optimizer)
+
+    md.train(learner := counting(), source, steps=4, **OPTIONS)
+    plain = len(traces)
+    md.train(learner, source, steps=4, workdir=tmp_path, **OPTIONS)
+    assert 0 < plain == len(traces)

@@ -5,7 +5,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -120,7 +120,8 @@ class NewTasks:
         model, queries = self.model, rows_by_task(self.tasks[: self.queries])
         require(queries, "No query row can be read; check the SMILES.")
         supports = rows_by_task(np.where(np.arange(len(order)) < self.queries, -1, self.tasks))
-        groups, negative = defaultdict(list), (self.answers.y < 0).reshape(len(order), -1).any(1)
+        groups: dict[tuple[Any, ...], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+        negative = (self.answers.y < 0).reshape(len(order), -1).any(1)
         strays = dict.fromkeys(self.tasks[self.impossible].tolist(), "beyond")
         strays |= dict.fromkeys(self.tasks[self.impossible & negative].tolist(), "negative")
         for task, rows in queries.items():

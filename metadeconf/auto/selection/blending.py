@@ -102,8 +102,8 @@ def blends_clearly_better(
     for own in (made, others):
         blending = Blending.of(own, scoring_set)
         weights = blending.weights(resamples=_RESAMPLES // 4)
-        used = np.flatnonzero(weights)
-        blend = own[0].mixture([own[at] for at in used], weights[used, None, None])
+        used = np.flatnonzero(weights).tolist()
+        blend = own[0].mixture([own[at] for at in used], list(weights[used, None, None]))
         log_loss = scoring_set.by_unit(log_losses(blend, scoring_set.labels))
         scores.append((log_loss, losses(blend, scoring_set)))
     weight = blending.error_weight / (scores[1][1].mean() + 1e-300)

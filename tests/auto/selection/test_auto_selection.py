@@ -24,7 +24,7 @@ from metadeconf.auto.predictors.base import around
 from metadeconf.auto.predictors.calibration import ClassCalibration, RatingClasses, adjusted
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.predictors.mixed_model import MixedModel, maximum_likelihood
-from metadeconf.auto.selection.blending import Blending
+from metadeconf.auto.selection.blending import Blending, blends_clearly_better
 from metadeconf.auto.selection.calibrating import class_calibration, latent_settings
 from metadeconf.auto.selection.scoring import objective
 from metadeconf.auto.selection.search import Choice
@@ -84,6 +84,14 @@ def test_the_blend_favours_the_precise_method_and_leaves_out_a_bad_one():
     weights = Blending.of(made, trial_of(y)).weights()
     np.testing.assert_allclose(weights, [0.85, 0.15, 0], atol=0.05)
     assert not weights[2]
+
+
+@pytest.mark.parametrize(("noise", "helps"), [(1, True), (6, False)])
+def test_a_further_method_counts_only_if_it_clearly_improves_the_blend(noise, helps):
+    random = np.random.default_rng(0)
+    y = random.normal(size=(40, 10, 1))
+    made = [around(y + random.normal(0, own, y.shape), own**2.0) for own in (1, noise)]
+    assert blends_clearly_better(trial_of(y), made, made[:1]) == helps
 
 
 def test_calibration_undoes_overconfidence():
