@@ -109,9 +109,13 @@ def _miniimagenet(fixed: Setting, protocol: Setting) -> dict[str, Setting]:
     fixed, protocol = (
         own._replace(flags={**own.flags, "track": True}) for own in (fixed, protocol)
     )
+    ordinary = _by_shots(
+        shuffled, "ordinary", "miniImageNet, shuffled labels, 5-way {}-shot.", 1, 5
+    )
     return {
         **_by_shots(fixed, "miniimagenet", title, 1, 5),
-        **_by_shots(shuffled, "ordinary", "miniImageNet, shuffled labels, 5-way {}-shot.", 1, 5),
+        **ordinary,
+        "ordinary_long": ordinary["ordinary_1"],
         **_by_shots(protocol, "protocol", title, 1),
     }
 
