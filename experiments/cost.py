@@ -19,7 +19,6 @@ from pyarrow import csv
 from experiments.datasets.planted import ROWS, planted
 from experiments.harness.flags import Flags
 from experiments.timing.processes import in_own_process, peak_bytes
-from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.base.errors import require, require_choice, short_errors
 
@@ -36,7 +35,7 @@ def measure(label: str, *arguments: object) -> None:
     _, status, usage = os.wait4(process.pid, 0)
     require(status == 0, f"{' '.join(command)} failed.")
     seconds = time.perf_counter() - started
-    print(f"{label}: {seconds:.1f} s, {peak_bytes(usage) / 1e9:.2f} GB", flush=True)
+    print(f"{label}: {seconds:.2f} s, {peak_bytes(usage) / 1e9:.2f} GB", flush=True)
 
 
 def small(folder: Path) -> None:
@@ -47,8 +46,10 @@ def small(folder: Path) -> None:
         part.to_csv(folder / f"{name}.csv", index=False)
     _measure_fit(f"fit, {_TASKS} tasks of {ROWS} rows", folder / "known.csv")
     files = [f"--{name}={folder / name}.csv" for name in ("support", "query", "out")]
-    for label in ("predict, 10 tasks", "the same again, with its programs cached"):
-        measure(label, "predict", folder / "known", *files)
+    measure("predict, 10 tasks", "predict", folder / "known", *files)
+    new.to_csv(folder / "new.csv", index=False)
+    serving = ["-m", "experiments.timing.serving", folder / "known", folder / "new.csv"]
+    subprocess.run([sys.executable, *map(str, serving)], check=True)
     one_task = table.sample(_MOST_SUPPORT + _MANY_QUERIES, replace=True, random_state=0).assign(
         task="new"
     )
@@ -91,6 +92,9 @@ def _write_wide_table(file: Path, rows: int) -> None:
 
 def _loading_seconds(file: Path) -> float:
     """All that `fit` does before it fits the first method."""
+    # It imports JAX, and a command's peak memory would count that of the process that started it.
+    from metadeconf.auto.dataset.loading import load_dataset, open_data
+
     started = time.perf_counter()
     settings = Settings(task="task", target="y")
     load_dataset(open_data(file, settings), settings)

@@ -51,10 +51,12 @@ def study_point_rivals(table: GroupedTable) -> Record:
 
 def study_forecast_rival(table: GroupedTable, name: str) -> Record:
     """Scores one rival with the new tasks' support rows, and again without them."""
-    made, unaided = (FORECAST_RIVALS[name](part) for part in (table, table.without_support()))
-    if made is None:
+    started = time.perf_counter()
+    if (made := FORECAST_RIVALS[name](table)) is None:
         return {}
-    return _scores(table, name, made.mean, made.ends, None if unaided is None else unaided.mean)
+    timed = {f"{name}'s seconds": round(time.perf_counter() - started, 1)}
+    unaided = FORECAST_RIVALS[name](table.without_support())
+    return timed | _scores(table, name, made.mean, made.ends, unaided and unaided.mean)
 
 
 def study_fit(table: GroupedTable, folder: Path) -> Record:
@@ -69,7 +71,8 @@ def study_fit(table: GroupedTable, folder: Path) -> Record:
         unaided = results.predict(query=query)
     return prediction_scores(table, made, unaided) | {
         "likelihood": results.likelihood,
-        "seconds": round(seconds),
+        "seconds": round(seconds, 1),
+        "blend": " ".join(results.weights),
         "audit": results.audits.get(results.method, {}).get("verdict"),
         "MAML's audit": results.audits.get("maml", {}).get("verdict"),
     }

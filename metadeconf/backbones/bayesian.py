@@ -16,8 +16,6 @@ from metadeconf.base.head import Head, HeadContext
 from metadeconf.base.learner import Learner
 from metadeconf.base.predictive import Gaussians
 
-# Labels without noise would otherwise drive it to where float32 cannot factor the matrices.
-_LEAST_NOISE = 1e-4
 FIRST_LOG_NOISE = math.log(0.25)
 
 
@@ -60,7 +58,3 @@ class Bayesian(ClosedForm):
 def precisions(support: Rows) -> jax.Array | float:
     """A row's weight divides its noise, so a weight of 2 counts as the row twice."""
     return 1.0 if support.weights is None else jnp.where(support.weights > 0, support.weights, 1.0)
-
-
-def noise_variance(log_noise: jax.Array) -> jax.Array:
-    return jnp.exp(log_noise) + _LEAST_NOISE

@@ -12,7 +12,6 @@ from metadeconf.backbones.bayesian import (
     FIRST_LOG_NOISE,
     Bayesian,
     BayesianHead,
-    noise_variance,
     precisions,
 )
 from metadeconf.base.columns import Columns, as_columns, check_columns, check_flat_rows
@@ -27,6 +26,7 @@ from metadeconf.base.predictive import Gaussians
 from metadeconf.base.weight_names import HEAD, Named
 from metadeconf.gp.conditioning import given_numbers
 from metadeconf.gp.kernels import tanimoto
+from metadeconf.gp.linear_heads import noise_variance
 
 # A row's learned features, and its inputs.
 Points = tuple[jax.Array, jax.Array]

@@ -1,8 +1,7 @@
 """A mixture of Bayesian linear heads."""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,6 @@ from metadeconf.backbones.bayesian import (
     FIRST_LOG_NOISE,
     Bayesian,
     BayesianHead,
-    noise_variance,
-    precisions,
 )
 from metadeconf.base.contexts import Layout
 from metadeconf.base.episodes import Rows, label_weights
@@ -22,27 +19,14 @@ from metadeconf.base.model import FEATURES
 from metadeconf.base.parts import Backbone
 from metadeconf.base.predictive import Gaussians
 from metadeconf.base.weight_names import HEAD, Named
-from metadeconf.gp.linear_algebra import whitener
-
-
-class WeightPosterior(NamedTuple):
-    """One head's weights are normal, with covariance `root.T @ root`."""
-
-    mean: jax.Array
-    root: jax.Array
-    log_evidence: jax.Array
+from metadeconf.gp import linear_heads
 
 
 class MixtureHead(BayesianHead):
     def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
         params, posterior = weights
-        bases = _bases(params, features)
-        spread = jnp.einsum("ked,rkd->rke", posterior.root, bases)
-        return Gaussians(
-            jax.nn.log_softmax(params["log_prior"] + posterior.log_evidence),
-            jnp.einsum("rkd,kdn->rkn", bases, posterior.mean),
-            jnp.square(spread).sum(-1) + noise_variance(params["log_noise"]),
-        )
+        log_weights, means, variances = linear_heads.predictive(params, posterior, features)
+        return Gaussians(log_weights, means.swapaxes(0, 1), variances.T)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +47,8 @@ class Mixture(Bayesian):
         }
 
     def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
-        bases = jnp.where(label_weights(support)[:, None, None] > 0, _bases(params, features), 0)
-        y = support.y
-        if support.weights is not None:
-            factors = jnp.sqrt(precisions(support))[:, None]
-            bases, y = bases * factors[..., None], y * factors
-        fit = functools.partial(_posterior, y, noise_variance(params["log_noise"]))
-        return {HEAD: (params, jax.vmap(fit, in_axes=1)(bases))}
+        weights = label_weights(support).astype(features.dtype)
+        return {HEAD: (params, linear_heads.condition(params, features, support.y, weights))}
 
 
 def mixture(heads: int = 32, size: int = 4, *, likelihood_weight: float = 1.0) -> Backbone:
@@ -101,16 +80,3 @@ def mixture(heads: int = 32, size: int = 4, *, likelihood_weight: float = 1.0) -
     require_count("heads", heads)
     require_count("size", size)
     return Mixture(likelihood_weight, heads, size)
-
-
-def _bases(params: Any, features: jax.Array) -> jax.Array:
-    return jnp.einsum("rf,fkd->rkd", features, params["kernel"]) + params["bias"]
-
-
-def _posterior(y: jax.Array, noise: jax.Array, basis: jax.Array) -> WeightPosterior:
-    """The evidence leaves out the terms that all heads share."""
-    identity = jnp.eye(basis.shape[-1], dtype=basis.dtype)
-    root = whitener(basis.T @ basis / noise + identity)
-    explained = root @ (basis.T @ y) / noise
-    log_evidence = jnp.square(explained).sum() / 2 + y.shape[-1] * jnp.log(jnp.diag(root)).sum()
-    return WeightPosterior(root.T @ explained, root, log_evidence)

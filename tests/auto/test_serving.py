@@ -8,14 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import only_the_mean_as_reference
+from helpers import dataset_of, only_the_mean_as_reference
 from shortcut_table import KNOWN, QUERY, SUPPORT
 
 from metadeconf import auto
 from metadeconf.auto.dataset.episodes import Episodes, Rows
-from metadeconf.auto.predictors import ensembles, network_runs
+from metadeconf.auto.predictors import ensembles, network_runs, network_training
+from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.predictors.prior import ServedPrior
 from metadeconf.base.codec import find_all
+from metadeconf.gp.likelihoods import Normal
 
 pytestmark = pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
 ROLES = {"task": "task", "target": "y", "steps": 20, "verbose": False}
@@ -149,3 +151,18 @@ def test_a_network_compiles_few_programs_for_many_sizes(maml, monkeypatch):
     for size in range(1, 33):
         results.predict(support=support[:size], query=query[: 33 - size])
     assert len(shapes) == 3
+
+
+@pytest.mark.slow
+def test_numpy_serves_a_mixture_as_jax_does(monkeypatch):
+    dataset = dataset_of(KNOWN[[*INPUTS, "y"]][:500].assign(w=KNOWN.x0.abs()), weight="w")
+    method = Method("mixture", likelihood=Normal().fitted(KNOWN.y.to_numpy()))
+    training = method.training_set(dataset, dataset.tasks.folds >= 0, 0)
+    episodes = training.episodes(200).with_last_rows(np.array([7]))
+    served = next(method.family.train(training, [])).predictor
+    monkeypatch.setattr(network_training, "Mixture", type(None))
+    network = next(method.family.train(training, [])).predictor
+    assert (type(served).__name__, type(network).__name__) == ("ServedMixture", "Network")
+    for field in ("means", "variances"):
+        own, expected = (getattr(one.predict(episodes), field) for one in (served, network))
+        np.testing.assert_allclose(own, expected, rtol=1e-3, atol=1e-3)

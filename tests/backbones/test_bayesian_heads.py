@@ -11,9 +11,9 @@ from scipy import optimize, special, stats
 from scipy.spatial.distance import cdist
 
 import metadeconf as md
-from metadeconf.backbones.bayesian import noise_variance
 from metadeconf.base.predictive import Gaussians
 from metadeconf.gp.kernels import tanimoto
+from metadeconf.gp.linear_heads import noise_variance
 
 SUPPORT, QUERY, TARGETS = 4, 5, 2
 LINEAR = md.models.mlp(())

@@ -21,12 +21,14 @@ from metadeconf.auto.predictors.architecture import Architecture
 from metadeconf.auto.predictors.base import Predictor, Stage
 from metadeconf.auto.predictors.cures import shrunk
 from metadeconf.auto.predictors.learners import adjusted, averaged_params, built, learner_of
+from metadeconf.auto.predictors.mixture import ServedMixture
 from metadeconf.auto.predictors.network_runs import for_library, for_prediction
 from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.preparation import Inputs, Preparation
 from metadeconf.auto.predictors.prior import ServedPrior
 from metadeconf.auto.predictors.recipes import NOISE, SLOW, SLOW_PACE, Recipe
 from metadeconf.auto.predictors.training_set import TrainingSet
+from metadeconf.backbones.mixture import Mixture
 from metadeconf.backbones.task_prior import TaskPrior
 from metadeconf.base.errors import DivergenceError
 from metadeconf.data.samplers import Sampler
@@ -138,10 +140,15 @@ def _for_training(own: Preparation) -> tuple[Callable[[Episodes], Episodes], Pre
 def _served(
     architecture: Architecture, state: md.State, likelihood: Likelihood | None
 ) -> Predictor:
-    """Returns the trained predictor. A prior on a table needs no JAX to predict."""
-    backbone, weights = learner_of(architecture).backbone, named_arrays(state)
-    if not (isinstance(backbone, TaskPrior) and architecture.network[0] == "mlp"):
-        return Network(architecture, list((state.signature.as_plain() or {}).values()), weights)
+    """Returns the trained predictor. On a table, a prior or a mixture needs no JAX to predict."""
+    backbone = learner_of(architecture).backbone
+    if not (isinstance(backbone, TaskPrior | Mixture) and architecture.network[0] == "mlp"):
+        signature = list((state.signature.as_plain() or {}).values())
+        return Network(architecture, signature, named_arrays(state))
+    weights, params = (
+        named_arrays(state.params["weights"]),
+        jax.device_get(state.params["parts"][0]),
+    )
     kernels, biases = (
         [weights[name] for name in sorted(weights) if name.endswith(end)]
         for end in (".kernel", ".bias")
@@ -149,8 +156,9 @@ def _served(
     layers = [
         {"kernel": kernel, "bias": bias} for kernel, bias in zip(kernels, biases, strict=True)
     ]
+    if isinstance(backbone, Mixture):
+        return ServedMixture(params, layers)
     served: dict[str, Any] = {} if architecture.ways else _SERVED | {"likelihood": likelihood}
-    params = jax.device_get(state.params["parts"][0])
     return ServedPrior(
         dataclasses.replace(backbone.prior, **served), params, layers, architecture.ways
     )
