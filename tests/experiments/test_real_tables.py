@@ -154,7 +154,9 @@ def test_the_fit_study_predicts_with_and_without_support_rows(tmp_path):
         made = np.full(len(y), -1) if support is None else y
         return query.assign(prediction=made, prediction_low=y + 1, prediction_high=y + 2)
 
-    results = SimpleNamespace(predict=predict, weights={}, likelihood="count", method="blend", audits={})
+    results = SimpleNamespace(
+        predict=predict, weights={}, likelihood="count", method="blend", audits={}
+    )
     with mock.patch.object(real_tables.auto, "fit", return_value=results):
         record = real_tables.study_fit(table, tmp_path / "fit")
     assert record["fit"] == table.error(y)
