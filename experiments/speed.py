@@ -3,6 +3,7 @@
 python -m experiments.speed --workloads=omniglot --out=speed.json
 """
 
+import statistics
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,10 +28,9 @@ from metadeconf.base.phrases import aligned
 
 def report(label: str, turns: interleaving.Turns, least_seconds: float) -> None:
     """Prints one workload's table. `least_seconds` is what the products alone take."""
-    rounds = interleaving.rounds_of(turns)
     lines = [[label, "median ms", "first step s", "peak GB", "of product rate"]]
-    for name, median in interleaving.medians_of({label: rounds})[label].items():
-        last = turns[name][-1]
+    for name, seconds in interleaving.rounds_of(turns).items():
+        median, last = statistics.median(seconds), turns[name][-1]
         share = f"{least_seconds / median:.0%}" * CONTENDERS[name].same_step
         costs = f"{last.first_seconds:.1f}", f"{last.peak_bytes / 1e9:.2f}"
         lines.append([name, f"{1e3 * median:.2f}", *costs, share])

@@ -84,10 +84,11 @@ def _parts(table: Table, columns: list[str], may_fill: bool = True) -> pd.DataFr
     parts: dict[str, pd.Series] = {}
     for name in columns:
         cells = table.cells(name)
-        distinct = distinct_text(as_text(cells))[1]
+        text = as_text(cells)
+        distinct = distinct_text(text)[1]
         if not pd.api.types.is_numeric_dtype(cells) and any(map(_ROUNDED_ID.fullmatch, distinct)):
             advice = "a spreadsheet has rounded this id; save the column as text, with all digits"
-            table.refuse(cells, flags(as_text(cells).str.fullmatch(_ROUNDED_ID.pattern)), advice)
+            table.refuse(cells, flags(text.str.fullmatch(_ROUNDED_ID.pattern)), advice)
         fill = may_fill and "" in distinct and written_once(cells, [*parts.values()])
         parts[name] = read_names(table, filled_down(table, cells, bool(fill)), ids=True)
     return pd.DataFrame({name: some.array for name, some in parts.items()}, range(len(table)))

@@ -33,7 +33,7 @@ def as_text(cells: pd.Series) -> pd.Series:
 
 
 def as_arrow(cells: pd.Series) -> pa.Array:
-    """On a few rows, Arrow's functions take a twentieth of the time of pandas' own."""
+    """Returns the cells as Arrow's text, whose functions cost less on a few rows than pandas'."""
     return pa.array(cells.array.astype(_TEXT, copy=False))
 
 

@@ -65,11 +65,11 @@ def left_out(cures: Collection[str], dataset: Dataset) -> list[str]:
 
 def shrunken_columns(cures: Collection[str], dataset: Dataset) -> np.ndarray | None:
     """Returns, for each input that `shrink` acts on, the first input of its column; else -1."""
-    schema, idle = dataset.schema, dataset.identity.idle(dataset.schema)
     if "shrink" not in cures and "drop" not in cures:  # Those two share their programs.
         return None
+    schema = dataset.schema
     firsts = np.full(schema.row_shape[0] + len(dataset.pairs) + bool(schema.known), -1, np.int32)
-    for name in idle * ("shrink" in cures):
+    for name in dataset.identity.idle(schema) if "shrink" in cures else ():
         firsts[schema.places[name]] = schema.places[name].start
     return firsts
 

@@ -70,10 +70,9 @@ def _of_format_1(model: FittedModel, dataset: Dataset, stored: np.ndarray, label
     tasks = copy.copy(dataset.tasks)
     if isinstance(tasks, GivenTasks):
         tasks.scored_episodes = 512
-    if isinstance(tasks, GivenTasks) and tasks.times is not None:
-        # Only the support rows were kept in order.
-        tasks.rows = arranged(tasks.owners, tasks.times, tasks.shots, dataset.seed)
-        vars(tasks).pop("sampler", None)
+        if tasks.times is not None:  # Only the support rows were kept in order.
+            tasks.rows = arranged(tasks.owners, tasks.times, tasks.shots, dataset.seed)
+            vars(tasks).pop("sampler", None)
     described = (repr(model.targets[0]).rpartition(", values=")[0] + ")").encode()
     scoring_sets = split_scoring_sets(tasks, dataset.seed).values()
     episodes = [rows.x for scoring_set in scoring_sets for rows in scoring_set.episodes]
