@@ -86,6 +86,11 @@ def inverse_factor(matrices: Array) -> Array:
     return factors
 
 
+def sigmoid(values: Array) -> Array:
+    """Is several times as quick as SciPy's, but exact only to a fixed number of decimals."""
+    return 0.5 + 0.5 * namespace(values).tanh(0.5 * values)
+
+
 def log_sum_exp(values: Array, axis: int) -> Array:
     xp = namespace(values)
     largest = constant(values.max(axis, keepdims=True))

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -48,6 +49,12 @@ class Distribution(abc.ABC):
         """Averages distributions of one form, such as those of an ensemble's members."""
         return cls.mixture(parts, [np.full((1, 1), 1 / len(parts))] * len(parts))
 
+    @classmethod
+    def blended(cls, parts: Sequence[Self], weights: np.ndarray) -> Self:
+        """Mixes distributions with weights `[tasks, parts]`, and leaves out those that have none."""
+        used = np.flatnonzero(weights.any(0))
+        return cls.mixture([parts[at] for at in used], [weights[:, [at]] for at in used])
+
     def for_tasks(self, tasks: Any) -> Self:
         """Returns the distributions of some tasks."""
         return self.combined([self], lambda arrays: arrays[0][tasks])
@@ -60,7 +67,8 @@ class Distribution(abc.ABC):
     @staticmethod
     def combined(parts: Sequence[Any], combine: Callable[[list[Array]], Array]) -> Any:
         """Returns a distribution each of whose arrays combines those of the parts."""
-        fields = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
+        names = (field.name for field in dataclasses.fields(parts[0]))
+        fields = [name for name in names if isinstance(getattr(parts[0], name), np.ndarray)]
         arrays = {name: combine([getattr(part, name) for part in parts]) for name in fields}
         return dataclasses.replace(parts[0], **arrays)
 
@@ -104,6 +112,11 @@ class Predictive(Distribution):
     zeros: Array
 
     def mean(self) -> Array:
+        return self._mean.copy()
+
+    @functools.cached_property
+    def _mean(self) -> Array:
+        """Most likelihoods need a quadrature for it, and scores ask for it again and again."""
         expected = self.likelihood.expected(self.means, self.variances)
         return (1 - self.zeros) * (self.weights * expected).sum(-2)
 
@@ -173,6 +186,8 @@ class Predictive(Distribution):
     @classmethod
     def pooled(cls, parts: Sequence[Self]) -> Self:
         """Merges corresponding components by their moments, so that their number does not grow."""
+        if len(parts) == 1:
+            return parts[0]
         stacked = cls.combined(parts, np.stack)
         weights = stacked.weights + LEAST_PROBABILITY
         shares = weights / weights.sum(0)

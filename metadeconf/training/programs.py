@@ -21,7 +21,10 @@ _FIRST_USE: dict[str, int] = {}
 
 
 def run_compiled(
-    function: Callable[..., Any], settings: tuple[Hashable, ...], *arguments: Any
+    function: Callable[..., Any],
+    settings: tuple[Hashable, ...],
+    *arguments: Any,
+    effort: Effort = Effort.SIDE_BY_SIDE,
 ) -> Any:
     """Returns `function(*settings, *arguments)`. Equal settings share their programs."""
     require(
@@ -32,13 +35,13 @@ def run_compiled(
     leaves, structure = jax.tree.flatten(arguments)
     types = (structure, *map(jax.typeof, leaves), jax.default_device.value)
     with _LOOKUP:
-        program = _program(function, settings, types)
+        program = _program(function, settings, effort, types)
     return program(*arguments)
 
 
 class _Shared:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._jitted = Program(function, Effort.SIDE_BY_SIDE)
+    def __init__(self, function: Callable[..., Any], effort: Effort) -> None:
+        self._jitted = Program(function, effort)
         self._compiling, self._compiled = threading.Lock(), False
 
     def __call__(self, *arguments: Any) -> Any:
@@ -51,5 +54,7 @@ class _Shared:
 
 
 @functools.lru_cache(maxsize=_MOST_PROGRAMS)
-def _program(function: Callable[..., Any], settings: tuple[Hashable, ...], _: Hashable) -> _Shared:
-    return _Shared(functools.partial(function, *settings))
+def _program(
+    function: Callable[..., Any], settings: tuple[Hashable, ...], effort: Effort, _: Hashable
+) -> _Shared:
+    return _Shared(functools.partial(function, *settings), effort)

@@ -40,8 +40,14 @@ class Effort(enum.Enum):
     LOOP = (*STEPS, ("xla_gpu_enable_command_buffer", _IN_GRAPHS))
     # On a CPU it compiles in half the time, and runs up to a third more slowly.
     BRIEF = (*STEPS, ("xla_cpu_use_fusion_emitters", False))
-    # Where other programs keep the cores busy, sharing a small operation among them only costs.
-    SIDE_BY_SIDE = (*BRIEF, ("xla_cpu_multi_thread_eigen", False))
+    # Where other programs keep the cores busy, sharing a small piece of work among them only costs.
+    SIDE_BY_SIDE = (
+        *BRIEF,
+        ("xla_cpu_multi_thread_eigen", False),
+        ("xla_cpu_parallel_codegen_split_count", 1),
+    )
+    # On a CPU it compiles in a third of that time, and runs three times as slowly.
+    ONCE = (*SIDE_BY_SIDE, ("xla_backend_optimization_level", 0))
 
 
 class Program:

@@ -13,8 +13,8 @@ from metadeconf.auto.predictors.base import END_LEVELS, Predictor, dense_labels
 from metadeconf.auto.selection import scoring
 from metadeconf.gp.distributions import Distribution, Predictive
 
-# The episodes that a curve, or an input's importance, is measured on.
-_EPISODES = 192
+# The episodes that a curve or an input's importance is measured on, and those for an input's effect.
+_EPISODES, _EFFECT_EPISODES = 192, 48
 # How many tasks and labels are plotted, and how many labels the calibration plot rests on.
 _SHOWN_TASKS, _SAMPLED_LABELS, _CALIBRATION_LABELS = 6, 200, 2000
 _PLOT_STEPS = 100
@@ -144,7 +144,6 @@ def inputs(predictor: Predictor, dataset: Dataset) -> dict[str, Any]:
 def _effect(predictor: Predictor, dataset: Dataset, name: str) -> dict[str, Any] | None:
     """Returns the mean prediction when all queries are given each of some values of one column."""
     schema, target = dataset.schema, dataset.tasks.targets[0]
-    batch = next(dataset.batches(dataset.scoring_sets["test"].episodes))
     places = schema.stored_places(name)
     columns: list[Any] = [*schema.times, *schema.numbers, *schema.categories]
     column = next((own for own in columns if own.name == name), None)
@@ -154,7 +153,7 @@ def _effect(predictor: Predictor, dataset: Dataset, name: str) -> dict[str, Any]
     ranked = used[np.argsort(dataset.stored[used, places[0]], kind="stable")]
     picks = ranked[((np.arange(_EFFECT_POINTS) + 0.5) / _EFFECT_POINTS * len(ranked)).astype(int)]
     picks = picks[np.unique(dataset.stored[picks, places[0]], return_index=True)[1]]
-    episodes, means = dataset.scoring_sets["test"].first(len(batch.query.x)).episodes, []
+    episodes, means = dataset.scoring_sets["test"].first(_EFFECT_EPISODES).episodes, []
     support, query = (dataset.stored[side.x.ravel()] for side in episodes)
     numbers = np.arange(len(support) + len(query))
     halves = (

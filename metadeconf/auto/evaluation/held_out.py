@@ -29,8 +29,7 @@ def cross_fitted(search: Search) -> Distribution:
     weights = np.array(
         [search.blending.weights(parts != part, _RESAMPLES) for part in range(_PARTS)]
     )
-    used, by_task = np.flatnonzero(weights.any(0)), weights[parts[units.max(1)]]
-    return made[0].mixture([made[place] for place in used], [by_task[:, [place]] for place in used])
+    return made[0].blended(made, weights[parts[units.max(1)]])
 
 
 def covered(made: Predictive, scoring_set: ScoringSet) -> np.ndarray:

@@ -23,7 +23,7 @@ from metadeconf.auto.selection.search import Choice, Search
 from metadeconf.gp.likelihoods import Likelihood
 
 # A fold is audited on each of its tasks, but on no fewer and no more episodes than these.
-_LEAST_EPISODES, _MOST_EPISODES = 128, 256
+_LEAST_EPISODES, _MOST_EPISODES = 64, 256
 # A blend has been chosen among cured methods, so its shortcuts are sought only from this lead on.
 _LEAST_RECOGNITION = 0.1
 
@@ -35,7 +35,7 @@ class Auditor:
         dataset, models = search.dataset, search.effort.folds
         self._search, self._dataset, self._run = search, dataset, search.validation.workers.map
         self._columns = _telling_columns(dataset)
-        sets = dataset.fold_scoring_sets
+        sets = dataset.fold_scoring_sets[: models if models > 1 else None]
         self._held_out_by = [fold if fold < models else None for fold in range(len(sets))]
         if models == 1:  # No task is scored both ways, so more held-out ones are wanted.
             sets, self._held_out_by = [*sets, dataset.scoring_sets["test"]], [*self._held_out_by, 0]

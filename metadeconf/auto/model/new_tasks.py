@@ -86,7 +86,7 @@ class NewTasks:
             for rows in in_pieces(episodes, math.prod(model.schema.row_shape)):
                 inputs = [model.schema.inputs(stored, rows) for stored in tables]
                 parts = list(map(predictor.predict, inputs))
-                made = parts[0].pooled(parts) if len(parts) > 1 else parts[0]
+                made = parts[0].pooled(parts)
                 if (
                     predictor is model.fallback
                     and not (rows.support.y[rows.support.mask] < 0).any()

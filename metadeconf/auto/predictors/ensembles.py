@@ -31,7 +31,7 @@ class Ensemble(Predictor):
     def predict(self, episodes: Episodes) -> Distribution:
         count = 1 if episodes.support.mask.sum(1).max() > self.many_rows else None
         made = [member.predict(episodes) for member in self.members[:count]]
-        return made[0].pooled(made) if len(made) > 1 else made[0]
+        return made[0].pooled(made)
 
     def with_ways(self, ways: int) -> "Ensemble":
         return Ensemble([member.with_ways(ways) for member in self.members], self.many_rows)
@@ -54,7 +54,7 @@ class Blend(Predictor):
         weights = self.weights[bands_of(episodes, self.edges)]
         used = np.flatnonzero(weights.any(0))
         made = [self.parts[place].predict(episodes) for place in used]
-        return made[0].mixture(made, [weights[:, [place]] for place in used])
+        return made[0].blended(made, weights[:, used])
 
     def with_ways(self, ways: int) -> "Blend":
         kept = with_more_ways(self.parts, ways)

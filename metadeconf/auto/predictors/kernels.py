@@ -13,7 +13,7 @@ from metadeconf.gp.conditioning import ridge_weights
 from metadeconf.gp.kernels import squared_distances, tanimoto
 
 # The weights that tuning tries for each term, and how often it goes through the terms.
-_WEIGHTS, _SWEEPS = (0.0, *np.logspace(-2, 3, 11)), 3
+_WEIGHTS, _SWEEPS = (0.0, *np.logspace(-2, 3, 11)), 2
 
 
 @dataclasses.dataclass(frozen=True)

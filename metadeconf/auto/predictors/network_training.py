@@ -14,6 +14,7 @@ from flax import linen as nn
 from flax import struct
 
 import metadeconf as md
+from metadeconf._engine.speed.compiling import Effort
 from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.schema import Schema
@@ -96,12 +97,13 @@ def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) 
     sampler = _InputSampler(drawn, stored, bins, training.shrunken, preparation, dataset.schema)
     sampler = jax.device_put(sampler)
     init_key, train_key = jax.random.split(training.key)
-    state = run_compiled(_first_state, (learner, task_batch), sampler, init_key)
+    state = run_compiled(_first_state, (learner, task_batch), sampler, init_key, effort=Effort.ONCE)
     state = adjusted(state, SLOW_PACE if SLOW in cures else 1, NOISE in cures)
     last = done[-1] if done else None
     if last and last.checkpoint:
         state = from_named_arrays(last.checkpoint, state, Path("The checkpoint"))
-    program = functools.partial(run_compiled, take_steps, (learner, task_batch))
+    effort = Effort.ONCE if training.brief else Effort.SIDE_BY_SIDE
+    program = functools.partial(run_compiled, take_steps, (learner, task_batch), effort=effort)
     stepper = CompiledStepper(
         learner, sampler, train_key, task_batch, lambda _: training.check_in(), program
     )

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.predictors.base import Predictor, dense_labels
 from metadeconf.auto.predictors.ensembles import MANY_SUPPORT_ROWS
 from metadeconf.base.errors import InputError
+from metadeconf.gp.arrays import sigmoid
 from metadeconf.gp.distributions import Categorical, Distribution
 from metadeconf.gp.prior import Conditioned, Prior
 
@@ -107,7 +107,7 @@ class ServedPrior(Predictor):
         features = x[..., : self.visible]
         for layer in self.layers:
             features = features @ layer["kernel"] + layer["bias"][..., None, :]
-            features *= scipy.special.expit(features)
+            features *= sigmoid(features)
         return features, x
 
     def _for_members(self, values: np.ndarray) -> np.ndarray:

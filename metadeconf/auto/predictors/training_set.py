@@ -17,6 +17,8 @@ from metadeconf.auto.predictors.preparation import Preparation, one_target
 
 _HELD_OUT_SHARE = 0.2
 _MOST_VALUES = 30_000_000
+# Tasks differ more than a task's rows do, so further queries would hardly steady a gradient.
+_TRAINING_QUERIES = 16
 _LEAST_DRAWN, _MOST_DRAWN = 8000, 60_000
 # The shares of a prior's episodes that have no support rows, and any number below the shots.
 _EMPTY_SHARE, _FEWER_SHARE = 0.12, 0.15
@@ -34,6 +36,7 @@ class TrainingSet:
         foundation: The predictor that the method builds on.
         target: Of several targets, the only one that a reference predicts.
         cold: Whether a prior is trained without any support rows.
+        brief: Whether its program serves only this one short run, and so is not optimised.
         seconds: The time for training.
         check_in: Is called every few seconds, and raises an error if the fit was interrupted.
     """
@@ -48,6 +51,7 @@ class TrainingSet:
     foundation: Predictor | None = None
     target: int | None = None
     cold: bool = False
+    brief: bool = False
     seconds: float = math.inf
     check_in: Callable[[], None] = lambda: None
 
@@ -78,7 +82,11 @@ class TrainingSet:
         drawn = self.dataset.shared(
             name, lambda: self.dataset.tasks.draw(self.among, self.key, count)
         )
-        return self._of_any_size(drawn)
+        support, query = self._of_any_size(drawn)
+        picks = np.random.default_rng(self.seed).random(query.mask.shape) - query.mask
+        kept = np.arange(count)[:, None], picks.argsort(1)[:, :_TRAINING_QUERIES]
+        is_long = self.dataset.task_column and query.mask.shape[1] > _TRAINING_QUERIES
+        return Episodes(support, query.map(lambda field: field[kept]) if is_long else query)
 
     def prepared(self, episodes: Episodes) -> Iterator[Episodes]:
         """Yields episodes of row numbers as prepared inputs, in batches."""

@@ -22,7 +22,7 @@ from metadeconf.gp.distributions import Distribution, Predictive
 
 _RESAMPLES, _MOST_LABELS = 20, 20_000
 # A method with less weight than this is not worth storing and running.
-_LEAST_WEIGHT = 0.05
+_LEAST_WEIGHT = 0.1
 # The error counts half where its relative standard error is this large.
 _TRUSTED = 0.1
 
@@ -102,8 +102,7 @@ def blends_clearly_better(
     for own in (made, others):
         blending = Blending.of(own, scoring_set)
         weights = blending.weights(resamples=_RESAMPLES // 4)
-        used = np.flatnonzero(weights).tolist()
-        blend = own[0].mixture([own[at] for at in used], list(weights[used, None, None]))
+        blend = own[0].blended(own, weights[None])
         log_loss = scoring_set.by_unit(log_losses(blend, scoring_set.labels))
         scores.append((log_loss, losses(blend, scoring_set)))
     weight = blending.error_weight / (scores[1][1].mean() + 1e-300)

@@ -20,7 +20,7 @@ from metadeconf.auto.predictors.calibration import (
     RatingClasses,
 )
 from metadeconf.auto.predictors.ensembles import Ensemble
-from metadeconf.auto.predictors.methods import Method
+from metadeconf.auto.predictors.methods import MAML, PAPER, Method
 from metadeconf.auto.predictors.preparation import Prepared
 from metadeconf.auto.predictors.prior import ServedPrior
 from metadeconf.auto.selection import calibrating, scoring
@@ -33,6 +33,8 @@ from metadeconf.gp.distributions import Distribution
 # Training stops once a stage has lowered the held-out loss by less than this, which is about 0.2%
 # of an error. A named method gets one more chance.
 _LEAST_STAGES, _LEAST_GAIN = 3, 0.001
+# It also stops if this many further stages would still leave that many times the best error.
+_HOPED_STAGES, _FAR_BEHIND = 3, 2.0
 # A fold scores smaller support sets on at least this many episodes, and on each of its tasks.
 _LEAST_EPISODES = 128
 
@@ -91,7 +93,7 @@ class CrossValidation:
         self.edges = sorted({1, self.dataset.tasks.shots}) if self.dataset.task_column else []
         self._folds = list(map(self._in_bands, self.dataset.fold_scoring_sets[: effort.folds]))
         self.bands = [ScoringSet.joined(band) for band in zip(*self._folds, strict=True)]
-        self._is_named = effort.named
+        self._is_named, self._members = effort.named, effort.members
         self.tried: dict[Method, Candidate] = {}
         self.failed: dict[Method, Exception] = {}
 
@@ -117,7 +119,7 @@ class CrossValidation:
     def refit(self, wanted: dict[Method, list[int]]) -> dict[Method, list[Prepared]]:
         """Trains methods on all tasks. `wanted` has the stages for each of their members."""
         foundations = [method.foundation for method in wanted if method.foundation]
-        wanted = {method: self.member_stages(method) for method in foundations} | wanted
+        wanted = wanted | {method: self.member_stages(method) for method in foundations}
         members: dict[Method, list[Prepared]] = {}
         for later in (False, True):
             jobs = [
@@ -138,7 +140,7 @@ class CrossValidation:
         Every other one goes a stage beyond the chosen one, since more tasks and an ensemble both
         put off overfitting. Trees are grown once, on their foundation's whole ensemble.
         """
-        count = len(self._folds) if method.family.is_random and not method.foundation else 1
+        count = self._members if method.family.is_random and not method.foundation else 1
         return [self.tried[method].stages + place % 2 for place in range(count)]
 
     def _own_band(self, method: Method) -> int:
@@ -156,7 +158,10 @@ class CrossValidation:
     def _fit_all(self, ready: dict[Method, list[Prepared]], job: tuple[Method, int, int]) -> Any:
         (method, place, stages), every = job, np.ones(len(self.dataset.tasks.names), bool)
         foundation = ready[method.foundation][0] if method.foundation else None
-        trained = self._trainer.train(method, every, len(self._folds) + place, foundation)
+        # The fallback has normal labels, and shares the program of any that are so once warped.
+        kinds = [own.likelihood for own in self.tried if own.is_prior and own.likelihood]
+        brief = method not in self.tried and not any(kind.is_warped_normal for kind in kinds)
+        trained = self._trainer.train(method, every, len(self._folds) + place, foundation, brief)
         try:
             return list(itertools.islice(trained, stages))[-1].predictor
         except DivergenceError:  # The other members still learn from all tasks.
@@ -178,7 +183,7 @@ class CrossValidation:
         self._say(f"Fitting {method}.")
         folds = [self._stages(method, fold) for fold in range(len(self._folds))]
         band, points = self.bands[self._own_band(method)], list[_Point]()
-        while not self._has_stalled(method, points):
+        while not (self._has_stalled(method, points) or self._cannot_win(method, points)):
             reached = self.workers.map(_next_or_error, folds)
             if errors := [own for own in reached if isinstance(own, Exception)]:
                 return errors[0]
@@ -198,6 +203,22 @@ class CrossValidation:
         # The loss of numbers holds the logarithm of their error five times as strongly.
         least = _LEAST_GAIN * (5 if method.likelihood else 1)
         return min(losses[-patience:]) > min(losses[:-patience]) - least
+
+    def _cannot_win(self, method: Method, points: Sequence[_Point]) -> bool:
+        """Tells whether a few more stages like the last would leave it far behind the best so far.
+
+        The baselines are trained to the end, so that the comparison with them is fair.
+        """
+        is_baseline = method.is_reference or method.base in (MAML.base, PAPER.base)
+        if self._is_named or is_baseline or method.is_for_new_tasks or self.dataset.tasks.ways:
+            return False
+        rivals = [
+            own.loss for own in self.tried.values() if own.method.likelihood == method.likelihood
+        ]
+        if len(points) < _LEAST_STAGES or not rivals:
+            return False
+        before, now = (scoring.losses(own.made, self.bands[-1]).mean() for own in points[-2:])
+        return bool(now ** (1 + _HOPED_STAGES) > _FAR_BEHIND * min(rivals) * before**_HOPED_STAGES)
 
     def _typical_loss(self, method: Method, made: Distribution, scoring_set: ScoringSet) -> float:
         if method.likelihood:

@@ -28,7 +28,7 @@ _EPISODES, _MOST_INPUTS, _MOST_LABELS = 600, 40, 6000
 _TREES = {"objective": "l2", "num_leaves": 12, "learning_rate": 0.15, "num_iterations": 40}
 _TREES |= {"verbosity": -1, "num_threads": 1, "deterministic": True, "max_bin": 63}
 # A kind within this many nats for a label of the quick model's choice is tried with the prior.
-_CLOSE = 0.04
+_CLOSE = 0.02
 # A kind is ruled out if it expects more than this share of the labels outside a range that none
 # left. A rating's range is only that of the labels seen, so it tolerates ten times as much.
 _OUTSIDE = 1e-3

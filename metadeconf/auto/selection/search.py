@@ -33,6 +33,8 @@ from metadeconf.sources.cache import digest
 _SEARCH_SHARE = 0.6
 # The fallback is not cross-validated, and trains for at least this many of the prior's stages.
 _FALLBACK_STAGES = 4
+# A blend of priors is an ensemble already, so all but the heaviest have only this many members.
+_MINOR_MEMBERS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,9 +110,10 @@ class Search:
     def choose(self, named: Method | None, screening: Screening) -> Choice:
         """Returns methods whose members have seen no test task, chosen without any test task."""
         dataset, validation, shortlist = self.dataset, self.validation, screening.shortlist
-        self.likelihood = next(iter(shortlist), None)
-        # Otherwise one core would idle while the first method compiles.
-        waiting = [] if named else [self._with_likelihood(method) for method in (MAML, PAPER)]
+        # While the first method settles a question, another core compiles the next two.
+        has_question = len(shortlist) > 1 or dataset.identity.idle(dataset.schema)
+        first = None if dataset.tasks.ways else shortlist[0]
+        waiting = [method.under(first) for method in (MAML, PAPER) if has_question and not named]
         cures, _ = validation.workers.side_by_side(
             lambda: self._settle(named, shortlist), lambda: validation.warm_up(waiting)
         )
@@ -146,9 +149,16 @@ class Search:
         """Returns the same choice with members that learn from all tasks, and the `fallback`."""
         self._say("Training the chosen methods on all tasks.")
         validation, used = self.validation, [*choice.parts, *filter(None, [choice.judge])]
-        wanted = {own.method: validation.member_stages(own.method) for own in used}
-        if fallback:
-            wanted[fallback] = [max(choice.judge.stages if choice.judge else 0, _FALLBACK_STAGES)]
+        stages = max(choice.judge.stages if choice.judge else 0, _FALLBACK_STAGES)
+        # The fallback goes first, since it may have a program of its own to compile.
+        wanted = {fallback: [stages]} if fallback else {}
+        lead = next((own for own in used if own.method.is_prior), None)
+        lead = lead and (lead.method.foundation or lead.method)
+        for method in (own.method for own in used):
+            is_minor = method.is_prior and method != lead
+            wanted[method] = validation.member_stages(method)[
+                : _MINOR_MEMBERS if is_minor else None
+            ]
         members = validation.refit(wanted)
 
         def refitted(own: Candidate) -> Candidate:

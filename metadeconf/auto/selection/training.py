@@ -30,7 +30,12 @@ class Trainer:
         self._effort, self._workers, self._folder = effort, workers, folder
 
     def train(
-        self, method: Method, among: np.ndarray, seed: int, foundation: Prepared | None
+        self,
+        method: Method,
+        among: np.ndarray,
+        seed: int,
+        foundation: Prepared | None,
+        brief: bool = False,
     ) -> Iterator[Stage]:
         """Trains as far as its stages are asked for, each of which has a `Prepared` predictor.
 
@@ -46,6 +51,7 @@ class Trainer:
             method.training_set(dataset, among, seed),
             steps=effort.steps(method),
             foundation=foundation and foundation.predictor,
+            brief=brief,
             seconds=share * effort.seconds,
             check_in=self._workers.check_in,
         )

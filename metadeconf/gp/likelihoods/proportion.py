@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from metadeconf.gp.arrays import Array, special
+from metadeconf.gp.arrays import Array, sigmoid, special
 from metadeconf.gp.likelihoods.base import Likelihood
 
 
@@ -55,4 +55,4 @@ class Proportion(Likelihood):
         return special(y).logit((y / self.whole + self.margin) / (1 + 2 * self.margin))
 
     def unwarp(self, warped: Array) -> Array:
-        return self.whole * (special(warped).expit(warped) * (1 + 2 * self.margin) - self.margin)
+        return self.whole * (sigmoid(warped) * (1 + 2 * self.margin) - self.margin)
