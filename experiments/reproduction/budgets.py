@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from experiments.reproduction.cells import Setting
-from experiments.reproduction.methods import CUSTOMARY_RATES, PRIMARY_FLAGS
+from experiments.reproduction.methods import CUSTOMARY_RATES, METHODS, PRIMARY_FLAGS
 from experiments.reproduction.trials import for_narrow_sinusoids, slowed
 
 _FEW_STEPS = {"steps": 4, "validate_every": 4, "validation_tasks": 4, "test_tasks": 8}
@@ -121,7 +121,7 @@ def _miniimagenet(fixed: Setting, protocol: Setting) -> dict[str, Setting]:
 
 
 def _short_miniimagenet() -> dict[str, Setting]:
-    """Returns the miniImageNet settings, with runs cut to about an hour of one core."""
+    """Returns the miniImageNet settings, with runs cut to about half an hour of one core."""
     fixed = Setting(
         "3,000 steps, scored after the last of 3 inner steps. The head starts at 0, and its rate "
         "is 5 times the body's.",
@@ -130,6 +130,7 @@ def _short_miniimagenet() -> dict[str, Setting]:
         | {"step_weights": "last", "initializer": "zero_head"},
         {"inner_learning_rate": (0.01,), "outer_learning_rate": (0.003,)},
         repeated_seeds=2,
+        repeats=lambda method: method in (METHODS["maml"], METHODS["maml+cures"]),
     )
     flags = {"steps": 2_000, "validate_every": 250, "validation_tasks": 100}
     protocol = _in_full("miniimagenet")

@@ -1,5 +1,6 @@
 """A cell is one method in one setting, under one reading of the paper."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ class TableMethod(NamedTuple):
 
     Attributes:
         searched: The flag whose value is chosen on validation tasks.
-        repeated: Whether it has three seeds even in a setting whose other methods have one.
+        repeated: Whether it usually has a setting's `repeated_seeds`.
         takes_added: Whether it gets the regularizers that a setting adds.
         trials: By experiment, changes of flags to try in place of that search.
         experiment: Runs in place of the setting's, once and with no search.
@@ -37,6 +38,7 @@ class Setting(NamedTuple):
     Attributes:
         title: Says all of that in words.
         searches: For each flag that a method may search, the values to try, in rising order.
+        repeats: Says which methods have `repeated_seeds` in place of `seeds`.
         stands_for: The regularizers that a method's own ones mean here.
         added: Regularizers that its methods get on top.
         flags_with: Further flags for the methods that have a backbone or regularizer.
@@ -49,6 +51,7 @@ class Setting(NamedTuple):
     searches: Mapping[str, tuple[float, ...]]
     seeds: int = 1
     repeated_seeds: int = 1
+    repeats: Callable[[TableMethod], bool] = operator.attrgetter("repeated")
     stands_for: Mapping[str, tuple[str, ...]] = {}
     added: tuple[str, ...] = ()
     flags_with: Mapping[str, FlagSet] = {}
@@ -137,7 +140,8 @@ def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> AnyCell:
     flags |= {"backbone": method.backbone}
     added = setting.added if method.takes_added else ()
     flags |= {"regularizers": ",".join([*parts, *added]) or "none", **read, **method.flags}
-    seeds = max(setting.seeds, setting.repeated_seeds if method.repeated and not read else 1)
+    repeated = setting.repeats(method) and not read
+    seeds = max(setting.seeds, setting.repeated_seeds if repeated else 1)
     if trials := method.trials.get(setting.experiment):
         # No trial may undo the reading.
         changes = tuple(

@@ -18,7 +18,12 @@ _COLUMNS: dict[str, Iterable[str]] = {
     _SINUSOIDS: published.TABLE1,
     _SMALL: published.TABLE4,
 }
-_TUNED_IN = {panel.setting for panel in TABLES["tuning"].panels}
+_TUNED_CELLS = {
+    (panel.setting, row.method)
+    for name in ("tuning", "miniimagenet_tuning")
+    for panel in TABLES[name].panels
+    for row in panel.rows
+}
 _TUNED = {"maml": "maml:tuned", "maml+metamix": "metamix:tuned", _CURES: "cures:tuned"}
 
 
@@ -55,7 +60,7 @@ def _falls_to_chance(setting: str, ways: int) -> list[Check]:
 
 def _beats_at_best(setting: str, method: str, baseline: str) -> Check:
     """Takes the tuned rows where both methods have one."""
-    if setting in _TUNED_IN and {method, baseline} <= _TUNED.keys():
+    if {(setting, _TUNED.get(name)) for name in (method, baseline)} <= _TUNED_CELLS:
         return beats(setting, _TUNED[method], _TUNED[baseline])
     return beats(setting, method, baseline)
 
@@ -105,7 +110,7 @@ CLAIMS = (
                 for name in BACKBONES
             ),
             *(
-                beats(setting, _CURES, "maml")
+                _beats_at_best(setting, _CURES, "maml")
                 for setting in (_PHOTOS, _FULL, _DEEP, "drug_1", "pose_10")
             ),
         ],

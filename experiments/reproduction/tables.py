@@ -253,6 +253,11 @@ TABLES = {
         "Twelve trials for each method",
         [Panel(name, _TUNED) for name in _CHEAP],
     ),
+    "miniimagenet_tuning": PaperTable(
+        "Two trials for MAML and the cures on miniImageNet",
+        [Panel("miniimagenet_1", [row for row in _TUNED if row.method != "metamix:tuned"])],
+        ("before", "step"),
+    ),
     "sinusoids": PaperTable(
         "Sinusoids on [−5, 5]",
         [_sinusoid_readings(setting, place) for place, setting in enumerate(_SINUSOIDS)],

@@ -1,4 +1,4 @@
-"""The 12 trials of each tuned method. Each changes the best settings so far.
+"""The trials of each tuned method: 12, or 2 on miniImageNet. Each changes the best settings so far.
 
 The first is the method as its table has it at the cpu budget. No trial changes the outer loop.
 """
@@ -37,6 +37,7 @@ def _each(flag: str, values: Iterable[Any]) -> Trials:
 MAML = {
     "sinusoid": _rates(*itertools.product((0.03, 0.015, 0.06, 0.0075), (1, 0.2, 5))),
     "omniglot": _rates(*itertools.product((1.5, 0.75, 0.38, 3.0), (1, 3, 10))),
+    "miniimagenet": _each("inner_learning_rate", (0.01, 0.03)),
 }
 # Five bins divide the head's rate by 5, so a factor of 5 gives it back.
 CURES = {
@@ -55,6 +56,10 @@ CURES = {
         {"dropout_per_row": True},
         *_each("bin_weight", (0.05, 0.6)),
         *_each("bins", (3, 10)),
+    ],
+    "miniimagenet": [
+        {"inner_learning_rate": 0.01},
+        {"inner_learning_rate": 0.03, "bins_keep_head_rate": True, "dropout_per_row": True},
     ],
 }
 METAMIX = {
