@@ -13,7 +13,7 @@ from metadeconf.auto.predictors.base import END_LEVELS, Predictor, dense_labels
 from metadeconf.auto.selection import scoring
 from metadeconf.gp.distributions import Distribution, Predictive
 
-# The episodes that a curve or an input's importance is measured on, and those for an input's effect.
+# The episodes that a curve or an input's importance is measured on, and those for its effect.
 _EPISODES, _EFFECT_EPISODES = 192, 48
 # How many tasks and labels are plotted, and how many labels the calibration plot rests on.
 _SHOWN_TASKS, _SAMPLED_LABELS, _CALIBRATION_LABELS = 6, 200, 2000

@@ -40,10 +40,10 @@ def test_a_priors_variants_differ_in_what_they_learn_and_not_in_their_programs(m
     dataset, asked = dataset_of(table.assign(y=np.exp(table.y / 3))), set()
     y, program = dataset.tasks.answers.y, programs._program
 
-    def noted(function, settings, types):
+    def noted(function, *rest):
         if function is network_training.take_steps:
-            asked.add(id(program(function, settings, types)))
-        return program(function, settings, types)
+            asked.add(id(program(function, *rest)))
+        return program(function, *rest)
 
     def first_layer(name, likelihood=Normal(), data=dataset):  # noqa: B008
         method = Method.named(name).under(likelihood.fitted(y))
