@@ -72,7 +72,11 @@ def run_cells(study: Study, cells: Mapping[AnyCell, str], folder: Path, jobs: in
 def _state(record: Record | None) -> str:
     if record is None:
         return "not run"
-    return f"failed. {record.failure}" if record.failure else f"done in {record.seconds:.0f} s"
+    return (
+        f"failed. {record.failure}"
+        if record.failure
+        else f"done in {record.seconds:.0f} s, not counting any work before a resume"
+    )
 
 
 def _flags_of(cell: AnyCell, record: Record | None) -> Sequence[str]:

@@ -89,8 +89,10 @@ def build(flags: FlagValues) -> Benchmark:
     codes = (
         f"{flags.test_code} codes on held-out tasks" if code and not flags.hide_code else "no codes"
     )
+    inputs = f"inputs within ±{flags.input_limit:g}, " if flags.input_limit else ""
+    tasks = f"{flags.family} family, {inputs}{known.shots}-shot, {codes}"
     return Benchmark(
-        description=f"Sinusoids: {flags.family} family, {known.shots}-shot, {codes}.\n{method}",
+        description=f"Sinusoids: {tasks}.\n{method}",
         learner=learner,
         train=train,
         validation=held_out,

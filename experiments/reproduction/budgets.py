@@ -102,36 +102,51 @@ def _collapsing(omniglot: Setting, title: str, **flags: Any) -> Setting:
     return _deep(setting)
 
 
-def _miniimagenet(fixed: Setting, protocol: Setting) -> dict[str, Setting]:
+def _miniimagenet(fixed: Setting, protocol: Setting, longer: Setting) -> dict[str, Setting]:
     """Returns the settings with fixed labels, with shuffled ones, and with MetaMix's protocol."""
-    title = "miniImageNet, 5-way {}-shot."
-    shuffled = fixed._replace(flags={**fixed.flags, "labels": "shuffled"}, repeated_seeds=1)
-    fixed, protocol = (
-        own._replace(flags={**own.flags, "track": True}) for own in (fixed, protocol)
+    title, ordinary = (
+        "miniImageNet, 5-way {}-shot.",
+        "miniImageNet, shuffled labels, 5-way {}-shot.",
     )
-    ordinary = _by_shots(
-        shuffled, "ordinary", "miniImageNet, shuffled labels, 5-way {}-shot.", 1, 5
+    shuffled, longer = (
+        own._replace(flags={**own.flags, "labels": "shuffled"}, repeated_seeds=1)
+        for own in (fixed, longer)
+    )
+    fixed, protocol, longer = (
+        own._replace(flags={**own.flags, "track": True}) for own in (fixed, protocol, longer)
     )
     return {
         **_by_shots(fixed, "miniimagenet", title, 1, 5),
-        **ordinary,
-        "ordinary_long": ordinary["ordinary_1"],
+        **_by_shots(shuffled, "ordinary", ordinary, 1, 5),
+        "ordinary_long": _by_shots(longer, "long", ordinary, 1)["long_1"],
         **_by_shots(protocol, "protocol", title, 1),
     }
 
 
-def _short_miniimagenet() -> dict[str, Setting]:
-    """Returns the miniImageNet settings, with runs cut to about half an hour of one core."""
-    fixed = Setting(
-        "3,000 steps, scored after the last of 3 inner steps. The head starts at 0, and its rate "
-        "is 5 times the body's.",
+def _quick_miniimagenet(steps: int, **flags: Any) -> Setting:
+    """Returns a setting with the inner loop that learned most in short runs."""
+    flags |= {"steps": steps, "queries": 5, "shuffle_start": 300, "initializer": "zero_head"}
+    flags |= {
+        "inner_steps": 3,
+        "test_inner_steps": 5,
+        "step_weights": "last",
+        "head_rate_factor": 5,
+    }
+    setting = Setting(
+        f"{steps:,} steps. Training takes 3 inner steps and has a loss only after the last; the "
+        "test takes 5. The head starts at 0. Its rate is 5 times the body's, which bins divide by "
+        "5 unless they keep it.",
         "miniimagenet",
-        {"steps": 3_000, "queries": 5, "shuffle_start": 300}
-        | {"step_weights": "last", "initializer": "zero_head"},
+        flags,
         {"inner_learning_rate": (0.01,), "outer_learning_rate": (0.003,)},
         repeated_seeds=2,
         repeats=lambda method: method in (METHODS["maml"], METHODS["maml+cures"]),
     )
+    return _on_classes(setting)
+
+
+def _short_miniimagenet() -> dict[str, Setting]:
+    """Returns the miniImageNet settings, with most runs cut to about half an hour of one core."""
     flags = {"steps": 2_000, "validate_every": 250, "validation_tasks": 100}
     protocol = _in_full("miniimagenet")
     protocol = protocol._replace(
@@ -140,13 +155,8 @@ def _short_miniimagenet() -> dict[str, Setting]:
         searches={"inner_learning_rate": (0.01,), "outer_learning_rate": (0.001,)},
         seeds=1,
     )
-    settings = _miniimagenet(_on_classes(fixed), _on_classes(protocol))
-    ordinary = settings["ordinary_1"]
-    longer = ordinary._replace(
-        title=ordinary.title.replace("3,000", "12,000"),
-        flags={**ordinary.flags, "steps": 12_000, "validate_every": 1_000, "track": True},
-    )
-    return settings | {"ordinary_long": longer}
+    longer = _quick_miniimagenet(12_000, validate_every=1_000)
+    return _miniimagenet(_quick_miniimagenet(3_000), _on_classes(protocol), longer)
 
 
 def _paper() -> dict[str, Setting]:
@@ -172,7 +182,7 @@ def _paper() -> dict[str, Setting]:
         "omniglot_shallow": _varied(omniglot, "Omniglot, 20-way 1-shot."),
         "omniglot_deep": _deep(omniglot),
         "omniglot_deep_few": _collapsing(omniglot, omniglot.title),
-        **_miniimagenet(photos, photos),
+        **_miniimagenet(photos, photos, photos),
     }
 
 

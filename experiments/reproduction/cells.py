@@ -37,6 +37,7 @@ class Setting(NamedTuple):
 
     Attributes:
         title: Says all of that in words.
+        flags: They name the head's rate wherever it is not the body's, so that a reading sees it.
         searches: For each flag that a method may search, the values to try, in rising order.
         repeats: Says which methods have `repeated_seeds` in place of `seeds`.
         stands_for: The regularizers that a method's own ones mean here.
@@ -136,11 +137,12 @@ def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> AnyCell:
     if reading.inner_rates and method.searched == "inner_learning_rate":
         values = (reading.inner_rates[setting.experiment],)
         fixed |= {method.searched: values[0], "head_rate_factor": 1}
-        flags.pop("head_rate_factor", None)  # The reading's rate is for all layers.
+        if "head_rate_factor" in flags:  # The reading's rate is for all layers.
+            flags["head_rate_factor"] = 1
+    repeated = setting.repeats(method) and read.items() <= flags.items()
     flags |= {"backbone": method.backbone}
     added = setting.added if method.takes_added else ()
     flags |= {"regularizers": ",".join([*parts, *added]) or "none", **read, **method.flags}
-    repeated = setting.repeats(method) and not read
     seeds = max(setting.seeds, setting.repeated_seeds if repeated else 1)
     if trials := method.trials.get(setting.experiment):
         # No trial may undo the reading.

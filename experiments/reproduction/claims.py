@@ -8,7 +8,6 @@ from experiments.reproduction import checks, published
 from experiments.reproduction.checks import Check, Verdict, beats
 from experiments.reproduction.methods import BACKBONES, READINGS
 from experiments.reproduction.study import Study
-from experiments.reproduction.tables import TABLES
 
 _SMALL, _FULL, _SHALLOW, _DEEP = "omniglot_1", "omniglot_full", "omniglot_shallow", "omniglot_deep"
 _SINUSOIDS, _PHOTOS = "narrow_10", "miniimagenet_1"
@@ -18,12 +17,7 @@ _COLUMNS: dict[str, Iterable[str]] = {
     _SINUSOIDS: published.TABLE1,
     _SMALL: published.TABLE4,
 }
-_TUNED_CELLS = {
-    (panel.setting, row.method)
-    for name in ("tuning", "miniimagenet_tuning")
-    for panel in TABLES[name].panels
-    for row in panel.rows
-}
+_TUNED_IN = (_SINUSOIDS, _SMALL, _PHOTOS)
 _TUNED = {"maml": "maml:tuned", "maml+metamix": "metamix:tuned", _CURES: "cures:tuned"}
 
 
@@ -60,7 +54,7 @@ def _falls_to_chance(setting: str, ways: int) -> list[Check]:
 
 def _beats_at_best(setting: str, method: str, baseline: str) -> Check:
     """Takes the tuned rows where both methods have one."""
-    if {(setting, _TUNED.get(name)) for name in (method, baseline)} <= _TUNED_CELLS:
+    if setting in _TUNED_IN and {method, baseline} <= _TUNED.keys():
         return beats(setting, _TUNED[method], _TUNED[baseline])
     return beats(setting, method, baseline)
 
@@ -119,7 +113,10 @@ CLAIMS = (
         "They beat MetaMix and the other baselines, and add to MetaMix.",
         [
             *(check for setting in _COLUMNS for check in _beats_baselines(setting)),
-            *(beats(_PHOTOS, method, "maml+metamix") for method in (_CURES, "metamix+cures")),
+            *(
+                _beats_at_best(_PHOTOS, method, "maml+metamix")
+                for method in (_CURES, "metamix+cures")
+            ),
         ],
     ),
     Claim(

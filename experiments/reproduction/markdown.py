@@ -25,16 +25,21 @@ MEASURES: dict[str, tuple[str, Callable[[Record], str]]] = {
     ),
     "before": (
         "training tasks before adaptation",
-        lambda record: _with_intervals(before_adaptation(record), record.metric),
+        lambda record: ", ".join(
+            _with_intervals(before_adaptation(record._replace(seeds=[seed])), record.metric)
+            for seed in record.seeds
+        ),
     ),
     "step": ("step tested", lambda record: ", ".join(str(seed["step"]) for seed in record.seeds)),
 }
 LEGEND = (
     "A score is followed by its 95% intervals over test tasks and, if it has several, over seeds. "
     "A gain is over the plain backbone, on the same tasks, and is positive where the row is "
-    "better; its interval joins both kinds. The rate was chosen on validation tasks, unless a "
-    "reading or the setting fixes it. Rows in italics are not the paper's. Where the paper's entry "
-    "has several parts, they follow the order of our columns."
+    "better; its interval joins both kinds. If either row has one seed, the seeds' part is not "
+    "measured: it is taken as 3 points of accuracy, or 5% of another score. Entries that commas "
+    "part are those of single seeds. The rate was chosen on validation tasks, unless a reading or "
+    "the setting fixes it. Rows in italics are not the paper's. Where the paper's entry has "
+    "several parts, they follow the order of our columns."
 )
 
 

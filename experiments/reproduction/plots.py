@@ -42,7 +42,7 @@ def table_plot(study: Study, table: PaperTable) -> Figure | None:
 
 
 def curves_plot(study: Study, table: PaperTable) -> Figure | None:
-    """The first seed's scores against the steps. None unless the table has tracked runs."""
+    """Draws each seed's scores against the steps. Without tracked runs, it gives None."""
     records = {
         label_of(row): record
         for panel in table.panels
@@ -56,10 +56,12 @@ def curves_plot(study: Study, table: PaperTable) -> Figure | None:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     new, known = figure.subplots(1, 2)
     metric = next(iter(records.values())).metric
-    for label, tracked in records.items():
-        steps, test, before = np.transpose(tracked.seeds[0]["curve"])
-        new.plot(steps, unit_of(metric) * test, label=label)
-        known.plot(steps, unit_of(metric) * before)
+    for place, (label, tracked) in enumerate(records.items()):
+        for seed, run in enumerate(tracked.seeds):
+            steps, test, before = np.transpose(run["curve"])
+            style = f"C{place}{'--' if seed else '-'}"
+            new.plot(steps, unit_of(metric) * test, style, label=None if seed else label)
+            known.plot(steps, unit_of(metric) * before, style)
     titles = ("New tasks, after adaptation", "Training tasks, before adaptation")
     for axes, title in zip((new, known), titles, strict=True):
         axes.set(title=title, xlabel="outer steps", xlim=(0, None))
@@ -74,7 +76,7 @@ def curves_plot(study: Study, table: PaperTable) -> Figure | None:
 def _draw(axes: Axes, records: dict[Row, Record]) -> None:
     for place, (row, record) in enumerate(records.items()):
         found, unit = score(record), unit_of(record.metric)
-        colour, label = "C0", "ours, with a 95% interval over tasks and seeds"
+        colour, label = "C0", "ours, with a 95% interval over tasks, and seeds if several"
         if row.method in NOT_THE_PAPERS:
             colour, label = "C2", "a row that the paper lacks"
         mean, width = unit * found.mean, unit * found.width

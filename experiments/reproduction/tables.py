@@ -58,7 +58,7 @@ class PaperTable(NamedTuple):
 ABLATION = ("maml", "bins", "dropout", "maml+cures")
 _PAIR = ("maml", "maml+cures")
 _ALL = tuple(METHODS)
-_SINUSOIDS = ("sinusoid_5", "sinusoid_10")
+_WIDE = ("sinusoid_5", "sinusoid_10")
 _NARROW = ("narrow_5", "narrow_10")
 _OUR_SINUSOID_ROWS = ("swap", "mixture", "hidden_code", "bayes")
 _OTHER_CURVES = ("joint_code", "one_frequency", "amplitude")
@@ -116,7 +116,7 @@ _HEAD_RATES = (
     *map(Row, ("maml", "slow_head", "bins", "bins_fast_head")),
     Row("bins", against="slow_head"),
 )
-_TUNED = (
+_TUNED_ROWS = (
     Row("maml:tuned", against="maml"),
     *(Row(method, against="maml:tuned") for method in ("metamix:tuned", "cures:tuned")),
 )
@@ -125,7 +125,7 @@ _LONG_RUNS = (
     *map(Row, ("shuffled", "protonet")),
     *(Row(method, reading="last_state") for method in _PAIR),
 )
-_DEPTHS = _panels(
+_DEPTH_PANELS = _panels(
     published.TABLE5,
     ("omniglot_shallow", "omniglot_deep"),
     {"omniglot_shallow": _ALL, "omniglot_deep": _ALL},
@@ -180,7 +180,7 @@ TABLES = {
     ),
     "table5": PaperTable(
         "Table 5: shallow against deep",
-        [Panel(setting, [*rows, *_DEPTH_READINGS]) for setting, rows in _DEPTHS],
+        [Panel(setting, [*rows, *_DEPTH_READINGS]) for setting, rows in _DEPTH_PANELS],
         ("before", "step"),
     ),
     "collapse": PaperTable(
@@ -251,16 +251,16 @@ TABLES = {
     ),
     "tuning": PaperTable(
         "Twelve trials for each method",
-        [Panel(name, _TUNED) for name in _CHEAP],
+        [Panel(name, _TUNED_ROWS) for name in _CHEAP],
     ),
     "miniimagenet_tuning": PaperTable(
-        "Two trials for MAML and the cures on miniImageNet",
-        [Panel("miniimagenet_1", [row for row in _TUNED if row.method != "metamix:tuned"])],
+        "Two trials for each method on miniImageNet",
+        [Panel("miniimagenet_1", _TUNED_ROWS)],
         ("before", "step"),
     ),
     "sinusoids": PaperTable(
         "Sinusoids on [−5, 5]",
-        [_sinusoid_readings(setting, place) for place, setting in enumerate(_SINUSOIDS)],
+        [_sinusoid_readings(setting, place) for place, setting in enumerate(_WIDE)],
     ),
     "readings": PaperTable(
         "The ablation under the other readings",

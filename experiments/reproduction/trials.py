@@ -1,6 +1,6 @@
 """The trials of each tuned method: 12, or 2 on miniImageNet. Each changes the best settings so far.
 
-The first is the method as its table has it at the cpu budget. No trial changes the outer loop.
+No trial changes the outer loop.
 """
 
 import itertools
@@ -76,4 +76,5 @@ METAMIX = {
         *_each("mix_sites", ("block1", "block3", "features")),
         *_each("shuffle_chance", (0.1, 0.9)),
     ],
+    "miniimagenet": MAML["miniimagenet"],
 }

@@ -52,7 +52,7 @@ class Distribution(abc.ABC):
     @classmethod
     def blended(cls, parts: Sequence[Self], weights: np.ndarray) -> Self:
         """Mixes distributions with weights `[tasks, parts]`, without those that have none."""
-        used = np.flatnonzero(weights.any(0))
+        used = np.flatnonzero(weights.any(0)).tolist()
         return cls.mixture([parts[at] for at in used], [weights[:, [at]] for at in used])
 
     def for_tasks(self, tasks: Any) -> Self:

@@ -152,13 +152,10 @@ class Search:
         stages = max(choice.judge.stages if choice.judge else 0, _FALLBACK_STAGES)
         # The fallback goes first, since it may have a program of its own to compile.
         wanted = {fallback: [stages]} if fallback else {}
-        lead = next((own for own in used if own.method.is_prior), None)
-        lead = lead and (lead.method.foundation or lead.method)
+        priors = [own.method.foundation or own.method for own in used if own.method.is_prior]
         for method in (own.method for own in used):
-            is_minor = method.is_prior and method != lead
-            wanted[method] = validation.member_stages(method)[
-                : _MINOR_MEMBERS if is_minor else None
-            ]
+            most = _MINOR_MEMBERS if method.is_prior and method != priors[0] else None
+            wanted[method] = validation.member_stages(method)[:most]
         members = validation.refit(wanted)
 
         def refitted(own: Candidate) -> Candidate:
