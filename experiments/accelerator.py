@@ -24,9 +24,9 @@ from experiments.timing import device_checks, interleaving
 from experiments.timing.contenders import PYTORCH_PEERS, installed
 from experiments.timing.device_checks import Check
 from experiments.timing.workloads import AT_PAPER_BATCHES, WORKLOADS, Workload
-from metadeconf._engine.speed.threads import cores
 from metadeconf.base.errors import disk_errors, require, require_choice, short_errors
 from metadeconf.base.files import read_manifest, write_json
+from metadeconf.base.machine import cores
 
 _FORMAT = 1
 _SECONDS_PER_TURN = 0.2

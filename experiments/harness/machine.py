@@ -16,8 +16,8 @@ from absl.flags import FlagValues
 
 from experiments.harness.flags import Flags
 from metadeconf._engine.speed.compiling import keep_programs
-from metadeconf._engine.speed.threads import cores
 from metadeconf.base.errors import InputError, require
+from metadeconf.base.machine import cores
 from metadeconf.training.hosts import connect_hosts
 
 # By default XLA ends the process when one CPU device waits 40 s for another, as in a long test.

@@ -55,7 +55,8 @@ def adapt(
     support = rows_for_signature(learner, support, signature, "support", ("rows",))
     steps = learner.test_steps if steps is None else steps
     require_count("steps", steps, least=0)
-    return _adapt(learner, state, support, _checked_if_given(key), steps)
+    adapted = _adapt(learner, state, support, _checked_if_given(key), steps)
+    return adapted.replace(params=state.params, constants=state.constants)
 
 
 def predict(
@@ -146,7 +147,8 @@ def _checked_if_given(key: jax.Array | None) -> jax.Array | None:
 def _adapt(learner: Learner, state: State, support: Rows, key: Any, steps: int) -> Adapted:
     def adapted(state: State, support: Rows, key: jax.Array) -> Adapted:
         support = encode_rows(learner.objective, support, learner.head.groups)
-        return adapt_task(learner, state, support, key, steps)
+        # A program would copy all that it returns, and a frozen base may be most of the memory.
+        return adapt_task(learner, state, support, key, steps).replace(params=None, constants=None)
 
     return on_mesh(learner, adapted, state, support, key_or_default(key))
 

@@ -296,7 +296,7 @@ def _outer_loss(
     return masked_mean(losses, batch.contributing) + batch.penalty(state.params)
 
 
-@program(Effort.STEPS, static_argnums=(0, 1))
+@program(Effort.SHARE, static_argnums=(0, 1))
 def _share_totals(
     learner: Learner, shares: int, place: int, state: State, key: jax.Array, episodes: Episodes
 ) -> Any:

@@ -207,8 +207,7 @@ class FewShotRegressor(RegressorMixin, _FewShot):
 
     def predict(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
         """Predicts each row, after adapting to the rows of its task in `support=(X, y, groups)`."""
-        made = self._predictions(X, groups, support)
-        return self._shaped(made.filter(regex=r"(?<!_low)(?<!_high)$").to_numpy())
+        return self._shaped(self._predictions(X, groups, support, intervals=False).to_numpy())
 
     def predict_interval(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
         """Returns the ends of each prediction's 95% interval, on a last axis of two."""
@@ -221,7 +220,7 @@ class FewShotRegressor(RegressorMixin, _FewShot):
         self, X: Any, quantiles: Sequence[float], groups: Any = None, support: Support = None
     ) -> np.ndarray:
         """Returns each prediction's quantiles at these levels, on a last axis."""
-        made = self._predictions(X, groups, support, quantiles=quantiles)
+        made = self._predictions(X, groups, support, quantiles=quantiles, intervals=False)
         columns = (
             made.filter(regex=f"^quantile_{level:.10g}(_|$)").to_numpy() for level in quantiles
         )

@@ -1,5 +1,6 @@
 """The few operations that NumPy and JAX spell differently. JAX is imported only for its arrays."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -10,6 +11,8 @@ Array: TypeAlias = Any
 Carry = TypeVar("Carry")
 # From this size on, LAPACK's triangular inverse is quicker than NumPy's batched general one.
 _LARGE_MATRIX = 48
+# NumPy spends microseconds on each small matrix, so from this many on, a loop over rows is quicker.
+_MANY_MATRICES = 48
 # What a step may change by rounding alone, on a standardised scale.
 _SETTLED = 1e-10
 _NUMPY = (np.ndarray, np.generic, float, int, type(None))
@@ -80,10 +83,22 @@ def inverse_factor(matrices: Array) -> Array:
         return xp.vectorize(whitener, signature="(n,n)->(n,n)")(matrices)
     factors = np.linalg.cholesky(matrices)
     if factors.shape[-1] < _LARGE_MATRIX:
-        return np.linalg.inv(factors)
+        are_many = math.prod(factors.shape[:-2]) > _MANY_MATRICES
+        return _substituted(factors) if are_many else np.linalg.inv(factors)
     for place in np.ndindex(factors.shape[:-2]):
         factors[place] = scipy.linalg.lapack.dtrtri(factors[place], lower=True)[0]
     return factors
+
+
+def _substituted(factors: np.ndarray) -> np.ndarray:
+    """Inverts lower triangular matrices by forward substitution, on all of them at once."""
+    lower = np.ascontiguousarray(np.moveaxis(factors, (-2, -1), (0, 1)))
+    inverse = np.zeros_like(lower)
+    for row, values in enumerate(lower):
+        inverse[row, :row] = -np.einsum("k...,kc...->c...", values[:row], inverse[:row, :row])
+        inverse[row, row] = 1
+        inverse[row, : row + 1] /= values[row]
+    return np.ascontiguousarray(np.moveaxis(inverse, (0, 1), (-2, -1)))
 
 
 def sigmoid(values: Array) -> Array:

@@ -10,6 +10,7 @@ import pytest
 from helpers import KEY, build, make_episodes, up_to_second_derivatives
 
 import metadeconf as md
+from metadeconf.gp.arrays import inverse_factor
 from metadeconf.gp.linear_algebra import solve_symmetric, whitener
 
 CLOSED_FORMS = [md.ridge(), md.mixture(2, 2), md.gaussian_process()]
@@ -57,3 +58,11 @@ def test_an_accelerator_gets_the_whole_batch():
     program = step_and_test(md.mixture(2, 2), "tpu")
     factored = re.findall(r"stablehlo\.cholesky.*tensor<(\w+)xf32>", program)
     assert set(factored) == {"3x2x2x2"}
+
+
+@pytest.mark.parametrize("shape", [(3, 7), (60, 7), (4, 20, 1), (2, 50)])
+def test_each_of_numpys_routes_inverts_the_cholesky_factor(shape):
+    roots = np.random.default_rng(0).normal(size=(*shape, shape[-1] + 3))
+    matrices = roots @ roots.mT
+    expected = np.linalg.inv(np.linalg.cholesky(matrices))
+    np.testing.assert_allclose(inverse_factor(matrices), expected, atol=1e-10)

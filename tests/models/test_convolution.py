@@ -68,8 +68,8 @@ def test_the_bundled_networks_forms_match_lax(channels, stride):
 
 @pytest.mark.parametrize(("padding", "block"), [("SAME", 1), (PADDINGS[-1], 10**6)])
 def test_winograd_matches_lax_up_to_second_derivatives(monkeypatch, padding, block):
-    for name, value in {"WINOGRAD_CHANNELS": 1, "WINOGRAD_SIDE": 1, "BLOCK_VALUES": block}.items():
-        monkeypatch.setattr(on_cpu, f"_{name}", value)
+    for name, value in {"CHANNELS": 1, "SIDE": 1, "BLOCK_VALUES": block}.items():
+        monkeypatch.setattr(on_cpu, f"_WINOGRAD_{name}", value)
     monkeypatch.setattr(on_cpu, "patches", None)  # So that no other form can stand in.
     assert_like_lax((2, 7, 5, 3), (3, 3, 3, 2), (1, 1), padding)
 

@@ -38,7 +38,8 @@ class Factors(NamedTuple):
 
     def after(self, layer: Linear) -> jax.Array:
         """Returns the layer's inputs times this matrix."""
-        return (self.flat_inputs(layer) @ self.inputs.T) @ self.errors
+        # With `@` and a transpose, the gradient would be transposed back, which is slow.
+        return jnp.inner(self.flat_inputs(layer), self.inputs) @ self.errors
 
 
 class Change(struct.PyTreeNode):

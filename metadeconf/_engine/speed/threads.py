@@ -6,7 +6,6 @@ needs Python between two compiled programs, so it serves only steps that are cal
 
 import functools
 import math
-import os
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,6 +16,7 @@ from metadeconf._engine.speed.compiling import Program, is_eager
 from metadeconf._engine.speed.spread import has_images
 from metadeconf.base.episodes import Episodes, length
 from metadeconf.base.learner import Learner
+from metadeconf.base.machine import cores
 from metadeconf.base.state import State
 
 # Rows times weights. A smaller step ends too soon for threads to pay.
@@ -25,11 +25,6 @@ _LEAST_WORK = 2e7
 _IMAGE_FACTOR = 20
 # Each share holds a task's activations, and a gradient of its own.
 _MOST_SHARES = 8
-
-
-def cores() -> int:
-    """Counts those that this process may use, where the system tells."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def thread_shares(learner: Learner, state: State, episodes: Episodes) -> int:

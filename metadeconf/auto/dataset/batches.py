@@ -1,15 +1,20 @@
 """Turns episodes of row numbers into inputs a few at a time, to keep memory small."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
 from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.schema import Schema
+from metadeconf.base.machine import cores
 
 _VALUES_AT_ONCE = 4_000_000
 _MOST_TASKS = 64
+# Python's own share of a batch's work runs on one core, so more threads would only take memory.
+_MOST_THREADS = 4
 
 
 def tasks_at_once(episodes: Episodes, width: int) -> int:
@@ -29,6 +34,15 @@ def in_pieces(episodes: Episodes, width: int) -> Iterator[Episodes]:
 def in_batches(schema: Schema, stored: np.ndarray, episodes: Episodes) -> Iterator[Episodes]:
     pieces = in_pieces(episodes, math.prod(schema.row_shape))
     return (schema.inputs(stored, piece) for piece in pieces)
+
+
+def on_all_cores(function: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[Any]:
+    """Maps a function over batches, on threads. NumPy and LightGBM release Python's lock."""
+    if len(batches) == 1:
+        yield function(batches[0])
+        return
+    with ThreadPoolExecutor(min(cores(), _MOST_THREADS)) as pool:
+        yield from pool.map(function, batches)
 
 
 def next_power_of_two(count: int) -> int:

@@ -1,8 +1,11 @@
 """Splits each prediction into parts that add up to it, on the labels' own scale."""
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 
-from metadeconf.auto.dataset.episodes import Episodes
+from metadeconf.auto.dataset.episodes import Episodes, concatenated
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.auto.model.new_tasks import Batch, Columns
@@ -10,6 +13,8 @@ from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
 
 BASELINE, SUPPORT = "baseline", "support"
+# A prediction of this many input values takes long enough for its overhead not to matter.
+_VALUES_AT_ONCE = 30_000
 
 
 def explained_inputs(schema: Schema) -> dict[str, list[int]]:
@@ -37,26 +42,40 @@ def effects(model: FittedModel, batch: Batch) -> Columns:
     set's part.
     """
     inputs, (support, query) = explained_inputs(model.schema), batch.inputs
-    # A blend of no support rows is quick, and its programs have the usual shapes.
+    # One row of padding stands for no support set, and costs far less than a whole one.
+    support = support.map(lambda field: field[:, :1])
     support = support._replace(mask=np.zeros_like(support.mask))
     usual, width = np.nan_to_num(query.x), model.schema.row_shape[0]
     usual[..., :width] = 0 if model.usual_inputs is None else model.usual_inputs
     usual[..., width : width + len(model.schema.groupings)] = -1
+    orders = list(inputs), list(inputs)[::-1]
     winners = batch.mean.argmax(-1, keepdims=True) if model.targets[0].ways else None
 
     def chosen(mean: np.ndarray) -> np.ndarray:
         return mean if winners is None else np.take_along_axis(mean, winners, -1)
 
-    def predicted(x: np.ndarray) -> np.ndarray:
-        made = batch.predictor.predict(Episodes(support, query._replace(x=x)))
-        return chosen(made.mean().reshape(batch.mean.shape))
+    def variants() -> Iterator[np.ndarray]:
+        yield usual
+        for names in orders:
+            x = usual.copy()
+            for name in names:
+                x[..., inputs[name]] = query.x[..., inputs[name]]
+                yield x.copy()
 
-    parts = {BASELINE: predicted(usual)}
+    def predictions() -> Iterator[np.ndarray]:
+        """Small variants are predicted together, as further query rows."""
+        waiting, count = variants(), max(_VALUES_AT_ONCE // usual.size, 1)
+        while together := list(itertools.islice(waiting, count)):
+            rows = concatenated([query._replace(x=x) for x in together], axis=1)
+            mean = batch.predictor.predict(Episodes(support, rows)).mean()
+            by_row = mean.reshape(*rows.mask.shape, -1)
+            yield from map(chosen, np.split(by_row, len(together), axis=1))
+
+    predicted = predictions()
+    parts = {BASELINE: next(predicted)}
     parts |= dict.fromkeys(inputs, np.zeros_like(parts[BASELINE]))
-    for names in (list(inputs), list(inputs)[::-1]):
-        x, before = usual.copy(), parts[BASELINE]
-        for name in names:
-            x[..., inputs[name]] = query.x[..., inputs[name]]
-            after = predicted(x)
+    for names in orders:
+        before = parts[BASELINE]
+        for name, after in zip(names, predicted, strict=False):
             parts[name], before = parts[name] + (after - before) / 2, after
     return parts | {SUPPORT: chosen(batch.mean) - before}

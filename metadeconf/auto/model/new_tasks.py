@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metadeconf.auto.dataset.batches import in_pieces, next_power_of_two, rows_by_task
+from metadeconf.auto.dataset.batches import in_pieces, next_power_of_two, on_all_cores, rows_by_task
 from metadeconf.auto.dataset.episodes import Answers, Episodes
 from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.auto.predictors.base import Predictor
@@ -70,32 +70,34 @@ class NewTasks:
 
         `measure` gives arrays `[tasks, rows, ...]` for the support rows, and for the queries.
         """
+        model, (tables, times) = self.model, self._with_guessed_times()
+        pieces = [
+            (predictor, rows)
+            for predictor, episodes in self._packed(times)
+            for rows in in_pieces(episodes, math.prod(model.schema.row_shape))
+        ]
+        measures = on_all_cores(lambda piece: measure(self._batch(tables, *piece)), pieces)
         results: Columns = {}
-        for batch in self._batches():
-            for rows, columns in zip(batch.rows, measure(batch), strict=True):
+        for (_, episodes), halves in zip(pieces, measures, strict=True):
+            for rows, columns in zip(episodes, halves, strict=True):
                 for name, values in columns.items():
                     empty = (len(self.tasks), *values.shape[2:])
                     column = results[name] if name in results else np.full(empty, np.nan)
                     column[rows.x[rows.mask]], results[name] = values[rows.mask], column
         return results
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batch(self, tables: list[np.ndarray], predictor: Predictor, rows: Episodes) -> Batch:
         """Where a query's time is unknown, its distribution averages over the times it could be."""
-        model, (tables, times) = self.model, self._with_guessed_times()
-        for predictor, episodes in self._packed(times):
-            for rows in in_pieces(episodes, math.prod(model.schema.row_shape)):
-                inputs = [model.schema.inputs(stored, rows) for stored in tables]
-                parts = list(map(predictor.predict, inputs))
-                made = parts[0].pooled(parts)
-                if (
-                    predictor is model.fallback
-                    and not (rows.support.y[rows.support.mask] < 0).any()
-                ):
-                    made = _not_negative(made, model)
-                mean = made.mean().reshape(*rows.query.x.shape, -1)
-                if model.extrapolation and isinstance(made, Predictive):
-                    made = model.extrapolation.widened(made, inputs[0])
-                yield Batch(rows, inputs[0], predictor, mean, made)
+        model = self.model
+        inputs = [model.schema.inputs(stored, rows) for stored in tables]
+        parts = list(map(predictor.predict, inputs))
+        made = parts[0].pooled(parts)
+        if predictor is model.fallback and not (rows.support.y[rows.support.mask] < 0).any():
+            made = _not_negative(made, model)
+        mean = made.mean().reshape(*rows.query.x.shape, -1)
+        if model.extrapolation and isinstance(made, Predictive):
+            made = model.extrapolation.widened(made, inputs[0])
+        return Batch(rows, inputs[0], predictor, mean, made)
 
     def _with_guessed_times(self) -> tuple[list[np.ndarray], np.ndarray]:
         """Returns the stored rows under each guess, the nearest first, and each row's order."""

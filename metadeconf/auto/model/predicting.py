@@ -84,7 +84,8 @@ def _levels(model: FittedModel, request: Request) -> dict[str, float]:
     )
     for level in request.quantiles:
         require(0 < level < 1, f"A quantile is {level:g}; give numbers between 0 and 1.")
-    ends = dict(zip(("low", "high"), END_LEVELS, strict=True)) if model.gives_intervals else {}
+    wanted = model.gives_intervals and request.intervals
+    ends = dict(zip(("low", "high"), END_LEVELS, strict=True)) if wanted else {}
     return ends | {f"quantile_{level:.10g}": level for level in request.quantiles}
 
 

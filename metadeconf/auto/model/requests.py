@@ -46,6 +46,7 @@ class Request(NamedTuple):
     explain: bool = False
     encoding: str | None = None
     date_format: str | None = None
+    intervals: bool = True
 
     def dialect(self, schema: Schema) -> Dialect:
         """Returns how to read the tables: as the request says, and else as the fitted one was."""

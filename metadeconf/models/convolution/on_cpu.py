@@ -1,5 +1,6 @@
 """Picks the quickest form of each of a convolution's three products, as measured on CPUs."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,15 +15,14 @@ from metadeconf.models.convolution.geometry import CHANNELS_LAST, Geometry
 FEW_CHANNELS = 4
 _WINOGRAD_CHANNELS, _WINOGRAD_SIDE = 48, 12
 # Images are taken in blocks of about this many input values, so that their patches stay cached.
-_BLOCK_VALUES = 100_000
+_BLOCK_VALUES, _WINOGRAD_BLOCK_VALUES = 100_000, 210_000
 
 
 def outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Array:
     if _suits_winograd(geometry, kernel.shape[2:], kernel.dtype):
         transformed = winograd.transformed_kernel(kernel)
-        return map_blocks(
-            lambda block: winograd.outputs(geometry, block, transformed), images, _BLOCK_VALUES
-        )
+        one_block = functools.partial(winograd.outputs, geometry, transformed=transformed)
+        return map_blocks(one_block, images, _WINOGRAD_BLOCK_VALUES)
     if images.shape[-1] <= FEW_CHANNELS and geometry.output_size[1] % 2 == 0:
         return _outputs_in_pairs(geometry, images, kernel)
     return geometry.outputs(images, kernel)
@@ -37,13 +37,13 @@ def images(geometry: Geometry, kernel: jax.Array, errors: jax.Array) -> jax.Arra
 
 def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
     if _suits_winograd(geometry, (images.shape[-1], errors.shape[-1]), errors.dtype):
-        return winograd.kernel_gradient(
-            _sum_blocks(winograd.transformed_gradient, geometry, images, errors)
-        )
+        one_block = functools.partial(winograd.transformed_gradient, geometry)
+        total = _sum_blocks(one_block, images, errors, _WINOGRAD_BLOCK_VALUES)
+        return winograd.kernel_gradient(total)
     if images.shape[-1] <= FEW_CHANNELS:
         return patches.planar_kernel(geometry, images, errors)
     form = patches.crossed_kernel if geometry.strides == (1, 1) else _kernel_by_convolving
-    return _sum_blocks(form, geometry, images, errors)
+    return _sum_blocks(functools.partial(form, geometry), images, errors, _BLOCK_VALUES)
 
 
 def _kernel_by_convolving(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
@@ -97,16 +97,16 @@ def map_blocks(function: Callable[[jax.Array], Any], images: jax.Array, values: 
 
 
 def _sum_blocks(
-    function: Callable[..., jax.Array], geometry: Geometry, images: jax.Array, errors: jax.Array
+    function: Callable[..., jax.Array], images: jax.Array, errors: jax.Array, values: int
 ) -> jax.Array:
-    blocks = _blocks(images, errors, values=_BLOCK_VALUES)
+    blocks = _blocks(images, errors, values=values)
     if len(blocks[0]) == 1:
-        return function(geometry, images, errors)
+        return function(images, errors)
 
     def add(total: jax.Array, block: Any) -> tuple[jax.Array, None]:
-        return total + function(geometry, *block), None
+        return total + function(*block), None
 
-    like = jax.eval_shape(lambda: function(geometry, images[:1], errors[:1]))
+    like = jax.eval_shape(lambda: function(images[:1], errors[:1]))
     zero = jnp.zeros(like.shape, jnp.promote_types(like.dtype, jnp.float32))
     return lax.scan(add, zero, blocks)[0].astype(like.dtype)
 

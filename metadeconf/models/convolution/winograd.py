@@ -14,6 +14,7 @@ from metadeconf.models.convolution.geometry import Geometry
 from metadeconf.models.convolution.patches import shifted
 
 WINDOW, TILE = 3, 4
+_UNPADDED = ((0, 0), (0, 0))
 _SPAN = TILE + WINDOW - 1
 # With infinity, these round less than the usual 0, ±1, ±2 (Barabasz et al., ACM TOMS 2020).
 _POINTS = (0, 1, -1, 0.5, -2)
@@ -62,18 +63,27 @@ def _image_tiles(geometry: Geometry, images: jax.Array) -> jax.Array:
 
 
 def _tiles(matrix: np.ndarray, tiling: Geometry, images: jax.Array) -> jax.Array:
-    """Cuts images into tiles, as `[span², tiles, channels]`."""
-    (side, _), (down, across) = tiling.window, tiling.strides
-    vertical = tiling._replace(window=(side, 1), strides=(down, 1))
-    rows = jnp.concatenate(shifted(vertical, images))
-    horizontal = Geometry(rows.shape[1:3], (1, side), (1, across), ((0, 0), (0, 0)))
-    # Cutting one side at a time takes fewer slices, and leaves each tile transposed.
-    tiles = jnp.stack(shifted(horizontal, rows)).reshape(side**2, -1, images.shape[-1])
-    return _transform(matrix, tiles, transposed=True)
+    """Cuts images into tiles and transforms them, as `[span², tiles, channels]`."""
+    (side, _), (down, across), values = tiling.window, tiling.strides, _framed(tiling, images)
+    # One side at a time takes fewer slices and fewer products than both at once.
+    for window, strides in (((1, side), (1, across)), ((side, 1), (down, 1))):
+        taps = jnp.stack(shifted(Geometry(values.shape[1:3], window, strides, _UNPADDED), values))
+        product = jnp.asarray(matrix, taps.dtype) @ lax.collapse(taps, 1)
+        values = product.reshape(-1, *taps.shape[2:])
+    return values.reshape(_SPAN**2, -1, images.shape[-1])
 
 
-def _transform(matrix: np.ndarray, values: jax.Array, transposed: bool = False) -> jax.Array:
+def _framed(tiling: Geometry, images: jax.Array) -> jax.Array:
+    """Pads the images by copying them into zeros, which is several times as quick as `lax.pad`."""
+    if tiling.padding == _UNPADDED or np.min(tiling.padding) < 0:
+        return shifted(tiling._replace(window=(1, 1), strides=(1, 1)), images)[0]
+    (top, bottom), (left, right) = tiling.padding
+    shape = np.add(images.shape, (0, top + bottom, left + right, 0))
+    frame = lax.optimization_barrier(jnp.zeros(shape, images.dtype))
+    return lax.dynamic_update_slice(frame, images, (0, top, left, 0))
+
+
+def _transform(matrix: np.ndarray, values: jax.Array) -> jax.Array:
     """Applies `matrix` along both sides of a tile, whose entries lie along the leading axis."""
-    both = np.einsum("ai,bj->abji" if transposed else "ai,bj->abij", matrix, matrix)
-    product = jnp.asarray(both.reshape(-1, len(values)), values.dtype) @ lax.collapse(values, 1)
+    product = jnp.asarray(np.kron(matrix, matrix), values.dtype) @ lax.collapse(values, 1)
     return product.reshape(-1, *values.shape[1:])

@@ -32,7 +32,7 @@ def test_a_program_with_options_also_runs_inside_any_transform(optimising, effor
 
 def test_an_option_that_this_xla_lacks_is_left_out(optimising):
     class Later:
-        value = (*Effort.STEPS.value, ("xla_cpu_no_such_option", True))
+        value = (("xla_backend_optimization_level", 1), ("xla_cpu_no_such_option", True))
 
     assert compiling.compiler_options(Later) == {"xla_backend_optimization_level": 1}
 
