@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import functools
 import gc
 import sys
 import warnings
@@ -21,8 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     run = given.pop("run")
     with short_errors():
         if arguments is None:
-            _start_quickly(predicts=run is _predict)
-            given |= {"keeps_programs": True} if run is _predict else {}
+            _start_quickly(predicts=run in _ANSWERING)
+            given |= {"keeps_programs": True} if run in _ANSWERING else {}
         run(**given)
 
 
@@ -50,7 +51,8 @@ def _audit(workdir: str) -> None:
     print(f"{auto.audit(workdir)}\n\nWrote {Path(workdir, AUDIT)} and {Path(workdir, REPORT)}.")
 
 
-def _predict(workdir: str, keeps_programs: bool = False, **options: Any) -> None:
+def _answer(call: str, workdir: str, keeps_programs: bool = False, **options: Any) -> None:
+    """Runs `predict` or `suggest`."""
     from metadeconf import auto
 
     results = auto.load(workdir)
@@ -61,8 +63,13 @@ def _predict(workdir: str, keeps_programs: bool = False, **options: Any) -> None
     with warnings.catch_warnings():
         warnings.simplefilter("always", auto.DataWarning)
         warnings.showwarning = _show_warning
-        predicted = results.predict(**options)
-    print(f"Wrote {counted(len(predicted), 'row')} to {options['out']}.")
+        rows = getattr(results, call)(**options)
+    print(f"Wrote {counted(len(rows), 'row')} to {options['out']}.")
+
+
+_ANSWERING = _predict, _suggest = [
+    functools.partial(_answer, call) for call in ("predict", "suggest")
+]
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -103,6 +110,24 @@ def _add_reading_flags(flag: Any) -> None:
         metavar="FORMAT",
         help="how dates are written, such as %%d/%%m/%%y, if they have two readings",
     )
+
+
+def _add_answering_flags(flag: Any) -> None:
+    flag("workdir", metavar="DIR", help="the work directory of a fit")
+    flag("--support", metavar="FILE", help="labelled rows of the new tasks, if they have any")
+    flag("--out", required=True, metavar="FILE", help="a CSV, TSV, Parquet or xlsx file to write")
+    flag(
+        "--known",
+        metavar="FILE",
+        help="the molecules' results in other tasks (the fitted file); none uses structure alone",
+    )
+    flag(
+        "--bound",
+        metavar="COLUMN",
+        help="the support set's marks =, < or >, if fit had no such column",
+    )
+    flag("--encoder", metavar="DIR", help="a folder that holds the fit's own encoder")
+    _add_reading_flags(flag)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -180,15 +205,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("workdir", metavar="DIR", help="the work directory of a fit")
 
     flag = command("predict", _predict, "Adapt to new tasks, and label their query rows.")
-    flag("workdir", metavar="DIR", help="the work directory of a fit")
-    flag("--support", metavar="FILE", help="labelled rows of the new tasks, if they have any")
     flag("--query", required=True, metavar="FILE", help="the rows to predict")
-    flag("--out", required=True, metavar="FILE", help="a CSV, TSV, Parquet or xlsx file to write")
-    flag(
-        "--known",
-        metavar="FILE",
-        help="the molecules' results in other tasks (the fitted file); none uses structure alone",
-    )
     flag(
         "--quantiles",
         type=_listed,
@@ -197,13 +214,19 @@ def _parser() -> argparse.ArgumentParser:
         help="a comma list such as 0.1,0.9; each adds a column",
     )
     flag("--explain", action="store_true", help="split each prediction into its inputs' effects")
+    _add_answering_flags(flag)
+
+    flag = command("suggest", _suggest, "Pick the candidates that are most worth measuring next.")
+    flag("--candidates", required=True, metavar="FILE", help="the rows to choose from")
+    flag("--count", type=int, metavar="N", help="how many to pick for each task (1)")
     flag(
-        "--bound",
-        metavar="COLUMN",
-        help="the support set's marks =, < or >, if fit had no such column",
+        "--goal",
+        choices=("max", "min", "learn"),
+        help="the highest label (the default), the lowest, or better predictions of the others",
     )
-    flag("--encoder", metavar="DIR", help="a folder that holds the fit's own encoder")
-    _add_reading_flags(flag)
+    flag("--seek", metavar="NAME", help="the class, or the one of several targets, to aim at")
+    flag("--repeats", action="store_true", help="allow candidates that have been measured already")
+    _add_answering_flags(flag)
 
     flag = command("example", _example, "Write a small generated example.")
     flag("folder", metavar="DIR", help="where sensors.csv, support.csv and query.csv go")

@@ -19,8 +19,8 @@ LAYERS = [
     "training",
     "_api",
 ]
-LAYERS += ["auto.io", "auto.dataset", "auto.predictors", "auto.selection", "auto.evaluation"]
-LAYERS += ["auto.model", "auto.report"]
+LAYERS += ["auto.io", "auto.dataset", "auto.predictors", "auto.searching", "auto.selection"]
+LAYERS += ["auto.evaluation", "auto.model", "auto.report"]
 LAYERS += ["auto", "cli", "__main__"]
 PACKAGE = ROOT / "metadeconf"
 MODULES = {

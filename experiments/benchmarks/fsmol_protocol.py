@@ -30,7 +30,7 @@ from metadeconf.sources.molecules import descriptions
 
 _COLUMNS = ["assay", "smiles", "active"]
 _FITTED_SHOTS = 16
-_NOISES = (0.03, 0.1, 0.3, 1.0)
+NOISES = (0.03, 0.1, 0.3, 1.0)
 # An assay is one of new molecules if the training assays hold less than this share of them.
 _NEW = 0.1
 FIT, PROCESS = "fit", "Tanimoto Gaussian process"
@@ -116,7 +116,7 @@ def compare(table: pd.DataFrame, split: str, shots: int, draws: int, folder: Pat
     """Returns each assay's ΔAUPRC, with a column for each method."""
     tuning, rows = (table[table.fold == FOLDS[name]][_COLUMNS] for name in ("validation", split))
     drawn, tuned_on = (episodes(some, shots, draws) for some in (rows, tuning))
-    noise = max(_NOISES, key=lambda some: rival_scores(tanimoto_process(some), tuned_on).mean())
+    noise = max(NOISES, key=lambda some: rival_scores(tanimoto_process(some), tuned_on).mean())
     return pd.DataFrame(
         {
             FIT: fit_scores(folder, drawn),
@@ -158,6 +158,21 @@ def _fit(file: Path, folder: Path, method: str) -> str:
     return f"{results}\n\n{results.audit().report}\n\n{cost}"
 
 
+def fitted(data: Path, workdir: Path, method: str) -> tuple[pd.DataFrame, Path, pd.Series]:
+    """Fits the training assays, unless that is done.
+
+    Returns all measurements, the fit's folder, and which assays are of new molecules.
+    """
+    table = fsmol.measurements(data).dropna(subset="active")
+    require(len(table), "This copy of FS-Mol has no labels; it needs Property, or active.")
+    table = table.astype({"active": int})
+    train = table[table.fold == FOLDS["train"]]
+    file, folder = workdir / "assays.csv", workdir / "fit"
+    writer_for(file)(train[_COLUMNS])
+    print(in_own_process(_fit, file, folder, method), flush=True)
+    return table, folder, table.smiles.isin(train.smiles).groupby(table.assay).mean() < _NEW
+
+
 def main(arguments: Sequence[str]) -> None:
     define = Flags("fsmol_protocol")
     define.path("workdir", "Holds the file, the fit and the scores.", "runs/fsmol_protocol")
@@ -169,14 +184,8 @@ def main(arguments: Sequence[str]) -> None:
     with short_errors():
         flags = define.parse(arguments, __doc__)
         require(all(map(str.isdecimal, flags.shots)), "--shots takes whole numbers, as in 16,64.")
-        table = fsmol.measurements(data_folder(flags.data_dir, "fsmol")).dropna(subset="active")
-        require(len(table), "This copy of FS-Mol has no labels; it needs Property, or active.")
-        table = table.astype({"active": int})
-        train = table[table.fold == FOLDS["train"]]
-        file, folder = Path(flags.workdir, "assays.csv"), Path(flags.workdir, "fit")
-        writer_for(file)(train[_COLUMNS])
-        print(in_own_process(_fit, file, folder, flags.method), flush=True)
-        is_new = table.smiles.isin(train.smiles).groupby(table.assay).mean() < _NEW
+        data = data_folder(flags.data_dir, "fsmol")
+        table, folder, is_new = fitted(data, Path(flags.workdir), flags.method)
         for shots in map(int, flags.shots):
             started = time.perf_counter()
             scores = compare(table, flags.split, shots, flags.draws, folder)

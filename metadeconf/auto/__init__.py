@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from metadeconf.auto.example import example
 from metadeconf.auto.model.predicting import DataWarning
 from metadeconf.auto.report.audit import Audit
-from metadeconf.auto.results import Results, audit, load, predict
+from metadeconf.auto.results import Results, audit, load, predict, suggest
 
 if TYPE_CHECKING:
     from metadeconf.auto.estimators import FewShotClassifier, FewShotRegressor
@@ -25,6 +25,7 @@ __all__ = [
     "fit",
     "load",
     "predict",
+    "suggest",
 ]
 
 

@@ -6,7 +6,9 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from metadeconf.auto.dataset.compounds import KnownResults
@@ -16,6 +18,7 @@ from metadeconf.auto.dataset.names import joined_list
 from metadeconf.auto.dataset.settings import Missing, Settings, listed_values
 from metadeconf.auto.evaluation.final_scores import final_test
 from metadeconf.auto.evaluation.findings import BLEND, Findings, findings_from
+from metadeconf.auto.evaluation.replay import replayed
 from metadeconf.auto.evaluation.rivalry import Rivalry
 from metadeconf.auto.io.reading import Source
 from metadeconf.auto.model import resuming, storage
@@ -24,6 +27,8 @@ from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.auto.model.origin import Origin
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.results import Results
+from metadeconf.auto.searching.kinds import Kinds
+from metadeconf.auto.searching.past import kinds_of
 from metadeconf.auto.selection.effort import Effort
 from metadeconf.auto.selection.label_kinds import (
     check_method,
@@ -31,7 +36,7 @@ from metadeconf.auto.selection.label_kinds import (
     screened,
     with_kind_of_label,
 )
-from metadeconf.auto.selection.search import Search
+from metadeconf.auto.selection.search import Choice, Search
 from metadeconf.base.errors import DamageError, disk_errors, require
 from metadeconf.base.files import local_path
 from metadeconf.training.workdir import Workdir
@@ -193,13 +198,23 @@ def _fitted(
         say("Scoring on the test tasks.")
         rivalry = Rivalry.of(search, choice, named)
         # Side by side, since the audit often waits for one program to compile.
-        findings, (final, fallback) = search.validation.workers.side_by_side(
+        findings, (final, fallback), (kinds, replay) = search.validation.workers.side_by_side(
             lambda: final_test(search, rivalry, named, screening.log_scores),
             lambda: search.refit(rivalry.choice, fallback_for(rivalry.choice, dataset)),
+            lambda: (None, {}) if named else _for_searches(dataset, rivalry.choice),
         )
         model = fitted_model(dataset, final, fallback, findings.coverage is not None)
+        model = dataclasses.replace(model, kinds=kinds)
+        findings = dataclasses.replace(findings, plots=findings.plots | {"search": replay})
         # As they are stored, so that results are the same with and without a work directory.
         return findings_from(findings.to_dict()), model
+
+
+def _for_searches(dataset: Dataset, choice: Choice) -> tuple[Kinds | None, dict[str, Any]]:
+    """Returns any kinds of all tasks, and a replay with those of all but the test tasks."""
+    known = dataset.tasks.folds >= 0
+    kinds = kinds_of(dataset, np.ones_like(known))
+    return kinds, replayed(dataset, choice, kinds and kinds_of(dataset, known))
 
 
 def _free_or_resumable(path: Path, settings: Settings) -> Workdir:

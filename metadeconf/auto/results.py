@@ -1,4 +1,4 @@
-"""A finished fit, with what can be done with it: predict, audit and save."""
+"""A finished fit, with what can be done with it: predict, suggest, audit and save."""
 
 import dataclasses
 import os
@@ -17,6 +17,7 @@ from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.auto.model.origin import Origin
 from metadeconf.auto.model.predicting import predict_table, score_table
 from metadeconf.auto.model.requests import Request
+from metadeconf.auto.model.suggesting import Wish, suggest_table
 from metadeconf.auto.report.audit import Audit, audit_of
 from metadeconf.auto.report.text import account
 from metadeconf.base.errors import InputError
@@ -99,6 +100,29 @@ class Results(Findings):
             support, query, *options, _levels(quantiles), explain, encoding, date_format, intervals
         )
         return predict_table(self._model, self._origin, request)
+
+    def suggest(
+        self,
+        *,
+        support: Source | None = None,
+        candidates: Source,
+        count: int = 1,
+        goal: str = "max",
+        seek: object = None,
+        repeats: bool = False,
+        out: Folder | None = None,
+        decimal: str | None = None,
+        missing: Missing = None,
+        known: Source | None = None,
+        encoder: Folder | None = None,
+        bound: str | None = None,
+        encoding: str | None = None,
+        date_format: str | None = None,
+    ) -> Any:
+        """Picks the candidates that are most worth measuring next, as `auto.suggest` does."""
+        options = (out, decimal, listed_values(missing), known, encoder_name(encoder), bound)
+        request = Request(support, candidates, *options, encoding=encoding, date_format=date_format)
+        return suggest_table(self._model, self._origin, request, Wish(count, goal, seek, repeats))
 
     def log_score(
         self, *, support: Source | None = None, query: Source, bound: str | None = None
@@ -219,6 +243,63 @@ def predict(
     results, reading = load(workdir), (encoding, date_format)
     request = Request(support, query, *options, _levels(quantiles), explain, *reading, intervals)
     return predict_table(results._model, results._origin, request)
+
+
+def suggest(
+    workdir: Folder,
+    *,
+    support: Source | None = None,
+    candidates: Source,
+    count: int = 1,
+    goal: str = "max",
+    seek: object = None,
+    repeats: bool = False,
+    out: Folder | None = None,
+    decimal: str | None = None,
+    missing: Missing = None,
+    known: Source | None = None,
+    encoder: Folder | None = None,
+    bound: str | None = None,
+    encoding: str | None = None,
+    date_format: str | None = None,
+) -> Any:
+    """Picks the candidates that are most worth measuring next, for each of their tasks.
+
+    Args:
+        workdir: The folder that `fit` wrote.
+        support: The rows that have been measured so far, with their labels. It may be empty.
+        candidates: The rows to choose from, in any form that `fit` takes. They need no labels, and
+            no task column if there is one task.
+        count: How many rows to pick for each task. They are picked to complement each other.
+        goal: "max" or "min" to find the highest or lowest label, or "learn" to pick the rows whose
+            labels would most improve the predictions of the others.
+        seek: The class, or the one of several targets, that the goal concerns. By default it is the
+            class that stands for yes, such as 1, or the highest or lowest rating.
+        repeats: Whether a candidate with the inputs of a measured row may be picked.
+        out, decimal, missing, known, encoder, bound, encoding, date_format: As in `predict`.
+
+    Returns:
+        Those rows of the candidates under their own index, task by task and the best first, with
+        the columns of `predict`. For the highest or lowest number there is also the
+        `chance_of_improvement` on the task's best label so far.
+
+    Example:
+        >>> from metadeconf import auto
+        >>> import tempfile
+        >>> sensors, support, query = auto.example()
+        >>> sensors = sensors[["sensor", "voltage", "concentration"]][:400]
+        >>> options = {"task": "sensor", "target": "concentration", "method": "mixed"}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = auto.fit(sensors, workdir=folder, verbose=False, **options)
+        ...     picks = auto.suggest(folder, support=support, candidates=query, count=2)
+        >>> picks.groupby("sensor").size().tolist()
+        [2, 2, 2]
+    """
+    wish = {"count": count, "goal": goal, "seek": seek, "repeats": repeats, "out": out}
+    reading = {"decimal": decimal, "missing": missing, "known": known, "encoder": encoder}
+    reading |= {"bound": bound, "encoding": encoding, "date_format": date_format}
+    options: dict[str, Any] = wish | reading
+    return load(workdir).suggest(support=support, candidates=candidates, **options)
 
 
 def audit(workdir: Folder) -> Audit:

@@ -225,6 +225,28 @@ class Prior(Stored):
             zeros,
         )
 
+    def covariance(
+        self, params: Any, known: Conditioned, features: Array, x: Array
+    ) -> tuple[Array, Array]:
+        """Returns the posterior covariance of the queries' latent values, and each label's noise.
+
+        The covariance includes what the components disagree on.
+        """
+        assert self.likelihood
+        xp, (rows, variances) = namespace(features), self.latent(params, known, features, x)
+        prior, between = (
+            self._with_strange(self._covariance(params, points, rows.points), -3)
+            * known.scales[..., None]
+            for points in (rows.points, known.points)
+        )
+        explained, means = dot(known.posterior.root, between), rows.means[..., 0]
+        weights = xp.exp(known.log_weights)[..., None]
+        apart = means - (weights * means).sum(-2, keepdims=True)
+        within = (weights[..., None] * (prior - dot(explained.mT, explained))).sum(-3)
+        usual = Labels(self.likelihood.inverse(means))
+        noise = rows.noise + self.likelihood.site(means, variances + rows.noise, usual)[1]
+        return within + dot(apart.mT, weights * apart), (weights * noise).sum(-2)
+
     def _given_labels(
         self, rows: PriorRows, covariance: Array, labels: Labels, weights: Array, shares: Array
     ) -> tuple[Array, ...]:

@@ -208,6 +208,12 @@ def read_molecules(
     return described.packed[places], parsed
 
 
+def compound_names(table: Table, smiles: str, standard: bool) -> np.ndarray:
+    """Returns a name for each row's molecule, which is the same however its SMILES is written."""
+    described, places = _described(table, smiles, standard)
+    return described.compounds[places]
+
+
 def holds_mixtures(smiles: pd.Series) -> bool:
     return bool(as_text(smiles).str.contains(r"^\S*\.").mean() > 0.5)
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 import narwhals
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -64,6 +65,13 @@ def read_frame(given: Any, role: str, wanted: Collection[str]) -> Table:
     return Table(
         role, frame.assign(**{str(name): frame.index.get_level_values(name) for name in levels})
     )
+
+
+def rows_of(frame: Any, places: np.ndarray) -> Any:
+    """Returns a frame of the same kind, with the rows at these places."""
+    if isinstance(frame, pd.DataFrame):
+        return frame.iloc[places]
+    return narwhals.from_native(frame, eager_only=True)[places.tolist()].to_native()
 
 
 def with_columns(frame: Any, added: pd.DataFrame) -> Any:

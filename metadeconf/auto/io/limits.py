@@ -14,6 +14,7 @@ MOST = {
     "characters": 5_000_000,
     "images": 500_000,
     "support rows": 2_000,
+    "suggestions": 1_000,
 }
 
 

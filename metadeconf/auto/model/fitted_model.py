@@ -12,6 +12,7 @@ from metadeconf.auto.predictors.base import Predictor
 from metadeconf.auto.predictors.guard import Guard
 from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.profiles import Profiled
+from metadeconf.auto.searching.kinds import Kinds
 from metadeconf.base.codec import Stored, decode, encode, find_all
 from metadeconf.gp.likelihoods import Likelihood
 
@@ -29,6 +30,7 @@ class FittedModel(Stored):
         guard: Finds wild labels and strange tasks, for the warnings.
         usual_weight: A support row of this weight counts once.
         usual_inputs: The training rows' mean inputs, from which `explain` measures effects.
+        kinds: The surfaces of the known tasks, for `suggest`, if they were searches.
     """
 
     schema: Schema
@@ -43,6 +45,7 @@ class FittedModel(Stored):
     extrapolation: Extrapolation | None = None
     usual_weight: float = 1.0
     usual_inputs: np.ndarray | None = None
+    kinds: Kinds | None = None
 
     @property
     def task_column(self) -> str | None:

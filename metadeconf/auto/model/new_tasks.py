@@ -40,6 +40,15 @@ class Batch(NamedTuple):
     made: Distribution
 
 
+class Task(NamedTuple):
+    """Holds a task's number, what predicts it, its support rows in order, and its query rows."""
+
+    number: int
+    predictor: Predictor
+    support: np.ndarray
+    query: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True)
 class NewTasks:
     """Holds the rows of a query, and after them those of a support set.
@@ -65,15 +74,37 @@ class NewTasks:
         outside = (~np.isnan(y) & ~likelihood.allows(y)).any(1)
         return outside & (self.tasks >= 0) & (np.arange(len(y)) >= self.queries)
 
+    @property
+    def stored_at_likeliest_times(self) -> np.ndarray:
+        return self._with_guessed_times[0][0]
+
+    def only_queries(self, rows: np.ndarray) -> "NewTasks":
+        """Returns the same tasks, in which no other query row is used."""
+        tasks = np.r_[np.full(self.queries, -1), self.tasks[self.queries :]]
+        tasks[rows] = self.tasks[rows]
+        return dataclasses.replace(self, tasks=tasks)
+
+    def by_task(self) -> Iterator[Task]:
+        """Yields the tasks that have queries."""
+        model, order = self.model, self._with_guessed_times[1]
+        queries = rows_by_task(self.tasks[: self.queries])
+        require(queries, "No query row can be read; check the SMILES.")
+        supports = rows_by_task(np.where(np.arange(len(order)) < self.queries, -1, self.tasks))
+        strays = set(self.tasks[self.impossible].tolist())
+        for task, rows in queries.items():
+            known = supports.get(task, np.zeros(0, int))
+            predictor = model.fallback if task in strays and model.fallback else model.predictor
+            yield Task(task, predictor, known[np.argsort(order[known], kind="stable")], rows)
+
     def measured(self, measure: Callable[[Batch], tuple[Columns, Columns]]) -> Columns:
         """Returns each measure by row, or NaN for a row that is not used.
 
         `measure` gives arrays `[tasks, rows, ...]` for the support rows, and for the queries.
         """
-        model, (tables, times) = self.model, self._with_guessed_times()
+        model, tables = self.model, self._with_guessed_times[0]
         pieces = [
             (predictor, rows)
-            for predictor, episodes in self._packed(times)
+            for predictor, episodes in self._packed()
             for rows in in_pieces(episodes, math.prod(model.schema.row_shape))
         ]
         measures = on_all_cores(lambda piece: measure(self._batch(tables, *piece)), pieces)
@@ -99,6 +130,7 @@ class NewTasks:
             made = model.extrapolation.widened(made, inputs[0])
         return Batch(rows, inputs[0], predictor, mean, made)
 
+    @functools.cached_property
     def _with_guessed_times(self) -> tuple[list[np.ndarray], np.ndarray]:
         """Returns the stored rows under each guess, the nearest first, and each row's order."""
         schema, tables, order = self.model.schema, [self.stored], np.zeros(len(self.tasks))
@@ -117,30 +149,25 @@ class NewTasks:
                 order = tables[0][:, place : place + 2].sum(1, dtype=float)
         return tables, order
 
-    def _packed(self, order: np.ndarray) -> Iterator[tuple[Predictor, Episodes]]:
+    def _packed(self) -> Iterator[tuple[Predictor, Episodes]]:
         """Yields the tasks in groups of about one size, so that none waits for a larger one."""
-        model, queries = self.model, rows_by_task(self.tasks[: self.queries])
-        require(queries, "No query row can be read; check the SMILES.")
-        supports = rows_by_task(np.where(np.arange(len(order)) < self.queries, -1, self.tasks))
-        groups: dict[tuple[Any, ...], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
-        negative = (self.answers.y < 0).reshape(len(order), -1).any(1)
-        strays = dict.fromkeys(self.tasks[self.impossible].tolist(), "beyond")
-        strays |= dict.fromkeys(self.tasks[self.impossible & negative].tolist(), "negative")
-        for task, rows in queries.items():
-            known = supports.get(task, np.zeros(0, int))
-            known, length = known[np.argsort(order[known], kind="stable")], _MOST_QUERIES
-            size = next_power_of_two(max(len(known), model.shots))
-            if many := len(known) > MANY_SUPPORT_ROWS:
+        model = self.model
+        groups: dict[tuple[Any, ...], list[Task]] = defaultdict(list)
+        for task in self.by_task():
+            rows, length = task.query, _MOST_QUERIES
+            size = next_power_of_two(max(len(task.support), model.shots))
+            if many := len(task.support) > MANY_SUPPORT_ROWS:
                 # Each piece of a task's queries adapts anew, which a large support set makes slow.
                 length = max(_MOST_PAIRS // (size * len(model.targets) ** 2), 1)
-            group = groups[strays.get(task), many, size, next_power_of_two(min(len(rows), length))]
-            group += [(known, rows[at : at + length]) for at in range(0, len(rows), length)]
-        for (stray, *_), pieces in groups.items():
-            halves = zip(*pieces, strict=True)
-            episodes = Episodes._make(
-                self.answers.padded(sets, max(1, *map(len, sets))) for sets in halves
-            )
-            yield (model.fallback if stray and model.fallback else model.predictor), episodes
+            is_stray = task.predictor is not model.predictor
+            is_negative = is_stray and bool((self.answers.y[task.support] < 0).any())
+            key = is_stray, is_negative, many, size, next_power_of_two(min(len(rows), length))
+            starts = range(0, len(rows), length)
+            groups[key] += [task._replace(query=rows[at : at + length]) for at in starts]
+        for pieces in groups.values():
+            _, predictors, *halves = zip(*pieces, strict=True)
+            padded = (self.answers.padded(sets, max(1, *map(len, sets))) for sets in halves)
+            yield predictors[0], Episodes._make(padded)
 
 
 def _not_negative(made: Distribution, model: FittedModel) -> Distribution:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ import pandas as pd
 
 from metadeconf.auto.dataset.labels import class_values
 from metadeconf.auto.dataset.typed_cells import with_numbers
-from metadeconf.auto.io.frames import is_frame, with_columns
-from metadeconf.auto.io.reading import CLASS, Source
+from metadeconf.auto.io.frames import is_frame, rows_of, with_columns
+from metadeconf.auto.io.reading import CLASS
 from metadeconf.auto.io.writing import keeps_types, writer_for
 from metadeconf.auto.model.explaining import effects
 from metadeconf.auto.model.fitted_model import FittedModel
@@ -27,38 +28,59 @@ from metadeconf.gp.likelihoods.several import parts_of
 # What is measured beside the output's own columns.
 _MEAN, _EXCESS, _WILD, _STRANGE = "mean", "excess", "wild", "strange"
 
+Writer = Callable[[pd.DataFrame], None]
+
 
 class DataWarning(UserWarning):
     """Says that something in the data was left out, filled in or assumed."""
 
 
 def predict_table(model: FittedModel, origin: Origin, request: Request) -> Any:
-    query, out, levels = request.query, request.out, _levels(model, request)
-    sources = (request.support, query, request.known)
-    write = None if out is None else _writer(local_path(out), origin.files, *sources)
-    reading = read_request(model, origin, request, scored=False)
-    model, asked = reading.tasks.model, reading.asked
+    _levels(model, request)  # A wrong level is refused before the tables are read.
+    write = writer_of(request, origin)
+    return answered(read_request(model, origin, request, scored=False), request, write)
+
+
+def answered(
+    reading: Reading,
+    request: Request,
+    write: Writer | None,
+    rows: np.ndarray | None = None,
+    further: Callable[[Batch], Columns] = lambda _: {},
+) -> Any:
+    """Returns the query's rows with their predictions, and writes them.
+
+    With `rows` it returns only those, in that order. `further` measures more columns.
+    """
+    model, asked, query = reading.tasks.model, reading.asked, request.query
+    levels = _levels(model, request)
 
     def measure(batch: Batch) -> Columns:
         parts = effects(model, batch) if request.explain else {}
         ends = {name: batch.made.quantile(level) for name, level in levels.items()}
-        return {name: end.reshape(batch.mean.shape) for name, end in ends.items()} | {
-            f"effect_{name}": part for name, part in parts.items()
-        }
+        shaped = {name: end.reshape(batch.mean.shape) for name, end in ends.items()}
+        return shaped | {f"effect_{name}": part for name, part in parts.items()} | further(batch)
 
     measured = _measured(reading, measure)
-    added = (_classes if model.targets[0].classes else _numbers)(reading, measured)
+    # All but the further columns have an axis of targets or classes.
+    last = {name: measured.pop(name) for name in list(measured) if measured[name].ndim == 1}
+    added = (_classes if model.targets[0].classes else _numbers)(reading, measured) | last
     clashes = [name for name in added if name in asked.frame]
     require(not clashes, f"{asked.name} already has {listed(clashes)}; rename or remove them.")
     if asked.folder and (asked.frame[CLASS] == "").all():
         del asked.frame[CLASS]
     result = pd.concat([asked.frame, pd.DataFrame(added, index=asked.frame.index)], axis=1)
-    _warn(reading)
+    kept = slice(None) if rows is None else rows
+    _warn(reading, stacklevel=5)
     if write:
-        typed = keeps_types(Path(out or "")) and not is_frame(query)
+        typed = keeps_types(Path(request.out or "")) and not is_frame(query)
         numbers = with_numbers(asked, model.schema, task_columns(model)) if typed else {}
-        write(result.assign(**numbers))
-    return with_columns(query, result[list(added)]) if is_frame(query) else result
+        write(result.assign(**numbers).iloc[kept])
+    if not is_frame(query):
+        return result.iloc[kept]
+    return with_columns(
+        query if rows is None else rows_of(query, rows), result.iloc[kept][list(added)]
+    )
 
 
 def score_table(model: FittedModel, origin: Origin, request: Request) -> pd.Series:
@@ -72,7 +94,7 @@ def score_table(model: FittedModel, origin: Origin, request: Request) -> pd.Seri
         return {"score": np.where(known, scores, 0).reshape(*batch.rows.query.x.shape, -1).sum(-1)}
 
     scores = _measured(reading, measure)["score"]
-    _warn(reading)
+    _warn(reading, stacklevel=4)
     return pd.Series(scores, reading.asked.frame.index, name="log_score")
 
 
@@ -89,7 +111,12 @@ def _levels(model: FittedModel, request: Request) -> dict[str, float]:
     return ends | {f"quantile_{level:.10g}": level for level in request.quantiles}
 
 
-def _writer(out: Path, fitted_on: list[Path] | None, *sources: Source | None) -> Any:
+def writer_of(request: Request, origin: Origin) -> Writer | None:
+    """Returns what writes the output, once it is clear that no input would be overwritten."""
+    if request.out is None:
+        return None
+    out, fitted_on = local_path(request.out), origin.files
+    sources = (request.support, request.query, request.known)
     require(
         fitted_on is not None or not out.exists(),
         f"{out} exists, and the fit's source.json is damaged, so it could be the file that was "
@@ -152,9 +179,9 @@ def _kinds(model: FittedModel) -> str:
     return " or ".join(f"the {part.name} likelihood" for part in parts)
 
 
-def _warn(reading: Reading) -> None:
+def _warn(reading: Reading, stacklevel: int) -> None:
     for note in dict.fromkeys([*reading.labelled.notes, *reading.asked.notes]):
-        warnings.warn(note, DataWarning, stacklevel=4)
+        warnings.warn(note, DataWarning, stacklevel)
 
 
 def _numbers(reading: Reading, measured: Columns) -> dict[str, Any]:

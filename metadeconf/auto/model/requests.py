@@ -17,6 +17,7 @@ from metadeconf.auto.dataset.pictures import image_paths, pool_splits
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.dataset.task_names import match_tasks
 from metadeconf.auto.dataset.totals import summary_rows
+from metadeconf.auto.io.frames import is_frame
 from metadeconf.auto.io.limits import check_limit
 from metadeconf.auto.io.reading import Dialect, Source, open_table
 from metadeconf.auto.io.table import Table
@@ -32,7 +33,7 @@ from metadeconf.sources.images import common_whites
 
 
 class Request(NamedTuple):
-    """Holds the arguments of `auto.predict`."""
+    """Holds the arguments of `auto.predict`. If it `suggests`, the query holds candidates."""
 
     support: Source | None
     query: Source
@@ -47,6 +48,7 @@ class Request(NamedTuple):
     encoding: str | None = None
     date_format: str | None = None
     intervals: bool = True
+    suggests: bool = False
 
     def dialect(self, schema: Schema) -> Dialect:
         """Returns how to read the tables: as the request says, and else as the fitted one was."""
@@ -102,17 +104,20 @@ def read_request(model: FittedModel, origin: Origin, request: Request, scored: b
         model = with_compounds(model, compounds)
     stored = numbered(stored) if model.schema.known else stored
     new = NewTasks(model, stored, own.followed_by(answers), tasks, len(asked))
-    _check_sizes(new, labelled, asked, names)
+    _check_sizes(new, labelled, asked, names, request.suggests)
     return Reading(labelled, asked, new, names)
 
 
 def _opened(model: FittedModel, request: Request) -> tuple[Table, Table]:
     schema, labels = model.schema, [target.name for target in model.targets]
     inputs = [*schema.places, *schema.lists, *task_columns(model)]
-    asked = open_table(request.query, "The query set", inputs, request.dialect(schema))
-    require(len(asked), f"{asked.name} has no rows to predict.")
+    role, purpose = (
+        ("The pool", "choose from") if request.suggests else ("The query set", "predict")
+    )
+    asked = open_table(request.query, role, inputs, request.dialect(schema))
+    require(len(asked), f"{asked.name} has no rows to {purpose}.")
     support = request.support
-    if support is None:
+    if support is None or (is_frame(support) and not support.shape[1]):
         require(
             model.task_column, "Give a support set, which says what the new task's classes are."
         )
@@ -150,14 +155,18 @@ def _answers(
     return Answers(y, sides, weights), has_label & (weights > 0)
 
 
-def _check_sizes(new: NewTasks, labelled: Table, asked: Table, names: list[str]) -> None:
+def _check_sizes(
+    new: NewTasks, labelled: Table, asked: Table, names: list[str], suggests: bool
+) -> None:
+    """A search may start without support rows, so that is noted only if some were not matched."""
     model, (askers, owners) = new.model, np.split(new.tasks, [new.queries])
     sizes = np.bincount(owners[owners >= 0], minlength=len(names))
     wanted = np.unique(askers[askers >= 0])
     most = sizes[wanted].max(initial=0) * len(model.targets)
     check_limit(f"A task of {labelled.name}", "support rows", most)
     unasked = [names[task] for task in np.setdiff1d(np.flatnonzero(sizes), wanted)]
-    if unsupported := [names[task] for task in wanted if not sizes[task]]:
+    unsupported = [names[task] for task in wanted if not sizes[task]]
+    if unsupported and (unasked or not suggests):
         others = f" The support set has {listed(unasked)}, which the query lacks." * bool(unasked)
         asked.notes.append(
             f"{counted(len(unsupported), 'task')} with no support rows, predicted without "

@@ -28,11 +28,20 @@ class Guard(Stored):
 
     def doubts(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
         """Marks the wild support labels `[tasks, rows, targets]`, and the strange tasks."""
-        assert isinstance(self.judge.predictor, ServedPrior)
-        support = episodes.support._replace(x=np.nan_to_num(episodes.support.x))
-        support = self.judge.preparation.apply(Episodes(support, support)).support
-        labels, tasks = self.judge.predictor.surprise(support)
+        prior, prepared = self._prepared(Episodes(episodes.support, episodes.support))
+        labels, tasks = prior.surprise(prepared.support)
         return labels.reshape(episodes.support.y.shape) > self.wild, tasks > self.strange
+
+    def covariance(self, task: Episodes) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the judge's `Prior.covariance` for the queries of a single task."""
+        prior, prepared = self._prepared(task)
+        covariance, noise = prior.covariance(prepared)
+        return covariance[0], noise[0]
+
+    def _prepared(self, episodes: Episodes) -> tuple[ServedPrior, Episodes]:
+        assert isinstance(self.judge.predictor, ServedPrior)
+        filled = Episodes._make(rows._replace(x=np.nan_to_num(rows.x)) for rows in episodes)
+        return self.judge.predictor, self.judge.preparation.apply(filled)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -74,6 +74,12 @@ class ServedPrior(Predictor):
         mean = (np.exp(known.log_weights)[..., None] * known.surprise).sum(1)
         return Surprise(mean[:, :-1], mean[:, -1])
 
+    def covariance(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the first member's `Prior.covariance`."""
+        first = self._first
+        prior, known = first._conditioned(episodes.support)
+        return prior.covariance(first.params, known, *first._features_and_inputs(episodes.query.x))
+
     def with_ways(self, ways: int) -> Predictor:
         raise InputError(too_many_classes("task_prior", ways, self.ways))
 

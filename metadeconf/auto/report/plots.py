@@ -124,6 +124,24 @@ def labels_and_predictions(results: Findings) -> Figure | None:
     return figure
 
 
+def search_regrets(results: Findings) -> Figure | None:
+    """Plots the best label found against the trials, for the highest and for the lowest label."""
+    if not (replay := results.plots.get("search")):
+        return None
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for place, (goal, policies) in enumerate(replay["regrets"].items(), start=1):
+        axes = _tidy(figure.add_subplot(1, 2, place))
+        colours = (_MODEL, _SUPPORT, _REFERENCE)
+        for (name, regrets), colour in zip(policies.items(), colours, strict=True):
+            trials, found = range(1, len(regrets) + 1), 1 - np.array(regrets)
+            axes.plot(trials, found, "o-", color=colour, label=name, clip_on=False)
+        axes.set(title=f"goal: {goal}", xlabel="trials", ylabel="best found", ylim=(None, 1))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    axes.legend(frameon=False)
+    return figure
+
+
 def input_effect(effect: dict[str, Any]) -> Figure | None:
     """Plots the mean prediction against a numeric column. Categories and dates get a table."""
     if any(isinstance(value, str) for value in effect["values"]):
@@ -139,6 +157,7 @@ PLOTS: dict[str, Callable[[Findings], Figure | None]] = {
     "tasks": example_tasks,
     "shots": error_by_shots,
     "reliability": reliability,
+    "search": search_regrets,
     "sample": labels_and_predictions,
 }
 

@@ -1,6 +1,7 @@
 """The results in plain words: first the answer, and then the table behind it."""
 
 import math
+import statistics
 import textwrap
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,7 @@ def answers(results: Findings) -> dict[str, str]:
         "What does it model?": _what_it_models(results),
         "How sure is it?": _how_sure(results),
         "Has it memorised?": _memorised(results),
+        "Would suggest have helped?": _replay(results),
         "What next?": " ".join(advice(results)),
     }
     return {question: answer for question, answer in by_question.items() if answer}
@@ -65,6 +67,19 @@ def advice(results: Findings) -> list[str]:
     if report.cost and is_material(report.cost):
         lines.append(_measured_cure(_leave_out(report), report.cost))
     return [use, *lines]
+
+
+def _replay(results: Findings) -> str:
+    if not (replay := results.plots.get("search")):
+        return ""
+    sentences = [
+        f"In searches replayed on {counted(replay['tasks'], 'test task')}, this is how far the "
+        "best label found fell short, as a share of a task's range and on average over the trials."
+    ]
+    for goal, policies in replay["regrets"].items():
+        shares = (f"{statistics.fmean(own):.1%} with {name}" for name, own in policies.items())
+        sentences.append(f"With --goal={goal}: {', '.join(shares)}.")
+    return " ".join(sentences)
 
 
 def _doubts(results: Findings) -> list[str]:

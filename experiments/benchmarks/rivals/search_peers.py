@@ -1,0 +1,105 @@
+"""Optuna's samplers and BayBE as policies for a search. They need the `peers` extra."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from experiments.benchmarks.rivals.search_policies import RANDOM_STARTS, Policy, random_choice
+from experiments.datasets.searches import Searches
+
+# Maps a table, the measured rows, the untried ones and a seed to the index of the next row.
+Step = Callable[[Searches, pd.DataFrame, pd.DataFrame, int], Any]
+# BayBE's process over all known rows would take minutes for each trial, so it gets a sample.
+_SAMPLED_TASKS, _SAMPLED_ROWS = 6, 30
+
+
+def optuna_step(
+    sampler: str, table: Searches, measured: pd.DataFrame, untried: pd.DataFrame, seed: int
+) -> Any:
+    """Optuna proposes a point among the columns' values, and the nearest untried row is taken."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    kinds, rows = optuna.distributions, pd.concat([measured, untried])
+    space = {
+        name: kinds.FloatDistribution(cells.min(), cells.max())
+        if pd.api.types.is_numeric_dtype(cells)
+        else kinds.CategoricalDistribution(sorted(set(cells)))
+        for name, cells in rows[table.inputs].items()
+    }
+    # By default, its first ten trials would all be random.
+    chosen = getattr(optuna.samplers, sampler)(seed=seed, n_startup_trials=RANDOM_STARTS)
+    study = optuna.create_study(direction="maximize", sampler=chosen)
+    for row in measured.to_dict("records"):
+        point = {name: row[name] for name in space}
+        study.add_trial(
+            optuna.create_trial(params=point, distributions=space, value=row[table.target])
+        )
+    x = table.encoded(pd.concat([pd.DataFrame([study.ask(space).params]), rows]))
+    return untried.index[np.linalg.norm(x[-len(untried) :] - x[0], axis=1).argmin()]
+
+
+def baybe_step(
+    transfers: bool, table: Searches, measured: pd.DataFrame, untried: pd.DataFrame, seed: int
+) -> Any:
+    from baybe import parameters, recommenders, searchspace, targets
+    from baybe.settings import Settings
+
+    columns, new = list(table.inputs), untried[table.task].iloc[0]
+    if transfers:
+        measured, columns = pd.concat([_sampled(table), measured]), [*columns, table.task]
+    space = [
+        parameters.TaskParameter(name, sorted(set(cells)), active_values=[new])
+        if name == table.task
+        else parameters.NumericalDiscreteParameter(name, sorted(set(cells)))
+        if pd.api.types.is_numeric_dtype(cells)
+        else parameters.CategoricalParameter(name, sorted(set(cells)))
+        for name, cells in pd.concat([measured, untried])[columns].items()
+    ]
+    with Settings(random_seed=seed):
+        picked = recommenders.BotorchRecommender().recommend(
+            1,
+            searchspace.SearchSpace.from_dataframe(untried[columns], space),
+            targets.NumericalTarget(table.target).to_objective(),
+            measured[[*columns, table.target]],
+        )
+    return picked.index[0]
+
+
+def stepping(step: Step, starts: int) -> Policy:
+    """Returns a policy that takes so many random trials, and then these steps."""
+
+    def policy(
+        table: Searches, rows: pd.DataFrame, trials: int, random: np.random.Generator
+    ) -> list[int]:
+        rows, tried = rows.reset_index(drop=True), random_choice(table, rows, starts, random)
+        while len(tried) < trials:
+            with warnings.catch_warnings(action="ignore"):
+                seed = int(random.integers(2**31))
+                tried.append(int(step(table, rows.loc[tried], rows.drop(tried), seed)))
+        return tried
+
+    return policy
+
+
+WITH_TRANSFER = "BayBE, transfer"
+# Each peer's package, and its policy.
+PEERS = {
+    "Optuna, TPE": (
+        "optuna",
+        stepping(functools.partial(optuna_step, "TPESampler"), RANDOM_STARTS),
+    ),
+    "Optuna, GP": ("optuna", stepping(functools.partial(optuna_step, "GPSampler"), RANDOM_STARTS)),
+    "BayBE": ("baybe", stepping(functools.partial(baybe_step, False), RANDOM_STARTS)),
+    WITH_TRANSFER: ("baybe", stepping(functools.partial(baybe_step, True), 0)),
+}
+
+
+def _sampled(table: Searches) -> pd.DataFrame:
+    tasks = np.random.default_rng(0).permutation(table.known[table.task].unique())[:_SAMPLED_TASKS]
+    shuffled = table.known[table.known[table.task].isin(tasks)].sample(frac=1, random_state=0)
+    return shuffled.groupby(table.task).head(_SAMPLED_ROWS)

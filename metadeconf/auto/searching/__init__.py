@@ -1,0 +1,1 @@
+"""Chooses which rows to measure next, from what a model believes about their labels."""

@@ -1,0 +1,121 @@
+"""The kinds of surface that past searches had, as a prior for the next one."""
+
+import dataclasses
+
+import numpy as np
+import scipy
+
+from metadeconf.auto.searching.similarity import Similarity
+from metadeconf.auto.searching.surfaces import (
+    SURFACE_VARIANCE,
+    Hypothesis,
+    Scale,
+    cold_hypotheses,
+)
+from metadeconf.base.codec import Stored
+
+# A `Hypothesis.drift`, for a task of a known kind and for any other related one.
+_KIND_DRIFT, _DRIFT = 0.01, 0.05
+# The further variance of a task that shares only the known tasks' shapes.
+_RESHAPED = SURFACE_VARIANCE / 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Kinds(Stored):
+    """Holds the mean surfaces of groups of similar tasks, and how tasks vary around them.
+
+    The last three settings were chosen on validation tasks of `experiments.searches`.
+    A surface is a weighted sum of the kernel's values at the `anchors`.
+
+    Attributes:
+        anchors: Inputs which several tasks have measured or which average several rows.
+        means, variations: The anchors' weights for each kind, and for each way of varying.
+        shares: Each kind's share of the tasks.
+        levels, log_ranges, level_deviation, range_deviation: The fields of a `Scale`, by kind.
+        unexplained: The variance of a known task's surface that its rows left open.
+        described, descriptions, description_spreads: The inputs that describe a whole task, each
+            kind's mean of them, and their standard deviations within a kind.
+        unit: If labels have a long tail, they are divided by this and their asinh is taken.
+        odds: The prior probabilities that a new task is of one of the kinds, is any blend of them,
+            shares only their shapes and perhaps in reverse, or is unlike them all.
+        spread: The factor on the variations, for a task of one of the kinds.
+        residual: The variance of what a related task has of its own.
+    """
+
+    similarity: Similarity
+    anchors: np.ndarray
+    means: np.ndarray
+    variations: np.ndarray
+    shares: np.ndarray
+    levels: np.ndarray
+    log_ranges: np.ndarray
+    level_deviation: float
+    range_deviation: float
+    unexplained: float
+    described: list[int]
+    descriptions: np.ndarray
+    description_spreads: np.ndarray
+    unit: float | None
+    odds: tuple[float, ...] = (0.44, 0.44, 0.1, 0.02)
+    spread: float = 0.6
+    residual: float = 0.003
+
+    def hypotheses(self, x: np.ndarray) -> list[Hypothesis]:
+        """Lists what a new task's surface may be at the rows `x`."""
+        similarity, (of_kind, blended, reshaped, unlike) = self.similarity, self.odds
+        weights = similarity.with_anchors(x, self.anchors)
+        means, variations = (weights @ self.means).T, weights @ self.variations
+        shares = self._shares_for(x)
+        usual = shares @ means
+        factors = np.c_[variations, (means - usual).T * np.sqrt(shares)]
+        shapes = np.c_[factors, usual]
+        own, scale = self.residual + self.unexplained, self._common_scale
+        by_kind = Scale(self.levels, self.level_deviation, self.log_ranges, self.range_deviation)
+        flat = np.zeros((1, len(x)))
+        return [
+            Hypothesis(
+                of_kind * shares,
+                means,
+                self.spread * variations,
+                own,
+                similarity,
+                by_kind,
+                _KIND_DRIFT,
+            ),
+            Hypothesis(
+                np.array([blended]), usual[None], factors, 2 * own, similarity, scale, _DRIFT
+            ),
+            Hypothesis(
+                np.array([reshaped]), flat, shapes, own + _RESHAPED, similarity, scale, _DRIFT
+            ),
+            *cold_hypotheses(unlike, similarity, scale, len(x)),
+        ]
+
+    @property
+    def _common_scale(self) -> Scale:
+        levels, ranges = (
+            (float(self.shares @ own), float(np.cov(own, aweights=self.shares, ddof=0)))
+            for own in (self.levels, self.log_ranges)
+        )
+        return Scale(
+            levels[0],
+            np.sqrt(levels[1] + self.level_deviation**2),
+            ranges[0],
+            np.sqrt(ranges[1] + self.range_deviation**2),
+        )
+
+    def _shares_for(self, x: np.ndarray) -> np.ndarray:
+        """Favours the kinds whose descriptions are like the task's.
+
+        Descriptions often repeat each other, so all together count as at most two.
+        """
+        if not self.described:
+            return self.shares
+        misses = (x[:, self.described].mean(0) - self.descriptions) / self.description_spreads
+        evidence = -2.5 * np.log1p(np.square(misses) / 4).mean(1) * min(len(self.described), 2)
+        return scipy.special.softmax(np.log(self.shares) + evidence)
+
+
+def warped(y: np.ndarray, unit: float | None) -> np.ndarray:
+    """Draws in a long tail, if there is a `unit`."""
+    return np.arcsinh(y / unit) if unit else y

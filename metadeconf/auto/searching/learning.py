@@ -1,0 +1,196 @@
+"""Learns the `Kinds` of a table of past searches."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from metadeconf.auto.searching.kinds import Kinds, warped
+from metadeconf.auto.searching.similarity import Similarity, matern
+from metadeconf.gp.conditioning import given_numbers
+from metadeconf.gp.kernels import squared_distances
+
+# Nothing that is stored rests on fewer tasks than this, or for an anchor on fewer rows.
+LEAST_GROUP = 3
+_MOST_ANCHORS = 384
+# The kernel is fitted to this many rows of this many tasks, in this many steps.
+_KERNEL_ROWS, _KERNEL_TASKS, _KERNEL_STEPS = 64, 24, 25
+# An input with less than this share of its variance within tasks describes a task, not a candidate.
+_WITHIN = 0.1
+# In a table of searches, this share of a task's rows are different candidates. Either this share of
+# all rows are candidates that recur in other tasks, or at most this share of the variance is noise.
+_DISTINCT, _RECURRING, _NOISY = 0.25, 0.5, 0.5
+# The usual task's skewness from which labels have a long tail.
+_LONG_TAIL = 2.5
+# The variance of a repeated measurement, as a share of a surface's.
+_REPEAT_NOISE = 0.01
+
+
+class Past(NamedTuple):
+    """Holds one known task's inputs `[rows, width]` and labels `[rows]`."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+def learned_kinds(tasks: Sequence[Past], informative: Sequence[int] = ()) -> Kinds | None:
+    """Returns None unless the tasks look like searches: surfaces that their rows pin down.
+
+    `informative` lists the inputs that identify a task and go with its labels.
+    """
+    tasks = [task for task in tasks if np.ptp(task.y)]
+    if len(tasks) < LEAST_GROUP:
+        return None
+    x = np.concatenate([task.x for task in tasks])
+    varies = np.mean([task.x.var(0) for task in tasks], axis=0) > _WITHIN * x.var(0) + 1e-12
+    distinct = [np.unique(task.x[:, varies], axis=0) for task in tasks] if varies.any() else []
+    if sum(map(len, distinct)) < _DISTINCT * len(x):
+        return None
+    candidates, counts = np.unique(np.concatenate(distinct), axis=0, return_counts=True)
+
+    unit = _unit_of_tail(tasks)
+    labels = [warped(task.y, unit) for task in tasks]
+    levels, ranges = (np.array(list(map(end, labels))) for end in (np.min, np.ptp))
+    scaled = zip(tasks, labels, levels, ranges, strict=True)
+    tasks = [Past(task.x, (y - level) / span - 0.5) for task, y, level, span in scaled]
+    similarity = _fitted_similarity(tasks, varies)
+    if (
+        counts[counts >= LEAST_GROUP].sum() < _RECURRING * counts.sum()
+        and similarity.noise > _NOISY
+    ):
+        return None
+
+    centres = _anchors(candidates * similarity.scales[varies], counts)
+    anchors = np.zeros((len(centres), len(varies)))
+    anchors[:, varies] = centres / similarity.scales[varies]
+    weights, values, unexplained = _surfaces(tasks, similarity, anchors)
+    groups = _groups(values - values.mean(1, keepdims=True))
+    described = [place for place in informative if not varies[place]]
+    facts = np.array([task.x[:, described].mean(0) for task in tasks])
+    (means, within), *others = (
+        _by_group(own, groups) for own in (weights, levels + ranges / 2, np.log(ranges), facts)
+    )
+    (levels, level_misses), (log_ranges, range_misses), (descriptions, misses) = others
+    return Kinds(
+        similarity,
+        anchors,
+        means.T,
+        _main_variations(within, _by_group(values, groups)[1]),
+        np.bincount(groups) / len(groups),
+        levels,
+        log_ranges,
+        float(np.linalg.norm(level_misses)),
+        max(float(np.linalg.norm(range_misses)), 0.25),
+        unexplained,
+        described,
+        descriptions,
+        np.linalg.norm(misses, axis=0) + 0.1 * facts.std(0) + 1e-6,
+        unit,
+    )
+
+
+def _unit_of_tail(tasks: Sequence[Past]) -> float | None:
+    skews = [np.mean(((task.y - task.y.mean()) / task.y.std()) ** 3) for task in tasks]
+    sizes = np.abs(np.concatenate([task.y for task in tasks]))
+    return float(np.quantile(sizes[sizes > 0], 0.25)) if np.median(skews) > _LONG_TAIL else None
+
+
+def _fitted_similarity(tasks: Sequence[Past], varies: np.ndarray) -> Similarity:
+    """Maximises the marginal likelihood of the length scales, the variance and the noise."""
+    tasks = tasks[:_KERNEL_TASKS]
+    size = min(max(len(task.y) for task in tasks), _KERNEL_ROWS)
+    mask = np.arange(size) < np.array([[len(task.y)] for task in tasks])
+    x = np.array([np.resize(task.x[:size, varies], (size, varies.sum())) for task in tasks], float)
+    y = np.array([np.resize(task.y[:size] - task.y.mean(), size) for task in tasks]) * mask
+    start = np.r_[np.full(x.shape[-1], -np.log(2 * x.var(1).sum(-1).mean()) / 2), -3, -5]
+
+    def loss_and_gradient(logs: np.ndarray) -> tuple[float, np.ndarray]:
+        scaled, (variance, noise) = x * np.exp(logs[:-2]), np.exp(logs[-2:])
+        squared = squared_distances(scaled, scaled)
+        kernel = variance * matern(squared)
+        weights, root, evidence = given_numbers(kernel + 0.1, y[..., None], noise, mask)
+        pull = (root.mT @ root - weights @ weights.mT) / 2
+        distances = np.sqrt(5 * squared)
+        slope = pull * variance * -5 / 3 * (1 + distances) * np.exp(-distances)
+        by_input = 2 * (slope.sum(-1)[..., None] * scaled - slope @ scaled) * scaled
+        gradient = np.r_[by_input.sum((0, 1)), (pull * kernel).sum(), 0]
+        gradient[-1] = noise * np.trace(pull, axis1=1, axis2=2).sum()
+        # A normal prior on the logarithms keeps the scales of a small table near their start.
+        return np.square(logs - start).sum() / 2 - evidence.sum(), gradient + logs - start
+
+    bounds, options = [(own - 5, own + 5) for own in start], {"maxfun": _KERNEL_STEPS}
+    logs = scipy.optimize.minimize(
+        loss_and_gradient, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+    ).x
+    scales, (variance, noise) = np.zeros(len(varies)), np.exp(logs[-2:])
+    scales[varies] = np.exp(logs[:-2])
+    return Similarity(scales, float(np.clip(noise / (variance + noise), 0.02, 0.98)))
+
+
+def _anchors(candidates: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Returns the candidates that recur most, and the centres of clusters of the others."""
+    ranked = np.argsort(-counts, kind="stable")
+    recurring, others = np.split(ranked, [min((counts >= LEAST_GROUP).sum(), _MOST_ANCHORS)])
+    wanted = min(_MOST_ANCHORS - len(recurring), len(others) // (2 * LEAST_GROUP))
+    if not wanted:
+        return candidates[recurring] if len(recurring) else candidates.mean(0, keepdims=True)
+    rows = np.random.default_rng(0).permutation(candidates[others])[: 16 * wanted]
+    with warnings.catch_warnings(action="ignore"):  # Of an empty cluster, which is dropped below.
+        centres, members = scipy.cluster.vq.kmeans2(rows, rows[:wanted], 5, minit="matrix")
+    is_shared = np.bincount(members, minlength=wanted) >= LEAST_GROUP
+    return np.r_[candidates[recurring], centres[is_shared]]
+
+
+def _surfaces(
+    tasks: Sequence[Past], similarity: Similarity, anchors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Fits a common surface, and then each task's own on top of it.
+
+    Returns each task's weights of the anchors, its values at them, and the variance left open.
+    """
+    covariance = similarity.with_anchors(anchors, anchors)
+    root = np.linalg.inv(np.linalg.cholesky(covariance + 1e-6 * np.eye(len(anchors))))
+    features = [similarity.with_anchors(task.x, anchors) @ root.T for task in tasks]
+    noises = [np.maximum(1 - np.square(own).sum(1), 0) + _REPEAT_NOISE for own in features]
+    pooled, y = np.concatenate(features), np.concatenate([task.y for task in tasks])
+    weighed = pooled / (np.concatenate(noises) + 0.5)[:, None]
+    common = np.linalg.solve(weighed.T @ pooled + np.eye(len(anchors)), weighed.T @ y)
+    at_anchors, found, left = covariance @ root.T, [], []
+    for task, own, noise in zip(tasks, features, noises, strict=True):
+        residuals = (task.y - own @ common)[:, None]
+        posterior = given_numbers(own @ own.T, residuals, noise, np.ones(len(own), bool))
+        variances = posterior.at(own @ at_anchors.T, np.ones(len(anchors)))[1]
+        found.append(common + own.T @ posterior.weights[:, 0])
+        left.append(variances.mean() * np.square(residuals).mean())
+    return np.array(found) @ root, np.array(found) @ at_anchors.T, float(np.mean(left))
+
+
+def _groups(values: np.ndarray) -> np.ndarray:
+    """Numbers groups of similar tasks. The most unusual task that is left takes its nearest ones.
+
+    This is the microaggregation of Domingo-Ferrer and Mateo-Sanz, IEEE TKDE 2002.
+    """
+    groups, left = np.full(len(values), len(values) // LEAST_GROUP - 1), np.arange(len(values))
+    for group in range(groups[0]):
+        own = values[left]
+        unusual = own[np.linalg.norm(own - own.mean(0), axis=1).argmax()]
+        taken, left = np.split(left[np.linalg.norm(own - unusual, axis=1).argsort()], [LEAST_GROUP])
+        groups[taken] = group
+    return groups
+
+
+def _by_group(values: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each group's mean, and the misses, whose squares add up to the variance within."""
+    means = np.array([values[groups == group].mean(0) for group in range(groups.max() + 1)])
+    return means, (values - means[groups]) / np.sqrt(len(groups) - len(means))
+
+
+def _main_variations(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Returns the anchors' weights for the principal components of the tasks' misses.
+
+    Which task had how much of each is not kept.
+    """
+    mixing = np.linalg.svd(values, full_matrices=False)[0]
+    return weights.T @ mixing[:, : len(values) // 2]

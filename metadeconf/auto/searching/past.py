@@ -1,0 +1,46 @@
+"""Takes the past searches out of a dataset."""
+
+import numpy as np
+
+from metadeconf.auto.dataset.batches import rows_by_task
+from metadeconf.auto.dataset.loading import Dataset
+from metadeconf.auto.searching.kinds import Kinds
+from metadeconf.auto.searching.learning import Past, learned_kinds
+
+# The kinds are learned from at most this many rows of this many tasks.
+_MOST_ROWS, _MOST_TASKS = 400, 96
+# A smaller task has no surface to speak of, and a wider table needs the network's features.
+_LEAST_ROWS, _MOST_INPUTS = 12, 300
+# The share of the rows that may have a level which is too rare to be an input.
+_MOST_UNNAMED = 0.2
+
+
+def kinds_of(dataset: Dataset, among: np.ndarray) -> Kinds | None:
+    """Learns from the tasks that `among` marks. Returns None if they are no searches.
+
+    Searches have one exact numeric target, and columns of numbers and categories.
+    """
+    schema, tasks = dataset.schema, dataset.tasks
+    if tasks.ways or len(tasks.targets) > 1 or tasks.answers.sides is not None:
+        return None
+    if schema.smiles or schema.encoded or schema.times or schema.row_shape[0] > _MOST_INPUTS:
+        return None
+    random = np.random.default_rng(dataset.seed)
+    members = list(rows_by_task(np.where(tasks.rows_in(among), tasks.owners, -1)).values())
+    large = [rows for rows in members if len(rows) >= _LEAST_ROWS]
+    if 2 * len(large) < len(members):
+        return None
+    # A grouping's rare levels are no inputs, so only the fitted model could tell them apart.
+    codes = [schema.stored_places(own.name)[0] for own in schema.categories if own.grouping]
+    if (dataset.stored[np.concatenate(large)][:, codes] < 0).mean(0).max(initial=0) > _MOST_UNNAMED:
+        return None
+    drawn = (random.permutation(large[at])[:_MOST_ROWS] for at in random.permutation(len(large)))
+    past = [
+        Past(
+            np.nan_to_num(schema.decode(dataset.stored[rows])).astype(float),
+            tasks.answers.y[rows, 0],
+        )
+        for rows, _ in zip(drawn, range(_MOST_TASKS), strict=False)
+    ]
+    informative = (own.column for own in dataset.identity.columns if own.informative)
+    return learned_kinds(past, schema.inputs_of(informative))
