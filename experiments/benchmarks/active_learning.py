@@ -36,7 +36,7 @@ def study_learning(table: GroupedTable, folder: Path) -> Record:
     picked = results.suggest(candidates=unlabelled, count=table.shots, goal="learn")
     chosen = errors(pool.loc[picked.index])
     draws = (pool.groupby(table.task).sample(table.shots, random_state=at) for at in range(_DRAWS))
-    random = sum(map(errors, draws)) / _DRAWS
+    random = pd.concat(map(errors, draws), axis=1).mean(axis=1)
     saving = Estimate.of(((random - chosen) / random.mean()).to_numpy())
     scores = {"tasks": len(chosen), "chosen": chosen.mean(), "random": random.mean()}
     return scores | {"share saved": saving.mean, "its 95% margin": saving.ci95}

@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,9 @@ from experiments.datasets.searches import Searches
 
 # Maps a table, the measured rows, the untried ones and a seed to the index of the next row.
 Step = Callable[[Searches, pd.DataFrame, pd.DataFrame, int], Any]
-# BayBE's process over all known rows would take minutes for each trial, so it gets a sample.
-_SAMPLED_TASKS, _SAMPLED_ROWS = 6, 30
+# BayBE's transfer gets a sample of the known rows. Even so, its fit can take a minute in each trial,
+# so it is stopped after this many iterations.
+_SAMPLED_TASKS, _SAMPLED_ROWS, _ITERATIONS = 6, 30, 50
 
 
 def optuna_step(
@@ -46,6 +48,7 @@ def optuna_step(
 def baybe_step(
     transfers: bool, table: Searches, measured: pd.DataFrame, untried: pd.DataFrame, seed: int
 ) -> Any:
+    import botorch.fit
     from baybe import parameters, recommenders, searchspace, targets
     from baybe.settings import Settings
 
@@ -60,7 +63,9 @@ def baybe_step(
         else parameters.CategoricalParameter(name, sorted(set(cells)))
         for name, cells in pd.concat([measured, untried])[columns].items()
     ]
-    with Settings(random_seed=seed):
+    limit = {"options": {"maxiter": _ITERATIONS}} if transfers else None
+    fit = functools.partial(botorch.fit.fit_gpytorch_mll, optimizer_kwargs=limit)
+    with Settings(random_seed=seed), mock.patch("botorch.fit.fit_gpytorch_mll", fit):
         picked = recommenders.BotorchRecommender().recommend(
             1,
             searchspace.SearchSpace.from_dataframe(untried[columns], space),

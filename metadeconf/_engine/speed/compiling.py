@@ -29,16 +29,13 @@ _NO_KERNEL_SEARCH = (
 # With WHILE among the operations that a CUDA graph may hold, the GPU tests a loop's condition by
 # itself. Otherwise the host fetches it after each turn.
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
-# glibc reuses freed blocks of up to 32 MB. It maps a larger one afresh for each call, and the page
-# faults then take up to a quarter of a step. So XLA is asked for its working memory in pieces.
-_SMALL_HEAPS = ("xla_multiheap_size_constraint_per_heap", 24_000_000)
 
 
 class Effort(enum.Enum):
     """How hard XLA works on a program. The value is the options that say so."""
 
     # On a CPU it compiles a fifth sooner than by default, and runs as quickly.
-    STEPS = (("xla_backend_optimization_level", 1), _SMALL_HEAPS, *_NO_KERNEL_SEARCH)
+    STEPS = (("xla_backend_optimization_level", 1), *_NO_KERNEL_SEARCH)
     # The cores run other shares of the batch, so the order of operations should spare the caches.
     SHARE = (*STEPS, ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"))
     # As STEPS on a CPU. On a GPU, it lets a loop of steps run without the host.

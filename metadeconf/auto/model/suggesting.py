@@ -63,8 +63,7 @@ def suggest_table(model: FittedModel, origin: Origin, request: Request, wish: Wi
             f"{reading.asked.name}: fewer than {counted(wish.count, 'candidate')} are left for "
             f"{listed(short)}."
         )
-    is_compared = aim.goal != "learn" and not model.targets[0].ways
-    chance = functools.partial(_chance_of_improvement, aim) if is_compared else lambda _: {}
+    chance = functools.partial(_chance_of_improvement, aim)
     return answered(reading._replace(tasks=new.only_queries(rows)), request, write, rows, chance)
 
 
@@ -123,7 +122,8 @@ def _numbered(names: Any) -> np.ndarray:
 
 def _chance_of_improvement(aim: Aim, batch: Batch) -> Columns:
     """Returns the probability that each label is strictly better than all of its task's so far."""
-    assert isinstance(batch.made, Predictive)
+    if aim.goal == "learn" or not isinstance(batch.made, Predictive):
+        return {}
     support = batch.rows.support
     labels = aim.sign * support.y[..., aim.place]
     best = labels.max(1, where=support.mask & ~np.isnan(labels), initial=-np.inf, keepdims=True)

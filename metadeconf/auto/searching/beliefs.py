@@ -5,7 +5,7 @@ Each function takes `Episodes` of one task, whose queries are the candidates.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -134,7 +134,7 @@ class Adviser:
         scale = narrow if is_discrete else _LATENT_SCALE
         return Posterior(cold_hypotheses(1, self.similarity, scale, len(x)), x, latent)
 
-    def _predicted_in_turn(self, task: Episodes) -> tuple[Predictive | Categorical, np.ndarray]:
+    def _predicted_in_turn(self, task: Episodes) -> tuple[Any, np.ndarray]:
         """Predicts each of the last labelled rows from those before it, as a task of its own.
 
         Returns their distributions and their labels.
@@ -146,7 +146,7 @@ class Adviser:
         asked = support.map(lambda field: field[0, tested, None])
         made = self.predictor.predict(Episodes(given, asked))
         own = self._own(made) if isinstance(made, Predictive) else made
-        return own, self._labels(support)[tested]  # type: ignore[return-value]
+        return own, self._labels(support)[tested]
 
     def _labelled_then_candidates(self, task: Episodes) -> tuple[np.ndarray, np.ndarray]:
         """Returns the flat inputs of both, and the labels of the first."""

@@ -110,8 +110,9 @@ class Posterior:
                 weights.append(own[kept])
                 gaps.append(sign * means + NOTHING_FOUND * (not len(self._y)))
                 deviations.append(np.sqrt(variances))
-        joined = map(np.concatenate, (weights, gaps, deviations))
-        return Improvement(*joined, covariance=self.covariance)  # type: ignore[misc]
+        return Improvement(
+            np.hstack(weights), np.vstack(gaps), np.vstack(deviations), self.covariance
+        )
 
     def covariance(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the candidates' covariance and noise variances under the likeliest hypothesis."""
