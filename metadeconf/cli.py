@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from metadeconf.base.errors import require, short_errors
+from metadeconf.base.machine import OBJECTS_BETWEEN_COLLECTIONS
 from metadeconf.base.phrases import counted
 
 # Each command imports `auto` itself. That takes seconds, for which --help should not wait.
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _start_quickly(predicts: bool) -> None:
-    gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # Python would search them all again before it exits.
     if predicts:
         # LightGBM imports scikit-learn if it can, which takes a quarter of a prediction's time.

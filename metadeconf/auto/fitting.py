@@ -39,6 +39,7 @@ from metadeconf.auto.selection.label_kinds import (
 from metadeconf.auto.selection.search import Choice, Search
 from metadeconf.base.errors import DamageError, disk_errors, require
 from metadeconf.base.files import local_path
+from metadeconf.base.machine import collecting_seldom
 from metadeconf.training.workdir import Workdir
 
 
@@ -190,7 +191,7 @@ def _fitted(
     dataset: Dataset, named: Method | None, folder: Path | None, say: Callable[[str], None]
 ) -> tuple[Findings, FittedModel]:
     # The folds fill the cores, and the threads of NumPy's BLAS would only spin beside them.
-    with threadpool_limits(1):
+    with threadpool_limits(1), collecting_seldom():
         dataset = with_kind_of_label(dataset, named)
         search = Search(Effort.of(dataset, named is not None), folder, say)
         screening = screened(dataset, named)

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -112,13 +111,11 @@ class Predictive(Distribution):
     zeros: Array
 
     def mean(self) -> Array:
-        return self._mean.copy()
-
-    @functools.cached_property
-    def _mean(self) -> Array:
-        """Most likelihoods need a quadrature for it, and scores ask for it again and again."""
-        expected = self.likelihood.expected(self.means, self.variances)
-        return (1 - self.zeros) * (self.weights * expected).sum(-2)
+        """Keeps the result, which most likelihoods need a quadrature for."""
+        if "_mean" not in vars(self):  # Python 3.11's cached_property would make threads queue.
+            expected = self.likelihood.expected(self.means, self.variances)
+            vars(self)["_mean"] = (1 - self.zeros) * (self.weights * expected).sum(-2)
+        return vars(self)["_mean"].copy()
 
     def cdf(self, y: Array) -> Array:
         """Returns the probability that each label is at most `y`."""
