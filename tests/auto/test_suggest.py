@@ -101,7 +101,7 @@ def test_the_output_is_that_of_predict_with_the_chance_of_beating_the_best(resul
 
 def test_a_measured_row_comes_again_only_if_asked(default):
     measured = NEW.iloc[2:].assign(metal=lambda rows: rows.metal.str.upper())
-    with pytest.warns(auto.DataWarning, match="fewer than 5 candidates are left"):
+    with pytest.warns(auto.DataWarning, match="fewer than 5 different candidates left"):
         picked = default.suggest(support=measured, candidates=POOL, count=5)
     assert set(picked.index) == set(POOL.index[:2])
     assert default.suggest(support=NEW, candidates=POOL, repeats=True).index[0] in NEW.y.nlargest(3)
@@ -114,6 +114,26 @@ def test_two_categories_that_training_lacked_are_two_candidates(default):
     with pytest.warns(auto.DataWarning, match="a category that is unseen"):
         picked = default.suggest(support=pool[:1].assign(y=20), candidates=pool)
     assert picked.metal.tolist() == ["lead"]
+
+
+def test_copies_among_the_candidates_change_nothing(default):
+    copies = pd.concat([POOL] * 30)
+    picked = default.suggest(support=FEW, candidates=copies, count=np.int64(40))
+    assert picked.index.equals(default.suggest(support=FEW, candidates=POOL, count=40).index)
+
+
+def test_a_run_that_diverged_does_not_spoil_the_search(results):
+    support = NEW[::7].assign(y=lambda rows: rows.y.where(rows.y > rows.y.min(), -1e6))
+    with pytest.warns(auto.DataWarning, match="doubted"):
+        picked = results.suggest(support=support, candidates=POOL, count=3)
+    assert NEW.y[picked.index].max() >= NEW.y.nlargest(4).min()
+
+
+def test_a_bound_on_the_worse_side_is_not_the_best_so_far(default):
+    support = FEW.astype({"y": object}).assign(y=["<500", *FEW.y[1:]])
+    with pytest.warns(auto.DataWarning, match="a bound"):
+        picked = default.suggest(support=support, candidates=POOL)
+    assert picked.chance_of_improvement.item() > 0.3
 
 
 def test_each_task_gets_the_picks_that_it_would_get_alone(results):

@@ -122,6 +122,8 @@ class CategoryColumn(Stored):
         text = as_names(cells)
         places, distinct = distinct_text(text if self.cased else text.str.lower())
         codes = places_among(distinct, self.levels)[places]
+        if (codes >= 0).all():
+            return codes[:, None].astype(np.float32)
         empty = (codes < 0) & unnamed(table, text)
         table.count(cells, empty, "with no category, taken as none of the known ones")
         unknown = "with a category that is unseen or rare in training, taken as none of the known"

@@ -1,6 +1,7 @@
 """Columns of names, such as tasks, classes and categories, and when two spellings are one name."""
 
 import csv
+import functools
 import re
 import unicodedata
 from collections import defaultdict
@@ -124,13 +125,28 @@ def places_among(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
     A name that is not there as it is may match the one that it could be a re-saved form of, as 1 is
     of 001 and of True.
     """
-    places = {name: place for place, name in enumerate(known)}
+    places = _places(known := tuple(known))
     if all(name in places for name in names):
         return np.array([places[name] for name in names], int)
-    key = _truth if all(name.lower() in TRUTHS for name in known) else _loose_key
-    alike = {key: some[0] for key, some in _grouped(known, key).items() if len(some) == 1}
-    found = (name if name in places else alike.get(key(name)) for name in names)
-    return np.array([-1 if name is None else places[name] for name in found], int)
+    key, alike = _resaved_places(known)
+    return np.array([places.get(name, alike.get(key(name), -1)) for name in names], int)
+
+
+# A model looks names up among the same thousands of levels in every prediction.
+@functools.lru_cache(maxsize=64)
+def _places(known: tuple[str, ...]) -> dict[str, int]:
+    return {name: place for place, name in enumerate(known)}
+
+
+@functools.lru_cache(maxsize=64)
+def _resaved_places(known: tuple[str, ...]) -> tuple[Callable[[str], str], dict[str, int]]:
+    """Returns a key that survives re-saving, and the place of each name that alone has its key."""
+    key, places = (
+        _truth if all(name.lower() in TRUTHS for name in known) else _loose_key,
+        _places(known),
+    )
+    groups = _grouped(known, key).items()
+    return key, {own: places[names[0]] for own, names in groups if len(names) == 1}
 
 
 def note_lookalikes(table: Table, column: str, names: list[str]) -> None:

@@ -10,6 +10,7 @@ from typing import Self
 import jax
 import numpy as np
 
+from metadeconf.auto.dataset.batches import rows_by_task
 from metadeconf.auto.dataset.draws import RowSampler
 from metadeconf.auto.dataset.episodes import Answers, Episodes, Rows
 from metadeconf.auto.dataset.label_marks import read_weights, with_marks
@@ -93,6 +94,9 @@ class Tasks(abc.ABC):
 
     def rows_in(self, among: np.ndarray) -> np.ndarray:
         return (self.owners >= 0) & among[self.owners]
+
+    def rows_of_each(self, among: np.ndarray) -> list[np.ndarray]:
+        return list(rows_by_task(np.where(self.rows_in(among), self.owners, -1)).values())
 
     def names_in(self, split: str) -> list[str]:
         return [self.names[place] for place in np.flatnonzero(self.in_split(split))]

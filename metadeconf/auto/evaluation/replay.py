@@ -5,19 +5,17 @@ from typing import Any
 import numpy as np
 import scipy
 
-from metadeconf.auto.dataset.batches import rows_by_task
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.ensembles import members_at
 from metadeconf.auto.searching.beliefs import Aim
 from metadeconf.auto.searching.campaign import Campaign
 from metadeconf.auto.searching.kinds import Kinds
+from metadeconf.auto.searching.past import LEAST_ROWS
 from metadeconf.auto.selection.search import Choice
 
 SUGGEST, AVERAGE, RANDOM = "suggest", "the best on average first", "random choice"
 # At most this many tasks are replayed, each with this many of its rows, for this many trials.
 _TASKS, _ROWS, _TRIALS = 10, 300, 10
-# A task with fewer rows leaves too little to choose from.
-_LEAST_ROWS = 12
 
 
 def replayed(dataset: Dataset, choice: Choice, kinds: Kinds | None) -> dict[str, Any]:
@@ -30,9 +28,9 @@ def replayed(dataset: Dataset, choice: Choice, kinds: Kinds | None) -> dict[str,
     if not (kinds or dataset.compounds) or others or (target.ways or 2) > 2:
         return {}
     labels = tasks.answers.y.reshape(-1).astype(float)
-    members = rows_by_task(np.where(tasks.rows_in(tasks.in_split("test")), tasks.owners, -1))
-    pools = (np.random.default_rng(0).permutation(rows)[:_ROWS] for rows in members.values())
-    usable = [rows for rows in pools if len(rows) >= _LEAST_ROWS and np.ptp(labels[rows])][:_TASKS]
+    members = tasks.rows_of_each(tasks.in_split("test"))
+    pools = (np.random.default_rng(0).permutation(rows)[:_ROWS] for rows in members)
+    usable = [rows for rows in pools if len(rows) >= LEAST_ROWS and np.ptp(labels[rows])][:_TASKS]
     if not usable:
         return {}
     parts = (dataset.schema, dataset.stored, tasks.answers, np.arange(len(labels)))

@@ -158,7 +158,7 @@ def _measured(reading: Reading, measure: Any) -> Columns:
     unusual = {
         "whose labels are on another scale than any in training, perhaps in another unit, so that "
         "the model is less sure": strange,
-        f"with a label outside the range of {_kinds(model)}, predicted by a model of any "
+        f"with a label outside the range of {_likelihood_names(model)}, predicted by a model of any "
         "number": new.impossible,
     }
     for what, marked in unusual.items():
@@ -174,7 +174,7 @@ def _measured(reading: Reading, measure: Any) -> Columns:
     return found
 
 
-def _kinds(model: FittedModel) -> str:
+def _likelihood_names(model: FittedModel) -> str:
     parts = parts_of(model.likelihood) if model.likelihood else ()
     return " or ".join(f"the {part.name} likelihood" for part in parts)
 

@@ -112,7 +112,9 @@ def _opened(model: FittedModel, request: Request) -> tuple[Table, Table]:
     schema, labels = model.schema, [target.name for target in model.targets]
     inputs = [*schema.places, *schema.lists, *task_columns(model)]
     role, purpose = (
-        ("The pool", "choose from") if request.suggests else ("The query set", "predict")
+        ("The table of candidates", "choose from")
+        if request.suggests
+        else ("The query set", "predict")
     )
     asked = open_table(request.query, role, inputs, request.dialect(schema))
     require(len(asked), f"{asked.name} has no rows to {purpose}.")

@@ -51,16 +51,17 @@ def suggest_table(model: FittedModel, origin: Origin, request: Request, wish: Wi
         if not wish.repeats:
             pool = pool[~np.isin(campaign.identities[pool], campaign.identities[support])]
         picks += [campaign.picks(support, pool, wish.count)] if len(pool) else []
-        short += [reading.names[task]] * (len(pool) < wish.count)
+        if len(np.unique(campaign.identities[pool])) < wish.count:
+            short.append(reading.names[task])
     rows = np.concatenate(picks)
     require(
         len(rows),
-        f"Every row of {reading.asked.name} has been measured already; give other candidates, or "
-        "--repeats to measure some again.",
+        f"{reading.asked.name} has only rows whose inputs have been measured already; give other "
+        "candidates, or --repeats to measure some again.",
     )
     if short:
         reading.asked.notes.append(
-            f"{reading.asked.name}: fewer than {counted(wish.count, 'candidate')} are left for "
+            f"{reading.asked.name}: fewer than {counted(wish.count, 'different candidate')} left for "
             f"{listed(short)}."
         )
     chance = functools.partial(_chance_of_improvement, aim)
@@ -98,11 +99,13 @@ def _identities(reading: Reading) -> np.ndarray:
     """
     schema, stored = reading.tasks.model.schema, reading.tasks.stored
     stored = stored.reshape(len(stored), -1)[:, : None if schema.image_size else schema.first_code]
+    if schema.order and not reading.asked.has(schema.order.name):
+        stored = np.delete(stored, schema.stored_places(schema.order.name), axis=1)
     tables = [table for table in (reading.asked, reading.labelled) if len(table)]
     # Adding 0 makes -0 the same as 0.
     columns = [np.nan_to_num(stored, nan=np.inf) + np.float32(0)]
     for column in schema.categories:
-        if (stored[:, schema.stored_places(column.name)[0]] < 0).any():
+        if (reading.tasks.stored[:, schema.stored_places(column.name)[0]] < 0).any():
             names = pd.concat([as_names(table.cells(column.name)) for table in tables])
             columns.append(_numbered(names if column.cased else names.str.lower()))
     if schema.smiles:
@@ -126,7 +129,7 @@ def _chance_of_improvement(aim: Aim, batch: Batch) -> Columns:
         return {}
     support = batch.rows.support
     labels = aim.sign * support.y[..., aim.place]
-    best = labels.max(1, where=support.mask & ~np.isnan(labels), initial=-np.inf, keepdims=True)
+    best = labels.max(1, where=aim.attained(support), initial=-np.inf, keepdims=True)
     found = np.isfinite(best)
     limit = np.where(found, best if aim.sign > 0 else np.nextafter(-best, -np.inf), 0)
     below = batch.made.cdf(np.broadcast_to(limit, batch.made.zeros.shape))

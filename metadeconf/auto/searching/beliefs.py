@@ -29,6 +29,8 @@ _TRUSTING_ODDS, _TESTING_ROWS = 19, 16
 _LATENT_SCALE = Scale(level=0.0, level_deviation=1.0, log_range=np.log(3), range_deviation=1.0)
 # Ties among discrete labels are no sign of a tiny range, so its prior is then this narrow.
 _DISCRETE_RANGE_DEVIATION = 0.3
+# A label counts as at most this many ranges worse than the median one.
+_DISASTER = 1.5
 
 
 class Aim(NamedTuple):
@@ -40,6 +42,11 @@ class Aim(NamedTuple):
     @property
     def sign(self) -> int:
         return -1 if self.goal == "min" else 1
+
+    def attained(self, support: Rows) -> np.ndarray:
+        """Marks the rows whose number is known to be at least as good as it is written."""
+        sides = 0 if support.sides is None else support.sides[..., self.place]
+        return support.mask & ~np.isnan(support.y[..., self.place]) & (self.sign * sides >= 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +67,13 @@ class Adviser:
     aim: Aim
 
     def belief(self, task: Episodes) -> Belief:
+        """Asks the kinds where there are any, unless a label is a bound; and else the predictor."""
         if self.aim.goal == "learn":
             return self._information(task)
-        if self.kinds:
+        if self.kinds and not (task.support.sides is not None and task.support.sides.any()):
             x, y = self._labelled_then_candidates(task)
-            posterior = Posterior(self.kinds.hypotheses(x), x, warped(y, self.kinds.unit))
-            return posterior.improvement(self.aim.sign)
+            y = self._without_disasters(warped(y, self.kinds.unit), self.kinds.common_scale)
+            return Posterior(self.kinds.hypotheses(x), x, y).improvement(self.aim.sign)
         made = self.predictor.predict(task)
         if isinstance(made, Categorical):
             return self._hits(task, made)
@@ -75,7 +83,7 @@ class Adviser:
     def _improvement(self, task: Episodes, made: Predictive) -> Improvement:
         """Mixes the model with a cold process, by how well each has predicted the last labels."""
         likelihood, (x, y) = self._likelihood(made), self._labelled_then_candidates(task)
-        latent, sign = likelihood.link(y), self.aim.sign
+        latent, sign = self._without_disasters(likelihood.link(y), _LATENT_SCALE), self.aim.sign
         means, variances = _latent_moments(self._own(made))
         best = max(sign * latent, default=-NOTHING_FOUND)
         cold = self._cold(x, latent, likelihood.has_atoms)
@@ -83,7 +91,7 @@ class Adviser:
         if len(y):
             earlier = max(len(y) - _TESTING_ROWS, 0)
             before = self._cold(x[:earlier], latent[:earlier], likelihood.has_atoms)
-            densities = _latent_log_densities(*self._predicted_in_turn(task))
+            densities = _latent_log_densities(self._predicted_in_turn(task), latent[earlier:])
             share = _trust(densities.sum() - cold.log_evidence + before.log_evidence)
         other = cold.improvement(sign)
 
@@ -104,7 +112,7 @@ class Adviser:
             votes = np.square(self.similarity(x, x[:count])) * np.tri(len(x), count, -1)
             rates = np.cumsum(np.r_[0.5, hits]) / np.arange(1, count + 2)
             voted = (votes @ hits + rates[np.arange(len(x)).clip(max=count)]) / (votes.sum(1) + 1)
-            tested, last = self._predicted_in_turn(task)
+            tested, last = self._predicted_in_turn(task), y[-_TESTING_ROWS:]
             theirs = _class_log_chances(tested.probabilities[:, 0, place], last == place)
             share = _trust(
                 theirs.sum() - _class_log_chances(voted[:count], hits)[-len(last) :].sum()
@@ -134,19 +142,27 @@ class Adviser:
         scale = narrow if is_discrete else _LATENT_SCALE
         return Posterior(cold_hypotheses(1, self.similarity, scale, len(x)), x, latent)
 
-    def _predicted_in_turn(self, task: Episodes) -> tuple[Any, np.ndarray]:
-        """Predicts each of the last labelled rows from those before it, as a task of its own.
-
-        Returns their distributions and their labels.
-        """
+    def _predicted_in_turn(self, task: Episodes) -> Any:
+        """Predicts each of the last labelled rows from those before it, as a task of its own."""
         support = task.support
         tested = np.flatnonzero(self._is_labelled(support))[-_TESTING_ROWS:]
         given = support.map(lambda field: field.repeat(len(tested), axis=0))
         given = given._replace(mask=given.mask & (np.arange(given.mask.shape[1]) < tested[:, None]))
         asked = support.map(lambda field: field[0, tested, None])
         made = self.predictor.predict(Episodes(given, asked))
-        own = self._own(made) if isinstance(made, Predictive) else made
-        return own, self._labels(support)[tested]
+        return self._own(made) if isinstance(made, Predictive) else made
+
+    def _without_disasters(self, y: np.ndarray, scale: Scale) -> np.ndarray:
+        """Draws in labels that are far worse than the rest, such as that of a run that diverged.
+
+        How bad they are does not matter to a search, and they would flatten all the others.
+        """
+        if not len(y):
+            return y
+        merits = self.aim.sign * y
+        middle = np.quantile(merits, 0.5, method="higher")
+        reach = _DISASTER * max(merits.max() - middle, np.exp(scale.log_range))
+        return self.aim.sign * np.maximum(merits, middle - reach)
 
     def _labelled_then_candidates(self, task: Episodes) -> tuple[np.ndarray, np.ndarray]:
         """Returns the flat inputs of both, and the labels of the first."""
@@ -158,7 +174,7 @@ class Adviser:
         return support.y[0] if support.y.ndim == 2 else support.y[0, :, self.aim.place]
 
     def _is_labelled(self, support: Rows) -> np.ndarray:
-        return support.mask[0] & ~np.isnan(self._labels(support))
+        return self.aim.attained(support)[0] if support.y.ndim == 3 else support.mask[0]
 
     def _likelihood(self, made: Predictive) -> Likelihood:
         return parts_of(made.likelihood)[self.aim.place]
@@ -181,13 +197,11 @@ def _latent_moments(made: Predictive) -> tuple[np.ndarray, np.ndarray]:
     return means + zeros * drop, (1 - zeros) * (variances + zeros * np.square(drop))
 
 
-def _latent_log_densities(made: Predictive, labels: np.ndarray) -> np.ndarray:
+def _latent_log_densities(made: Predictive, latent: np.ndarray) -> np.ndarray:
     """Scores each task's one label as a plain latent number, as a cold process does."""
-    likelihood, labels = made.likelihood, labels[:, None, None]
-    variances = made.variances + likelihood.site(made.means, made.variances, Labels(labels))[
-        1
-    ].clip(max=1)
-    each = normal_log_density(likelihood.link(labels), made.means, variances)
+    likelihood, latent = made.likelihood, latent[:, None, None]
+    rounding = likelihood.site(made.means, made.variances, Labels(likelihood.inverse(latent)))[1]
+    each = normal_log_density(latent, made.means, made.variances + rounding.clip(max=1))
     return log_sum_exp(np.log(made.weights + LEAST_CHANCE) + each, -2)
 
 

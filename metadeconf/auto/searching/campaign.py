@@ -43,7 +43,9 @@ class Campaign:
 
     def picks(self, support: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
         """Returns up to `count` rows of the `pool`, given the rows that have been measured."""
-        support, size = self._most_telling(support), max(_SHORTLIST, _FOR_EACH_PICK * count)
+        support, size = self._best_and_sample(support), max(_SHORTLIST, _FOR_EACH_PICK * count)
+        firsts = np.sort(np.unique(self.identities[pool], return_index=True)[1])
+        pool = pool[firsts] if len(firsts) >= count else pool
         if len(pool) > size and self.aim.goal == "learn":
             pool = np.sort(np.random.default_rng(0).choice(pool, size, replace=False))
         elif count == 1:
@@ -70,7 +72,7 @@ class Campaign:
         halves = (self.answers.padded([rows], max(len(rows), 1)) for rows in (support, pool))
         return self.schema.inputs(self.stored, Episodes._make(halves))
 
-    def _most_telling(self, support: np.ndarray) -> np.ndarray:
+    def _best_and_sample(self, support: np.ndarray) -> np.ndarray:
         """Of very many labelled rows, keeps the best quarter and an even sample of the others."""
         if len(support) <= MANY_SUPPORT_ROWS:
             return support

@@ -24,7 +24,7 @@ _RESHAPED = SURFACE_VARIANCE / 10
 class Kinds(Stored):
     """Holds the mean surfaces of groups of similar tasks, and how tasks vary around them.
 
-    The last three settings were chosen on validation tasks of `experiments.searches`.
+    The `odds` and the `residual` were chosen on validation tasks of `experiments.searches`.
     A surface is a weighted sum of the kernel's values at the `anchors`.
 
     Attributes:
@@ -38,7 +38,6 @@ class Kinds(Stored):
         unit: If labels have a long tail, they are divided by this and their asinh is taken.
         odds: The prior probabilities that a new task is of one of the kinds, is any blend of them,
             shares only their shapes and perhaps in reverse, or is unlike them all.
-        spread: The factor on the variations, for a task of one of the kinds.
         residual: The variance of what a related task has of its own.
     """
 
@@ -57,8 +56,7 @@ class Kinds(Stored):
     description_spreads: np.ndarray
     unit: float | None
     odds: tuple[float, ...] = (0.44, 0.44, 0.1, 0.02)
-    spread: float = 0.6
-    residual: float = 0.003
+    residual: float = 0.005
 
     def hypotheses(self, x: np.ndarray) -> list[Hypothesis]:
         """Lists what a new task's surface may be at the rows `x`."""
@@ -69,14 +67,14 @@ class Kinds(Stored):
         usual = shares @ means
         factors = np.c_[variations, (means - usual).T * np.sqrt(shares)]
         shapes = np.c_[factors, usual]
-        own, scale = self.residual + self.unexplained, self._common_scale
+        own, scale = self.residual + self.unexplained, self.common_scale
         by_kind = Scale(self.levels, self.level_deviation, self.log_ranges, self.range_deviation)
         flat = np.zeros((1, len(x)))
         return [
             Hypothesis(
                 of_kind * shares,
                 means,
-                self.spread * variations,
+                variations,
                 own,
                 similarity,
                 by_kind,
@@ -92,7 +90,7 @@ class Kinds(Stored):
         ]
 
     @property
-    def _common_scale(self) -> Scale:
+    def common_scale(self) -> Scale:
         levels, ranges = (
             (float(self.shares @ own), float(np.cov(own, aweights=self.shares, ddof=0)))
             for own in (self.levels, self.log_ranges)

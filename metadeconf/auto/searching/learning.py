@@ -9,12 +9,13 @@ import scipy
 
 from metadeconf.auto.searching.kinds import Kinds, warped
 from metadeconf.auto.searching.similarity import Similarity, matern
+from metadeconf.auto.searching.surfaces import SURFACE_VARIANCE
 from metadeconf.gp.conditioning import given_numbers
 from metadeconf.gp.kernels import squared_distances
 
-# Nothing that is stored rests on fewer tasks than this, or for an anchor on fewer rows.
+# Each kind, and each anchor, rests on at least this many tasks.
 LEAST_GROUP = 3
-_MOST_ANCHORS = 384
+_LEAST_ANCHORS, _MOST_ANCHORS = 8, 384
 # The kernel is fitted to this many rows of this many tasks, in this many steps.
 _KERNEL_ROWS, _KERNEL_TASKS, _KERNEL_STEPS = 64, 24, 25
 # An input with less than this share of its variance within tasks describes a task, not a candidate.
@@ -24,8 +25,11 @@ _WITHIN = 0.1
 _DISTINCT, _RECURRING, _NOISY = 0.25, 0.5, 0.5
 # The usual task's skewness from which labels have a long tail.
 _LONG_TAIL = 2.5
-# The variance of a repeated measurement, as a share of a surface's.
+# The variance of a repeated measurement, as a share of the kernel's.
 _REPEAT_NOISE = 0.01
+# The bounds of the kernel's variance and of its noise variance. Without the first, a very smooth
+# table would get lengths that suit only a far larger variance than any scaled surface has.
+_VARIANCES, _NOISES = (1e-3, 2 * SURFACE_VARIANCE), (5e-4, 1.0)
 
 
 class Past(NamedTuple):
@@ -48,7 +52,9 @@ def learned_kinds(tasks: Sequence[Past], informative: Sequence[int] = ()) -> Kin
     distinct = [np.unique(task.x[:, varies], axis=0) for task in tasks] if varies.any() else []
     if sum(map(len, distinct)) < _DISTINCT * len(x):
         return None
-    candidates, counts = np.unique(np.concatenate(distinct), axis=0, return_counts=True)
+    every = np.concatenate(distinct)
+    candidates, firsts, counts = np.unique(every, axis=0, return_index=True, return_counts=True)
+    owners = np.repeat(np.arange(len(tasks)), list(map(len, distinct)))[firsts]
 
     unit = _unit_of_tail(tasks)
     labels = [warped(task.y, unit) for task in tasks]
@@ -62,7 +68,9 @@ def learned_kinds(tasks: Sequence[Past], informative: Sequence[int] = ()) -> Kin
     ):
         return None
 
-    centres = _anchors(candidates * similarity.scales[varies], counts)
+    centres = _anchors(candidates * similarity.scales[varies], counts, owners)
+    if len(centres) < _LEAST_ANCHORS:
+        return None
     anchors = np.zeros((len(centres), len(varies)))
     anchors[:, varies] = centres / similarity.scales[varies]
     weights, values, unexplained = _surfaces(tasks, similarity, anchors)
@@ -92,9 +100,11 @@ def learned_kinds(tasks: Sequence[Past], informative: Sequence[int] = ()) -> Kin
 
 
 def _unit_of_tail(tasks: Sequence[Past]) -> float | None:
+    """Returns a power of two near the labels' lower quartile, if they have a long tail."""
     skews = [np.mean(((task.y - task.y.mean()) / task.y.std()) ** 3) for task in tasks]
     sizes = np.abs(np.concatenate([task.y for task in tasks]))
-    return float(np.quantile(sizes[sizes > 0], 0.25)) if np.median(skews) > _LONG_TAIL else None
+    unit = float(2 ** np.round(np.log2(np.quantile(sizes[sizes > 0], 0.25))))
+    return unit if np.median(skews) > _LONG_TAIL else None
 
 
 def _fitted_similarity(tasks: Sequence[Past], varies: np.ndarray) -> Similarity:
@@ -120,27 +130,32 @@ def _fitted_similarity(tasks: Sequence[Past], varies: np.ndarray) -> Similarity:
         # A normal prior on the logarithms keeps the scales of a small table near their start.
         return np.square(logs - start).sum() / 2 - evidence.sum(), gradient + logs - start
 
-    bounds, options = [(own - 5, own + 5) for own in start], {"maxfun": _KERNEL_STEPS}
+    bounds = [*((own - 5, own + 5) for own in start[:-2]), np.log(_VARIANCES), np.log(_NOISES)]
+    options = {"maxfun": _KERNEL_STEPS}
     logs = scipy.optimize.minimize(
         loss_and_gradient, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
     ).x
     scales, (variance, noise) = np.zeros(len(varies)), np.exp(logs[-2:])
     scales[varies] = np.exp(logs[:-2])
-    return Similarity(scales, float(np.clip(noise / (variance + noise), 0.02, 0.98)))
+    return Similarity(scales, float(noise / (variance + noise)))
 
 
-def _anchors(candidates: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Returns the candidates that recur most, and the centres of clusters of the others."""
+def _anchors(candidates: np.ndarray, counts: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Returns the candidates that recur most, and the centres of clusters of the others.
+
+    `counts` tells how many tasks have each candidate, and `owners` names one of them.
+    """
     ranked = np.argsort(-counts, kind="stable")
     recurring, others = np.split(ranked, [min((counts >= LEAST_GROUP).sum(), _MOST_ANCHORS)])
-    wanted = min(_MOST_ANCHORS - len(recurring), len(others) // (2 * LEAST_GROUP))
-    if not wanted:
-        return candidates[recurring] if len(recurring) else candidates.mean(0, keepdims=True)
-    rows = np.random.default_rng(0).permutation(candidates[others])[: 16 * wanted]
-    with warnings.catch_warnings(action="ignore"):  # Of an empty cluster, which is dropped below.
-        centres, members = scipy.cluster.vq.kmeans2(rows, rows[:wanted], 5, minit="matrix")
-    is_shared = np.bincount(members, minlength=wanted) >= LEAST_GROUP
-    return np.r_[candidates[recurring], centres[is_shared]]
+    anchors = [candidates[recurring]]
+    if wanted := min(_MOST_ANCHORS - len(recurring), len(others) // (2 * LEAST_GROUP)):
+        sample = np.random.default_rng(0).permutation(others)[: 16 * wanted]
+        rows = candidates[sample]
+        with warnings.catch_warnings(action="ignore"):  # An empty cluster is dropped below.
+            centres, members = scipy.cluster.vq.kmeans2(rows, rows[:wanted], 5, minit="matrix")
+        tasks = np.bincount(np.unique([members, owners[sample]], axis=1)[0], minlength=wanted)
+        anchors.append(centres[tasks >= LEAST_GROUP])
+    return np.concatenate(anchors)
 
 
 def _surfaces(
@@ -188,9 +203,6 @@ def _by_group(values: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _main_variations(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Returns the anchors' weights for the principal components of the tasks' misses.
-
-    Which task had how much of each is not kept.
-    """
+    """Returns the anchors' weights for the principal components of the tasks' misses."""
     mixing = np.linalg.svd(values, full_matrices=False)[0]
     return weights.T @ mixing[:, : len(values) // 2]

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from metadeconf.auto.dataset.batches import rows_by_task
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.searching.kinds import Kinds
 from metadeconf.auto.searching.learning import Past, learned_kinds
@@ -10,7 +9,7 @@ from metadeconf.auto.searching.learning import Past, learned_kinds
 # The kinds are learned from at most this many rows of this many tasks.
 _MOST_ROWS, _MOST_TASKS = 400, 96
 # A smaller task has no surface to speak of, and a wider table needs the network's features.
-_LEAST_ROWS, _MOST_INPUTS = 12, 300
+LEAST_ROWS, _MOST_INPUTS = 12, 300
 # The share of the rows that may have a level which is too rare to be an input.
 _MOST_UNNAMED = 0.2
 
@@ -26,8 +25,8 @@ def kinds_of(dataset: Dataset, among: np.ndarray) -> Kinds | None:
     if schema.smiles or schema.encoded or schema.times or schema.row_shape[0] > _MOST_INPUTS:
         return None
     random = np.random.default_rng(dataset.seed)
-    members = list(rows_by_task(np.where(tasks.rows_in(among), tasks.owners, -1)).values())
-    large = [rows for rows in members if len(rows) >= _LEAST_ROWS]
+    members = tasks.rows_of_each(among)
+    large = [rows for rows in members if len(rows) >= LEAST_ROWS]
     if 2 * len(large) < len(members):
         return None
     # A grouping's rare levels are no inputs, so only the fitted model could tell them apart.

@@ -59,6 +59,15 @@ def test_six_tasks_with_candidates_of_their_own_place_the_peak_and_ignore_an_idl
     assert np.abs(kinds.anchors[:, None] - inputs.reshape(-1, 2)).sum(-1).min() > 1e-6
 
 
+def test_a_very_smooth_surface_keeps_its_shape_and_range():
+    inputs = np.random.default_rng(0).uniform(-2, 2, (8, 30, 3))
+    bowls = np.square(inputs - 0.5).sum(-1)
+    kinds = learned_kinds(list(map(Past, inputs[:7], bowls[:7])))
+    (usual,) = kinds.hypotheses(inputs[7])[1].means
+    assert np.corrcoef(usual, bowls[7])[0, 1] > 0.97
+    assert np.ptp(usual) > 0.7
+
+
 def test_each_kind_is_the_mean_of_at_least_three_similar_tasks():
     past = [Past(LINE, bump(LINE, centre)) for centre in (-1, 1, -1.1, 1.1, -0.9, 0.9, 1)]
     kinds = learned_kinds(past)
