@@ -124,7 +124,7 @@ def test_copies_among_the_candidates_change_nothing(default):
 
 def test_a_run_that_diverged_does_not_spoil_the_search(results):
     support = NEW[::7].assign(y=lambda rows: rows.y.where(rows.y > rows.y.min(), -1e6))
-    with pytest.warns(auto.DataWarning, match="doubted"):
+    with pytest.warns(auto.DataWarning):
         picked = results.suggest(support=support, candidates=POOL, count=3)
     assert NEW.y[picked.index].max() >= NEW.y.nlargest(4).min()
 

@@ -14,8 +14,8 @@ from experiments.datasets.searches import Searches
 
 # Maps a table, the measured rows, the untried ones and a seed to the index of the next row.
 Step = Callable[[Searches, pd.DataFrame, pd.DataFrame, int], Any]
-# BayBE's transfer gets a sample of the known rows. Even so, its fit can take a minute in each trial,
-# so it is stopped after this many iterations.
+# BayBE's transfer gets a sample of the known rows. Even so, its fit can take a minute in each
+# trial, so it is stopped after this many iterations.
 _SAMPLED_TASKS, _SAMPLED_ROWS, _ITERATIONS = 6, 30, 50
 
 

@@ -158,8 +158,8 @@ def _measured(reading: Reading, measure: Any) -> Columns:
     unusual = {
         "whose labels are on another scale than any in training, perhaps in another unit, so that "
         "the model is less sure": strange,
-        f"with a label outside the range of {_likelihood_names(model)}, predicted by a model of any "
-        "number": new.impossible,
+        f"with a label outside the range of {_likelihood_names(model)}, predicted by a model of "
+        "any number": new.impossible,
     }
     for what, marked in unusual.items():
         if tasks := [names[task] for task in np.unique(new.tasks[marked])]:

@@ -61,8 +61,8 @@ def suggest_table(model: FittedModel, origin: Origin, request: Request, wish: Wi
     )
     if short:
         reading.asked.notes.append(
-            f"{reading.asked.name}: fewer than {counted(wish.count, 'different candidate')} left for "
-            f"{listed(short)}."
+            f"{reading.asked.name}: fewer than {counted(wish.count, 'different candidate')} left "
+            f"for {listed(short)}."
         )
     chance = functools.partial(_chance_of_improvement, aim)
     return answered(reading._replace(tasks=new.only_queries(rows)), request, write, rows, chance)

@@ -7,7 +7,7 @@ import numpy as np
 from metadeconf.base.codec import Stored
 from metadeconf.gp.kernels import squared_distances, tanimoto
 
-# Rows are the same candidate within this squared distance, which allows for rounded inputs.
+# Rows are the same candidate well within this squared distance, which allows for rounded inputs.
 _SAME = 1e-4
 
 
@@ -45,7 +45,7 @@ class Similarity(Stored):
     def with_anchors(self, x: np.ndarray, anchors: np.ndarray) -> np.ndarray:
         """Returns the covariances, in which a row shares its noise with an anchor at its place."""
         distances = squared_distances(self.scaled(x), self.scaled(anchors))
-        return (1 - self.noise) * matern(distances) + self.noise * (distances < _SAME)
+        return (1 - self.noise) * matern(distances) + self.noise * np.exp(-distances / _SAME)
 
     def shortened(self, factor: float) -> "Similarity":
         return dataclasses.replace(self, scales=self.scales * factor)
