@@ -23,6 +23,8 @@ _WITHIN = 0.1
 # In a table of searches, this share of a task's rows are different candidates. Either this share of
 # all rows are candidates that recur in other tasks, or at most this share of the variance is noise.
 _DISTINCT, _RECURRING, _NOISY = 0.25, 0.5, 0.5
+# More tasks than this, each with candidates of its own, are left to the fit's own prior.
+_FEW_TASKS = 64
 # The usual task's skewness from which labels have a long tail.
 _LONG_TAIL = 2.5
 # The variance of a repeated measurement, as a share of the kernel's.
@@ -56,16 +58,17 @@ def learned_kinds(tasks: Sequence[Past], informative: Sequence[int] = ()) -> Kin
     candidates, firsts, counts = np.unique(every, axis=0, return_index=True, return_counts=True)
     owners = np.repeat(np.arange(len(tasks)), list(map(len, distinct)))[firsts]
 
+    recur = counts[counts >= LEAST_GROUP].sum() >= _RECURRING * counts.sum()
+    if not recur and len(tasks) > _FEW_TASKS:
+        return None
+
     unit = _unit_of_tail(tasks)
     labels = [warped(task.y, unit) for task in tasks]
     levels, ranges = (np.array(list(map(end, labels))) for end in (np.min, np.ptp))
     scaled = zip(tasks, labels, levels, ranges, strict=True)
     tasks = [Past(task.x, (y - level) / span - 0.5) for task, y, level, span in scaled]
     similarity = _fitted_similarity(tasks, varies)
-    if (
-        counts[counts >= LEAST_GROUP].sum() < _RECURRING * counts.sum()
-        and similarity.noise > _NOISY
-    ):
+    if not recur and similarity.noise > _NOISY:
         return None
 
     centres = _anchors(candidates * similarity.scales[varies], counts, owners)

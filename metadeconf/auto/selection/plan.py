@@ -13,7 +13,7 @@ from metadeconf.auto.selection.cross_validation import Candidate
 _MOST_BOOSTED_CLASSES = 10
 _EARLY_STAGES = 3
 # With this share of the best reference's error, the tasks share shapes that `mixture` may learn.
-_SHARED = 0.4
+_SHARED = 0.65
 # Centred inputs are tried if they leave the trees this share of their error.
 _CENTRED = 0.95
 
@@ -78,7 +78,10 @@ def meta_learners(
     centring = _centring(dataset) * _centring_helps(dataset, cures, tried)
     later += [own.plus(*centring)]
     reference = best(*REFERENCES)
-    if not (target.ways or bounded) and reference and first.loss < _SHARED * reference.loss:
+    is_continuous = (
+        not (target.ways or bounded) and own.likelihood and own.likelihood.is_warped_normal
+    )
+    if is_continuous and reference and first.loss < _SHARED * reference.loss:
         later.append(Method("mixture").plus(*cures, *centring))
     yield later
     if (prior := best("prior")) and (target.ways or 1) <= _MOST_BOOSTED_CLASSES:

@@ -68,6 +68,13 @@ def test_a_very_smooth_surface_keeps_its_shape_and_range():
     assert np.ptp(usual) > 0.7
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_anchors_that_nearly_coincide_do_no_harm(seed):
+    x = np.random.default_rng(seed).uniform(-2, 2, (300, 1))
+    kinds = learned_kinds([Past(x, bump(x, centre)) for centre in (0.9, 1, 1.1)])
+    assert x[first_pick(kinds, x), 0] == pytest.approx(1, abs=0.1)
+
+
 def test_each_kind_is_the_mean_of_at_least_three_similar_tasks():
     past = [Past(LINE, bump(LINE, centre)) for centre in (-1, 1, -1.1, 1.1, -0.9, 0.9, 1)]
     kinds = learned_kinds(past)
