@@ -11,9 +11,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from metadeconf._engine.speed.compiling import is_eager
@@ -101,7 +101,7 @@ def on_mesh(
 
         def constrained(name: str, leaf: jax.Array) -> jax.Array:
             if name in sources and sources[name].shape == leaf.shape:
-                return shard_alike(leaf, sources[name])[0]
+                return _sharded_like(leaf, sources[name])
             if mesh.auto_axes and not mesh.explicit_axes:
                 return jax.lax.with_sharding_constraint(leaf, _fitted(leaf, wanted.get(name), mesh))
             return leaf
@@ -116,6 +116,17 @@ def on_mesh(
         return results
     with jax.sharding.use_abstract_mesh(mesh):
         return _mapped(lambda name, leaf: _typed(leaf, wanted.get(name)), results)
+
+
+def _sharded_like(array: jax.Array, source: jax.Array) -> jax.Array:
+    """Asks the compiler to shard an array as it does the `source`."""
+    with contextlib.suppress(ModuleNotFoundError):
+        from jax.experimental.shard_alike import shard_alike
+
+        return shard_alike(array, source)[0]
+    # jax 0.12 lacks that. An elementwise operation keeps the source's divisions, but may add more.
+    always = jax.lax.optimization_barrier(jnp.array(True))
+    return jax.lax.select(always, array, source.astype(array.dtype))
 
 
 def device_mesh(*trees: Any) -> Mesh | None:

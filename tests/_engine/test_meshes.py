@@ -81,6 +81,8 @@ def test_tasks_on_an_axis_give_one_devices_results(kind, is_set):
 
 @KINDS
 def test_annotated_weights_stay_divided_through_training_and_storage(kind, tmp_path):
+    if kind == AxisType.Auto:
+        pytest.importorskip("jax.experimental.shard_alike")
     with jax.set_mesh(mesh_of(kind, 1, 3)):
         learner = learner_of(Divided("model"), backbone=md.meta_sgd())
         first = md.init(learner, KEY, EPISODES)

@@ -166,3 +166,12 @@ def test_numpy_serves_a_mixture_as_jax_does(monkeypatch):
     for field in ("means", "variances"):
         own, expected = (getattr(one.predict(episodes), field) for one in (served, network))
         np.testing.assert_allclose(own, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_queries_in_pieces_get_the_same_predictions(boosted, monkeypatch):
+    results = auto.load(boosted / "fit")
+    whole = results.predict(support=SUPPORT, query=QUERY)
+    monkeypatch.setattr("metadeconf.auto.predictors.prior._PAIRS_AT_ONCE", 30)
+    pd.testing.assert_frame_equal(results.predict(support=SUPPORT, query=QUERY), whole)
+    points = results.predict(support=SUPPORT, query=QUERY, intervals=False)
+    pd.testing.assert_frame_equal(points, whole.drop(columns=["prediction_low", "prediction_high"]))

@@ -19,7 +19,7 @@ from metadeconf.gp.distributions import Distribution, Predictive
 from metadeconf.gp.likelihoods import Positive
 from metadeconf.gp.likelihoods.several import combined, parts_of
 
-_MOST_QUERIES, _MOST_PAIRS = 256, 5_000_000
+_MOST_QUERIES, _MOST_PAIRS = 256, 24_000_000
 
 Columns = dict[str, np.ndarray]
 

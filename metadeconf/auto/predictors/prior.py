@@ -15,6 +15,9 @@ from metadeconf.gp.arrays import sigmoid
 from metadeconf.gp.distributions import Categorical, Distribution
 from metadeconf.gp.prior import Conditioned, Prior
 
+# A task's queries are predicted in pieces with this many pairs of a query and a support row.
+_PAIRS_AT_ONCE = 1_000_000
+
 
 class Surprise(NamedTuple):
     """Says how many standard deviations from the expected each support label `[tasks, rows]` lies,
@@ -60,12 +63,11 @@ class ServedPrior(Predictor):
         if self._members and self._is_large(episodes.support):
             return self._first.predict(episodes)
         prior, known = self._conditioned(episodes.support)
-        asked = (self.params, known, *self._features_and_inputs(episodes.query.x))
-        made = (
-            Categorical(np.exp(prior.class_log_probabilities(*asked)).sum(-3))
-            if self.ways
-            else prior.predictive(*asked)
-        )
+        pairs = episodes.support.mask.shape[1] * episodes.query.mask.shape[1]
+        pieces = np.array_split(episodes.query.x, pairs // _PAIRS_AT_ONCE + 1, axis=1)
+        parts = [self._predicted(prior, known, piece) for piece in pieces]
+        join = functools.partial(np.concatenate, axis=-2 if self.ways else -1)
+        made = parts[0].combined(parts, join) if len(parts) > 1 else parts[0]
         members = list(map(made.for_tasks, range(self._members)))
         return made.pooled(members) if members else made  # type: ignore[arg-type]
 
@@ -92,6 +94,12 @@ class ServedPrior(Predictor):
     @functools.cached_property
     def _first(self) -> "ServedPrior":
         return self.member(0) if self._members else self
+
+    def _predicted(self, prior: Prior, known: Conditioned, x: np.ndarray) -> Distribution:
+        asked = (self.params, known, *self._features_and_inputs(x))
+        if self.ways:
+            return Categorical(np.exp(prior.class_log_probabilities(*asked)).sum(-3))
+        return prior.predictive(*asked)
 
     def _is_large(self, support: Rows) -> bool:
         return support.mask.sum(1).max() > self.many_rows
