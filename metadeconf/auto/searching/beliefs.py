@@ -29,7 +29,7 @@ _TRUSTING_ODDS, _TESTING_ROWS = 19, 16
 _LATENT_SCALE = Scale(level=0.0, level_deviation=1.0, log_range=np.log(3), range_deviation=1.0)
 # Ties among discrete labels are no sign of a tiny range, so its prior is then this narrow.
 _DISCRETE_RANGE_DEVIATION = 0.3
-# A label counts as at most this many ranges worse than the median one.
+# A label that is this many ranges worse than the median counts only as the worst of the others.
 _DISASTER = 1.5
 
 
@@ -162,7 +162,7 @@ class Adviser:
         merits = self.aim.sign * y
         middle = np.quantile(merits, 0.5, method="higher")
         reach = _DISASTER * max(merits.max() - middle, np.exp(scale.log_range))
-        return self.aim.sign * np.maximum(merits, middle - reach)
+        return self.aim.sign * np.maximum(merits, merits[merits >= middle - reach].min())
 
     def _labelled_then_candidates(self, task: Episodes) -> tuple[np.ndarray, np.ndarray]:
         """Returns the flat inputs of both, and the labels of the first."""
