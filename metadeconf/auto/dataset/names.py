@@ -129,7 +129,8 @@ def places_among(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
     if all(name in places for name in names):
         return np.array([places[name] for name in names], int)
     key, alike = _resaved_places(known)
-    return np.array([places.get(name, alike.get(key(name), -1)) for name in names], int)
+    found = (places[name] if name in places else alike.get(key(name), -1) for name in names)
+    return np.fromiter(found, int)
 
 
 # A model looks names up among the same thousands of levels in every prediction.
@@ -141,11 +142,8 @@ def _places(known: tuple[str, ...]) -> dict[str, int]:
 @functools.lru_cache(maxsize=64)
 def _resaved_places(known: tuple[str, ...]) -> tuple[Callable[[str], str], dict[str, int]]:
     """Returns a key that survives re-saving, and the place of each name that alone has its key."""
-    key, places = (
-        _truth if all(name.lower() in TRUTHS for name in known) else _loose_key,
-        _places(known),
-    )
-    groups = _grouped(known, key).items()
+    key = _truth if all(name.lower() in TRUTHS for name in known) else _loose_key
+    places, groups = _places(known), _grouped(known, key).items()
     return key, {own: places[names[0]] for own, names in groups if len(names) == 1}
 
 

@@ -10,6 +10,7 @@ import scipy
 from metadeconf.auto.searching.kinds import Kinds, warped
 from metadeconf.auto.searching.similarity import Similarity, matern
 from metadeconf.auto.searching.surfaces import SURFACE_VARIANCE
+from metadeconf.gp.arrays import inverse_factor
 from metadeconf.gp.conditioning import given_numbers
 from metadeconf.gp.kernels import squared_distances
 
@@ -105,9 +106,10 @@ def learned_kinds(tasks: Sequence[Past], informative: Sequence[int] = ()) -> Kin
 def _unit_of_tail(tasks: Sequence[Past]) -> float | None:
     """Returns a power of two near the labels' lower quartile, if they have a long tail."""
     skews = [np.mean(((task.y - task.y.mean()) / task.y.std()) ** 3) for task in tasks]
+    if not np.median(skews) > _LONG_TAIL:
+        return None
     sizes = np.abs(np.concatenate([task.y for task in tasks]))
-    unit = float(2 ** np.round(np.log2(np.quantile(sizes[sizes > 0], 0.25))))
-    return unit if np.median(skews) > _LONG_TAIL else None
+    return float(2 ** np.round(np.log2(np.quantile(sizes[sizes > 0], 0.25))))
 
 
 def _fitted_similarity(tasks: Sequence[Past], varies: np.ndarray) -> Similarity:
@@ -169,7 +171,7 @@ def _surfaces(
     Returns each task's weights of the anchors, its values at them, and the variance left open.
     """
     covariance = similarity.with_anchors(anchors, anchors)
-    root = np.linalg.inv(np.linalg.cholesky(covariance + 1e-6 * np.eye(len(anchors))))
+    root = inverse_factor(covariance + 1e-6 * np.eye(len(anchors)))
     features = [similarity.with_anchors(task.x, anchors) @ root.T for task in tasks]
     noises = [np.maximum(1 - np.square(own).sum(1), 0) + _REPEAT_NOISE for own in features]
     pooled, y = np.concatenate(features), np.concatenate([task.y for task in tasks])
