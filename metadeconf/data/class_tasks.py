@@ -27,7 +27,7 @@ class ClassSampler(PoolSampler):
     ways: int = struct.field(pytree_node=False)
     shots: int = struct.field(pytree_node=False)
     queries: int = struct.field(pytree_node=False)
-    # With fixed labels, how many classes have each. Row c of `members` has the label c mod ways.
+    # With fixed labels, the number of classes per label. Row c of `members` has label c mod ways.
     set_sizes: tuple[int, ...] | None = struct.field(pytree_node=False)
 
     def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
@@ -37,13 +37,14 @@ class ClassSampler(PoolSampler):
         return Episodes(self._rows(chosen[:, : self.shots]), self._rows(chosen[:, self.shots :]))
 
     def _classes(self, key: jax.Array) -> jax.Array:
-        """Returns the class that takes each label."""
+        """Draws a task's classes, as the row of `members` for each label."""
         if self.set_sizes is None:
             return jax.random.choice(key, len(self.members), (self.ways,), replace=False)
         in_set = jax.random.randint(key, (self.ways,), 0, np.array(self.set_sizes))
         return self.ways * in_set + np.arange(self.ways)
 
     def _rows(self, chosen: jax.Array) -> Rows:
+        """Gathers the examples `chosen`, `[ways, examples]`, and labels each by its first index."""
         rows = chosen.reshape(-1)
         labels = jnp.repeat(jnp.arange(self.ways), chosen.shape[1])
         bins = None if self.bins is None else self.bins[rows]
@@ -102,10 +103,10 @@ def class_sampler(
     if isinstance(labels, str):
         require_choice("labels", labels, ("fixed", "shuffled"))
         order = np.arange(len(names)) if key is None else jax.random.permutation(key, len(names))
-        dealt = np.bincount(np.arange(len(names)) % ways).tolist()
-        set_sizes = tuple(dealt) if labels == "fixed" else None
+        classes_per_label = np.bincount(np.arange(len(names)) % ways).tolist()
+        set_sizes = tuple(classes_per_label) if labels == "fixed" else None
     else:
-        order, set_sizes = _in_turn(labels, names, ways), tuple(map(len, labels))
+        order, set_sizes = _interleaved(labels, names, ways), tuple(map(len, labels))
     return ClassSampler(
         x=jnp.asarray(x),
         bins=None if bins is None else jnp.asarray(bins),
@@ -118,6 +119,7 @@ def class_sampler(
 
 
 def _check_sizes(names: np.ndarray, sizes: np.ndarray, ways: int, shots: int, queries: int) -> None:
+    """Refuses a pool that has too few classes, or a class that is too small, for a task."""
     require(
         len(names) >= ways,
         f"A {ways}-way task needs {ways} classes, but there are {len(names)}; use more classes "
@@ -131,8 +133,11 @@ def _check_sizes(names: np.ndarray, sizes: np.ndarray, ways: int, shots: int, qu
     )
 
 
-def _in_turn(sets: Sequence[Sequence[Any]], names: np.ndarray, ways: int) -> np.ndarray:
-    """Takes a class from each set in turn. Places past a short set's end are never drawn."""
+def _interleaved(sets: Sequence[Sequence[Any]], names: np.ndarray, ways: int) -> np.ndarray:
+    """Interleaves the sets' class indices, so that position c holds a class of set c mod ways.
+
+    A short set is repeated to the length of the longest. The repeats are never drawn.
+    """
     require(
         len(sets) == ways
         and all(map(len, sets))
@@ -146,7 +151,10 @@ def _in_turn(sets: Sequence[Sequence[Any]], names: np.ndarray, ways: int) -> np.
 
 
 def _members_of(owners: np.ndarray, count: int) -> np.ndarray:
-    """Lists each owner's examples as `[count, most]`, padded with -1. Owner -1 is nobody."""
+    """Lists each class's example indices as `[count, largest class]`, padded with -1.
+
+    `owners` is each example's class index, or -1 for an example that is left out.
+    """
     sizes = np.bincount(owners[owners >= 0], minlength=count)
     members = np.full((count, sizes.max()), -1, np.int32)
     in_order = np.argsort(owners, kind="stable")
@@ -155,6 +163,9 @@ def _members_of(owners: np.ndarray, count: int) -> np.ndarray:
 
 
 def _draw_members(key: jax.Array, members: jax.Array, count: int) -> jax.Array:
-    """Draws along the last axis without replacement. Padding comes only once all are drawn."""
-    lottery = jnp.where(members >= 0, jax.random.uniform(key, members.shape), -1)
-    return jnp.take_along_axis(members, jax.lax.top_k(lottery, count)[1], axis=-1)
+    """Draws `count` indices along the last axis, without replacement.
+
+    Padding is drawn only after all real examples.
+    """
+    priorities = jnp.where(members >= 0, jax.random.uniform(key, members.shape), -1)
+    return jnp.take_along_axis(members, jax.lax.top_k(priorities, count)[1], axis=-1)

@@ -76,6 +76,7 @@ def cluster_bins(
 def _nearest_cluster(
     features: np.ndarray, fit_on: np.ndarray, count: int, key: jax.Array
 ) -> np.ndarray:
+    """Fits k-means to the rows in `fit_on`, and returns every row's nearest cluster."""
     from scipy.cluster import vq  # Slow to import, and seldom needed.
 
     generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))

@@ -1,4 +1,4 @@
-"""Takes batches in the forms that PyTorch's, Grain's and TensorFlow's loaders give them."""
+"""Converts the batches of PyTorch, Grain and TensorFlow data loaders to `Episodes`."""
 
 import sys
 from collections.abc import Mapping
@@ -25,9 +25,10 @@ def as_episodes(batch: Any) -> Episodes:
 
 
 def let_pytorch_collate_rows() -> None:
-    """Tells PyTorch's default collate function how to stack `Rows`, if PyTorch has been imported.
+    """Registers `Rows` with PyTorch's default collate function, if PyTorch has been imported.
 
-    That function stops at a field that is None. Its table of types is the documented way in.
+    Otherwise that function fails on a field that is None. Adding to its table of types is the
+    documented way to extend it.
     """
     if (collating := sys.modules.get("torch.utils.data._utils.collate")) is None:
         return
@@ -43,6 +44,7 @@ def let_pytorch_collate_rows() -> None:
 
 
 def _as_rows(rows: Any) -> Rows:
+    """Converts a support or query set, given as a mapping or a sequence, to `Rows`."""
     if isinstance(rows, Rows):
         return rows
     if isinstance(rows, Mapping) and {"x", "y"} <= set(rows) <= set(Rows._fields):

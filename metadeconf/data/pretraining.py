@@ -1,4 +1,4 @@
-"""Trains a plain classifier, whose features serve image bins and IFSL."""
+"""Trains an ordinary classifier, whose features are used by `cluster_bins` and IFSL."""
 
 from typing import Any
 
@@ -27,6 +27,7 @@ from metadeconf.sources.cache import Arrays, CachePlace, cached_in, digest
 
 # Raise this when the same arguments would give other weights, so that old caches are not read.
 _RECIPE = 2
+# The classifier's batch size and Adam's initial learning rate are rules of thumb.
 _BATCH = 128
 _LEARNING_RATE = 1e-2
 
@@ -119,7 +120,7 @@ def pretrain(
         result["classes"] = result["classes"]._replace(means=sums / np.bincount(classes)[:, None])
         return jax.device_get(by_name(result))
 
-    # The first loss tells apart models whose weights are alike, such as two activations.
+    # The first loss distinguishes models with equal weights but, say, different activations.
     first_loss = meta_loss(classifier, state, init_key, _as_task(batch))
     name = digest(_RECIPE, x, chosen, classes, steps, first_loss, jax.random.key_data(key))
     arrays = cached_in(cache, f"classifier-{name}", compute)
@@ -144,5 +145,6 @@ def features_of(extractor: Any, x: np.ndarray, chosen: np.ndarray) -> np.ndarray
 
 
 def _as_task(batch: Rows) -> Episodes:
+    """Wraps a minibatch as one task, in which it is both the support and the query set."""
     task = jax.tree.map(lambda leaf: leaf[None], batch)
     return Episodes(task, task)

@@ -8,7 +8,13 @@ import numpy as np
 
 
 class RaggedRows(NamedTuple):
-    """Holds all tasks' row numbers in one array, each task's `sizes` of them from its `starts`."""
+    """Holds the row indices of tasks of unequal size, without padding.
+
+    Attributes:
+        rows: All tasks' row indices, one task after another.
+        starts: Where each task begins in `rows`, `[tasks]`.
+        sizes: Each task's number of rows, `[tasks]`.
+    """
 
     rows: jax.Array
     starts: jax.Array
@@ -16,7 +22,7 @@ class RaggedRows(NamedTuple):
 
     @classmethod
     def of(cls, rows: np.ndarray, sizes: np.ndarray) -> "RaggedRows":
-        """Takes rows as `arranged` orders them, and each task's number of them."""
+        """Builds one from the `rows` that `arranged` returns, and each task's number of rows."""
         return cls._make(map(jnp.asarray, (rows, sizes.cumsum() - sizes, sizes)))
 
     def draw(
@@ -29,8 +35,9 @@ class RaggedRows(NamedTuple):
     ) -> tuple[jax.Array, jax.Array]:
         """Returns `count` rows of one task without replacement, and a mask of the real ones.
 
-        The task's first `skipped` rows are left out, and the next `in_order` come first. Padding
-        repeats a row of the same task, so that nothing of another task is ever handed out.
+        The task's first `skipped` rows are left out. The next `in_order` come first, and the rest
+        are drawn at random. Padding repeats a row of the same task, so no other task's data can
+        leak in.
         """
         size = self.sizes[task] - skipped
         drawn = in_order + _distinct(key, size - in_order, count - in_order)
@@ -42,25 +49,29 @@ class RaggedRows(NamedTuple):
 def arranged(
     tasks: np.ndarray, times: np.ndarray | None = None, in_order: int = 0, seed: int = 0
 ) -> np.ndarray:
-    """Returns the rows of each task together: its earliest `in_order` by time, and then the
-    others at random. Task -1 is left out."""
+    """Returns row indices grouped by task, and shuffled within each task.
+
+    `tasks` is each row's task, or -1 to leave the row out. With `times`, a task's earliest
+    `in_order` rows come first, in the order of time.
+    """
     rows = np.flatnonzero(tasks >= 0)
     rows = rows[np.lexsort((rows if times is None else times[rows], tasks[rows]))]
     owners = tasks[rows]
     early = np.arange(len(rows)) - np.searchsorted(owners, owners) < in_order * (times is not None)
-    lottery = np.where(early, -1, np.random.RandomState(seed).random_sample(len(rows)))
-    return rows[np.lexsort((lottery, owners))]
+    sort_keys = np.where(early, -1, np.random.RandomState(seed).random_sample(len(rows)))
+    return rows[np.lexsort((sort_keys, owners))]
 
 
 def _distinct(key: jax.Array, size: jax.Array, count: int) -> jax.Array:
-    """Returns `count` different numbers below `size`, in random order; all of them, if too few.
+    """Draws `count` distinct integers below `size`, in random order.
 
-    One comes from each of `count` stretches of a circle that is turned at random, so every number
-    is equally likely.
+    The range is cut into `count` strata, one integer is drawn from each, and all are shifted by a
+    random offset modulo `size`. So every integer is equally likely, and the cost does not depend on
+    `size`. If `size` is less than `count`, the first `size` results hold all the integers.
     """
     shift_key, pick_key, order_key = jax.random.split(key, 3)
-    steps, taken = jnp.arange(count + 1), jnp.minimum(count, size)
-    edges = steps * (size // taken) + jnp.minimum(steps, size % taken)
+    steps, strata = jnp.arange(count + 1), jnp.minimum(count, size)
+    edges = steps * (size // strata) + jnp.minimum(steps, size % strata)
     picks = jax.random.randint(pick_key, (count,), edges[:-1], edges[1:])
-    lottery = jnp.where(steps[:-1] < taken, jax.random.uniform(order_key, (count,)), 2)
-    return ((picks + jax.random.randint(shift_key, (), 0, size)) % size)[jnp.argsort(lottery)]
+    sort_keys = jnp.where(steps[:-1] < strata, jax.random.uniform(order_key, (count,)), 2)
+    return ((picks + jax.random.randint(shift_key, (), 0, size)) % size)[jnp.argsort(sort_keys)]

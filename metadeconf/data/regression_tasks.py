@@ -20,12 +20,18 @@ from metadeconf.data.samplers import (
     each_task,
 )
 
-# Tasks in one size group differ by at most this factor. Each group is compiled once.
+# The sizes of the tasks in one group differ by at most this factor. Each group is compiled once, so
+# the value is a rule of thumb that trades padding against compilation.
 _GROUP_RATIO = 4
 
 
 class SizeGroup(NamedTuple):
-    """The tasks from `start` to `stop`, and the most support and query rows that any draws."""
+    """A range of tasks of similar size, which are padded to the same shape.
+
+    Attributes:
+        start, stop: The range of task indices, without `stop`.
+        shots, queries: The most support and query rows that any of these tasks draws.
+    """
 
     start: int
     stop: int
@@ -34,12 +40,15 @@ class SizeGroup(NamedTuple):
 
 
 class TaskSampler(PoolSampler):
-    """See `task_sampler`. Tasks are kept in the order of their size groups."""
+    """Draws regression tasks of unequal size; see `task_sampler`.
+
+    Tasks are numbered in the order of their size groups.
+    """
 
     x: jax.Array
     y: jax.Array
     members: RaggedRows
-    # Where the sets are given, these are the query rows, and `members` the support rows.
+    # With `in_support`, these are the query rows, and `members` holds only the support rows.
     query_members: RaggedRows | None
     groups: tuple[SizeGroup, ...] = struct.field(pytree_node=False)
     center: bool = struct.field(pytree_node=False)
@@ -58,12 +67,12 @@ class TaskSampler(PoolSampler):
 
         def on_group(group: SizeGroup) -> Any:
             def draw(sampler: TaskSampler, key: jax.Array, place: jax.Array) -> Episodes:
-                return sampler._any_of(group, key)
+                return sampler._random_task(group, key)
 
             return function(each_task(draw, self, tasks_key, tasks, devices))
 
-        some_task = jax.random.randint(group_key, (), 0, len(self.members.sizes))
-        index = (some_task >= np.array([group.stop for group in self.groups])).sum()
+        random_task = jax.random.randint(group_key, (), 0, len(self.members.sizes))
+        index = (random_task >= np.array([group.stop for group in self.groups])).sum()
         return jax.lax.switch(index, [functools.partial(on_group, group) for group in self.groups])
 
     @property
@@ -71,8 +80,7 @@ class TaskSampler(PoolSampler):
         return len(self.groups) == 1
 
     def every_task(self, key: jax.Array) -> Iterator[Episodes]:
-        """Returns one draw of each task, without a task axis, padded only as far as its size
-        group."""
+        """Yields one draw of each task, without a task axis and padded to its size group."""
         for group in self.groups:
             for task in range(group.start, group.stop):
                 yield self._draw(group, jax.random.fold_in(key, task), task)
@@ -82,14 +90,16 @@ class TaskSampler(PoolSampler):
         everything = SizeGroup(0, count, shots, queries)
         if self.in_turn:
             return self._draw(everything, key, place % count)
-        return self._any_of(everything, key)
+        return self._random_task(everything, key)
 
-    def _any_of(self, group: SizeGroup, key: jax.Array) -> Episodes:
+    def _random_task(self, group: SizeGroup, key: jax.Array) -> Episodes:
+        """Picks one of the group's tasks uniformly, and draws its rows."""
         task_key, row_key = jax.random.split(key)
         return self._draw(group, row_key, jax.random.randint(task_key, (), group.start, group.stop))
 
     @functools.partial(jax.jit, static_argnames="group")
     def _draw(self, group: SizeGroup, key: jax.Array, task: Any) -> Episodes:
+        """Draws one task's support and query rows, padded to the group's sizes."""
         if self.query_members is None:
             rows, mask = self.members.draw(key, task, group.shots + group.queries)
             halves = (slice(group.shots), slice(group.shots, None))
@@ -167,14 +177,14 @@ def task_sampler(
     else:
         in_support = checked_subset("in_support", in_support, len(x))
         sets = [np.where(kept, owners, -1) for kept in (in_support, ~in_support)]
-        support_sizes, query_sizes = (_sizes(some, len(names)) for some in sets)
+        support_sizes, query_sizes = (_sizes(set_owners, len(names)) for set_owners in sets)
         drawn = np.minimum(support_sizes, shots), np.minimum(query_sizes, queries)
         needs = "both a support example and a query example"
     least = np.minimum(*drawn)
     require(least.min() > 0, f"Task {names[least.argmin()]} needs {needs}; add some, or drop it.")
 
     order, groups = _size_groups(*drawn)
-    members = [_members(some, order) for some in sets]
+    members = [_members(set_owners, order) for set_owners in sets]
     return TaskSampler(
         x=jnp.asarray(x),
         y=jnp.asarray(targets),
@@ -188,16 +198,18 @@ def task_sampler(
 
 
 def _sizes(owners: np.ndarray, tasks: int) -> np.ndarray:
+    """Counts each task's examples. `owners` is each example's task, or -1 for none."""
     return np.bincount(owners[owners >= 0], minlength=tasks)
 
 
 def _members(owners: np.ndarray, order: np.ndarray) -> RaggedRows:
-    """Returns the rows of each task, with the tasks in that `order`."""
+    """Groups the example indices by task, with the tasks renumbered to follow `order`."""
     places = np.where(owners >= 0, np.argsort(order)[owners], -1)
     return RaggedRows.of(arranged(places), _sizes(places, len(order)))
 
 
 def _checked_targets(y: Any, among: np.ndarray) -> np.ndarray:
+    """Returns `y` as floats, `[examples, targets]`, if it is finite wherever `among` is True."""
     y = np.asarray(y)
     if y.ndim not in (1, 2) or len(y) != len(among):
         raise ShapeError(
@@ -213,12 +225,14 @@ def _checked_targets(y: Any, among: np.ndarray) -> np.ndarray:
 def _size_groups(
     shots: np.ndarray, queries: np.ndarray
 ) -> tuple[np.ndarray, tuple[SizeGroup, ...]]:
-    """Returns the order that puts tasks of like size together, and the groups in that order."""
+    """Returns the order that puts tasks of similar size together, and the groups in that order."""
     rows = shots + queries
     levels = np.floor(np.log(rows.max() / rows) / np.log(_GROUP_RATIO))
-    found, counts = np.unique(levels, return_counts=True)
+    distinct_levels, counts = np.unique(levels, return_counts=True)
     groups = tuple(
-        SizeGroup(*map(int, (stop - count, stop, shots[kept].max(), queries[kept].max())))
-        for kept, count, stop in zip(levels == found[:, None], counts, counts.cumsum(), strict=True)
+        SizeGroup(*map(int, (stop - count, stop, shots[in_group].max(), queries[in_group].max())))
+        for in_group, count, stop in zip(
+            levels == distinct_levels[:, None], counts, counts.cumsum(), strict=True
+        )
     )
     return np.argsort(levels, kind="stable"), groups

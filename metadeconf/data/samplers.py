@@ -1,4 +1,4 @@
-"""Samplers draw episodes. What they draw depends on the key alone."""
+"""The base classes of samplers, which draw batches of tasks from a random key."""
 
 import functools
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Sampler(struct.PyTreeNode):
     traceable: ClassVar[bool] = False
 
     def sample(self, key: jax.Array, tasks: int) -> Episodes:
-        """Draws that many tasks."""
+        """Draws a batch of `tasks` tasks."""
         raise NotImplementedError
 
     def on_batch(
@@ -41,12 +41,12 @@ class Sampler(struct.PyTreeNode):
 
     @property
     def _has_one_shape(self) -> bool:
-        """Tells whether all the batches of `on_batch` have the same size."""
+        """Whether all the batches of `on_batch` have the same shape."""
         return True
 
 
 class PoolSampler(Sampler):
-    """Draws each task on its own, so that each device can draw its share of a batch."""
+    """A sampler that draws tasks independently, so that each device can draw part of a batch."""
 
     traceable = True
 
@@ -66,6 +66,7 @@ class PoolSampler(Sampler):
         return function(each_task(type(self)._task, self, key, tasks, devices))
 
     def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
+        """Draws one task, without a task axis. `place` is its index in the batch."""
         raise NotImplementedError
 
 
@@ -76,7 +77,10 @@ def each_task(
     tasks: int,
     devices: Devices = None,
 ) -> Episodes:
-    """Stacks `draw(sampler, task_key, place)`."""
+    """Stacks `draw(sampler, task_key, place)` for each index `place` of a batch of tasks.
+
+    The devices share the work. A task's key depends only on `key` and its index.
+    """
 
     def draw_share(common: tuple[Sampler, jax.Array], places: jax.Array) -> Episodes:
         sampler, key = common
@@ -88,6 +92,7 @@ def each_task(
 
 
 def check_per_example(x: Any, **columns: Any) -> None:
+    """Raises a `ShapeError` unless each column is None or has one value per example in `x`."""
     for name, column in columns.items():
         if column is not None and np.shape(column) != (len(x),):
             raise ShapeError(
@@ -97,7 +102,7 @@ def check_per_example(x: Any, **columns: Any) -> None:
 
 
 def checked_subset(name: str, subset: Any, examples: int) -> np.ndarray:
-    """Returns a True or False for each example; all True by default."""
+    """Returns the argument `subset` as a boolean mask over the examples; None selects all."""
     subset = np.ones(examples, bool) if subset is None else np.asarray(subset)
     require(subset.dtype == bool, f"{name} must be True or False for each example, not indices.")
     return subset

@@ -13,7 +13,7 @@ import numpy as np
 
 from metadeconf.base.errors import InputError, require, require_choice
 
-# A TFRecord is a length and its checksum, then that many bytes and their checksum.
+# A TFRecord is an 8-byte length and its checksum, then that many bytes and their checksum.
 _RECORD_HEADER, _CHECKSUM_BYTES = struct.Struct("<Q4x"), 4
 _IMAGE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # By the number of channels.
 
@@ -94,6 +94,7 @@ def from_tfds(
 
 
 def _prepared(name: str, data_dir: Any) -> Any:
+    """Returns the data set's TFDS builder, after downloading and preparing it if need be."""
     import tensorflow_datasets as tfds  # Slow to import, and seldom needed.
     from google.protobuf.json_format import ParseError
 
@@ -121,6 +122,7 @@ def _prepared(name: str, data_dir: Any) -> Any:
 
 
 def _examples(builder: Any, split: str) -> Iterator[Any]:
+    """Yields a split's decoded examples, and raises `InputError` for missing or damaged files."""
     from google.protobuf.message import DecodeError
 
     info, count = builder.info, 0
@@ -146,7 +148,11 @@ def _examples(builder: Any, split: str) -> Iterator[Any]:
 
 
 def _image_decoders(features: Any) -> dict[str, Any]:
-    """Without TensorFlow, TFDS reads a 1-bit image as 0 and 1, and a palette one as indices."""
+    """Returns a Pillow decoder for each uint8 image feature, nested as the features are.
+
+    Without TensorFlow, TFDS's own decoder reads a 1-bit image as 0 and 1, and a palette image as
+    indices.
+    """
     import tensorflow_datasets as tfds
     from PIL import Image
 
@@ -170,17 +176,19 @@ def _image_decoders(features: Any) -> dict[str, Any]:
 
 
 def _records(path: Any) -> Iterator[bytes]:
-    left = path.stat().length
+    """Yields the bytes of each record in a TFRecord file, without verifying checksums."""
+    bytes_left = path.stat().length
     with path.open("rb") as file:
-        while left:
+        while bytes_left:
             (length,) = _RECORD_HEADER.unpack(file.read(_RECORD_HEADER.size))
-            left -= _RECORD_HEADER.size + length + _CHECKSUM_BYTES
-            if left < 0:
+            bytes_left -= _RECORD_HEADER.size + length + _CHECKSUM_BYTES
+            if bytes_left < 0:
                 raise EOFError(f"{path.name} ends within a record")
             yield file.read(length + _CHECKSUM_BYTES)[:length]
 
 
 def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the leaves of a nested mapping with their paths, such as "outer/inner"."""
     for key, value in tree.items():
         if hasattr(value, "items"):
             yield from _leaves(value, f"{prefix}{key}/")
@@ -189,6 +197,7 @@ def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _as_array(name: str, feature: Any, values: list[Any]) -> np.ndarray:
+    """Stacks one feature's values, with bytes decoded and class numbers replaced by names."""
     require(
         len({np.shape(value) for value in values}) == 1,
         f"The examples' {name} differ in shape; pass a transform that gives all the same one.",

@@ -136,6 +136,7 @@ def lora(
 
 
 def as_model(model: Any) -> Model:
+    """Adapts a Flax module or an `(init, apply)` pair to a `Model`; a `Model` stays as it is."""
     if isinstance(model, Model):
         return model
     if isinstance(model, tuple | list) and len(model) == 2 and all(map(callable, model)):
@@ -147,5 +148,6 @@ def as_model(model: Any) -> Model:
     return from_flax(model)
 
 
-def _paths(given: str | Iterable[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+def _paths(paths: str | Iterable[str]) -> tuple[str, ...]:
+    """Returns one path, or several, as a tuple."""
+    return (paths,) if isinstance(paths, str) else tuple(paths)

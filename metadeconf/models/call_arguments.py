@@ -1,4 +1,4 @@
-"""The further arguments of a module's call, which differ between training and testing."""
+"""The keyword arguments of a Flax module's call, which differ between training and testing."""
 
 import dataclasses
 import inspect
@@ -25,8 +25,11 @@ _STREAMS = "rngs"
 class CallArguments:
     """Holds a call's arguments in training, and those that replace them at test time.
 
+    A switch is a boolean argument, such as `train` or `deterministic`.
+
     Attributes:
-        stated: The part of `at_test` that the user gave, or None.
+        at_test: The test values of the switches in `TEST_MODES`, overridden by `stated`.
+        stated: The `at_test` that the user gave, or None.
     """
 
     in_training: Mapping[str, Any]
@@ -37,6 +40,7 @@ class CallArguments:
     def of(
         cls, module: Any, given: Mapping[str, Any], at_test: Mapping[str, Any] | None
     ) -> "CallArguments":
+        """Checks the arguments against the module's signature, and works out the test values."""
         signature = inspect.signature(type(module).__call__)
         if isinstance(module, nnx.Module) and _STREAMS in signature.parameters:
             given = {_STREAMS: nnx.Rngs(0), **given}
@@ -53,15 +57,17 @@ class CallArguments:
 
     @property
     def stated_switches(self) -> dict[str, bool]:
-        """Returns the switches that the user has chosen for testing. An empty `at_test` chooses to
-        keep those whose meaning is not known."""
+        """The switches that the user has chosen for test time.
+
+        An empty `at_test` chooses the training values of the switches that are not in `TEST_MODES`.
+        """
         if self.stated is None:
             return {}
         unknown = {name: on for name, on in self.in_training.items() if name not in TEST_MODES}
         return _switches(self.stated or unknown)
 
     def for_pass(self, taps: Taps) -> dict[str, Any]:
-        """Keys among them are drawn anew, or every pass would have the same noise."""
+        """Returns the arguments for one pass, with fresh random keys so that its noise is new."""
         arguments = {**self.in_training, **({} if taps.training else self.at_test)}
         return {
             name: _redrawn(name, value, taps.key, place)
@@ -69,7 +75,7 @@ class CallArguments:
         }
 
     def check_test_mode(self, name: str, model: Model, variables: Any, x: Any) -> None:
-        """Refuses a module that stays random under a switch whose meaning is not known."""
+        """Refuses a module that is random at test time, if an unknown switch may be the cause."""
         unknown = [key for key in _switches(self.in_training) if key not in TEST_MODES]
         if self.stated is not None or not unknown:
             return
@@ -93,16 +99,21 @@ def modes_for_testing(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def reseed(node: Any, key: jax.Array) -> None:
     """Gives each of an NNX object's random streams a key of its own."""
-    streams = [some for _, some in nnx.iter_graph(node) if isinstance(some, nnx.RngKey)]
+    streams = [leaf for _, leaf in nnx.iter_graph(node) if isinstance(leaf, nnx.RngKey)]
     for place, stream in enumerate(streams):
         stream.set_value(_keys(jax.random.fold_in(key, place), stream[...].shape))
 
 
 def _switches(arguments: Mapping[str, Any]) -> dict[str, bool]:
+    """Returns the boolean arguments."""
     return {name: value for name, value in arguments.items() if isinstance(value, bool)}
 
 
 def _redrawn(name: str, value: Any, key: jax.Array, place: int) -> Any:
+    """Returns a fresh key or `nnx.Rngs` in place of one, and any other argument unchanged.
+
+    `place` is the argument's index. A raw uint32 key is recognised by its shape and its `name`.
+    """
     dtype, stream = getattr(value, "dtype", None), 2**20 + place
     if isinstance(value, nnx.Rngs | nnx.RngStream):
         reseed(value := nnx.clone(value), jax.random.fold_in(key, stream))
@@ -114,6 +125,6 @@ def _redrawn(name: str, value: Any, key: jax.Array, place: int) -> Any:
 
 
 def _keys(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Layers under `nnx.scan` or `nnx.vmap` have a stack of keys."""
+    """Returns typed keys of that shape, since layers under `nnx.scan` or `nnx.vmap` hold stacks."""
     key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
     return jax.random.split(key, shape) if shape else key

@@ -1,4 +1,4 @@
-"""Follows values through a traced function, to learn what it does with them."""
+"""Dataflow analysis of jaxprs, which finds how a traced function uses its inputs."""
 
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -7,21 +7,22 @@ import jax.numpy as jnp
 from jax.extend import core
 
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "metadeconf_convolution"})
-# These hand an array on with its values and axes, up to rounding.
-_HANDING_ON = frozenset(
+# These primitives keep an array's values and axes, up to rounding.
+_PASS_THROUGH = frozenset(
     {"convert_element_type", "copy", "name", "mesh_cast", "reshard", "sharding_constraint"}
 )
 _SLICES = frozenset({"slice", "dynamic_slice"})
 
 
 class Use(NamedTuple):
-    """Describes one place where a function computes with an array.
+    """Describes one place where a function computes with an input array.
 
     Attributes:
-        axes: The array's axes that are left there. A loop over layers has taken the others.
-        name: What `checkpoint_name` has called the array, if it arrives there whole.
-        summed: The axes that a matrix product sums over, if the use is one.
-        batched: The axes along which that product has a separate matrix at each index.
+        axes: The input's axes that remain there, in their order there. A loop over layers or a
+            squeeze has removed the others.
+        name: The array's `checkpoint_name`, unless it has been sliced or squeezed since.
+        summed: The axes that a matrix product contracts, if the use is one.
+        batched: The batch axes of that product.
     """
 
     axes: tuple[int, ...]
@@ -31,7 +32,7 @@ class Use(NamedTuple):
 
 
 def uses_of(trace: core.Jaxpr) -> list[list[Use]]:
-    """Returns the uses of each input, which it follows into loops and through changes of layout."""
+    """Returns the uses of each input, following it into calls, loops, transposes and slices."""
     uses: list[list[Use]] = [[] for _ in trace.invars]
     whole = (Use(tuple(range(value.aval.ndim))) for value in trace.invars)  # type: ignore[attr-defined]
     _follow(trace, list(zip(uses, whole, strict=True)))
@@ -39,28 +40,35 @@ def uses_of(trace: core.Jaxpr) -> list[list[Use]]:
 
 
 def _follow(trace: core.Jaxpr, inputs: list[Any]) -> list[Any]:
-    """Adds to the lists of uses. A followed value is a pair of its input's list and its form so
-    far, and any other is None. Returns the same for the outputs."""
+    """Follows tracked values through a jaxpr, and records each use of them.
+
+    Each of `inputs` is None if it is not tracked. Otherwise it is a pair: the list to append its
+    uses to, and a `Use` that describes its current axes and name. The jaxpr's outputs are returned
+    in the same form.
+    """
     followed = dict(zip(map(id, trace.invars), inputs, strict=True))
-    for step in trace.eqns:
-        operands = [followed.get(id(value)) for value in step.invars]
+    for equation in trace.eqns:
+        operands = [followed.get(id(value)) for value in equation.invars]
         if not any(operands):
             continue
-        inner = list(core.jaxprs_in_params(step.params))
+        inner = list(core.jaxprs_in_params(equation.params))
         if len(inner) == 1 and len(inner[0].invars) == len(operands):
-            results = _through_call(step, inner[0], operands)
-            followed |= zip(map(id, step.outvars), results, strict=False)
-        elif operands[0] and (form := _rearranged(step, operands[0][1])):
-            followed[id(step.outvars[0])] = operands[0][0], form
+            results = _through_call(equation, inner[0], operands)
+            followed |= zip(map(id, equation.outvars), results, strict=False)
+        elif operands[0] and (form := _rearranged(equation, operands[0][1])):
+            followed[id(equation.outvars[0])] = operands[0][0], form
         else:
             for place, operand in enumerate(operands):
                 if operand:
-                    operand[0].append(_used_by(step, place, operand[1]))
+                    operand[0].append(_used_by(equation, place, operand[1]))
     return [followed.get(id(value)) for value in trace.outvars]
 
 
-def _through_call(step: Any, inner: core.Jaxpr, operands: list[Any]) -> list[Any]:
-    """Follows values into a call or a scan. A scan takes a stack's first axis, and puts it back."""
+def _through_call(equation: Any, inner: core.Jaxpr, operands: list[Any]) -> list[Any]:
+    """Follows tracked values through a nested jaxpr, such as a call or a scan.
+
+    A scan removes the first axis of a stacked input, and restores it on a stacked output.
+    """
     taken, entering = {}, []
     for operand, value in zip(operands, inner.invars, strict=True):
         if operand and len(operand[1].axes) > value.aval.ndim:  # type: ignore[attr-defined]
@@ -77,50 +85,55 @@ def _through_call(step: Any, inner: core.Jaxpr, operands: list[Any]) -> list[Any
         uses.append(Use(form.axes))
         return None
 
-    return list(map(leaving, _follow(inner, entering), step.outvars))
+    return list(map(leaving, _follow(inner, entering), equation.outvars))
 
 
-def _rearranged(step: Any, form: Use) -> Use | None:
-    """Returns an array's form after a step that computes nothing, and None after any other."""
-    kind, axes = step.primitive.name, form.axes
-    if kind in _HANDING_ON:
-        return form._replace(name=step.params["name"]) if kind == "name" else form
+def _rearranged(equation: Any, form: Use) -> Use | None:
+    """Updates `form` for an equation that only copies, transposes or slices; else returns None."""
+    kind, axes = equation.primitive.name, form.axes
+    if kind in _PASS_THROUGH:
+        return form._replace(name=equation.params["name"]) if kind == "name" else form
     if kind == "transpose":
-        return form._replace(axes=tuple(axes[place] for place in step.params["permutation"]))
+        return form._replace(axes=tuple(axes[place] for place in equation.params["permutation"]))
     if kind == "squeeze":
-        gone = step.params["dimensions"]
+        gone = equation.params["dimensions"]
         return Use(tuple(axis for place, axis in enumerate(axes) if place not in gone))
     return Use(axes) if kind in _SLICES else None
 
 
-def _used_by(step: Any, place: int, form: Use) -> Use:
-    if step.primitive.name != "dot_general":
+def _used_by(equation: Any, place: int, form: Use) -> Use:
+    """Describes how an equation uses its operand at index `place`."""
+    if equation.primitive.name != "dot_general":
         return Use(form.axes)
     summed, batched = (
         tuple(form.axes[axis] for axis in sides[place])
-        for sides in step.params["dimension_numbers"]
+        for sides in equation.params["dimension_numbers"]
     )
     return form._replace(summed=summed, batched=batched)
 
 
 def draws_randomness(trace: core.Jaxpr, place: int) -> bool:
-    """Tells whether random numbers are drawn from the key that is the input at that place."""
-    return _reaches(trace, [place], lambda step: step.primitive.name == "random_bits", ())
+    """Returns whether random numbers are drawn from the key that is input number `place`."""
+    return _reaches(trace, [place], lambda equation: equation.primitive.name == "random_bits", ())
 
 
 def random_draws(trace: core.Jaxpr) -> int:
     """Counts the places where a function draws random numbers."""
-    inner = (own for step in trace.eqns for own in core.jaxprs_in_params(step.params))
-    here = sum(step.primitive.name == "random_bits" for step in trace.eqns)
+    inner = (jaxpr for equation in trace.eqns for jaxpr in core.jaxprs_in_params(equation.params))
+    here = sum(equation.primitive.name == "random_bits" for equation in trace.eqns)
     return here + sum(map(random_draws, inner))
 
 
 def reads_as_ids(trace: core.Jaxpr, place: int) -> bool:
-    """Tells whether that input is turned into integers or tested for equality, before any layer."""
+    """Returns whether the float input number `place` is used as ids.
 
-    def needs_exact_value(step: Any) -> bool:
-        name, (result, *_) = step.primitive.name, step.outvars or [None]
-        if not any(jnp.issubdtype(value.aval.dtype, jnp.floating) for value in step.invars):
+    That is so if it is cast to integers or tested for equality before any matrix product or
+    convolution.
+    """
+
+    def needs_exact_value(equation: Any) -> bool:
+        name, (result, *_) = equation.primitive.name, equation.outvars or [None]
+        if not any(jnp.issubdtype(value.aval.dtype, jnp.floating) for value in equation.invars):
             return False
         is_cast = name == "convert_element_type" and jnp.issubdtype(result.aval.dtype, jnp.integer)
         return is_cast or name in ("eq", "ne")
@@ -134,16 +147,20 @@ def _reaches(
     is_sought: Callable[[Any], bool],
     ends: Collection[str],
 ) -> bool:
+    """Returns whether the inputs at `places` flow into an equation for which `is_sought` holds.
+
+    The search does not go past the primitives named in `ends`.
+    """
     followed = {id(trace.invars[place]) for place in places}
-    for step in trace.eqns:
-        used = [place for place, value in enumerate(step.invars) if id(value) in followed]
-        if not used or step.primitive.name in ends:
+    for equation in trace.eqns:
+        used = [place for place, value in enumerate(equation.invars) if id(value) in followed]
+        if not used or equation.primitive.name in ends:
             continue
-        if is_sought(step):
+        if is_sought(equation):
             return True
-        for inner in core.jaxprs_in_params(step.params):
-            same = len(inner.invars) == len(step.invars)
+        for inner in core.jaxprs_in_params(equation.params):
+            same = len(inner.invars) == len(equation.invars)
             if _reaches(inner, used if same else range(len(inner.invars)), is_sought, ends):
                 return True
-        followed |= set(map(id, step.outvars))
+        followed |= set(map(id, equation.outvars))
     return False

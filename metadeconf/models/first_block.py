@@ -1,8 +1,9 @@
-"""A quicker route through the first block of a pooled `ConvNet`, on a CPU.
+"""A fast path for the first block of a pooled `ConvNet`, on a CPU.
 
-A network's first maps are its largest, and batch norm's derivatives pass over them many times. But
-a convolution is the product of the images' patches with the kernel, so the outputs' mean and
-variance follow from those of the patches. They are small, and the same in every inner step.
+A network's first feature maps are its largest, and batch norm's derivatives pass over them many
+times. But a convolution is the product of the images' patches with the kernel, so the outputs' mean
+and variance follow from the patches' mean and covariance. Those are small, and the same in every
+inner step.
 """
 
 import itertools
@@ -17,9 +18,11 @@ from metadeconf.models.convolution.on_cpu import FEW_CHANNELS, map_blocks
 from metadeconf.models.convolution.primitive import fast_conv, is_ordinary
 from metadeconf.models.pooling import max_pool
 
-# Added to a variance, so that the derivatives of its root are finite for a blank image.
+# Added to a variance, so that the derivatives of its root are finite for a blank image. It is far
+# below batch norm's own epsilon.
 _TINY = 1e-12
-# Images are taken in blocks of about this many values, whose maps stay in the last-level cache.
+# Images are taken in blocks of about this many values, so that their feature maps stay in the
+# CPU's last-level cache. The size is rough, since caches differ.
 _BLOCK_VALUES = 120_000
 
 
@@ -32,7 +35,7 @@ class Convolved(NamedTuple):
 
     @property
     def is_first_block(self) -> bool:
-        """Tells whether this route is open, and quicker than the plain one."""
+        """Whether the fast path applies to this call, and is quicker than the plain one."""
         _, height, width, channels = self.images.shape
         return (
             jax.default_backend() == "cpu"
@@ -44,7 +47,10 @@ class Convolved(NamedTuple):
         )
 
     def summarised_and_pooled(self, sign: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        """Returns a few values with each image's mean and variance, and the outputs' `max_pool`."""
+        """Returns a small stand-in for batch norm's statistics, and the outputs' `max_pool`.
+
+        For each image and filter, the stand-in has the same mean and variance as the outputs.
+        """
 
         def one_block(images: jax.Array) -> tuple[jax.Array, jax.Array]:
             outputs = fast_conv(images, self.kernel, (1, 1), "SAME", None, None, CHANNELS_LAST)
@@ -54,8 +60,11 @@ class Convolved(NamedTuple):
 
 
 def _with_same_moments(images: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Returns the mean of the outputs at each corner of the pooling windows, less and plus their
-    standard deviation, as `[rows, 2, 4, filters]`."""
+    """Returns `[rows, 2, 4, filters]` values with the mean and variance of the outputs.
+
+    For each of the four corners of the pooling windows, they are the outputs' mean minus and plus
+    their standard deviation.
+    """
     shifted = [
         jnp.pad(kernel, [(top, 1 - top), (left, 1 - left), (0, 0), (0, 0)])
         for top, left in itertools.product(range(2), repeat=2)

@@ -13,18 +13,22 @@ from metadeconf.base.model import Model, Taps
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Frozen(Model):
+    """Wraps a model so that its weights are constants, and it always runs in test mode."""
+
     model: Model
 
     def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
         return {}, {"model": self.model.init(x, taps)}
 
     def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
-        kept, its_constants = constants["model"]
-        return self.model.apply(kept, its_constants, x, taps._replace(training=False, frozen=True))
+        model_weights, model_constants = constants["model"]
+        return self.model.apply(
+            model_weights, model_constants, x, taps._replace(training=False, frozen=True)
+        )
 
     def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
-        kept, its_constants = constants["model"]
-        return self.model.export(kept, its_constants, statistics)
+        model_weights, model_constants = constants["model"]
+        return self.model.export(model_weights, model_constants, statistics)
 
 
 class Classes(NamedTuple):
@@ -35,13 +39,19 @@ class Classes(NamedTuple):
     means: jax.Array
 
     def expected_features(self, features: jax.Array) -> jax.Array:
+        """Averages the classes' mean features, weighted by each row's class probabilities."""
         return jax.nn.softmax(features @ self.kernel + self.bias) @ self.means
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pretrained(Frozen):
-    """What `pretrain` returns. `learned` has "model", batch norm's "moments" and "classes".
-    `norms` names the layer of each of those moments."""
+    """The frozen model that `pretrain` returns, whose batch norm statistics are fixed too.
+
+    Attributes:
+        learned: The weights and constants ("model"), the batch norm statistics in the order of
+            calls ("moments"), and the classifier's `Classes` ("classes").
+        norms: The name of the batch norm layer for each of those statistics.
+    """
 
     learned: dict[str, Any]
     norms: Sequence[str]
@@ -52,8 +62,8 @@ class Pretrained(Frozen):
     def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
         stored = iter(constants["moments"])
         fixed = taps._replace(moments=lambda *_: next(stored), training=False)
-        kept, its_constants = constants["model"]
-        return self.model.apply(kept, its_constants, x, fixed)
+        model_weights, model_constants = constants["model"]
+        return self.model.apply(model_weights, model_constants, x, fixed)
 
     def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
         fixed = jax.tree.map(lambda values: jnp.atleast_1d(values.squeeze()), constants["moments"])

@@ -18,7 +18,11 @@ from metadeconf.base.weight_names import by_name, overlay, shapes_of
 
 @dataclasses.dataclass(frozen=True)
 class FunctionModel(Model):
-    """Of what `init_weights` gives, integers and Flax's other collections are constants."""
+    """Adapts an `(init, apply)` pair of functions to a `Model`.
+
+    Floating-point arrays from `init_weights` are learned. Integer arrays, and Flax variables that
+    are not parameters, are constants.
+    """
 
     init_weights: Callable[[jax.Array, Any], Any]
     apply_weights: Callable[..., Any]
@@ -41,7 +45,7 @@ class FunctionModel(Model):
                 f"init returned {leaf!r} at {name}; return arrays alone, and keep the rest in a "
                 "closure, as with equinox.partition.",
             )
-        try:  # `init` may only hand over trained variables, whose collections `apply` then shows.
+        try:  # `init` may just return stored variables, so `apply` is traced for collections too.
             with nn.intercept_methods(watch):
                 jax.eval_shape(lambda tree: self.apply(tree, None, x, taps), shapes_of(tree))
         except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
@@ -66,11 +70,13 @@ class FunctionModel(Model):
     def apply(self, weights: Any, constants: Any, x: Any, taps: Taps) -> Any:
         offered = {"key": taps.key, "training": taps.training}
         parameters = list(inspect.signature(self.apply_weights).parameters.values())[2:]
-        asked = [
-            some.name for some in parameters if some.name in offered and some.default is some.empty
+        required = [
+            parameter.name
+            for parameter in parameters
+            if parameter.name in offered and parameter.default is parameter.empty
         ]
         return self.apply_weights(
-            self.export(weights, constants, {}), x, **{name: offered[name] for name in asked}
+            self.export(weights, constants, {}), x, **{name: offered[name] for name in required}
         )
 
     def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
@@ -85,7 +91,7 @@ class FunctionModel(Model):
 
 
 def _nnx_constants(tree: Any) -> set[str]:
-    """Names the arrays of NNX variables that are no parameters, such as running averages."""
+    """Returns the names of NNX variables that are not parameters, such as running averages."""
 
     def is_constant(node: Any) -> bool:
         return isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)

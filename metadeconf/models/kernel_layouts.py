@@ -33,7 +33,7 @@ class KernelLayout(NamedTuple):
 
     @classmethod
     def squarest(cls, shape: tuple[int, ...], stacked: tuple[int, ...] = ()) -> "KernelLayout":
-        """Splits a layer's axes where that gives the fewest inputs and outputs together."""
+        """Guesses a layout, by splitting the axes where inputs plus outputs are fewest."""
         sizes = [size for axis, size in enumerate(shape) if axis not in stacked]
         splits = ((math.prod(sizes[:cut]), math.prod(sizes[cut:])) for cut in range(1, len(sizes)))
         return cls(stacked, min(splits, key=sum, default=None))
@@ -56,15 +56,17 @@ def kernel_layouts(model: Model, weights: Any, constants: Any, x: Any) -> dict[s
 
 
 def marked(path: str, kernel: jax.Array) -> jax.Array:
-    """Marks a layer's kernel in a trace, so that `kernel_layouts` knows this use of it."""
+    """Tags a kernel with its layer's path and its shape, for `kernel_layouts` to find."""
     return checkpoint_name(kernel, _MARK + json.dumps([path, kernel.shape]))
 
 
 def _layer_of(weight: str) -> str:
+    """Returns the path of the layer that holds the weight of that name."""
     return weight.removesuffix("/value").rpartition("/")[0]
 
 
 def _layout(layer: str, shape: tuple[int, ...], uses: Iterable[Use]) -> KernelLayout:
+    """Returns the layout on which all of a weight's uses agree, or else the squarest one."""
     layouts = {_layout_in(layer, shape, use) for use in uses}
     if len(layouts) == 1:
         return layouts.pop()
@@ -73,20 +75,23 @@ def _layout(layer: str, shape: tuple[int, ...], uses: Iterable[Use]) -> KernelLa
 
 
 def _layout_in(layer: str, shape: tuple[int, ...], use: Use) -> KernelLayout:
-    def all_but(own: Iterable[int]) -> tuple[int, ...]:
-        return tuple(sorted(set(range(len(shape))) - set(own)))
+    """Returns the layout that one use implies: exact if its layer marked it, or else a guess."""
+
+    def all_but(layer_axes: Iterable[int]) -> tuple[int, ...]:
+        return tuple(sorted(set(range(len(shape))) - set(layer_axes)))
 
     free = sorted(set(use.axes) - set(use.batched))
     if use.name and use.name.startswith(_MARK):
-        path, seen = json.loads(use.name.removeprefix(_MARK))
+        path, layer_shape = json.loads(use.name.removeprefix(_MARK))
         # Under `vmap` the layer has seen fewer axes than the product has.
-        cut, summed = len(use.summed), tuple(sorted(use.summed))
+        input_axes, summed = len(use.summed), tuple(sorted(use.summed))
         fitting = [
-            own
-            for own in itertools.combinations(free, len(seen))
-            if [shape[axis] for axis in own] == seen and own[:cut] == summed
+            layer_axes
+            for layer_axes in itertools.combinations(free, len(layer_shape))
+            if [shape[axis] for axis in layer_axes] == layer_shape
+            and layer_axes[:input_axes] == summed
         ]
         if path == layer and fitting:
-            matrix = math.prod(seen[:cut]), math.prod(seen[cut:])
+            matrix = math.prod(layer_shape[:input_axes]), math.prod(layer_shape[input_axes:])
             return KernelLayout(all_but(fitting[0]), matrix, layer if len(fitting) == 1 else None)
     return KernelLayout.squarest(shape, all_but(free))

@@ -30,7 +30,7 @@ class Site(nn.Module):
 
 
 def has_usual_product(layer: Any) -> bool:
-    """Tells whether a Linen or NNX dense or einsum layer multiplies as Flax's own does."""
+    """Returns whether a Linen or NNX dense or einsum layer uses Flax's default product."""
     return (
         getattr(layer, "dot_general", None) in (None, jax.lax.dot_general)
         and getattr(layer, "dot_general_cls", None) is None
@@ -45,7 +45,7 @@ def feature_axes(layer: Any, x: jax.Array) -> list[int]:
 
 
 def uses_running_average(layer: Any, use_running_average: bool | None = None, **_: Any) -> bool:
-    """Reads a `BatchNorm` call's arguments as Flax does."""
+    """Returns whether a `BatchNorm` call asks for running averages, by argument or attribute."""
     return bool(layer.use_running_average if use_running_average is None else use_running_average)
 
 
@@ -60,12 +60,12 @@ def task_batch_norm(
     averaging: Averaging,
     convolved: Convolved | None = None,
 ) -> jax.Array:
-    """Computes what `layer` does, but with the task's statistics, which leave padding out.
+    """Applies the batch norm `layer` with the task's statistics, which leave padding out.
 
-    `convolved` is the call that gave `x`, if that is a convolution's unaltered outputs.
+    `convolved` is the call that gave `x`, if `x` is the unaltered output of a convolution.
     """
     kept = feature_axes(layer, x)
-    given, x = x.dtype, x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    input_dtype, x = x.dtype, x.astype(jnp.promote_types(x.dtype, jnp.float32))
     values = x
     if isinstance(layer, PooledBatchNorm):
         sign = None if scale is None else jnp.sign(scale)
@@ -83,4 +83,4 @@ def task_batch_norm(
     if bias is not None:
         normalised += bias.reshape(mean.shape)
     learned = [weight for weight in (scale, bias) if weight is not None]
-    return normalised.astype(layer.dtype or jnp.result_type(given, 0.0, *learned))
+    return normalised.astype(layer.dtype or jnp.result_type(input_dtype, 0.0, *learned))

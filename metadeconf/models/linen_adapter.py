@@ -29,7 +29,7 @@ from metadeconf.models.layers import (
 from metadeconf.models.low_rank_layers import with_factors
 from metadeconf.models.modes import FlaxModel, Modes
 
-# Names the copy of a layer that runs another kernel, which is no layer of the model.
+# The name of a layer's temporary copy with another kernel, which must not go through the taps.
 _TWIN = "metadeconf_twin"
 # A layer's low-rank factors lie beside its kernel, so that `scan` slices them with it.
 _FACTORS = "metadeconf_factors"
@@ -39,7 +39,10 @@ _PASSES = itertools.count()
 
 
 class LinenModel(FlaxModel):
-    """Without `variables`, the module is initialised from the key."""
+    """Adapts a Linen module, by intercepting its layers' calls.
+
+    Without `variables`, an unbound module is initialised from the key.
+    """
 
     def __init__(self, module: nn.Module, variables: Any, arguments: CallArguments) -> None:
         if module.scope is not None:
@@ -62,17 +65,17 @@ class LinenModel(FlaxModel):
 
     @property
     def settings(self) -> tuple[Any, ...]:
-        """Lists all that the model was built from, by which learners are compared."""
+        """Everything that the model was built from, by which learners are compared."""
         return self._module, self._variables, self._arguments
 
     def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
-        if (given := self._variables) is None:
+        if (variables := self._variables) is None:
             arguments = self._arguments.for_pass(taps._replace(training=True))
             with nn.intercept_methods(
                 functools.partial(_intercept, taps, Modes(not taps.training), {})
             ):
-                given = self._module.init(taps.key, x, **arguments)
-        constants = dict(given)
+                variables = self._module.init(taps.key, x, **arguments)
+        constants = dict(variables)
         weights = constants.pop(_PARAMS, {})
         self._arguments.check_test_mode(type(self._module).__name__, self, (weights, constants), x)
         return weights, constants
@@ -85,17 +88,23 @@ class LinenModel(FlaxModel):
         for layer, moments in statistics.items():
             for name, values in zip(("mean", "var"), moments, strict=True):
                 path = (_STATISTICS, *filter(None, layer.split("/")), name)
-                # The layers of a stack are met as one, and each gets the same values.
+                # Stacked layers share one path, so each gets the same values.
                 shape = flat.get(path, values).shape
                 flat[path] = jnp.resize(values, shape)
         return {_PARAMS: {}} | traverse_util.unflatten_dict(flat)
 
     def run_in(
-        self, weights: Any, constants: Any, x: Any, taps: Taps, modes: Modes, given: CallArguments
+        self,
+        weights: Any,
+        constants: Any,
+        x: Any,
+        taps: Taps,
+        modes: Modes,
+        call_arguments: CallArguments,
     ) -> tuple[Any, Any]:
         taps = taps._replace(frozen=taps.frozen and _STATISTICS in constants)
         weights = _with_factors(weights, taps)
-        variables, arguments = {_PARAMS: weights, **constants}, given.for_pass(taps)
+        variables, arguments = {_PARAMS: weights, **constants}, call_arguments.for_pass(taps)
         variables.pop("perturbations", None)  # They are zeros with the shape of the first batch.
         # `nn.jit` would replay an earlier pass's taps, but it traces anew if this list differs.
         mutable = [*variables.keys() - {_PARAMS}, f"metadeconf_pass_{next(_PASSES)}"]
@@ -110,6 +119,7 @@ class LinenModel(FlaxModel):
 
 
 def _with_factors(weights: Any, taps: Taps) -> Any:
+    """Adds each layer's low-rank factors from `taps` to the weights, beside its kernel."""
     added = {
         (*filter(None, path.split("/")), _FACTORS): factors
         for path, factors in taps.factors.items()
@@ -121,6 +131,7 @@ def _with_factors(weights: Any, taps: Taps) -> Any:
 
 
 def _holds_bound_module(module: nn.Module) -> bool:
+    """Returns whether any submodule in the module's fields is already bound to variables."""
     fields = (field.name for field in dataclasses.fields(module) if field.name != "parent")
     held = jax.tree.leaves([getattr(module, name) for name in fields])
     parts = [part for part in held if isinstance(part, nn.Module)]
@@ -136,7 +147,11 @@ def _intercept(
     kwargs: Any,
     context: Any,
 ) -> Any:
-    """Runs one method of a layer. `convolutions` holds the pass's calls, by their outputs' id."""
+    """Intercepts a Linen method, to route sites, linear layers and batch norm through the `taps`.
+
+    It also turns dropout off if `modes` says so. `convolutions` collects the pass's `Conv` calls by
+    the `id` of their outputs, so that a batch norm can find the call that gave its input.
+    """
     layer = context.module  # A bound layer is this pass's own copy, so it may be changed.
     if modes.silent:
         _set_test_mode(layer)
@@ -168,9 +183,18 @@ def _intercept(
             return call(x, use_running_average=True)
         running = uses_running_average(layer, *args[1:], **kwargs)
         if path in modes.task_norms or not running:
-            like = ([x.shape[axis] for axis in feature_axes(layer, x)], layer.param_dtype)
-            scale = layer.param("scale", layer.scale_init, *like) if layer.use_scale else None
-            bias = layer.param("bias", layer.bias_init, *like) if layer.use_bias else None
+            shape_and_dtype = (
+                [x.shape[axis] for axis in feature_axes(layer, x)],
+                layer.param_dtype,
+            )
+            scale = (
+                layer.param("scale", layer.scale_init, *shape_and_dtype)
+                if layer.use_scale
+                else None
+            )
+            bias = (
+                layer.param("bias", layer.bias_init, *shape_and_dtype) if layer.use_bias else None
+            )
             averaging = Averaging(layer.momentum, running and modes.averages, _averages_of(layer))
             mask, convolved = kwargs.get("mask"), convolutions.get(id(x))
             return task_batch_norm(layer, path, x, scale, bias, mask, taps, averaging, convolved)
@@ -178,6 +202,7 @@ def _intercept(
 
 
 def _averages_of(layer: nn.Module) -> Moments | None:
+    """Returns a batch norm layer's running mean and variance, or None if it has none."""
     if not layer.has_variable(_STATISTICS, "mean"):
         return None
     return nn.unbox(
@@ -186,7 +211,7 @@ def _averages_of(layer: nn.Module) -> Moments | None:
 
 
 def _set_test_mode(layer: nn.Module) -> None:
-    """Turns a layer's switches, and those in a dataclass of settings that it holds."""
+    """Puts a layer's switches in test mode, including those in a config dataclass that it holds."""
     fields = {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
     changes = modes_for_testing(fields)
     for name, value in fields.items():
@@ -198,10 +223,13 @@ def _set_test_mode(layer: nn.Module) -> None:
 
 
 def _kernel_of(layer: nn.Module) -> jax.Array:
+    """Returns a layer's kernel, without any partitioning metadata."""
     return nn.unbox(layer.get_variable(_PARAMS, "kernel"))
 
 
 def _linear(layer: Any, inputs: jax.Array, outputs: jax.Array) -> Linear:
+    """Describes a call of a `Dense` or `Conv` layer for `taps.linear`."""
+
     def with_kernel(kernel: jax.Array) -> jax.Array:
         twin = layer.clone(name=_TWIN, use_bias=False)
         return twin.apply({_PARAMS: {"kernel": kernel}}, inputs)

@@ -36,13 +36,13 @@ class Lora(Model):
     def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
         base = self.model.init(x, taps)
         named, layouts = by_name(base[0]), self._layouts(base, x)
-        if taps.earlier_layout:  # Those formats took a stack of layers for one matrix.
+        if taps.earlier_layout:  # Formats 1 and 2 treat a stack of layers as one matrix.
             layouts = {name: KernelLayout.squarest(jnp.shape(named[name])) for name in named}
         weights = {name: leaf for name, leaf in named.items() if is_under(name, self.whole)}
         kernels = [
             name
             for name, leaf in named.items()
-            if name not in weights and self._takes(name, leaf, layouts[name])
+            if name not in weights and self._gets_factors(name, leaf, layouts[name])
         ]
         for pattern in (*(self.layers or ["*"]), *self.whole):
             require(
@@ -70,8 +70,8 @@ class Lora(Model):
         return {_BASE: (constants[_BASE][0], updated)}
 
     def export(self, weights: Any, constants: Any, statistics: Mapping[str, Moments]) -> Any:
-        base, its_constants = constants[_BASE]
-        return self.model.export(self._merged(weights, base), its_constants, statistics)
+        base, base_constants = constants[_BASE]
+        return self.model.export(self._merged(weights, base), base_constants, statistics)
 
     @functools.cached_property
     def _known_layouts(self) -> dict[Any, dict[str, KernelLayout]]:
@@ -83,7 +83,8 @@ class Lora(Model):
             self._known_layouts[shapes] = kernel_layouts(self.model, *base, x)
         return self._known_layouts[shapes]
 
-    def _takes(self, name: str, leaf: jax.Array, layout: KernelLayout) -> bool:
+    def _gets_factors(self, name: str, leaf: jax.Array, layout: KernelLayout) -> bool:
+        """Returns whether a weight gets low-rank factors, by the rules that `lora` documents."""
         is_kernel = bool(_KERNEL.search(name))
         if layout.matrix is None:
             return False
@@ -92,15 +93,19 @@ class Lora(Model):
         return is_under(name, self.layers) and (name in self.layers or is_kernel)
 
     def _shapes(self, kernel: jax.Array, layout: KernelLayout) -> tuple[Any, Any]:
+        """Returns the shapes of a kernel's "down" and "up" factors."""
         assert layout.matrix is not None
         stack = [kernel.shape[axis] for axis in layout.stacked]
         return (*stack, layout.matrix[0], self.rank), (*stack, self.rank, layout.matrix[1])
 
     def _for_pass(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, ...]:
-        """Returns the arguments of the model's pass. Factors stay apart wherever a layer takes
-        them, since a merged kernel would be a copy for each task and inner step."""
-        base, its_constants = constants[_BASE]
-        layouts, merging, apart = self._layouts(constants[_BASE], x), dict(weights), {}
+        """Returns the weights, constants, inputs and taps for a pass of the wrapped model.
+
+        Factors are passed unmerged to each layer that can take them, since a merged kernel would be
+        a copy for each task and inner step.
+        """
+        base, base_constants = constants[_BASE]
+        layouts, merging, unmerged = self._layouts(constants[_BASE], x), dict(weights), {}
         for name, kernel in by_name(base).items():
             layout, factors = layouts[name], weights.get(_factors_name(name))
             if not factors or layout.layer is None:
@@ -110,11 +115,12 @@ class Lora(Model):
             fits = tuple(map(jnp.shape, pair)) == self._shapes(kernel, layout)
             if fits and all(place < pair[0].ndim for place in places):
                 moved = (jnp.moveaxis(factor, range(len(places)), places) for factor in pair)
-                apart[layout.layer] = Factors._make(moved)
+                unmerged[layout.layer] = Factors._make(moved)
                 del merging[_factors_name(name)]
-        return self._merged(merging, base), its_constants, x, taps._replace(factors=apart)
+        return self._merged(merging, base), base_constants, x, taps._replace(factors=unmerged)
 
     def _merged(self, weights: Any, base: Any) -> Any:
+        """Returns the `base` weights with factors added in, and fully learned weights replaced."""
         changed = {}
         for name, leaf in by_name(base).items():
             if factors := weights.get(_factors_name(name)):
@@ -130,8 +136,10 @@ class Lora(Model):
 
 
 def _factors_name(name: str) -> str:
+    """Returns the name of a weight's factors, such as "Dense_0/lora" for "Dense_0/kernel"."""
     return _KERNEL.sub(r"\1lora", name) if _KERNEL.search(name) else f"{name}/lora"
 
 
 def _all_shapes(weights: Any) -> tuple[Any, ...]:
+    """Returns the shapes of all the weights, as a key for the cache of layouts."""
     return tuple(map(jnp.shape, jax.tree.leaves(weights)))

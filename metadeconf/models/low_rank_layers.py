@@ -16,9 +16,10 @@ from metadeconf.models.layers import has_usual_product
 def with_factors(
     layer: Any, path: str, factors: Factors | None, call: Callable[..., jax.Array]
 ) -> Callable[..., jax.Array]:
-    """Wraps a layer's `call(inputs, ...)`. Without factors, it only marks the kernel.
+    """Wraps a layer's `call(inputs, ...)` so that it adds the change `down @ up` to its kernel.
 
-    A layer with a product of its own is left alone. It is never marked, so it gets a merged kernel.
+    Without factors, it only marks the kernel for `kernel_layouts`. A layer with a custom product is
+    left alone. It is never marked, so it gets a merged kernel.
     """
     if not has_usual_product(layer):
         return call
@@ -27,6 +28,8 @@ def with_factors(
 
 
 def _as_dense(layer: Any, path: str, factors: Factors | None, call: Any) -> Any:
+    """Implements `with_factors` for a dense layer, by replacing its `dot_general`."""
+
     def product(inputs: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
         if factors is None:
             return jax.lax.dot_general(inputs, marked(path, kernel), axes, **options)
@@ -43,7 +46,11 @@ def _as_dense(layer: Any, path: str, factors: Factors | None, call: Any) -> Any:
 
 
 def _as_einsum(layer: Any, path: str, factors: Factors | None, call: Any) -> Any:
-    """Linen's `Einsum` has no product to replace, but its operands pass through `promote_dtype`."""
+    """Implements `with_factors` for an `Einsum` layer.
+
+    Linen's `Einsum` has no product to replace, so the operands are captured as they pass through
+    `promote_dtype`.
+    """
 
     def changed(inputs: jax.Array, einsum_str: str | None = None, **kwargs: Any) -> jax.Array:
         promote = layer.promote_dtype
@@ -60,12 +67,12 @@ def _as_einsum(layer: Any, path: str, factors: Factors | None, call: Any) -> Any
             return outputs
         subscripts = (einsum_str or layer.einsum_str).replace(" ", "")
         of_inputs, of_kernel, of_outputs = subscripts.replace("->", ",").split(",")
-        cut = len(set(of_kernel) - set(of_outputs))
+        input_axes = len(set(of_kernel) - set(of_outputs))
         rank = next(letter for letter in string.ascii_letters if letter not in subscripts)
         return outputs + jnp.einsum(
-            f"{of_inputs},{of_kernel[:cut]}{rank},{rank}{of_kernel[cut:]}->{of_outputs}",
+            f"{of_inputs},{of_kernel[:input_axes]}{rank},{rank}{of_kernel[input_axes:]}->{of_outputs}",
             operands[0],
-            *_shaped(factors, operands[1], cut),
+            *_shaped(factors, operands[1], input_axes),
             optimize=[(0, 1), (0, 1)],
             precision=layer.precision,
         )
@@ -74,7 +81,7 @@ def _as_einsum(layer: Any, path: str, factors: Factors | None, call: Any) -> Any
 
 
 def _shaped(factors: Factors, kernel: jax.Array, input_axes: int) -> Factors:
-    """Gives the factors the kernel's type, and its axes of inputs and of outputs."""
+    """Casts the factors to the kernel's dtype, and reshapes them to its input and output axes."""
     down, up = (factor.astype(kernel.dtype) for factor in factors)
     return Factors(
         down.reshape(*kernel.shape[:input_axes], -1), up.reshape(-1, *kernel.shape[input_axes:])
@@ -83,9 +90,10 @@ def _shaped(factors: Factors, kernel: jax.Array, input_axes: int) -> Factors:
 
 @contextlib.contextmanager
 def _replaced(layer: Any, attribute: str, value: Any) -> Iterator[None]:
-    own = getattr(layer, attribute)
+    """Temporarily replaces an attribute of a layer, even a frozen Linen one."""
+    original = getattr(layer, attribute)
     object.__setattr__(layer, attribute, value)
     try:
         yield
     finally:
-        object.__setattr__(layer, attribute, own)
+        object.__setattr__(layer, attribute, original)

@@ -15,10 +15,10 @@ from metadeconf.models.dataflow import random_draws
 
 
 class Modes(NamedTuple):
-    """Says how a module's layers behave in one pass. The defaults are those of training.
+    """Describes how a module's layers behave in one pass. The defaults are those of training.
 
     Attributes:
-        silent: Whether dropout and the layers' own switches are turned off.
+        silent: Whether dropout is off, and switches such as `deterministic` are in test mode.
         task_norms: The batch norm layers that take a task's statistics in training.
         averages: Whether those use their running averages, if the module's call asks for that.
     """
@@ -36,14 +36,20 @@ class _Behaviour(NamedTuple):
 
 
 class FlaxModel(Model):
-    """Is the base of the adapters for Linen and NNX, which differ in how they run a module."""
+    """The base class of the adapters for Linen and NNX, which differ in how they run a module."""
 
     def __init__(self, arguments: CallArguments, test_modes: Modes | None = None) -> None:
         self._arguments, self._test_modes = arguments, test_modes
 
     @abc.abstractmethod
     def run_in(
-        self, weights: Any, constants: Any, x: Any, taps: Taps, modes: Modes, given: CallArguments
+        self,
+        weights: Any,
+        constants: Any,
+        x: Any,
+        taps: Taps,
+        modes: Modes,
+        call_arguments: CallArguments,
     ) -> tuple[Any, Any]:
         """Returns the module's outputs, and its variables after the call."""
 
@@ -51,6 +57,7 @@ class FlaxModel(Model):
         return self._run(weights, constants, x, taps)[0]
 
     def _run(self, weights: Any, constants: Any, x: Any, taps: Taps) -> tuple[Any, Any]:
+        """Calls `run_in` with the modes of training or testing. The latter are found only once."""
         modes = Modes()
         if not taps.training:
             modes = self._test_modes or _modes_at_test(self, self._arguments, weights, constants, x)
@@ -61,9 +68,10 @@ class FlaxModel(Model):
 def _modes_at_test(
     model: FlaxModel, arguments: CallArguments, weights: Any, constants: Any, x: Any
 ) -> Modes:
-    """Silences dropout and keeps a task's statistics, unless a switch in `at_test` says otherwise.
+    """Returns the test modes: no dropout, and task statistics, unless `at_test` says otherwise.
 
-    Whether a switch concerns dropout or batch norm shows in a trace with that switch turned.
+    To find whether a switch controls dropout or batch norm, the module is traced with that switch
+    flipped.
     """
     task_norms, switches = (
         norms_of_training(model, weights, constants, x),
@@ -72,21 +80,26 @@ def _modes_at_test(
     if not switches:
         return Modes(True, task_norms)
 
-    def behaviour(turned: dict[str, bool]) -> _Behaviour:
-        own, asked = dataclasses.replace(arguments, at_test={**arguments.at_test, **turned}), []
+    def behaviour(flipped: dict[str, bool]) -> _Behaviour:
+        trial_arguments, wants_averages = (
+            dataclasses.replace(arguments, at_test={**arguments.at_test, **flipped}),
+            [],
+        )
 
         def one_pass(key: jax.Array, weights: Any, constants: Any, x: Any) -> Any:
             plain = plain_taps(length(x), key)
 
             def moments(name: str, values: Any, axes: Any, mask: Any, averaging: Averaging) -> Any:
-                asked.append(averaging.wanted)
+                wants_averages.append(averaging.wanted)
                 return plain.moments(name, values, axes, mask)
 
             taps, modes = plain._replace(moments=moments), Modes(False, task_norms, True)
-            return jax.tree.leaves(model.run_in(weights, constants, x, taps, modes, own)[0])
+            return jax.tree.leaves(
+                model.run_in(weights, constants, x, taps, modes, trial_arguments)[0]
+            )
 
         trace = jax.make_jaxpr(one_pass)(jax.random.key(0), *shapes_of((weights, constants, x)))
-        return _Behaviour(random_draws(trace.jaxpr), asked)
+        return _Behaviour(random_draws(trace.jaxpr), wants_averages)
 
     stated, others = behaviour({}), []
     for name, is_on in switches.items():
@@ -101,13 +114,12 @@ def _modes_at_test(
 
 
 def norms_of_training(model: Model, weights: Any, constants: Any, x: Any) -> list[str]:
-    """Returns the batch norm layers that take a task's statistics in training, in the order of
-    calls."""
-    found, plain = [], plain_taps(length(x), training=True)
+    """Names the batch norm layers that use a task's statistics in training, in call order."""
+    names, plain = [], plain_taps(length(x), training=True)
 
-    def moments(name: str, *given: Any) -> Moments:
-        found.append(name)
-        return plain.moments(name, *given)
+    def moments(name: str, *args: Any) -> Moments:
+        names.append(name)
+        return plain.moments(name, *args)
 
     jax.eval_shape(lambda: model.apply(weights, constants, x, plain._replace(moments=moments)))
-    return found
+    return names

@@ -11,10 +11,13 @@ from metadeconf.models.pooling import PooledBatchNorm, max_pool
 
 Activation = Callable[[jax.Array], jax.Array]
 
+# The side of the square code in Yin et al.'s pose network.
 _CODE_SIDE = 14
 
 
 class Mlp(nn.Module):
+    """A multilayer perceptron on flattened rows; see `mlp`."""
+
     widths: tuple[int, ...]
     activation: Activation
     batch_norm: bool
@@ -35,6 +38,8 @@ class Mlp(nn.Module):
 
 
 class ConvNet(nn.Module):
+    """A stack of convolution, batch norm and ReLU blocks; see `convnet`."""
+
     filters: int
     blocks: int
     downsample: str
@@ -54,6 +59,8 @@ class ConvNet(nn.Module):
 
 
 class EncoderDecoder(nn.Module):
+    """A convolutional encoder, followed by a `ConvNet` on its code; see `encoder_decoder`."""
+
     filters: int
     pool: bool = True
     downsample: str = "none"
@@ -164,14 +171,17 @@ def encoder_decoder(filters: int = 64, *, pool: bool = True, downsample: str = "
 
 
 def _conv(filters: int, stride: int, use_bias: bool = True) -> nn.Conv:
+    """Returns a 3×3 convolution with one pixel of padding."""
     return nn.Conv(filters, (3, 3), stride, padding=1, use_bias=use_bias)
 
 
 def _symmetric_uniform(limit: float) -> Callable[..., jax.Array]:
+    """Returns an initializer that draws uniformly from ±`limit`."""
     return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -limit, limit)
 
 
 def _check_images(x: jax.Array, least_side: int) -> None:
+    """Raises a `ShapeError` unless `x` is a batch of images of at least `least_side` a side."""
     if x.ndim != 4 or min(x.shape[1:3]) < least_side:
         raise ShapeError(
             f"The network got rows of shape {list(x.shape[1:])}; expected images of [height, "

@@ -50,10 +50,10 @@ class NnxModel(FlaxModel):
         )
 
     def init(self, x: Any, taps: Taps) -> tuple[Any, Any]:
-        learned, kept = nnx.split_state(
+        learned, frozen = nnx.split_state(
             self._weights, nnx.Param if taps.earlier_layout else self._wrt, ...
         )
-        variables = learned, nnx.merge_state(self._constants, kept)
+        variables = learned, nnx.merge_state(self._constants, frozen)
         self._arguments.check_test_mode(self._name, self, variables, x)
         return variables
 
@@ -70,7 +70,13 @@ class NnxModel(FlaxModel):
         return nnx.state(module, nnx.Not(nnx.RngState))
 
     def run_in(
-        self, weights: Any, constants: Any, x: Any, taps: Taps, modes: Modes, given: CallArguments
+        self,
+        weights: Any,
+        constants: Any,
+        x: Any,
+        taps: Taps,
+        modes: Modes,
+        call_arguments: CallArguments,
     ) -> tuple[Any, nnx.Module]:
         """Runs this pass's own copy of the module, whose layers call the `taps`."""
         module = nnx.merge(self._graph, weights, self._streams, constants, copy=True)
@@ -79,11 +85,11 @@ class NnxModel(FlaxModel):
             if isinstance(node, nnx.Module):
                 _tap(node, path, taps, modes)
         with nn.intercept_methods(functools.partial(_at_site, taps)):
-            return module(x, **given.for_pass(taps)), module
+            return module(x, **call_arguments.for_pass(taps)), module
 
 
 def _tap(node: Any, path: tuple[Any, ...], taps: Taps, modes: Modes) -> None:
-    """Changes one layer of a pass's own module, so that it calls the `taps`."""
+    """Modifies one layer of a pass's copy of the module, so that it calls the `taps`."""
     name, kind = _joined(path), type(node)
     if modes.silent:
         _stop_noise(node)
@@ -95,16 +101,17 @@ def _tap(node: Any, path: tuple[Any, ...], taps: Taps, modes: Modes) -> None:
     if kind is nnx.Conv and node.conv_general_dilated is jax.lax.conv_general_dilated:
         node.conv_general_dilated = fast_conv
     stock = next((stock for stock in _LINEAR if isinstance(node, stock)), None)
-    is_changed = stock not in (None, nnx.Conv) and name in taps.factors
-    if is_changed and (factors := taps.factors[name]):
+    has_lora = stock not in (None, nnx.Conv) and name in taps.factors
+    if has_lora and (factors := taps.factors[name]):
         # As variables of the kernel's kind, they are sliced with it by `scan` and `vmap`.
         node.metadeconf_down, node.metadeconf_up = map(type(node.kernel), factors)
-    if is_changed or kind in (nnx.Linear, nnx.Conv):
+    if has_lora or kind in (nnx.Linear, nnx.Conv):
         is_tapped = kind in (nnx.Linear, nnx.Conv)
-        _route(node, stock, functools.partial(_run_layer, taps, path, is_changed, is_tapped))
+        _route(node, stock, functools.partial(_run_layer, taps, path, has_lora, is_tapped))
 
 
 def _at_site(taps: Taps, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """Intercepts a Linen `Site` that is used in an NNX module, and calls `taps.site` for it."""
     site, values = context.module, call(*args, **kwargs)
     if not isinstance(site, Site) or site.scope is not None or taps.earlier_layout:
         return values
@@ -113,7 +120,7 @@ def _at_site(taps: Taps, call: Callable[..., Any], args: Any, kwargs: Any, conte
 
 
 def _with_values(variables: Any, weights: Any, streams: Any, constants: Any) -> tuple[Any, Any]:
-    """Puts the arrays of an NNX state, or of its plain dict, in place of a module's own."""
+    """Returns a module's weights and constants, filled from an NNX state or its plain dict."""
 
     def named(tree: Any) -> dict[str, Any]:
         return {name.removesuffix("/value"): leaf for name, leaf in by_name(tree).items()}
@@ -133,10 +140,12 @@ def _with_values(variables: Any, weights: Any, streams: Any, constants: Any) -> 
 
 
 def _joined(path: Any) -> str:
+    """Joins an NNX path into a name, such as "layers/0"."""
     return "/".join(map(str, path))
 
 
 def _stop_noise(node: Any) -> None:
+    """Puts one layer's switches in test mode, and turns its dropout off."""
     for name, mode in modes_for_testing(vars(node)).items():
         setattr(node, name, mode)
     if isinstance(node, nnx.Dropout):
@@ -146,8 +155,11 @@ def _stop_noise(node: Any) -> None:
 
 
 def _route(layer: Any, stock: Any, run: Callable[..., jax.Array]) -> None:
-    """Sends the `stock` class's calls through `run(layer, call, ...)`. A wrapper would move the
-    layer's variables to other paths, by which weight norm and its like find them."""
+    """Redirects a layer's calls of its Flax class `stock` to `run(layer, call, ...)`.
+
+    It changes the layer's class, since a wrapper would move the variables to other paths, and
+    layers such as weight norm find them by path.
+    """
     kind: Any = type(layer)
     object.__setattr__(layer, "__class__", _routed_class(kind, stock))
     layer.metadeconf_run = lambda *args, **kwargs: run(*args, **kwargs)
@@ -155,6 +167,8 @@ def _route(layer: Any, stock: Any, run: Callable[..., jax.Array]) -> None:
 
 @functools.cache
 def _routed_class(kind: type, stock: Any) -> type:
+    """Returns a subclass of `kind` in which `stock.__call__` goes through `metadeconf_run`."""
+
     def call(layer: Any, *args: Any, **kwargs: Any) -> jax.Array:
         return layer.metadeconf_run(layer, stock.__call__, *args, **kwargs)
 
@@ -173,19 +187,20 @@ def _normalise(
     *args: Any,
     **kwargs: Any,
 ) -> jax.Array:
+    """Runs an NNX `BatchNorm` with the task's statistics, unless its averages are fixed."""
     running = uses_running_average(layer, *args, **kwargs)
     if taps.frozen or (running and name not in modes.task_norms):
         return call(layer, x, use_running_average=True)
     scale, bias = (None if value is None else value[...] for value in (layer.scale, layer.bias))
-    first = layer.mean[...], layer.var[...]
-    averaging = Averaging(layer.momentum, running and modes.averages, first)
+    initial_averages = layer.mean[...], layer.var[...]
+    averaging = Averaging(layer.momentum, running and modes.averages, initial_averages)
     return task_batch_norm(layer, name, x, scale, bias, kwargs.get("mask"), taps, averaging)
 
 
 def _run_layer(
     taps: Taps,
     path: tuple[Any, ...],
-    is_changed: bool,
+    has_lora: bool,
     is_tapped: bool,
     layer: Any,
     call: Callable[..., jax.Array],
@@ -195,14 +210,14 @@ def _run_layer(
 ) -> jax.Array:
     """Runs a dense or convolutional layer, with any low-rank change and through the `taps`."""
     name = in_model(path)
-    own_call: Callable[..., jax.Array] = functools.partial(call, layer)
-    if is_changed:
+    layer_call: Callable[..., jax.Array] = functools.partial(call, layer)
+    if has_lora:
         factors = None
         if hasattr(layer, "metadeconf_down"):
             factors = Factors(layer.metadeconf_down[...], layer.metadeconf_up[...])
-        own_call = with_factors(layer, _joined(path), factors, own_call)
+        layer_call = with_factors(layer, _joined(path), factors, layer_call)
     if not is_tapped:
-        return own_call(inputs, *args, **kwargs)
+        return layer_call(inputs, *args, **kwargs)
     inputs = taps.before_linear(name, inputs)
 
     def with_kernel(kernel: jax.Array) -> jax.Array:
@@ -212,7 +227,7 @@ def _run_layer(
             twin.bias.set_value(jnp.zeros_like(twin.bias[...]))
         return call(twin, inputs, *args, **kwargs)
 
-    outputs = own_call(inputs, *args, **kwargs)
+    outputs = layer_call(inputs, *args, **kwargs)
     plain = inputs if isinstance(layer, nnx.Linear) and has_usual_product(layer) else None
     bias = None if layer.bias is None else layer.bias[...]
     return taps.linear(Linear(name, outputs, layer.kernel.shape, with_kernel, plain, bias))

@@ -1,4 +1,4 @@
-"""Keeps arrays that are slow to compute."""
+"""Caches arrays that are slow to compute, in `.npz` files."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ CachePlace = bool | str | os.PathLike[str]
 
 
 def digest(*sources: Any) -> str:
-    """Returns a short name for arrays, bytes and settings, which changes when any of them does."""
+    """Returns a short hash of the content of arrays, bytes and settings, for use as a cache key."""
     state = hashlib.sha256()
     for source in sources:
         if hasattr(source, "shape"):
@@ -31,6 +31,7 @@ def digest(*sources: Any) -> str:
 
 
 def cached_in(place: CachePlace, name: str, compute: Callable[[], Arrays]) -> Arrays:
+    """Returns `compute()`, cached as `name` in the folder that `place` selects, if any."""
     if place is False:
         return compute()
     folder = cache_folder() if place is True else local_path(place)

@@ -1,4 +1,7 @@
-"""Finds a pretrained model's files. Only JSON and safetensors are read, so no code of its runs."""
+"""Finds, downloads and reads a pretrained model's files.
+
+Only JSON and safetensors are read, so no code from the model ever runs.
+"""
 
 import contextlib
 import functools
@@ -17,22 +20,23 @@ from metadeconf.base.errors import InputError, require
 WEIGHTS, _COMMIT = "model.safetensors", re.compile("[0-9a-f]{40}")
 # A large model's weights are split over several files, which an index lists.
 _INDEX, _SHARD = f"{WEIGHTS}.index.json", re.compile(r"[\w.-]+\.safetensors")
-# Older sentence encoders name this file after their kind.
+# The file with a sentence encoder's token limit. Older ones name it after their architecture.
 LIMITS = [
     f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "xlm-roberta", "camembert")
 ]
 
 
 class UnavailableError(InputError):
-    """Says that a model is neither on this machine nor to be had from the hub."""
+    """Raised when a model is neither on this machine nor available from the hub."""
 
 
 class Checkpoint:
-    """Holds the folder of a model, which is downloaded into the hub's cache if need be.
+    """A pretrained model's folder, which is downloaded into the hub's cache if need be.
 
     Attributes:
-        revision: The hub's commit, or None for a folder of your own.
-        files: All that can decide a model's outputs. No other is read, except for split weights.
+        revision: The hub's commit, or None for a local folder.
+        files: The files that can affect a model's outputs. No others are read, except for sharded
+            weights and their index.
     """
 
     files: tuple[str, ...] = (
@@ -52,11 +56,11 @@ class Checkpoint:
 
     @property
     def kind(self) -> str:
-        """Names the model's architecture, as transformers does."""
+        """The model's architecture, as `model_type` in its config names it."""
         return str(self.settings("config.json").get("model_type"))
 
     def checksum(self) -> str:
-        """Names the content of all files that decide the model's outputs."""
+        """Returns a SHA-256 hash of all the files that affect the model's outputs."""
         state = hashlib.sha256()
         for file in dict.fromkeys([*self.files, *self._weight_files()]):
             if (self.folder / file).is_file():
@@ -65,6 +69,7 @@ class Checkpoint:
         return state.hexdigest()
 
     def path(self, file: str) -> Path:
+        """Returns the path of one of the model's files, which must exist."""
         path = self.folder / file
         require(path.is_file(), f"{self.name} has no {file}; choose a model that has one.")
         return path
@@ -93,19 +98,19 @@ class Checkpoint:
         return arrays
 
     def is_whole(self, folder: Path) -> bool:
-        """Tells whether the hub's cache has each file, or knows that the model lacks it."""
+        """Returns whether the hub's cache has each file, or records that the model lacks it."""
         import huggingface_hub  # Slow to import.
 
-        look = functools.partial(huggingface_hub.try_to_load_from_cache, revision=folder.name)
-        return all(look(self.name, file) is not None for file in self.files)
+        look_up = functools.partial(huggingface_hub.try_to_load_from_cache, revision=folder.name)
+        return all(look_up(self.name, file) is not None for file in self.files)
 
     def _weight_files(self) -> list[str]:
-        """Names the files of weights. Split ones are large, so they are downloaded only now."""
+        """Lists the weight files. Shards are large, so they are first downloaded here."""
         if (self.folder / WEIGHTS).is_file() or not self._fetch(_INDEX):
             return [WEIGHTS]
         index = self.settings(_INDEX)
-        places = index.get("weight_map") if isinstance(index, dict) else None
-        shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+        weight_map = index.get("weight_map") if isinstance(index, dict) else None
+        shards = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
         require(
             shards and all(map(_SHARD.fullmatch, shards)),
             f"{_INDEX} of {self.name} must name safetensors files in its own folder; get it again.",
@@ -115,7 +120,7 @@ class Checkpoint:
         return shards
 
     def _fetch(self, file: str) -> bool:
-        """Downloads one more file if need be, and tells whether the model has it."""
+        """Downloads one more file if need be, and returns whether the model has it."""
         if self.revision and not (self.folder / file).is_file():
             import huggingface_hub as hub
 
@@ -133,40 +138,50 @@ class Checkpoint:
         )
 
     def _downloaded(self, revision: str | None) -> Path:
+        """Returns the model's snapshot folder in the hub's cache, after downloading if need be.
+
+        If the hub cannot be reached, a complete cached snapshot is used.
+        """
         import huggingface_hub as hub
 
         options: dict[str, Any] = {"revision": revision, "allow_patterns": list(self.files)}
-        kept = None
+        cached_folder = None
         with contextlib.suppress(OSError, ValueError):
             folder = Path(hub.snapshot_download(self.name, local_files_only=True, **options))
-            kept = folder if self.is_whole(folder) else None
-        if kept and _COMMIT.fullmatch(revision or ""):  # A commit never changes.
-            return kept
+            cached_folder = folder if self.is_whole(folder) else None
+        if cached_folder and _COMMIT.fullmatch(revision or ""):  # A commit never changes.
+            return cached_folder
         try:
             offered = hub.list_repo_files(self.name, revision=revision)
             folder = Path(hub.snapshot_download(self.name, **options))
             for file in set(self.files) & set(offered):
-                (folder / file).stat()  # Without the network, a download returns what it has.
+                (folder / file).stat()  # Offline, a download may return a partial snapshot.
         except Exception as error:  # The HTTP library, and so its errors, differ by release.
-            if kept:
-                return kept
+            if cached_folder:
+                return cached_folder
             raise self._unavailable(error) from error
-        # In this way the hub's cache records what a model lacks, for use without the network.
+        # The hub's cache records absent files with these markers, which `is_whole` needs offline.
         with contextlib.suppress(OSError):
             for file in set(self.files) - set(offered):
-                mark = folder.parent.parent / ".no_exist" / folder.name / file
-                mark.parent.mkdir(parents=True, exist_ok=True)
-                mark.touch()
+                marker = folder.parent.parent / ".no_exist" / folder.name / file
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
         return folder
 
 
 def require_settings(
     checkpoint: Checkpoint, settings: Mapping[str, Any], usual: Mapping[str, Any], known: Any = None
 ) -> None:
-    """Refuses a setting that is not the `usual` one. With `known`, it refuses all others too."""
+    """Refuses a checkpoint whose `settings` ask for something that is not implemented.
+
+    A setting that is named in `usual` must have the value given there. If `known` is given, any
+    other setting must be listed in it, or else be empty or false.
+    """
     for name, value in settings.items():
-        is_other = value != usual[name] if name in usual else known and name not in known and value
+        is_unsupported = (
+            value != usual[name] if name in usual else known and name not in known and value
+        )
         require(
-            not is_other,
+            not is_unsupported,
             f"{checkpoint.name} sets {name}={value!r}, which is not supported; choose another.",
         )

@@ -15,17 +15,18 @@ from metadeconf.base.errors import InputError, require
 Shape = tuple[int, int, int]
 # The value of white in grey images of more than 8 bits, for whole numbers ("I") and floats ("F").
 Whites = Mapping[str, float]
+# A round limit on one image, a little below the size at which Pillow suspects a decompression bomb.
 MOST_PIXELS = 80_000_000
 # Some of Pillow's other formats are decoded by running another program.
 _FORMATS = ["PNG", "JPEG", "PPM", "BMP", "GIF", "TIFF", "WEBP"]
-# The usual ranges of deep images, whose files do not state one.
+# The usual white levels, which the files do not state: 1 for floats, then 8, 12 and 16 bits.
 _WHITES = (1, 255, 4095, 65535)
 
 
 def is_image(path: Path) -> bool:
-    """Tells whether its name or its content says so.
+    """Returns whether a file is an image, by its extension or else its content.
 
-    A damaged image must not pass for another file.
+    The extension is enough, so that a damaged image is not mistaken for another kind of file.
     """
     if Image.registered_extensions().get(path.suffix.lower()) in _FORMATS:
         return True
@@ -35,9 +36,9 @@ def is_image(path: Path) -> bool:
 
 
 def common_whites(paths: Iterable[Path]) -> dict[str, float]:
-    """Returns one scale for all deep images, so that dim ones stay dim.
+    """Returns a shared white level for all grey images of more than 8 bits.
 
-    It checks every image's size.
+    One scale for all keeps dim images dim. Opening the images also checks their sizes.
     """
     whites: dict[str, float] = {}
     for path in paths:
@@ -50,36 +51,42 @@ def common_whites(paths: Iterable[Path]) -> dict[str, float]:
 def read_image(
     name: str, file: Path | IO[bytes], shape: Shape, whites: Whites | None = None
 ) -> tuple[np.ndarray, tuple[int, int]]:
-    """Returns the pixels, and the width and height that they had."""
+    """Returns a file's upright pixels in the given `shape`, and its original width and height."""
     with _opened(name, file) as image:
         return pixels(ImageOps.exif_transpose(image), shape, whites), image.size
 
 
 def whole_image(path: Path, whites: Whites | None) -> Image.Image:
-    """Returns the image upright, in colour and at its own size."""
+    """Returns the image upright, in RGB and at its original size."""
     with _opened(str(path), path) as image:
-        return _flattened(ImageOps.exif_transpose(image), whites).convert("RGB")
+        return _opaque_8_bit(ImageOps.exif_transpose(image), whites).convert("RGB")
 
 
 def pixels(image: Image.Image, shape: Shape, whites: Whites | None = None) -> np.ndarray:
+    """Converts and resizes an image to a uint8 array of the given `shape`."""
     height, width, channels = shape
-    converted = _flattened(image, whites).convert("L" if channels == 1 else "RGB")
+    converted = _opaque_8_bit(image, whites).convert("L" if channels == 1 else "RGB")
     return np.asarray(converted.resize((width, height), Image.Resampling.LANCZOS)).reshape(shape)
 
 
-def _flattened(image: Image.Image, whites: Whites | None) -> Image.Image:
-    """Returns it opaque and in 8 bits. Without `whites`, a deep image has its own scale."""
-    if image.mode[0] in "IF":  # Pillow would clip such grey, and not scale it.
+def _opaque_8_bit(image: Image.Image, whites: Whites | None) -> Image.Image:
+    """Converts an image to 8 bits per channel, and puts any transparent parts on white.
+
+    Without `whites`, a grey image of more than 8 bits is scaled by a white level guessed from it
+    alone.
+    """
+    if image.mode[0] in "IF":  # Pillow would clip these values instead of scaling them.
         grey = _grey(image)
         white = whites[image.mode[0]] if whites else _white(grey)
         image = Image.fromarray(np.round(grey.clip(0, white) * 255 / white).astype(np.uint8))
-    if image.has_transparency_data:  # Otherwise black strokes on nothing would be all black.
+    if image.has_transparency_data:  # Otherwise a black line drawing would turn all black.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
 
 
 @contextlib.contextmanager
 def _opened(name: str, file: Path | IO[bytes]) -> Iterator[Image.Image]:
+    """Opens an image, and reports one that is damaged or too large as an `InputError`."""
     too_large = f"{name} has more than the limit of {MOST_PIXELS:,} pixels; scale it down."
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -96,8 +103,10 @@ def _opened(name: str, file: Path | IO[bytes]) -> Iterator[Image.Image]:
 
 
 def _grey(image: Image.Image) -> np.ndarray:
+    """Returns a grey image's values as floats, with negative and non-finite ones set to 0."""
     return np.nan_to_num(np.asarray(image, float), posinf=0).clip(0)
 
 
 def _white(grey: np.ndarray) -> float:
+    """Guesses the white level: the lowest usual one that covers the image, or else its maximum."""
     return float(next((white for white in _WHITES if grey.max() <= white), grey.max()))

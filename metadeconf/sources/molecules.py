@@ -1,4 +1,4 @@
-"""Fingerprints as packed bits, and descriptors, by RDKit."""
+"""Computes molecules' fingerprints and descriptors from SMILES, with RDKit."""
 
 import contextlib
 import importlib.util
@@ -12,12 +12,15 @@ from tqdm import tqdm
 from metadeconf.base.errors import require
 from metadeconf.sources.cache import Arrays, CachePlace, cached_in, digest
 
+# The Morgan fingerprint's length and radius, which are the common setting known as ECFP4.
 BITS, RADIUS = 1024, 2
 # Raise this when the same SMILES would give other arrays, so that old caches are not read.
 _RECIPE = 3
+# The number of SMILES in one parallel job, a rule of thumb.
 _CHUNK = 2000
+# The length of each count fingerprint, which equals RDKit's default.
 _COUNT_BITS = 2048
-# Properties that are quick to compute, each with about its spread among drug-like molecules.
+# Properties that are quick to compute, each with its rough spread among drug-like molecules.
 _DESCRIPTORS = {
     **{"amw": 100, "NumHeavyAtoms": 7, "NumHeteroatoms": 3, "CrippenMR": 28, "CrippenClogP": 1.6},
     **{"tpsa": 35, "lipinskiHBA": 2.3, "lipinskiHBD": 1.4, "NumRotatableBonds": 3},
@@ -26,13 +29,16 @@ _DESCRIPTORS = {
 }
 # RDKit would stop at a space or a foreign character, and give half a molecule. Only the extensions
 # of CXSMILES may follow a space.
-_WHOLE = re.compile(r"\s*[!-~]+(?:\s+\|[ -~]*\|(?: [ -~]*)?)?\s*")
+_CLEAN_SMILES = re.compile(r"\s*[!-~]+(?:\s+\|[ -~]*\|(?: [ -~]*)?)?\s*")
 
 
 class Fingerprints(NamedTuple):
-    """For each SMILES: `[BITS / 8]` bytes, and a name for its compound, or "" if it did not parse.
+    """Holds the Morgan fingerprint and the compound of each SMILES.
 
-    Two spellings of one compound get the same name.
+    Attributes:
+        packed: The fingerprints as packed bits, `[molecules, BITS / 8]`.
+        compounds: A hash of the canonical SMILES, so that two spellings of one compound match. It
+            is "" for a SMILES that did not parse.
     """
 
     packed: np.ndarray
@@ -40,12 +46,13 @@ class Fingerprints(NamedTuple):
 
 
 class Descriptions(NamedTuple):
-    """Holds the fields of `Fingerprints` for each distinct SMILES, and more about its molecule.
+    """Holds the fields of `Fingerprints` for each distinct SMILES, and further features.
 
     Attributes:
-        counts: `[molecules, 3, bytes]`: how often it has each of Morgan's environments of atoms, of
-            those of pharmacophore features, and of atom pairs. RDKit writes a count as a few bits.
-        descriptors: Its size, polarity, flexibility and rings, in about standard deviations.
+        counts: Three count fingerprints as packed bits, `[molecules, 3, bytes]`: Morgan's of atoms,
+            Morgan's of pharmacophore features, and atom pairs. RDKit encodes a count as a few bits.
+        descriptors: Measures of size, polarity, flexibility and rings, each divided by about its
+            standard deviation, `[molecules, descriptors]`.
     """
 
     packed: np.ndarray
@@ -57,21 +64,22 @@ class Descriptions(NamedTuple):
 def fingerprints(
     smiles: Sequence[str], cache: CachePlace = True, standard: bool = False
 ) -> Fingerprints:
-    """Computes each distinct SMILES once, on all cores.
+    """Returns the fingerprint of each SMILES, computing each distinct one once, on all cores.
 
     With `standard`, a fingerprint is that of the uncharged parent molecule, without its salts and
-    solvents, and it tells stereoisomers apart.
+    solvents, and it distinguishes stereoisomers.
     """
-    found, places = descriptions(smiles, cache, standard)
-    return Fingerprints(found.packed[places], found.compounds[places])
+    described, places = descriptions(smiles, cache, standard)
+    return Fingerprints(described.packed[places], described.compounds[places])
 
 
 def descriptions(
     smiles: Sequence[str], cache: CachePlace, standard: bool = True, whole: bool = False
 ) -> tuple[Descriptions, np.ndarray]:
-    """Describes the distinct SMILES, and gives each one's place among them.
+    """Returns the features of the distinct SMILES, and each given SMILES's index among them.
 
-    Only `standard` molecules get counts and descriptors. `whole` ones keep all of their parts.
+    `standard` is as in `fingerprints`, and counts and descriptors are empty without it. With
+    `whole`, a molecule is not reduced to its parent, so a mixture keeps all of its parts.
     """
     require(
         importlib.util.find_spec("rdkit") and importlib.util.find_spec("joblib"),
@@ -94,37 +102,42 @@ def descriptions(
 
 
 def unpacked(packed: Any) -> Any:
+    """Unpacks fingerprints to float32 zeros and ones, for NumPy and JAX arrays alike."""
     return packed.__array_namespace__().unpackbits(packed, axis=-1).astype(np.float32)
 
 
 def _in_parallel(smiles: list[str], standard: bool, whole: bool) -> Arrays:
+    """Describes the SMILES in chunks on all cores, and returns the fields of `Descriptions`."""
     import joblib
 
     chunks = [smiles[start : start + _CHUNK] for start in range(0, len(smiles) or 1, _CHUNK)]
     parallel = joblib.Parallel(min(len(chunks), joblib.cpu_count()), return_as="generator")
     parts = []
     with tqdm(desc="Fingerprints", total=len(smiles), unit="SMILES", leave=False, delay=2) as bar:
-        for part in parallel(joblib.delayed(_of_chunk)(chunk, standard, whole) for chunk in chunks):
+        for part in parallel(
+            joblib.delayed(_describe_chunk)(chunk, standard, whole) for chunk in chunks
+        ):
             parts.append(part)
             bar.update(len(part.packed))
     return Descriptions(*map(np.concatenate, zip(*parts, strict=True)))._asdict()
 
 
-def _of_chunk(smiles: list[str], standard: bool, whole: bool) -> Descriptions:
+def _describe_chunk(smiles: list[str], standard: bool, whole: bool) -> Descriptions:
+    """Describes one chunk of SMILES. One that does not parse gets zeros and an empty compound."""
     from rdkit import Chem, rdBase
     from rdkit.Chem import rdFingerprintGenerator, rdMolDescriptors
 
     generator = rdFingerprintGenerator.GetMorganGenerator(
         radius=RADIUS, fpSize=BITS, includeChirality=standard
     )
-    counters, properties = _counters(), rdMolDescriptors.Properties(list(_DESCRIPTORS))
+    counters, properties = _count_generators(), rdMolDescriptors.Properties(list(_DESCRIPTORS))
     packed, compounds = np.zeros((len(smiles), BITS // 8), np.uint8), [""] * len(smiles)
     counts = np.zeros((len(smiles), len(counters) * standard, _COUNT_BITS // 8), np.uint8)
     descriptors = np.zeros((len(smiles), len(_DESCRIPTORS) * standard), np.float32)
     with rdBase.BlockLogs():
         parent = _parent_maker() if standard and not whole else lambda molecule: molecule
         for index, text in enumerate(smiles):
-            molecule = Chem.MolFromSmiles(text) if _WHOLE.fullmatch(text) else None
+            molecule = Chem.MolFromSmiles(text) if _CLEAN_SMILES.fullmatch(text) else None
             with contextlib.suppress(Chem.MolSanitizeException):
                 molecule = molecule and parent(molecule)
             if molecule:
@@ -138,7 +151,8 @@ def _of_chunk(smiles: list[str], standard: bool, whole: bool) -> Descriptions:
     return Descriptions(packed, np.array(compounds, str), counts, descriptors)
 
 
-def _counters() -> list[Any]:
+def _count_generators() -> list[Any]:
+    """Returns RDKit's generators of the three count fingerprints in `Descriptions.counts`."""
     from rdkit.Chem import rdFingerprintGenerator as makers
 
     options = {"fpSize": _COUNT_BITS, "countSimulation": True}
@@ -151,8 +165,11 @@ def _counters() -> list[Any]:
 
 
 def _parent_maker() -> Callable[[Any], Any]:
-    """Returns the steps of RDKit's `ChargeParent`, which takes five times as long since it sets
-    them up anew for each molecule."""
+    """Returns a function that reduces a molecule to its uncharged parent.
+
+    It takes the steps of RDKit's `ChargeParent`, which is five times as slow because it sets them
+    up again for each molecule.
+    """
     from rdkit import Chem
     from rdkit.Chem.MolStandardize import rdMolStandardize as steps
 
@@ -162,7 +179,7 @@ def _parent_maker() -> Callable[[Any], Any]:
     def parent(molecule: Any) -> Any:
         molecule = groups.normalize(metals.Disconnect(molecule))
         if len(Chem.GetMolFrags(molecule)) > 1:
-            # The largest fragment can be the counter-ion, so the known ones go first.
+            # The largest fragment can be the counter-ion, so known salts are removed first.
             molecule = largest.choose(salts.remove(molecule))
         Chem.SanitizeMol(molecule := charges.uncharge(molecule))
         Chem.AssignStereochemistry(molecule, cleanIt=True, force=True)

@@ -118,7 +118,7 @@ def test_a_gpus_forms_match_lax_under_two_maps(as_on_a_gpu, inner, outer):
         (2,) * (2 - axes.count(None)) + rest
         for *axes, rest in zip(inner, outer, [(3, 5, 5, 3), (2, 3, 3, 4)], strict=True)
     ]
-    assert_like_lax(*shapes, (2, 1), "SAME", lambda one: jax.vmap(jax.vmap(one, inner), outer))
+    assert_like_lax(*shapes, (2, 1), "SAME", lambda conv: jax.vmap(jax.vmap(conv, inner), outer))
 
 
 @pytest.mark.parametrize(("channels", "stride"), [(3, 2), (5, 1)])

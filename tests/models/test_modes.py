@@ -73,8 +73,8 @@ def test_trained_averages_move_as_flax_moves_them():
     x = TASK.support.x
     variables = Normed().init(KEY, x, train=True)
     variables |= Normed().apply(variables, -x, train=True, mutable=["batch_stats"])[1]
-    learner, one = learner_of(Normed(), variables=variables), take(EPISODES, slice(1))
-    state, _ = md.meta_step(learner, md.init(learner, KEY, one), KEY, one)
+    learner, one_task = learner_of(Normed(), variables=variables), take(EPISODES, slice(1))
+    state, _ = md.meta_step(learner, md.init(learner, KEY, one_task), KEY, one_task)
     expected = Normed().apply(variables, x, train=True, mutable=["batch_stats"])[1]["batch_stats"]
     chex.assert_trees_all_close(md.weights(learner, state)["batch_stats"], expected, rtol=1e-5)
 
@@ -84,15 +84,15 @@ def test_each_inner_step_has_its_own_averages_and_a_state_serves_another_number(
         model = md.models.mlp((4,), batch_norm=True)
         return md.learner(model, md.regression(), inner=md.InnerLoop(steps, 0.3))
 
-    learner, one = learner_with(2), take(EPISODES, slice(1))
-    first = md.init(learner, KEY, one)
-    state, _ = md.meta_step(learner, first, KEY, one)
+    learner, one_task = learner_with(2), take(EPISODES, slice(1))
+    first = md.init(learner, KEY, one_task)
+    state, _ = md.meta_step(learner, first, KEY, one_task)
     for steps in (0, 1):
         ((mean, _),) = md.adapt(learner, first, TASK.support, steps=steps).moments
         np.testing.assert_allclose(state.averages["BatchNorm_0"].mean[steps], mean, 1e-4)
     md.save(tmp_path, state)
     for other in map(learner_with, (0, 3)):
-        stepped, _ = md.meta_step(other, md.load(tmp_path, other), KEY, one)
+        stepped, _ = md.meta_step(other, md.load(tmp_path, other), KEY, one_task)
         assert stepped.averages["BatchNorm_0"].updates == 2
 
 

@@ -152,16 +152,16 @@ def test_the_initial_weights_come_out_under_a_method_that_acts_inside():
 def test_a_pairs_running_averages_are_not_trained_and_its_earlier_states_load(variables):
     learner, state = own_head((Normed().init, Normed().apply))
     stepped, _ = md.meta_step(learner, state, KEY, EPISODES)
-    before, after = (md.weights(learner, some) for some in (state, stepped))
+    before, after = (md.weights(learner, source) for source in (state, stepped))
     chex.assert_trees_all_equal(before["batch_stats"], after["batch_stats"])
     assert (before["params"]["Dense_0"]["kernel"] != after["params"]["Dense_0"]["kernel"]).all()
     # The first release stored them as weights, with Adam's moments.
     earlier = {
-        name: some for name, some in named_arrays(stepped).items() if "constants" not in name
+        name: array for name, array in named_arrays(stepped).items() if "constants" not in name
     }
-    for name, some in named_arrays(stepped.constants).items():
+    for name, array in named_arrays(stepped.constants).items():
         trees = ("params", "optimizer_state.0.mu", "optimizer_state.0.nu")
-        earlier |= {f"{tree}.weights.model.{name}": some * (tree == "params") for tree in trees}
+        earlier |= {f"{tree}.weights.model.{name}": array * (tree == "params") for tree in trees}
     chex.assert_trees_all_equal(from_named_arrays(earlier, state, "old"), stepped)
 
 
@@ -341,7 +341,7 @@ def test_ids_among_the_inputs_are_not_rounded_to_fewer_bits(model):
 
 def test_with_its_own_head_a_models_features_are_its_last_layers_inputs():
     class Blank(md.Regularizer):
-        def at_site(self, own, site, values, context):
+        def at_site(self, params, site, values, context):
             return values * (site != "features")
 
     module = nn.Sequential([nn.Dense(4), nn.Dense(2, bias_init=nn.initializers.ones)])
@@ -355,7 +355,7 @@ def test_lora_reaches_attention_and_changes_each_kernel_by_its_rank():
     learner = md.learner(md.models.lora(module, 1), md.regression(), inner=md.InnerLoop(2, 0.1))
     state = md.init(learner, KEY, episodes)
     adapted = md.adapt(learner, state, take(episodes.support, 0))
-    first, last = (md.weights(learner, some)["params"] for some in (state, adapted))
+    first, last = (md.weights(learner, source)["params"] for source in (state, adapted))
     for name in ("query", "key", "value", "out"):
         change = (last[name]["kernel"] - first[name]["kernel"]).reshape(8, 8)
         assert np.linalg.matrix_rank(change, tol=1e-6) == 1

@@ -55,7 +55,7 @@ def test_the_pooled_network_is_the_same_outside_a_learner():
         md.models.convnet(3, downsample="pool", blocks=1),
     )
     variables = Plain().init(KEY, x)
-    ours, plain = (one.apply(variables, x, mutable=True)[0] for one in (model, Plain()))
+    ours, plain = (network.apply(variables, x, mutable=True)[0] for network in (model, Plain()))
     np.testing.assert_allclose(ours, plain, atol=1e-6)
 
 

@@ -1,4 +1,4 @@
-"""Picks the quickest form of each of a convolution's three products, as measured on CPUs."""
+"""Picks the quickest algorithm for a convolution and its two gradients, as measured on CPUs."""
 
 import functools
 import math
@@ -12,13 +12,18 @@ from jax import lax
 from metadeconf.models.convolution import patches, winograd
 from metadeconf.models.convolution.geometry import CHANNELS_LAST, Geometry
 
+# Inputs of up to this many channels, as grey, RGB and RGBA images have, get special algorithms.
 FEW_CHANNELS = 4
+# Winograd's algorithm is used from this many channels and this side of the outputs. Smaller layers
+# have too little work to repay its transforms, as timed on a CPU.
 _WINOGRAD_CHANNELS, _WINOGRAD_SIDE = 48, 12
-# Images are taken in blocks of about this many input values, so that their patches stay cached.
+# Images are taken in blocks of about this many input values, so that their patches stay in the
+# CPU's cache. The sizes are rough, since caches differ.
 _BLOCK_VALUES, _WINOGRAD_BLOCK_VALUES = 100_000, 210_000
 
 
 def outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Convolves the images with the kernel."""
     if _suits_winograd(geometry, kernel.shape[2:], kernel.dtype):
         transformed = winograd.transformed_kernel(kernel)
         one_block = functools.partial(winograd.outputs, geometry, transformed=transformed)
@@ -29,6 +34,7 @@ def outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Arr
 
 
 def images(geometry: Geometry, kernel: jax.Array, errors: jax.Array) -> jax.Array:
+    """Returns the gradient with respect to the images."""
     if geometry.strides != (1, 1):
         return patches.images(geometry, kernel, errors)
     # XLA would fold the flip into the convolution, which then takes a path 40 times slower.
@@ -36,6 +42,7 @@ def images(geometry: Geometry, kernel: jax.Array, errors: jax.Array) -> jax.Arra
 
 
 def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
+    """Returns the gradient with respect to the kernel."""
     if _suits_winograd(geometry, (images.shape[-1], errors.shape[-1]), errors.dtype):
         one_block = functools.partial(winograd.transformed_gradient, geometry)
         total = _sum_blocks(one_block, images, errors, _WINOGRAD_BLOCK_VALUES)
@@ -47,9 +54,10 @@ def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Arra
 
 
 def _kernel_by_convolving(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
-    """Convolves the images with the errors, with rows in the place of channels.
+    """Computes the kernel's gradient by convolving the images with the errors.
 
-    XLA is quick only where channels come last, so the barriers keep it from folding the transposes.
+    The batch axis takes the place of the channels. XLA is quick only where channels come last, so
+    the barriers keep it from folding the transposes into the convolution.
     """
     shapes = (geometry.size, geometry.window, geometry.strides, geometry.padding)
     sides = zip(*shapes, geometry.output_size, strict=True)
@@ -70,7 +78,10 @@ def _kernel_by_convolving(geometry: Geometry, images: jax.Array, errors: jax.Arr
 
 
 def _outputs_in_pairs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Few channels make too short a product, so one window serves two neighbouring outputs."""
+    """Convolves with a widened kernel that gives two neighbouring outputs at once.
+
+    With few channels, the matrix product for a single output is too small to be efficient.
+    """
     down, across = geometry.strides
     pair = [jnp.pad(kernel, [(0, 0), ends, (0, 0), (0, 0)]) for ends in ((0, across), (across, 0))]
     wide = geometry._replace(window=pair[0].shape[:2], strides=(down, 2 * across))
@@ -79,6 +90,7 @@ def _outputs_in_pairs(geometry: Geometry, images: jax.Array, kernel: jax.Array) 
 
 
 def _suits_winograd(geometry: Geometry, channels: tuple[int, ...], dtype: Any) -> bool:
+    """Returns whether Winograd's algorithm applies, and is quicker and accurate enough."""
     return (
         geometry.window == (winograd.WINDOW,) * 2
         and geometry.strides == (1, 1)
@@ -89,7 +101,10 @@ def _suits_winograd(geometry: Geometry, channels: tuple[int, ...], dtype: Any) -
 
 
 def map_blocks(function: Callable[[jax.Array], Any], images: jax.Array, values: int) -> Any:
-    """Applies `function` to blocks of about so many input `values`, and joins its results' rows."""
+    """Applies `function` to blocks of images, and concatenates the results.
+
+    A block holds at most `values` numbers, or else one image.
+    """
     (blocks,) = _blocks(images, values=values)
     if len(blocks) == 1:
         return function(images)
@@ -99,6 +114,7 @@ def map_blocks(function: Callable[[jax.Array], Any], images: jax.Array, values: 
 def _sum_blocks(
     function: Callable[..., jax.Array], images: jax.Array, errors: jax.Array, values: int
 ) -> jax.Array:
+    """Sums `function(images, errors)` over blocks of rows, in at least float32."""
     blocks = _blocks(images, errors, values=values)
     if len(blocks[0]) == 1:
         return function(images, errors)
@@ -106,13 +122,17 @@ def _sum_blocks(
     def add(total: jax.Array, block: Any) -> tuple[jax.Array, None]:
         return total + function(*block), None
 
-    like = jax.eval_shape(lambda: function(images[:1], errors[:1]))
-    zero = jnp.zeros(like.shape, jnp.promote_types(like.dtype, jnp.float32))
-    return lax.scan(add, zero, blocks)[0].astype(like.dtype)
+    result_type = jax.eval_shape(lambda: function(images[:1], errors[:1]))
+    zero = jnp.zeros(result_type.shape, jnp.promote_types(result_type.dtype, jnp.float32))
+    return lax.scan(add, zero, blocks)[0].astype(result_type.dtype)
 
 
 def _blocks(*arrays: jax.Array, values: int) -> list[jax.Array]:
-    """Cuts the rows into equal blocks, the largest that fit."""
+    """Splits each array's rows into equal blocks, `[blocks, rows per block, ...]`.
+
+    The blocks are the largest in which the first array has at most `values` numbers, or else one
+    row.
+    """
     rows, most = len(arrays[0]), max(values // math.prod(arrays[0].shape[1:]), 1)
     size = max(size for size in range(1, min(most, rows) + 1) if rows % size == 0)
     return [array.reshape(-1, size, *array.shape[1:]) for array in arrays]

@@ -1,7 +1,7 @@
-"""A convolution's three products as matrix products, for tasks that each have their own kernel.
+"""A convolution and its gradients as matrix products, for tasks that each have their own kernel.
 
-Under `vmap`, `lax` makes one grouped convolution of such tasks, which cuDNN runs slowly. These
-forms become batched matrix products instead. Each is written for one task.
+Under `vmap`, `lax` turns such tasks into one grouped convolution, which cuDNN runs slowly. These
+functions become batched matrix products instead. Each is written for one task.
 """
 
 import jax
@@ -11,14 +11,17 @@ from jax import lax
 from metadeconf.models.convolution import patches
 from metadeconf.models.convolution.geometry import Geometry
 
-# The patches take up to as many times the images' memory as the window has taps.
+# The largest window is 3×3, since the patches take up to one copy of the images for each tap.
 MOST_TAPS = 9
+# Inputs of up to this many channels, as grey, RGB and RGBA images have, are taken as full patches.
 _FEW_CHANNELS = 4
-# A kernel's gradient is a small matrix, so only many partial sums can fill the GPU.
+# A kernel's gradient is a small matrix, so only many partial sums can fill the GPU. Each covers at
+# least this many output positions, which is a rule of thumb.
 _PLACES_PER_SUM = 768
 
 
 def outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Convolves the images with the kernel."""
     if _suits_crossing(geometry, images):
         return _crossed_outputs(geometry, images, kernel)
     matrices = patches.as_matrix(geometry, images), lax.collapse(kernel, 0, 3)
@@ -27,12 +30,14 @@ def outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Arr
 
 
 def images(geometry: Geometry, kernel: jax.Array, errors: jax.Array) -> jax.Array:
+    """Returns the gradient with respect to the images."""
     if geometry.strides != (1, 1):
         return patches.images(geometry, kernel, errors)
     return outputs(geometry.backward, errors, kernel[::-1, ::-1].mT)
 
 
 def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Array:
+    """Returns the gradient with respect to the kernel."""
     if _suits_crossing(geometry, images):
         across, down = patches.crossing(geometry)
         matrices = patches.as_matrix(across, images), patches.as_matrix(down, errors)
@@ -42,11 +47,16 @@ def kernel(geometry: Geometry, images: jax.Array, errors: jax.Array) -> jax.Arra
 
 
 def _suits_crossing(geometry: Geometry, images: jax.Array) -> bool:
+    """Returns whether to split the window into a row and a column; see `patches.crossing`."""
     return geometry.strides == (1, 1) and images.shape[-1] > _FEW_CHANNELS
 
 
 def _crossed_outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Images shifted across meet each row of the kernel, and the products are shifted down."""
+    """Convolves with stride 1, from patches that are only one pixel high.
+
+    The patches are multiplied by each row of the kernel, and the products are shifted vertically
+    and added.
+    """
     (across, _), height = patches.crossing(geometry), geometry.window[0]
     rows = kernel.transpose(1, 2, 0, 3).reshape(-1, height * kernel.shape[3])
     product = jnp.matmul(patches.as_matrix(across, images), rows, precision=geometry.precision)
@@ -57,7 +67,7 @@ def _crossed_outputs(geometry: Geometry, images: jax.Array, kernel: jax.Array) -
 
 
 def _in_partial_sums(geometry: Geometry, left: jax.Array, right: jax.Array) -> jax.Array:
-    """Returns `left.T @ right`."""
+    """Returns `left.T @ right` as a sum of products over blocks of rows, which run in parallel."""
     places = len(left)
     most = max(places // _PLACES_PER_SUM, 1)
     sums = max(count for count in range(1, most + 1) if places % count == 0)

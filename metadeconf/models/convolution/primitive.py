@@ -1,7 +1,8 @@
-"""Keeps a convolution whole under differentiation, so that each derivative gets its best form.
+"""A JAX primitive for convolution, which lets each derivative use its quickest algorithm.
 
-⟨conv(images, kernel), outputs⟩ is linear in each of the three. The primitive takes two of them,
-and gives the gradient at the `missing` one. So all its derivatives are the same primitive again.
+The inner product ⟨conv(images, kernel), outputs⟩ is linear in each of the three arrays. The
+primitive takes two of them, and gives the gradient with respect to the `missing` one. So all its
+derivatives are the same primitive again.
 """
 
 import functools
@@ -20,8 +21,10 @@ from metadeconf.models.convolution import on_cpu, on_gpu
 from metadeconf.models.convolution.geometry import CHANNELS_LAST, Geometry
 
 _SLOTS = ("images", "kernel", "outputs")
-_RANK = 4  # Any axes before these are those of tasks, in both operands.
-_MOST_TAPS = 49  # Each one adds operations to compile.
+# The number of axes of one task's images or kernel. Any axes before these are task axes.
+_RANK = 4
+# The largest window is 7×7, as a rule of thumb, since each tap adds operations to compile.
+_MOST_TAPS = 49
 _convolution = Primitive("metadeconf_convolution")
 
 
@@ -80,7 +83,7 @@ def fast_conv(
         if isinstance(padding, str):
             padding = lax.padtype_to_pads(size, window, strides, padding)
         pads = tuple((int(low), int(high)) for low, high in padding)
-        # The forms are traced only when they are lowered, outside any `with` of the caller's.
+        # The algorithms are traced at lowering, when the caller's precision context has ended.
         precision = options.get("precision") or jax.default_matmul_precision.value
         geometry = Geometry(size, window, strides, pads, precision, on_accelerators, not as_on_cpu)
         if all(geometry.output_size):
@@ -99,17 +102,22 @@ def fast_conv(
 
 
 def is_ordinary(array: jax.Array) -> bool:
-    """Tells whether the primitive can take an array. It has no rules for explicit sharding."""
+    """Returns whether the primitive can take an array: non-empty, of floats, and not sharded.
+
+    The primitive has no rules for explicit or manual sharding.
+    """
     kind = jax.typeof(array)
     sharded = kind.manual_axis_type.varying or any(kind.sharding.spec)
     return bool(array.size and jnp.issubdtype(kind.dtype, jnp.floating) and not sharded)
 
 
-def _given(missing: str) -> list[str]:
+def _operand_names(missing: str) -> list[str]:
+    """Returns the names of the two operands from which `missing` is computed, in order."""
     return [slot for slot in _SLOTS if slot != missing]
 
 
-def _elsewhere(first: Any, second: Any, *, missing: str, geometry: Geometry) -> jax.Array:
+def _on_accelerator(first: Any, second: Any, *, missing: str, geometry: Geometry) -> jax.Array:
+    """Implements the primitive on a GPU or TPU: by `on_gpu` for stacked tasks, or else by `lax`."""
     if geometry.on_accelerators:
         return _on_cpu(first, second, missing=missing, geometry=geometry)
     if first.ndim == _RANK:
@@ -121,12 +129,14 @@ def _elsewhere(first: Any, second: Any, *, missing: str, geometry: Geometry) -> 
 
 
 def _on_cpu(first: Any, second: Any, *, missing: str, geometry: Geometry) -> jax.Array:
+    """Implements the primitive on a CPU, and in eager calls."""
     if geometry.stacks_tasks:  # The default device is a GPU, so the operands may be stacks.
-        return _elsewhere(first, second, missing=missing, geometry=geometry)
+        return _on_accelerator(first, second, missing=missing, geometry=geometry)
     return getattr(on_cpu, missing)(geometry, first, second)
 
 
 def _result_type(first: Any, second: Any, *, missing: str, geometry: Geometry) -> Any:
+    """The primitive's abstract evaluation rule, which gives the result's shape and dtype."""
     shape = {
         "images": (second.shape[-_RANK], *geometry.size, first.shape[-2]),
         "kernel": (*geometry.window, first.shape[-1], second.shape[-1]),
@@ -138,14 +148,23 @@ def _result_type(first: Any, second: Any, *, missing: str, geometry: Geometry) -
 def _transpose(
     place: int, cotangent: Any, *operands: Any, missing: str, geometry: Geometry
 ) -> jax.Array:
-    known = dict(zip(_given(missing), operands, strict=True)) | {missing: cotangent}
-    wanted = _given(missing)[place]
-    return _convolution.bind(*map(known.get, _given(wanted)), missing=wanted, geometry=geometry)
+    """The primitive's transpose rule, which gives the cotangent of the operand at index `place`."""
+    known = dict(zip(_operand_names(missing), operands, strict=True)) | {missing: cotangent}
+    wanted = _operand_names(missing)[place]
+    return _convolution.bind(
+        *map(known.get, _operand_names(wanted)), missing=wanted, geometry=geometry
+    )
 
 
 def _batched(operands: Any, axes: Any, *, missing: str, geometry: Geometry) -> tuple[Any, int]:
+    """The primitive's `vmap` rule.
+
+    If the kernel or its gradient differs along the mapped axis, the operands are stacked for
+    `on_gpu`, or else computed one after another. With a shared kernel, the mapped axis is merged
+    into the rows.
+    """
     bind = functools.partial(_convolution.bind, missing=missing, geometry=geometry)
-    slots = dict(zip(_given(missing), operands, strict=True))
+    slots = dict(zip(_operand_names(missing), operands, strict=True))
     stacks = {
         slot: jnp.moveaxis(slots[slot], axis, 0)
         for slot, axis in zip(slots, axes, strict=True)
@@ -155,7 +174,7 @@ def _batched(operands: Any, axes: Any, *, missing: str, geometry: Geometry) -> t
     common = {slot: operand for slot, operand in slots.items() if slot not in stacks}
 
     def with_entries(common: dict[str, jax.Array], entries: dict[str, jax.Array]) -> jax.Array:
-        return bind(*map((common | entries).get, _given(missing)))
+        return bind(*map((common | entries).get, _operand_names(missing)))
 
     has_kernels = "kernel" in (missing, *stacks)
     size, *entry_shape = next(iter(stacks.values())).shape
@@ -173,5 +192,5 @@ _convolution.def_impl(_on_cpu)
 _convolution.def_abstract_eval(_result_type)
 ad.defbilinear(_convolution, functools.partial(_transpose, 0), functools.partial(_transpose, 1))
 batching.primitive_batchers[_convolution] = _batched
-mlir.register_lowering(_convolution, mlir.lower_fun(_elsewhere, multiple_results=False))
+mlir.register_lowering(_convolution, mlir.lower_fun(_on_accelerator, multiple_results=False))
 mlir.register_lowering(_convolution, mlir.lower_fun(_on_cpu, multiple_results=False), "cpu")

@@ -23,12 +23,13 @@ from metadeconf.models.hub.transformer import (
 from metadeconf.sources.checkpoint import Checkpoint, require_settings
 
 _ATTENTION, _MLP = ("query", "key", "value", "out"), ("gate", "up", "down")
+# The name in PyTorch of each part of a block.
 _GPT2_PARTS = {"attention_norm": "ln_1", "fused": "attn.c_attn", "out": "attn.c_proj"}
 _GPT2_PARTS |= {"mlp_norm": "ln_2", "up": "mlp.c_fc", "down": "mlp.c_proj"}
 _LLAMA_PARTS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 _LLAMA_PARTS |= {name: f"self_attn.{name[0]}_proj" for name in _ATTENTION}
 _LLAMA_PARTS |= {name: f"mlp.{name}_proj" for name in _MLP}
-# What transformers takes where a model's config is silent.
+# The defaults of the transformers library, for settings that a model's config leaves out.
 _GPT2: dict[str, Any] = {"n_embd": 768, "n_layer": 12, "n_head": 12, "n_inner": None}
 _GPT2 |= {
     "activation_function": "gelu_new",
@@ -46,7 +47,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _LLAMA
     | {"intermediate_size": 22016, "max_position_embeddings": 32768, "num_key_value_heads": 32},
 }
-# No other value of these settings is followed.
+# The only supported value of each of these settings.
 _FIXED: dict[str, Any] = {
     **dict.fromkeys(("is_causal", "scale_attn_weights"), True),
     **dict.fromkeys(("add_cross_attention", "scale_attn_by_inverse_layer_idx"), False),
@@ -60,10 +61,14 @@ class CausalTransformer(nn.Module):
     """Maps token `ids`, and a `mask` of the real ones, to the logits of each next token.
 
     Attributes:
+        words: The size of the vocabulary.
+        longest: The most tokens in a text.
         tied: Whether the embeddings are also the output layer.
-        features: What it gives in place of logits, as `pretrained` names it.
-        frequencies: Those of its rotary positions. Without them, the positions are learned.
-        window: How many tokens each one attends to, itself included, if not all before it.
+        features: What it returns in place of logits: "last", "mean" or "tokens", as in
+            `pretrained`.
+        frequencies: The frequencies of its rotary position embeddings, or None for learned
+            positions.
+        window: How many tokens each one attends to, itself included, or None for all before it.
     """
 
     shape: Shape
@@ -102,7 +107,7 @@ class CausalTransformer(nn.Module):
 
 
 def gpt2(checkpoint: Checkpoint, features: str | None) -> tuple[CausalTransformer, Any]:
-    """Returns the module and its parameters."""
+    """Converts a GPT-2 checkpoint to a Linen module and its parameters."""
     config = _config(checkpoint, "activation_function")
     width = config["n_embd"]
     shape = Shape(
@@ -133,7 +138,7 @@ def gpt2(checkpoint: Checkpoint, features: str | None) -> tuple[CausalTransforme
 
 
 def llama(checkpoint: Checkpoint, features: str | None) -> tuple[CausalTransformer, Any]:
-    """Returns the module and its parameters."""
+    """Converts a Llama, Mistral or Qwen2 checkpoint to a Linen module and its parameters."""
     config = _config(checkpoint, "hidden_act")
     width, heads = config["hidden_size"], config["num_attention_heads"]
     head_width = config.get("head_dim") or width // heads
@@ -168,7 +173,10 @@ DECODERS: dict[str, Callable[[Checkpoint, str | None], tuple[CausalTransformer, 
 
 
 def _config(checkpoint: Checkpoint, activation: str) -> dict[str, Any]:
-    """Returns the model's settings with their defaults. `activation` names one of them."""
+    """Returns the model's config with defaults filled in, and refuses unsupported settings.
+
+    `activation` is the config's key for the activation function.
+    """
     config = _DEFAULTS[checkpoint.kind] | checkpoint.settings("config.json")
     stated = {name: value for name, value in config.items() if value is not None}
     require_settings(checkpoint, stated, _FIXED)
@@ -183,6 +191,7 @@ def _config(checkpoint: Checkpoint, activation: str) -> dict[str, Any]:
 
 
 def _without_bias(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """Names the dense layers that have no bias in a block of Llama or its relatives."""
     if config["model_type"] == "qwen2":
         return ("out", *_MLP)
     attention = () if config.get("attention_bias") else _ATTENTION
@@ -190,6 +199,7 @@ def _without_bias(config: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _output_layer(module: CausalTransformer, weights: TorchWeights) -> dict[str, Any]:
+    """Returns the output layer's parameters, or nothing if the module has no separate one."""
     if module.tied or module.features:
         return {}
     return {"output": weights.layer("lm_head", has_bias=False)}

@@ -1,4 +1,4 @@
-"""The model that a pretrained encoder of images or text becomes."""
+"""Wraps a pretrained image or text encoder as a `Model`."""
 
 import dataclasses
 import functools
@@ -26,13 +26,13 @@ _BATCHES_AT_ONCE = 2
 
 
 class Encoder(LinenModel):
-    """Is a pretrained model that maps rows to features. `pretrained` builds one.
+    """A pretrained model that maps images or texts to features. `pretrained` builds one.
 
     Attributes:
         module: The Linen module, whose `apply` takes `variables`, or what `md.weights` gives.
         variables: Its pretrained weights.
         revision: The hub's commit that they come from, or None for a folder.
-        checksum: Names the content of the model's files.
+        checksum: A hash of the model's files.
         image_size: The height to which `prepare` brings images, or None for a text encoder.
         width: The number of features.
     """
@@ -61,24 +61,25 @@ class Encoder(LinenModel):
     def encode(self, examples: Iterable[Any], *, whole: bool = False) -> np.ndarray:
         """Returns the features `[examples, width]` of images or texts.
 
-        A text is cut at the model's limit. With `whole`, it is read in windows of about one length,
-        whose features are averaged.
+        A text is cut at the model's limit. With `whole`, it is read in windows of about equal
+        length, whose features are averaged.
         """
         if whole and isinstance(self._inputs, Tokenizer):
             windows = self._inputs.windows(examples)
             counts = np.array(list(map(len, windows)), np.float32)
-            each = self.encode(window for text in windows for window in text)
-            firsts = (counts.cumsum() - counts).astype(int)
+            window_features = self.encode(window for text in windows for window in text)
+            starts = (counts.cumsum() - counts).astype(int)
             sums, lengths = (
-                np.add.reduceat(part, firsts) for part in (each, np.linalg.norm(each, axis=1))
+                np.add.reduceat(part, starts)
+                for part in (window_features, np.linalg.norm(window_features, axis=1))
             )
-            # A long text keeps the length of its windows' vectors.
+            # The average is rescaled to the mean norm of the windows' vectors.
             return sums * (lengths / counts / np.linalg.norm(sums, axis=1).clip(1e-12))[:, None]
         rows, batches = zip(*self._inputs.batches(examples), strict=True)
         features = functools.partial(_features, self.module, self.variables)
         with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
             parts = list(pool.map(lambda batch: np.asarray(features(batch)), batches))
-        # A batch is filled up with repeats of its rows.
+        # Batches are filled with repeats, so each row's first occurrence is taken, in row order.
         return np.concatenate(parts)[np.unique(np.concatenate(rows), return_index=True)[1]]
 
     def unknown_shares(self, texts: Sequence[str]) -> np.ndarray:
@@ -91,11 +92,13 @@ class Encoder(LinenModel):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _features(module: nn.Module, variables: Any, x: Any) -> jax.Array:
+    """Runs an encoder at full float32 precision, which is not the default on a GPU."""
     with jax.default_matmul_precision("highest"):
         return module.apply(variables, x)  # type: ignore[return-value]
 
 
 def encoder_of(checkpoint: Checkpoint, image_size: int | None) -> Encoder:
+    """Builds the `Encoder` for a checkpoint, and refuses an architecture that is not supported."""
     name, kind = checkpoint.name, checkpoint.kind
     require(
         kind not in DECODERS,

@@ -33,29 +33,35 @@ _PARTS = {
         "mlp_scale": "layer_scale2.lambda1",
     },
 }
-_MOST_ASPECT, _MOST_PIXELS, _IMAGES_AT_ONCE = 16, 2**21, 2
-# What transformers' processors do where their files are silent. Pillow numbers the resampling.
+# These three limits are rules of thumb that bound memory.
+_MOST_ASPECT = 16  # A thinner image is cut to this aspect ratio before it is resized and cropped.
+_MOST_PIXELS = 2**21  # The largest input of a model that does not crop.
+_IMAGES_AT_ONCE = 2  # The batch size in `Encoder.encode`.
+# The defaults of transformers' ViT processor. Pillow's resampling 2 is bilinear, and 3 is bicubic.
 _VIT = {
     **dict.fromkeys(("do_resize", "do_rescale", "do_normalize", "default_to_square"), True),
     **{"size": 224, "resample": 2, "do_center_crop": False, "crop_size": 224},
     **{"rescale_factor": 1 / 255, "image_mean": 0.5, "image_std": 0.5},
 }
+# The defaults of its BiT and CLIP processors, with CLIP's channel statistics.
 _BIT = _VIT | {
     **{"default_to_square": False, "resample": 3, "do_center_crop": True},
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
 _PROCESSORS: dict[str, Any] = {"ViT": _VIT, "Bit": _BIT, "CLIP": _BIT}
-_IDLE = ("image_processor_type", "feature_extractor_type", "processor_class", "do_convert_rgb")
-_IDLE_TOO = ("data_format", "return_tensors", "disable_grouping", "_valid_processor_keys")
+# Settings that need no preprocessing step. The first two name the processor.
+_IGNORED = ("image_processor_type", "feature_extractor_type", "processor_class", "do_convert_rgb")
+_ALSO_IGNORED = ("data_format", "return_tensors", "disable_grouping", "_valid_processor_keys")
 
 
 class VisionTransformer(nn.Module):
     """Maps images with values from 0 to 1 to the last state of the class token.
 
     Attributes:
-        side: The patches along one side of the images that it was trained on.
-        mean, deviation: How each channel was standardised then.
+        patch: The side of a patch, in pixels.
+        side: The number of patches along one side of the images that it was trained on.
+        mean, deviation: The values by which each channel is standardised.
     """
 
     shape: Shape
@@ -93,6 +99,7 @@ class Cropper:
 
     @property
     def height(self) -> int:
+        """The height of a prepared image, or its shorter side if only that is fixed."""
         return self._sides("crop_size" if self.settings["do_center_crop"] else "size")[1]
 
     def __call__(self, images: Iterable[Any]) -> np.ndarray:
@@ -113,7 +120,8 @@ class Cropper:
                 yield rows, np.stack([prepared[row] for row in rows]) / np.float32(255)
 
     def _prepared(self, images: Iterable[Any]) -> list[np.ndarray]:
-        prepared = [np.asarray(self._cropped(self._scaled(_in_colour(one)))) for one in images]
+        """Returns each image as a uint8 RGB array, resized and cropped."""
+        prepared = [np.asarray(self._cropped(self._scaled(_as_rgb(image)))) for image in images]
         require(prepared, "There are no images to prepare.")
         return prepared
 
@@ -121,8 +129,8 @@ class Cropper:
         settings, sides = self.settings, self._sides("size")
         if "shortest_edge" in settings["size"] and settings["do_resize"]:
             if settings["do_center_crop"]:
-                # Scaling all of a thin strip, only to keep its middle, could take any memory.
-                image = _middle(image, *np.minimum(image.size, _MOST_ASPECT * min(image.size)))
+                # Scaling all of a thin strip, only to keep its middle, could exhaust memory.
+                image = _centre_crop(image, *np.minimum(image.size, _MOST_ASPECT * min(image.size)))
             sides = tuple(sides[0] * side // min(image.size) for side in image.size)
         sides = sides if settings["do_resize"] else image.size
         require(
@@ -134,19 +142,22 @@ class Cropper:
 
     def _cropped(self, image: Any) -> Any:
         return (
-            _middle(image, *self._sides("crop_size")) if self.settings["do_center_crop"] else image
+            _centre_crop(image, *self._sides("crop_size"))
+            if self.settings["do_center_crop"]
+            else image
         )
 
     def _sides(self, name: str) -> tuple[int, ...]:
+        """Returns the width and height in the setting "size" or "crop_size", times `zoom`."""
         size = self.settings[name]
         sides = (size.get(side) or size["shortest_edge"] for side in ("width", "height"))
         return tuple(round(side * self.zoom) for side in sides)
 
 
 def image_encoder(checkpoint: Checkpoint) -> tuple[nn.Module, Any, Cropper]:
-    """Returns the module, its parameters, and the function that prepares its inputs."""
+    """Converts a ViT or DINOv2 checkpoint to a module, its parameters and its preprocessor."""
     config = checkpoint.settings("config.json")
-    kind, steps = config["model_type"], _steps(checkpoint, config["model_type"])
+    kind, steps = config["model_type"], _preprocessing_settings(checkpoint, config["model_type"])
     shape = Shape.of(config, norm_first=True, scaled=kind == "dinov2")
     weights = TorchWeights(checkpoint.arrays(), kind)
     params = weights.blocks(shape, _ATTENTION | _PARTS[kind]) | {
@@ -164,15 +175,20 @@ def image_encoder(checkpoint: Checkpoint) -> tuple[nn.Module, Any, Cropper]:
     return module, params, Cropper(steps)
 
 
-def _steps(checkpoint: Checkpoint, kind: str) -> dict[str, Any]:
-    """Returns every setting of the preprocessing, with both sizes as dicts."""
+def _preprocessing_settings(checkpoint: Checkpoint, kind: str) -> dict[str, Any]:
+    """Returns the preprocessing settings with defaults filled in, and both sizes as dicts."""
     stated = checkpoint.settings("preprocessor_config.json")
     given = {name: value for name, value in stated.items() if value is not None}
-    named = given.get(_IDLE[0]) or given.get(_IDLE[1]) or ("ViT" if kind == "vit" else "Bit")
-    usual = _PROCESSORS.get(re.sub("(ImageProcessor|FeatureExtractor).*", "", named))
-    require(usual, f"{checkpoint.name} has image_processor_type={named!r}, which is not supported.")
-    steps = dict(usual or {}, **given)
-    require_settings(checkpoint, given, {}, (*_VIT, *_IDLE, *_IDLE_TOO))
+    processor = (
+        given.get(_IGNORED[0]) or given.get(_IGNORED[1]) or ("ViT" if kind == "vit" else "Bit")
+    )
+    defaults = _PROCESSORS.get(re.sub("(ImageProcessor|FeatureExtractor).*", "", processor))
+    require(
+        defaults,
+        f"{checkpoint.name} has image_processor_type={processor!r}, which is not supported.",
+    )
+    steps = dict(defaults or {}, **given)
+    require_settings(checkpoint, given, {}, (*_VIT, *_IGNORED, *_ALSO_IGNORED))
     for name, is_square in (("size", steps["default_to_square"]), ("crop_size", True)):
         size = steps[name]
         if isinstance(size, int):
@@ -183,7 +199,8 @@ def _steps(checkpoint: Checkpoint, kind: str) -> dict[str, Any]:
     return steps
 
 
-def _in_colour(image: Any) -> Any:
+def _as_rgb(image: Any) -> Any:
+    """Converts a Pillow image or a uint8 array to a Pillow image in RGB."""
     from PIL import Image  # The core runs with JAX's own packages alone.
 
     if not isinstance(image, Image.Image):
@@ -196,7 +213,8 @@ def _in_colour(image: Any) -> Any:
     return image.convert("RGB")
 
 
-def _middle(image: Any, width: int, height: int) -> Any:
+def _centre_crop(image: Any, width: int, height: int) -> Any:
+    """Crops an image to `width` and `height` around its centre."""
     left, top = (image.width - width) // 2, (image.height - height) // 2
     return image.crop((left, top, left + width, top + height))
 

@@ -1,4 +1,4 @@
-"""The model that a pretrained causal language model becomes."""
+"""Wraps a pretrained causal language model as a `Model`."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from metadeconf.sources.checkpoint import Checkpoint, require_settings
 
 
 class LanguageModel(LinenModel):
-    """Is a pretrained model that maps tokens to logits or features. `pretrained` builds one.
+    """A pretrained model that maps tokens to logits or features. `pretrained` builds one.
 
     Its inputs are a dict of `ids` and a `mask` of the real tokens, each `[rows, tokens]`. They may
     be padded on either side, since a token's position counts only the real ones before it.
@@ -63,9 +63,10 @@ class LanguageModel(LinenModel):
 
 
 def _checked_tokenizer(checkpoint: Checkpoint, longest: int) -> Tokenizer:
+    """Loads the tokenizer, if its two files agree on adding start and end tokens."""
     tokenizer = tokenizer_of(checkpoint, longest, any_side=True)
     # Releases of transformers differ on which file wins, so the two must agree.
-    marked = tokenizer.uncut.encode("a").special_tokens_mask or [0]
-    added = {"add_bos_token": bool(marked[0]), "add_eos_token": bool(marked[-1])}
+    is_special = tokenizer.uncut.encode("a").special_tokens_mask or [0]
+    added = {"add_bos_token": bool(is_special[0]), "add_eos_token": bool(is_special[-1])}
     require_settings(checkpoint, checkpoint.settings("tokenizer_config.json", {}), added)
     return tokenizer

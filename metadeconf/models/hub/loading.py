@@ -1,4 +1,4 @@
-"""`pretrained`, which makes a model of the library from a checkpoint."""
+"""`pretrained`, which loads a checkpoint as an `Encoder` or a `LanguageModel`."""
 
 import os
 from typing import Any

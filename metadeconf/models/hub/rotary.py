@@ -1,4 +1,4 @@
-"""The frequencies of rotary positions: Su et al., "RoFormer", 2021."""
+"""The frequencies of rotary position embeddings (RoPE): Su et al., "RoFormer", 2021."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -44,7 +44,7 @@ def rotary_frequencies(
     if scaling == "linear":
         frequencies /= rope["factor"]
     if scaling == "llama3":
-        # Waves that turn often within the trained length are kept, and the slow ones stretched.
+        # Frequencies with many turns in the trained length are kept, and low ones are reduced.
         turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
         bounds = rope["low_freq_factor"], rope["high_freq_factor"]
         frequencies *= np.interp(turns, bounds, (1 / rope["factor"], 1))

@@ -20,16 +20,17 @@ from metadeconf.models.hub.transformer import (
 )
 from metadeconf.sources.checkpoint import Checkpoint, require_settings
 
-# Each kind of model, and the body that it has.
+# The architecture behind each `model_type`.
 BODIES = {"bert": "bert", "mpnet": "mpnet"}
 BODIES |= dict.fromkeys(("roberta", "xlm-roberta", "camembert"), "roberta")
+# The name in PyTorch of each part of a block.
 _MLP = {"up": "intermediate.dense", "down": "output.dense", "mlp_norm": "output.LayerNorm"}
 _ATTENTION = {name: f"attention.self.{name}" for name in ("query", "key", "value")}
 _ATTENTION |= {"out": "attention.output.dense", "attention_norm": "attention.output.LayerNorm"}
 _MPNET_ATTENTION = {name: f"attention.attn.{name[0]}" for name in ("query", "key", "value", "out")}
 _MPNET_ATTENTION["attention_norm"] = "attention.LayerNorm"
 _OLDER_MODES = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
-# MPNet's attention has a bias for each of this many kinds of distance, the furthest from 128 on.
+# MPNet's number of relative position buckets, and the distance at which their log scale ends.
 _BUCKETS, _FURTHEST = 32, 128
 
 
@@ -37,9 +38,11 @@ class SentenceTransformer(nn.Module):
     """Maps token `ids`, and a `mask` of the real ones, to a vector for each text.
 
     Attributes:
-        averages: Whether that is the mean over the real tokens, and not the first token.
+        words: The size of the vocabulary.
+        longest: The most tokens in a text.
+        averages: Whether the vector is the mean over the real tokens, and not the first token.
         unit_length: Whether it is then scaled to a length of 1.
-        relative: Whether attention also has a bias by the distance between two tokens.
+        relative: Whether attention has a relative position bias, as in MPNet.
         kept: How many of the features are returned, if not all.
     """
 
@@ -70,17 +73,17 @@ class SentenceTransformer(nn.Module):
 
 
 def text_encoder(checkpoint: Checkpoint) -> tuple[nn.Module, Any, Tokenizer]:
-    """Returns the module, its parameters, and the function that prepares its inputs."""
+    """Converts a sentence encoder's checkpoint to a module, its parameters and its tokenizer."""
     config = checkpoint.settings("config.json")
     shape, body = Shape.of(config, norm_first=False), BODIES[config["model_type"]]
     weights, is_mpnet = TorchWeights(checkpoint.arrays(), body), body == "mpnet"
-    # The later bodies count positions from the padding token's id.
-    first = {"bert": 0, "mpnet": 2, "roberta": config.get("pad_token_id", 1) + 1}[body]
+    # MPNet and RoBERTa number their positions from just after the padding token's id.
+    first_position = {"bert": 0, "mpnet": 2, "roberta": config.get("pad_token_id", 1) + 1}[body]
     params: dict[str, Any] = weights.blocks(
         shape, (_MPNET_ATTENTION if is_mpnet else _ATTENTION) | _MLP
     ) | {
         "words": {"embedding": weights["embeddings.word_embeddings.weight"]},
-        "positions": weights["embeddings.position_embeddings.weight"][first:],
+        "positions": weights["embeddings.position_embeddings.weight"][first_position:],
         "norm": weights.layer("embeddings.LayerNorm"),
     }
     if is_mpnet:
@@ -88,17 +91,17 @@ def text_encoder(checkpoint: Checkpoint) -> tuple[nn.Module, Any, Tokenizer]:
         params["segment"] = np.zeros(shape.width, np.float32)
     else:
         params["segment"] = weights["embeddings.token_type_embeddings.weight"][0]
-    about = checkpoint.settings("config_sentence_transformers.json", {})
-    require_settings(checkpoint, about, {"model_type": "SentenceTransformer"})
+    sentence_config = checkpoint.settings("config_sentence_transformers.json", {})
+    require_settings(checkpoint, sentence_config, {"model_type": "SentenceTransformer"})
     sizes = len(params["words"]["embedding"]), len(params["positions"])
     module = SentenceTransformer(
-        shape, *sizes, *_pooling(checkpoint), is_mpnet, about.get("truncate_dim")
+        shape, *sizes, *_pooling(checkpoint), is_mpnet, sentence_config.get("truncate_dim")
     )
     return module, params, tokenizer_of(checkpoint, module.longest)
 
 
 def _pooling(checkpoint: Checkpoint) -> tuple[bool, bool]:
-    """Tells whether the model averages its tokens, and whether it normalises the result."""
+    """Returns whether the model averages its tokens, and whether it normalises the result."""
     modules = checkpoint.settings("modules.json", [])
     steps = {step["type"].rpartition(".")[2]: step.get("path") for step in modules}
     require_settings(
@@ -128,7 +131,11 @@ def _pooling(checkpoint: Checkpoint) -> tuple[bool, bool]:
 
 
 def _distance_buckets(length: int) -> np.ndarray:
-    """Numbers each pair of tokens by direction and distance, which counts as a logarithm if far."""
+    """Returns the relative position bucket of each pair of tokens, `[length, length]`.
+
+    Each direction has half of the buckets. Short distances have one each, and longer ones are
+    spaced logarithmically.
+    """
     offsets, half = np.arange(length) - np.arange(length)[:, None], _BUCKETS // 2
     distances, exact = np.abs(offsets), half // 2
     # In float32, as in the original, since some distances lie on a bucket's edge.

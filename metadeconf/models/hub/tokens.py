@@ -1,4 +1,4 @@
-"""Turns texts into a model's tokens, as its files say."""
+"""Tokenizes texts as a pretrained model's files specify."""
 
 import copy
 import dataclasses
@@ -15,9 +15,11 @@ from metadeconf.base.errors import InputError, require
 from metadeconf.models.hub.transformer import filled_batches
 from metadeconf.sources.checkpoint import LIMITS, Checkpoint, require_settings
 
-# Each length is compiled anew, so texts are padded to a multiple of this.
-_LENGTH_STEP = 8
-_TOKENS_AT_ONCE, _TEXTS_AT_ONCE = 512, 4096
+# These three sizes are rules of thumb.
+_LENGTH_STEP = 8  # Texts are padded to a multiple of this, since each length is compiled anew.
+_TOKENS_AT_ONCE = 512  # The tokens in one batch of `Encoder.encode`.
+_TEXTS_AT_ONCE = 4096  # The texts that are tokenized together without truncation.
+# The only supported value of each of these settings of a sentence encoder.
 _USUAL = {
     "transformer_task": "feature-extraction",
     "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
@@ -34,10 +36,13 @@ _OVERRULING = {
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
-    """Turns texts into tokens after the `prompt`, and cuts them at `longest`.
+    """Turns texts into padded token ids and a mask.
 
     Attributes:
-        tokenizer, uncut: The model's own tokenizer, with that limit and without.
+        tokenizer: The model's tokenizer, which truncates at `longest` tokens.
+        uncut: The same tokenizer without truncation.
+        lowers: Whether texts are put in lower case first.
+        prompt: The prefix that is put before each text.
         unknown: The id of the token that stands for whatever the vocabulary lacks.
     """
 
@@ -65,19 +70,22 @@ class Tokenizer:
         return dataclasses.replace(self, tokenizer=tokenizer, longest=longest)
 
     def windows(self, texts: Iterable[str]) -> list[list[str]]:
-        """Cuts each text into pieces of about one length, each of which the model reads whole."""
+        """Splits each text into pieces of about equal length that fit the model's token limit."""
         room, pieces = max(self.longest - len(self.uncut.encode(self.prompt)), 1), []
         for text, tokens in self._tokens(_listed(texts)):
             count = max(-(-len(tokens) // room), 1)
-            firsts = np.arange(1, count) * len(tokens) // count
-            cuts = np.array(tokens.offsets)[firsts, 0].tolist() if count > 1 else []
+            starts = np.arange(1, count) * len(tokens) // count
+            cuts = np.array(tokens.offsets)[starts, 0].tolist() if count > 1 else []
             pieces.append(
                 [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
             )
         return pieces
 
     def unknown_shares(self, texts: Sequence[str]) -> np.ndarray:
-        """Counts characters, since some tokenizers make one token of any run of unknown ones."""
+        """Returns the share of each text's characters that fall in unknown tokens.
+
+        It counts characters, since some tokenizers make one token of any run of unknown ones.
+        """
         shares = []
         for text, tokens in self._tokens(texts):
             spans = np.array(tokens.offsets, int).reshape(-1, 2)[
@@ -87,8 +95,11 @@ class Tokenizer:
         return np.array(shares)
 
     def batches(self, texts: Iterable[str]) -> Iterator[tuple[np.ndarray, Any]]:
-        """Yields row numbers and their inputs. A text's own length decides the shape of its batch,
-        so its features do not depend on the other texts."""
+        """Yields row numbers and their inputs, in batches of texts of similar length.
+
+        A text's own length decides the shape of its batch, so its features do not depend on the
+        other texts.
+        """
         x = self(texts)
         ladder = np.sort(np.outer([8, 12], 2 ** np.arange(self.longest.bit_length())), axis=None)
         sizes = np.minimum(ladder[np.searchsorted(ladder, x["mask"].sum(1))], self.longest)
@@ -99,6 +110,7 @@ class Tokenizer:
                 yield rows, {name: field[rows, :size] for name, field in padded.items()}
 
     def _tokens(self, texts: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        """Yields each text with its encoding, without truncation, prompt or special tokens."""
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             part = self._cased(texts[start : start + _TEXTS_AT_ONCE])
             yield from zip(
@@ -110,7 +122,7 @@ class Tokenizer:
 
 
 def ids_and_mask(x: Any, longest: int | None = None) -> tuple[jax.Array, jax.Array]:
-    """Checks a model's inputs. The ids of padding, which may be any numbers, become 0."""
+    """Returns the token ids in a model's inputs, with padding set to 0, and their boolean mask."""
     require(
         isinstance(x, Mapping) and {"ids", "mask"} <= x.keys(),
         'The model takes {"ids": ..., "mask": ...}, as its prepare method makes them.',
@@ -123,9 +135,10 @@ def ids_and_mask(x: Any, longest: int | None = None) -> tuple[jax.Array, jax.Arr
 
 
 def tokenizer_of(checkpoint: Checkpoint, positions: int, any_side: bool = False) -> Tokenizer:
-    """Loads the tokenizer of a model that has so many `positions`.
+    """Loads a checkpoint's tokenizer, for a model that reads at most `positions` tokens.
 
-    It pads on the right. With `any_side`, the model gives the same results whichever side is asked.
+    It always pads on the right. A checkpoint that asks for the left is refused, unless `any_side`
+    says that the side makes no difference to the model.
     """
     import tokenizers  # The core runs with JAX's own packages alone.
 
@@ -141,9 +154,9 @@ def tokenizer_of(checkpoint: Checkpoint, positions: int, any_side: bool = False)
     )
     require_settings(checkpoint, stated, {"split_special_tokens": False})
     require_settings(checkpoint, stated, {} if any_side else {"padding_side": "right"})
-    for name, (step, own_name) in _OVERRULING.items():
-        if name in stated and own_name in (rules.get(step) or {}):
-            rules[step][own_name] = stated[name]
+    for name, (step, rule_name) in _OVERRULING.items():
+        if name in stated and rule_name in (rules.get(step) or {}):
+            rules[step][rule_name] = stated[name]
     try:
         cut, uncut = (tokenizers.Tokenizer.from_str(json.dumps(rules)) for _ in range(2))
     except Exception as error:  # That is the only type which the library raises.
@@ -163,8 +176,9 @@ def tokenizer_of(checkpoint: Checkpoint, positions: int, any_side: bool = False)
 
 
 def default_prompt(checkpoint: Checkpoint) -> str:
-    about = checkpoint.settings("config_sentence_transformers.json", {})
-    name, prompts = about.get("default_prompt_name"), about.get("prompts") or {}
+    """Returns the prefix that a sentence encoder puts before every text, or "" for none."""
+    sentence_config = checkpoint.settings("config_sentence_transformers.json", {})
+    name, prompts = sentence_config.get("default_prompt_name"), sentence_config.get("prompts") or {}
     require(
         name is None or name in prompts,
         f"{checkpoint.name} has default_prompt_name={name!r}, but no such prompt; mend its files.",
@@ -174,12 +188,14 @@ def default_prompt(checkpoint: Checkpoint) -> str:
 
 @functools.lru_cache(maxsize=4)  # Copying a vocabulary takes longer than encoding a batch.
 def _truncating(tokenizer: Any, longest: int) -> Any:
+    """Returns a copy of a tokenizer that truncates at `longest` tokens."""
     shorter = copy.deepcopy(tokenizer)
     shorter.enable_truncation(longest, direction=tokenizer.truncation["direction"])
     return shorter
 
 
 def _listed(texts: Iterable[str]) -> list[str]:
+    """Returns the texts as a list, and refuses a single string, an empty list and other types."""
     listed = [] if isinstance(texts, str) else list(texts)
     require(listed and all(isinstance(text, str) for text in listed), "Give a list of texts.")
     return listed

@@ -28,6 +28,8 @@ class Shape:
     """Holds a transformer's sizes, and how its blocks are built.
 
     Attributes:
+        hidden: The width of the MLP's hidden layer.
+        epsilon: What the norms add to the variance.
         norm_first: Whether a block normalises the input of each branch, and not the sum after it.
         scaled: Whether each branch has a learned scale for every channel.
         gated: Whether the activation is a gate on a second dense layer, as in SwiGLU.
@@ -53,6 +55,7 @@ class Shape:
 
     @classmethod
     def of(cls, config: Mapping[str, Any], norm_first: bool, scaled: bool = False) -> "Shape":
+        """Reads an encoder's shape from its config, and refuses settings that are not supported."""
         usual = {"hidden_act": "gelu", "use_swiglu_ffn": False, "qkv_bias": True}
         usual |= {"position_embedding_type": "absolute", "is_decoder": False}
         for name, value in usual.items():
@@ -75,14 +78,17 @@ class Shape:
 
 
 class Block(nn.Module):
+    """One transformer block: self-attention and an MLP, each with a residual path and a norm."""
+
     shape: Shape
 
     @nn.compact
     def __call__(self, tokens: jax.Array, bias: Any, wanted: int | None, angles: Any) -> jax.Array:
-        """Returns only the first `wanted` tokens, which still attend to all.
+        """Returns the new states of the first `wanted` tokens, or of all if that is None.
 
-        Any `bias` is added to the attention's logits, `[rows, heads, queries, keys]`. Any `angles`
-        are those of rotary positions, `[rows, tokens, head width / 2]`.
+        Those tokens still attend to all. Any `bias` is added to the attention's logits,
+        `[rows, heads, queries, keys]`. Any `angles` are those of rotary positions,
+        `[rows, tokens, head width / 2]`.
         """
         shape = self.shape
         branches = {
@@ -117,8 +123,8 @@ class Block(nn.Module):
             keys, values = (x.repeat(shape.heads // key_heads, axis=2) for x in (keys, values))
         logits = jnp.einsum("rqhd,rkhd->rhqk", queries / queries.shape[-1] ** 0.5, keys)
         logits = logits if bias is None else logits + bias
-        read = jnp.einsum("rhqk,rkhd->rqhd", jax.nn.softmax(logits), values)
-        return shape.dense(shape.width, "out")(jax.lax.collapse(read, 2))
+        attended = jnp.einsum("rhqk,rkhd->rqhd", jax.nn.softmax(logits), values)
+        return shape.dense(shape.width, "out")(jax.lax.collapse(attended, 2))
 
     @nn.nowrap
     def _mlp(self, tokens: jax.Array) -> jax.Array:
@@ -132,7 +138,10 @@ class Block(nn.Module):
 
 
 def _rotated(heads: jax.Array, angles: jax.Array) -> jax.Array:
-    """Turns each pair of channels, one from either half of a head, by its angle."""
+    """Applies rotary position embeddings to queries or keys.
+
+    Each pair of channels, one from either half of a head, is rotated by its angle.
+    """
     cos, sin = (wave(angles)[:, :, None].astype(heads.dtype) for wave in (jnp.cos, jnp.sin))
     first, second = jnp.split(heads, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
@@ -156,7 +165,10 @@ def through_blocks(
 
 
 def attention_bias(visible: jax.Array, dtype: Any) -> jax.Array:
-    """Returns the bias that hides all other keys. It is finite, since a query may see none."""
+    """Returns the additive attention mask that hides the keys which are not `visible`.
+
+    It is finite, since a query may see no key at all.
+    """
     return jnp.where(visible, 0, jnp.finfo(dtype).min / 2).astype(dtype)
 
 
@@ -166,12 +178,12 @@ def mean_token(tokens: jax.Array, real: jax.Array) -> jax.Array:
 
 
 def filled_batches(rows: np.ndarray, size: int) -> np.ndarray:
-    """Returns `[batches, size]`. The last batch is filled up with repeats."""
+    """Splits row numbers into `[batches, size]`, and fills the last batch with repeats."""
     return np.resize(rows, (-(-len(rows) // size), size))
 
 
 class TorchWeights:
-    """Hands out a checkpoint's arrays in the forms that Flax's layers take."""
+    """Converts a PyTorch checkpoint's arrays to the parameters of Flax layers."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray], prefix: str) -> None:
         # A model with a task's head keeps its encoder under a prefix. Old ones say gamma and beta.
@@ -199,15 +211,18 @@ class TorchWeights:
     ) -> dict[str, Any]:
         """Converts all blocks. `names` maps each of a `Block`'s parts to its name in PyTorch."""
 
-        def part(ours: str, theirs: str) -> Any:
-            if theirs in self._arrays:
-                return self[theirs]
-            is_rms_norm = shape.rms_norm and ours.endswith("norm")
-            return self.layer(theirs, has_bias=not is_rms_norm and ours not in shape.without_bias)
+        def part(flax_name: str, torch_name: str) -> Any:
+            if torch_name in self._arrays:
+                return self[torch_name]
+            is_rms_norm = shape.rms_norm and flax_name.endswith("norm")
+            return self.layer(
+                torch_name, has_bias=not is_rms_norm and flax_name not in shape.without_bias
+            )
 
         return {
             f"block{index}": {
-                ours: part(ours, f"{stack}.{index}.{theirs}") for ours, theirs in names.items()
+                flax_name: part(flax_name, f"{stack}.{index}.{torch_name}")
+                for flax_name, torch_name in names.items()
             }
             for index in range(shape.layers)
         }
