@@ -174,15 +174,15 @@ def fit(
     ):
         storage.record_source(folder.path, data)
         with contextlib.suppress(DamageError):
-            return _stored(folder.path, known)
+            return _stored_results(folder.path, known)
         folder.record(digest)
         storage.write_fit(
             folder.path, *_fitted(dataset, named, folder.path / storage.CANDIDATES, say)
         )
-    return _stored(folder.path, known)
+    return _stored_results(folder.path, known)
 
 
-def _stored(path: Path, known: KnownResults | None) -> Results:
+def _stored_results(path: Path, known: KnownResults | None) -> Results:
     origin = Origin(storage.recorded_sources(path), known)
     return Results(storage.stored_findings(path), storage.stored_model(path), origin)
 
@@ -202,7 +202,7 @@ def _fitted(
         findings, (final, fallback), (kinds, replay) = search.validation.workers.side_by_side(
             lambda: final_test(search, rivalry, named, screening.log_scores),
             lambda: search.refit(rivalry.choice, fallback_for(rivalry.choice, dataset)),
-            lambda: (None, {}) if named else _for_searches(dataset, rivalry.choice),
+            lambda: (None, {}) if named else _kinds_and_replay(dataset, rivalry.choice),
         )
         model = fitted_model(dataset, final, fallback, findings.coverage is not None)
         model = dataclasses.replace(model, kinds=kinds)
@@ -211,7 +211,7 @@ def _fitted(
         return findings_from(findings.to_dict()), model
 
 
-def _for_searches(dataset: Dataset, choice: Choice) -> tuple[Kinds | None, dict[str, Any]]:
+def _kinds_and_replay(dataset: Dataset, choice: Choice) -> tuple[Kinds | None, dict[str, Any]]:
     """Returns any kinds of all tasks, and a replay with those of all but the test tasks."""
     known = dataset.tasks.folds >= 0
     kinds = kinds_of(dataset, np.ones_like(known))

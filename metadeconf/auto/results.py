@@ -17,7 +17,7 @@ from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.auto.model.origin import Origin
 from metadeconf.auto.model.predicting import predict_table, score_table
 from metadeconf.auto.model.requests import Request
-from metadeconf.auto.model.suggesting import Wish, suggest_table
+from metadeconf.auto.model.suggesting import SuggestOptions, suggest_table
 from metadeconf.auto.report.audit import Audit, audit_of
 from metadeconf.auto.report.text import account
 from metadeconf.base.errors import InputError
@@ -122,7 +122,9 @@ class Results(Findings):
         """Picks the candidates that are most worth measuring next, as `auto.suggest` does."""
         options = (out, decimal, listed_values(missing), known, encoder_name(encoder), bound)
         request = Request(support, candidates, *options, encoding=encoding, date_format=date_format)
-        return suggest_table(self._model, self._origin, request, Wish(count, goal, seek, repeats))
+        return suggest_table(
+            self._model, self._origin, request, SuggestOptions(count, goal, seek, repeats)
+        )
 
     def log_score(
         self, *, support: Source | None = None, query: Source, bound: str | None = None

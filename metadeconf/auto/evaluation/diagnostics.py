@@ -128,7 +128,7 @@ def inputs(predictor: Predictor, dataset: Dataset) -> dict[str, Any]:
 
     # The importance is how much the loss grows when a column comes from other tasks.
     donors, usual, growth = _donors(test, places), loss(stored), {}
-    for name in _promising(dataset, rows.ravel()):
+    for name in _columns_to_measure(dataset, rows.ravel()):
         columns, swapped = schema.stored_places(name), stored.copy()
         swapped[:, columns] = stored[donors][:, columns]
         growth[name] = float(loss(swapped) / (usual or math.inf) - 1)
@@ -192,7 +192,7 @@ def _donors(scoring_set: ScoringSet, places: np.ndarray) -> np.ndarray:
     ).ravel()
 
 
-def _promising(dataset: Dataset, rows: np.ndarray) -> list[str]:
+def _columns_to_measure(dataset: Dataset, rows: np.ndarray) -> list[str]:
     """Of many columns, returns those that are most correlated with the labels."""
     schema, tasks = dataset.schema, dataset.tasks
     if len(schema.places) <= _MOST_COLUMNS:

@@ -34,7 +34,7 @@ class Auditor:
     def __init__(self, search: Search) -> None:
         dataset, models = search.dataset, search.effort.folds
         self._search, self._dataset, self._run = search, dataset, search.validation.workers.map
-        self._columns = _telling_columns(dataset)
+        self._columns = _identifying_columns(dataset)
         sets = dataset.fold_scoring_sets[: models if models > 1 else None]
         self._held_out_by = [fold if fold < models else None for fold in range(len(sets))]
         if models == 1:  # No task is scored both ways, so more held-out ones are wanted.
@@ -185,7 +185,7 @@ def _by_column(episodes: Episodes, columns: list[str]) -> Episodes:
     )
 
 
-def _telling_columns(dataset: Dataset) -> list[str]:
+def _identifying_columns(dataset: Dataset) -> list[str]:
     """Returns the columns that can tell tasks apart, and that a model could do without."""
     schema, shares = dataset.schema, np.array(dataset.identity.input_shares)
     plain: list[Any] = (

@@ -7,7 +7,7 @@ import scipy
 
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.ensembles import members_at
-from metadeconf.auto.searching.beliefs import Aim
+from metadeconf.auto.searching.beliefs import Objective
 from metadeconf.auto.searching.campaign import Campaign
 from metadeconf.auto.searching.kinds import Kinds
 from metadeconf.auto.searching.past import LEAST_ROWS
@@ -37,8 +37,8 @@ def replayed(dataset: Dataset, choice: Choice, kinds: Kinds | None) -> dict[str,
     model = (members_at(choice.predictor, 0), kinds, choice.guard)
     regrets = {}
     for goal in ("max", "min"):
-        campaign = Campaign(*parts, *model, Aim(goal, int(bool(target.ways))))
-        curves = [_regrets(campaign, rows, campaign.aim.sign * labels) for rows in usable]
+        campaign = Campaign(*parts, *model, Objective(goal, int(bool(target.ways))))
+        curves = [_regrets(campaign, rows, campaign.objective.sign * labels) for rows in usable]
         regrets[goal] = dict(
             zip((SUGGEST, AVERAGE, RANDOM), np.mean(curves, 0).tolist(), strict=True)
         )

@@ -37,7 +37,7 @@ class Batch(NamedTuple):
     inputs: Episodes
     predictor: Predictor
     mean: np.ndarray
-    made: Distribution
+    distribution: Distribution
 
 
 class Task(NamedTuple):
@@ -66,7 +66,7 @@ class NewTasks:
     queries: int
 
     @functools.cached_property
-    def impossible(self) -> np.ndarray:
+    def out_of_range(self) -> np.ndarray:
         """Marks the support rows whose label lies outside the likelihood's range."""
         y, likelihood = self.answers.y, self.model.likelihood
         if not (likelihood and self.model.fallback):
@@ -90,13 +90,13 @@ class NewTasks:
         queries = rows_by_task(self.tasks[: self.queries])
         require(queries, "No query row can be read; check the SMILES.")
         supports = rows_by_task(np.where(np.arange(len(order)) < self.queries, -1, self.tasks))
-        strays = set(self.tasks[self.impossible].tolist())
+        strays = set(self.tasks[self.out_of_range].tolist())
         for task, rows in queries.items():
             known = supports.get(task, np.zeros(0, int))
             predictor = model.fallback if task in strays and model.fallback else model.predictor
             yield Task(task, predictor, known[np.argsort(order[known], kind="stable")], rows)
 
-    def measured(self, measure: Callable[[Batch], tuple[Columns, Columns]]) -> Columns:
+    def collect(self, measure: Callable[[Batch], tuple[Columns, Columns]]) -> Columns:
         """Returns each measure by row, or NaN for a row that is not used.
 
         `measure` gives arrays `[tasks, rows, ...]` for the support rows, and for the queries.
@@ -107,7 +107,7 @@ class NewTasks:
             for predictor, episodes in self._packed()
             for rows in in_pieces(episodes, math.prod(model.schema.row_shape))
         ]
-        measures = on_all_cores(lambda piece: measure(self._batch(tables, *piece)), pieces)
+        measures = on_all_cores(lambda piece: measure(self._predict_batch(tables, *piece)), pieces)
         results: Columns = {}
         for (_, episodes), halves in zip(pieces, measures, strict=True):
             for rows, columns in zip(episodes, halves, strict=True):
@@ -117,7 +117,9 @@ class NewTasks:
                     column[rows.x[rows.mask]], results[name] = values[rows.mask], column
         return results
 
-    def _batch(self, tables: list[np.ndarray], predictor: Predictor, rows: Episodes) -> Batch:
+    def _predict_batch(
+        self, tables: list[np.ndarray], predictor: Predictor, rows: Episodes
+    ) -> Batch:
         """Where a query's time is unknown, its distribution averages over the times it could be."""
         model = self.model
         inputs = [model.schema.inputs(stored, rows) for stored in tables]

@@ -18,7 +18,7 @@ from metadeconf.auto.model.explaining import effects
 from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.auto.model.new_tasks import Batch, Columns
 from metadeconf.auto.model.origin import Origin
-from metadeconf.auto.model.requests import Reading, Request, read_request, task_columns
+from metadeconf.auto.model.requests import ParsedRequest, Request, read_request, task_columns
 from metadeconf.auto.predictors.base import END_LEVELS
 from metadeconf.base.errors import require
 from metadeconf.base.files import local_path
@@ -36,13 +36,13 @@ class DataWarning(UserWarning):
 
 
 def predict_table(model: FittedModel, origin: Origin, request: Request) -> Any:
-    _levels(model, request)  # A wrong level is refused before the tables are read.
-    write = writer_of(request, origin)
-    return answered(read_request(model, origin, request, scored=False), request, write)
+    _quantile_levels(model, request)  # A wrong level is refused before the tables are read.
+    write = output_writer(request, origin)
+    return build_output(read_request(model, origin, request, scored=False), request, write)
 
 
-def answered(
-    reading: Reading,
+def build_output(
+    parsed: ParsedRequest,
     request: Request,
     write: Writer | None,
     rows: np.ndarray | None = None,
@@ -52,29 +52,35 @@ def answered(
 
     With `rows` it returns only those, in that order. `further` measures more columns.
     """
-    model, asked, query = reading.tasks.model, reading.asked, request.query
-    levels = _levels(model, request)
+    model, query_table, query = parsed.tasks.model, parsed.query, request.query
+    levels = _quantile_levels(model, request)
 
     def measure(batch: Batch) -> Columns:
         parts = effects(model, batch) if request.explain else {}
-        ends = {name: batch.made.quantile(level) for name, level in levels.items()}
+        ends = {name: batch.distribution.quantile(level) for name, level in levels.items()}
         shaped = {name: end.reshape(batch.mean.shape) for name, end in ends.items()}
         return shaped | {f"effect_{name}": part for name, part in parts.items()} | further(batch)
 
-    measured = _measured(reading, measure)
+    measured = _predicted_columns(parsed, measure)
     # All but the further columns have an axis of targets or classes.
     last = {name: measured.pop(name) for name in list(measured) if measured[name].ndim == 1}
-    added = (_classes if model.targets[0].classes else _numbers)(reading, measured) | last
-    clashes = [name for name in added if name in asked.frame]
-    require(not clashes, f"{asked.name} already has {listed(clashes)}; rename or remove them.")
-    if asked.folder and (asked.frame[CLASS] == "").all():
-        del asked.frame[CLASS]
-    result = pd.concat([asked.frame, pd.DataFrame(added, index=asked.frame.index)], axis=1)
+    added = (_class_columns if model.targets[0].classes else _numeric_columns)(
+        parsed, measured
+    ) | last
+    clashes = [name for name in added if name in query_table.frame]
+    require(
+        not clashes, f"{query_table.name} already has {listed(clashes)}; rename or remove them."
+    )
+    if query_table.folder and (query_table.frame[CLASS] == "").all():
+        del query_table.frame[CLASS]
+    result = pd.concat(
+        [query_table.frame, pd.DataFrame(added, index=query_table.frame.index)], axis=1
+    )
     kept = slice(None) if rows is None else rows
-    _warn(reading, stacklevel=5)
+    _warn(parsed, stacklevel=5)
     if write:
         typed = keeps_types(Path(request.out or "")) and not is_frame(query)
-        numbers = with_numbers(asked, model.schema, task_columns(model)) if typed else {}
+        numbers = with_numbers(query_table, model.schema, task_columns(model)) if typed else {}
         write(result.assign(**numbers).iloc[kept])
     if not is_frame(query):
         return result.iloc[kept]
@@ -85,20 +91,20 @@ def answered(
 
 def score_table(model: FittedModel, origin: Origin, request: Request) -> pd.Series:
     """Returns the log probability of each query row's labels, or NaN where it has none."""
-    reading = read_request(model, origin, request, scored=True)
+    parsed = read_request(model, origin, request, scored=True)
 
     def measure(batch: Batch) -> Columns:
         labels = batch.rows.query.labels
         known = ~np.isnan(labels.values)
-        scores = batch.made.log_prob(labels._replace(values=np.nan_to_num(labels.values)))
+        scores = batch.distribution.log_prob(labels._replace(values=np.nan_to_num(labels.values)))
         return {"score": np.where(known, scores, 0).reshape(*batch.rows.query.x.shape, -1).sum(-1)}
 
-    scores = _measured(reading, measure)["score"]
-    _warn(reading, stacklevel=4)
-    return pd.Series(scores, reading.asked.frame.index, name="log_score")
+    scores = _predicted_columns(parsed, measure)["score"]
+    _warn(parsed, stacklevel=4)
+    return pd.Series(scores, parsed.query.frame.index, name="log_score")
 
 
-def _levels(model: FittedModel, request: Request) -> dict[str, float]:
+def _quantile_levels(model: FittedModel, request: Request) -> dict[str, float]:
     """Returns the level of each quantile in the output, by the name of its column."""
     require(
         not (request.quantiles and model.targets[0].ways),
@@ -111,7 +117,7 @@ def _levels(model: FittedModel, request: Request) -> dict[str, float]:
     return ends | {f"quantile_{level:.10g}": level for level in request.quantiles}
 
 
-def writer_of(request: Request, origin: Origin) -> Writer | None:
+def output_writer(request: Request, origin: Origin) -> Writer | None:
     """Returns what writes the output, once it is clear that no input would be overwritten."""
     if request.out is None:
         return None
@@ -133,9 +139,9 @@ def writer_of(request: Request, origin: Origin) -> Writer | None:
     return writer_for(out)
 
 
-def _measured(reading: Reading, measure: Any) -> Columns:
+def _predicted_columns(parsed: ParsedRequest, measure: Any) -> Columns:
     """Returns the query rows' means and what `measure` gives, and notes all that is doubtful."""
-    (labelled, asked, new, names), model = reading, reading.tasks.model
+    (support_table, query_table, new, names), model = parsed, parsed.tasks.model
 
     def with_doubts(batch: Batch) -> tuple[Columns, Columns]:
         support, query = {}, {_MEAN: batch.mean} | measure(batch)
@@ -146,31 +152,31 @@ def _measured(reading: Reading, measure: Any) -> Columns:
             support = {_WILD: wild, _STRANGE: np.broadcast_to(strange[:, None], wild.shape[:2])}
         return support, query
 
-    found, support = new.measured(with_doubts), slice(new.queries, None)
+    found, support = new.collect(with_doubts), slice(new.queries, None)
     strange = found.pop(_STRANGE, np.zeros(len(new.tasks))) == 1
     wild = found.pop(_WILD, np.zeros(new.answers.y.shape)) == 1
     for place, target in enumerate(model.targets if model.guard else ()):
-        if labelled.has(target.name):
+        if support_table.has(target.name):
             doubted = "whose label is far from what the task's other rows say, and is doubted"
-            labelled.count(
-                labelled.cells(target.name), (wild[:, place] & ~strange)[support], doubted
+            support_table.count(
+                support_table.cells(target.name), (wild[:, place] & ~strange)[support], doubted
             )
     unusual = {
         "whose labels are on another scale than any in training, perhaps in another unit, so that "
         "the model is less sure": strange,
         f"with a label outside the range of {_likelihood_names(model)}, predicted by a model of "
-        "any number": new.impossible,
+        "any number": new.out_of_range,
     }
     for what, marked in unusual.items():
         if tasks := [names[task] for task in np.unique(new.tasks[marked])]:
-            labelled.notes.append(
-                f"{labelled.name}: {counted(len(tasks), 'task')} {what}: {listed(tasks)}."
+            support_table.notes.append(
+                f"{support_table.name}: {counted(len(tasks), 'task')} {what}: {listed(tasks)}."
             )
     found = {name: values[: new.queries] for name, values in found.items()}
     diverged = (new.tasks[: new.queries] >= 0) & ~np.isfinite(found[_MEAN]).all(-1)
-    asked.count(None, diverged, "with no prediction, since adaptation diverged")
+    query_table.count(None, diverged, "with no prediction, since adaptation diverged")
     far = "with an input or a time span far beyond those in training, whose interval is widened"
-    asked.count(None, found.pop(_EXCESS, np.zeros(new.queries)) > 1, far)
+    query_table.count(None, found.pop(_EXCESS, np.zeros(new.queries)) > 1, far)
     return found
 
 
@@ -179,13 +185,13 @@ def _likelihood_names(model: FittedModel) -> str:
     return " or ".join(f"the {part.name} likelihood" for part in parts)
 
 
-def _warn(reading: Reading, stacklevel: int) -> None:
-    for note in dict.fromkeys([*reading.labelled.notes, *reading.asked.notes]):
+def _warn(parsed: ParsedRequest, stacklevel: int) -> None:
+    for note in dict.fromkeys([*parsed.support.notes, *parsed.query.notes]):
         warnings.warn(note, DataWarning, stacklevel)
 
 
-def _numbers(reading: Reading, measured: Columns) -> dict[str, Any]:
-    targets = reading.tasks.model.targets
+def _numeric_columns(parsed: ParsedRequest, measured: Columns) -> dict[str, Any]:
+    targets = parsed.tasks.model.targets
     columns: dict[str, Any] = {}
     for place, target in enumerate(targets):
         own = f"_{target.name}" * (len(targets) > 1)
@@ -198,13 +204,13 @@ def _numbers(reading: Reading, measured: Columns) -> dict[str, Any]:
     return columns
 
 
-def _classes(reading: Reading, measured: Columns) -> dict[str, Any]:
-    (target,) = reading.tasks.model.targets
+def _class_columns(parsed: ParsedRequest, measured: Columns) -> dict[str, Any]:
+    (target,) = parsed.tasks.model.targets
     names = target.classes or []
     # A model of five ways may be asked about three classes.
     chances = measured.pop(_MEAN)[:, : len(names)]
     chances /= chances.sum(1, keepdims=True)
-    labels = class_values(names, reading.labelled.cells(target.name))
+    labels = class_values(names, parsed.support.cells(target.name))
     winners = pd.Series(labels[chances.argmax(1)]).where(np.isfinite(chances).all(1))
     columns = {"prediction": winners.to_numpy()}
     columns |= {f"probability_{name}": own for name, own in zip(names, chances.T, strict=True)}

@@ -59,11 +59,11 @@ class Request(NamedTuple):
         return Dialect(self.decimal, self.encoding, date_format, missing, schema.habits)
 
 
-class Reading(NamedTuple):
+class ParsedRequest(NamedTuple):
     """Holds the two tables, which collect the notes, and their rows as tasks with these `names`."""
 
-    labelled: Table
-    asked: Table
+    support: Table
+    query: Table
     tasks: NewTasks
     names: list[str]
 
@@ -73,42 +73,46 @@ def task_columns(model: FittedModel) -> list[str]:
     return [model.task_column, *split_list(model.task_column)] if model.task_column else []
 
 
-def read_request(model: FittedModel, origin: Origin, request: Request, scored: bool) -> Reading:
+def read_request(
+    model: FittedModel, origin: Origin, request: Request, scored: bool
+) -> ParsedRequest:
     """Reads both tables. The query's labels are read only if it is `scored`."""
     model = dataclasses.replace(model, schema=model.schema.with_encoder(request.encoder))
-    labelled, asked = _opened(model, request)
+    support_table, query_table = _open_tables(model, request)
     if model.schema.reads_images:
-        model = _for_images(model, labelled, asked)
-    given, dialect = asked.frame, request.dialect(model.schema)
-    results = known_results(model, origin, request.known, dialect, asked.notes)
-    model = (_with_new_ratings if model.task_column else _with_new_classes)(model, labelled)
-    owners, askers, names = match_tasks(model.task_column, labelled, asked)
-    answers, has_label = _answers(model, labelled, owners, request.bound)
+        model = _with_image_scales(model, support_table, query_table)
+    given, dialect = query_table.frame, request.dialect(model.schema)
+    results = known_results(model, origin, request.known, dialect, query_table.notes)
+    model = (_with_new_ratings if model.task_column else _with_new_classes)(model, support_table)
+    owners, askers, names = match_tasks(model.task_column, support_table, query_table)
+    answers, has_label = _read_answers(model, support_table, owners, request.bound)
     if not model.targets[0].classes:
-        has_label &= ~summary_rows(labelled, owners, answers.y[:, 0])
-    blank = Answers(np.zeros((len(asked), *answers.y.shape[1:]), answers.y.dtype))
-    own, has_own = _answers(model, asked, askers, request.bound, False) if scored else (blank, True)
-    query, answerable = model.schema.read(asked)
-    support, usable = model.schema.read(labelled) if len(labelled) else (query[:0], True)
-    asked.frame = given  # Without a column for each entry of its lists.
+        has_label &= ~summary_rows(support_table, owners, answers.y[:, 0])
+    blank = Answers(np.zeros((len(query_table), *answers.y.shape[1:]), answers.y.dtype))
+    own, has_own = (
+        _read_answers(model, query_table, askers, request.bound, False) if scored else (blank, True)
+    )
+    query, answerable = model.schema.read(query_table)
+    support, usable = model.schema.read(support_table) if len(support_table) else (query[:0], True)
+    query_table.frame = given  # Without a column for each entry of its lists.
     stored = np.concatenate([query, support])
     tasks = np.r_[
         np.where(answerable & has_own, askers, -1), np.where(has_label & usable, owners, -1)
     ]
     if results:
-        tables = [asked, labelled] if len(labelled) else [asked]
+        tables = [query_table, support_table] if len(support_table) else [query_table]
         compounds = Compounds.of(tables, str(model.schema.smiles), results, names, tasks)
         compounds = _without_own_results(
-            compounds, tasks, model.targets[0].on_scale(answers.y), asked
+            compounds, tasks, model.targets[0].on_scale(answers.y), query_table
         )
         model = with_compounds(model, compounds)
     stored = numbered(stored) if model.schema.known else stored
-    new = NewTasks(model, stored, own.followed_by(answers), tasks, len(asked))
-    _check_sizes(new, labelled, asked, names, request.suggests)
-    return Reading(labelled, asked, new, names)
+    new = NewTasks(model, stored, own.followed_by(answers), tasks, len(query_table))
+    _check_sizes(new, support_table, query_table, names, request.suggests)
+    return ParsedRequest(support_table, query_table, new, names)
 
 
-def _opened(model: FittedModel, request: Request) -> tuple[Table, Table]:
+def _open_tables(model: FittedModel, request: Request) -> tuple[Table, Table]:
     schema, labels = model.schema, [target.name for target in model.targets]
     inputs = [*schema.places, *schema.lists, *task_columns(model)]
     role, purpose = (
@@ -116,23 +120,27 @@ def _opened(model: FittedModel, request: Request) -> tuple[Table, Table]:
         if request.suggests
         else ("The query set", "predict")
     )
-    asked = open_table(request.query, role, inputs, request.dialect(schema))
-    require(len(asked), f"{asked.name} has no rows to {purpose}.")
+    query_table = open_table(request.query, role, inputs, request.dialect(schema))
+    require(len(query_table), f"{query_table.name} has no rows to {purpose}.")
     support = request.support
     if support is None or (is_frame(support) and not support.shape[1]):
         require(
             model.task_column, "Give a support set, which says what the new task's classes are."
         )
-        support = asked.frame[:0].assign(**{name: np.nan for name in labels if not asked.has(name)})
-    labelled = open_table(support, "The support set", [*inputs, *labels], request.dialect(schema))
+        support = query_table.frame[:0].assign(
+            **{name: np.nan for name in labels if not query_table.has(name)}
+        )
+    support_table = open_table(
+        support, "The support set", [*inputs, *labels], request.dialect(schema)
+    )
     require(
-        request.bound is None or labelled.has(request.bound) or asked.has(request.bound),
+        request.bound is None or support_table.has(request.bound) or query_table.has(request.bound),
         f"Neither table has the column {request.bound!r}, which --bound names.",
     )
-    return labelled, asked
+    return support_table, query_table
 
 
-def _answers(
+def _read_answers(
     model: FittedModel, table: Table, owners: np.ndarray, bound: str | None, weighed: bool = True
 ) -> tuple[Answers, np.ndarray]:
     """Returns the labels with their marks and weights, and which rows have one."""
@@ -158,32 +166,32 @@ def _answers(
 
 
 def _check_sizes(
-    new: NewTasks, labelled: Table, asked: Table, names: list[str], suggests: bool
+    new: NewTasks, support_table: Table, query_table: Table, names: list[str], suggests: bool
 ) -> None:
     """A search may start without support rows, so that is noted only if some were not matched."""
     model, (askers, owners) = new.model, np.split(new.tasks, [new.queries])
     sizes = np.bincount(owners[owners >= 0], minlength=len(names))
     wanted = np.unique(askers[askers >= 0])
     most = sizes[wanted].max(initial=0) * len(model.targets)
-    check_limit(f"A task of {labelled.name}", "support rows", most)
+    check_limit(f"A task of {support_table.name}", "support rows", most)
     unasked = [names[task] for task in np.setdiff1d(np.flatnonzero(sizes), wanted)]
     unsupported = [names[task] for task in wanted if not sizes[task]]
     if unsupported and (unasked or not suggests):
         others = f" The support set has {listed(unasked)}, which the query lacks." * bool(unasked)
-        asked.notes.append(
+        query_table.notes.append(
             f"{counted(len(unsupported), 'task')} with no support rows, predicted without "
             f"adaptation: {listed(unsupported)}.{others}"
         )
 
 
 def _without_own_results(
-    compounds: Compounds, tasks: np.ndarray, labels: np.ndarray, asked: Table
+    compounds: Compounds, tasks: np.ndarray, labels: np.ndarray, query_table: Table
 ) -> Compounds:
     """A new task may be among the known ones under another name, which would give it away.
 
     `tasks` has the query's rows first, and `labels` only the support rows.
     """
-    own, first = compounds.own.copy(), len(asked)
+    own, first = compounds.own.copy(), len(query_table)
     for task, rows in rows_by_task(tasks[first:]).items():
         if (
             own[first + rows[0]] < 0
@@ -191,43 +199,49 @@ def _without_own_results(
         ):
             own[tasks == task] = copy
     if copies := compounds.known.tasks[np.unique(own[own != compounds.own])].tolist():
-        asked.notes.append(
+        query_table.notes.append(
             f"The known results of {listed(copies)} repeat a support set's labels, so they are "
             "taken as that task's own, and not used."
         )
     return dataclasses.replace(compounds, own=own)
 
 
-def _for_images(model: FittedModel, labelled: Table, asked: Table) -> FittedModel:
+def _with_image_scales(model: FittedModel, support_table: Table, query_table: Table) -> FittedModel:
     """A kind of deep image that training lacked gets its scale from the support set."""
-    paths, whites = [image_paths(table) for table in (asked, labelled)], model.schema.whites
-    pool_splits(labelled)
-    pool_splits(asked)
+    paths, whites = (
+        [image_paths(table) for table in (query_table, support_table)],
+        model.schema.whites,
+    )
+    pool_splits(support_table)
+    pool_splits(query_table)
     if whites is None:
         return model
     own, supported = map(common_whites, paths)
     whites = own | supported | whites
     if any(some[kind] > whites[kind] for some in (own, supported) for kind in some):
-        asked.notes.append("Some images are brighter than the model's white, and are clipped.")
+        query_table.notes.append(
+            "Some images are brighter than the model's white, and are clipped."
+        )
     return dataclasses.replace(model, schema=dataclasses.replace(model.schema, whites=whites))
 
 
-def _with_new_ratings(model: FittedModel, labelled: Table) -> FittedModel:
-    targets = [target.with_values_in(labelled) for target in model.targets]
+def _with_new_ratings(model: FittedModel, support_table: Table) -> FittedModel:
+    targets = [target.with_values_in(support_table) for target in model.targets]
     if not targets[0].values:
         return model
     model = dataclasses.replace(model, targets=targets)
     return replace_all(model, RatingReader, lambda reader: reader.with_ratings(targets[0]))
 
 
-def _with_new_classes(model: FittedModel, labelled: Table) -> FittedModel:
+def _with_new_classes(model: FittedModel, support_table: Table) -> FittedModel:
     (target,) = model.targets
-    _, classes = read_classes(labelled, labelled.cells(target.name))
+    _, classes = read_classes(support_table, support_table.cells(target.name))
     require(
         len(classes) > 1,
-        f"{labelled.name} needs examples of two classes or more; for images, a subfolder for each.",
+        f"{support_table.name} needs examples of two classes or more; for images, a subfolder "
+        "for each.",
     )
-    check_limit(labelled.name, "classes", len(classes))
+    check_limit(support_table.name, "classes", len(classes))
     if len(classes) > (target.ways or 0):
         model = dataclasses.replace(model, predictor=model.predictor.with_ways(len(classes)))
     return dataclasses.replace(model, targets=[dataclasses.replace(target, classes=classes)])

@@ -16,7 +16,12 @@ from metadeconf.auto.predictors.guard import Guard
 from metadeconf.auto.searching.acquisition import Belief, Hits, Improvement, Information
 from metadeconf.auto.searching.kinds import Kinds, warped
 from metadeconf.auto.searching.similarity import Similarity
-from metadeconf.auto.searching.surfaces import NOTHING_FOUND, Posterior, Scale, cold_hypotheses
+from metadeconf.auto.searching.surfaces import (
+    NOTHING_FOUND,
+    Posterior,
+    Scale,
+    single_task_hypotheses,
+)
 from metadeconf.gp.arrays import log_sum_exp, normal_log_density
 from metadeconf.gp.distributions import LEAST_CHANCE, Categorical, Predictive
 from metadeconf.gp.likelihoods import Labels, Likelihood
@@ -24,16 +29,16 @@ from metadeconf.gp.likelihoods.several import parts_of
 
 GOALS = ("max", "min", "learn")
 # The prior odds that the fitted model suits a new task. This many of its last labels test that.
-_TRUSTING_ODDS, _TESTING_ROWS = 19, 16
+_MODEL_ODDS, _TESTING_ROWS = 19, 16
 # On the standardised latent scale, a task's labels span about three standard deviations.
 _LATENT_SCALE = Scale(level=0.0, level_deviation=1.0, log_range=np.log(3), range_deviation=1.0)
 # Ties among discrete labels are no sign of a tiny range, so its prior is then this narrow.
 _DISCRETE_RANGE_DEVIATION = 0.3
 # A label that is this many ranges worse than the median counts only as the worst of the others.
-_DISASTER = 1.5
+_FAILURE_RANGES = 1.5
 
 
-class Aim(NamedTuple):
+class Objective(NamedTuple):
     """Holds one of the `GOALS`, and the place of the target or the class that it concerns."""
 
     goal: str
@@ -64,16 +69,16 @@ class Adviser:
     kinds: Kinds | None
     guard: Guard | None
     similarity: Similarity
-    aim: Aim
+    objective: Objective
 
     def belief(self, task: Episodes) -> Belief:
         """Asks the kinds where there are any, unless a label is a bound; and else the predictor."""
-        if self.aim.goal == "learn":
+        if self.objective.goal == "learn":
             return self._information(task)
         if self.kinds and not (task.support.sides is not None and task.support.sides.any()):
             x, y = self._labelled_then_candidates(task)
-            y = self._without_disasters(warped(y, self.kinds.unit), self.kinds.common_scale)
-            return Posterior(self.kinds.hypotheses(x), x, y).improvement(self.aim.sign)
+            y = self._with_failures_clipped(warped(y, self.kinds.unit), self.kinds.common_scale)
+            return Posterior(self.kinds.hypotheses(x), x, y).improvement(self.objective.sign)
         made = self.predictor.predict(task)
         if isinstance(made, Categorical):
             return self._hits(task, made)
@@ -83,16 +88,21 @@ class Adviser:
     def _improvement(self, task: Episodes, made: Predictive) -> Improvement:
         """Mixes the model with a cold process, by how well each has predicted the last labels."""
         likelihood, (x, y) = self._likelihood(made), self._labelled_then_candidates(task)
-        latent, sign = self._without_disasters(likelihood.link(y), _LATENT_SCALE), self.aim.sign
-        means, variances = _latent_moments(self._own(made))
+        latent, sign = (
+            self._with_failures_clipped(likelihood.link(y), _LATENT_SCALE),
+            self.objective.sign,
+        )
+        means, variances = _latent_moments(self._of_objective(made))
         best = max(sign * latent, default=-NOTHING_FOUND)
-        cold = self._cold(x, latent, likelihood.has_atoms)
+        cold = self._single_task_posterior(x, latent, likelihood.has_atoms)
         share = 1.0
         if len(y):
             earlier = max(len(y) - _TESTING_ROWS, 0)
-            before = self._cold(x[:earlier], latent[:earlier], likelihood.has_atoms)
+            before = self._single_task_posterior(
+                x[:earlier], latent[:earlier], likelihood.has_atoms
+            )
             densities = _latent_log_densities(self._predicted_in_turn(task), latent[earlier:])
-            share = _trust(densities.sum() - cold.log_evidence + before.log_evidence)
+            share = _model_probability(densities.sum() - cold.log_evidence + before.log_evidence)
         other = cold.improvement(sign)
 
         return Improvement(
@@ -104,7 +114,7 @@ class Adviser:
 
     def _hits(self, task: Episodes, made: Categorical) -> Hits:
         """Mixes the model with a vote of similar rows, by how well each has predicted the last."""
-        (x, y), place = self._labelled_then_candidates(task), self.aim.place
+        (x, y), place = self._labelled_then_candidates(task), self.objective.place
         chances, count = made.probabilities[0, :, place], len(y)
         if count:
             hits = y == place
@@ -114,11 +124,11 @@ class Adviser:
             voted = (votes @ hits + rates[np.arange(len(x)).clip(max=count)]) / (votes.sum(1) + 1)
             tested, last = self._predicted_in_turn(task), y[-_TESTING_ROWS:]
             theirs = _class_log_chances(tested.probabilities[:, 0, place], last == place)
-            share = _trust(
+            share = _model_probability(
                 theirs.sum() - _class_log_chances(voted[:count], hits)[-len(last) :].sum()
             )
             chances = share * chances + (1 - share) * voted[count:]
-        sought = chances if self.aim.sign > 0 else 1 - chances
+        sought = chances if self.objective.sign > 0 else 1 - chances
         return Hits(sought, functools.partial(self._covariance, task))
 
     def _information(self, task: Episodes) -> Information:
@@ -135,12 +145,14 @@ class Adviser:
         if self.guard and task.support.y.shape[2:] == (1,):
             return self.guard.covariance(task)
         x, y = self._labelled_then_candidates(task)
-        return self._cold(x, np.zeros(len(y))).covariance()
+        return self._single_task_posterior(x, np.zeros(len(y))).covariance()
 
-    def _cold(self, x: np.ndarray, latent: np.ndarray, is_discrete: bool = False) -> Posterior:
+    def _single_task_posterior(
+        self, x: np.ndarray, latent: np.ndarray, is_discrete: bool = False
+    ) -> Posterior:
         narrow = _LATENT_SCALE._replace(range_deviation=_DISCRETE_RANGE_DEVIATION)
         scale = narrow if is_discrete else _LATENT_SCALE
-        return Posterior(cold_hypotheses(1, self.similarity, scale, len(x)), x, latent)
+        return Posterior(single_task_hypotheses(1, self.similarity, scale, len(x)), x, latent)
 
     def _predicted_in_turn(self, task: Episodes) -> Any:
         """Predicts each of the last labelled rows from those before it, as a task of its own."""
@@ -150,19 +162,19 @@ class Adviser:
         given = given._replace(mask=given.mask & (np.arange(given.mask.shape[1]) < tested[:, None]))
         asked = support.map(lambda field: field[0, tested, None])
         made = self.predictor.predict(Episodes(given, asked))
-        return self._own(made) if isinstance(made, Predictive) else made
+        return self._of_objective(made) if isinstance(made, Predictive) else made
 
-    def _without_disasters(self, y: np.ndarray, scale: Scale) -> np.ndarray:
+    def _with_failures_clipped(self, y: np.ndarray, scale: Scale) -> np.ndarray:
         """Draws in labels that are far worse than the rest, such as that of a run that diverged.
 
         How bad they are does not matter to a search, and they would flatten all the others.
         """
         if not len(y):
             return y
-        merits = self.aim.sign * y
+        merits = self.objective.sign * y
         middle = np.quantile(merits, 0.5, method="higher")
-        reach = _DISASTER * max(merits.max() - middle, np.exp(scale.log_range))
-        return self.aim.sign * np.maximum(merits, merits[merits >= middle - reach].min())
+        reach = _FAILURE_RANGES * max(merits.max() - middle, np.exp(scale.log_range))
+        return self.objective.sign * np.maximum(merits, merits[merits >= middle - reach].min())
 
     def _labelled_then_candidates(self, task: Episodes) -> tuple[np.ndarray, np.ndarray]:
         """Returns the flat inputs of both, and the labels of the first."""
@@ -171,23 +183,23 @@ class Adviser:
         return np.nan_to_num(x.reshape(len(x), -1)), self._labels(task.support)[labelled]
 
     def _labels(self, support: Rows) -> np.ndarray:
-        return support.y[0] if support.y.ndim == 2 else support.y[0, :, self.aim.place]
+        return support.y[0] if support.y.ndim == 2 else support.y[0, :, self.objective.place]
 
     def _is_labelled(self, support: Rows) -> np.ndarray:
-        return self.aim.attained(support)[0] if support.y.ndim == 3 else support.mask[0]
+        return self.objective.attained(support)[0] if support.y.ndim == 3 else support.mask[0]
 
     def _likelihood(self, made: Predictive) -> Likelihood:
-        return parts_of(made.likelihood)[self.aim.place]
+        return parts_of(made.likelihood)[self.objective.place]
 
-    def _own(self, made: Predictive) -> Predictive:
+    def _of_objective(self, made: Predictive) -> Predictive:
         """Returns the distribution of the target that is aimed at."""
-        own = np.s_[..., self.aim.place :: len(parts_of(made.likelihood))]
+        own = np.s_[..., self.objective.place :: len(parts_of(made.likelihood))]
         taken = made.combined([made], lambda arrays: arrays[0][own])
         return dataclasses.replace(taken, likelihood=self._likelihood(made))
 
 
-def _trust(log_bayes_factor: float) -> float:
-    return float(scipy.special.expit(np.log(_TRUSTING_ODDS) + np.nan_to_num(log_bayes_factor)))
+def _model_probability(log_bayes_factor: float) -> float:
+    return float(scipy.special.expit(np.log(_MODEL_ODDS) + np.nan_to_num(log_bayes_factor)))
 
 
 def _latent_moments(made: Predictive) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.predictors.base import Predictor
 from metadeconf.auto.predictors.ensembles import MANY_SUPPORT_ROWS
 from metadeconf.auto.predictors.guard import Guard
-from metadeconf.auto.searching.beliefs import Adviser, Aim
+from metadeconf.auto.searching.beliefs import Adviser, Objective
 from metadeconf.auto.searching.kinds import Kinds
 from metadeconf.auto.searching.similarity import Similarity
 
@@ -39,14 +39,14 @@ class Campaign:
     predictor: Predictor
     kinds: Kinds | None
     guard: Guard | None
-    aim: Aim
+    objective: Objective
 
     def picks(self, support: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
         """Returns up to `count` rows of the `pool`, given the rows that have been measured."""
         support, size = self._best_and_sample(support), max(_SHORTLIST, _FOR_EACH_PICK * count)
         firsts = np.sort(np.unique(self.identities[pool], return_index=True)[1])
         pool = pool[firsts] if len(firsts) >= count else pool
-        if len(pool) > size and self.aim.goal == "learn":
+        if len(pool) > size and self.objective.goal == "learn":
             pool = np.sort(np.random.default_rng(0).choice(pool, size, replace=False))
         elif count == 1:
             return pool[[self.gains(support, pool).argmax()]]
@@ -66,7 +66,7 @@ class Campaign:
         x = self._task(pool[:0], pool[:: math.ceil(len(pool) / _SAMPLED_ROWS)]).query.x[0]
         x, width = np.nan_to_num(x.reshape(len(x), -1)), math.prod(self.schema.row_shape)
         similarity = Similarity.of_rows(x, width, self.schema.bits)
-        return Adviser(self.predictor, self.kinds, self.guard, similarity, self.aim)
+        return Adviser(self.predictor, self.kinds, self.guard, similarity, self.objective)
 
     def _task(self, support: np.ndarray, pool: np.ndarray) -> Episodes:
         halves = (self.answers.padded([rows], max(len(rows), 1)) for rows in (support, pool))
@@ -76,8 +76,8 @@ class Campaign:
         """Of very many labelled rows, keeps the best quarter and an even sample of the others."""
         if len(support) <= MANY_SUPPORT_ROWS:
             return support
-        y, aim = self.answers.y[support], self.aim
-        merits = aim.sign * (y[:, aim.place] if y.ndim == 2 else y == aim.place)
+        y, objective = self.answers.y[support], self.objective
+        merits = objective.sign * (y[:, objective.place] if y.ndim == 2 else y == objective.place)
         best, others = np.split(np.argsort(-merits, kind="stable"), [MANY_SUPPORT_ROWS // 4])
         spaced = np.linspace(0, len(others) - 1, MANY_SUPPORT_ROWS - len(best)).astype(int)
         return support[np.sort(np.r_[best, others[spaced]])]

@@ -10,7 +10,7 @@ from metadeconf.auto.searching.surfaces import (
     SURFACE_VARIANCE,
     Hypothesis,
     Scale,
-    cold_hypotheses,
+    single_task_hypotheses,
 )
 from metadeconf.base.codec import Stored
 
@@ -86,7 +86,7 @@ class Kinds(Stored):
             Hypothesis(
                 np.array([reshaped]), flat, shapes, own + _RESHAPED, similarity, scale, _DRIFT
             ),
-            *cold_hypotheses(unlike, similarity, scale, len(x)),
+            *single_task_hypotheses(unlike, similarity, scale, len(x)),
         ]
 
     @property

@@ -35,14 +35,14 @@ _REPEAT_NOISE = 0.01
 _VARIANCES, _NOISES = (1e-3, 2 * SURFACE_VARIANCE), (5e-4, 1.0)
 
 
-class Past(NamedTuple):
+class PastTask(NamedTuple):
     """Holds one known task's inputs `[rows, width]` and labels `[rows]`."""
 
     x: np.ndarray
     y: np.ndarray
 
 
-def learned_kinds(tasks: Sequence[Past], informative: Sequence[int] = ()) -> Kinds | None:
+def learned_kinds(tasks: Sequence[PastTask], informative: Sequence[int] = ()) -> Kinds | None:
     """Returns None unless the tasks look like searches: surfaces that their rows pin down.
 
     `informative` lists the inputs that identify a task and go with its labels.
@@ -67,7 +67,7 @@ def learned_kinds(tasks: Sequence[Past], informative: Sequence[int] = ()) -> Kin
     labels = [warped(task.y, unit) for task in tasks]
     levels, ranges = (np.array(list(map(end, labels))) for end in (np.min, np.ptp))
     scaled = zip(tasks, labels, levels, ranges, strict=True)
-    tasks = [Past(task.x, (y - level) / span - 0.5) for task, y, level, span in scaled]
+    tasks = [PastTask(task.x, (y - level) / span - 0.5) for task, y, level, span in scaled]
     similarity = _fitted_similarity(tasks, varies)
     if not recur and similarity.noise > _NOISY:
         return None
@@ -103,7 +103,7 @@ def learned_kinds(tasks: Sequence[Past], informative: Sequence[int] = ()) -> Kin
     )
 
 
-def _unit_of_tail(tasks: Sequence[Past]) -> float | None:
+def _unit_of_tail(tasks: Sequence[PastTask]) -> float | None:
     """Returns a power of two near the labels' lower quartile, if they have a long tail."""
     skews = [np.mean(((task.y - task.y.mean()) / task.y.std()) ** 3) for task in tasks]
     if not np.median(skews) > _LONG_TAIL:
@@ -112,7 +112,7 @@ def _unit_of_tail(tasks: Sequence[Past]) -> float | None:
     return float(2 ** np.round(np.log2(np.quantile(sizes[sizes > 0], 0.25))))
 
 
-def _fitted_similarity(tasks: Sequence[Past], varies: np.ndarray) -> Similarity:
+def _fitted_similarity(tasks: Sequence[PastTask], varies: np.ndarray) -> Similarity:
     """Maximises the marginal likelihood of the length scales, the variance and the noise."""
     tasks = tasks[:_KERNEL_TASKS]
     size = min(max(len(task.y) for task in tasks), _KERNEL_ROWS)
@@ -164,7 +164,7 @@ def _anchors(candidates: np.ndarray, counts: np.ndarray, owners: np.ndarray) -> 
 
 
 def _surfaces(
-    tasks: Sequence[Past], similarity: Similarity, anchors: np.ndarray
+    tasks: Sequence[PastTask], similarity: Similarity, anchors: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Fits a common surface, and then each task's own on top of it.
 

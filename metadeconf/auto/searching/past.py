@@ -4,7 +4,7 @@ import numpy as np
 
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.searching.kinds import Kinds
-from metadeconf.auto.searching.learning import Past, learned_kinds
+from metadeconf.auto.searching.learning import PastTask, learned_kinds
 
 # The kinds are learned from at most this many rows of this many tasks.
 _MOST_ROWS, _MOST_TASKS = 400, 96
@@ -35,7 +35,7 @@ def kinds_of(dataset: Dataset, among: np.ndarray) -> Kinds | None:
         return None
     drawn = (random.permutation(large[at])[:_MOST_ROWS] for at in random.permutation(len(large)))
     past = [
-        Past(
+        PastTask(
             np.nan_to_num(schema.decode(dataset.stored[rows])).astype(float),
             tasks.answers.y[rows, 0],
         )

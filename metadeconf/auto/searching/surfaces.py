@@ -66,7 +66,7 @@ class Hypothesis(NamedTuple):
         return self.variance * self.similarity.noise
 
 
-def cold_hypotheses(
+def single_task_hypotheses(
     share: float, similarity: Similarity, scale: Scale, rows: int
 ) -> list[Hypothesis]:
     """Returns a smooth and a rough process, which know nothing of the surfaces of other tasks."""

@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 from metadeconf.auto.searching import surfaces
-from metadeconf.auto.searching.learning import Past, learned_kinds
+from metadeconf.auto.searching.learning import PastTask, learned_kinds
 from metadeconf.auto.searching.similarity import Similarity
 from metadeconf.auto.searching.surfaces import Hypothesis, Posterior, Scale
 
@@ -51,7 +51,7 @@ def test_the_posterior_is_that_of_a_normal_for_each_surface_and_range(seed, monk
 def test_six_tasks_with_candidates_of_their_own_place_the_peak_and_ignore_an_idle_input():
     random = np.random.default_rng(0)
     inputs = random.uniform(-2, 2, (7, 40, 2))
-    past = [Past(x, 10**at * bump(x, 1) + at) for at, x in enumerate(inputs[:6])]
+    past = [PastTask(x, 10**at * bump(x, 1) + at) for at, x in enumerate(inputs[:6])]
     kinds = learned_kinds(past)
     assert kinds.similarity.scales[1] < 0.1 * kinds.similarity.scales[0]
     assert inputs[6, first_pick(kinds, inputs[6]), 0] == pytest.approx(1, abs=0.15)
@@ -62,7 +62,7 @@ def test_six_tasks_with_candidates_of_their_own_place_the_peak_and_ignore_an_idl
 def test_a_very_smooth_surface_keeps_its_shape_and_range():
     inputs = np.random.default_rng(0).uniform(-2, 2, (8, 30, 3))
     bowls = np.square(inputs - 0.5).sum(-1)
-    kinds = learned_kinds(list(map(Past, inputs[:7], bowls[:7])))
+    kinds = learned_kinds(list(map(PastTask, inputs[:7], bowls[:7])))
     (usual,) = kinds.hypotheses(inputs[7])[1].means
     assert np.corrcoef(usual, bowls[7])[0, 1] > 0.97
     assert np.ptp(usual) > 0.7
@@ -71,12 +71,12 @@ def test_a_very_smooth_surface_keeps_its_shape_and_range():
 @pytest.mark.parametrize("seed", range(3))
 def test_anchors_that_nearly_coincide_do_no_harm(seed):
     x = np.random.default_rng(seed).uniform(-2, 2, (300, 1))
-    kinds = learned_kinds([Past(x, bump(x, centre)) for centre in (0.9, 1, 1.1)])
+    kinds = learned_kinds([PastTask(x, bump(x, centre)) for centre in (0.9, 1, 1.1)])
     assert x[first_pick(kinds, x), 0] == pytest.approx(1, abs=0.1)
 
 
 def test_each_kind_is_the_mean_of_at_least_three_similar_tasks():
-    past = [Past(LINE, bump(LINE, centre)) for centre in (-1, 1, -1.1, 1.1, -0.9, 0.9, 1)]
+    past = [PastTask(LINE, bump(LINE, centre)) for centre in (-1, 1, -1.1, 1.1, -0.9, 0.9, 1)]
     kinds = learned_kinds(past)
     assert sorted(kinds.shares * 7) == pytest.approx([3, 4])
     peaks = LINE[kinds.hypotheses(LINE)[0].means.argmax(1), 0]
@@ -88,14 +88,16 @@ def test_a_column_that_describes_the_task_decides_the_first_pick():
         return np.c_[LINE, np.full(len(LINE), centre)]
 
     centres = np.linspace(-1.5, 1.5, 18)
-    kinds = learned_kinds([Past(rows(own), bump(LINE, own)) for own in centres], informative=[1])
+    kinds = learned_kinds(
+        [PastTask(rows(own), bump(LINE, own)) for own in centres], informative=[1]
+    )
     for centre in (-1.2, 1.2):
         assert LINE[first_pick(kinds, rows(centre)), 0] == pytest.approx(centre, abs=0.4)
 
 
 def test_noise_and_tasks_without_choices_are_no_searches():
     random = np.random.default_rng(0)
-    noise = [Past(random.normal(size=(40, 3)), random.normal(size=40)) for _ in range(9)]
+    noise = [PastTask(random.normal(size=(40, 3)), random.normal(size=40)) for _ in range(9)]
     assert learned_kinds(noise) is None
-    assert learned_kinds([Past(np.ones((40, 3)), task.y) for task in noise]) is None
-    assert learned_kinds([Past(task.x, np.ones(40)) for task in noise]) is None
+    assert learned_kinds([PastTask(np.ones((40, 3)), task.y) for task in noise]) is None
+    assert learned_kinds([PastTask(task.x, np.ones(40)) for task in noise]) is None
