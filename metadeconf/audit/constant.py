@@ -20,15 +20,16 @@ from metadeconf.base.objectives import (
 
 
 def best_constant(objective: Objective, queries: Rows, like: Any) -> Any:
-    """Returns the scores of one label, from encoded query sets.
+    """Returns the constant prediction with the least loss on encoded query sets.
 
-    `like` has the shapes of a row's scores.
+    That is the mean target for regression and classification. For any other objective it is found
+    by L-BFGS. `like` has the shapes of one row's scores, and the result keeps only their last axis.
     """
     if isinstance(objective, Regression | Classification):
         return _mean_target(queries)
     from scipy import optimize  # Slow to import.
 
-    first, unravel = ravel_pytree(jax.tree.map(lambda row: jnp.zeros(row.shape[-1:]), like))
+    zeros, unravel = ravel_pytree(jax.tree.map(lambda row: jnp.zeros(row.shape[-1:]), like))
 
     @jax.jit
     @jax.value_and_grad
@@ -37,19 +38,21 @@ def best_constant(objective: Objective, queries: Rows, like: Any) -> Any:
         return jax.vmap(label_mean)(losses, label_weights(queries)).mean()
 
     def on_host(flat: np.ndarray) -> tuple[Any, ...]:
-        return tuple(np.asarray(some, float) for some in loss(flat.astype(first.dtype), queries))
+        return tuple(
+            np.asarray(output, float) for output in loss(flat.astype(zeros.dtype), queries)
+        )
 
     return unravel(
-        optimize.minimize(on_host, first, jac=True, method="L-BFGS-B").x.astype(first.dtype)
+        optimize.minimize(on_host, zeros, jac=True, method="L-BFGS-B").x.astype(zeros.dtype)
     )
 
 
 def constant_scores(objective: Objective, queries: Rows, like: Any, constant: Any) -> Score:
-    """Scores that constant prediction in each task."""
+    """Scores the `constant` prediction on each task's query set."""
 
     def one_task(rows: Rows) -> Score:
         def model(x: Any) -> Any:
-            spread = functools.partial(_spread, length(x))
+            spread = functools.partial(_repeat_for_rows, length(x))
             return among_classes(jax.tree.map(spread, constant, like), rows.classes)
 
         return objective.score(model(rows.x), rows, model, jax.random.key(0))
@@ -57,20 +60,23 @@ def constant_scores(objective: Objective, queries: Rows, like: Any, constant: An
     return jax.vmap(one_task)(queries)
 
 
-def _spread(rows: int, constant: jax.Array, like: Any) -> jax.Array:
+def _repeat_for_rows(rows: int, constant: jax.Array, like: Any) -> jax.Array:
+    """Repeats a constant prediction for a number of rows, each with the shape of `like`."""
     return jnp.broadcast_to(constant, (rows, *like.shape))
 
 
 @jax.jit
 def _mean_target(queries: Rows) -> jax.Array:
-    """Returns the mean label.
+    """Returns the mean target, with each task weighted equally.
 
-    For classes that is their shares, of which the commonest is the largest.
+    For one-hot classes this gives the class frequencies, so the commonest class scores highest.
     """
 
     def one_task(rows: Rows) -> jax.Array:
         weights = jnp.expand_dims(label_weights(rows), range(label_weights(rows).ndim, rows.y.ndim))
-        columns = (jax.lax.collapse(some, 0, -1) for some in jnp.broadcast_arrays(rows.y, weights))
+        columns = (
+            jax.lax.collapse(array, 0, -1) for array in jnp.broadcast_arrays(rows.y, weights)
+        )
         return jax.vmap(masked_mean, 1)(*columns)
 
     return jax.vmap(one_task)(queries).mean(0)

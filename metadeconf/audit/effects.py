@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # A typical error counts as at least this share of the floor, so that a ratio stays finite.
+# The value is a rule of thumb.
 _LEAST_SHARE = 0.01
 
 
 class Effect(NamedTuple):
-    """Says how much higher one error is than another: 0.18 stands for 18%.
+    """The relative increase of one error over another: 0.18 stands for 18% higher.
 
     `low` and `high` are the ends of its 95% interval.
     """
@@ -30,6 +31,7 @@ class Effect(NamedTuple):
 
     @classmethod
     def around(cls, log_ratio: float, margin: float) -> "Effect":
+        """Builds an effect from the log ratio of two errors and the half-width of its interval."""
         with np.errstate(over="ignore"):
             return cls._make(np.expm1(log_ratio + margin * np.array([0, -1, 1])).tolist())
 
@@ -49,7 +51,7 @@ class Effect(NamedTuple):
 
     @property
     def as_saving(self) -> "Effect":
-        """Returns the share of the higher error that the other condition saves."""
+        """Returns the effect as a reduction of the higher error: 25% higher is a saving of 20%."""
         return Effect._make(excess / (1 + excess) for excess in self)
 
     def __str__(self) -> str:
@@ -60,7 +62,13 @@ UNKNOWN = Effect(np.nan, np.nan, np.nan)
 
 
 class _LogError(NamedTuple):
-    """Holds the logarithm of an average error, and each task's share of its sampling error."""
+    """The logarithm of an average error, with what is needed for its standard error.
+
+    Attributes:
+        influence: Each task's contribution to the sampling error of `value`, by the delta method.
+            It is 0 for a task without a score.
+        known: Marks the tasks that have a score.
+    """
 
     value: float
     influence: np.ndarray
@@ -68,20 +76,21 @@ class _LogError(NamedTuple):
 
 
 def typical_ratio(higher: np.ndarray, lower: np.ndarray, floor: float) -> Effect:
-    """Compares the errors of a typical task, so that each task counts alike whatever its scale.
+    """Compares geometric means of errors, so that each task counts alike whatever its scale.
 
-    The average is geometric. That is the normal likelihood's own, if each task has its own noise
-    level. The `floor` is added to each error first, since errors near 0 would otherwise decide it.
-    Errors may have a second axis, for several measurements of a task.
+    The geometric mean is what a normal likelihood compares if each task has its own noise level.
+    The `floor` is added to each error first, since errors near 0 would otherwise dominate. Errors
+    may have a second axis, for several measurements of a task.
     """
     return _ratio(_typical(higher, floor), _typical(lower, floor))
 
 
 def mean_ratio(higher: np.ndarray, lower: np.ndarray, folds: np.ndarray) -> Effect:
-    """Compares the mean errors of two ways to train.
+    """Compares the mean errors of two training procedures.
 
-    Each of the `folds` has its own trained models, so their spread shows how much the result owes
-    to the luck of training. The interval is the wider of that over tasks and that over folds.
+    `folds` gives each task's cross-validation fold. Each fold has separately trained models, so the
+    spread between folds shows the randomness of training. The interval is the wider of that over
+    tasks and that over folds.
     """
     from scipy import special  # Slow to import.
 
@@ -96,6 +105,7 @@ def mean_ratio(higher: np.ndarray, lower: np.ndarray, folds: np.ndarray) -> Effe
 
 
 def _ratio(first: _LogError, second: _LogError) -> Effect:
+    """Returns the ratio of two average errors, with Student's 95% interval over tasks."""
     from scipy import special  # Slow to import.
 
     count = min(first.known.sum(), second.known.sum())
@@ -106,6 +116,7 @@ def _ratio(first: _LogError, second: _LogError) -> Effect:
 
 
 def _typical(errors: np.ndarray, floor: float) -> _LogError:
+    """Returns the log of the geometric mean error, with `floor` added before and removed after."""
     logs = np.ma.masked_invalid(np.log(errors + floor).reshape(len(errors), -1))
     mean, influence, known = _average(logs.mean(1).filled(np.nan))
     typical = max(np.exp(mean) - floor, _LEAST_SHARE * floor)
@@ -113,12 +124,14 @@ def _typical(errors: np.ndarray, floor: float) -> _LogError:
 
 
 def _mean(errors: np.ndarray) -> _LogError:
+    """Returns the log of the arithmetic mean error."""
     mean, influence, known = _average(errors)
     mean = max(mean, 1e-300)
     return _LogError(np.log(mean), influence / mean, known)
 
 
 def _average(values: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """Returns the mean without NaNs, each value's influence on it, and a mask of those used."""
     known = ~np.isnan(values)
     count = max(known.sum(), 1)
     mean = values[known].sum() / count
@@ -126,6 +139,7 @@ def _average(values: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
 
 
 def _percent(share: float) -> str:
+    """Formats a share as a whole percentage with at most two significant digits."""
     if not np.isfinite(share):
         return "unknown"
     return f"{float(f'{100 * share:.2g}') if abs(share) >= 0.1 else round(100 * share):,.0f}%"

@@ -65,7 +65,10 @@ def metrics_and_errors(
     key: jax.Array | None = None,
     steps: int | None = None,
 ) -> np.ndarray:
-    """Returns each task's `metric_and_error`, as `[2, tasks]`."""
+    """Returns each task's metric and error after adaptation, as `[2, tasks]`.
+
+    Tasks without a query row are left out.
+    """
     episodes = episodes_for_state(learner, state, episodes)
     places = task_places(episodes)
     return task_metrics(learner, state, episodes, None, key_or_default(key), steps)[places].T
@@ -87,7 +90,7 @@ def scorable_tasks(episodes: Episodes) -> Episodes:
 
 
 def task_places(episodes: Episodes) -> list[int]:
-    """Returns the places of the tasks that have a query row."""
+    """Returns the indices of the tasks that have a query row."""
     mask = episodes.query.mask
     if not getattr(mask, "is_fully_addressable", True):
         mask = multihost_utils.process_allgather(mask, tiled=True)
@@ -106,10 +109,13 @@ def task_metrics(
     key: jax.Array,
     steps: int | None,
 ) -> np.ndarray:
-    """Adapts to each task t, and gives the `metric_and_error` of task `scored[t]`'s query set, or
-    without `scored` of its own."""
-    given = (state, episodes, scored, key, steps, task_shards(learner, episodes))
-    return np.asarray(_task_metrics(learner, *given), np.float64)
+    """Adapts to each task's support set, and returns its metric and error, as `[tasks, 2]`.
+
+    The model that adapted to task t is scored on the query set of task `scored[t]`, or of task t if
+    `scored` is None.
+    """
+    arguments = (state, episodes, scored, key, steps, task_shards(learner, episodes))
+    return np.asarray(_task_metrics(learner, *arguments), np.float64)
 
 
 @program(Effort.BRIEF, static_argnums=(0, 5, 6))
@@ -122,6 +128,8 @@ def _task_metrics(
     steps: int | None,
     shards: int,
 ) -> jax.Array:
+    """Computes `task_metrics` in one compiled program, with the tasks split into `shards`."""
+
     def one_task(common: tuple[State, Any], task: Episodes, task_key: jax.Array) -> jax.Array:
         state, queries = common
         adapt_key, predict_key = jax.random.split(task_key)
@@ -130,14 +138,14 @@ def _task_metrics(
         if queries is not None:
             query = jax.tree.map(lambda leaf: leaf[task.query.x[0]], queries)
         query = encode_rows(learner.objective, query)
-        given = (learner, adapted, query, Pass("query", False, predict_key))
-        scored = objective_score(*given, forward(*given).scores)
-        return metric_and_error(learner.objective, scored, query)
+        arguments = (learner, adapted, query, Pass("query", False, predict_key))
+        score = objective_score(*arguments, forward(*arguments).scores)
+        return metric_and_error(learner.objective, score, query)
 
     def all_tasks(state: State, tasks: Episodes, scored: Any, key: jax.Array) -> jax.Array:
         queries = None
         if scored is not None:
-            # Places stand in for the query sets, since copies of large images may not fit.
+            # Indices stand in for the query sets, since copies of large images may not fit.
             queries, tasks = tasks.query, tasks._replace(query=Rows(scored[:, None], None))
         return map_tasks(learner, one_task, (state, queries), tasks, key, shards)
 

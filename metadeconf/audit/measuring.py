@@ -19,14 +19,15 @@ CONDITIONS = {
     "constant": "a constant prediction",
 }
 BEFORE, AFTER, SWAPPED, CONSTANT = range(len(CONDITIONS))
+# The built-in `map`, or one that works in parallel.
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 class Trial(NamedTuple):
-    """Says what a model is asked.
+    """A request to score a model: the episodes, and the condition under which it answers.
 
     Attributes:
-        supports: For each episode, the episode whose support set it is given.
+        supports: For each episode, the index of the episode whose support set it is given.
         adapts: Whether the model may read that support set's labels.
         subsets: Masks `[episodes, rows]` of query rows, each of which is also scored on its own.
     """
@@ -42,17 +43,22 @@ Scorer = Callable[[Trial], np.ndarray]
 
 
 class TrainedOn(NamedTuple):
-    """Holds a model that was trained on some tasks, and their query rows that it did not get."""
+    """A model that was trained on a fold's tasks.
+
+    Attributes:
+        score: Scores the model.
+        withheld: Marks the query rows that were kept out of its training, `[episodes, rows]`.
+    """
 
     score: Scorer
     withheld: np.ndarray | None = None
 
 
 class Fold(NamedTuple):
-    """Holds some tasks, and the models that are scored on them.
+    """A set of tasks, with the models that are scored on it.
 
     Attributes:
-        donors: For each episode, an episode of another task.
+        donors: For each episode, the index of an episode of another task, to swap data with.
         names: Each task's name. A task may have several episodes.
         constant: Each task's metric and error under a constant prediction, `[tasks, 2]`.
         seen_by: The models that were trained on these tasks.
@@ -67,21 +73,26 @@ class Fold(NamedTuple):
     held_out_by: Scorer | None = None
 
     def trial(self, condition: int = AFTER) -> Trial:
+        """Returns the trial for `AFTER`, `BEFORE` or `SWAPPED`.
+
+        `BEFORE` also gets another task's support set, so that its inputs cannot reveal the task.
+        """
         supports = np.arange(len(self.donors)) if condition == AFTER else self.donors
         return Trial(self.episodes, supports, adapts=condition != BEFORE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Measurements:
-    """Holds the scores of all folds' tasks, with NaN where a task was not scored in some way.
+    """The scores of all folds' tasks, with NaN where a task was not scored in some way.
 
     Attributes:
         seen, held_out: The metric and the error under each of the `CONDITIONS`, by a model that was
             trained on the task and by one that was not, `[conditions, tasks, 2]`.
         is_seen, is_held_out: Mark the tasks that have those scores.
         adapted: The error after adaptation of each model that saw the task, `[tasks, models]`.
-        withheld: Errors on the rows that such a model did not get, `[3, tasks, models]`: that of a
-            model that was trained on them, its own, and that of the model that held the task out.
+        withheld: Errors on the query rows that were withheld from each such model, `[3, tasks,
+            models]`. The first axis has a model that was trained on those rows, the model that they
+            were withheld from, and the model that held the whole task out.
         folds: Each task's fold.
     """
 
@@ -96,6 +107,7 @@ class Measurements:
 
     @property
     def is_paired(self) -> bool:
+        """Tells whether any task was scored both as a training task and as a held-out one."""
         return bool((self.is_seen & self.is_held_out).any())
 
     @property
@@ -111,7 +123,10 @@ class Measurements:
 
     @functools.cached_property
     def floor(self) -> float:
-        """Returns the `floor` for `typical_ratio`: the median error on held-out tasks."""
+        """Returns the `floor` for `typical_ratio`: the median error on held-out tasks.
+
+        Two lower bounds keep it above 0 where most tasks have no error.
+        """
         errors = self.scores[1][..., 1] - self.least
         return max(np.median(errors[AFTER]), 0.1 * errors[AFTER].mean(), 1e-9 * errors.mean())
 
@@ -120,13 +135,14 @@ class Measurements:
         return typical_ratio(self.above_least(higher), self.above_least(lower), self.floor)
 
     def above_least(self, errors: np.ndarray) -> np.ndarray:
+        """Shifts errors so that a perfect one is 0, as ratios need."""
         return np.maximum(errors - self.least, 0)
 
 
 def measure(folds: Sequence[Fold], run: Map = map) -> Measurements:
     """Scores every fold under every condition. `run` may work on several folds at once."""
     models = max(len(fold.seen_by) for fold in folds)
-    parts = zip(*run(functools.partial(_measured, models), folds), strict=True)
+    parts = zip(*run(functools.partial(_measure_fold, models), folds), strict=True)
     seen, held_out, adapted, withheld = (np.concatenate(part, axis=-2) for part in parts)
     places = np.repeat(np.arange(len(folds)), [len(fold.names) for fold in folds])
     is_seen, is_held_out = np.array(
@@ -142,7 +158,7 @@ def errors_in(
     trial: Callable[[Fold], Trial] = Fold.trial,
     run: Map = map,
 ) -> np.ndarray:
-    """Returns each task's error by its fold's scorer, or NaN in a fold that has none."""
+    """Returns each task's error under its fold's scorer, or NaN in a fold that has no scorer."""
 
     def errors(pair: tuple[Fold, Scorer | None]) -> np.ndarray:
         fold, score = pair
@@ -151,7 +167,11 @@ def errors_in(
     return np.concatenate(list(run(errors, zip(folds, scorers, strict=True))))
 
 
-def _measured(models: int, fold: Fold) -> tuple[np.ndarray, ...]:
+def _measure_fold(models: int, fold: Fold) -> tuple[np.ndarray, ...]:
+    """Returns one fold's part of `seen`, `held_out`, `adapted` and `withheld` in `Measurements`.
+
+    `models` is the most models that saw any fold. A fold with fewer is padded with NaN.
+    """
     tasks = len(fold.names)
     subsets = [model.withheld for model in fold.seen_by if model.withheld is not None]
     trial = fold.trial()._replace(subsets=subsets)
@@ -170,6 +190,8 @@ def _measured(models: int, fold: Fold) -> tuple[np.ndarray, ...]:
         if subsets and held_out is not None:
             # The model before this one withheld other rows, and so was trained on these.
             trained = seen[place - 1] if len(seen) > 1 else np.full(scores.shape, np.nan)
-            withheld[..., place] = [own[1 + place, :, 1] for own in (trained, scores, held_out)]
+            withheld[..., place] = [
+                by_model[1 + place, :, 1] for by_model in (trained, scores, held_out)
+            ]
     first = (fold.seen_by[0].score, seen[0]) if seen else (None, None)
     return conditions(*first), conditions(fold.held_out_by, held_out), adapted, withheld

@@ -1,4 +1,4 @@
-"""Audits a way to train: it trains in folds, so that each task is both seen and held out."""
+"""Audits a training procedure by cross-validation, so that each task is both seen and held out."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +27,8 @@ from metadeconf.base.learner import Learner
 from metadeconf.base.objectives import Objective
 
 Train = Callable[[Episodes], Any]
-# Each fold's training lacks one of this many query rows of every task.
+# One in this many query rows of every task is withheld from each fold's training. It is a rule of
+# thumb: enough rows to score, and few enough to change the training little.
 _WITHHELD_PERIOD = 8
 
 
@@ -80,29 +81,36 @@ def audit_training(
     for function in (train, *(cures or {}).values()):
         require(callable(function), "train and each cure must be a function of the episodes.")
     require_count("folds", folds, least=3)
-    given = on_host(objective, episodes)
-    tasks, places = scorable_tasks(given), task_places(given)
+    checked = on_host(objective, episodes)
+    tasks, places = scorable_tasks(checked), task_places(checked)
     require(
         len(places) >= max(2 * LEAST_TASKS, 2 * folds),
         f"{len(places)} tasks are too few to tell; give {max(2 * LEAST_TASKS, 2 * folds)} or more.",
     )
-    columns = _named(columns_of(tasks), column_names, tasks.query.x)
+    columns = _columns_by_name(columns_of(tasks), column_names, tasks.query.x)
     plan = _Plan(objective, tasks, folds, checked_key(key))
     models = plan.trained(train)
 
     def retrain(names: list[Any]) -> HeldOutModels:
         hide = functools.partial(_with_medians, tasks, [columns[name] for name in names])
-        return [_after(hide, model) for model in plan.trained(lambda own: train(hide(own)))]
+        return [
+            _with_preprocessing(hide, model)
+            for model in plan.trained(lambda subset: train(hide(subset)))
+        ]
 
-    ways = {name: functools.partial(plan.trained, cure) for name, cure in (cures or {}).items()}
+    cure_trainers = {
+        name: functools.partial(plan.trained, cure) for name, cure in (cures or {}).items()
+    }
     # Whole numbers may be tokens, in which a shortcut has no fixed column.
     is_table = is_float_array(tasks.query.x) and tasks.query.x.ndim == 3
     evidence = Evidence.of(plan.folds(models, places), is_table)
     evidence = evidence.with_shortcuts(columns, retrain)
-    report = report_of(evidence.with_cures(ways), objective.metric_name, growth=folds / (folds - 1))
+    report = report_of(
+        evidence.with_cures(cure_trainers), objective.metric_name, growth=folds / (folds - 1)
+    )
     report = with_words(report, cures_in_words(report) * (report.verdict == "memorized"))
-    takes_none = getattr(models[0], "takes_empty_support", True)
-    return with_words(report, NO_EMPTY_SUPPORT * (not takes_none))
+    takes_empty = getattr(models[0], "takes_empty_support", True)
+    return with_words(report, NO_EMPTY_SUPPORT * (not takes_empty))
 
 
 class _Plan:
@@ -120,31 +128,37 @@ class _Plan:
         return [self._scorer(train(self._training(fold))) for fold in range(self._count)]
 
     def folds(self, models: list[Any], names: list[int]) -> list[Fold]:
-        constant, found = models[0].best_constant(self._tasks), []
+        """Builds each `Fold` from the models that `trained` returned, and the tasks' names."""
+        constant, folds = models[0].best_constant(self._tasks), []
         for fold, model in enumerate(models):
-            own = np.flatnonzero(self._folds == fold)
-            episodes = _take(self._tasks, own)
-            others = np.arange(fold + 1, fold + self._count) % self._count
-            found.append(
+            members = np.flatnonzero(self._folds == fold)
+            episodes = _take(self._tasks, members)
+            other_folds = np.arange(fold + 1, fold + self._count) % self._count
+            folds.append(
                 Fold(
                     episodes,
-                    swap_donors(len(own), self._swap_key),
-                    [names[place] for place in own],
+                    swap_donors(len(members), self._swap_key),
+                    [names[place] for place in members],
                     model.constant_metrics(episodes, constant),
-                    [TrainedOn(models[other], self._withheld[other][own]) for other in others],
+                    [
+                        TrainedOn(models[other_fold], self._withheld[other_fold][members])
+                        for other_fold in other_folds
+                    ],
                     model,
                 )
             )
-        return found
+        return folds
 
     def _training(self, fold: int) -> Episodes:
-        among = np.flatnonzero(self._folds != fold)
-        support, query = _take(self._tasks, among)
-        kept = np.nonzero(~self._withheld[fold][among])[1].reshape(len(among), -1)
-        rows = _take(query._replace(classes=None), (np.arange(len(among))[:, None], kept))
+        """Returns a fold's training data: the other folds' tasks, without the withheld rows."""
+        outside = np.flatnonzero(self._folds != fold)
+        support, query = _take(self._tasks, outside)
+        kept = np.nonzero(~self._withheld[fold][outside])[1].reshape(len(outside), -1)
+        rows = _take(query._replace(classes=None), (np.arange(len(outside))[:, None], kept))
         return Episodes(support, rows._replace(classes=query.classes))
 
     def _scorer(self, model: Any) -> LearnerScorer | PredictorScorer:
+        """Checks what the user's `train` returned, and wraps it as a scorer."""
         if isinstance(model, tuple) and len(model) == 2 and isinstance(model[0], Learner):
             require(
                 model[0].objective == self._objective,
@@ -161,20 +175,21 @@ class _Plan:
 
 
 def _withheld_rows(real: np.ndarray, folds: int, key: jax.Array) -> list[np.ndarray]:
-    """Marks for each fold other rows of each task.
+    """Returns for each fold a mask `[tasks, rows]` of the query rows to keep out of training.
 
-    Every task loses equally many, so that `train` gets no padding that it did not give. A task with
-    too few real rows loses only padding.
+    The folds withhold different rows. Every task loses equally many, so that `train` gets no
+    padding that the user did not give. A task with too few real rows loses only padding.
     """
     rows = real.shape[1]
-    share = max(rows // max(_WITHHELD_PERIOD, folds + 1), 1) * (rows > folds)
-    is_ample = real.sum(1, keepdims=True) >= folds * share
-    lottery = np.asarray(jax.random.uniform(key, real.shape))
-    turns = np.argsort(np.argsort(lottery + (real != is_ample), axis=1), axis=1)
-    return [(turns - fold * share * is_ample) % rows < share for fold in range(folds)]
+    per_fold = max(rows // max(_WITHHELD_PERIOD, folds + 1), 1) * (rows > folds)
+    has_enough = real.sum(1, keepdims=True) >= folds * per_fold
+    noise = np.asarray(jax.random.uniform(key, real.shape))
+    ranks = np.argsort(np.argsort(noise + (real != has_enough), axis=1), axis=1)
+    return [(ranks - fold * per_fold * has_enough) % rows < per_fold for fold in range(folds)]
 
 
-def _named(columns: list[int], names: Sequence[str] | None, x: Any) -> dict[Any, int]:
+def _columns_by_name(columns: list[int], names: Sequence[str] | None, x: Any) -> dict[Any, int]:
+    """Maps each column's name to its index. Without `names`, the index serves as the name."""
     if names is None:
         return {column: column for column in columns}
     names = list(map(str, names))
@@ -186,12 +201,13 @@ def _named(columns: list[int], names: Sequence[str] | None, x: Any) -> dict[Any,
 
 
 def _take(tree: Any, index: Any) -> Any:
+    """Indexes every leaf of a pytree."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def _with_medians(every: Episodes, places: list[int], episodes: Episodes) -> Episodes:
-    """Sets some columns to their median over `every` task."""
-    values = every.query.x[real_rows_of(every.query)][:, places].astype(float)
+def _with_medians(all_tasks: Episodes, places: list[int], episodes: Episodes) -> Episodes:
+    """Sets the columns at `places` to their median over the query rows of `all_tasks`."""
+    values = all_tasks.query.x[real_rows_of(all_tasks.query)][:, places].astype(float)
     medians = np.nanquantile(values, 0.5, axis=0, method="lower")
     halves = [rows._replace(x=rows.x.copy()) for rows in episodes]
     for rows in halves:
@@ -199,7 +215,9 @@ def _with_medians(every: Episodes, places: list[int], episodes: Episodes) -> Epi
     return Episodes._make(halves)
 
 
-def _after(change: Callable[[Episodes], Episodes], score: Scorer) -> Scorer:
+def _with_preprocessing(change: Callable[[Episodes], Episodes], score: Scorer) -> Scorer:
+    """Returns a scorer that applies `change` to a trial's episodes before it scores them."""
+
     def changed(trial: Trial) -> np.ndarray:
         return score(trial._replace(episodes=change(trial.episodes)))
 

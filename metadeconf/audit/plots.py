@@ -10,11 +10,13 @@ from matplotlib.ticker import MaxNLocator
 from metadeconf.audit.measuring import CONDITIONS
 from metadeconf.audit.report import Report
 
-# Errors further apart than this factor get logarithmic axes.
+# Errors further apart than this factor get logarithmic axes. It is a rule of thumb.
 _WIDE_RANGE = 30
 
 
 def learning_curves(history: Sequence[Mapping[str, float]], metric: str, best_step: int) -> Figure:
+    """Plots the outer loss, and the training and validation metric, against the outer step."""
+
     def column(name: str) -> np.ndarray:
         return np.array([record[name] for record in history], float)
 
@@ -37,6 +39,7 @@ def learning_curves(history: Sequence[Mapping[str, float]], metric: str, best_st
 
 
 def audit_bars(report: Report) -> Figure:
+    """Plots the metric under each condition, for training and held-out tasks side by side."""
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     places = np.arange(len(CONDITIONS))
@@ -71,5 +74,6 @@ def seen_against_held_out(report: Report) -> Figure | None:
 
 
 def _tidy(axes: Axes) -> None:
+    """Starts the y axis at 0, and hides the top and right borders."""
     axes.set_ylim(bottom=0)
     axes.spines[["top", "right"]].set_visible(False)

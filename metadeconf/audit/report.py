@@ -24,7 +24,10 @@ _EFFECTS = {
     "differences": ("differences between tasks", "a new task without its support set"),
     "shortcuts": ("the shortcuts", "a new task than after training without them"),
 }
-_NAMED_TASKS, _SHOWN_SHORTCUTS, _WIDTH = 5, 12, 88
+# These limits keep a printed report short and readable.
+_NAMED_TASKS = 5  # The length of `most_memorised`.
+_SHOWN_SHORTCUTS = 12  # Rows in the table of shortcuts.
+_WIDTH = 88  # Characters in a line of the verdict.
 
 
 class Scores(NamedTuple):
@@ -111,7 +114,7 @@ class Report:
         }
         for field in ("effects", "cures"):
             read[field] = {
-                name: Effect.from_dict(own) for name, own in stored.get(field, {}).items()
+                name: Effect.from_dict(effect) for name, effect in stored.get(field, {}).items()
             }
         read["shortcuts"] = list(map(Shortcut.from_dict, stored.get("shortcuts", ())))
         read["cost"] = stored.get("cost") and Effect.from_dict(stored["cost"])
@@ -131,7 +134,7 @@ class Report:
 
 
 def evidence_tables(report: Report) -> list[list[list[str]]]:
-    """Returns those of the effects, the shortcuts and the cures that there are, under headers."""
+    """Returns the tables of effects, shortcuts and cures that have rows, each with its header."""
     tables = {
         ("effect", "the typical error is higher on", "by"): [
             [*words, str(report.effects[name])]
@@ -150,7 +153,7 @@ def evidence_tables(report: Report) -> list[list[list[str]]]:
 
 
 def tried_cures(report: Report) -> dict[str, Effect]:
-    """Returns the model's excess over each way to train that was tried, the best way first."""
+    """Returns how much higher the model's error is than with each tried cure, the best first."""
     tried = {"leaving out those columns": report.cost} if report.cost else {}
     return dict(sorted((tried | report.cures).items(), key=lambda item: -item[1].value))
 
@@ -162,12 +165,14 @@ def report_of(
     growth: float = 1.0,
     unit: str = "task",
 ) -> Report:
-    """Judges the evidence.
+    """Judges the evidence, and builds the `Report`.
 
     Args:
-        tasks: How many the user has, if some were not audited.
-        unit: What those are.
-        growth: How many times as many tasks the final model trains on as a fold's does.
+        evidence: What the audit measured.
+        metric: The name of the metric.
+        tasks: How many tasks the user has, if not all of them were audited.
+        growth: How many times as many tasks the final model trains on as a fold's model does.
+        unit: What to call a task in the explanation.
     """
     measured, verdict = evidence.measured, judge(evidence)
     train, test = (Scores._make(map(Estimate.of, part[..., 0])) for part in measured.scores)
@@ -232,18 +237,26 @@ def cures_in_words(report: Report) -> str:
 
 
 def has_helped(excess: Effect) -> bool:
-    """Tells whether a cure is worth naming. Its interval is shown beside it."""
+    """Tells whether a cure helped enough to be named.
+
+    The gain need not be significant, since its interval is shown beside it.
+    """
     return excess.value >= MATERIAL
 
 
 def with_words(report: Report, words: str) -> Report:
+    """Appends sentences to a report's explanation."""
     return dataclasses.replace(report, explanation=f"{report.explanation} {words}".strip())
 
 
 def _most_memorised(measured: Measurements) -> list[Any]:
-    """Without folds, these are the tasks that the model answers best without their support sets."""
+    """Returns the names of the training tasks on which the model's lead is largest.
+
+    Without folds, these are the tasks that it answers best without their support sets, relative to
+    a constant prediction.
+    """
     seen, held_out = (
-        measured.above_least(own[..., 1]) for own in (measured.seen, measured.held_out)
+        measured.above_least(scores[..., 1]) for scores in (measured.seen, measured.held_out)
     )
     if measured.is_paired:
         higher, lower = held_out[AFTER], measured.above_least(measured.adapted).mean(1)
@@ -260,6 +273,6 @@ def _listed(names: Sequence[Any]) -> str:
 
 
 def _rounded_up(count: float) -> int:
-    """Rounds up to two digits."""
+    """Rounds up to two significant digits."""
     step = 10 ** max(int(math.log10(count)) - 1, 0)
     return math.ceil(count / step - 1e-9) * step

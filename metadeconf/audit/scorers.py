@@ -27,14 +27,18 @@ Predictor = Callable[[Rows, Any], Any]
 
 @dataclasses.dataclass(frozen=True)
 class LearnerScorer:
-    """Scores a state. Without adaptation, batch norm still gets the given support set's inputs."""
+    """The `Scorer` of a learner and its trained state.
+
+    Without adaptation, batch norm still gets the inputs of the support set that the trial gives.
+    """
 
     learner: Learner
     state: State
     key: jax.Array
 
     def __call__(self, trial: Trial) -> np.ndarray:
-        # Queries go to their donors, since copies of large images may not fit in memory.
+        # Each query set is scored by the model that adapted to its donor. Reordering the support
+        # sets would copy them, and copies of large images may not fit in memory.
         received, steps = np.argsort(trial.supports), None if trial.adapts else 0
 
         def score(query: Rows) -> np.ndarray:
@@ -45,17 +49,19 @@ class LearnerScorer:
         return _in_subsets(score, trial)
 
     def best_constant(self, episodes: Episodes) -> Any:
+        """Returns the constant prediction with the least loss on these query sets."""
         queries = _encoded_queries(self.learner, episodes)
         like = _row_of_scores(self.learner, self.state, episodes)
         return best_constant(self.learner.objective, queries, like)
 
     def constant_metrics(self, episodes: Episodes, constant: Any) -> np.ndarray:
+        """Returns each task's metric and error under a constant prediction, `[tasks, 2]`."""
         return np.asarray(_constant_metrics(self.learner, self.state, episodes, constant), float)
 
 
 @dataclasses.dataclass(frozen=True)
 class PredictorScorer:
-    """Scores a function of one task's support rows and query inputs.
+    """The `Scorer` of a plain function `predict(support, x)`.
 
     Attributes:
         like: The shape of one row's scores.
@@ -69,7 +75,7 @@ class PredictorScorer:
 
     @classmethod
     def of(cls, predict: Predictor, objective: Objective, episodes: Episodes) -> "PredictorScorer":
-        """Tries the function on the first of the `episodes`."""
+        """Builds the scorer, trying `predict` on the first task with and without a support set."""
         require(
             not objective.calls_model,
             "Give an objective of scores and labels, such as md.regression() or md.objective(f).",
@@ -77,11 +83,11 @@ class PredictorScorer:
         scores = _predictions(predict, episodes, [0])
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             try:
-                takes_none = bool(np.isfinite(_predictions(predict, episodes, [None])).all())
+                takes_empty = bool(np.isfinite(_predictions(predict, episodes, [None])).all())
             except Exception:  # A real fault has already shown with a real support set.
-                takes_none = False
+                takes_empty = False
         like = jax.ShapeDtypeStruct(scores.shape[2:], scores.dtype)
-        return cls(predict, objective, like, takes_none)
+        return cls(predict, objective, like, takes_empty)
 
     def __call__(self, trial: Trial) -> np.ndarray:
         objective, empty = self.objective, self.takes_empty_support and not trial.adapts
@@ -97,10 +103,12 @@ class PredictorScorer:
         return _in_subsets(functools.partial(jax.vmap(one_task), predictions), trial)
 
     def best_constant(self, episodes: Episodes) -> Any:
+        """Returns the constant prediction with the least loss on these query sets."""
         queries = encode_episodes(self.objective, episodes).query
         return best_constant(self.objective, queries, self.like)
 
     def constant_metrics(self, episodes: Episodes, constant: Any) -> np.ndarray:
+        """Returns each task's metric and error under a constant prediction, `[tasks, 2]`."""
         return np.asarray(_constant_scores(self.objective, episodes, self.like, constant), float)
 
 
@@ -116,33 +124,37 @@ def _in_subsets(score: Callable[[Rows], Any], trial: Trial) -> np.ndarray:
 
 
 def _real_part(rows: Rows, task: int, keep: bool = True) -> tuple[Rows, np.ndarray]:
-    """Returns one task's rows without padding, and which rows those are."""
-    own = jax.tree.map(lambda leaf: leaf[task], rows)
-    real = np.asarray(real_rows(own.x, own.mask)) & keep
-    kept = jax.tree.map(lambda leaf: leaf[real], own._replace(classes=None))
-    return kept._replace(classes=own.classes), real
+    """Returns one task's rows without padding, and their mask. Without `keep`, no row is kept."""
+    task_rows = jax.tree.map(lambda leaf: leaf[task], rows)
+    real = np.asarray(real_rows(task_rows.x, task_rows.mask)) & keep
+    kept = jax.tree.map(lambda leaf: leaf[real], task_rows._replace(classes=None))
+    return kept._replace(classes=task_rows.classes), real
 
 
 def _predictions(predict: Predictor, episodes: Episodes, donors: Any) -> np.ndarray:
-    """Predicts each task from the support set of its donor, or from none for None."""
+    """Predicts each task's query rows from the support set of task `donors[task]`.
+
+    A donor of None gives an empty support set. Padded rows get zeros.
+    """
     tasks = []
     for task, donor in enumerate(donors):
         support, _ = _real_part(
             episodes.support, task if donor is None else donor, donor is not None
         )
         query, real = _real_part(episodes.query, task)
-        made = np.asarray(predict(support, query.x), np.float32)
-        if made.shape[:1] != (real.sum(),):
+        predicted = np.asarray(predict(support, query.x), np.float32)
+        if predicted.shape[:1] != (real.sum(),):
             raise ShapeError(
-                f"predict returned shape {list(made.shape)} for {real.sum()} query rows."
+                f"predict returned shape {list(predicted.shape)} for {real.sum()} query rows."
             )
-        tasks.append(np.zeros((len(real), *made.shape[1:]), made.dtype))
-        tasks[-1][real] = made
+        tasks.append(np.zeros((len(real), *predicted.shape[1:]), predicted.dtype))
+        tasks[-1][real] = predicted
     return np.stack(tasks)
 
 
 @program(Effort.BRIEF, static_argnums=0)
 def _encoded_queries(learner: Learner, episodes: Episodes) -> Rows:
+    """Returns the query sets as the objective encodes them, such as with one-hot labels."""
     return encode_episodes(learner.objective, episodes).query
 
 
@@ -161,6 +173,7 @@ def _row_of_scores(learner: Learner, state: State, episodes: Episodes) -> Any:
 
 
 def _constant_scores(objective: Objective, episodes: Episodes, like: Any, constant: Any) -> Any:
+    """Returns each task's metric and error under a constant prediction, `[tasks, 2]`."""
     queries = encode_episodes(objective, episodes).query
     scores = constant_scores(objective, queries, like, constant)
     return jax.vmap(functools.partial(metric_and_error, objective))(scores, queries)
@@ -170,5 +183,6 @@ def _constant_scores(objective: Objective, episodes: Episodes, like: Any, consta
 def _constant_metrics(
     learner: Learner, state: State, episodes: Episodes, constant: Any
 ) -> jax.Array:
+    """Computes `_constant_scores` for a learner, in one compiled program."""
     like = _row_of_scores(learner, state, episodes)
     return _constant_scores(learner.objective, episodes, like, constant)

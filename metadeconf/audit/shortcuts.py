@@ -13,17 +13,24 @@ import numpy as np
 from metadeconf.audit.effects import Effect
 from metadeconf.audit.measuring import Fold, Map, Measurements, Trial, errors_in
 
+# These thresholds are conventions; see docs/audit.md.
 # A column can tell tasks apart if this share of its variance lies between them.
 LEAST_SHARE = 0.1
-# More columns than this are exchanged in groups of neighbours.
+# More columns than this are exchanged in groups of neighbours, to bound the time.
 _MOST_TRIALS = 24
+# Exchanging a shortcut raises the error on training tasks by at least this share.
 _LEAST_RISE = 0.01
 # A shortcut matters on new tasks by at most this share of what it does on training tasks.
 _MOST_CARRIED_OVER = 0.5
 
 
 class Shortcut(NamedTuple):
-    """Says how much the error rises when some columns are taken from another task."""
+    """The rise in error when some columns get their values from another task.
+
+    Attributes:
+        columns: The names of the columns that were exchanged together.
+        seen, held_out: The rise on training tasks, and on held-out tasks.
+    """
 
     columns: list[Any]
     seen: Effect
@@ -40,16 +47,20 @@ class Shortcut(NamedTuple):
 
     @property
     def strength(self) -> float:
-        """Tells how much more the columns matter on training tasks, as a ratio's logarithm."""
+        """Returns how much more the columns matter on training tasks, as a log ratio."""
         return float(np.log1p(self.seen.value) - np.log1p(max(self.held_out.value, 0)))
 
     @property
     def matters(self) -> bool:
-        """Several columns may share one shortcut, so each needs only one standard error."""
+        """Tells whether the exchange raises the error on training tasks.
+
+        Several columns may share one shortcut, so each needs a rise of only one standard error.
+        """
         return self.seen.value >= max(_LEAST_RISE, self.seen.margin / 2)
 
     @property
     def carries_over(self) -> bool:
+        """Tells whether the columns matter on held-out tasks too, as useful inputs do."""
         seen, held_out = np.log1p([self.seen.value, self.held_out.value])
         return bool(self.held_out.low > 0 or held_out > _MOST_CARRIED_OVER * seen)
 
@@ -61,7 +72,10 @@ def exchanged_columns(
     condition: int,
     run: Map = map,
 ) -> list[Shortcut]:
-    """Exchanges each of the `columns`, which are names with their places in the inputs."""
+    """Measures how the error rises when each column, or group of them, comes from another task.
+
+    `columns` maps names to indices in the inputs. `condition` is `AFTER` or `BEFORE`.
+    """
     names = list(columns)
     groups = np.array_split(np.arange(len(names)), min(len(names), _MOST_TRIALS)) if names else []
     sides = (
@@ -70,22 +84,22 @@ def exchanged_columns(
     )
 
     def exchange(group: np.ndarray) -> Shortcut:
-        own, effects = [names[place] for place in group], []
-        places = [columns[name] for name in own]
-        for scorers, usual in sides:
+        group_names, effects = [names[place] for place in group], []
+        places = [columns[name] for name in group_names]
+        for scorers, baseline in sides:
             errors = errors_in(folds, scorers, lambda fold: _with_donors(fold, condition, places))
-            effects.append(measured.ratio(errors, usual[condition, :, 1]))
-        return Shortcut(own, *effects)
+            effects.append(measured.ratio(errors, baseline[condition, :, 1]))
+        return Shortcut(group_names, *effects)
 
     return list(run(exchange, groups))
 
 
 def shortcuts_among(exchanged: Sequence[Shortcut]) -> list[Shortcut]:
     """Keeps the columns that matter on training tasks alone, the strongest first."""
-    kept = [own for own in exchanged if own.matters and not own.carries_over]
-    if not any(own.seen.low > 0 for own in kept):
+    kept = [shortcut for shortcut in exchanged if shortcut.matters and not shortcut.carries_over]
+    if not any(shortcut.seen.low > 0 for shortcut in kept):
         return []
-    return sorted(kept, key=lambda own: -own.strength)
+    return sorted(kept, key=lambda shortcut: -shortcut.strength)
 
 
 def telling_columns(x: np.ndarray, real: np.ndarray) -> list[int]:
@@ -110,15 +124,18 @@ def real_rows_of(rows: Any) -> np.ndarray:
 
 
 def _with_donors(fold: Fold, condition: int, places: Sequence[int]) -> Trial:
-    """Gives each episode's support rows and query rows those of its donor, in some columns."""
+    """Returns a trial in which the columns at `places` hold the values of each episode's donor.
+
+    Support and query rows are both changed. A donor with too few real rows repeats them.
+    """
 
     def exchanged(rows: Any) -> Any:
         x, real = np.array(rows.x), real_rows_of(rows)[fold.donors]
         turns = np.arange(real.shape[1]) % np.maximum(real.sum(1, keepdims=True), 1)
         picks = np.take_along_axis(np.argsort(~real, axis=1, kind="stable"), turns, axis=1)
         # A donor without rows in this half has nothing to give.
-        given = x[..., places][fold.donors[:, None], picks]
-        x[..., places] = np.where(real.any(1)[:, None, None], given, x[..., places])
+        donated = x[..., places][fold.donors[:, None], picks]
+        x[..., places] = np.where(real.any(1)[:, None, None], donated, x[..., places])
         return rows._replace(x=x)
 
     return fold.trial(condition)._replace(

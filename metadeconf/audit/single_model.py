@@ -28,6 +28,7 @@ from metadeconf.base.learner import Learner
 from metadeconf.base.objectives import Objective
 from metadeconf.base.state import State
 
+# This is added to the report on a predictor that fails on an empty support set.
 NO_EMPTY_SUPPORT = (
     "It cannot predict from an empty support set, so the scores before adaptation are those on "
     "another task's."
@@ -108,7 +109,7 @@ def audit_predictor(
     require(
         callable(predict), "predict must be a function; for a learner, use memorization_report."
     )
-    checked = [on_host(objective, own) for own in (train_episodes, test_episodes)]
+    checked = [on_host(objective, episodes) for episodes in (train_episodes, test_episodes)]
     sets = list(map(scorable_tasks, checked))
     scorer, keys = (
         PredictorScorer.of(predict, objective, sets[0]),
@@ -127,8 +128,14 @@ def learner_evidence(
     test_episodes: Episodes,
     names_columns: bool,
 ) -> Evidence:
-    """Measures a state. If it `names_columns`, each one that can tell tasks apart takes a pass."""
-    checked = [episodes_for_state(learner, state, own) for own in (train_episodes, test_episodes)]
+    """Measures a trained state on training tasks and on held-out tasks.
+
+    With `names_columns` it also looks for shortcuts, which takes another pass over the tasks for
+    each column that can tell them apart.
+    """
+    checked = [
+        episodes_for_state(learner, state, episodes) for episodes in (train_episodes, test_episodes)
+    ]
     swap_keys, score_keys = zip(
         *map(jax.random.split, jax.random.split(checked_key(key))), strict=True
     )
@@ -152,7 +159,7 @@ def advised_report(
 
 
 def on_host(objective: Objective, episodes: Episodes) -> Episodes:
-    """Returns checked episodes of NumPy arrays."""
+    """Checks the episodes, and returns them as NumPy arrays."""
     require(isinstance(objective, Objective), "Give an objective, such as md.regression().")
     require_episodes(episodes)
     halves = (
@@ -174,7 +181,10 @@ def columns_of(episodes: Episodes) -> list[int]:
 
 
 def swap_donors(count: int, key: jax.Array) -> np.ndarray:
-    """Returns each task's neighbour in a random cycle, so that no task gets itself."""
+    """Returns for each task the index of another, whose support set it gets in a swap.
+
+    The tasks form one random cycle, so that none of two or more gets itself.
+    """
     order = np.asarray(jax.random.permutation(key, count))
     donors = np.empty_like(order)
     donors[order] = np.roll(order, 1)
@@ -184,6 +194,11 @@ def swap_donors(count: int, key: jax.Array) -> np.ndarray:
 def _evidence(
     scorers: Any, keys: Any, sets: list[Episodes], names: list[int], names_columns: bool
 ) -> Evidence:
+    """Measures one model as two folds: its training tasks, and held-out tasks.
+
+    `scorers`, `keys` and `sets` each hold an entry for both, in that order. `names` are those of
+    the training tasks.
+    """
     constant = scorers[0].best_constant(sets[0])
 
     def fold(place: int, names: Any, **models: Any) -> Fold:

@@ -8,20 +8,33 @@ from metadeconf.audit.effects import Effect
 from metadeconf.audit.estimate import Estimate
 from metadeconf.audit.evidence import MATERIAL, Cost, Evidence, is_material
 
+# These thresholds are conventions, fixed on generated tables. `Skills` defines skill.
+# A model with less skill than this has not learned.
 _LEARNED = 0.1
+# With this much skill before adaptation, a model solves held-out tasks without their support sets.
 _SOLVED = 0.5
-# A smaller lead on training tasks is ordinary overfitting.
-_RECOGNISED, _RECOGNISED_SHARE = 0.1, 0.2
+# The least lead in unaided skill that counts as recognising tasks. Less is ordinary overfitting.
+_RECOGNISED = 0.1
+# That lead must also be this share of the gap from unaided held-out to adapted training tasks.
+_RECOGNISED_SHARE = 0.2
+# A model has memorised if held-out tasks reach at most this share of its skill on training tasks.
 _CARRIED_OVER = 1 / 3
-# The support rows must lower the error by this much to count as read.
+# The error must be higher by this share without a task's support set, for that to count as read.
 _LEAST_GAIN = 0.02
-# Without a cap, one task that diverges would widen every interval until nothing could be told.
+# A task's error is capped at this multiple of the constant's mean error. Otherwise one task that
+# diverges would widen every interval until nothing could be told.
 _WORST_RELATIVE_ERROR = 10
 
 
 class Verdict(NamedTuple):
-    """Holds a verdict's name, its reason in plain words, and how many times as many tasks would
-    settle it, if more would."""
+    """The audit's conclusion.
+
+    Attributes:
+        name: One of the verdicts that `Report` lists.
+        reason: The explanation in plain words.
+        tasks_factor: How many times as many tasks would settle an inconclusive verdict, if more
+            would.
+    """
 
     name: str
     reason: str
@@ -37,7 +50,7 @@ class Skills(NamedTuple):
 
     @classmethod
     def of(cls, errors: np.ndarray) -> "Skills":
-        """Takes the errors under the `CONDITIONS`."""
+        """Computes the skills from errors `[conditions, tasks]`, in the order of `CONDITIONS`."""
         *conditions, constant = errors
         scale = constant.mean()
         capped = np.minimum(conditions, np.maximum(_WORST_RELATIVE_ERROR * scale, constant))
@@ -51,6 +64,7 @@ class Skills(NamedTuple):
 
 
 def judge(evidence: Evidence) -> Verdict:
+    """Returns the verdict of the first rule that applies: by cost, by lead, or by adaptation."""
     if evidence.shortage > 1:
         reason = "There are too few tasks to tell."
         return Verdict("inconclusive", reason, evidence.shortage)
@@ -71,7 +85,7 @@ def judge(evidence: Evidence) -> Verdict:
 
 
 def _by_cost(evidence: Evidence) -> Verdict | None:
-    """Judges a model that was trained again without its shortcuts."""
+    """Judges by the measured cost of the shortcuts. Returns None if that does not decide."""
     cost = evidence.cost
     if cost is None or not _tasks_differ(cost, evidence.effects.get("recognition")):
         return None
@@ -80,20 +94,23 @@ def _by_cost(evidence: Evidence) -> Verdict | None:
     if min(cost.typical.value, cost.mean.value) < MATERIAL:
         return None
     reason = "The model may have memorised training tasks, but the cost is too uncertain."
-    return Verdict("inconclusive", reason, _factor(cost.typical))
+    return Verdict("inconclusive", reason, _tasks_factor(cost.typical))
 
 
 def _tasks_differ(cost: Cost, recognition: Effect | None) -> bool:
-    """Where all tasks are alike there is nothing to recognise, and the columns are only noise.
+    """Tells whether tasks differ enough that there is something to memorise.
 
-    They differ if their own support sets help, or if knowing a task beats having no shortcut.
+    They do if a task's own support set helps, or if recognising a task gains more than the
+    shortcuts cost. Where all tasks are alike, the columns are only noise.
     """
-    pays = recognition and recognition.low > 0 and recognition.value > cost.typical.value
-    return bool(pays) or is_material(cost.differences, _LEAST_GAIN)
+    recognition_pays = (
+        recognition and recognition.low > 0 and recognition.value > cost.typical.value
+    )
+    return bool(recognition_pays) or is_material(cost.differences, _LEAST_GAIN)
 
 
 def _by_lead(evidence: Evidence, train: Skills, test: Skills) -> Verdict | None:
-    """Finds memorization that is plain from the lead on training tasks."""
+    """Returns "memorized" if the lead on training tasks is enough to show it, or else None."""
     recognition = evidence.effects.get("recognition")
     if not _leads(train.after, test.after) or (recognition and recognition.low <= 0):
         return None
@@ -107,11 +124,11 @@ def _by_lead(evidence: Evidence, train: Skills, test: Skills) -> Verdict | None:
         and _leads(train.unaided, test.unaided)
         and train.unaided.mean() - test.unaided.mean() >= max(_RECOGNISED, _RECOGNISED_SHARE * span)
     ):
-        made_up = max((test.after.mean() - test.unaided.mean()) / span, 0)
+        recovered = max((test.after.mean() - test.unaided.mean()) / span, 0)
         reason = (
             "The model has memorised training tasks: it answers them without their support sets, "
             "and does worse on held-out tasks even after adapting. Adaptation makes up "
-            f"{made_up:.0%} of the gap."
+            f"{recovered:.0%} of the gap."
         )
         return Verdict("memorized", reason)
     if (
@@ -152,20 +169,20 @@ def _by_adaptation(evidence: Evidence, train: Skills, test: Skills) -> Verdict:
         return Verdict("no_adaptation_needed", reason)
     if skill.low > 0:
         reason = "The scores show neither memorization nor a clear gain from adaptation."
-        return Verdict("inconclusive", reason, _factor(gain))
+        return Verdict("inconclusive", reason, _tasks_factor(gain))
     reason = "On held-out tasks, the model is not clearly better than a constant prediction."
-    return Verdict("inconclusive", reason, _factor(skill) if skill.value > 0 else None)
+    return Verdict("inconclusive", reason, _tasks_factor(skill) if skill.value > 0 else None)
 
 
 def _leads(seen: np.ndarray, held_out: np.ndarray) -> bool:
     """Tells whether a lead in skill stands out even against the differences between tasks."""
-    one, other = Estimate.of(seen), Estimate.of(held_out)
-    lead = one.mean - other.mean
-    return lead >= MATERIAL and lead > np.hypot(one.ci95, other.ci95)
+    on_seen, on_held_out = Estimate.of(seen), Estimate.of(held_out)
+    lead = on_seen.mean - on_held_out.mean
+    return lead >= MATERIAL and lead > np.hypot(on_seen.ci95, on_held_out.ci95)
 
 
-def _factor(effect: Effect) -> float | None:
-    """Tells how many times as many tasks would show an effect of this size, or else rule one out.
+def _tasks_factor(effect: Effect) -> float | None:
+    """Returns how many times as many tasks would show an effect of this size, or rule one out.
 
     The true effect may be smaller than the measured one, so the margin must fall to two thirds.
     """

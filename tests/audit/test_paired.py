@@ -123,13 +123,15 @@ def test_without_columns_the_most_memorised_tasks_are_named():
 
 def test_padding_reaches_no_score_and_no_other_task(memorised):
     def padded(rows):
-        x, y = (np.pad(own, ((0, 0), (0, 3), (0, 0)), constant_values=np.nan) for own in rows[:2])
+        x, y = (
+            np.pad(array, ((0, 0), (0, 3), (0, 0)), constant_values=np.nan) for array in rows[:2]
+        )
         return md.Rows(x, y, ~np.isnan(y[..., 0]))
 
     def train(tasks):
         real = np.argsort(~tasks.query.mask, axis=1, kind="stable")[:, :12, None]
         query = md.Rows._make(
-            (*(np.take_along_axis(own, real, 1) for own in tasks.query[:2]), *[None] * 4)
+            (*(np.take_along_axis(array, real, 1) for array in tasks.query[:2]), *[None] * 4)
         )
         return knowing_tasks(tasks._replace(query=query))
 
@@ -180,10 +182,10 @@ def test_a_learner_and_its_function_get_one_audit():
     learner = md.learner(md.models.mlp(()), md.regression(), inner=md.InnerLoop(1, 0.05))
     state = md.init(learner, KEY, episodes)
     predict = jax.jit(lambda support, x: md.predict(learner, md.adapt(learner, state, support), x))
-    own, other = (
+    of_learner, of_function = (
         audit(lambda _, model=model: model, episodes) for model in ((learner, state), predict)
     )
-    np.testing.assert_allclose(own.tasks, other.tasks, rtol=1e-4)
+    np.testing.assert_allclose(of_learner.tasks, of_function.tasks, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +195,7 @@ def test_a_learner_and_its_function_get_one_audit():
         (adapting, {"folds": 2}, "folds"),
         (adapting, {"cures": {"dropout": 0.1}}, "must be a function"),
         (lambda _: None, {}, "train returned a NoneType"),
-        (adapting, {"episodes": jax.tree.map(lambda own: own[..., :1], table())}, "column_names"),
+        (adapting, {"episodes": jax.tree.map(lambda leaf: leaf[..., :1], table())}, "column_names"),
     ],
 )
 def test_a_slip_is_named(train, options, message):

@@ -26,7 +26,7 @@ def evidence_of(seen, held_out, constant):
 
     fold = Fold(None, np.roll(tasks, 1), tasks.tolist(), np.stack([constant] * 2, axis=-1))
     models = {"seen_by": [TrainedOn(scorer(seen))]}, {"held_out_by": scorer(held_out)}
-    return Evidence.of([fold._replace(**own) for own in models])
+    return Evidence.of([fold._replace(**fields) for fields in models])
 
 
 def with_skills(train, test, spread, tasks=100):
