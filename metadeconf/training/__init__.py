@@ -1,1 +1,1 @@
-"""The run loop that every experiment shares, and what it stores."""
+"""The training loop behind `train`, with its checkpoints, and the saving and loading of states."""

@@ -21,11 +21,14 @@ Arrays = dict[str, np.ndarray]
 
 
 def checksum(arrays: Arrays) -> str:
-    """Orbax's own checks do not cover the values of large arrays."""
-    state = hashlib.sha256()
+    """Returns the SHA-256 of the arrays' names and values.
+
+    Orbax's own checks do not cover the values of large arrays.
+    """
+    digest = hashlib.sha256()
     for name in sorted(arrays):
-        state.update(name.encode() + np.asarray(arrays[name]).tobytes())
-    return state.hexdigest()
+        digest.update(name.encode() + np.asarray(arrays[name]).tobytes())
+    return digest.hexdigest()
 
 
 def named_arrays(tree: Any) -> Arrays:
@@ -62,20 +65,26 @@ def from_named_arrays(arrays: Arrays, like: Any, source: Path) -> Any:
 
 
 def base_of(learner: Learner, state: State, prefix: str = "") -> Named:
-    """Returns the constants that the learner's model brings, by their names among stored arrays."""
-    own, names = (
+    """Returns the frozen base: the constants that come with the model, such as pretrained weights.
+
+    The keys are their names among stored arrays, after `prefix`.
+    """
+    model_arrays, names = (
         own_arrays(learner, state.signature),
         zip(by_name(state), by_name(state, "."), strict=True),
     )
     return {
-        prefix + stored: own[name]
+        prefix + stored: model_arrays[name]
         for name, stored in names
-        if name in own and name.startswith("constants/")
+        if name in model_arrays and name.startswith("constants/")
     }
 
 
 def without_base(arrays: Arrays, base: Named) -> tuple[Arrays, dict[str, Any] | None]:
-    """Leaves out the arrays that equal the `base`'s, and returns a record of those."""
+    """Leaves out the arrays that equal those of the frozen `base`.
+
+    Returns the other arrays, and the names and checksum of those left out, or None if none were.
+    """
     same = {
         name: arrays[name]
         for name in base
@@ -86,7 +95,7 @@ def without_base(arrays: Arrays, base: Named) -> tuple[Arrays, dict[str, Any] | 
 
 
 def with_base(arrays: Arrays, record: dict[str, Any] | None, base: Named, source: Path) -> Arrays:
-    """Undoes `without_base`. Refuses a base that is not the very same."""
+    """Puts back the arrays that `without_base` left out. Refuses a base with another checksum."""
     if record is None:
         return arrays
     same = {name: _as_stored(base[name]) for name in record["names"] if name in base}
@@ -99,6 +108,7 @@ def with_base(arrays: Arrays, record: dict[str, Any] | None, base: Named, source
 
 
 def _on_host(leaf: Any) -> np.ndarray:
+    """Returns a leaf as a NumPy array, gathering it if it is sharded among hosts."""
     leaf = _as_data(leaf)
     if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
         leaf = multihost_utils.process_allgather(leaf, tiled=True)
@@ -106,11 +116,13 @@ def _on_host(leaf: Any) -> np.ndarray:
 
 
 def _as_stored(leaf: Any) -> np.ndarray:
+    """Returns a leaf as a NumPy array of the dtype that it has in a state, as JAX narrows it."""
     array = _on_host(leaf)
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
 
 
 def _restored(array: Any, like: Any) -> jax.Array:
+    """Turns a stored array into a JAX array or PRNG key, with any mesh sharding of `like`."""
     if array.dtype in (jnp.bfloat16, jnp.float16):  # Formats 1 and 2 kept no master weights.
         array = array.astype(jnp.promote_types(array.dtype, like.dtype))
     sharding = None if isinstance(like, jax.core.Tracer) else getattr(like, "sharding", None)
@@ -125,8 +137,10 @@ def _restored(array: Any, like: Any) -> jax.Array:
 
 
 def _is_key(leaf: Any) -> bool:
+    """Tells whether a leaf is a typed PRNG key."""
     return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
 
 
 def _as_data(leaf: Any) -> Any:
+    """Returns the raw integers of a PRNG key, and any other leaf as it is."""
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf

@@ -15,16 +15,18 @@ from metadeconf.base.errors import require
 from metadeconf.data.loaders import as_episodes, let_pytorch_collate_rows
 from metadeconf.data.samplers import Sampler
 
-# Small batches reach the compiled loop this many at a time. A larger one gets its own call.
-_STACK, _MOST_STACKED_BYTES = 32, 2**16
+# Small batches are stacked, to spread the overhead of a call. Both limits are rules of thumb.
+_STACK = 32  # The batches in a stack.
+_MOST_STACKED_BYTES = 2**16  # A larger batch gets a separate call.
 
 
 def step_keys(key: jax.Array, step: Any) -> jax.Array:
-    """Returns the key that draws an outer step's tasks, and the one that the step takes."""
+    """Returns an outer step's two PRNG keys: one to sample its tasks, and one for `meta_step`."""
     return jax.random.split(jax.random.fold_in(key, step))
 
 
 def is_traceable(source: Any) -> bool:
+    """Tells whether a source of batches is a sampler that can run inside a compiled loop."""
     return getattr(source, "traceable", False) is True
 
 
@@ -64,14 +66,17 @@ class HostBatches(Iterator[Episodes]):
         return as_episodes(batch)
 
     def position(self) -> dict[str, Any] | None:
-        """Returns the state of a Grain iterator as JSON. A checkpoint holds only one host's."""
+        """Returns the state of a Grain iterator as JSON, or None for any other iterator.
+
+        It is also None with several hosts, since a checkpoint holds the record of only one.
+        """
         if not hasattr(self._iterator, "get_state") or jax.process_count() > 1:
             return None
         state = self._iterator.get_state()
         return {"bytes": state.hex()} if isinstance(state, bytes) else {"state": state}
 
     def resume(self, position: dict[str, Any] | None, taken: int) -> None:
-        """Goes to a `position`, or without one draws again the batches that a run has `taken`."""
+        """Restores the iterator's `position`, or else skips the batches already `taken`."""
         if position is None or not hasattr(self._iterator, "set_state"):
             collections.deque(itertools.islice(self, taken), maxlen=0)
             return
@@ -85,7 +90,7 @@ class HostBatches(Iterator[Episodes]):
 def traced_batches(
     sampler: Sampler, key: jax.Array, tasks: int, first_step: int
 ) -> Iterator[Episodes]:
-    """Returns the very batches that the compiled loop would draw, from `first_step`."""
+    """Yields in Python the same batches that the compiled loop would draw, from `first_step`."""
     return (_traced_batch(sampler, key, tasks, step) for step in itertools.count(first_step))
 
 
@@ -98,11 +103,11 @@ def is_stackable(batch: Episodes) -> bool:
 
 
 def stacked(batches: Iterable[Episodes]) -> Iterator[tuple[Episodes, int]]:
-    """Yields stacks of successive batches of one shape, and how many each holds.
+    """Yields stacks of successive batches of one shape, each with its number of real batches.
 
-    Zeros fill a stack up, so that all those of one shape share a program.
+    A stack is padded with zeros to a fixed length, so that stacks of one shape share a program.
     """
-    for (structure, types), alike in itertools.groupby(batches, _outline):
+    for (structure, types), alike in itertools.groupby(batches, _batch_layout):
         for first in alike:
             stack, count = [np.zeros((_STACK, *shape), dtype) for shape, dtype in types], 0
             # Each batch is copied at once, since a generator may refill the same arrays.
@@ -113,11 +118,13 @@ def stacked(batches: Iterable[Episodes]) -> Iterator[tuple[Episodes, int]]:
             yield structure.unflatten(stack), count
 
 
-def _outline(batch: Episodes) -> tuple[Any, Any]:
+def _batch_layout(batch: Episodes) -> tuple[Any, Any]:
+    """Returns a batch's tree structure, and the shape and dtype of each leaf."""
     leaves, structure = jax.tree.flatten(batch)
     return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _traced_batch(sampler: Sampler, key: jax.Array, tasks: int, step: int) -> Episodes:
+    """Draws the batch of one outer step, as the compiled loop would."""
     return sampler.on_batch(lambda batch: batch, step_keys(key, step)[0], tasks)

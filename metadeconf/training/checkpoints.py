@@ -17,6 +17,7 @@ from metadeconf.training.progress import Progress
 
 
 def open_checkpoints(folder: Path) -> ocp.CheckpointManager:
+    """Opens a manager that writes synchronously, and keeps the last two checkpoints."""
     options = ocp.CheckpointManagerOptions(
         max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
     )

@@ -1,4 +1,7 @@
-"""Under `jax.distributed`, every host runs the whole program. The first one writes the files."""
+"""Keeps the hosts of a `jax.distributed` run in agreement.
+
+Every host runs the whole program, and the first one writes the files.
+"""
 
 from typing import Any
 
@@ -11,6 +14,7 @@ from metadeconf.base.learner import Devices
 
 
 def is_first_host() -> bool:
+    """Tells whether this is process 0, which writes the files and shows the progress bar."""
     return jax.process_index() == 0
 
 
@@ -22,11 +26,13 @@ def from_first_host(tree: Any) -> Any:
 
 
 def connect_hosts(devices: Devices) -> None:
-    """Call this while the hosts are in step, as they are just after they have joined.
+    """Connects the hosts' devices by a first exchange. Call it just after the hosts have joined.
 
     CPU devices connect at their first exchange, and wait only 30 s for each other then. Later, one
     host may lag by more: it may have to compile a program, or decode data, that another has cached.
     """
     from_first_host(0)
     ones = np.ones(device_count(devices))
-    jax.jit(lambda: sum_of_shares(devices, lambda _, one: one, None, ones))().block_until_ready()
+    jax.jit(
+        lambda: sum_of_shares(devices, lambda _, share: share, None, ones)
+    )().block_until_ready()

@@ -17,7 +17,11 @@ from metadeconf.training.workdir import Workdir
 def journal(
     workdir: Workdir, fresh: Progress, base: Named
 ) -> Iterator[tuple[Progress, Callable[[Progress], None]]]:
-    """Yields the latest progress, or `fresh` if there is none, and a function that keeps more."""
+    """Opens the checkpoints and the TensorBoard log of a work directory.
+
+    Yields the latest progress, or `fresh` if there is none, and a function that saves and logs
+    further progress. The frozen `base` is left out of the checkpoints.
+    """
     with open_checkpoints(workdir.checkpoints) as checkpoints:
         latest = latest_progress(checkpoints, fresh, base)
         # The log is rewritten from the checkpoint, since a kill may have cut it short.
@@ -35,6 +39,7 @@ def journal(
 
 
 def _log(writer: SummaryWriter, record: dict[str, Any]) -> None:
+    """Writes one record of the history to TensorBoard."""
     for name, value in record.items():
         if name != "step":
             writer.add_scalar(name, value, record["step"])

@@ -34,7 +34,7 @@ from metadeconf.training.progress import Progress
 from metadeconf.training.stepper import CompiledStepper, HostStepper, Stepper
 from metadeconf.training.workdir import Workdir
 
-_AFRESH = "and start again in a new work directory"
+_RESTART = "and start again in a new work directory"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,15 +52,17 @@ class Schedule:
 
 
 class Training:
-    """One run on a sampler or an iterable of episodes.
+    """One training run on a sampler or an iterable of episodes.
 
     Attributes:
         example: A training batch.
-        first: The state before any step.
+        first: The state before any step of this run.
 
     Args:
-        threads: Whether large steps leave the compiled loop, so that all cores take a share.
-        is_earlier: Whether the run goes on from a work directory of an earlier format.
+        source: The sampler or iterable.
+        first: A state to go on from. By default a new one is initialised.
+        threads: Whether large steps run outside the compiled loop, so that all cores take a share.
+        is_earlier: Whether the run resumes a work directory of an earlier format.
     """
 
     def __init__(
@@ -91,7 +93,7 @@ class Training:
         self.first = first
 
     def bins_in(self, workdir: Workdir) -> Any:
-        """Returns the pool's bin labels as the run has them, which a checkpoint decides."""
+        """Returns the bin labels of the sampler's pool, from the latest checkpoint if any."""
         fresh = self._fresh()
         if fresh.bins is None:
             return None
@@ -140,7 +142,7 @@ class Training:
         ):
             raise DivergenceError(
                 "No validation score was finite, so adaptation diverges on held-out tasks. Lower "
-                f"the inner learning rate or the test steps, or clip the gradients, {_AFRESH}."
+                f"the inner learning rate or the test steps, or clip the gradients, {_RESTART}."
             )
         return progress
 
@@ -159,10 +161,12 @@ class Training:
             yield state, info
 
     def _fresh(self) -> Progress:
+        """Returns the progress of a run that has taken no step."""
         bins = getattr(self._source, "bins", None) if self._batches is None else None
         return Progress(self.first, self.first, from_first_host(bins), [], 0.0)
 
     def _stepper(self, progress: Progress, taken: int, on_steps: Callable[[int], Any]) -> Stepper:
+        """Returns the stepper that suits the source, for a run that has `taken` some steps."""
         if self._batches is not None:
             self._batches.resume(progress.position, taken)
             return HostStepper(self._learner, self._batches, self._key, on_steps)
@@ -187,6 +191,7 @@ class Training:
         seconds: float,
         validation: Episodes | None,
     ) -> Progress:
+        """Scores the state on any validation tasks, and returns the progress with that record."""
         record = {"step": int(state.step), "loss": means.loss, "train": means.metric}
         record["gradient_norm"], history = means.gradient_norm, [*progress.history, record]
         if validation is not None:
@@ -200,14 +205,17 @@ class Training:
         return Progress(state, best, progress.bins, history, progress.seconds + seconds, position)
 
     def _error(self, record: dict[str, Any]) -> float:
+        """Returns a record's validation error, where lower is better and NaN counts as infinite."""
         error = record.get("validation_loss", self._learner.objective.error(record["validation"]))
         return error if math.isfinite(error) else math.inf
 
     def _has_stalled(self, progress: Progress) -> bool:
+        """Tells whether `patience` validations have passed without a new best."""
         since = sum(record["step"] > int(progress.best.step) for record in progress.history)
         return since >= (self._schedule.patience or math.inf)
 
     def _journal(self, workdir: Workdir | None, fresh: Progress) -> Any:
+        """Opens the work directory's `journal`, or without one a stand-in that saves nothing."""
         if workdir is None:
             return contextlib.nullcontext((fresh, lambda _: None))
         from metadeconf.training.journal import journal  # Orbax is slow to import.
@@ -218,16 +226,22 @@ class Training:
 
 @program(Effort.BRIEF)
 def _is_finite(params: Any) -> jax.Array:
+    """Tells whether every parameter is finite."""
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]).all()
 
 
-def _stop_if_diverged(state: State, means: Info, good: Progress, workdir: Workdir | None) -> None:
+def _stop_if_diverged(
+    state: State, means: Info, last_good: Progress, workdir: Workdir | None
+) -> None:
+    """Raises `DivergenceError` if the mean infos or the parameters are not finite."""
     if np.isfinite(means).all() and _is_finite(state.params):
         return
     kept = ""
-    if workdir and good.history:
-        kept = f" The checkpoint of step {int(good.state.step)} is kept in {workdir.checkpoints}."
+    if workdir and last_good.history:
+        kept = (
+            f" The checkpoint of step {int(last_good.state.step)} is kept in {workdir.checkpoints}."
+        )
     raise DivergenceError(
         f"The loss or its gradient is not finite at step {int(state.step)}.{kept} Lower the inner "
-        f"or the outer learning rate, or clip the inner gradients{f', {_AFRESH}' * bool(workdir)}."
+        f"or the outer learning rate, or clip the inner gradients{f', {_RESTART}' * bool(workdir)}."
     )

@@ -1,4 +1,4 @@
-"""Reads what is different in states of formats 1 and 2."""
+"""Converts states that were stored in formats 1 and 2 as they are loaded."""
 
 import re
 from typing import Any
@@ -13,11 +13,12 @@ from metadeconf.base.learner import Learner
 from metadeconf.base.signature import Signature
 
 _MOMENTS = "constants.moments."
+# Matches the names of batch norm's running averages, in a saved state or in a checkpoint.
 AVERAGES = re.compile(r"(state\.|best\.)?averages\.")
 
 
 def has_earlier_layout(learner: Learner, signature: Signature) -> bool:
-    """Tells whether this learner's states of those formats differ from its new ones.
+    """Tells whether this learner's states were laid out differently in formats 1 and 2.
 
     They do if LoRA meets stacked layers, if an NNX module has adapters or sites of its own, or if
     weights have 16 bits. Such a state keeps its layout, and so adapts and predicts as it did.
@@ -32,9 +33,10 @@ def has_earlier_layout(learner: Learner, signature: Signature) -> bool:
 
 
 def with_averages(arrays: dict[str, np.ndarray], expected: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Adds batch norm's averages from a new state, since those formats kept none.
+    """Fills in batch norm's running averages from a new state, since formats 1 and 2 kept none.
 
-    A pretrained layer's own are exported as they were. No test uses any before the next outer step.
+    A pretrained layer's averages are exported as they came. Testing uses none of the added averages
+    before the next outer step.
     """
     missing = {
         name: np.asarray(first)
@@ -49,8 +51,12 @@ def with_averages(arrays: dict[str, np.ndarray], expected: dict[str, Any]) -> di
 def with_constants_moved(
     arrays: dict[str, np.ndarray], expected: dict[str, Any]
 ) -> dict[str, np.ndarray]:
-    """Moves a function pair's running averages, which format 1 kept among its weights with their
-    optimizer state and rates. Drops the moments that it kept beside a frozen module's own."""
+    """Moves the running averages of a format 1 state from its weights to its constants.
+
+    Format 1 kept those of an `(init, apply)` model among the weights, with optimizer state and
+    inner learning rates, which are dropped. So are the batch norm moments that it kept beside those
+    of a frozen module.
+    """
     arrays = dict(arrays)
     for name in expected.keys() - arrays.keys():
         path = name.replace("constants.", "model.", 1)

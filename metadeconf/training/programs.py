@@ -15,8 +15,10 @@ import jax
 from metadeconf._engine.speed.compiling import Effort, Program
 from metadeconf.base.errors import require
 
+# The size of the cache, a rule of thumb. Each program that is kept holds memory maps.
 _MOST_PROGRAMS = 64
 _LOOKUP = threading.Lock()
+# Holds the id of the process that first ran a program, by which a fork is detected.
 _FIRST_USE: dict[str, int] = {}
 
 
@@ -26,7 +28,10 @@ def run_compiled(
     *arguments: Any,
     effort: Effort = Effort.SIDE_BY_SIDE,
 ) -> Any:
-    """Returns `function(*settings, *arguments)`. Equal settings share their programs."""
+    """Compiles and calls `function(*settings, *arguments)`, with the `settings` static.
+
+    Calls with equal settings and argument types share one program, in whichever thread they run.
+    """
     require(
         _FIRST_USE.setdefault("process", os.getpid()) == os.getpid(),
         "This process was forked after JAX had run, so JAX would hang. Fork before the first fit "
@@ -39,7 +44,9 @@ def run_compiled(
     return program(*arguments)
 
 
-class _Shared:
+class _SharedProgram:
+    """A jitted function whose first call holds a lock, so that only one thread compiles it."""
+
     def __init__(self, function: Callable[..., Any], effort: Effort) -> None:
         self._jitted = Program(function, effort)
         self._compiling, self._compiled = threading.Lock(), False
@@ -56,5 +63,6 @@ class _Shared:
 @functools.lru_cache(maxsize=_MOST_PROGRAMS)
 def _program(
     function: Callable[..., Any], settings: tuple[Hashable, ...], effort: Effort, _: Hashable
-) -> _Shared:
-    return _Shared(functools.partial(function, *settings), effort)
+) -> _SharedProgram:
+    """Returns the cached program. The last argument, the input types, is only part of the key."""
+    return _SharedProgram(functools.partial(function, *settings), effort)

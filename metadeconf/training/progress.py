@@ -1,4 +1,4 @@
-"""How far a run has come."""
+"""The record of a training run so far, which is what a checkpoint stores."""
 
 import dataclasses
 from typing import Any
@@ -8,7 +8,7 @@ from metadeconf.base.state import State
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """All that a run needs to go on. The step decides the keys, and so the episodes to come.
+    """All that a run needs to resume. The step decides the keys, and so the episodes to come.
 
     Attributes:
         best: The state that did best on validation tasks, or without those the latest.
@@ -28,4 +28,5 @@ class Progress:
 
     @property
     def arrays(self) -> dict[str, Any]:
+        """Returns the fields that are stored as arrays. The others are stored as JSON."""
         return {"state": self.state, "best": self.best, "bins": self.bins}

@@ -30,10 +30,12 @@ from metadeconf.training.hosts import from_first_host
 
 
 class Stepper(abc.ABC):
-    """Takes outer steps in dispatches of any length. The result does not depend on the length.
+    """Takes outer steps in chunks, called dispatches, whose length adapts to the time per step.
+
+    The result does not depend on the lengths.
 
     Args:
-        on_steps: Is told how many steps each dispatch took.
+        on_steps: Called after each dispatch with the number of steps that it took.
     """
 
     def __init__(self, learner: Learner, on_steps: Callable[[int], Any]) -> None:
@@ -64,7 +66,7 @@ class Stepper(abc.ABC):
         return state, Info._make(float(total) / max(step - first, 1) for total in totals), seconds
 
     def _prepared(self, state: State, totals: Info) -> State:
-        """Returns a state for `_dispatch`, which may write over it."""
+        """Returns a state whose buffers `_dispatch` may donate, and so overwrite."""
         return _copied(state)
 
     @abc.abstractmethod
@@ -73,7 +75,13 @@ class Stepper(abc.ABC):
 
 
 class CompiledStepper(Stepper):
-    """`program` is `take_steps` for this learner and these tasks, if threads share one."""
+    """Samples the batches and takes the steps inside one compiled loop.
+
+    Args:
+        tasks: The number of tasks in a batch.
+        program: A compiled `take_steps` for this learner and `tasks`, if threads share one. It must
+            not donate the state.
+    """
 
     def __init__(
         self,
@@ -92,14 +100,17 @@ class CompiledStepper(Stepper):
     def _prepared(self, state: State, totals: Info) -> State:
         if not self._donates:
             return state
-        return self._dispatch(_copied(state), totals, int(state.step))[0]  # It takes no step.
+        return self._dispatch(_copied(state), totals, int(state.step))[0]  # This only compiles.
 
     def _dispatch(self, state: State, totals: Info, stop: int) -> tuple[State, Info]:
-        return _looped(functools.partial(self._program, *self._inputs), state, totals, stop)
+        return _call_loop(functools.partial(self._program, *self._inputs), state, totals, stop)
 
 
 class HostStepper(Stepper):
-    """Takes its batches from Python, and draws the next while the device works on the last."""
+    """Takes steps on batches from a Python iterator, drawing the next while the device works.
+
+    Small batches are stacked for a compiled loop. Each of the others gets a call of `meta_step`.
+    """
 
     def __init__(
         self,
@@ -116,7 +127,9 @@ class HostStepper(Stepper):
         # Reading a state's shapes is allowed even after a loop has written over its values.
         check = functools.partial(episodes_for_state, learner, state)
         batches = map(check, itertools.islice(self._batches, stop - step))
-        for alone, group in itertools.groupby(batches, functools.partial(self._goes_alone, state)):
+        for alone, group in itertools.groupby(
+            batches, functools.partial(self._needs_separate_call, state)
+        ):
             if not np.isfinite(totals).all():
                 break
             if alone:
@@ -127,10 +140,11 @@ class HostStepper(Stepper):
                 for stack, count in stacked(group):
                     step += count
                     loop = functools.partial(_stacked_steps, learner, stack, self._key)
-                    state, totals = _looped(loop, state, totals, step)
+                    state, totals = _call_loop(loop, state, totals, step)
         return state, totals
 
-    def _goes_alone(self, state: State, batch: Episodes) -> bool:
+    def _needs_separate_call(self, state: State, batch: Episodes) -> bool:
+        """Tells whether a batch needs a separate call of `meta_step`, outside the compiled loop."""
         # Inside a loop, JAX could not name the operation that gave a NaN.
         debugging = any(jax.config.values[f"jax_debug_{name}"] for name in ("nans", "infs"))
         return (
@@ -138,8 +152,10 @@ class HostStepper(Stepper):
         )
 
 
-def _looped(loop: Callable[..., Any], state: State, totals: Info, stop: int) -> tuple[State, Info]:
-    """Calls a compiled loop, which may write over the state, but not over its constants."""
+def _call_loop(
+    loop: Callable[..., Any], state: State, totals: Info, stop: int
+) -> tuple[State, Info]:
+    """Calls a compiled loop with the constants apart, so that only the state is donated."""
     stepped, totals = loop(state.constants, state.replace(constants=None), totals, stop)
     return with_unchanged(stepped, state.constants), totals
 
@@ -154,6 +170,12 @@ def take_steps(
     totals: Info,
     stop: int,
 ) -> tuple[State, Info]:
+    """Samples batches and takes outer steps until the step `stop`, in a loop that can be jitted.
+
+    `state` comes without its `constants`, so that it can be donated. Returns the state, with only
+    the constants that changed, and the `totals` with each step's info added.
+    """
+
     def take_step(state: State, sampler: Sampler, key: jax.Array) -> tuple[State, Info]:
         sample_key, step_key = step_keys(key, state.step)
         on_batch = functools.partial(meta_step, learner, state, step_key)
@@ -176,6 +198,8 @@ def _stacked_steps(
     totals: Info,
     stop: int,
 ) -> tuple[State, Info]:
+    """Works like `take_steps`, but reads one batch for each step from a `stack`."""
+
     def take_step(state: State, stack: Any, key: jax.Array, start: jax.Array) -> tuple[State, Info]:
         batch = jax.tree.map(lambda leaf: leaf[state.step - start], stack)
         return meta_step(learner, state, step_keys(key, state.step)[1], batch)
@@ -214,24 +238,28 @@ def _loop(
 
 
 def _as_type(leaf: jax.Array, dtype: Any) -> jax.Array:
+    """Casts a leaf to `dtype`, unless it has that dtype already."""
     return leaf if leaf.dtype == dtype else leaf.astype(dtype)
 
 
 def _copied(state: State) -> State:
-    """Copies all of a state that a loop may write over."""
+    """Copies a state so that it can be donated. Constants are never donated, so they are shared."""
     return _copied_arrays(state.replace(constants=None)).replace(constants=state.constants)
 
 
 @program(Effort.BRIEF)
 def _copied_arrays(tree: Any) -> Any:
+    """Copies every leaf of a pytree in one compiled call."""
     return jax.tree.map(jnp.copy, tree)
 
 
 @jax.jit
 def _step_key(key: jax.Array, step: int) -> jax.Array:
+    """Returns the key that `meta_step` takes at an outer step."""
     return step_keys(key, step)[1]
 
 
 @jax.jit
 def _added(totals: Info, info: Info) -> Info:
+    """Adds one step's info to the running totals, in float32."""
     return optax.tree.add(totals, optax.tree.cast(info, jnp.float32))

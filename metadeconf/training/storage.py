@@ -36,8 +36,10 @@ from metadeconf.training.arrays import (
 from metadeconf.training.hosts import is_first_host
 from metadeconf.training.migrations import has_earlier_layout
 
+# The version of a saved state's folder. `migrations.py` reads the earlier ones.
 FORMAT_VERSION = 3
 MANIFEST, _CHECKSUM = "state.json", "arrays.sha256"
+# The manifest's fields that hold the `Signature` of the data.
 _DATA = ("inputs", "labels", "outputs", "label_axes")
 
 
@@ -77,14 +79,16 @@ def save(
     arrays, left_out = without_base(named_arrays(state), base_of(learner, state) if learner else {})
     if not is_first_host():
         return
-    alone = ocp.options.MultiprocessingOptions(active_processes={0}, barrier_sync_key_prefix="save")
+    first_host_only = ocp.options.MultiprocessingOptions(
+        active_processes={0}, barrier_sync_key_prefix="save"
+    )
     folder = local_path(directory).absolute()
     require_free(folder)
     manifest = {"format_version": FORMAT_VERSION, **state.signature.to_dict()}
     manifest |= {"earlier_layout": state.signature.earlier_layout}
     with replacing(folder) as draft:
         write_json(draft / MANIFEST, manifest | {"left_out": left_out, "specs": _specs_of(state)})
-        with ocp.StandardCheckpointer(multiprocessing_options=alone) as checkpointer:
+        with ocp.StandardCheckpointer(multiprocessing_options=first_host_only) as checkpointer:
             checkpointer.save(draft / "arrays", arrays)
         (draft / _CHECKSUM).write_bytes(checksum(arrays).encode())
 
@@ -135,7 +139,7 @@ def load(
         earlier_layout, left_out, specs = read_manifest(folder / MANIFEST, version, *fields)
     state = abstract_state(learner, signature._replace(earlier_layout=earlier_layout))
     arrays = with_base(read_arrays(folder), left_out, base_of(learner, state), folder)
-    state = _placed(learner, state, like, specs)
+    state = _with_shardings(learner, state, like, specs)
     if version < FORMAT_VERSION and state.averages:
         rows = signature.example(learner.objective)
         first = first_state(learner, jax.random.key(0), Episodes(rows, rows), earlier_layout)
@@ -144,7 +148,10 @@ def load(
 
 
 def read_signature(folder: Path) -> Signature:
-    """Reads the shapes of the data. Format 1 has one array of inputs, and a label for each row."""
+    """Reads the shapes of the data from a saved state's manifest.
+
+    Format 1 allowed only one array of inputs, and one label for each row.
+    """
     path = folder / MANIFEST
     if format_version(path, FORMAT_VERSION) == 1:
         return Signature.plain(*read_manifest(path, 1, "row_shape", "dtype", "outputs"))
@@ -176,19 +183,21 @@ def _specs_of(state: State) -> dict[str, list[Any]]:
     return {name: spec for name, spec in specs.items() if any(spec)}
 
 
-def _placed(learner: Learner, state: State, like: State | None, stored: dict[str, Any]) -> State:
+def _with_shardings(
+    learner: Learner, state: State, like: State | None, stored: dict[str, Any]
+) -> State:
     """Gives an abstract state the shardings in which it is to be loaded."""
-    own = own_arrays(learner, state.signature)
+    model_arrays = own_arrays(learner, state.signature)
     if like is not None:
         shardings = {name: getattr(leaf, "sharding", None) for name, leaf in by_name(like).items()}
     else:
-        if (mesh := device_mesh(own)) is None:
+        if (mesh := device_mesh(model_arrays)) is None:
             return state
         specs = {
             name: PartitionSpec(*(tuple(axes) if isinstance(axes, list) else axes for axes in spec))
             for name, spec in stored.items()
         }
-        shardings = shardings_on(mesh, state, specs | first_specs(state, own))
+        shardings = shardings_on(mesh, state, specs | first_specs(state, model_arrays))
     return overlay(
         state,
         {name: leaf.update(sharding=shardings.get(name)) for name, leaf in by_name(state).items()},

@@ -1,4 +1,4 @@
-"""`train`, the public way into the training loop."""
+"""`train`, the public entry to the training loop, and its check that a run can be resumed."""
 
 import itertools
 import json
@@ -28,12 +28,17 @@ if TYPE_CHECKING:
     from metadeconf.training.loop import Training
     from metadeconf.training.workdir import Workdir
 
+# The tasks that are drawn from a validation sampler. It is a round default.
 _VALIDATION_TASKS = 200
-# Another machine rounds differently.
-_SAME_RUN, _SAME_IN_16_BITS = 1e-3, 2e-2
-# Adam makes a full step of the rounding errors in a gradient of 0, as of a bias before batch norm.
-# So the distances that the weights have moved, at these places of a probe, may differ by more.
-_SAME_DISTANCE, _DISTANCES = 0.1, (3, 7)
+# Relative tolerances between two probes of one run, since another machine rounds differently. They
+# are rules of thumb.
+_SAME_RUN = 1e-3
+_SAME_IN_16_BITS = 2e-2  # This holds for a run that updated its weights in 16 bits.
+# Adam turns rounding errors in a gradient of 0, as of a bias before batch norm, into a full step.
+# So the distances that the weights have moved get a wider tolerance.
+_SAME_DISTANCE = 0.1
+# The indices of those distances in a probe: each follows the three fields of a step's `Info`.
+_DISTANCES = (3, 7)
 
 
 def train(
@@ -88,7 +93,7 @@ def train(
         >>> int(md.train(learner, [episodes], key=key, steps=3).step)
         3
     """
-    # The core runs with JAX's own packages alone.
+    # These are imported here, so that the rest of the library needs only JAX's own packages.
     from metadeconf.training.loop import Schedule, Training
     from metadeconf.training.workdir import Workdir
 
@@ -130,15 +135,18 @@ def _run_in(
     steps: int,
     verbose: bool,
 ) -> State:
-    """Trains in a work directory, which must be new or hold this very run."""
-    known = json.loads(folder.data_digest or "{}")
-    is_bare = isinstance(known, list)  # Such a record is of steps outside the run's own loop.
-    trial = _plain_steps(learner, training) if is_bare else training.trial_steps()
+    """Trains in a work directory, which must be new or hold this same run.
+
+    A `_probe` of the first steps identifies the run, and is stored as the folder's data digest.
+    """
+    stored = json.loads(folder.data_digest or "{}")
+    is_plain_list = isinstance(stored, list)  # Such a probe was taken by `_plain_steps`.
+    trial = _plain_steps(learner, training) if is_plain_list else training.trial_steps()
     probe = _probe(trial, training.first, validation)
     recorded = folder.data_digest or json.dumps({"probe": probe})
     was_rounded = folder.is_earlier and _has_16_bits(training.first)
     require(
-        _is_same_run(known if is_bare else known.get("probe", probe), probe, was_rounded),
+        _is_same_run(stored if is_plain_list else stored.get("probe", probe), probe, was_rounded),
         f"{folder.path} holds a run whose first steps went otherwise, so its learner or data "
         "differ. Repeat those, with any generator seeded, or choose another workdir.",
     )
@@ -152,19 +160,25 @@ def _run_in(
 
 
 def _has_16_bits(state: State) -> bool:
+    """Tells whether the model came with weights or constants in bfloat16 or float16."""
     types = {leaf.dtype for leaf in jax.tree.leaves(state.constants)}
     return bool(state.signature.narrow_weights or types & {jnp.dtype("bfloat16"), jnp.dtype("f2")})
 
 
 def _is_same_run(recorded: list[float], probe: list[float], was_rounded: bool) -> bool:
-    """Compares two probes. A run that updated its weights in 16 bits has only its first loss."""
+    """Tells whether two probes agree up to rounding.
+
+    With `was_rounded`, the recorded run updated its weights in 16 bits, so only the first loss is
+    comparable.
+    """
     if was_rounded:
         return bool(np.isclose(recorded[0], probe[0], _SAME_IN_16_BITS))
-    shares = np.where(np.isin(range(len(probe)), _DISTANCES), _SAME_DISTANCE, _SAME_RUN)
-    return len(recorded) == len(probe) and np.allclose(recorded, probe, shares, 1e-7, True)
+    tolerances = np.where(np.isin(range(len(probe)), _DISTANCES), _SAME_DISTANCE, _SAME_RUN)
+    return len(recorded) == len(probe) and np.allclose(recorded, probe, tolerances, 1e-7, True)
 
 
 def _plain_steps(learner: Learner, training: "Training") -> Iterator[tuple[State, Info]]:
+    """Yields `meta_step`s on the example batch, which is how a probe in a plain list was taken."""
     state = training.first
     for step in itertools.count():
         state, info = meta_step(learner, state, jax.random.key(step), training.example)
@@ -174,7 +188,11 @@ def _plain_steps(learner: Learner, training: "Training") -> Iterator[tuple[State
 def _probe(
     trial: Iterator[tuple[State, Info]], first: State, validation: Episodes | None
 ) -> list[float]:
-    """Takes two steps, whose numbers tell runs apart. A learner's functions cannot be stored."""
+    """Returns a run's fingerprint, since a learner's functions cannot be stored and compared.
+
+    It holds the info of the first two steps, each followed by the distance that the parameters have
+    moved, and then the mean magnitude of each validation array.
+    """
     numbers = []
     with in_float32():  # In TF32, two processes on one GPU may differ by more than is allowed.
         for state, info in itertools.islice(trial, 2):
@@ -187,4 +205,5 @@ def _probe(
 
 @program(Effort.BRIEF)
 def _distance(params: Any, others: Any) -> jax.Array:
+    """Returns the Euclidean distance between two pytrees of parameters."""
     return optax.tree.norm(optax.tree.sub(params, others))

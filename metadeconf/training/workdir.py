@@ -16,7 +16,11 @@ FORMAT_VERSION = 3
 
 
 class Workdir:
-    """Checks at once that `path` is free or holds this run. Writes nothing until claimed."""
+    """The work directory of a run: its paths, its manifest and its lock.
+
+    Building one checks that `path` is free or holds a run with these `settings`. Nothing is written
+    until it is `claimed`.
+    """
 
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         self.path = path.absolute()
@@ -71,13 +75,16 @@ class Workdir:
 
     @property
     def is_earlier(self) -> bool:
+        """Tells whether the run began in an earlier format."""
         return self.version < FORMAT_VERSION
 
     def record(self, data_digest: str) -> None:
+        """Writes the manifest, with the settings and the digest of the data."""
         manifest = {"settings": self.settings, "data_digest": data_digest}
         write_json(self.manifest, {"format_version": self.version, **manifest})
 
     def _check(self, data_digest: str | None = None) -> None:
+        """Refuses a folder with other settings, other data, or a run's files but no manifest."""
         if not self.manifest.exists():
             for path in (self.checkpoints, self.tensorboard, self.model, self.plots, self.results):
                 require(
