@@ -1,4 +1,4 @@
-"""Finds the cells that are dates. pandas reads them, and dateparser those of other languages."""
+"""Detects and parses dates. pandas reads most, and dateparser those in other languages."""
 
 import re
 
@@ -9,26 +9,40 @@ from metadeconf.auto.io.numbers import Numbers
 from metadeconf.auto.io.table import Table, header_key
 from metadeconf.auto.io.text import as_text, flags, has_no_value, matches
 
-# The habit of a fit that left two-digit years to pandas, which never puts such a year first.
+# This entry of `Table.habits` marks a stored fit that left two-digit years to pandas, which never
+# reads such a year as the first part of a date.
 PANDAS_YEARS = "years as in pandas"
 _THREE_NUMBERS = r"^(?:[A-Za-z]{3,9},? )?(\d\d?)([-/.])(\d\d?)[-/.] ?(\d{4}|\d\d)(?:[T, ]|$)"
 _YEAR_FIRST = r"^(?:\w+,? )?\d{4}(?:[-/.]\d\d?[-/.]\d|[-/](?:0\d|1[012])$|\d{4}T|[年년])"
 _QUARTER, _MONTH = r"^(?:\d{4}[- ]?[Qq][1-4]|[Qq][1-4][- /]\d{4})$", r"[A-Za-zÀ-я]{3,}\.?"
 _MONTH_AND_YEAR = r"^(0?[1-9]|1[012])[-/.]((?:19|20)\d\d)$"
-# The libraries would also make a date of "3", "May" and "1-2-3".
+# Only text that matches this is parsed, since the libraries would also make a date of "3",
+# "May" and "1-2-3".
 _DATE = "|".join([_THREE_NUMBERS, _YEAR_FIRST, _QUARTER, _MONTH_AND_YEAR])
 _DATE += rf"|{_MONTH}.*[12]\d{{3}}|\d.?{_MONTH}.?\d\d"
 _LANGUAGES = ["en", "de", "fr", "es", "it", "pt", "nl", "sv", "pl", "ru", "tr", "zh", "ja", "ko"]
-_SAMPLED_ROWS, _MOST_DAYS = 25, 300_000  # 9999-12-31 is a code for no date.
+# About this many cells are parsed to confirm that a column holds dates. It is a rule of thumb.
+_SAMPLED_ROWS = 25
+# A date further from 1970, about 800 years, is not read: 9999-12-31 is a code for no date.
+_MOST_DAYS = 300_000
 # A spreadsheet counts days from 1899, and shows that count in a cell that has lost its format.
-_SERIAL, _SERIAL_1970 = r"^[2-6]\d{4}(?:\.\d+)?$", 25569
-_COMPACT = r"^(?:19|20)\d\d[01]\d[0-3]\d$"
+_SERIAL = r"^[2-6]\d{4}(?:\.\d+)?$"
+_SERIAL_1970 = 25569  # That count on 1970-01-01.
+_COMPACT = r"^(?:19|20)\d\d[01]\d[0-3]\d$"  # As in 20240131.
+# Under a header like these, serial and compact numbers are taken as dates.
 _DATE_HEADER = r"(?:.*[\W_])?(?:(?:start|end|birth)?date|datum|fecha)(?:[\W_].*)?|day|when"
-# Two-digit years run from 1950 to 2049. Years this near to both ends suggest that the cut is wrong.
-_YEAR_2050, _CENTURY, _NEAR_THE_CUT = 29_220, 36_525, 15 * 365
+# Two-digit years are read as 1950 to 2049.
+_YEAR_2050 = 29_220  # Days from 1970 to 2050.
+_CENTURY = 36_525  # Days in 100 years.
+# Dates within this many days of both ends suggest that the cut is wrong. It is a rule of thumb.
+_NEAR_THE_CUT = 15 * 365
 
 
 def holds_dates(table: Table, cells: pd.Series) -> bool:
+    """Tells whether most of a column's filled cells are dates, judging by a sample.
+
+    Bare numbers count only if they fit the user's date format, or if the header suggests a date.
+    """
     text = _as_text(cells.dropna().iloc[:: len(cells) // 10_000 + 1])
     text = text[~has_no_value(text)]
     if text.empty:
@@ -48,7 +62,10 @@ def holds_dates(table: Table, cells: pd.Series) -> bool:
 
 
 def as_days(table: Table, cells: pd.Series) -> Numbers:
-    """Returns the days since 1970, in UTC where a zone is given."""
+    """Parses a column of dates as days since 1970, in UTC where a time zone is given.
+
+    It refuses dates whose order of day, month and year, or whose century, is ambiguous.
+    """
     codes, distinct = pd.factorize(_as_text(cells))
     text = pd.Series(distinct)
     days = _in_format(table, text) if table.date_format else np.full(len(text), np.nan)
@@ -74,7 +91,10 @@ def as_days(table: Table, cells: pd.Series) -> Numbers:
 
 
 def _as_text(cells: pd.Series) -> pd.Series:
-    """A program that takes 10.2020 for a number drops its last zero, which is put back."""
+    """Returns the cells as text, restoring the last zero of a month and year such as 10.2020.
+
+    A program that takes such a date for a number drops that zero.
+    """
     if pd.api.types.is_float_dtype(cells) and cells.dropna().between(1.19, 12.21).all():
         text = as_text(cells)
         return text.mask(matches(text, r"\.\d{3}$"), text + "0")
@@ -82,14 +102,19 @@ def _as_text(cells: pd.Series) -> pd.Series:
 
 
 def _what_comes_first(table: Table, text: pd.Series) -> tuple[str, np.ndarray]:
-    """Returns "day", "month" or "year", and marks the dates whose reading is still in doubt."""
+    """Infers whether dates such as 03/04/05 start with the "day", the "month" or the "year".
+
+    Returns that word, and a mask of the dates that stay ambiguous. If the column allows several
+    orders, that of the fitted table decides. If it allows only one, that is recorded in
+    `table.shown`.
+    """
     if text.empty:
         return "month", np.zeros(0, bool)
     parts = text.astype(object).str.extract(_THREE_NUMBERS)
-    one, two, three = (parts[place].to_numpy(int) for place in (0, 2, 3))
-    readings = {"day": (three, two, one), "month": (three, one, two)}
+    first, second, third = (parts[place].to_numpy(int) for place in (0, 2, 3))
+    readings = {"day": (third, second, first), "month": (third, first, second)}
     if (parts[[0, 3]].map(len) == 2).all(axis=None) and PANDAS_YEARS not in table.habits:
-        readings["year"] = (one, two, three)
+        readings["year"] = (first, second, third)
     possible = [
         name
         for name, (_, month, day) in readings.items()
@@ -99,26 +124,35 @@ def _what_comes_first(table: Table, text: pd.Series) -> tuple[str, np.ndarray]:
         possible = [name for name in possible if name != "month"]
     if len(possible) == 1:
         table.shown.add(f"{possible[0]} first")
-    left = [name for name in possible if f"{name} first" in table.habits] or possible or readings
-    dates = np.array([readings[name] for name in left])
-    return next(iter(left)), (dates != dates[0]).any((0, 1))
+    remaining = (
+        [name for name in possible if f"{name} first" in table.habits] or possible or readings
+    )
+    dates = np.array([readings[name] for name in remaining])
+    return next(iter(remaining)), (dates != dates[0]).any((0, 1))
 
 
 def _in_format(table: Table, text: pd.Series) -> np.ndarray:
-    """A bare number must fit in full, or pandas would make a date of the price 211846."""
+    """Parses text in the user's date format as days since 1970, with NaN where it does not fit.
+
+    A bare number must fit in full, or pandas would make a date of the price 211846.
+    """
     times = pd.to_datetime(text, format=table.date_format, utc=True, errors="coerce")
     is_whole = ~matches(text, r"^\d+\.?\d*$") | flags(times.dt.strftime(table.date_format) == text)
     return np.where(is_whole, _since_1970(times), np.nan)
 
 
 def _are_seasons(text: pd.Series) -> bool:
-    """Tells whether all cells are pairs of years, such as 2006/07."""
+    """Tells whether all cells are pairs of successive years, such as 2006/07."""
     if not matches(text, r"^\d{4}[-/]\d\d$").all():
         return False
     return bool(((text.str[2:4].astype(int) + 1) % 100 == text.str[5:].astype(int)).all())
 
 
 def _days(text: pd.Series, first: str = "month") -> np.ndarray:
+    """Parses dates in any format as days since 1970, with NaN for text that is not a date.
+
+    `first` says which part leads in an all-numeric date: "day", "month" or "year".
+    """
     text = text.str.replace(r"([A-Za-z]\d+):(\d\d:\d\d:)", r"\1 \2", regex=True)  # As SAS writes.
     text = text.str.replace(r"^(\d{4}-\d\d-\d\d)/.*", r"\1", regex=True)  # A period's start.
     text = text.str.replace(_MONTH_AND_YEAR, r"\2-\1-01", regex=True)
@@ -137,4 +171,5 @@ def _days(text: pd.Series, first: str = "month") -> np.ndarray:
 
 
 def _since_1970(times: pd.Series) -> np.ndarray:
+    """Converts timestamps to fractional days since 1970."""
     return (times.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")

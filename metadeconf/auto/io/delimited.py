@@ -20,14 +20,22 @@ from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_fit, under_h
 from metadeconf.base.errors import InputError, require
 
 _SEPARATORS = ",;\t| "
-_PLAIN_BYTES = 100_000  # The rest of a file in plain ASCII has nothing more to tell.
+# Of a file in plain ASCII, encoding detection reads only this much, since the rest tells no more.
+# It is a round limit.
+_PLAIN_BYTES = 100_000
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-# Those in which Windows saves text. With rarer ones among them, more files are read wrongly.
+# The code pages in which Windows saves text. Adding rarer ones makes more detections wrong.
 _CODE_PAGES = [*(f"cp{page}" for page in range(1250, 1258)), "cp932", "cp949", "gb18030", "big5"]
 
 
 class _Rows(NamedTuple):
-    """By the line on which a row starts: its cells, their count, and the line breaks in them."""
+    """The rows of a text file. Each field is indexed by the line on which a row starts.
+
+    Attributes:
+        cells: The cells as text, with short rows padded by empty ones.
+        widths: How many cells each row has in the file.
+        breaks: How many line breaks each row has inside quoted cells.
+    """
 
     cells: pd.DataFrame
     widths: pd.Series
@@ -41,17 +49,23 @@ def read_delimited(
     encoding: str | None = None,
     habits: Collection[str] = (),
 ) -> Table:
-    """The header is the first row that names the most of the `wanted` columns."""
-    page = (encoding or _encoding_of(content, habits)).lower()
-    is_unicode, is_ready = page.startswith(("utf", "ascii")), page in ("ascii", "utf-8")
-    content = content if is_ready and not encoding else content.decode(page).encode()
-    said = f"{name} was read as {page} text; if its letters come out wrong, give --encoding."
-    notes = [said] * (not (encoding or is_unicode))
+    """Parses the bytes of a text table, detecting its encoding, separator and header.
+
+    The header is the first row that names the most of the `wanted` columns. `name` stands for the
+    file in messages, and `habits` are as in `Table`.
+    """
+    codec = (encoding or _encoding_of(content, habits)).lower()
+    is_unicode, is_utf8 = codec.startswith(("utf", "ascii")), codec in ("ascii", "utf-8")
+    content = content if is_utf8 and not encoding else content.decode(codec).encode()
+    encoding_note = (
+        f"{name} was read as {codec} text; if its letters come out wrong, give --encoding."
+    )
+    notes = [encoding_note] * (not (encoding or is_unicode))
     head = list(itertools.islice(io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=""), 100))
     separator, above, header, width = _header(name, head, wanted)
-    numbers = np.mean([bool(re.fullmatch(r"-?[\d.,]+", cell.strip())) for cell in header])
+    numeric_share = np.mean([bool(re.fullmatch(r"-?[\d.,]+", cell.strip())) for cell in header])
     require(
-        header_fit(header, wanted)[0] or numbers < 0.5 or not wanted,
+        header_fit(header, wanted)[0] or numeric_share < 0.5 or not wanted,
         f"{name} seems to have no header; put a row of column names above its numbers.",
     )
     content, spaced = content[len("".join(head[:above]).encode()) :], f"{separator} "
@@ -78,7 +92,7 @@ def read_delimited(
                 f"{len(header)}; put quotes around a cell that holds {separator!r}, or mend it."
             )
     table = under_header(name, rows.cells.iloc[:, : len(header)], header, notes)
-    table.shown |= set() if is_unicode else {f"encoding {page}"}
+    table.shown |= set() if is_unicode else {f"encoding {codec}"}
     table.usual_decimal = None if separator == ";" else "point"
     first, last = table.frame.iloc[:, 0], rows.cells.index[-1]
     short = rows.widths[first.index] < len(header)
@@ -96,7 +110,11 @@ def read_delimited(
 
 
 def _encoding_of(content: bytes, habits: Collection[str]) -> str:
-    """A short query says little about its code page, so only the fitted table's one is tried."""
+    """Detects a file's encoding: Unicode, or a Windows code page.
+
+    A short query file says little about its code page, so if the fitted table had one, no other is
+    tried.
+    """
     pages = [habit.split()[1] for habit in habits if habit.startswith("encoding ")] or _CODE_PAGES
     options: dict[str, Any] = {"include_encodings": _UNICODE + pages, "no_match_encoding": pages[0]}
     size = _PLAIN_BYTES if content.isascii() else len(content) + 1
@@ -104,8 +122,11 @@ def _encoding_of(content: bytes, habits: Collection[str]) -> str:
 
 
 def _header(name: str, head: list[str], wanted: Collection[str]) -> tuple[str, int, list[str], int]:
-    """Returns the separator, the lines up to the header's end, the header, and the rows' usual
-    width."""
+    """Finds the separator and the header row in the first lines of a file.
+
+    Returns the separator, the number of lines up to the header's end, the header's cells, and the
+    usual number of cells in a row.
+    """
     options = []
     for separator in _SEPARATORS:
         lines = [line.strip() for line in head] if separator == " " else head
@@ -126,6 +147,10 @@ def _header(name: str, head: list[str], wanted: Collection[str]) -> tuple[str, i
 
 
 def _split(body: bytes, separator: str, width: int, above: int, quote: str) -> _Rows:
+    """Splits the text under the header into cells, keeping rows that do not have `width` cells.
+
+    `above` is the number of lines before `body`. An empty `quote` turns quoting off.
+    """
     ragged: dict[int, list[str]] = {}
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
@@ -150,20 +175,22 @@ def _split(body: bytes, separator: str, width: int, above: int, quote: str) -> _
     cells = read.to_pandas(types_mapper=pd.ArrowDtype)
     cells.index = pd.RangeIndex(1, len(cells) + len(ragged) + 1).difference(list(ragged))
     if ragged:
-        others = pd.DataFrame(itertools.zip_longest(*ragged.values()), columns=list(ragged)).T
-        others = others.rename(columns=str).astype(cells.dtypes.iloc[0])
-        cells = pd.concat([cells, others]).sort_index().fillna("")
+        ragged_cells = pd.DataFrame(itertools.zip_longest(*ragged.values()), columns=list(ragged)).T
+        ragged_cells = ragged_cells.rename(columns=str).astype(cells.dtypes.iloc[0])
+        cells = pd.concat([cells, ragged_cells]).sort_index().fillna("")
     widths, breaks = pd.Series(width, cells.index), pd.Series(0, cells.index)
     widths.loc[list(ragged)] = np.array(list(map(len, ragged.values())), int)
     if b'"' in body and body.count(b"\n", 0, -1) + 1 != len(cells):
-        breaks += sum(some.str.count("\r\n?|\n").to_numpy(int) for _, some in cells.items())
+        breaks += sum(column.str.count("\r\n?|\n").to_numpy(int) for _, column in cells.items())
     lines = cells.index + above + (breaks.cumsum() - breaks).to_numpy()
     return _Rows._make(part.set_axis(lines) for part in (cells, widths, breaks))
 
 
 def _lone_quote(body: bytes, rows: _Rows, separator: str, width: int) -> int | None:
-    """Returns the first line whose quote is a ditto or inch mark, and so has made one cell of
-    several."""
+    """Returns the first line with a stray quote that has merged several cells, or None.
+
+    Such a quote is a ditto or inch mark, which the parser took for the start of a quoted cell.
+    """
     unclosed = rows.cells.index[-1] if body.count(b'"') % 2 else None
     number = rf"(?m)[{separator}]-?[\d.]+(?:[{separator}]|\r?$)"
     for line, *cells in rows.cells[(rows.breaks > 0) | (rows.widths < width)].itertuples():
@@ -184,7 +211,10 @@ def _lone_quote(body: bytes, rows: _Rows, separator: str, width: int) -> int | N
 
 
 def _has_row_names(rows: _Rows, named: int, separator: str) -> bool:
-    """R gives every row a name, and the header no cell above those."""
+    """Tells whether the rows start with names that have no header cell, as R writes them.
+
+    `named` is the number of cells in the header.
+    """
     if rows.cells.shape[1] != named + 1 or (rows.widths == named).any():
         return False
     cells = rows.cells[rows.cells["0"] != ""]

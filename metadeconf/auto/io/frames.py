@@ -1,4 +1,4 @@
-"""Takes the frames of pandas, polars and Arrow alike, and answers in the kind that was given."""
+"""Reads frames of pandas, polars and Arrow, and returns results in the kind that was given."""
 
 from collections.abc import Collection
 from typing import Any
@@ -19,24 +19,28 @@ is_frame = narwhals.dependencies.is_into_dataframe
 
 
 def as_pandas(frame: Any) -> pd.DataFrame:
+    """Converts a polars or Arrow frame to pandas, keeping long integers and ordered categories."""
     if isinstance(frame, pd.DataFrame):
         return frame
     try:
-        own = narwhals.from_native(frame, eager_only=True)
-        columns = own.to_arrow()
+        wrapped = narwhals.from_native(frame, eager_only=True)
+        columns = wrapped.to_arrow()
         columns = columns.cast(pa.schema(map(_with_signed_codes, columns.schema)))
-        # pandas' notes would turn stored columns into an index, and hide them.
+        # pandas' metadata would turn stored columns into an index, and hide them.
         converted = columns.to_pandas(ignore_metadata=True, types_mapper=_NULLABLE.get)
     except (narwhals.exceptions.NarwhalsError, pa.ArrowException) as error:
         raise InputError(f"Cannot read the frame ({error}); rename or cast that column.") from error
-    for name, kind in own.schema.items():
+    for name, kind in wrapped.schema.items():
         if kind == narwhals.Enum:  # Older polars does not tell Arrow that it is in order.
             converted[name] = converted[name].cat.as_ordered()
     return converted.drop(columns="__index_level_0__", errors="ignore")
 
 
 def _with_signed_codes(field: pa.Field) -> pa.Field:
-    """polars numbers its categories without a sign, which older Arrow cannot hand to pandas."""
+    """Gives a categorical field signed codes.
+
+    polars uses unsigned codes, which older Arrow cannot convert to pandas.
+    """
     if not pa.types.is_dictionary(field.type):
         return field
     return field.with_type(pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered))
@@ -51,7 +55,10 @@ def ordered_levels(cells: Any) -> list[Any]:
 
 
 def read_frame(given: Any, role: str, wanted: Collection[str]) -> Table:
-    """A level of the index counts as a column if it is `wanted`."""
+    """Wraps a frame as a `Table`, which messages call `role`.
+
+    A level of the index becomes a column if it is `wanted` and no column has its name.
+    """
     check_size(role, *given.shape)
     frame = as_pandas(given)
     require(
@@ -78,7 +85,7 @@ def with_columns(frame: Any, added: pd.DataFrame) -> Any:
     """Returns a frame of the same kind, with the `added` columns after its own."""
     if isinstance(frame, pd.DataFrame):
         return pd.concat([frame, added], axis=1)
-    own = narwhals.from_native(frame, eager_only=True)
+    wrapped = narwhals.from_native(frame, eager_only=True)
     columns = pa.Table.from_pandas(added, preserve_index=False)
-    other = narwhals.from_arrow(columns, backend=own.implementation)
-    return narwhals.concat([own, other], how="horizontal").to_native()
+    wrapped_added = narwhals.from_arrow(columns, backend=wrapped.implementation)
+    return narwhals.concat([wrapped, wrapped_added], how="horizontal").to_native()

@@ -2,6 +2,7 @@
 
 from metadeconf.base.errors import require
 
+# The limits, by the unit that a message names. They are round numbers that bound memory and time.
 MOST = {
     "bytes": 2_000_000_000,
     "rows": 5_000_000,
@@ -19,6 +20,7 @@ MOST = {
 
 
 def check_limit(subject: str, unit: str, count: int, remedy: str = "give a part of it") -> None:
+    """Refuses `subject` if its `count` exceeds the limit `MOST[unit]`."""
     require(
         count <= MOST[unit],
         f"{subject} has more than the limit of {MOST[unit]:,} {unit}; {remedy}.",
@@ -26,5 +28,6 @@ def check_limit(subject: str, unit: str, count: int, remedy: str = "give a part 
 
 
 def check_size(name: str, rows: int, columns: int) -> None:
+    """Refuses a table with too many rows, columns or cells."""
     for unit, count in (("rows", rows), ("columns", columns), ("cells", rows * columns)):
         check_limit(name, unit, count)

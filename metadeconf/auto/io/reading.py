@@ -27,14 +27,19 @@ from metadeconf.sources.images import is_image
 # A path, or a frame of pandas, polars or Arrow.
 Source: TypeAlias = Any
 DECIMALS = ("point", "comma")
+# The columns of the table that stands for a folder of images.
 FILE, CLASS = "file", "class"
-_BEST_RATIO = 1032  # Of gzip.
+# The highest compression ratio that gzip's DEFLATE can reach: 258 bytes in 2 bits.
+_BEST_RATIO = 1032
 # What the readers of these formats raise on a damaged file. XML errors are SyntaxErrors.
 _DAMAGE = (OSError, ValueError, KeyError, EOFError, SyntaxError, zlib.error, zipfile.BadZipFile)
 
 
 class Dialect(NamedTuple):
-    """Holds what the user said about a table's notation, and the fitted table's `habits`."""
+    """What the user said about a table's notation, and the fitted table's `habits`.
+
+    Apart from the text `encoding`, the fields are as in `Table`.
+    """
 
     decimal: str | None = None
     encoding: str | None = None
@@ -43,6 +48,7 @@ class Dialect(NamedTuple):
     habits: Collection[str] = ()
 
     def check(self) -> None:
+        """Refuses a decimal mark, an encoding or a date format that is not valid."""
         if self.decimal is not None:
             require_choice("decimal mark", self.decimal, DECIMALS)
         try:
@@ -63,7 +69,7 @@ class Dialect(NamedTuple):
 def open_table(
     source: Source, role: str, wanted: Collection[str], dialect: Dialect | None = None
 ) -> Table:
-    """Reads a table.
+    """Reads a file, a folder of images or a frame as a `Table`.
 
     `role` names a frame in messages, and the `wanted` columns help to find the header.
     """
@@ -75,19 +81,22 @@ def open_table(
     if is_frame(source):
         table = read_frame(source, role, wanted)
     else:
-        table = _file(local_path(source), wanted, dialect)
+        table = _read_path(local_path(source), wanted, dialect)
     table.decimal, _, table.date_format, table.missing, table.habits = dialect
     return table
 
 
-def _file(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
+def _read_path(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
+    """Reads a path with the reader for its ending. A damaged file raises `InputError`."""
     require(path.exists(), f"There is no file or folder {path}; check the path.")
     if path.is_dir():
-        return _images(path)
+        return _read_image_folder(path)
     readers: dict[str, Callable[[], Table]] = {
-        **dict.fromkeys(("csv", "tsv", "txt", "tab", "dat"), lambda: _text(path, wanted, dialect)),
+        **dict.fromkeys(
+            ("csv", "tsv", "txt", "tab", "dat"), lambda: _read_text(path, wanted, dialect)
+        ),
         "parquet": lambda: read_parquet(path),
-        "xlsx": lambda: _workbook(path, wanted),
+        "xlsx": lambda: _read_xlsx(path, wanted),
         "npz": lambda: read_arrays(path),
         **dict.fromkeys(READERS, lambda: read_statistical(path, dialect.encoding)),
     }
@@ -106,13 +115,14 @@ def _file(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
         raise InputError(f"Cannot read {path} as .{ending}: {error}. {remedy}.") from error
 
 
-def _workbook(path: Path, wanted: Collection[str]) -> Table:
+def _read_xlsx(path: Path, wanted: Collection[str]) -> Table:
+    """Reads an xlsx file, importing openpyxl only when it is needed."""
     from metadeconf.auto.io.workbooks import read_workbook  # Slow to import.
 
     return read_workbook(path, wanted)
 
 
-def _images(folder: Path) -> Table:
+def _read_image_folder(folder: Path) -> Table:
     """Returns a row for each image. Its class is the path of the folder that holds it."""
     names: list[str] = []
     for path in files_under(folder):
@@ -126,7 +136,8 @@ def _images(folder: Path) -> Table:
     return Table(str(folder), frame.set_axis(frame.index + 1), [note] * bool(others), folder=folder)
 
 
-def _text(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
+def _read_text(path: Path, wanted: Collection[str], dialect: Dialect) -> Table:
+    """Reads a text table, which may be gzipped, after checking its size against the limits."""
     packed, size, lines = path.suffix.lower() == ".gz", 0, 0
     if packed:  # Its last bytes state the size, which would take a while to count.
         stated = int(np.fromfile(path, "<u4", offset=max(path.stat().st_size - 4, 0)).sum())

@@ -21,16 +21,20 @@ from metadeconf.auto.io.table import MOST_TITLE_ROWS, Table, header_fit, under_h
 from metadeconf.auto.io.text import as_cell
 from metadeconf.base.errors import require
 
+# An xlsx sheet has 2**20 rows, of which the header takes one.
 _MOST_SHEET_ROWS = 1_048_575
 # A sheet keeps 15 digits of a number, so a longer id is written as text.
 _SHEET_DIGITS = 10**15
+# Finds the tag of a formula in a sheet's XML.
 _FORMULA = re.compile(rb"[<:]f[ >]")
 
 
 def read_workbook(path: Path, wanted: Collection[str]) -> Table:
     """Reads the first sheet that names the most of the `wanted` columns."""
     with zipfile.ZipFile(path) as archive:
-        check_limit(f"Unpacked, {path}", "bytes", sum(some.file_size for some in archive.filelist))
+        check_limit(
+            f"Unpacked, {path}", "bytes", sum(entry.file_size for entry in archive.filelist)
+        )
         # XlsxWriter stores 0 for every formula, and asks the next program to compute them.
         stale = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
     with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
@@ -53,7 +57,7 @@ def read_workbook(path: Path, wanted: Collection[str]) -> Table:
     cells = pd.DataFrame(columns, dtype=object).T
     uncomputed: dict[int, int] = {}
     for row, place, formula in _formulas(path, sheet.title) if _FORMULA.search(markup) else ():
-        stored = rows[row][place]  # One that gave "" has the type "str".
+        stored = rows[row][place]  # A formula that gave "" has the type "str".
         if row >= first and stored.data_type == "n" and stored.value in (None, 0)[: 1 + stale]:
             cells.iat[row, place] = formula
             uncomputed.setdefault(place, row + 1)
@@ -71,6 +75,7 @@ def read_workbook(path: Path, wanted: Collection[str]) -> Table:
 
 
 def _as_header(cells: Any) -> list[str]:
+    """Returns a row's values as text, with "" for an empty cell."""
     return ["" if cell is None else str(cell) for cell in cells]
 
 
@@ -79,17 +84,24 @@ def _formulas(path: Path, title: str) -> list[tuple[int, int, str]]:
     with contextlib.closing(openpyxl.load_workbook(path, read_only=True)) as book:
         book[title].reset_dimensions()
         cells = (cell for row in book[title].rows for cell in row if cell.data_type == "f")
-        return [(at.row - 1, at.column - 1, getattr(at.value, "text", at.value)) for at in cells]
+        return [
+            (formula.row - 1, formula.column - 1, getattr(formula.value, "text", formula.value))
+            for formula in cells
+        ]
 
 
 def _as_shown(cell: Any) -> Any:
-    """A sheet keeps the id 007 as the number 7 with the format 000."""
+    """Returns a cell's value, with the leading zeros that its number format shows.
+
+    A sheet keeps the id 007 as the number 7 with the format 000.
+    """
     if type(cell.value) is int and re.fullmatch("00+", cell.number_format or ""):
         return str(cell.value).zfill(len(cell.number_format))
     return cell.value
 
 
 def write_workbook(frame: pd.DataFrame, path: Path) -> None:
+    """Writes a frame as one sheet. Text, long ids and times with a zone are stored as text."""
     require(len(frame) <= _MOST_SHEET_ROWS, "A sheet cannot hold so many rows; write CSV instead.")
     rows = [tuple(frame.columns), *frame.astype(object).itertuples(index=False)]
     illegal = any(ILLEGAL_CHARACTERS_RE.search(str(value)) for row in rows for value in row)

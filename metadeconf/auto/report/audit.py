@@ -43,17 +43,19 @@ class Audit:
 
 
 def audit_of(results: Findings) -> Audit:
+    """Builds the `Audit` from the stored results of a fit."""
     reports = {method: Report.from_dict(stored) for method, stored in results.audits.items()}
     report = reports.pop(results.method)
-    found = (_columns(results, report), advice(results), reports.get("maml"), answers(results))
-    return Audit(report.verdict, results.method, report, *found)
+    fields = (_columns(results, report), advice(results), reports.get("maml"), answers(results))
+    return Audit(report.verdict, results.method, report, *fields)
 
 
 def _columns(results: Findings, report: Report) -> list[dict[str, Any]]:
+    """Builds `Audit.columns`: the model's shortcuts, then other columns that identify a task."""
     identifying = {column["column"]: column for column in results.identifying}
     names = dict.fromkeys([*report.columns, *identifying])
-    weak = {"share": None, "informative": None}
+    unmeasured = {"share": None, "informative": None}
     return [
-        {"column": name} | identifying.get(name, weak) | {"shortcut": name in report.columns}
+        {"column": name} | identifying.get(name, unmeasured) | {"shortcut": name in report.columns}
         for name in names
     ]

@@ -18,10 +18,12 @@ _TEMPLATES = jinja2.Environment(
     autoescape=True,
     undefined=jinja2.StrictUndefined,
 )
+# The most rows in the table of important inputs, to keep the page short.
 _SHOWN_COLUMNS = 12
 
 
 def report_page(audit: Audit, results: Findings) -> str:
+    """Renders the report as HTML, with its plots embedded."""
     figures = {name: plot(results) for name, plot in PLOTS.items()}
     figures["audit"] = audit_bars(audit.report)
     figures["pairs"], plain = seen_against_held_out(audit.report), audit.plain_maml
@@ -34,14 +36,15 @@ def report_page(audit: Audit, results: Findings) -> str:
         results=results,
         text=text,
         evidence_tables=evidence_tables,
-        plots={name: figure and _as_address(figure) for name, figure in figures.items()},
+        plots={name: figure and _as_data_url(figure) for name, figure in figures.items()},
         effects=effects,
-        curves={name: figure and _as_address(figure) for name, figure in curves.items()},
+        curves={name: figure and _as_data_url(figure) for name, figure in curves.items()},
         importance={name: max(share or 0, 0) for name, share in growth},
     )
 
 
-def _as_address(figure: Figure) -> str:
+def _as_data_url(figure: Figure) -> str:
+    """Encodes a figure as a PNG in a data URL."""
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
     return f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -1,4 +1,7 @@
-"""The report's plots. Users' text is never drawn into one, so it cannot be misread as markup."""
+"""The report's plots. Each function returns None if the results lack the data for its plot.
+
+Users' text is never drawn into a plot, so it cannot be misread as markup.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +14,14 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from metadeconf.auto.evaluation.findings import Findings
 from metadeconf.auto.predictors.base import LEVEL
 
+# The colours: blue, grey, orange and near black.
 _MODEL, _REFERENCE, _SUPPORT, _LABEL = "#2b6cb0", "#718096", "#dd6b20", "#1c2430"
-# Scores further apart than this factor get a logarithmic axis.
+# Scores further apart than this factor get a logarithmic axis. It is a rule of thumb.
 _WIDE_RANGE = 20
 
 
 def example_tasks(results: Findings) -> Figure | None:
+    """Plots a few test tasks: support rows, predictions with any intervals, and true labels."""
     tasks = results.plots.get("tasks")
     if not tasks:
         return None
@@ -27,7 +32,7 @@ def example_tasks(results: Findings) -> Figure | None:
         axes, shots = _tidy(figure.add_subplot(lines, columns, place)), task["shots"]
         places, labels = np.array(task["places"]), np.array(task["labels"], float)
         order = places[shots:].argsort()
-        asked = places[shots:][order]
+        query_places = places[shots:][order]
         if task["bounds"]:
             ends = np.array(task["bounds"], float)[order].T
             band: dict[str, Any] = {
@@ -36,9 +41,9 @@ def example_tasks(results: Findings) -> Figure | None:
                 "linewidth": 4,
                 "label": f"{LEVEL:.0%} interval",
             }
-            axes.vlines(asked, *ends, **band)
+            axes.vlines(query_places, *ends, **band)
         axes.plot(
-            asked,
+            query_places,
             np.array(task["predictions"], float)[order],
             ".-",
             color=_MODEL,
@@ -60,14 +65,16 @@ def example_tasks(results: Findings) -> Figure | None:
 
 
 def error_by_shots(results: Findings) -> Figure | None:
+    """Plots the test error against the number of support rows, for the model and a reference."""
     curves = results.plots.get("shots")
     if not curves:
         return None
-    figure, axes = _single()
+    figure, axes = _single_plot()
     means: list[float] = []
     for (name, points), colour in zip(curves.items(), (_MODEL, _REFERENCE), strict=True):
         shots, mean, spread = (
-            np.array([some[field] for some in points], float) for field in ("shots", "mean", "ci95")
+            np.array([point[field] for point in points], float)
+            for field in ("shots", "mean", "ci95")
         )
         axes.plot(shots, mean, "o-", color=colour, label=name)
         axes.fill_between(
@@ -89,9 +96,10 @@ def error_by_shots(results: Findings) -> Figure | None:
 
 
 def reliability(results: Findings) -> Figure | None:
+    """Plots calibration: frequency against probability, or coverage against interval width."""
     if not results.plots.get("reliability"):
         return None
-    figure, axes = _single()
+    figure, axes = _single_plot()
     claims, outcomes = np.array(results.plots["reliability"], float).T
     axes.plot(claims, outcomes, "o-", color=_MODEL, clip_on=False)
     if results.metric == "accuracy":
@@ -114,9 +122,10 @@ def reliability(results: Findings) -> Figure | None:
 
 
 def labels_and_predictions(results: Findings) -> Figure | None:
+    """Plots true labels against predictions, for a sample of test rows."""
     if not results.sample:
         return None
-    figure, axes = _single()
+    figure, axes = _single_plot()
     labels, predictions = np.array(results.sample, float).T
     axes.scatter(predictions, labels, s=10, alpha=0.6, color=_MODEL)
     axes.axline((labels.mean(), labels.mean()), slope=1, color=_REFERENCE, linestyle=":")
@@ -162,11 +171,13 @@ PLOTS: dict[str, Callable[[Findings], Figure | None]] = {
 }
 
 
-def _single() -> tuple[Figure, Axes]:
+def _single_plot() -> tuple[Figure, Axes]:
+    """Returns a new figure with one set of axes."""
     figure = Figure(figsize=(8, 3.4), layout="constrained")
     return figure, _tidy(figure.add_subplot())
 
 
 def _tidy(axes: Axes) -> Axes:
+    """Hides the top and right borders of the axes, and returns them."""
     axes.spines[["top", "right"]].set_visible(False)
     return axes

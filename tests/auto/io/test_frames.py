@@ -30,11 +30,11 @@ def test_a_frame_is_read_as_its_twin_in_pandas_and_answered_in_kind(kind, one_re
     Read(kind(TABLE)).assert_as(Read(TABLE))
     results = auto.fit(kind(TABLE), target="crop", **OPTIONS)
     query = kind(TABLE[5:10])
-    made = results.predict(support=kind(TABLE[:5]), query=query)
-    assert type(made) is type(query)
-    assert made.select(TABLE.columns.tolist()).equals(query)
+    predicted = results.predict(support=kind(TABLE[:5]), query=query)
+    assert type(predicted) is type(query)
+    assert predicted.select(TABLE.columns.tolist()).equals(query)
     expected = results.predict(support=TABLE[:5], query=TABLE[5:10]).prediction
-    np.testing.assert_allclose(made["prediction"].to_numpy(), expected)
+    np.testing.assert_allclose(predicted["prediction"].to_numpy(), expected)
 
 
 def test_an_ordered_input_sets_the_inputs_of_all_levels_up_to_its_own():
@@ -49,12 +49,14 @@ def test_an_ordered_input_sets_the_inputs_of_all_levels_up_to_its_own():
 def test_an_ordered_target_is_a_rating_with_its_own_names(one_reference, tmp_path):
     auto.fit(TABLE, target="size", **OPTIONS | {"method": "mixed+ordered"}, workdir=tmp_path)
     support = TABLE[:5].astype({"size": str})
-    made = auto.predict(tmp_path, support=support, query=TABLE[5:10].drop(columns="size"))
-    assert made.filter(like="probability").columns.tolist() == [
+    predicted = auto.predict(tmp_path, support=support, query=TABLE[5:10].drop(columns="size"))
+    assert predicted.filter(like="probability").columns.tolist() == [
         f"probability_{name}" for name in SIZES
     ]
-    assert made.prediction.tolist() == TABLE["size"][5:10].tolist()
-    np.testing.assert_allclose(made.expected_value, TABLE["size"].cat.codes[5:10] + 1, atol=0.5)
+    assert predicted.prediction.tolist() == TABLE["size"][5:10].tolist()
+    np.testing.assert_allclose(
+        predicted.expected_value, TABLE["size"].cat.codes[5:10] + 1, atol=0.5
+    )
 
 
 def test_values_that_share_a_label_stay_apart(tmp_path):

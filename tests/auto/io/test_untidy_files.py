@@ -109,7 +109,7 @@ def test_a_random_table_in_a_random_dialect_is_read_back(
 def test_with_quotes_typed_at_random_no_row_goes_missing_uncounted(remarks, separator):
     lines = [
         ("name", "remark", "value"),
-        *((f"n{row}", some, "1") for row, some in enumerate(remarks)),
+        *((f"n{row}", remark, "1") for row, remark in enumerate(remarks)),
     ]
     text = "".join(separator.join(line) + "\n" for line in lines)
     try:
