@@ -11,14 +11,15 @@ from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.base.machine import cores
 
+# Round limits on a batch: its input values, which take 16 MB in float32, and its episodes.
 _VALUES_AT_ONCE = 4_000_000
 _MOST_TASKS = 64
-# Python's own share of a batch's work runs on one core, so more threads would only take memory.
+# Part of a batch's work holds the GIL, so more than a few threads would only take memory.
 _MOST_THREADS = 4
 
 
 def tasks_at_once(episodes: Episodes, width: int) -> int:
-    """Tells how many of these episodes a batch holds, if each row has `width` inputs."""
+    """Returns how many of these episodes fit in a batch, if each row has `width` inputs."""
     shots = episodes.support.x.shape[1]
     # Kernel methods hold a value for each pair of a row and a support row.
     fitting = _VALUES_AT_ONCE // ((shots + episodes.query.x.shape[1]) * max(width, shots))
@@ -26,18 +27,20 @@ def tasks_at_once(episodes: Episodes, width: int) -> int:
 
 
 def in_pieces(episodes: Episodes, width: int) -> Iterator[Episodes]:
+    """Yields the episodes unchanged, in slices of the size that `tasks_at_once` gives."""
     size = tasks_at_once(episodes, width)
     for start in range(0, len(episodes.query.x), size):
         yield episodes.for_tasks(slice(start, start + size))
 
 
 def in_batches(schema: Schema, stored: np.ndarray, episodes: Episodes) -> Iterator[Episodes]:
+    """Yields the episodes in slices, with their row numbers replaced by inputs."""
     pieces = in_pieces(episodes, math.prod(schema.row_shape))
     return (schema.inputs(stored, piece) for piece in pieces)
 
 
 def on_all_cores(function: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[Any]:
-    """Maps a function over batches, on threads. NumPy and LightGBM release Python's lock."""
+    """Maps a function over batches, on threads. NumPy and LightGBM release the GIL."""
     if len(batches) == 1:
         yield function(batches[0])
         return
@@ -46,6 +49,7 @@ def on_all_cores(function: Callable[[Any], Any], batches: Sequence[Any]) -> Iter
 
 
 def next_power_of_two(count: int) -> int:
+    """Returns the smallest power of two that is at least `count`."""
     return 1 << max(int(count) - 1, 0).bit_length()
 
 

@@ -1,4 +1,4 @@
-"""A table's molecules, and what other tasks have measured for each: its activity profile."""
+"""Reads a table's molecules, and each one's results in other tasks: its activity profile."""
 
 import dataclasses
 import functools
@@ -18,22 +18,24 @@ from metadeconf.gp.conditioning import ridge_weights
 from metadeconf.sources.cache import digest
 from metadeconf.sources.molecules import BITS, Descriptions, descriptions
 
-# The habit of a table whose subject is salts or mixtures, in which every part matters.
+# The entry in `Schema.habits` for a table of salts or mixtures, whose SMILES keep every part.
 WHOLE_MOLECULES = "whole molecules"
-# Fewer molecules are quick to describe, and would only litter the cache.
+# Only tables above this round size are cached. Smaller ones are quick, and would litter the cache.
 _CACHED_ROWS = 1000
-# So many different numbers, or so many labels of any kind, are a copy if they all match.
-_TELLING_NUMBERS, _TELLING_CLASSES = 5, 24
+# The fewest labels that must match a known task's results to show that it is a copy: if they all
+# differ, and if some are equal, as classes are. Both are rules of thumb for ruling out chance.
+_LEAST_DISTINCT_MATCHES, _LEAST_TIED_MATCHES = 5, 24
 
 
 @dataclasses.dataclass(frozen=True)
 class ResultSettings(Stored):
-    """Says how known results are summed up. A stored fit keeps these.
+    """Holds the settings by which known results are summarised. A stored fit keeps them.
 
     Attributes:
         wildest: Results are clipped to this many of their task's standard deviations.
-        tested: Stands for a result that is its task's mean, which still shows a test.
-        ridge, most_fitted: The penalty of a task's own model, and the molecules that it fits on.
+        tested: Replaces a standardised result of 0, which in a sparse matrix would mean untested.
+        ridge: The penalty of the ridge regression that is fitted to each known task.
+        most_fitted: The most molecules that such a regression is fitted on.
     """
 
     wildest: float = 2.5
@@ -47,9 +49,10 @@ class KnownResults:
     """Holds each compound's result in each task, standardised within that task.
 
     Attributes:
-        profiles: A sparse `[compounds + 1, tasks]`, whose last row is empty.
-        packed: Each compound's fingerprint.
-        digest: Names the table's content, in any order of its rows.
+        profiles: The results, as a sparse `[compounds + 1, tasks]`. The last row is empty, and
+            serves for unknown compounds.
+        packed: Each compound's fingerprint, with its bits packed into bytes.
+        digest: A hash of the table's content, which does not depend on the order of its rows.
     """
 
     compounds: pd.Index
@@ -62,7 +65,7 @@ class KnownResults:
 
     @staticmethod
     def can_hold(targets: Sequence[Target]) -> bool:
-        """Tells whether the labels lie on one scale."""
+        """Tells whether there is one target, and it holds numbers, ratings or two classes."""
         return len(targets) == 1 and ((targets[0].ways or 0) <= 2 or bool(targets[0].values))
 
     @classmethod
@@ -74,7 +77,7 @@ class KnownResults:
     def read(
         cls, table: Table, task: str, smiles: str, target: Target, settings: ResultSettings
     ) -> "KnownResults":
-        """Takes every labelled row, also of tasks that are too small to be trained on."""
+        """Reads the results in every labelled row, even of tasks too small to be trained on."""
         owners, names = read_tasks(table, task)
         labels, _, labelled = target.read(table, in_real_tasks(owners))
         described, places = _described(table, smiles)
@@ -108,7 +111,7 @@ class KnownResults:
         return np.linalg.norm(self.centres, axis=1)
 
     def model(self, task: int) -> np.ndarray:
-        """Returns the weights of a ridge regression of a task's results, from its centre."""
+        """Returns the weights of a ridge regression of a task's results on centred fingerprints."""
         if task not in self._models:
             x, y = self._results(task)
             x -= self.centres[task]
@@ -120,19 +123,22 @@ class KnownResults:
         return self.profiles.tocsc()
 
     def _results(self, task: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns unit fingerprints and results for up to `most_fitted` of a task's compounds."""
         # Compounds are in the order of their hashes, so the first ones are a random sample.
         start, end = self._by_task.indptr[task : task + 2]
-        some = slice(start, min(end, start + self.settings.most_fitted))
-        return unit_fingerprints(self.packed[self._by_task.indices[some]]), self._by_task.data[some]
+        sample = slice(start, min(end, start + self.settings.most_fitted))
+        return unit_fingerprints(self.packed[self._by_task.indices[sample]]), self._by_task.data[
+            sample
+        ]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Compounds:
-    """Holds the molecule of each row, by the row's number.
+    """Links each row, by its number, to its molecule and to the known results that it may read.
 
     Attributes:
-        places, profile_rows: Each row's place in `described`, and in `known.profiles`.
-        own: Each row's task among the known ones, or -1.
+        places, profile_rows: Each row's index in `described`, and in `known.profiles`.
+        own: Each row's task, as an index in `known.tasks`, or -1 if it is not a known task.
         groups: For each known task, a number that it shares with those in its group.
         usable: Marks the known tasks whose results may be read at all.
     """
@@ -154,51 +160,58 @@ class Compounds:
         names: Sequence[str],
         owners: np.ndarray,
     ) -> "Compounds":
-        """Numbers the rows of all `tables` in turn. `owners` has each one's task among `names`."""
+        """Builds it for the rows of all `tables` in turn. `owners` has their tasks in `names`."""
         parts, places = zip(*(_described(table, smiles) for table in tables), strict=True)
         starts = np.cumsum([0, *(len(part.packed) for part in parts)])
         described = Descriptions._make(map(np.concatenate, zip(*parts, strict=True)))
         joined = np.concatenate(list(map(np.add, places, starts)))
         profile_rows = known.compounds.get_indexer(described.compounds) % known.profiles.shape[0]
-        own, count = np.append(known.tasks.get_indexer(names), -1)[owners], len(known.tasks)
-        every = np.ones(count, bool)
-        return cls(described, known, joined, profile_rows[joined], own, np.arange(count), every)
+        row_tasks, count = np.append(known.tasks.get_indexer(names), -1)[owners], len(known.tasks)
+        usable = np.ones(count, bool)
+        return cls(
+            described, known, joined, profile_rows[joined], row_tasks, np.arange(count), usable
+        )
 
     def without(self, names: Sequence[str]) -> "Compounds":
-        """Hides those tasks, and all that share a group with one."""
+        """Returns a copy that hides the results of the named tasks, and of their groups."""
         hidden = np.isin(self.groups, self.groups[self.known.tasks.isin(names)])
         return dataclasses.replace(self, usable=self.usable & ~hidden)
 
     def copy_of(self, rows: np.ndarray, labels: np.ndarray) -> int:
-        """Finds a known task that repeats these labels too exactly for chance, or gives -1."""
+        """Returns the known task whose results match these labels too exactly for chance, or -1."""
         distinct = len(np.unique(labels))
         if distinct < 2 or len(rows) < (
-            _TELLING_NUMBERS if distinct == len(rows) else _TELLING_CLASSES
+            _LEAST_DISTINCT_MATCHES if distinct == len(rows) else _LEAST_TIED_MATCHES
         ):
             return -1
         results = self.known.profiles[self.profile_rows[rows]]
         for task in np.flatnonzero(np.bincount(results.indices) == len(rows)):
-            own = results[:, [task]].toarray()[:, 0]
-            free = np.abs(own) < self.known.settings.wildest
-            is_telling = (
-                free.sum() >= _TELLING_NUMBERS - 1 and np.ptp(own[free]) and np.ptp(labels[free])
+            task_results = results[:, [task]].toarray()[:, 0]
+            unclipped = np.abs(task_results) < self.known.settings.wildest
+            is_testable = (
+                unclipped.sum() >= _LEAST_DISTINCT_MATCHES - 1
+                and np.ptp(task_results[unclipped])
+                and np.ptp(labels[unclipped])
             )
-            if is_telling and np.corrcoef(own[free], labels[free])[0, 1] > 1 - 1e-9:
+            if (
+                is_testable
+                and np.corrcoef(task_results[unclipped], labels[unclipped])[0, 1] > 1 - 1e-9
+            ):
                 return int(task)
         return -1
 
     def visible_to(self, row: int) -> np.ndarray:
-        """Marks the known tasks that a row may read. Its own, or its group's, hold its answer."""
-        own = self.own[row]
-        return self.usable if own < 0 else self.usable & (self.groups != self.groups[own])
+        """Marks the known tasks that a row may read. Its task and group would leak its label."""
+        task = self.own[row]
+        return self.usable if task < 0 else self.usable & (self.groups != self.groups[task])
 
 
 def read_molecules(
     table: Table, smiles: str | None, standard: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns packed fingerprints, and which rows have one.
+    """Returns each row's packed fingerprint, and a mask of the rows whose SMILES parsed.
 
-    Without a column, every row is usable.
+    If `smiles` is None, the fingerprints have no width and every row is marked.
     """
     if smiles is None:
         return np.zeros((len(table), 0), np.uint8), np.ones(len(table), bool)
@@ -215,20 +228,26 @@ def compound_names(table: Table, smiles: str, standard: bool) -> np.ndarray:
 
 
 def holds_mixtures(smiles: pd.Series) -> bool:
+    """Tells whether most SMILES have several parts, as salts and mixtures do."""
     return bool(as_text(smiles).str.contains(r"^\S*\.").mean() > 0.5)
 
 
 def numbered(stored: np.ndarray) -> np.ndarray:
-    """Adds each row's number as a last column. Float32 holds it exactly, within the limits."""
+    """Adds each row's number as a last column. Float32 is exact up to the limit on rows."""
     return np.column_stack([stored, np.arange(len(stored), dtype=stored.dtype)])
 
 
 def unit_fingerprints(packed: np.ndarray) -> np.ndarray:
+    """Unpacks fingerprints and scales each to unit length."""
     bits = np.unpackbits(packed, axis=-1).astype(np.float32)
     return bits / np.sqrt(bits.sum(-1, keepdims=True).clip(1))
 
 
 def _described(table: Table, smiles: str, standard: bool = True) -> tuple[Descriptions, np.ndarray]:
+    """Returns the descriptions of a column's distinct molecules, and each row's index in them.
+
+    The table keeps the result, so that RDKit parses a column only once.
+    """
     if (smiles, standard) not in table.molecules:
         texts = as_text(table.cells(smiles)).tolist()
         whole = WHOLE_MOLECULES in (*table.shown, *table.habits)

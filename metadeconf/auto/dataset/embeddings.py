@@ -1,4 +1,4 @@
-"""Spreads a column that holds a list of numbers in each cell into a column for each entry."""
+"""Expands a column with a list of numbers in each cell, such as an embedding, into columns."""
 
 import numpy as np
 import pandas as pd
@@ -10,11 +10,12 @@ from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, distinct_text
 from metadeconf.base.errors import InputError
 
-# As pandas writes a list, or an array, into a CSV file.
+# Matches a list or an array as pandas writes it into a CSV file.
 _WRITTEN_LIST = r"\[\s*[-+\d.]+(?:[eE][-+]?\d+)?(?:[\s,]+(?:[-+\d.eE]+|nan))+\s*\]"
 
 
 def holds_lists(cells: pd.Series) -> bool:
+    """Tells whether a column's cells are lists, or text such as "[0.1, 0.2, 0.3]"."""
     if (
         cells.dtype.kind == "O"
         and not pd.api.types.is_string_dtype(cells)
@@ -35,8 +36,10 @@ def holds_lists(cells: pd.Series) -> bool:
 
 
 def spread_lists(table: Table, name: str, length: int | None = None) -> list[str]:
-    """Adds the columns NAME_0, NAME_1, ... to `table`, and gives their names. All lists must have
-    the `length`, which is by default the commonest one."""
+    """Adds a column to `table` for each list entry, NAME_0, NAME_1, ..., and returns their names.
+
+    All lists must have the given `length`, which is by default the commonest one.
+    """
     cells = table.cells(name)
     try:
         lists = _as_lists(cells).cast(pa.large_list(pa.float64()))
@@ -58,6 +61,7 @@ def spread_lists(table: Table, name: str, length: int | None = None) -> list[str
 
 
 def _as_lists(cells: pd.Series) -> pa.ChunkedArray:
+    """Converts cells that are lists, or lists written as text, to an Arrow array of lists."""
     if any(map(pd.api.types.is_list_like, cells)):
         return pa.chunked_array([pa.array(cells, from_pandas=True)])
     text = as_text(cells).str.strip("[] \r\n")

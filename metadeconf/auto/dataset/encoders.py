@@ -1,4 +1,4 @@
-"""A folder's images or a column's texts, as the features that a pretrained encoder gives them."""
+"""Turns a folder's images or a column's texts into features, with a pretrained encoder."""
 
 from __future__ import annotations
 
@@ -30,19 +30,21 @@ if TYPE_CHECKING:
     from metadeconf.models.hub.encoder import Encoder
 
 
-# The length of each row's features, which then weigh about as much as 16 standardised numbers.
+# Each row's features are scaled to this norm, so they weigh as much as 4² standardised numbers.
 LENGTH = 4
+# The examples that are encoded between two writes to the cache. These are round numbers.
 _IMAGES_AT_ONCE, _TEXTS_AT_ONCE = 64, 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class EncodedColumn(Stored):
-    """Records which encoder reads a column, so that `predict` uses the very same one.
+    """Describes a column that a pretrained encoder reads, so that `predict` uses the same one.
 
     Attributes:
-        encoder: A name on the hub, or the whole path of a folder.
-        revision, checksum, image_size: As the `Encoder` has them.
-        length: That of each row's features.
+        width: The number of features.
+        encoder: A model's name on the Hugging Face Hub, or the absolute path of a folder.
+        revision, checksum, image_size: As the `Encoder` has them. `image_size` is None for text.
+        length: The norm to which each row's features are scaled.
     """
 
     name: str
@@ -77,13 +79,17 @@ class EncodedColumn(Stored):
 
     @property
     def credit(self) -> str:
+        """Returns the phrase that names the encoder in a report."""
         return (
             f"through the pretrained {self.encoder if self.revision else Path(self.encoder).name}"
         )
 
     @property
     def recipe(self) -> int:
-        """Raise this when an example would give other features, so that no old cache is read."""
+        """Returns the version of the encoding procedure, which is part of the cache's key.
+
+        Raise it whenever an example would give other features, so that no stale cache is read.
+        """
         return 2
 
     def load(self) -> Encoder:
@@ -93,7 +99,7 @@ class EncodedColumn(Stored):
         return encoder.encode(examples, whole=True)
 
     def read(self, table: Table, whites: Whites | None = None) -> np.ndarray:
-        """Returns `[rows, width]`, with zeros for an empty text."""
+        """Returns the features as `[rows, width]`, with zeros for an empty text."""
         check_limit(f"Once encoded, {table.name}", "cells", len(table) * self.width)
         keys, encoder = self.contents(table), self._same_encoder()
         if self.image_size:
@@ -134,6 +140,10 @@ class EncodedColumn(Stored):
         example: Callable[[int], Any],
         whites: Whites | None,
     ) -> np.ndarray:
+        """Returns each row's features, and encodes only the distinct examples not in the cache.
+
+        `keys` has each row's content hash, and `example` loads a row's image or text.
+        """
         rows = {key: row for row, key in enumerate(keys)}
         cache = VectorCache(
             f"features-{digest(self.recipe, self.checksum, self.image_size, whites or None)}"
@@ -142,15 +152,16 @@ class EncodedColumn(Stored):
         new = [key for key in rows if key not in found]
         size, unit = (_IMAGES_AT_ONCE, "image") if self.image_size else (_TEXTS_AT_ONCE, "text")
         with tqdm(desc="Encoding", total=len(new), unit=unit, leave=False, delay=2) as bar:
-            for some in (new[start : start + size] for start in range(0, len(new), size)):
-                features = self.encode(encoder, (example(rows[key]) for key in some))
+            for batch in (new[start : start + size] for start in range(0, len(new), size)):
+                features = self.encode(encoder, (example(rows[key]) for key in batch))
                 require(np.isfinite(features).all(), f"{self.encoder} is damaged; get it again.")
-                cache.write(computed := dict(zip(some, features, strict=True)))
+                cache.write(computed := dict(zip(batch, features, strict=True)))
                 found |= computed
-                bar.update(len(some))
+                bar.update(len(batch))
         return np.array([found[key] for key in keys], np.float32).reshape(-1, self.width)
 
     def _same_encoder(self) -> Encoder:
+        """Loads the encoder, and refuses one whose checksum differs from that of the fit."""
         remedy = "Name a folder with the same files in --encoder."
         encoder = _loaded(self.load, remedy)
         require(
@@ -161,7 +172,7 @@ class EncodedColumn(Stored):
 
 
 def encoder_name(given: str | os.PathLike[str] | None) -> str | None:
-    """Writes a folder with its whole path, so that it is found from anywhere."""
+    """Normalises `--encoder`. A folder becomes an absolute path, so it is found from anywhere."""
     if given is None or str(given).lower() == NONE:
         return None if given is None else NONE
     path = Path(given).expanduser()
@@ -169,12 +180,14 @@ def encoder_name(given: str | os.PathLike[str] | None) -> str | None:
 
 
 def opened(checkpoint: Checkpoint, image_size: int | None) -> Encoder:
+    """Returns the pretrained encoder that a checkpoint holds."""
     from metadeconf.models.hub.encoder import encoder_of  # Slow to import.
 
     return encoder_of(checkpoint, image_size)
 
 
 def _loaded(load: Callable[[], Encoder], remedy: str) -> Encoder:
+    """Calls `load`, and turns an unavailable checkpoint into an `InputError` with the `remedy`."""
     try:
         return load()
     except UnavailableError as error:

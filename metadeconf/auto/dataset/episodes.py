@@ -1,4 +1,7 @@
-"""The episodes that predictors see. Before `Schema.inputs`, their inputs are row numbers."""
+"""The batches of episodes that predictors see: support rows and query rows, with labels.
+
+Until `Schema.inputs` is applied, an episode's inputs are row numbers.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,12 +12,14 @@ from metadeconf.gp.likelihoods import Labels
 
 
 class Rows(NamedTuple):
-    """Holds one half of a batch of episodes. Every array starts with the axes `[tasks, rows]`.
+    """Holds the support rows or the query rows of a batch. Arrays start with `[tasks, rows]`.
 
     Attributes:
+        x: Each row's inputs, or its row number.
         y: Each row's class, or its label for each target in that target's units; NaN for none.
-        mask: Marks the real rows.
-        sides: For each numeric label, its `Labels.sides`; or None if no label is a bound.
+        mask: Marks the real rows, as opposed to padding.
+        sides: For each numeric label, 1 if it is a lower bound, -1 if it is an upper bound and 0 if
+            it is exact; or None if no label is a bound.
         weights: How many rows each counts as; or None if all count once.
     """
 
@@ -36,6 +41,7 @@ class Rows(NamedTuple):
         return Labels._make(flat)
 
     def map(self, function: Callable[[Any], Any]) -> "Rows":
+        """Applies a function to every field that is not None."""
         return Rows._make(None if field is None else function(field) for field in self)
 
 
@@ -46,10 +52,11 @@ class Episodes(NamedTuple):
     query: Rows
 
     def for_tasks(self, tasks: Any) -> "Episodes":
+        """Selects episodes by an index, a slice or a mask."""
         return Episodes._make(rows.map(lambda field: field[tasks]) for rows in self)
 
     def with_last_rows(self, sizes: np.ndarray) -> "Episodes":
-        """Keeps only the last few of each task's support rows."""
+        """Masks all but the last `sizes[task]` support rows of each task."""
         mask = self.support.mask
         from_the_end = mask[:, ::-1].cumsum(1)[:, ::-1]
         return self._replace(
@@ -58,19 +65,19 @@ class Episodes(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """Holds the `y`, `sides` and `weights` of each row of a table, as `Rows` describes them."""
+    """Holds the labels of a whole table: each row's `y`, `sides` and `weights`, as in `Rows`."""
 
     y: np.ndarray
     sides: np.ndarray | None = None
     weights: np.ndarray | None = None
 
     def at(self, rows: np.ndarray, mask: np.ndarray) -> Rows:
-        """Returns half of a batch, from its row numbers."""
+        """Returns the `Rows` for row numbers `[tasks, rows]`, with those numbers as inputs."""
         y, sides, weights = (None if field is None else field[rows] for field in self)
         return Rows(rows, y, mask, sides, weights)
 
     def followed_by(self, other: "Answers") -> "Answers":
-        """Returns the rows of both. Where only one has bounds or weights, the other's are plain."""
+        """Concatenates two tables' labels. Absent `sides` count as 0, and absent weights as 1."""
         parts = (self, other)
         sides = [np.zeros(part.y.shape) if part.sides is None else part.sides for part in parts]
         weights = [np.ones(len(part.y)) if part.weights is None else part.weights for part in parts]
@@ -81,7 +88,7 @@ class Answers(NamedTuple):
         )
 
     def padded(self, sets: Sequence[np.ndarray], size: int) -> Rows:
-        """Returns half of a batch, from a set of row numbers for each task."""
+        """Returns the `Rows` for a set of row numbers from each task, padded to `size` rows."""
         mask = np.arange(size) < np.array([len(rows) for rows in sets])[:, None]
         rows = np.zeros(mask.shape, int)
         rows[mask] = np.concatenate(sets)
@@ -89,8 +96,11 @@ class Answers(NamedTuple):
 
 
 def concatenated(parts: Sequence[Rows], axis: int = 0) -> Rows:
+    """Concatenates several `Rows` along the axis of tasks (0) or of rows (1)."""
     fields = zip(*parts, strict=True)
-    return Rows._make(None if own[0] is None else np.concatenate(own, axis) for own in fields)
+    return Rows._make(
+        None if arrays[0] is None else np.concatenate(arrays, axis) for arrays in fields
+    )
 
 
 def joined(parts: Sequence[Episodes]) -> Episodes:

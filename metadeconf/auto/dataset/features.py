@@ -26,25 +26,36 @@ from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text, distinct_text, flags
 from metadeconf.base.codec import Stored
 
+# These thresholds are rules of thumb.
+# At most this many levels of a category, the commonest, are one-hot encoded.
 MOST_LEVELS = 256
-# In a grouping, whose levels all have an effect, one with this share of the rows is an input too.
+# A grouping's level gets a one-hot input, beside its effect, if it has this share of the rows.
 _COMMON_LEVEL = 0.01
+# A new value this many standard deviations from the mean is reported as a possible change of unit.
 _FAR = 50
+# A long column's scale is estimated from a sample of this many rows.
 _SAMPLED = 100_000
+# A column with a greater skewness than this also gives its logarithm as an input.
 _LONG_TAIL_SKEW = 1.0
+# Text whose median length is at least this many words is taken for prose.
 _PROSE_WORDS = 4
 _PADDED_CODE, _FRACTION = r"0\d+", r"-?\d*[.,]\d+"
 
 
 @dataclasses.dataclass(frozen=True)
 class NumberColumn(Stored):
-    """Standardised. If it `has_gaps` in training, a further input says where it is empty.
+    """Describes a numeric input column, which is standardised by its `center` and `spread`.
+
+    Its inputs are the value, its logarithm if there is one, and a flag for a missing value if the
+    column `has_gaps` in the fitted table.
 
     Attributes:
-        logarithm: For amounts with a long tail, whose logarithm is a further input: what is added
-            before it is taken, and its mean and standard deviation.
-        linear_reach: Further from the centre than this many spreads, values grow as a logarithm.
-        grouping: For whole numbers that behave as ids, whose values each have an effect too.
+        dates: Whether the cells are dates, which are read as days.
+        logarithm: For a column with a long tail, the offset that is added before the logarithm is
+            taken, and the logarithm's mean and standard deviation. Otherwise it is empty.
+        linear_reach: Beyond this many spreads from the centre, values are compressed to a
+            logarithmic scale. The default is a rule of thumb.
+        grouping: For whole numbers that act as ids, the `Grouping` that gives each an effect.
     """
 
     name: str
@@ -62,7 +73,7 @@ class NumberColumn(Stored):
         return 1 + self.has_gaps + bool(self.logarithm)
 
     def read(self, table: Table) -> np.ndarray:
-        """Reads a new table. The first input of an empty cell is NaN, for the model to fill in."""
+        """Returns a new table's stored values. A missing one is NaN, for the model to impute."""
         cells = table.cells(self.name)
         parsed = (read_days if self.dates else self.notation.read)(table, cells)
         far = np.abs(parsed.values - self.center) > _FAR * self.spread
@@ -72,12 +83,13 @@ class NumberColumn(Stored):
         return inputs
 
     def shown(self, stored: np.ndarray) -> list[float]:
-        """Takes some stored values back to the column's own unit, rounded for a plot."""
+        """Converts stored values back to the column's unit, rounded for a plot."""
         within = np.clip(stored, -self.linear_reach, self.linear_reach)
         scaled = within + np.sign(stored) * np.expm1(np.abs(stored - within))
         return rounded(scaled, self.center, self.spread)
 
     def encoded(self, table: Table, cells: pd.Series, parsed: Amounts) -> np.ndarray:
+        """Turns parsed amounts into `[rows, width]` inputs, with a missing value at the mean."""
         gaps, kind = np.isnan(parsed.values), "date" if self.dates else "number"
         table.count(cells, gaps & ~parsed.words, f"with no {kind}, taken as missing")
         table.count(cells, parsed.words, f"with a word in place of a {kind}, taken as missing")
@@ -87,7 +99,8 @@ class NumberColumn(Stored):
             floor, center, spread = self.logarithm
             scaled.append((np.log(np.maximum(parsed.values, 0) + floor) - center) / spread)
         return np.stack(
-            [_tamed(part, self.linear_reach) for part in scaled] + [gaps] * self.has_gaps,
+            [_compress_outliers(part, self.linear_reach) for part in scaled]
+            + [gaps] * self.has_gaps,
             axis=1,
             dtype=np.float32,
         )
@@ -95,13 +108,15 @@ class NumberColumn(Stored):
 
 @dataclasses.dataclass(frozen=True)
 class CategoryColumn(Stored):
-    """Stored as its place among `levels`, or -1, and one-hot for the model.
+    """Describes a categorical input column, which the model sees one-hot encoded.
 
-    If it is a `grouping` too, each level that recurs has an effect, and `levels` are the commonest.
+    A row stores its index in `levels`, or -1 for any other value.
 
     Attributes:
-        cased: Whether letter case tells levels apart. If not, they are in lower case.
-        ordered: Whether the levels are in order. Each then also sets the inputs of all before it.
+        grouping: If given, each level that recurs across tasks also has an effect, and `levels`
+            holds only the commonest.
+        cased: Whether letter case distinguishes levels. If not, they are in lower case.
+        ordered: Whether the levels are ordinal. Each then also sets the inputs of all before it.
     """
 
     name: str
@@ -115,9 +130,11 @@ class CategoryColumn(Stored):
         return len(self.levels)
 
     def shown(self, stored: np.ndarray) -> list[str]:
+        """Converts stored indices back to the levels' names, for a plot."""
         return [[*self.levels, "any other"][int(code)] for code in stored]
 
     def read(self, table: Table) -> np.ndarray:
+        """Returns each row's index in `levels` as `[rows, 1]`, and notes the unknown ones."""
         cells = table.cells(self.name)
         text = as_names(cells)
         places, distinct = distinct_text(text if self.cased else text.str.lower())
@@ -143,24 +160,25 @@ def recognise(
     categorical: bool,
     grouped: bool = True,
 ) -> tuple[Column, np.ndarray] | str:
-    """Returns the column and its stored values, or the reason to leave it out.
+    """Infers whether a column holds numbers, dates or categories, and encodes it.
 
-    `tasks` has each row's task, or -1. Only the `training` rows decide a column's scale. Categories
-    may be a `Grouping` if the rows are `grouped` into given tasks.
+    It returns the column and its stored values, or the reason to leave it out. `tasks` has each
+    row's task, or -1. The `training` rows decide a column's scale, unless it is constant in them.
+    Categories may be a `Grouping` if the rows are `grouped` by a task column.
     """
     cells = table.cells(name)
     if (order := ordered_notation(cells)) and 1 < len(order.levels or ()) <= MOST_LEVELS:
         ranks = CategoryColumn(name, list(order.levels or ()), cased=True, ordered=True)
         return ranks, ranks.read(table)
     if categorical or holds_codes(cells):
-        return _category(table, cells, tasks, grouped)
+        return _category_column(table, cells, tasks, grouped)
     if (padded := padded_codes(cells)).any():
         table.count(cells, padded, "with a leading zero, so the column is taken as categories")
-        return _category(table, cells, tasks, grouped)
+        return _category_column(table, cells, tasks, grouped)
     dates = holds_dates(table, cells)
     found = (Notation(), read_days(table, cells)) if dates else infer_notation(table, cells)
     if found is None:
-        return _category(table, cells, tasks, grouped)
+        return _category_column(table, cells, tasks, grouped)
     notation, parsed = found
     filled = parsed.values[training & ~np.isnan(parsed.values)]
     if not len(filled) or np.ptp(filled) == 0:
@@ -173,47 +191,51 @@ def recognise(
         times = time_column(name, dates, parsed.values[training], tasks[training], None)
         times = dataclasses.replace(times, has_gaps=has_gaps)
         return times, times.read(table)
-    # A few wild values should not flatten the rest, unless they are all that varies.
+    # Outliers are clipped so that they do not inflate the spread, unless they are all that varies.
     sample = (
         filled if len(filled) <= _SAMPLED else np.random.RandomState(0).choice(filled, _SAMPLED)
     )
-    usual = np.clip(sample, *np.quantile(sample, [0.005, 0.995]))
-    spread = next((float(some.std()) for some in (usual, filled) if np.ptp(some)), 1.0)
-    center, logarithm = float(usual.mean()), _logarithm(usual)
+    clipped = np.clip(sample, *np.quantile(sample, [0.005, 0.995]))
+    spread = next((float(values.std()) for values in (clipped, filled) if np.ptp(values)), 1.0)
+    center, logarithm = float(clipped.mean()), _log_transform(clipped)
     column = NumberColumn(name, dates, center, spread, has_gaps, logarithm, notation)
     return column, column.encoded(table, cells, parsed)
 
 
-def _tamed(scaled: np.ndarray, reach: float) -> np.ndarray:
-    """Compresses wild values to a logarithmic scale, and turns NaN into 0."""
-    tamed, wild = scaled.astype(np.float32), (scaled > reach) | (scaled < -reach)
-    beyond = np.abs(scaled[wild]) - reach
-    tamed[wild] = np.sign(scaled[wild]) * (reach + np.log1p(beyond))
-    tamed[np.isnan(tamed)] = 0
-    return tamed
+def _compress_outliers(scaled: np.ndarray, reach: float) -> np.ndarray:
+    """Compresses values beyond ±`reach` to a logarithmic scale, and turns NaN into 0."""
+    compressed, outliers = scaled.astype(np.float32), (scaled > reach) | (scaled < -reach)
+    beyond = np.abs(scaled[outliers]) - reach
+    compressed[outliers] = np.sign(scaled[outliers]) * (reach + np.log1p(beyond))
+    compressed[np.isnan(compressed)] = 0
+    return compressed
 
 
-def _logarithm(values: np.ndarray) -> list[float]:
+def _log_transform(values: np.ndarray) -> list[float]:
+    """Returns `NumberColumn.logarithm`: empty, unless the values are long-tailed amounts."""
     if values.min() < 0 or len(pd.unique(values)) <= MANY_VALUES:
         return []
     scaled = (values - values.mean()) / values.std()
     if np.mean(scaled * scaled * scaled) <= _LONG_TAIL_SKEW:
         return []
-    # Without zeros the logarithm stays nearly exact, as an exposure needs.
+    # Without zeros the offset is small, so that the logarithm can serve as a count's exposure.
     floor = values.min() / 20 or np.quantile(values[values > 0], 0.05)
     logarithms = np.log(values + floor)
     return [float(floor), float(logarithms.mean()), float(logarithms.std())]
 
 
 def holds_codes(cells: pd.Series) -> bool:
-    """Tells whether it is True and False, or a pandas category."""
+    """Tells whether a column's type makes it categorical: booleans, or a pandas category."""
     return (
         isinstance(cells.dtype, pd.CategoricalDtype) or pd.api.types.infer_dtype(cells) == "boolean"
     )
 
 
 def padded_codes(cells: pd.Series) -> np.ndarray:
-    """Marks digits that start with a zero, unless a fraction or a shorter number belies them."""
+    """Marks zero-padded codes such as 007.
+
+    None is marked if the column also has a fraction or a shorter number, as amounts would.
+    """
     # Most columns of numbers show a fraction at once, and a long one is slow to search.
     if (
         pd.api.types.is_numeric_dtype(cells)
@@ -228,7 +250,8 @@ def padded_codes(cells: pd.Series) -> np.ndarray:
     return padded & (not text.str.fullmatch(f"(?:{shorter}|{_FRACTION})").any())
 
 
-def _category(table: Table, cells: pd.Series, tasks: np.ndarray, grouped: bool) -> Any:
+def _category_column(table: Table, cells: pd.Series, tasks: np.ndarray, grouped: bool) -> Any:
+    """Returns a `CategoryColumn` and its stored values, or the reason to leave the column out."""
     text, training = read_names(table, cells), tasks >= 0
     cased = has_meaningful_case(text)
     codes, names = as_codes(text if cased else text.str.lower())

@@ -1,4 +1,7 @@
-"""Further groupings of the rows, such as films, lecturers or states, of any number of levels."""
+"""Columns with many levels that recur across tasks, such as films, lecturers or states.
+
+Each level gets an effect, like a crossed random effect in a mixed model.
+"""
 
 import dataclasses
 
@@ -10,7 +13,7 @@ from metadeconf.auto.io.table import Table
 from metadeconf.base.codec import Stored
 
 # A level's effect is stored only if it rests on this many rows and tasks, so that it cannot give
-# one row's label away.
+# one row's label away. These limits and the next are rules of thumb.
 _LEAST_ROWS, _LEAST_TASKS = 3, 2
 # A column is a grouping if it has this many such levels, and they hold this share of its rows.
 _LEAST_LEVELS, _LEAST_SHARE = 12, 0.25
@@ -18,11 +21,11 @@ _LEAST_LEVELS, _LEAST_SHARE = 12, 0.25
 
 @dataclasses.dataclass(frozen=True)
 class Grouping(Stored):
-    """A column whose levels each have an effect, which is shared among tasks.
+    """Describes a column whose levels each have an effect, which is shared among tasks.
 
-    A row stores the code of its level: its place among `levels`, counted from 1. Any other level
-    gets a negative code from its name, so that rows of one unseen level still go together. Letter
-    case is ignored, unless it is `cased`.
+    A row stores the code of its level: its index in `levels`, counted from 1. Any other level gets
+    a negative code from a hash of its name, so that rows of one unseen level still go together.
+    Letter case is ignored, unless the grouping is `cased`.
     """
 
     name: str
@@ -33,7 +36,10 @@ class Grouping(Stored):
     def of(
         cls, table: Table, name: str, owners: np.ndarray, cased: bool = False
     ) -> "Grouping | None":
-        """Returns None if too few levels recur across tasks. `owners` has each row's task."""
+        """Builds a column's grouping, or returns None if too few levels recur across tasks.
+
+        `owners` has each row's task, or -1.
+        """
         levels = _level_names(table, name, cased)
         rows = pd.Series(owners)[(owners >= 0) & (levels != "")]
         by_level = rows.groupby(levels[rows.index]).agg(["size", "nunique"])
@@ -43,6 +49,7 @@ class Grouping(Stored):
         return cls(name, shared.index.tolist(), cased)
 
     def read(self, table: Table) -> np.ndarray:
+        """Returns each row's level code, as `[rows, 1]`."""
         places, distinct = pd.factorize(_level_names(table, self.name, self.cased))
         codes = places_among(distinct.tolist(), self.levels) + 1
         # Float32 holds whole numbers up to 2²⁴.
@@ -52,10 +59,10 @@ class Grouping(Stored):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pairs:
-    """The pairs of a task and a level that occur in the fitted table.
+    """Holds the (task, level) pairs of one grouping that occur in the fitted table.
 
-    While fitting, a row stores its pair's code, which follows the levels' codes. A training row
-    can then be given its level's effect among the other tasks alone.
+    While fitting, a row stores its pair's code, which follows the levels' codes. A training row can
+    then be given its level's effect as estimated from the other tasks alone.
 
     Attributes:
         count: The number of levels.
@@ -76,14 +83,15 @@ class Pairs:
 
     @property
     def codes(self) -> np.ndarray:
+        """Returns each row's pair as a code, numbered on from the last level's code."""
         return 1 + self.count + self.of_rows
 
 
 def holds_ids(values: np.ndarray, labels: np.ndarray) -> bool:
-    """Tells whether whole numbers are ids: each has an effect of its own, unlike its neighbours'.
+    """Tells whether whole numbers act as ids, each with an effect unrelated to its neighbours'.
 
-    `labels` are measured from their task's mean. If their mean is a smooth function of the number,
-    the second differences of its estimates are only noise.
+    `labels` are measured from their task's mean. If the mean label is a smooth function of the
+    number, the second differences of its estimates are only noise. Ids make them larger.
     """
     by_value = pd.Series(labels).groupby(values).agg(["mean", "size"])
     if len(by_value) < 4 * _LEAST_LEVELS or len(by_value) > len(values) / 2:
@@ -95,6 +103,7 @@ def holds_ids(values: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def _level_names(table: Table, name: str, cased: bool) -> np.ndarray:
+    """Returns each row's level name, in lower case unless `cased`, or "" if it is missing."""
     text = as_names(table.cells(name))
     return (
         (text if cased else text.str.lower()).mask(unnamed(table.quiet(), text), "").to_numpy(str)

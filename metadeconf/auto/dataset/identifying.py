@@ -10,12 +10,20 @@ from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.relevance import related_columns, task_signatures
 from metadeconf.auto.dataset.schema import Schema
 
-# Several columns with this share of their variance between tasks name a task well.
-IDENTIFYING, CONSTANT = 0.3, 0.999
-# Standard errors above chance, for a column's relation to the labels within tasks.
+# These thresholds and limits are rules of thumb.
+# A column identifies tasks if this share of its variance lies between them. The share is low, since
+# several such columns together single out a task.
+IDENTIFYING = 0.3
+# With this share, a column counts as constant within a task.
+CONSTANT = 0.999
+# The standard errors above chance at which a column is related to the labels within tasks: with a
+# separate slope in each task, and with one slope for all.
 _SIGNIFICANT, _SIGNIFICANT_SLOPE = 4, 3
+# The most inputs, and the most targets or classes, from which task signatures are computed.
 _MOST_EXPLAINERS, _MOST_LABELS = 200, 10
+# Categories cannot identify a task if, on average, this many tasks share each combination of them.
 _TASKS_IN_A_GROUP = 4
+# Smaller variances than this are taken for rounding error.
 _ROUNDING = 1e-10
 
 
@@ -24,8 +32,8 @@ class Identifier:
     """Describes a column that identifies the task.
 
     Attributes:
-        share: Of its variance, the part that lies between tasks.
-        informative: Whether it also goes with the labels, within tasks or from task to task.
+        share: The share of its variance that lies between tasks.
+        informative: Whether it is also related to the labels, within tasks or across them.
     """
 
     column: str
@@ -35,13 +43,13 @@ class Identifier:
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """Says which inputs identify the task, and which of those go with the labels.
+    """Says which input columns identify the task, and which of those are related to the labels.
 
     Attributes:
-        columns: Those that identify tasks, the strongest first.
+        columns: The columns that identify tasks, the strongest first.
         label_share: The share of the labels' variance that lies between tasks.
-        input_spreads: Standard deviations within a task.
-        input_shares: Of each input's variance, the part that lies between tasks.
+        input_spreads: Each input's standard deviation within a task, or 1 if it has none.
+        input_shares: The share of each input's variance that lies between tasks.
         kept: The columns that `--keep` names.
     """
 
@@ -52,54 +60,66 @@ class Identity:
     kept: Sequence[str] = ()
 
     def idle(self, schema: Schema) -> list[str]:
-        """Returns the inputs that only name a task."""
-        silent = [column.column for column in self._curable(schema) if not column.informative]
-        return [name for name in silent if name not in self.kept]
+        """Returns the columns that only identify a task, except those that `--keep` names."""
+        unrelated = [column.column for column in self._curable(schema) if not column.informative]
+        return [name for name in unrelated if name not in self.kept]
 
     def shifting(self, schema: Schema) -> list[str]:
-        """Returns the inputs that go with the labels, and vary around a level that is the task's
-        own."""
+        """Returns the informative columns that vary around a different level in each task."""
         columns = self._curable(schema)
-        return [some.column for some in columns if some.informative and some.share < CONSTANT]
+        return [
+            column.column for column in columns if column.informative and column.share < CONSTANT
+        ]
 
     def _curable(self, schema: Schema) -> list[Identifier]:
-        """Molecules and texts are what a model is for, and times have cures of their own."""
-        wanted = [schema.smiles, *(column.name for column in schema.encoded)]
+        """Returns the identifying columns that a method may drop, shrink or centre.
+
+        Molecules and texts are exempt, since they are what the model is for. So are times that vary
+        within a task, which have separate remedies.
+        """
+        exempt = [schema.smiles, *(column.name for column in schema.encoded)]
         times = [column.name for column in schema.times]
         return [
-            some
-            for some in self.columns
-            if some.column not in wanted and (some.column not in times or some.share > CONSTANT)
+            identifier
+            for identifier in self.columns
+            if identifier.column not in exempt
+            and (identifier.column not in times or identifier.share > CONSTANT)
         ]
 
 
 def measure_identity(
     schema: Schema, stored: np.ndarray, episodes: Episodes, ways: int | None
 ) -> Identity:
-    """Finds the identifying inputs in a draw of each training task, with standardised labels."""
+    """Measures which columns identify tasks, and whether they are related to the labels.
+
+    `episodes` has one draw of each training task, with standardised labels.
+    """
     (width,), batches = schema.row_shape, in_batches(schema, stored, episodes)
-    parts = [_task_statistics(*_whole(batch, ways, width)) for batch in batches]
+    parts = [_task_statistics(*_support_and_query(batch, ways, width)) for batch in batches]
     means, variances, sizes, scores, scored, slopes = map(np.concatenate, zip(*parts, strict=True))
     within = variances.mean(0)
     # The means of small tasks differ even if all tasks are alike.
     between = np.maximum(means.var(0, ddof=1) - (variances / sizes).mean(0), 0)
 
     def share(places: slice) -> float:
+        """Returns the share of these inputs' variance that lies between tasks."""
         total = (between + within)[places].sum()
         return float(between[places].sum() / total) if total > _ROUNDING else 0.0
 
     def goes_with_labels(places: slice) -> bool:
-        """Tests for a relation within tasks: either each task has a slope of its own, or they share
-        a slight one."""
+        """Tests for a relation within tasks: a separate slope in each, or a slight shared one."""
         counts = scored[:, places].sum(1)
         by_task = scores[:, places].sum(1)[counts > 0] / counts[counts > 0]
         # By chance, a score is about χ² with one degree of freedom: mean 1, variance 2.
-        own = (by_task - 1).sum() > _SIGNIFICANT * np.sqrt(2 * len(by_task))
+        has_task_slopes = (by_task - 1).sum() > _SIGNIFICANT * np.sqrt(2 * len(by_task))
         chance = np.sqrt(np.square(slopes[:, places]).sum(0))
-        return own or (np.abs(slopes[:, places].sum(0)) > _SIGNIFICANT_SLOPE * chance).any()
+        return (
+            has_task_slopes
+            or (np.abs(slopes[:, places].sum(0)) > _SIGNIFICANT_SLOPE * chance).any()
+        )
 
-    places = {name: slice(some.start, some.stop) for name, some in schema.places.items()}
-    shares = {name: share(some) for name, some in places.items() if share(some) >= IDENTIFYING}
+    places = {name: slice(span.start, span.stop) for name, span in schema.places.items()}
+    shares = {name: share(span) for name, span in places.items() if share(span) >= IDENTIFYING}
     doubtful = [name for name in shares if not goes_with_labels(places[name])]
     if doubtful:
         trusted = schema.inputs_of(name for name in places if name not in doubtful)
@@ -116,29 +136,32 @@ def measure_identity(
 
 
 def _too_coarse(names: list[str], schema: Schema, stored: np.ndarray) -> list[str]:
-    """Flags and categories that even together leave the tasks in groups of several, and so cannot
-    name one. `stored` has some rows of each task."""
+    """Returns the flags and categories among `names` that are too coarse to identify a task.
+
+    Even together, they leave the tasks in groups of several. `stored` has some rows of each task,
+    as `[tasks, rows, values]`.
+    """
     categories, kept = {column.name for column in schema.categories}, []
     groups: list[np.ndarray] = []
     for name in names:
         values = stored[..., schema.stored_places(name)[0]]
-        usual = np.quantile(values, 0.5, axis=1, method="lower")
+        medians = np.quantile(values, 0.5, axis=1, method="lower")
         coarse = name in categories or len(np.unique(values)) <= 2
         # A flag that marks one task names it, however few groups it makes.
-        shared = np.quantile(np.unique(usual, return_counts=True)[1], 0.25, method="lower") > 2
-        few = len(np.unique([*groups, usual], axis=1).T) * _TASKS_IN_A_GROUP <= len(stored)
+        shared = np.quantile(np.unique(medians, return_counts=True)[1], 0.25, method="lower") > 2
+        few = len(np.unique([*groups, medians], axis=1).T) * _TASKS_IN_A_GROUP <= len(stored)
         if coarse and shared and few:
             kept.append(name)
-            groups.append(usual)
+            groups.append(medians)
     return kept
 
 
-def _whole(
+def _support_and_query(
     batch: Episodes, ways: int | None, width: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns each task's support and query rows together.
+    """Returns the inputs, labels and mask of each task's support and query rows together.
 
-    A missing label counts as the task's mean.
+    Classes are one-hot, and a missing label counts as the task's mean.
     """
     x, y, mask = (np.concatenate(sides, axis=1) for sides in list(zip(*batch, strict=True))[:3])
     y = np.eye(ways)[y] if ways else y
@@ -150,17 +173,21 @@ def _whole(
 def _signatures(
     schema: Schema, stored: np.ndarray, episodes: Episodes, ways: int | None, inputs: list[int]
 ) -> np.ndarray:
+    """Returns the episodes' `task_signatures`, from a regression on the given `inputs`."""
     parts = []
     for batch in in_batches(schema, stored, episodes):
-        x, y, mask = _whole(batch, ways, schema.row_shape[0])
+        x, y, mask = _support_and_query(batch, ways, schema.row_shape[0])
         parts.append((x[..., inputs[:_MOST_EXPLAINERS]], y[..., :_MOST_LABELS], mask))
     return task_signatures(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _task_statistics(x: np.ndarray, y: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Returns, for each task, the means and variances of its inputs and labels, its size, each
-    input's (size − 1)·r² with the labels, whether that is defined, and √(size − 1)·r with the
-    first."""
+    """Returns six arrays of statistics, each with an entry for every task.
+
+    They are the means and the variances of its inputs and labels; its size n; each input's (n −
+    1)·r² with the labels, where r is their correlation; whether that is defined; and each input's
+    √(n − 1)·r with the first label.
+    """
     values = np.concatenate([x, y], axis=-1, dtype=float)
     real, width = mask[..., None], x.shape[-1]
     sizes = real.sum(1)

@@ -1,4 +1,4 @@
-"""Columns that say more about each row's label: whether it is a bound, and how much it weighs."""
+"""Reads the `--bound` and `--weight` columns, which mark censored labels and weigh the rows."""
 
 import numpy as np
 import pandas as pd
@@ -16,9 +16,9 @@ _SIDES |= dict.fromkeys(("=", "==", "~", "≈", ""), 0)
 def with_marks(
     table: Table, name: str | None, sides: np.ndarray | None, used: np.ndarray
 ) -> np.ndarray | None:
-    """Adds a column of =, < and > to the `sides` that the labels' own cells gave.
+    """Merges the `--bound` column of =, < and > into the `sides` that the label cells gave.
 
-    It returns None if none of the `used` rows has a bound.
+    `name` is that column, or None. It returns None if none of the `used` rows has a bound.
     """
     if name:
         require(sides is not None and sides.shape[1] == 1, "--bound needs one numeric target.")
@@ -34,7 +34,7 @@ def with_marks(
 
 
 def holds_sides(cells: pd.Series, owned: np.ndarray) -> bool:
-    """Tells whether a column has only such marks, and a bound among them."""
+    """Tells whether a column holds only marks such as =, < and >, with at least one bound."""
     is_number = (
         pd.api.types.is_numeric_dtype(cells) or str(cells.iloc[owned.argmax()])[-1:].isdigit()
     )
@@ -45,7 +45,7 @@ def holds_sides(cells: pd.Series, owned: np.ndarray) -> bool:
 
 
 def read_weights(table: Table, name: str, labelled: np.ndarray) -> np.ndarray:
-    """Reads a column of weights. Each `labelled` row needs one, and with 0 it is not used."""
+    """Reads a column of weights. Each `labelled` row needs one, and 0 leaves the row out."""
     cells = table.cells(name)
     weights = Notation().read(table, cells).values
     advice = "a weight must be a number of at least 0"
@@ -55,6 +55,7 @@ def read_weights(table: Table, name: str, labelled: np.ndarray) -> np.ndarray:
 
 
 def _sides(cells: pd.Series) -> np.ndarray:
+    """Returns 1 for each mark like >, -1 for <, 0 for = or an empty cell, and NaN for the rest."""
     # A spreadsheet would run = as a formula, so exports put quotes around it.
     marks = as_text(cells).str.strip("'\" ")
     return marks.mask(has_no_value(marks), "").map(_SIDES).to_numpy(float, na_value=np.nan)

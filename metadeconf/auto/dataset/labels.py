@@ -1,4 +1,4 @@
-"""The target column: numbers in their own units, or classes by name."""
+"""Describes a target column, and reads its labels: numbers in their units, or classes by name."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -32,10 +32,10 @@ class Target(Stored):
 
     Attributes:
         ways: How many classes a task has, or None for numbers.
-        classes: Their names, unless each task brings its own.
+        classes: The classes' names, or None for numbers and for tasks that bring new classes.
         center, spread: The mean and standard deviation of the training labels.
-        values: Each class's number, if they may be ratings or grades. Any after the last class's
-            are numbers that only a new task has.
+        values: Each class's number, if the classes may be ratings or grades. Any entries beyond the
+            last class are ratings that only a new task has.
     """
 
     name: str
@@ -71,11 +71,12 @@ class Target(Stored):
         return np.maximum(places, 0), None, places >= 0
 
     def numbers(self, table: Table, owned: np.ndarray, alone: bool = True) -> Amounts:
+        """Parses the column as numbers, and checks them as `checked_labels` does."""
         cells = table.cells(self.name)
         return checked_labels(table, cells, self.notation.read(table, cells), owned, alone)
 
     def with_values_in(self, table: Table) -> "Target":
-        """Adds the ratings that `table` has and training did not."""
+        """Returns a copy with any new ratings in `table` that lie near the training scale."""
         if self.values is None:
             return self
         cells = table.cells(self.name)
@@ -94,7 +95,10 @@ class Target(Stored):
         return ((values - self.center) / self.spread)[:, None].astype(np.float32)
 
     def on_scale(self, labels: np.ndarray) -> np.ndarray:
-        """Returns a number for each of the labels that `read` gives. A rating gets its own."""
+        """Turns the labels that `read` gives into one number for each row.
+
+        That is a rating's value, a class's index, or a standardised amount.
+        """
         if self.values:
             return np.take(self.values, labels).astype(float)
         return (labels if self.ways else self.scaled(labels[:, 0])[:, 0]).astype(float)
@@ -103,9 +107,9 @@ class Target(Stored):
 def checked_labels(
     table: Table, cells: pd.Series, amounts: Amounts, owned: np.ndarray, alone: bool
 ) -> Amounts:
-    """Checks one target's labels.
+    """Refuses numeric labels that are words, and notes those that are bounds or missing.
 
-    `alone` is False for one of several targets, whose row is used if it has another.
+    `alone` is False for one of several targets, whose row is used if it has another label.
     """
     remedy = "or list it in --missing to leave such rows out"
     table.count(cells, amounts.sides != 0, "whose label is a bound, used as such")
@@ -116,7 +120,10 @@ def checked_labels(
 
 
 def read_classes(table: Table, cells: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """Reads classes as `as_codes` does. A folder's name is a class whatever it spells."""
+    """Returns each row's class index or -1, and the class names.
+
+    A folder's name is always a class, even if it looks like a missing value.
+    """
     codes, names = as_codes(as_text(cells) if table.folder else read_names(table, cells))
     if table.missing is None and are_initials(pd.Series(names, dtype=str)):
         advice = "if NA is a class, give --missing=; if it stands for none, give --missing=NA"
@@ -148,7 +155,7 @@ def read_labels(
 
 
 def class_values(names: list[str], like: pd.Series) -> np.ndarray:
-    """Returns the names in the type of the column `like`, if that is numbers or True and False."""
+    """Converts class names to the type of the column `like`, if that is numeric or boolean."""
     values: Any = pd.Series(names, dtype=object)
     if pd.api.types.is_bool_dtype(like):
         values = values.str.lower() == "true"

@@ -1,4 +1,4 @@
-"""Reads all that the methods share: the inputs, the tasks and the episodes that score them."""
+"""Builds the `Dataset` that every method in a fit shares: inputs, tasks and scoring episodes."""
 
 import copy
 import dataclasses
@@ -45,8 +45,9 @@ from metadeconf.auto.io.table import Table
 from metadeconf.base.errors import InputError, require
 from metadeconf.sources.images import common_whites
 
-# Validation runs again and again, so it has fewer.
+# The most tasks scored in each split, as round limits. Validation is repeated, so it has fewer.
 _MOST_SCORED_TASKS = {"train": 1000, "validation": 1000, "test": 5000}
+# Training's keys are folded in from this arbitrary offset, above those of the scoring sets.
 _TRAINING_KEYS = 1000
 
 
@@ -55,12 +56,13 @@ class Dataset:
     """Holds a table as tasks of numbers, with all that `fit` derives from it.
 
     Attributes:
-        stored: A row for each row of the table, used or not.
-        pairs: For each of the schema's groupings, its pairs of a task and a level.
-        compounds: The rows' molecules and all tasks' results for them, where those can be used.
-        columns: The names that the table gives the settings' task, bound and weight columns.
+        stored: The inputs in the compact form that `Schema` describes, for every row, used or not.
+        columns: The table's headers for the roles "task", "bound" and "weight", where given.
+        notes: Messages for the user on what was left out, filled in or assumed in reading.
         left_out: The columns that could not serve as inputs.
         doubts: The reasons why scores on this table may be too good.
+        pairs: For each of the schema's groupings, the (task, level) pairs that occur.
+        compounds: The rows' molecules and all tasks' results for them, where those can be used.
     """
 
     schema: Schema
@@ -90,7 +92,7 @@ class Dataset:
 
     @functools.cached_property
     def fold_scoring_sets(self) -> list[ScoringSet]:
-        """Returns the episodes that score each fold."""
+        """Returns the episodes that score each fold. The first fold is the validation split."""
         tasks, key, most = self.tasks, jax.random.key(self.seed), _MOST_SCORED_TASKS["validation"]
         return [self.scoring_sets["validation"]] + [
             tasks.scoring_set(
@@ -101,6 +103,7 @@ class Dataset:
 
     @functools.cached_property
     def identity(self) -> Identity:
+        """Returns which input columns identify a task, measured on all but the test tasks."""
         if not self.task_column:
             return Identity()
         tasks = self.tasks
@@ -126,17 +129,17 @@ class Dataset:
         return results[0]
 
     def key(self, seed: int) -> jax.Array:
-        """Returns a key for training, which no scoring set has."""
+        """Returns a random key for training, which differs from those of the scoring sets."""
         return jax.random.fold_in(jax.random.key(self.seed), _TRAINING_KEYS + seed)
 
     def batches(self, episodes: Episodes) -> Iterator[Episodes]:
-        """Yields episodes of row numbers as inputs."""
+        """Yields the episodes in batches, with their row numbers replaced by inputs."""
         return in_batches(self.schema, self.stored, episodes)
 
     def for_fold(self, fold: int) -> "Dataset":
         """Returns the same data, without the rows that are withheld from a fold's model."""
 
-        def without_them() -> Dataset:
+        def without_withheld() -> Dataset:
             other = copy.copy(self)
             vars(other).update(
                 tasks=self.tasks.without_rows(self.tasks.withheld == fold),
@@ -147,14 +150,14 @@ class Dataset:
             )
             return other
 
-        return self.shared(("fold", fold), without_them)
+        return self.shared(("fold", fold), without_withheld)
 
     def without_columns(self, names: Collection[str]) -> "Dataset":
-        """Returns the data with one value in all rows of some columns.
+        """Returns a copy in which the named columns are constant, and so carry no information.
 
-        No method reads such a column, and the shapes stay, so that nothing is compiled again.
+        The shapes stay the same, so that nothing is compiled again.
         """
-        stored, categories = self.stored.copy(), [own.name for own in self.schema.categories]
+        stored, categories = self.stored.copy(), [column.name for column in self.schema.categories]
         for name in names:
             places = self.schema.stored_places(name)
             stored[:, places] = 0
@@ -162,12 +165,13 @@ class Dataset:
         return dataclasses.replace(self, stored=stored, _shared={})
 
     def as_amounts(self) -> "Dataset":
-        """Returns the same data, with labels that are numbered classes taken as amounts."""
+        """Returns a copy in which numbered classes, such as ratings, are regression labels."""
         assert isinstance(self.tasks, GivenTasks)
         return dataclasses.replace(self, tasks=self.tasks.as_amounts(), _shared={})
 
 
 def open_data(data: Source, settings: Settings) -> Table:
+    """Opens the data as a table, in the dialect that the settings give. It must have rows."""
     dialect = Dialect(settings.decimal, settings.encoding, settings.date_format, settings.missing)
     table = open_table(data, "The data", settings.wanted, dialect)
     require(len(table), f"{table.name} has a header but no rows; give a whole copy.")
@@ -175,7 +179,7 @@ def open_data(data: Source, settings: Settings) -> Table:
 
 
 def read_dataset(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, Tasks]:
-    """Returns the schema, the stored rows and the tasks."""
+    """Returns the schema, the stored rows and the tasks, and notes any leaks in the table."""
     schema, stored, tasks = (_from_images if table.folder else _from_columns)(table, settings)
     find_copies(table, schema, stored, tasks)
     find_restated_labels(table, schema, stored, tasks)
@@ -183,11 +187,12 @@ def read_dataset(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, 
 
 
 def load_dataset(table: Table, settings: Settings) -> Dataset:
+    """Builds the `Dataset` of a table, with its groupings' pairs and its molecules' results."""
     schema, stored, tasks = read_dataset(table, settings)
     roles = {
         role: settings.roles[role] for role in ("task", "bound", "weight") if role in settings.roles
     }
-    columns = {str(role): joined_list(_columns(table, names)) for role, names in roles.items()}
+    columns = {str(role): joined_list(_headers(table, names)) for role, names in roles.items()}
     task_column = columns.get("task")
     kept = list(map(table.column, settings.keep or ()))
     for name in kept:
@@ -228,6 +233,7 @@ def load_dataset(table: Table, settings: Settings) -> Dataset:
 
 
 def split_scoring_sets(tasks: Tasks, seed: int) -> dict[str, ScoringSet]:
+    """Draws the fixed episodes that score the training, validation and test splits."""
     keys = jax.random.split(jax.random.key(seed), len(SPLITS))
     return {
         split: tasks.scoring_set(tasks.in_split(split), key, _MOST_SCORED_TASKS[split])
@@ -236,13 +242,14 @@ def split_scoring_sets(tasks: Tasks, seed: int) -> dict[str, ScoringSet]:
 
 
 def _from_images(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, Tasks]:
-    given = ["target"] * (settings.target not in (None, CLASS)) + list(settings.roles)
-    given += [name for name in ("ignore", "categorical", "text") if getattr(settings, name)]
-    given += ["objective"] * (settings.objective == "regression")
+    """Reads a folder of images as a pool of classes, with one class for each subfolder."""
+    unsupported = ["target"] * (settings.target not in (None, CLASS)) + list(settings.roles)
+    unsupported += [name for name in ("ignore", "categorical", "text") if getattr(settings, name)]
+    unsupported += ["objective"] * (settings.objective == "regression")
     require(
-        not given,
+        not unsupported,
         f"{table.name} is a folder of images, whose subfolders are the classes; leave out "
-        f"--{', --'.join(given)}.",
+        f"--{', --'.join(unsupported)}.",
     )
     if not settings.encoder:
         check_room(table, settings.image_size or 0)
@@ -258,12 +265,13 @@ def _from_images(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, 
 
 
 def _from_columns(table: Table, settings: Settings) -> tuple[Schema, np.ndarray, Tasks]:
+    """Reads a table's tasks and labels, and takes the remaining columns as inputs."""
     smiles, order = (name and table.column(name) for name in (settings.smiles, settings.order))
     ignored, categorical, texts = (
         set(map(table.column, names))
         for names in (settings.ignore, settings.categorical, settings.text or ())
     )
-    named = _checked_purposes(table, settings, smiles, order)
+    named = _checked_role_columns(table, settings, smiles, order)
     for name in texts & {*named, order, *ignored, *categorical}:
         raise InputError(f"The --text column {name!r} has another purpose too; choose one.")
     inputs, lists = set(table.frame.columns) - ignored - set(named), {}
@@ -307,25 +315,30 @@ def _from_columns(table: Table, settings: Settings) -> tuple[Schema, np.ndarray,
 def _plain_column(
     table: Table, name: str, tasks: Tasks, categorical: bool
 ) -> tuple[Column, np.ndarray] | str:
-    """Reads numbers, dates or categories. Whole numbers that behave as ids are a grouping too."""
+    """Reads an input column as `recognise` does, and adds a grouping if its numbers act as ids."""
     training, grouped = tasks.rows_in(tasks.folds >= 0), isinstance(tasks, GivenTasks)
-    read = recognise(table, name, tasks.owners, training, categorical, grouped)
-    if isinstance(read, str) or not (grouped and isinstance(read[0], NumberColumn)):
-        return read
+    recognised = recognise(table, name, tasks.owners, training, categorical, grouped)
+    if isinstance(recognised, str) or not (grouped and isinstance(recognised[0], NumberColumn)):
+        return recognised
     if not as_names(table.cells(name)[training].head(200)).str.fullmatch(r"\d*").all():
-        return read
+        return recognised
     labels = pd.Series(tasks.answers.y.reshape(len(training), -1)[training, 0]).rank()
     labels -= labels.groupby(tasks.owners[training]).transform("mean")
-    if not holds_ids(read[1][training, 0], labels.fillna(0).to_numpy()):
-        return read
-    return dataclasses.replace(read[0], grouping=Grouping.of(table, name, tasks.owners)), read[1]
+    if not holds_ids(recognised[1][training, 0], labels.fillna(0).to_numpy()):
+        return recognised
+    return dataclasses.replace(
+        recognised[0], grouping=Grouping.of(table, name, tasks.owners)
+    ), recognised[1]
 
 
-def _checked_purposes(
+def _checked_role_columns(
     table: Table, settings: Settings, smiles: str | None, order: str | None
 ) -> list[str]:
-    """Returns the columns that have a purpose other than to be a plain input, once for each
-    purpose."""
+    """Returns the columns that have a role, such as target or task, and so are not plain inputs.
+
+    It refuses roles that conflict. A column is listed once for each role. The `--order` column is
+    checked too, but not listed, since it is also an input.
+    """
     targets = list(map(table.column, settings.targets(table.has)))
     require(targets, "Name the column to predict with --target.")
     check_limit("--target", "targets", len(targets), "fit them in several runs")
@@ -333,7 +346,7 @@ def _checked_purposes(
         len(targets) == 1 or settings.objective in (None, "regression"),
         "Several targets must all be numbers; fit a target of classes on its own.",
     )
-    named = [*targets, *_columns(table, settings.task), *_columns(table, settings.group)]
+    named = [*targets, *_headers(table, settings.task), *_headers(table, settings.group)]
     marks = {
         role: table.column(name)
         for role, name in settings.roles.items()
@@ -351,5 +364,6 @@ def _checked_purposes(
     return named
 
 
-def _columns(table: Table, names: str | None) -> list[str]:
+def _headers(table: Table, names: str | None) -> list[str]:
+    """Returns the table's headers for a comma-separated list of column names."""
     return list(map(table.column, named_columns(names, table.has))) if names else []

@@ -1,4 +1,4 @@
-"""Values that stand for none: those that the user lists, and codes such as -999."""
+"""Finds missing values: those that `--missing` lists, and numeric codes such as -999."""
 
 import re
 from collections.abc import Sequence
@@ -9,15 +9,18 @@ import pandas as pd
 from metadeconf.auto.io.table import Table, header_key
 from metadeconf.auto.io.text import as_text, flags
 
-# With more different values than this, a column is a measurement and not a scale or a count of few.
+# With more different values than this, a column is taken for a measurement, and not for a rating
+# scale or a small count. Like the thresholds below, it is a rule of thumb.
 MANY_VALUES = 10
 # Surveys, weather services, well logs, 16-bit sensors and netCDF files write these.
 _CODE = re.compile(
     r"-[7-9]|-?(?:9+[789]|88+|77+)(?:\.9+|\.25)?|-1111+|-?3276[78]|65535"
     r"|-?(?:1e\+[23]\d|9\.96921e\+36|3\.40282\de\+38)"
 )
-# How far a code lies from the real values, as a multiple of their range.
+# Distances from the real values, as multiples of their range. A `_FAR` value may be taken for a
+# code or refused, and one that only stands `_APART` is noted.
 _FAR, _APART = 3, 0.25
+# A doubtful value must occur this many times to be suspected.
 _OFTEN = 3
 
 
@@ -46,10 +49,10 @@ def declared_missing(table: Table, cells: pd.Series) -> np.ndarray:
 def missing_codes(
     table: Table, cells: pd.Series, values: np.ndarray, known_range: Sequence[float] = ()
 ) -> list[float]:
-    """Returns the codes that no measurement could be, such as -999 far from all other values.
+    """Returns a column's missing-value codes, such as a -999 far from all other values.
 
-    One that could be real, such as a far 999 or a recurring 99 on a short scale, is an error. In a
-    new table, only values outside the `known_range` of training are looked at.
+    A code that could also be a real value, such as a far 999 or a recurring 99 on a short scale, is
+    refused. In a new table, only values outside the `known_range` of training are looked at.
     """
     extremes = (end.reduce(values, initial=np.nan) for end in (np.fmin, np.fmax))
     if not (known_range or any(map(_looks_like_code, extremes))):
@@ -81,7 +84,11 @@ def missing_codes(
 
 
 def _is_suspect(code: float, gap: float, real: np.ndarray) -> bool:
-    """A lone 99 can be the tail of a count, and 88 the largest of a few doses."""
+    """Tells whether a recurring value lies far enough from the `real` ones to be a likely code.
+
+    `gap` is that distance, as a multiple of their range. Distance alone is not enough, since 99 can
+    be the tail of a count, and 88 the largest of a few doses.
+    """
     distinct = pd.unique(real)
     is_scale = (distinct % 1 == 0).all() and np.ptp(distinct) < len(distinct) + 2
     if code < 0 <= distinct.min():
@@ -92,17 +99,17 @@ def _is_suspect(code: float, gap: float, real: np.ndarray) -> bool:
 
 
 def note_doubtful_codes(table: Table, cells: pd.Series, values: np.ndarray) -> None:
-    """Names an extreme value that repeats, and stands apart from a measurement's other values."""
+    """Notes an extreme value that repeats and stands apart from the rest, as a code would."""
     for sign in (1, -1):
         signed = sign * values
         end = np.fmin.reduce(signed, initial=np.inf)
         marked, others = signed == end, signed[:0]
-        # A measurement's own extreme also repeats, where it is constant within a task.
+        # Only whole numbers count, since a real extreme repeats too if it is constant in a task.
         if marked.sum() >= _OFTEN and end % 1 == 0:
             others = signed[signed > end]
         if len(pd.unique(others[:10_000])) > MANY_VALUES:
-            chosen = sign * end <= 0 or end % 100 == 0 or _looks_like_code(sign * end)
-            apart = others.min() - end > (_APART if chosen else 1) * np.ptp(others)
+            is_codelike = sign * end <= 0 or end % 100 == 0 or _looks_like_code(sign * end)
+            apart = others.min() - end > (_APART if is_codelike else 1) * np.ptp(others)
             if apart or (sign > 0 and end < 0 <= others.min()):
                 flag = f"--missing={cells.name}={sign * end:.10g}"
                 what = f"with one value that stands apart, used as it is ({flag} if it means none)"
@@ -110,4 +117,5 @@ def note_doubtful_codes(table: Table, cells: pd.Series, values: np.ndarray) -> N
 
 
 def _looks_like_code(value: float) -> bool:
+    """Tells whether a number is one that is commonly written for a missing value."""
     return bool(_CODE.fullmatch(f"{value:.7g}"))

@@ -1,4 +1,4 @@
-"""Turns a listed folder of images into classes and pixels."""
+"""Reads the classes and pixels of a folder of images, from the table that lists its files."""
 
 import re
 from collections import Counter
@@ -14,6 +14,7 @@ from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
 from metadeconf.sources.images import Whites, read_image
 
+# Matches the name of a split's folder, such as train, val_images or fold-2.
 _SPLIT = re.compile(
     r"(?i)(?:.*[-_ ]|meta)?(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?"
     r"|background|hold-?out|(?:fold|split)[-_ ]?\d+)(?:[-_ ]?(?:set|data|images?|\d+))?"
@@ -21,8 +22,11 @@ _SPLIT = re.compile(
 
 
 def pool_splits(table: Table) -> None:
-    """Takes folders such as train/ and test/ out of the classes' names, since a class that stood
-    in both would be tested on after it was trained on."""
+    """Removes split folders, such as train/ and test/, from the class names, in place.
+
+    Otherwise a class that is in both would count as two, and could be tested on after it was
+    trained on.
+    """
     paths = {name: name.split("/") for name in table.frame[CLASS].unique()}
     for level in reversed(range(max(map(len, paths.values())))):
         names = {parts[level] for parts in paths.values() if len(parts) > level}
@@ -53,11 +57,13 @@ def in_class_order(table: Table) -> None:
 
 
 def image_paths(table: Table) -> list[Path]:
+    """Returns the path of each row's image, and refuses a table that is not a folder."""
     require(table.folder, f"The model reads images, and {table.name} is a table; give a folder.")
     return [Path(table.folder or "", name) for name in table.cells(FILE)]
 
 
 def check_room(table: Table, side: int) -> None:
+    """Refuses a folder whose pixels, at this image size, would exceed the limit on memory."""
     size = len(table) * side**2 * 3
     check_limit(f"At this size, {table.name}", "bytes", size, "lower --image-size")
 

@@ -1,4 +1,4 @@
-"""Which columns a model reads, and how a table becomes its inputs."""
+"""The `Schema`: which columns a model reads, and how a table's rows become its inputs."""
 
 import dataclasses
 import functools
@@ -26,10 +26,14 @@ from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
 from metadeconf.sources.molecules import BITS
 
+# The name that a column without a header gets, as in pandas.
 _UNNAMED = r"Unnamed: \d+"
-# Arrow and NumPy release Python's lock, which pays for long columns.
+# Long tables are read on a few threads, since Arrow and NumPy release the GIL. Both numbers are
+# rules of thumb.
 _READING_THREADS, _MANY_ROWS = 3, 20_000
+# Columns are joined in blocks of this many rows, a round number that suits the CPU's cache.
 _ROWS_AT_ONCE = 2048
+# The schema's field for each kind of column, in the order in which rows store them.
 _KINDS: dict[str, type] = {
     "times": TimeColumn,
     "numbers": NumberColumn,
@@ -40,19 +44,27 @@ _KINDS: dict[str, type] = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schema(Stored):
-    """Rows are stored compactly, and `inputs` makes inputs of them. Both hold the times, then the
-    numbers, the encoded columns, the categories and the fingerprint. The codes of any groupings
-    follow, beyond the inputs that `row_shape` counts. Images come alone.
+    """Describes a model's input columns, and converts a table's rows to inputs in two steps.
+
+    `read` turns a table into compact "stored rows", in which a category is one index and a
+    fingerprint is packed into bytes. `inputs` expands a batch of those to what predictors see. Both
+    forms hold the times, then the numbers, the encoded columns, the categories and the fingerprint.
+    The codes of any groupings follow, beyond the inputs that `row_shape` counts. A schema of images
+    has no other columns.
 
     Attributes:
+        smiles: The column of molecules, if there is one.
         image_size: The side of images that are stored and used as pixels, with no encoder.
-        habits, missing, date_format: As the fitted `Table` showed, or was told.
+        habits: The conventions that the fitted table showed, such as "day first". They settle
+            ambiguous cells in new tables.
+        missing, date_format: Those options as the fitted table was read with them.
         lists: The columns that hold a list in each cell, and the lists' length.
         standard_molecules: Whether a fingerprint is the parent molecule's, with stereochemistry.
+        whites: The pixel value of white in images of more than 8 bits, by image mode. With None,
+            each image is scaled separately.
         known: The digest of the `KnownResults` that were fitted on, if there are any. Each row's
-            place in its `Compounds` then comes last of all.
-        whites: The scale of deep images. With None, each image has its own.
-        result_settings: How the `KnownResults` are summed up.
+            index in its `Compounds` then comes last of all.
+        result_settings: How the `KnownResults` are summarised.
     """
 
     times: Sequence[TimeColumn] = ()
@@ -87,7 +99,7 @@ class Schema(Stored):
 
     @property
     def _quantities(self) -> int:
-        """Tells how many inputs come before the categories."""
+        """Returns the number of inputs that come before the categories."""
         return sum(column.width for column in self._columns[: -len(self.categories) or None])
 
     @property
@@ -97,7 +109,7 @@ class Schema(Stored):
 
     @property
     def first_code(self) -> int:
-        """Tells where the groupings' codes begin in the stored rows."""
+        """Returns the index at which the groupings' codes begin in a stored row."""
         return self._quantities + len(self.categories) + self.bits // 8
 
     @property
@@ -106,14 +118,17 @@ class Schema(Stored):
 
     @property
     def absolute_times(self) -> list[int]:
+        """Returns the index of each time column's first input, the standardised time."""
         return [self.places[column.name][0] for column in self.times]
 
     @property
     def relative_times(self) -> list[int]:
+        """Returns the index of each time column's second input, the time since a task's origin."""
         return [place + 1 for place in self.absolute_times]
 
     @property
     def order(self) -> TimeColumn | None:
+        """Returns the `--order` column, if it is an input."""
         return next((column for column in self.times if column.orders), None)
 
     def with_encoder(self, name: str | None) -> "Schema":
@@ -122,14 +137,17 @@ class Schema(Stored):
             return self
         require(self.encoded, "The model was fitted without an encoder; leave out --encoder.")
         require(name != NONE, "The model needs the encoder that it was fitted with, and not none.")
-        moved = [dataclasses.replace(some, encoder=name, revision=None) for some in self.encoded]
+        moved = [
+            dataclasses.replace(column, encoder=name, revision=None) for column in self.encoded
+        ]
         return dataclasses.replace(self, encoded=moved)
 
     def inputs_of(self, names: Iterable[str]) -> list[int]:
+        """Returns the sorted indices of the inputs that come from the named columns."""
         return sorted(place for name in names for place in self.places[name])
 
     def stored_places(self, name: str) -> list[int]:
-        """Tells where a column lies in the stored rows."""
+        """Returns the indices that a column takes up in a stored row, with any grouping's code."""
         start, names = self._quantities, [column.name for column in self.categories]
         grouped = [grouping.name for grouping in self.groupings]
         code = [self.first_code + grouped.index(name)] if name in grouped else []
@@ -141,7 +159,7 @@ class Schema(Stored):
 
     @functools.cached_property
     def places(self) -> dict[str, range]:
-        """Returns each column's inputs."""
+        """Maps each column's name to the indices of its inputs."""
         widths = {column.name: column.width for column in self._columns}
         widths |= {self.smiles: BITS} if self.smiles else {}
         ends = np.cumsum(list(widths.values()), dtype=int).tolist()
@@ -157,11 +175,11 @@ class Schema(Stored):
 
     @property
     def bits(self) -> int:
-        """Tells how many inputs, at the end, are a fingerprint."""
+        """Returns the number of fingerprint bits, which are the last inputs."""
         return BITS if self.smiles else 0
 
     def read(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the stored rows, and which of them are usable."""
+        """Converts a table to stored rows, and marks the usable ones: all but unparsed SMILES."""
         if self.image_size:
             return load_images(table, self.image_size, self.whites), np.ones(len(table), bool)
         if self.reads_images:
@@ -182,9 +200,10 @@ class Schema(Stored):
         return np.hstack([*columns, packed, *codes], dtype=np.float32), usable
 
     def comparable(self, table: Table, stored: np.ndarray) -> tuple[np.ndarray, list[list[bytes]]]:
-        """Returns the stored rows without the encoded columns, and hashes of those columns' cells.
+        """Returns what a digest of the data is made from, which is the same on every machine.
 
-        Another machine rounds an encoder's outputs otherwise, so a digest cannot rest on them.
+        That is the stored rows without the encoded columns, and hashes of those columns' cells. An
+        encoder's outputs will not do, since machines round them differently.
         """
         if not self.encoded:
             return stored, []
@@ -194,7 +213,10 @@ class Schema(Stored):
         ]
 
     def varies(self, stored: np.ndarray) -> np.ndarray:
-        """Marks the inputs that some stored rows have anything to teach about."""
+        """Marks the inputs that these stored rows can teach a model about.
+
+        It leaves out constant numbers, levels that never occur and unused flags for missing times.
+        """
         marks = np.ones(self.row_shape, bool)
         for column in self.times:
             gaps = slice(self.places[column.name][1] + 1, self.places[column.name].stop)
@@ -216,8 +238,10 @@ class Schema(Stored):
                 return rows
             parts = []
             for column, start in zip(self.times, self.absolute_times, strict=True):
-                own, known = (side[..., start : start + column.width] for side in (rows, support))
-                parts += [column.inputs(own, known, mask), own[..., 2:]]
+                times, support_times = (
+                    side[..., start : start + column.width] for side in (rows, support)
+                )
+                parts += [column.inputs(times, support_times, mask), times[..., 2:]]
             parts.append(rows[..., sum(column.width for column in self.times) :])
             return rows.__array_namespace__().concatenate(parts, axis=-1)
 
@@ -232,7 +256,7 @@ class Schema(Stored):
         )
 
     def decode(self, stored: Any) -> Any:
-        """Spreads out the categories and the fingerprint, and leaves the rest as it is."""
+        """Expands stored rows: one-hot encodes the categories and unpacks the fingerprint."""
         if self.image_size:
             return stored
         xp = stored.__array_namespace__()
@@ -274,24 +298,29 @@ def infer_schema(
     smiles: str | None,
     packed: np.ndarray,
 ) -> tuple[Schema, np.ndarray]:
-    """Returns the schema for the columns `names`, beside any fingerprints, and the stored rows."""
+    """Infers the schema of the columns `names`, and returns it with the table's stored rows.
+
+    `recognise` gives a column and its stored values, or the reason to leave it out. `packed` has
+    the fingerprints of the `smiles` column.
+    """
     found, left_out = [], defaultdict(list)
     ordered = sorted(names, key=header_key)  # So that the file's order does not matter.
     earlier = len(table.notes)
 
-    def named_or_not(name: str) -> tuple[Column, np.ndarray] | str:
+    def recognise_if_named(name: str) -> tuple[Column, np.ndarray] | str:
         return "without a header" if re.fullmatch(_UNNAMED, name) else recognise(name)
 
     with ThreadPoolExecutor(_READING_THREADS if len(table) > _MANY_ROWS else 1) as pool:
-        for name, read in zip(ordered, pool.map(named_or_not, ordered), strict=True):
-            if isinstance(read, str):
-                left_out[read].append(name)
+        for name, recognised in zip(ordered, pool.map(recognise_if_named, ordered), strict=True):
+            if isinstance(recognised, str):
+                left_out[recognised].append(name)
                 table.left_out.append(name)
             else:
-                found.append(read)
+                found.append(recognised)
     table.notes[earlier:] = sorted(table.notes[earlier:])  # The threads add them in any order.
     table.notes += [
-        f"Not an input, as it is {why}: {listed(some)}." for why, some in left_out.items()
+        f"Not an input, as it is {why}: {listed(columns_left_out)}."
+        for why, columns_left_out in left_out.items()
     ]
     require(found or smiles, f"{table.name} has no column to predict from. {' '.join(table.notes)}")
     found.sort(key=lambda pair: list(_KINDS.values()).index(type(pair[0])))
@@ -315,9 +344,9 @@ def infer_schema(
 
 
 def _side_by_side(columns: list[np.ndarray]) -> np.ndarray:
-    """Joins columns a few rows at a time, which stay in the cache and so are joined sooner."""
-    joined = np.empty((len(columns[0]), sum(some.shape[1] for some in columns)), np.float32)
+    """Stacks columns horizontally, in blocks of rows that stay in the CPU's cache for speed."""
+    joined = np.empty((len(columns[0]), sum(column.shape[1] for column in columns)), np.float32)
     for start in range(0, len(joined), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
-        np.concatenate([some[rows] for some in columns], axis=1, out=joined[rows])
+        np.concatenate([column[rows] for column in columns], axis=1, out=joined[rows])
     return joined

@@ -12,9 +12,12 @@ from metadeconf.gp.likelihoods import Labels
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ScoringSet:
-    """Holds episodes of row numbers. Episode e is a draw of task e modulo `tasks`.
+    """Holds the fixed episodes, of row numbers, on which methods are scored and compared.
 
-    `units` has each query row's task, group or class. Only those are independent of each other.
+    Attributes:
+        tasks: The number of different tasks. Episode e is a draw of task e modulo `tasks`.
+        units: Each query row's task, group or class. Only these units are statistically
+            independent, so scores are averaged within each.
     """
 
     episodes: Episodes
@@ -38,14 +41,14 @@ class ScoringSet:
 
     def of_target(self, target: int) -> "ScoringSet":
         """Returns the same episodes, with the query labels of one numeric target."""
-        query, own = self.episodes.query, np.s_[..., target : target + 1]
+        query, column = self.episodes.query, np.s_[..., target : target + 1]
         query = query._replace(
-            y=query.y[own], sides=None if query.sides is None else query.sides[own]
+            y=query.y[column], sides=None if query.sides is None else query.sides[column]
         )
         return dataclasses.replace(self, episodes=self.episodes._replace(query=query))
 
     def with_support(self, sizes: np.ndarray | int) -> "ScoringSet":
-        """Returns the same episodes, with only the last few support rows of each."""
+        """Returns the same episodes, with only the last `sizes` support rows of each."""
         sizes = np.broadcast_to(sizes, len(self.units))
         return dataclasses.replace(self, episodes=self.episodes.with_last_rows(sizes))
 
@@ -57,7 +60,7 @@ class ScoringSet:
 
     @functools.cached_property
     def known(self) -> np.ndarray:
-        """Marks the labels that are scored."""
+        """Marks the labels that are scored: those that are neither padding nor missing."""
         query = self.episodes.query
         return self._for_labels(query.mask) & ~np.isnan(query.labels.values)
 
@@ -77,9 +80,9 @@ class ScoringSet:
         return shares / np.bincount(self.label_units, shares)[self.label_units]
 
     def by_unit(self, scores: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
-        """Returns each unit's mean of scores `[episodes, rows × targets]`.
+        """Returns each unit's weighted mean of scores `[episodes, rows × targets]`.
 
-        With a mask of `rows` it is their mean, and NaN for a unit that has none of them.
+        With a mask of `rows`, only those count, and a unit that has none of them gets NaN.
         """
         if rows is None:
             return np.bincount(self.label_units, self.shares * scores[self.known])
@@ -88,5 +91,6 @@ class ScoringSet:
             return self.by_unit(np.where(marked, scores, 0)) / self.by_unit(marked)
 
     def _for_labels(self, by_row: np.ndarray) -> np.ndarray:
+        """Repeats each row's value for every target, to give `[episodes, rows × targets]`."""
         y = self.episodes.query.y
         return by_row.repeat(y.shape[2] if y.ndim == 3 else 1, axis=1)

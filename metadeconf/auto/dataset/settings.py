@@ -1,4 +1,4 @@
-"""What the user asked `fit` for."""
+"""The options of `fit`, checked and held in one object."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -8,15 +8,20 @@ from metadeconf.base.errors import require, require_choice, require_count, requi
 from metadeconf.gp.likelihoods import Likelihood
 
 Missing = str | float | Iterable[str | float] | None
+# A round limit on the support set, whose size makes kernel methods slow.
 _MOST_SHOTS = 500
-_IMAGE_SIZES, _SIZE_FROM_SCRATCH = range(16, 225), 32
+# The image sides allowed, in pixels, up to the 224 that is usual for pretrained encoders.
+_IMAGE_SIZES = range(16, 225)
+# The default side without an encoder. It is small so that a network trains quickly.
+_SIZE_FROM_SCRATCH = 32
 IMAGE_ENCODER, TEXT_ENCODER = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
+# The value of an option, such as --encoder, that turns its feature off.
 NONE = "none"
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """See `fit`."""
+    """Holds the options of one fit, and checks them. `fit` documents each field."""
 
     target: str | list[str] | None = None
     task: str | None = None
@@ -69,34 +74,34 @@ class Settings:
         require(not (self.task and self.ways), "--ways is for data without a --task column.")
 
     def resolved(self, images: bool) -> "Settings":
-        """Fills in the encoder and the image size. None then means that no encoder is used."""
-        unwanted, usual = str(self.encoder).lower() == NONE and self.encoder, None
+        """Fills in the default encoder and image size. An `encoder` of None then means none."""
+        declined, default = str(self.encoder).lower() == NONE and self.encoder, None
         if images or self.text:
-            usual = IMAGE_ENCODER if images else TEXT_ENCODER
+            default = IMAGE_ENCODER if images else TEXT_ENCODER
         require(
-            usual or unwanted or not self.encoder,
+            default or declined or not self.encoder,
             "--encoder is for a folder of images, or for the columns that --text names.",
         )
-        require(not (unwanted and self.text), "--text needs an encoder; leave out --encoder=none.")
-        encoder = None if unwanted else self.encoder or usual
+        require(not (declined and self.text), "--text needs an encoder; leave out --encoder=none.")
+        encoder = None if declined else self.encoder or default
         size = self.image_size or (None if images and encoder else _SIZE_FROM_SCRATCH)
         return dataclasses.replace(self, encoder=encoder, image_size=size)
 
     @property
     def asks_for_numbers(self) -> bool:
-        """Tells whether labels are amounts even if they are a few whole numbers."""
+        """Tells whether the options ask for regression, even on a few whole numbers."""
         named = self.likelihood not in (None, "rating")
         return self.objective == "regression" or named or self.bound is not None
 
     @property
     def roles(self) -> dict[str, str]:
-        """Returns the columns that are named for a purpose, other than the targets."""
+        """Maps each role that was given, other than the target, to its column or columns."""
         roles = ("task", "smiles", "order", "group", "bound", "weight")
         return {role: getattr(self, role) for role in roles if getattr(self, role) is not None}
 
     @property
     def wanted(self) -> list[str]:
-        """Lists every name that could be a column's, by which the header is found."""
+        """Lists every column name that the options may mention, for finding the header row."""
         given = [*self.targets(lambda _: True), *self.roles.values()]
         parts = [part for text in given for part in split_list(text)]
         return [
@@ -109,13 +114,14 @@ class Settings:
         ]
 
     def targets(self, is_column: Callable[[str], bool]) -> list[str]:
+        """Lists the target columns. `is_column` tells whether a text with commas is one name."""
         if isinstance(self.target, str):
             return named_columns(self.target, is_column)
         return self.target or []
 
 
 def listed_values(missing: Missing) -> list[str] | None:
-    """Returns the values of `missing` as text. One text may be a comma list."""
+    """Returns the `missing` option as a list of strings. A single string is split at commas."""
     if missing is None or isinstance(missing, str):
         return None if missing is None else split_list(missing)
     values = missing if isinstance(missing, Iterable) else [missing]

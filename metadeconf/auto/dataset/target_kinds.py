@@ -1,4 +1,4 @@
-"""Tells from a target column's cells whether it holds numbers, ratings or classes."""
+"""Infers from a target column's cells whether it holds numbers, ratings or classes."""
 
 from typing import NamedTuple
 
@@ -14,17 +14,19 @@ from metadeconf.auto.io.table import Table
 from metadeconf.base.errors import require, require_choice
 
 OBJECTIVES = ("regression", "classification")
+# Up to this many different whole numbers are classes or ratings, which covers a scale of 1 to 10.
 MOST_NUMBERED_CLASSES = 10
+# Classes seldom repeat if their median size is at most this. It is a rule of thumb.
 _SELDOM = 3
 
 
 class LabelColumn(NamedTuple):
-    """A target column before the tasks are split.
+    """Holds a parsed target column, before the tasks are split and its scale is known.
 
     Attributes:
-        values: Each row's number, or NaN; or its place among the `classes`, or -1.
-        numbers: What each class stands for, if they are all numbers.
-        sides: For numbers, their `Labels.sides`.
+        values: Each row's number, or NaN; or its index in `classes`, or -1.
+        numbers: The number that each class stands for, if they all are numbers.
+        sides: For numeric labels, which are bounds, as in `Amounts.sides`.
     """
 
     name: str
@@ -36,12 +38,13 @@ class LabelColumn(NamedTuple):
 
     @property
     def known(self) -> np.ndarray:
+        """Marks the rows that have a label."""
         return ~np.isnan(self.values) if self.classes is None else self.values >= 0
 
     def target(self, training: np.ndarray) -> Target:
-        """Builds the target.
+        """Builds the `Target`, with its scale taken from the `training` rows.
 
-        `training` marks the rows that decide its scale. Three or more numbers may be ratings.
+        Three or more numbered classes keep their numbers, since they may be ratings.
         """
         name, values = self.name, self.values[training & self.known]
         if self.classes is None:
@@ -62,7 +65,7 @@ class LabelColumn(NamedTuple):
 def infer_labels(
     table: Table, name: str, objective: str | None, owned: np.ndarray, alone: bool = True
 ) -> LabelColumn:
-    """Numbers or classes, as the `objective` says or else as the cells suggest.
+    """Reads a target column as numbers or classes, by the `objective` or else by its cells.
 
     `owned` is as in `Target.read`. `alone` is False for one of several targets, which are numbers.
     """
@@ -102,7 +105,10 @@ def infer_labels(
 
 
 def refuse_unread_amounts(table: Table, labels: LabelColumn) -> None:
-    """Classes that are many, have digits and seldom repeat are amounts in some unknown notation."""
+    """Refuses classes that are probably amounts in a notation that could not be parsed.
+
+    Such classes are many, mostly contain digits, and seldom repeat.
+    """
     sizes = np.bincount(labels.values[labels.known])
     digits = pd.Series(labels.classes, dtype=str).str.contains(r"\d").to_numpy()
     if len(sizes) > MOST_NUMBERED_CLASSES and np.median(sizes) <= _SELDOM and digits.mean() > 0.5:
@@ -121,7 +127,7 @@ def _ordered(
     numeric: bool,
     alone: bool,
 ) -> LabelColumn:
-    """Ordered categories are ratings, whose classes keep their order."""
+    """Reads an ordered pandas category as ratings in that order, or as numbers if `numeric`."""
     amounts = order.read(table, cells)
     values = checked_labels(table, cells, amounts, np.ones(len(cells), bool), alone).values
     if numeric:
@@ -132,7 +138,7 @@ def _ordered(
 
 
 def _holds_bounds(table: Table, cells: pd.Series) -> bool:
-    """Tells whether labels are numbers beside bounds. Bands, such as <18 and 18-65, are not."""
+    """Tells whether labels are exact numbers mixed with bounds, and not bands like <18, 18-65."""
     amounts = Notation("").read(table.quiet(), cells)
     exact = amounts.values[~np.isnan(amounts.values) & ~amounts.bounded]
     return bool(amounts.sides.any() and not amounts.words.any() and len(np.unique(exact)) > 1)
@@ -141,7 +147,10 @@ def _holds_bounds(table: Table, cells: pd.Series) -> bool:
 def _numbered_classes(
     table: Table, cells: pd.Series, notation: Notation, amounts: Amounts, owned: np.ndarray
 ) -> LabelColumn:
-    """Cells that are the same number are one class, and a word is a class of its own."""
+    """Reads a few whole numbers as classes.
+
+    Different spellings of a number are one class, and each word is a further class.
+    """
     text, unlabelled = as_names(cells), ~owned | (np.isnan(amounts.values) & ~amounts.words)
     spelled = text.groupby(amounts.values).transform("first").mask(amounts.words, text)
     codes, names = as_codes(spelled.mask(unlabelled, ""))

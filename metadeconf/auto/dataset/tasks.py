@@ -1,4 +1,8 @@
-"""Finds the tasks in a table: given by a column, or made from a pool of classes."""
+"""Finds a table's tasks, splits them, and draws episodes from them.
+
+Either a column names each row's task (`GivenTasks`), or N-way tasks are sampled from the classes
+(`ClassPool`).
+"""
 
 import abc
 import copy
@@ -39,27 +43,36 @@ from metadeconf.data.class_tasks import class_sampler
 from metadeconf.data.ragged import RaggedRows, arranged
 from metadeconf.data.samplers import Sampler
 
+# The default support rows, and the most query rows, in an episode. Both are rules of thumb.
 _SHOTS, _QUERIES = 10, 32
+# The same for each class of a pool, whose default is the customary 5-way 5-shot episode.
 _WAYS, _CLASS_SHOTS, _CLASS_QUERIES = 5, 5, 5
-# The least episodes that score some tasks. With an order, a task has only one support set.
+# The fewest episodes in a scoring set: round numbers that trade noise against time. An ordered task
+# is scored on only one support set, so fewer are needed.
 _EPISODES, _ORDERED_EPISODES, _CLASS_EPISODES = 256, 128, 200
+# In training, this share of ordered support sets starts at a random row. It is a rule of thumb.
 _LATE_SHARE = 0.5
-# Each fold's training lacks one of this many rows, beyond a task's first support set.
+# Each fold's training lacks one row in this many, for the audit. A tenth costs training little.
 _WITHHELD_PERIOD = 10
 
 
 class Tasks(abc.ABC):
-    """Methods that take `among` use the tasks, or the classes of a pool, that it marks.
+    """Holds a table's labels, its tasks and their splits, and draws episodes from them.
+
+    In a `ClassPool`, classes take the place of tasks in these attributes. An argument called
+    `among` is a boolean mask over `names`, which selects the tasks or classes to use.
 
     Attributes:
+        unit: What `names` are the names of, "task" or "class", for messages.
+        scored_unit: What `ScoringSet.units` stand for: "task", "group" or "class".
+        shots: The support rows in an episode; for a pool, those of each class.
         answers: Each row's label; for a pool, its class in the whole pool.
-        owners: Each row's task or class, as a place in `names`, or -1 if the row is not used.
-        units: For each of those names, a number that it shares with those in its group.
-        places, folds: Each name's place in `SPLITS`, and its fold as `deal_folds` gives it.
-        scored_unit: What `ScoringSet.units` stand for.
-        rows: The used rows, each task's together, and in the order of any times.
+        owners: Each row's task, as an index in `names`, or -1 if the row is not used.
+        units: For each task, a number that it shares with the tasks in its group.
+        places, folds: Each task's index in `SPLITS`, and its fold as `deal_folds` gives it.
+        rows: The used rows, each task's together, in the order of any times or else shuffled.
         times, time_notation: Each row's value of any `--order` column, and how it is written.
-        usual_weight: The mean of any `--weight` column, by which the `answers` have been divided.
+        usual_weight: The mean of any `--weight` column, by which the weights have been divided.
     """
 
     unit: str
@@ -83,7 +96,7 @@ class Tasks(abc.ABC):
 
     @abc.abstractmethod
     def scoring_set(self, among: np.ndarray, key: jax.Array, most_tasks: int) -> ScoringSet:
-        """Draws each task equally often, and in the way that a new task is met."""
+        """Draws episodes for scoring: each task equally often, and as a new task would be met."""
 
     @property
     def ways(self) -> int | None:
@@ -93,9 +106,11 @@ class Tasks(abc.ABC):
         return self.places == SPLITS.index(split)
 
     def rows_in(self, among: np.ndarray) -> np.ndarray:
+        """Marks the table's rows that belong to the selected tasks."""
         return (self.owners >= 0) & among[self.owners]
 
     def rows_of_each(self, among: np.ndarray) -> list[np.ndarray]:
+        """Returns the row numbers of each selected task."""
         return list(rows_by_task(np.where(self.rows_in(among), self.owners, -1)).values())
 
     def names_in(self, split: str) -> list[str]:
@@ -105,8 +120,9 @@ class Tasks(abc.ABC):
     def withheld(self) -> np.ndarray:
         """Returns for each row the fold whose model is not trained on it, or -1.
 
-        On those rows, the audit can tell a recognised task from remembered rows. A task never loses
-        its first support set or its only query.
+        These are unseen rows of seen tasks, on which the audit can distinguish a model that
+        recognises a task from one that remembers rows. A task never loses its first support set or
+        its only query row.
         """
         random, owners = np.random.RandomState(0), self.owners[self.rows]
         sizes = np.bincount(owners)
@@ -123,13 +139,21 @@ class Tasks(abc.ABC):
         other.owners, other.rows = np.where(hidden, -1, self.owners), self.rows[~hidden[self.rows]]
         return other
 
-    def _keep_large(
-        self, table: Table, owners: np.ndarray, names: list[str], shots: int | None, usual: int
+    def _keep_large_tasks(
+        self,
+        table: Table,
+        owners: np.ndarray,
+        names: list[str],
+        shots: int | None,
+        default_shots: int,
     ) -> None:
-        """Settles the shots, and leaves out the tasks that have no row beyond them."""
+        """Sets `shots`, `names` and `owners`, leaving out tasks too small to have a query row.
+
+        If `shots` is None, it is `default_shots`, or half the median task's size if that is less.
+        """
         sizes = np.bincount(owners[owners >= 0], minlength=len(names))
-        middle = int(np.median(sizes[sizes > 0])) if sizes.any() else 0
-        self.shots = shots or max(min(usual, middle // 2), 1)
+        median_size = int(np.median(sizes[sizes > 0])) if sizes.any() else 0
+        self.shots = shots or max(min(default_shots, median_size // 2), 1)
         large = sizes > self.shots
         if small := [names[place] for place in np.flatnonzero(~large)]:
             table.notes.append(
@@ -139,7 +163,8 @@ class Tasks(abc.ABC):
         self.names = [names[place] for place in np.flatnonzero(large)]
         self.owners = np.append(np.where(large, large.cumsum() - 1, -1), -1)[owners]
 
-    def _require(self, table: Table, least: int, remedy: str) -> None:
+    def _require_enough(self, table: Table, least: int, remedy: str) -> None:
+        """Refuses a table with fewer than `least` tasks."""
         require(
             len(self.names) >= least,
             f"{table.name} has {counted(len(self.names), self.unit)} of more than "
@@ -149,7 +174,7 @@ class Tasks(abc.ABC):
 
 
 class GivenTasks(Tasks):
-    """One or more columns name each row's task."""
+    """Holds tasks that the table defines, with one or more columns that name each row's task."""
 
     unit = "task"
 
@@ -170,8 +195,8 @@ class GivenTasks(Tasks):
         if settings.weight:
             weights = read_weights(table, settings.weight, usable & owned)
             usable &= weights > 0
-        self._keep_large(table, np.where(usable, owners, -1), names, settings.shots, _SHOTS)
-        self._require(table, LEAST_TO_SPLIT, "give more, lower --shots, or check --task")
+        self._keep_large_tasks(table, np.where(usable, owners, -1), names, settings.shots, _SHOTS)
+        self._require_enough(table, LEAST_TO_SPLIT, "give more, lower --shots, or check --task")
         check_limit("A task", "support rows", len(columns) * self.shots, "lower --shots")
         self.units = self._units(table, settings)
         self.scored_unit = "task" if settings.group is None else "group"
@@ -202,9 +227,10 @@ class GivenTasks(Tasks):
         return ScoringSet(episodes, len(tasks), self.units[self.owners[episodes.query.x]])
 
     def whole_tasks(self, among: np.ndarray, most_rows: int) -> Episodes:
-        """Makes every row of the tasks a query, in pieces, beside its task's first support set.
+        """Returns episodes in which every row of the selected tasks is a query row once.
 
-        If there are more than `most_rows`, whole tasks are left out.
+        A large task gives several episodes, which all have its first support set. Beyond about
+        `most_rows` rows, whole tasks are left out.
         """
         sizes = np.bincount(self.owners[self.rows])
         tasks = _shuffled(among)
@@ -220,13 +246,13 @@ class GivenTasks(Tasks):
 
     def without_rows(self, hidden: np.ndarray) -> Self:
         other = super().without_rows(hidden)
-        # In the same shapes, so that the program that draws episodes is compiled once.
+        # The shapes are kept, so that the program that draws episodes is compiled once.
         rows, sizes = np.resize(other.rows, len(self.rows)), np.bincount(other.owners[other.rows])
         other.sampler = self.sampler.replace(members=RaggedRows.of(rows, sizes))
         return other
 
     def as_amounts(self) -> "GivenTasks":
-        """Returns the same tasks, with labels that are numbered classes taken as amounts."""
+        """Returns a copy in which numbered classes, such as ratings, are regression labels."""
         other, (target,) = copy.copy(self), self.targets
         y = np.where(self.owners >= 0, target.on_scale(self.answers.y), np.nan)
         other.answers = self.answers._replace(y=y[:, None])
@@ -241,16 +267,19 @@ class GivenTasks(Tasks):
         return RowSampler(members, np.float32(_LATE_SHARE), self.shots, queries, ordered)
 
     def _episodes(self, sampler: RowSampler, key: jax.Array, tasks: np.ndarray) -> Episodes:
+        """Draws one episode of each of `tasks`, and looks up its labels."""
         rows, mask = (np.split(part, [self.shots], axis=1) for part in sampler.of_tasks(key, tasks))
         return Episodes._make(map(self.answers.at, rows, mask))
 
     def _units(self, table: Table, settings: Settings) -> np.ndarray:
+        """Numbers the tasks so that those linked by `--group` share a number."""
         if settings.group is None:
             return np.arange(len(self.names))
         groups, used = read_groups(table, settings.group, settings.roles["task"]), self.owners >= 0
         return linked_tasks(self.owners[used], groups[used])
 
     def _times(self, table: Table, name: str) -> np.ndarray:
+        """Reads the `--order` column as numbers, and records its notation."""
         cells = table.cells(name)
         if order := ordered_notation(cells):
             self.time_notation, times = order, order.read(table, cells).values
@@ -266,7 +295,10 @@ class GivenTasks(Tasks):
 
 
 class ClassPool(Tasks):
-    """Whole classes are held out, and a task is a few classes with their labels dealt anew."""
+    """Samples N-way tasks from a table's classes, for data with no task column.
+
+    Whole classes are held out. Each task is a few classes, whose labels are assigned anew.
+    """
 
     unit = scored_unit = "class"
 
@@ -281,10 +313,12 @@ class ClassPool(Tasks):
             "stand for classes, give --objective=classification.",
         )
         codes, names = labels.values, labels.classes or []
-        self._keep_large(table, np.where(usable, codes, -1), names, settings.shots, _CLASS_SHOTS)
+        self._keep_large_tasks(
+            table, np.where(usable, codes, -1), names, settings.shots, _CLASS_SHOTS
+        )
         self._ways = settings.ways or max(min(_WAYS, len(self.names) // 4), 2)
         remedy = "give more, or lower --shots or --ways. If a column names the tasks, give --task"
-        self._require(table, len(SPLITS) * self._ways, remedy)
+        self._require_enough(table, len(SPLITS) * self._ways, remedy)
         check_limit("A task", "support rows", self._ways * self.shots, "lower --shots or --ways")
         self.units, self.rows = np.arange(len(self.names)), arranged(self.owners)
         self.places = split_tasks(self.units, self._ways, settings.seed)
@@ -292,13 +326,13 @@ class ClassPool(Tasks):
         self.targets, self.answers = [Target(str(cells.name), self._ways)], Answers(self.owners)
 
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
-        # In batches of one size, which is compiled once for these classes.
+        # All batches have one size, so that the sampler is compiled once for these classes.
         sampler, keys = self._of_classes(among), [key]
         keys += [
             jax.random.fold_in(key, start)
             for start in range(_CLASS_EPISODES, count, _CLASS_EPISODES)
         ]
-        batches = [sampler.sample(own_key, _CLASS_EPISODES) for own_key in keys]
+        batches = [sampler.sample(batch_key, _CLASS_EPISODES) for batch_key in keys]
         drawn = jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *batches)
         return Episodes._make(Rows(x, y, np.ones(y.shape, bool)) for x, y, *_ in drawn)
 
@@ -307,6 +341,7 @@ class ClassPool(Tasks):
         return ScoringSet(episodes, _CLASS_EPISODES, self.owners[episodes.query.x])
 
     def _of_classes(self, among: np.ndarray) -> Sampler:
+        """Returns a sampler of tasks from the selected classes, with row numbers for inputs."""
         spare = np.bincount(self.owners[self.owners >= 0]).min() - self.shots
         return class_sampler(
             np.arange(len(self.owners)),
@@ -319,4 +354,5 @@ class ClassPool(Tasks):
 
 
 def _shuffled(among: np.ndarray) -> np.ndarray:
+    """Returns the indices that a mask selects, in a fixed random order."""
     return np.flatnonzero(among)[np.random.default_rng(0).permutation(among.sum())]

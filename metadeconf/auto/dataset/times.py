@@ -1,4 +1,4 @@
-"""Columns of dates and the `--order` column, which are also measured from a task's support set."""
+"""Encodes dates and the `--order` column, both as absolute times and relative to a support set."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,24 +13,28 @@ from metadeconf.auto.io.dates import as_days
 from metadeconf.auto.io.table import Table
 from metadeconf.base.codec import Stored
 
-# An unknown time stands for these quantiles of the times that follow a support set.
+# A query's unknown time is replaced by these quantiles of the training rows' times from their
+# task's origin. They are the midpoints of five equally likely intervals.
 _HORIZONS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
 @dataclasses.dataclass(frozen=True)
 class TimeColumn(Stored):
-    """It gives two inputs: the standardised time, and the time since the task's origin. If it
-    `has_gaps` in training, a third says where it is empty.
+    """Describes an input column of times: dates, or the `--order` column.
+
+    It gives two inputs: the standardised time, and the time since the task's origin. If it
+    `has_gaps` in training, a third flags a missing time.
 
     The origin is the support set's latest time if the column `orders` the rows, and otherwise its
-    mean time. The fields after `has_gaps` are in units of the standardised time.
+    mean time. The fields from `within` to `horizons` are in units of the standardised time.
 
     Attributes:
         within: The standard deviation within a task, which scales the time since the origin.
         earliest, latest: The period of the training rows.
         latest_start: The last time at which a support set began in training.
-        origin, span, horizons: A usual task's origin, the time that its support rows take up, and
-            some times from the origin to its other rows. They stand in for unknown times.
+        origin, span, horizons: A typical task's origin, the time that its support rows cover, and
+            quantiles of the time from the origin to its other rows. They stand in for unknown
+            times.
     """
 
     name: str
@@ -53,6 +57,7 @@ class TimeColumn(Stored):
         return 2 + self.has_gaps
 
     def read(self, table: Table) -> np.ndarray:
+        """Returns a table's stored times, which are all unknown if it lacks the column."""
         if not table.has(self.name):
             table.notes.append(
                 f"{table.name} has no column {self.name!r}, so its times are unknown."
@@ -65,10 +70,10 @@ class TimeColumn(Stored):
         return self.encoded(values)
 
     def encoded(self, values: np.ndarray) -> np.ndarray:
-        """Returns the time in float32, or NaN, and what that rounding lost.
+        """Returns the stored form: the standardised time in float32 or NaN, and its rounding error.
 
         Without the second, rows that are seconds apart in a table of many years would look
-        simultaneous.
+        simultaneous. A flag for a missing time follows if the column `has_gaps`.
         """
         scaled = (values - self.center) / self.spread
         coarse = scaled.astype(np.float32)
@@ -76,7 +81,7 @@ class TimeColumn(Stored):
         return np.stack(parts[: self.width], axis=1, dtype=np.float32)
 
     def shown(self, stored: np.ndarray) -> list[Any]:
-        """Takes some stored values back to numbers or dates, for a plot."""
+        """Converts stored values back to numbers or dates, for a plot."""
         values = rounded(stored, self.center, self.spread)
         return (
             [str(day.date()) for day in pd.to_datetime(values, unit="D")] if self.dates else values
@@ -100,11 +105,12 @@ class TimeColumn(Stored):
     def guesses(
         self, support: np.ndarray, owners: np.ndarray, query: np.ndarray, askers: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Fills in unknown times: one guess for the support rows, and several that are
-        equally likely for the query rows. `owners` and `askers` have each row's task.
+        """Imputes unknown times: one guess for the support, and equally likely ones for the query.
 
-        Ordered support rows without a time are taken to be in order. If a task has no support row
-        with a time, its queries' own times say nothing about how far ahead they are.
+        `owners` has each support row's task, and `askers` each query row's. If the column orders
+        the rows, support rows without a time are taken to be in order. If none of a task's support
+        rows then has a time, its queries' times count as unknown too, since they do not say how far
+        ahead the queries are.
         """
         by_task = pd.Series(support).groupby(owners)
         latest = by_task.max() if self.orders else by_task.mean()
@@ -125,6 +131,7 @@ def rounded(scaled: np.ndarray, center: float, spread: float) -> list[float]:
 
 
 def read_days(table: Table, cells: pd.Series) -> Amounts:
+    """Parses dates as days, with NaN for the cells that `--missing` lists."""
     values, words = as_days(table, cells)
     declared = declared_missing(table, cells)
     return Amounts.exact(np.where(declared, np.nan, values), words & ~declared)
@@ -133,7 +140,7 @@ def read_days(table: Table, cells: pd.Series) -> Amounts:
 def time_column(
     name: str, dates: bool, values: np.ndarray, owners: np.ndarray, shots: int | None
 ) -> TimeColumn:
-    """Describes a column of times, from the training rows' times and tasks.
+    """Builds a `TimeColumn` from the training rows' times and tasks.
 
     `shots` is given if the column orders the rows.
     """

@@ -1,4 +1,4 @@
-"""Finds a task's totals, which are no new measurements."""
+"""Finds summary rows, such as a task's total or mean, which are not new measurements."""
 
 import re
 
@@ -12,8 +12,11 @@ _SUMMARY = re.compile(
     r"(?i)(?:.*[ :_-])?(?:(?:sub|grand ?)?tota(?:l|ls|le|al)|sum|summe|somme|gesamt|overall|all"
     r"|mean|average|avg|mittelwert|moyenne|median|ø|σ|∑|итого|合计|合計)(?:[ :._-].*)?"
 )
-_LEAST_OTHERS, _LONGEST = 3, 200
-# What rounding may change: a share of a sum, and of the standard deviation around a mean.
+# These limits are rules of thumb. A summary must sum up at least this many rows.
+_LEAST_OTHERS = 3
+# The first, quick search for a word like "Total" reads only this many characters of a cell.
+_LONGEST = 200
+# Tolerances for rounding: a share of a sum, and a share of the standard deviation for a mean.
 _SUM_ROUNDING, _MEAN_ROUNDING = 0.002, 0.03
 
 
@@ -32,7 +35,9 @@ def summary_rows(table: Table, owners: np.ndarray, labels: np.ndarray) -> np.nda
     is_sum = np.abs(total - 2 * y) < _SUM_ROUNDING * np.abs(y)
     is_mean = np.abs(total / count - y) < _MEAN_ROUNDING * spread
     fits = (is_sum | is_mean) & (count > _LEAST_OTHERS)
-    ends = [own[np.unique(owners[own], return_index=True)[1]] for own in (rows, rows[::-1])]
+    ends = [
+        ordered[np.unique(owners[ordered], return_index=True)[1]] for ordered in (rows, rows[::-1])
+    ]
     likeliest = np.unique(np.concatenate([rows[fits], *ends]))[:1000]
     for name, kind in table.frame.dtypes.items():
         if pd.api.types.is_numeric_dtype(kind):

@@ -1,4 +1,4 @@
-"""Splits cells such as "<3 mg" or "0:02:12" into their parts. Pint and pandas convert those."""
+"""Splits cells such as "<3 mg" or "0:02:12" into parts, and converts units and durations."""
 
 import contextlib
 import functools
@@ -26,25 +26,28 @@ _DURATION = (
     rf"|PT?\d[\dTDHMS.]*[DHMS]|(?:{_TIME_UNIT}){{2,}}"
 )
 _PLAIN_UNIT = r"[°/]?[^\W\d]+(?:\^-?\d)?(?:[/ ][^\W\d]+(?:\^-?\d)?)*"
+# Suffixes for thousands, millions and billions.
 _MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6, "mn": 1e6, "B": 1e9, "bn": 1e9}
 # Pint would take these for grains, coulombs and farads.
 _EVERYDAY = {"gr": "g", "C": "°C", "F": "°F"}
+# The sign that each compass letter gives to a latitude and to a longitude.
 _COMPASS = {"°N": {"N": 1, "S": -1, "": 1}, "°E": {"E": 1, "W": -1, "": 1}}
-# Fewer cells than this that share a unit suggest names.
+# If a smaller share of the cells converts to one unit, they may be names. It is a rule of thumb.
 _SHARED_UNIT = 0.9
 
 
 def parts_of(cells: pd.Series) -> pd.DataFrame:
-    """Splits each cell into its `text`, `number` and `unit`.
+    """Parses cells such as "<3 mg" into a frame, with a row for each cell.
 
-    It also gives the `multiple` that the unit may be, or NaN, and whether the unit is `spaced` from
-    the number, and whether the cell is `bounded`, a `duration`, or an `amount` of any kind.
-    A bound's `side` is as in `Labels.sides`.
+    Its columns are the normalised `text`, the `number` and the `unit` as strings; the `multiple`
+    that the unit may stand for, or NaN; whether the unit is `spaced` from the number; whether the
+    cell is `bounded`, a `duration`, or an `amount` of any kind; and a bound's `side`, as in
+    `Amounts.sides`.
     """
     codes, distinct = pd.factorize(as_text(cells))
-    # Normalising would make 102 of 10².
-    raised = (re.sub("[⁰¹²³⁴-⁹⁻]+", r"^\g<0>", some) for some in distinct)
-    text = pd.Series([unicodedata.normalize("NFKC", some) for some in raised], dtype=object)
+    # Superscripts get a caret first, since normalising would turn 10² into 102.
+    raised = (re.sub("[⁰¹²³⁴-⁹⁻]+", r"^\g<0>", cell) for cell in distinct)
+    text = pd.Series([unicodedata.normalize("NFKC", cell) for cell in raised], dtype=object)
     found = text.str.replace("^−", "^-").str.extract(_AMOUNT).fillna("")
     duration = flags(text.str.fullmatch(_DURATION))
     amount = ~duration & flags(found.currency.isin({"", "R$", *babel.numbers.list_currencies()}))
@@ -94,15 +97,18 @@ def common_unit(parts: pd.DataFrame) -> str | None:
             and parts.text.str.contains("[°.]").all()
         ):
             return unit
-    own = counts.index[0]
-    fitting = np.isfinite(in_unit(np.ones(len(counts)), counts.index.to_series(), own))
+    commonest = counts.index[0]
+    fitting = np.isfinite(in_unit(np.ones(len(counts)), counts.index.to_series(), commonest))
     is_shared = counts[fitting].sum() >= _SHARED_UNIT * counts.sum()
-    return own if is_shared or parts.spaced.all() else None
+    return commonest if is_shared or parts.spaced.all() else None
 
 
 def in_unit(numbers: np.ndarray, units: pd.Series, wanted: str) -> np.ndarray:
-    """Converts amounts, or gives NaN. A unit that differs only in case is the same one, unless it
-    is another too, as mW and MW are."""
+    """Converts numbers from their `units` to the `wanted` one, with NaN where that is impossible.
+
+    Units that differ only in case or a plural are the same unit. If both spellings are real and
+    different units, as mW and MW are, the result is NaN.
+    """
 
     def change(unit: str) -> tuple[float, float]:
         if wanted in _COMPASS and unit.strip("° ") in _COMPASS[wanted]:
@@ -118,28 +124,30 @@ def in_unit(numbers: np.ndarray, units: pd.Series, wanted: str) -> np.ndarray:
 
 
 def spelled_alike(unit: str, other: str) -> bool:
+    """Tells whether two units differ at most in letter case, a plural s or a final dot."""
     return unit.lower().rstrip("s.") == other.lower().rstrip("s.") != ""
 
 
 @functools.lru_cache(maxsize=1024)
 def conversion(unit: str, wanted: str) -> tuple[float, float]:
-    """Returns the factor, or NaN, and the offset from `unit` to the `wanted` one.
+    """Returns the factor and the offset that convert `unit` to the `wanted` one.
 
-    No unit is that one.
+    The factor is NaN if there is no conversion. An empty `unit` is taken as the wanted one.
     """
-    unit, wanted = (_EVERYDAY.get(some, some) for some in (unit, wanted))
+    unit, wanted = (_EVERYDAY.get(name, name) for name in (unit, wanted))
     if unit in ("", wanted):
         return 1, 0
-    # Pint works out what it parses, so it gets names and small powers alone.
-    if all(re.fullmatch(_PLAIN_UNIT, some) for some in (unit, wanted)):
+    # Pint evaluates the expressions that it parses, so it gets only names and small powers.
+    if all(re.fullmatch(_PLAIN_UNIT, name) for name in (unit, wanted)):
         with contextlib.suppress(Exception):  # Its parser raises many kinds of error.
-            zero, one = _registry().Quantity(np.array([0.0, 1.0]), unit).to(wanted).magnitude
-            return one - zero, zero
+            at_zero, at_one = _registry().Quantity(np.array([0.0, 1.0]), unit).to(wanted).magnitude
+            return at_one - at_zero, at_zero
     return np.nan, 0
 
 
 @functools.cache
 def _registry() -> Any:
+    """Returns Pint's unit registry, which is built on first use."""
     import pint  # Slow to import, and only a column that mixes units needs it.
 
     return pint.UnitRegistry()
