@@ -53,9 +53,9 @@ def halves(table):
     return table[early], table[~early]
 
 
-def scores(made):
-    covered = made.y.between(made.prediction_low, made.prediction_high).mean()
-    return np.sqrt(np.square(made.prediction - made.y).mean()), covered
+def scores(predictions):
+    covered = predictions.y.between(predictions.prediction_low, predictions.prediction_high).mean()
+    return np.sqrt(np.square(predictions.prediction - predictions.y).mean()), covered
 
 
 SUPPORT, QUERY = halves(lines(20, 1))
@@ -95,10 +95,10 @@ def test_a_task_on_another_scale_gets_wide_intervals_and_a_warning(of_lines):
 
 
 def test_an_empty_input_adds_its_own_spread_to_the_interval(of_lines):
-    made = of_lines.predict(support=SUPPORT, query=QUERY.assign(z=np.nan))
-    width = (made.prediction_high - made.prediction_low).mean()
+    predictions = of_lines.predict(support=SUPPORT, query=QUERY.assign(z=np.nan))
+    width = (predictions.prediction_high - predictions.prediction_low).mean()
     assert width == pytest.approx(2 * 1.96 * np.sqrt(100 / 3 + 1), rel=0.2)
-    assert scores(made)[1] > 0.9
+    assert scores(predictions)[1] > 0.9
 
 
 def test_an_input_far_beyond_its_range_widens_the_interval_to_hold_a_level_effect(of_lines):
@@ -107,7 +107,9 @@ def test_an_input_far_beyond_its_range_widens_the_interval_to_hold_a_level_effec
 
 
 def test_an_idle_input_is_shrunk_or_kept_and_a_dropped_one_is_named(of_lines):
-    assert [own["column"] for own in of_lines.identifying if not own["informative"]] == ["dose"]
+    assert [entry["column"] for entry in of_lines.identifying if not entry["informative"]] == [
+        "dose"
+    ]
     low, high = (of_lines.predict(query=QUERY.assign(dose=dose)).prediction for dose in (3, 6))
     assert 0 < np.abs(high - low).mean() < 3
     assert of_lines.unused == []
@@ -116,12 +118,14 @@ def test_an_idle_input_is_shrunk_or_kept_and_a_dropped_one_is_named(of_lines):
 
 
 def test_the_effects_add_up_and_are_those_of_the_line(of_lines):
-    made = of_lines.predict(support=SUPPORT, query=QUERY, explain=True)
-    np.testing.assert_allclose(made.filter(like="effect_").sum(axis=1), made.prediction)
+    predictions = of_lines.predict(support=SUPPORT, query=QUERY, explain=True)
+    np.testing.assert_allclose(
+        predictions.filter(like="effect_").sum(axis=1), predictions.prediction
+    )
     for name, slope in (("x", 4), ("z", 10)):
-        assert stats.linregress(made[name], made[f"effect_{name}"]).slope == pytest.approx(
-            slope, rel=0.2
-        )
+        assert stats.linregress(
+            predictions[name], predictions[f"effect_{name}"]
+        ).slope == pytest.approx(slope, rel=0.2)
     curve = of_lines.plots["effects"]["z"]
     assert stats.linregress(curve["values"], curve["predictions"]).slope == pytest.approx(
         10, rel=0.1
@@ -139,12 +143,14 @@ def test_the_headline_is_of_all_held_out_tasks_and_its_interval_suits_it(of_visi
 
 def test_counts_get_whole_quantiles_and_about_their_true_log_score(of_visits):
     support, query = halves(visits(40, 1))
-    made = of_visits.predict(support=support, query=query, quantiles=[0.1, 0.5])
-    ends = made[["prediction_low", "quantile_0.1", "quantile_0.5", "prediction_high"]].to_numpy()
+    predictions = of_visits.predict(support=support, query=query, quantiles=[0.1, 0.5])
+    ends = predictions[
+        ["prediction_low", "quantile_0.1", "quantile_0.5", "prediction_high"]
+    ].to_numpy()
     assert of_visits.likelihood == "count"
     assert (ends % 1 == 0).all()
     assert (np.diff(ends, prepend=0) >= 0).all()
-    assert scores(made)[1] > 0.93
+    assert scores(predictions)[1] > 0.93
     best = stats.poisson.logpmf(query.y, query.rate).mean()
     assert best - 0.12 < of_visits.log_score(support=support, query=query).mean() < best
 
@@ -155,8 +161,8 @@ def test_without_support_rows_the_inputs_decide(of_visits):
 
 
 def test_without_support_rows_an_empty_input_is_no_effect_of_the_support_set(of_visits):
-    made = of_visits.predict(query=visits(1, 1).assign(x=np.nan), explain=True)
-    np.testing.assert_allclose(made.effect_support, 0, atol=1e-6)
+    predictions = of_visits.predict(query=visits(1, 1).assign(x=np.nan), explain=True)
+    np.testing.assert_allclose(predictions.effect_support, 0, atol=1e-6)
 
 
 def test_a_fraction_is_no_count(of_visits):
@@ -171,8 +177,10 @@ def test_under_a_logarithm_the_mean_stays_within_its_interval_whatever_the_suppo
     labels = [[10.0**power] for power in range(8)] + [[0, 5], [0, 0, 0, 5, 6, 7]]
     support = pd.DataFrame({"task": range(10), "x": 0, "z": 0, "dose": 4, "y": labels}).explode("y")
     query = support.drop(columns="y").drop_duplicates()
-    made = results.predict(support=support, query=query, quantiles=[0.005, 0.995])
-    assert made.prediction.between(made["quantile_0.005"], made["quantile_0.995"]).all()
+    predictions = results.predict(support=support, query=query, quantiles=[0.005, 0.995])
+    assert predictions.prediction.between(
+        predictions["quantile_0.005"], predictions["quantile_0.995"]
+    ).all()
 
 
 def test_a_new_level_widens_the_interval_and_a_late_start_does_not():
@@ -180,14 +188,18 @@ def test_a_new_level_widens_the_interval_and_a_late_start_does_not():
         table, level, noise, random = tasks(count, seed)
         product = random.integers(30, size=len(table))
         effects = np.random.default_rng(9).normal(size=30)
-        table = table.assign(day=table.index % 20, product=[f"p{one}" for one in product])
+        table = table.assign(day=table.index % 20, product=[f"p{number}" for number in product])
         return table.assign(y=level + effects[product] + noise / 3)
 
     results = fit(sales(40, 0), method="mixed", order="day")
     support, _ = halves(sales(40, 1))
     query = halves(sales(40, 1))[1].assign(product="new")
-    made = results.predict(support=support, query=query, quantiles=[0.025, 0.975])
-    assert 0.9 < made.y.between(made["quantile_0.025"], made["quantile_0.975"]).mean() < 0.995
+    predictions = results.predict(support=support, query=query, quantiles=[0.025, 0.975])
+    assert (
+        0.9
+        < predictions.y.between(predictions["quantile_0.025"], predictions["quantile_0.975"]).mean()
+        < 0.995
+    )
     soon, late = (
         results.predict(query=query.assign(day=day), quantiles=0.975)["quantile_0.975"]
         for day in (19, 400)
@@ -199,8 +211,8 @@ def test_an_impossible_label_goes_to_a_model_that_allows_it(of_visits):
     support, query = halves(visits(2, 1))
     support = support.assign(y=support.y.where(support.task == 1, -3))
     with pytest.warns(auto.DataWarning, match="1 task with a label outside the range of the count"):
-        made = of_visits.predict(support=support, query=query).groupby("task")
-    assert made.prediction.mean()[0] < 0 <= made.prediction_low.min()[1]
+        predictions = of_visits.predict(support=support, query=query).groupby("task")
+    assert predictions.prediction.mean()[0] < 0 <= predictions.prediction_low.min()[1]
 
 
 def test_bounds_are_censored_and_weights_count():
@@ -222,8 +234,8 @@ def test_a_weight_of_three_is_three_rows_in_the_estimator():
     table = lines(12, 0)
     x, weights = table[["x", "z"]], 1 + 2 * (table.index % 2)
     model = auto.FewShotRegressor(SHOTS, method="mean").fit(x, table.y, table.task, weights)
-    made = model.predict(x[:1], support=(x[:2], [0, 4], None, [1, 3]))
-    assert made[0] == pytest.approx(3, abs=1e-4)
+    predictions = model.predict(x[:1], support=(x[:2], [0, 4], None, [1, 3]))
+    assert predictions[0] == pytest.approx(3, abs=1e-4)
     low, high = model.predict_quantiles(x[:1], [0.2, 0.8], support=(x[:2], [3, 3]))[0]
     assert low < 3 < high
 
@@ -244,6 +256,10 @@ def test_a_likelihood_from_outside_the_package_is_fitted_and_stored(tmp_path, mo
     table = lines(30, 0)
     table["y"] = -np.exp(table.y / 5)
     fit(table, method="mixed", likelihood="loss", workdir=tmp_path)
-    made = auto.predict(tmp_path, support=table[:SHOTS], query=table[SHOTS:20], quantiles=0.999)
-    assert (made["quantile_0.999"] < 0).all()
-    assert np.abs(np.log(made.prediction / made.y)).mean() < 0.3  # The noise alone gives 0.16.
+    predictions = auto.predict(
+        tmp_path, support=table[:SHOTS], query=table[SHOTS:20], quantiles=0.999
+    )
+    assert (predictions["quantile_0.999"] < 0).all()
+    assert (
+        np.abs(np.log(predictions.prediction / predictions.y)).mean() < 0.3
+    )  # The noise alone gives 0.16.

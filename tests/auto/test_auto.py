@@ -37,10 +37,12 @@ def fitted(tmp_path_factory, fewer_episodes):
 
 
 def test_predictions_keep_the_query_and_are_in_its_units(fitted):
-    made = auto.predict(fitted, support=SUPPORT, query=QUERY)
-    pd.testing.assert_frame_equal(made.iloc[:, :-3], QUERY)
-    assert np.square(made.prediction - ANSWERS.y).mean() < 0.2 * ANSWERS.y.var()
-    assert 0.8 < ANSWERS.y.between(made.prediction_low, made.prediction_high).mean() < 1
+    predictions = auto.predict(fitted, support=SUPPORT, query=QUERY)
+    pd.testing.assert_frame_equal(predictions.iloc[:, :-3], QUERY)
+    assert np.square(predictions.prediction - ANSWERS.y).mean() < 0.2 * ANSWERS.y.var()
+    assert (
+        0.8 < ANSWERS.y.between(predictions.prediction_low, predictions.prediction_high).mean() < 1
+    )
 
 
 def test_a_prediction_depends_on_its_own_task_and_row_alone(fitted):
@@ -53,8 +55,8 @@ def test_a_prediction_depends_on_its_own_task_and_row_alone(fitted):
 
 def test_a_task_without_support_rows_is_predicted_with_a_warning(fitted):
     with pytest.warns(auto.DataWarning, match="1 task with no support rows.*t00060"):
-        made = auto.predict(fitted, support=SUPPORT[10:], query=QUERY)
-    assert made.prediction.between(4000, 6000).all()
+        predictions = auto.predict(fitted, support=SUPPORT[10:], query=QUERY)
+    assert predictions.prediction.between(4000, 6000).all()
 
 
 def test_the_results_are_of_held_out_tasks_and_a_rerun_repeats_them(fitted):
@@ -63,7 +65,7 @@ def test_the_results_are_of_held_out_tasks_and_a_rerun_repeats_them(fitted):
         set(KNOWN.task)
     )
     assert results.test.tasks == len(results.splits["test"]) == 12
-    assert [some["method"] for some in results.candidates] == [
+    assert [candidate["method"] for candidate in results.candidates] == [
         "gp+swap",
         "mean",
         "support",
@@ -73,7 +75,7 @@ def test_the_results_are_of_held_out_tasks_and_a_rerun_repeats_them(fitted):
         "mixed",
         "mixed+drop",
     ]
-    assert not any(some["cut_short"] for some in results.candidates[:3])
+    assert not any(candidate["cut_short"] for candidate in results.candidates[:3])
     assert results.coverage.mean == pytest.approx(0.95, abs=0.05)
     # The mean of 10 rows misses by the variance within a task, and a tenth more.
     within = KNOWN[KNOWN.task.isin(results.splits["test"])].groupby("task").y.var().mean()
@@ -211,9 +213,9 @@ def test_a_method_that_cannot_work_leaves_the_folder_free(tmp_path, method):
 def test_classes_keep_their_names_and_types(tmp_path, one_reference):
     table = TABLE.assign(y=np.where(TABLE.y > 5000, 30, -1))
     auto.fit(table[:3000], workdir=tmp_path, task="task", target="y", method="trees")
-    made = auto.predict(tmp_path, support=table.loc[SUPPORT.index], query=QUERY)
-    assert (made.prediction == table.y[QUERY.index]).mean() > 0.7
-    np.testing.assert_allclose(made["probability_30"] + made["probability_-1"], 1)
+    predictions = auto.predict(tmp_path, support=table.loc[SUPPORT.index], query=QUERY)
+    assert (predictions.prediction == table.y[QUERY.index]).mean() > 0.7
+    np.testing.assert_allclose(predictions["probability_30"] + predictions["probability_-1"], 1)
     with pytest.raises(md.InputError, match="'maybe': the model was fitted on the classes"):
         auto.predict(tmp_path, support=SUPPORT.assign(y="maybe"), query=QUERY)
 
@@ -227,8 +229,8 @@ def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_pat
     auto.fit(table, workdir=tmp_path, task="t", target="y", smiles="s", method="support")
     query = pd.DataFrame({"s": ["OCCCC", "C(", "NCCCC"]})
     with pytest.warns(auto.DataWarning, match="1 row whose SMILES"):
-        made = auto.predict(tmp_path, support=table[-16::2], query=query)
-    np.testing.assert_allclose(made.prediction, [9.5, np.nan, 0], atol=2)
+        predictions = auto.predict(tmp_path, support=table[-16::2], query=query)
+    np.testing.assert_allclose(predictions.prediction, [9.5, np.nan, 0], atol=2)
 
 
 def test_embeddings_of_new_classes_in_any_number(tmp_path):
@@ -244,9 +246,9 @@ def test_embeddings_of_new_classes_in_any_number(tmp_path):
     auto.fit(pool, workdir=tmp_path / "run", target="label", method="protonet", steps=5)
     for count in (2, 7):
         support, query = (saved(name, 20 + np.arange(35) % count) for name in "sq")
-        made = auto.predict(tmp_path / "run", support=support, query=query)
-        assert (made.prediction == made.label).mean() > 0.85
-        assert made.filter(like="probability_").shape[1] == count
+        predictions = auto.predict(tmp_path / "run", support=support, query=query)
+        assert (predictions.prediction == predictions.label).mean() > 0.85
+        assert predictions.filter(like="probability_").shape[1] == count
 
 
 def test_folders_of_images_with_the_papers_method(tmp_path, one_reference, monkeypatch):
@@ -261,15 +263,21 @@ def test_folders_of_images_with_the_papers_method(tmp_path, one_reference, monke
                 Image.fromarray(pixels.astype(np.uint8)).save(place / f"{copy}.png")
     run = tmp_path / "run"
     auto.fit(tmp_path / "pool", workdir=run, method="paper", steps=5, image_size=16, encoder="none")
-    made = auto.predict(run, support=tmp_path / "support", query=tmp_path / "query")
-    assert (made.prediction == made["class"]).mean() > 0.9
+    predictions = auto.predict(run, support=tmp_path / "support", query=tmp_path / "query")
+    assert (predictions.prediction == predictions["class"]).mean() > 0.9
     with pytest.raises(md.InputError, match="fit with --ways=8"):
         auto.predict(run, support=tmp_path / "pool", query=tmp_path / "query")
 
 
 def test_with_no_time_the_needed_methods_are_cut_short_and_the_rest_are_named():
     results = auto.fit(KNOWN, task="task", target="y", steps=200, minutes=1e-9)
-    learners = {some["method"]: some for some in results.candidates[1:] if not some["reference"]}
+    learners = {
+        candidate["method"]: candidate
+        for candidate in results.candidates[1:]
+        if not candidate["reference"]
+    }
     assert learners.keys() == {"prior+noise+shrink", "prior+noise+drop", "maml", "paper"}
-    assert all((some["steps"], some["cut_short"]) == (1, True) for some in learners.values())
+    assert all(
+        (candidate["steps"], candidate["cut_short"]) == (1, True) for candidate in learners.values()
+    )
     assert re.search(r"stacked\+\S+: not tried, for lack of time", str(results))

@@ -26,8 +26,10 @@ def tasks_of(label, count, seed):
     """`label` maps an input, a task's own number and noise, all standard normal, to columns."""
     random = np.random.default_rng(seed)
     x, noise = random.normal(size=(2, count * ROWS))
-    own = random.normal(size=count).repeat(ROWS)
-    return pd.DataFrame({"task": np.arange(count).repeat(ROWS), "x": x, **label(x, own, noise)})
+    task_effect = random.normal(size=count).repeat(ROWS)
+    return pd.DataFrame(
+        {"task": np.arange(count).repeat(ROWS), "x": x, **label(x, task_effect, noise)}
+    )
 
 
 def halves(table):
@@ -40,23 +42,23 @@ def predicted(results, table, without=()):
     return results.predict(support=support, query=query.drop(columns=list(without)))
 
 
-def error(made, column="prediction"):
-    return np.square(made[column] - made.y).mean()
+def error(predictions, column="prediction"):
+    return np.square(predictions[column] - predictions.y).mean()
 
 
-def coverage(made):
-    return made.y.between(made.prediction_low, made.prediction_high).mean()
+def coverage(predictions):
+    return predictions.y.between(predictions.prediction_low, predictions.prediction_high).mean()
 
 
 def drifting(count, seed, later=0, restarts=True):
     """y = slope × days. The days count from the task's own start, or else from 1 January."""
 
-    def label(x, own, noise):
+    def label(x, task_effect, noise):
         days = np.random.default_rng(seed).integers(90, size=len(x))
         dates = pd.Timestamp(2024, 1, 1) + pd.to_timedelta(days + later, "D")
         return {
             "date": dates.strftime("%Y-%m-%d"),
-            "y": own * (days + later * (not restarts)) + noise,
+            "y": task_effect * (days + later * (not restarts)) + noise,
         }
 
     return tasks_of(label, count, seed).drop(columns="x")
@@ -71,9 +73,9 @@ def dated(fewer_episodes):
 @pytest.mark.parametrize("restarts", [True, False])
 @pytest.mark.parametrize("later", [30, 180, 2000, -400])
 def test_tasks_of_other_dates_are_predicted_about_as_well(dated, later, restarts):
-    made = predicted(dated, drifting(40, 1, later, restarts))
-    assert error(made) < 10  # The noise gives 1. Always moving a task would give up to 460.
-    assert coverage(made) > 0.9
+    predictions = predicted(dated, drifting(40, 1, later, restarts))
+    assert error(predictions) < 10  # The noise gives 1. Always moving a task would give up to 460.
+    assert coverage(predictions) > 0.9
 
 
 def test_a_query_far_from_its_support_set_gets_an_interval_that_holds_it(dated):
@@ -82,41 +84,45 @@ def test_a_query_far_from_its_support_set_gets_an_interval_that_holds_it(dated):
     with pytest.warns(
         auto.DataWarning, match="far beyond those in training, whose interval is wid"
     ):
-        made = dated.predict(support=support, query=query)
-    assert coverage(made) > 0.9
+        predictions = dated.predict(support=support, query=query)
+    assert coverage(predictions) > 0.9
 
 
 def test_the_order_is_an_input_and_may_be_left_out_of_the_query():
     def growing(count, seed):
-        table = tasks_of(lambda x, own, noise: {"y": own + 0.3 * noise}, count, seed)
+        table = tasks_of(
+            lambda x, task_effect, noise: {"y": task_effect + 0.3 * noise}, count, seed
+        )
         return table.assign(t=table.index % ROWS, y=table.y + table.index % ROWS / 2)
 
     results, new = (
         auto.fit(growing(40, 0), order="t", method="stacked", steps=200, **ROLES),
         growing(30, 1),
     )
-    made, (support, query) = predicted(results, new), halves(new)
-    assert error(made) < 0.2
-    pd.testing.assert_frame_equal(results.predict(support=support[::-1], query=query), made)
+    predictions, (support, query) = predicted(results, new), halves(new)
+    assert error(predictions) < 0.2
+    pd.testing.assert_frame_equal(results.predict(support=support[::-1], query=query), predictions)
     with pytest.warns(auto.DataWarning, match="no column 't', so its times are unknown"):
         untimed = predicted(results, new, without=["t"])
     neither = predicted(results, new.drop(columns="t"))
-    for made in (untimed, neither):
+    for predictions in (untimed, neither):
         # The best constant for a task misses by the variance of its 18 later times, halved.
-        assert error(made) == pytest.approx(np.var(np.arange(18) / 2), rel=0.1)
-        assert coverage(made) > 0.93
+        assert error(predictions) == pytest.approx(np.var(np.arange(18) / 2), rel=0.1)
+        assert coverage(predictions) > 0.93
 
 
 @pytest.mark.parametrize("method", ["protonet", "stacked"])
 def test_rare_classes_get_probabilities_that_beat_the_base_rate(method):
-    def rare(x, own, noise):
-        return {"y": np.where(1.5 * x + own / 2 + 1.7 * noise > 3, "yes", "no")}
+    def rare(x, task_effect, noise):
+        return {"y": np.where(1.5 * x + task_effect / 2 + 1.7 * noise > 3, "yes", "no")}
 
     results = auto.fit(tasks_of(rare, 80, 0), method=method, steps=60, **ROLES)
-    made = predicted(results, tasks_of(rare, 200, 1))
-    positive, chance = made.y == "yes", made.probability_yes
+    predictions = predicted(results, tasks_of(rare, 200, 1))
+    positive, chance = predictions.y == "yes", predictions.probability_yes
     assert chance[positive].min() > 1e-3
-    assert log_loss(positive, chance) < log_loss(positive, np.full(len(made), positive.mean()))
+    assert log_loss(positive, chance) < log_loss(
+        positive, np.full(len(predictions), positive.mean())
+    )
     assert results.scores["auc"] == pytest.approx(roc_auc_score(positive, chance), abs=0.12)
     assert "AUC" in str(results)
     support, query = halves(tasks_of(rare, 200, 1))
@@ -125,19 +131,19 @@ def test_rare_classes_get_probabilities_that_beat_the_base_rate(method):
 
 
 def test_ratings_get_an_expected_value_and_a_new_rating_counts_as_a_number():
-    def rated(x, own, noise):
-        return {"y": np.clip(3 + x + own + noise / 3, 1, 5).round().astype(int)}
+    def rated(x, task_effect, noise):
+        return {"y": np.clip(3 + x + task_effect + noise / 3, 1, 5).round().astype(int)}
 
     results, new = (
         auto.fit(tasks_of(rated, 60, 0), method="mixed+ordered", **ROLES),
         tasks_of(rated, 60, 1),
     )
-    made = predicted(results, new)
+    predictions = predicted(results, new)
     np.testing.assert_allclose(
-        made.expected_value, made.filter(like="probability_") @ np.arange(1, 6)
+        predictions.expected_value, predictions.filter(like="probability_") @ np.arange(1, 6)
     )
-    assert error(made, "expected_value") < 0.3
-    assert (made.prediction == made.y).mean() > 0.65
+    assert error(predictions, "expected_value") < 0.3
+    assert (predictions.prediction == predictions.y).mean() > 0.65
     support, query = halves(new[:ROWS])
     with pytest.warns(auto.DataWarning, match="1 row with .* far from them, not used"):
         coded = results.predict(support=support.assign(y=[99, *support.y[1:]]), query=query)
@@ -152,26 +158,31 @@ def test_ratings_get_an_expected_value_and_a_new_rating_counts_as_a_number():
 
 @mock.patch("metadeconf.auto.dataset.splitting._TRAINING_FOLDS", 3)  # One fold stops too early.
 def test_several_targets_share_what_a_support_set_says():
-    def both(x, own, noise):
-        return {"y": own * x + noise / 10, "z, in kg": 500 - 100 * own * x + 10 * noise[::-1]}
+    def both(x, task_effect, noise):
+        return {
+            "y": task_effect * x + noise / 10,
+            "z, in kg": 500 - 100 * task_effect * x + 10 * noise[::-1],
+        }
 
     table, new = tasks_of(both, 60, 0), tasks_of(both, 30, 1)
     table.loc[table.index % 3 == 0, "y"] = np.nan
     results = auto.fit(table, method="prior", steps=300, **ROLES | {"target": ["y", "z, in kg"]})
     assert results.targets["z, in kg"]["test"]["mean"] == pytest.approx(130, rel=0.5)
     support, query = halves(new)
-    made = results.predict(support=support.drop(columns="y"), query=query)
-    assert error(made, "prediction_y") < 0.1 * new.y.var()
+    predictions = results.predict(support=support.drop(columns="y"), query=query)
+    assert error(predictions, "prediction_y") < 0.1 * new.y.var()
     assert (
-        made["z, in kg"]
-        .between(made["prediction_z, in kg_low"], made["prediction_z, in kg_high"])
+        predictions["z, in kg"]
+        .between(predictions["prediction_z, in kg_low"], predictions["prediction_z, in kg_high"])
         .mean()
         > 0.85
     )
 
 
 def test_a_reference_treats_each_of_several_targets_on_its_own():
-    table = tasks_of(lambda x, own, noise: {"a": own + noise, "b": special.expit(x)}, 12, 0)
+    table = tasks_of(
+        lambda x, task_effect, noise: {"a": task_effect + noise, "b": special.expit(x)}, 12, 0
+    )
     support, query = halves(table[:ROWS])
     options = {"task": "task", "method": "support", "shots": SHOTS}
     together = auto.fit(table, target="a, b", **options).predict(support=support, query=query)
@@ -183,7 +194,7 @@ def test_a_reference_treats_each_of_several_targets_on_its_own():
 
 @pytest.mark.parametrize("method", ["trees", "mixed"])
 def test_a_target_that_one_task_has_is_fitted_and_the_account_says_what_it_cannot(method):
-    table = tasks_of(lambda x, own, noise: {"y": own + x, "z": x + noise}, 10, 0)
+    table = tasks_of(lambda x, task_effect, noise: {"y": task_effect + x, "z": x + noise}, 10, 0)
     results = auto.fit(
         table.assign(z=table.z.where(table.task == 0)), method=method, **ROLES | {"target": "y,z"}
     )

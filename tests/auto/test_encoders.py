@@ -45,8 +45,8 @@ def test_each_text_is_encoded_once_and_an_empty_one_is_missing(bert, monkeypatch
     )
     column = EncodedColumn.of_text(table, "text", bert)
     short, long = (
-        LENGTH * some / np.linalg.norm(some)
-        for some in (features("bert", [2, 3]), features("bert", [4] * 10))
+        LENGTH * vector / np.linalg.norm(vector)
+        for vector in (features("bert", [2, 3]), features("bert", [4] * 10))
     )
     np.testing.assert_allclose(column.read(table), [short, 0 * short, long, short], atol=1e-4)
     assert "1 row with no text" in table.notes[0]
@@ -60,9 +60,9 @@ def test_a_long_text_is_read_in_windows_and_a_fit_of_format_2_cuts_it(bert):
     first, second = (features("bert", [token] * 12) for token in (2, 3))
     earlier = EarlierEncodedColumn(**vars(column))
     earlier = dataclasses.replace(earlier, checksum=earlier.load().checksum)
-    for own, expected in ((column, first + second), (earlier, first)):
+    for reader, expected in ((column, first + second), (earlier, first)):
         expected = LENGTH * expected / np.linalg.norm(expected)
-        np.testing.assert_allclose(own.read(table)[0], expected, atol=1e-4)
+        np.testing.assert_allclose(reader.read(table)[0], expected, atol=1e-4)
 
 
 def test_text_in_an_unknown_script_is_counted(bert):
@@ -125,12 +125,12 @@ def test_text_beside_a_number_predicts_and_only_its_own_encoder_serves(
     assert results.test.mean < results.candidate("mean")["test"]["mean"]
     assert "numbers 'price'; text 'review', through the pretrained bert" in results.data
     new = {"support": REVIEWS[:60], "query": REVIEWS[60:]}
-    made = results.predict(**new)
+    predictions = results.predict(**new)
     moved = shutil.copytree(bert, tmp_path / "moved")
     write_checkpoint(tmp_path / "bert", "bert", layer_norm_eps=0.1)
     with pytest.raises(md.InputError, match="other weights or settings"):
         results.predict(**new)
-    pd.testing.assert_frame_equal(auto.predict(tmp_path / "fit", encoder=moved, **new), made)
+    pd.testing.assert_frame_equal(auto.predict(tmp_path / "fit", encoder=moved, **new), predictions)
 
 
 @pytest.mark.slow
@@ -141,5 +141,5 @@ def test_images_of_new_classes_are_told_apart(tmp_path, one_reference):
     )
     auto.fit(pool, encoder=encoder, method="metric", shots=2, workdir=tmp_path / "fit")
     support, query = (write_pictures(tmp_path / name, range(10, 13)) for name in "sq")
-    made = auto.predict(tmp_path / "fit", support=support, query=query)
-    assert (made.prediction == made["class"]).all()
+    predictions = auto.predict(tmp_path / "fit", support=support, query=query)
+    assert (predictions.prediction == predictions["class"]).all()

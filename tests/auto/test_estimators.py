@@ -54,8 +54,8 @@ def test_it_clones_pickles_and_ends_a_pipeline(regressor, one_reference):
     pipeline = make_pipeline(StandardScaler(), fresh)
     pipeline.fit(X[KNOWN], Y[KNOWN], fewshotregressor__groups=SITES[KNOWN])
     support = (pipeline[:-1].transform(X[SUPPORT]), Y[SUPPORT], SITES[SUPPORT])
-    made = pipeline.predict(X[QUERY], groups=SITES[QUERY], support=support)
-    np.testing.assert_allclose(made, expected, atol=1e-3)
+    predictions = pipeline.predict(X[QUERY], groups=SITES[QUERY], support=support)
+    np.testing.assert_allclose(predictions, expected, atol=1e-3)
 
 
 def test_classes_keep_their_names_even_if_they_look_missing(one_reference):

@@ -27,8 +27,8 @@ def test_a_fold_never_trains_on_its_withheld_rows_and_every_task_keeps_a_query(s
     dataset = dataset_of(table, shots=3, order="t" if ordered else None)
     withheld = dataset.tasks.withheld
     for fold in range(4):
-        own = dataset.for_fold(fold).tasks
-        support, query = own.draw(np.ones(20, bool), KEY, 2000)
+        fold_tasks = dataset.for_fold(fold).tasks
+        support, query = fold_tasks.draw(np.ones(20, bool), KEY, 2000)
         drawn = np.unique(np.r_[support.x[support.mask], query.x[query.mask]])
         np.testing.assert_array_equal(drawn, np.flatnonzero(withheld != fold))
         assert support.mask.all() and query.mask.any(1).all()
@@ -42,10 +42,10 @@ def test_columns_that_are_left_out_reach_no_method_and_the_others_stay():
     )
     names = ["code3", "town", "x0"]
     whole = dataset_of(table)
-    own, among = whole.without_columns(names), whole.tasks.folds >= 0
+    reduced, among = whole.without_columns(names), whole.tasks.folds >= 0
     before, after = (
-        Method("prior", likelihood=Normal()).training_set(some, among, 0).episodes(500).query.x
-        for some in (whole, own)
+        Method("prior", likelihood=Normal()).training_set(dataset, among, 0).episodes(500).query.x
+        for dataset in (whole, reduced)
     )
     varying = [np.ptp(x, axis=(0, 1)) > 0 for x in (before, after)]
     # The town also has two inputs for its levels' effects, and a code.
@@ -63,10 +63,10 @@ def test_plain_mamls_shortcut_is_named_priced_and_cured(one_reference, tmp_path)
     report, codes = found.report, set(table.columns) - {"task", "y", "x0", "x1", "x2"}
     assert found.verdict == "memorized"
     assert set(report.columns) <= codes and len(report.columns) >= 6
-    assert [own["column"] for own in found.columns if own["shortcut"]] == report.columns
+    assert [entry["column"] for entry in found.columns if entry["shortcut"]] == report.columns
 
     cured = auto.fit(table, ignore=report.columns, **options)
-    errors = [own.candidate("maml")["validation"]["mean"] for own in (results, cured)]
+    errors = [fit.candidate("maml")["validation"]["mean"] for fit in (results, cured)]
     assert 0.2 < report.cost.low < errors[0] / errors[1] - 1 < report.cost.high
     assert "with --ignore: on held-out tasks, that lowered the error by" in found.advice[0]
     assert str(report.cost) in found.answers["Has it memorised?"]
@@ -106,5 +106,5 @@ def test_the_default_stores_a_reference_that_is_clearly_better_than_its_blend():
     support, query = (
         table[2000:][(table.index[2000:] % 50 < 5) == early] for early in (True, False)
     )
-    made = results.predict(support=support, query=query.drop(columns="y"))
-    assert np.square(made.prediction - query.y).mean() < 0.3 * query.y.var()
+    predictions = results.predict(support=support, query=query.drop(columns="y"))
+    assert np.square(predictions.prediction - query.y).mean() < 0.3 * query.y.var()

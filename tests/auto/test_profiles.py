@@ -51,7 +51,9 @@ def test_a_profile_holds_each_tasks_standard_score_of_the_parent_molecule():
 
 def test_one_table_gives_a_salt_its_parent_and_for_a_fit_in_format_1_itself():
     table = open_data(pd.DataFrame({"smiles": ["CN", "NC.Cl"]}), Settings())
-    (parents, _), (plain, _) = (read_molecules(table, "smiles", some) for some in (True, False))
+    (parents, _), (plain, _) = (
+        read_molecules(table, "smiles", standard) for standard in (True, False)
+    )
     assert (parents[0] == parents[1]).all()
     assert (plain[0] != plain[1]).any()
 
@@ -92,19 +94,19 @@ def fitted(tmp_path_factory, fewer_episodes):
         )
 
 
-def error(made):
-    return np.square(made.prediction - QUERY.y).mean()
+def error(predictions):
+    return np.square(predictions.prediction - QUERY.y).mean()
 
 
 @pytest.mark.slow
 def test_predict_reads_other_tasks_results_from_the_fitted_file(fitted, tmp_path):
     (folder, results), new = fitted, {"support": SUPPORT, "query": QUERY}
-    made, file = auto.predict(folder / "fit", **new), folder / "assays.csv"
-    assert error(made) < 0.4 * error(results.predict(known="none", **new))
+    predictions, file = auto.predict(folder / "fit", **new), folder / "assays.csv"
+    assert error(predictions) < 0.4 * error(results.predict(known="none", **new))
     assert "of its lead over a constant needs no support set" in results.audit().report.explanation
-    assert not any(b"CCCCCl" in some.read_bytes() for some in (folder / "fit").rglob("*.*"))
+    assert not any(b"CCCCCl" in path.read_bytes() for path in (folder / "fit").rglob("*.*"))
     KNOWN[::-1].to_csv(file, sep=";")
-    pd.testing.assert_frame_equal(auto.predict(folder / "fit", **new), made)
+    pd.testing.assert_frame_equal(auto.predict(folder / "fit", **new), predictions)
 
     KNOWN[1:].to_csv(file)
     with pytest.raises(md.InputError, match=r"has changed.*--known"):
@@ -112,10 +114,10 @@ def test_predict_reads_other_tasks_results_from_the_fitted_file(fitted, tmp_path
     file.unlink()
     with pytest.raises(md.InputError, match=r"is gone.*--known"):
         auto.predict(folder / "fit", **new)
-    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(results)).predict(**new), made)
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(results)).predict(**new), predictions)
     # The new task's own rows are among these, and must not give its answers away.
     given = auto.predict(folder / "fit", known=ASSAYS, **new)
-    np.testing.assert_allclose(given.prediction, made.prediction, atol=1e-3)
+    np.testing.assert_allclose(given.prediction, predictions.prediction, atol=1e-3)
 
     with pytest.warns(auto.DataWarning, match="results of 'a20' repeat"):
         unnamed = {name: rows.drop(columns="assay") for name, rows in new.items()}

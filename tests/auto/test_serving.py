@@ -74,8 +74,8 @@ FORKING = """
         with multiprocessing.get_context("fork").Pool(1) as pool:
             return pool.apply_async(total).get(100)
     results = auto.load("fit")
-    before, own, after = forked(), total(results), forked()
-    print(results.needs_jax, "jax" in sys.modules, before == own, after == own or after)
+    before, parent, after = forked(), total(results), forked()
+    print(results.needs_jax, "jax" in sys.modules, before == parent, after == parent or after)
 """
 
 
@@ -102,9 +102,11 @@ def test_threads_get_the_answers_of_one_call(boosted):
     results = auto.load(boosted / "fit")
     tasks = [rows for _, rows in QUERY.groupby("task")] * 4
     with ThreadPoolExecutor(8) as pool:
-        made = pd.concat(pool.map(lambda rows: results.predict(support=SUPPORT, query=rows), tasks))
+        threaded = pd.concat(
+            pool.map(lambda rows: results.predict(support=SUPPORT, query=rows), tasks)
+        )
     whole = auto.load(boosted / "fit").predict(support=SUPPORT, query=QUERY)
-    pd.testing.assert_frame_equal(made, whole.loc[made.index], rtol=1e-7)
+    pd.testing.assert_frame_equal(threaded, whole.loc[threaded.index], rtol=1e-7)
 
 
 @pytest.mark.slow
@@ -131,10 +133,12 @@ def test_an_ensemble_in_one_pass_is_the_average_of_its_members(boosted):
     random = np.random.default_rng(0)
     x, y = random.normal(size=(2, 3, 7, prior.visible + 1)), random.normal(size=(2, 3, 7, 1))
     episodes = Episodes._make(Rows(*half, np.ones((3, 7), bool)) for half in zip(x, y, strict=True))
-    made, looped = (own.predict(episodes) for own in (prior, ensembles.Ensemble(members)))
+    joint, looped = (
+        predictor.predict(episodes) for predictor in (prior, ensembles.Ensemble(members))
+    )
     for field in ("weights", "means", "variances"):
-        np.testing.assert_allclose(getattr(made, field), getattr(looped, field), rtol=1e-7)
-    assert not np.allclose(made.mean(), members[0].predict(episodes).mean())
+        np.testing.assert_allclose(getattr(joint, field), getattr(looped, field), rtol=1e-7)
+    assert not np.allclose(joint.mean(), members[0].predict(episodes).mean())
 
 
 @pytest.mark.slow
@@ -164,8 +168,10 @@ def test_numpy_serves_a_mixture_as_jax_does(monkeypatch):
     network = next(method.family.train(training, [])).predictor
     assert (type(served).__name__, type(network).__name__) == ("ServedMixture", "Network")
     for field in ("means", "variances"):
-        own, expected = (getattr(one.predict(episodes), field) for one in (served, network))
-        np.testing.assert_allclose(own, expected, rtol=1e-3, atol=1e-3)
+        actual, expected = (
+            getattr(predictor.predict(episodes), field) for predictor in (served, network)
+        )
+        np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_queries_in_pieces_get_the_same_predictions(boosted, monkeypatch):

@@ -53,11 +53,11 @@ def fitted(tmp_path_factory):
     ],
 )
 def test_a_query_that_was_saved_otherwise_gets_the_same_predictions(fitted, change):
-    made = fitted.predict(support=SUPPORT, query=change(QUERY))
-    pd.testing.assert_frame_equal(made.iloc[:, :-1], change(QUERY))
+    predictions = fitted.predict(support=SUPPORT, query=change(QUERY))
+    pd.testing.assert_frame_equal(predictions.iloc[:, :-1], change(QUERY))
     expected = fitted.predict(support=SUPPORT, query=QUERY).prediction
-    np.testing.assert_allclose(made.prediction, expected, atol=1e-4)
-    np.testing.assert_allclose(made.prediction, QUERY.crop, atol=1)
+    np.testing.assert_allclose(predictions.prediction, expected, atol=1e-4)
+    np.testing.assert_allclose(predictions.prediction, QUERY.crop, atol=1)
 
 
 def test_codes_and_totals_in_a_support_set_are_not_adapted_to(fitted):
@@ -66,8 +66,8 @@ def test_codes_and_totals_in_a_support_set_are_not_adapted_to(fitted):
     littered = pd.concat(
         [SUPPORT, total, SUPPORT[:1].assign(crop=-999), SUPPORT[-1:].assign(crop=0)]
     )
-    made = fitted.predict(support=littered, query=QUERY, missing="crop=0")
-    np.testing.assert_allclose(made.prediction, expected, atol=1e-4)
+    predictions = fitted.predict(support=littered, query=QUERY, missing="crop=0")
+    np.testing.assert_allclose(predictions.prediction, expected, atol=1e-4)
 
 
 def read(notation, *cells):
