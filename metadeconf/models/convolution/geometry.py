@@ -63,15 +63,11 @@ class Geometry(NamedTuple):
 
     def images(self, kernel: jax.Array, errors: jax.Array) -> jax.Array:
         """Returns the gradient with respect to the images."""
-        images_type = jax.ShapeDtypeStruct((len(errors), *self.size, kernel.shape[2]), errors.dtype)
-        return jax.linear_transpose(lambda images: self.outputs(images, kernel), images_type)(
-            errors
-        )[0]
+        spec = jax.ShapeDtypeStruct((len(errors), *self.size, kernel.shape[2]), errors.dtype)
+        return jax.linear_transpose(lambda images: self.outputs(images, kernel), spec)(errors)[0]
 
     def kernel(self, images: jax.Array, errors: jax.Array) -> jax.Array:
         """Returns the gradient with respect to the kernel."""
         shape = (*self.window, images.shape[-1], errors.shape[-1])
-        kernel_type = jax.ShapeDtypeStruct(shape, errors.dtype)
-        return jax.linear_transpose(lambda kernel: self.outputs(images, kernel), kernel_type)(
-            errors
-        )[0]
+        spec = jax.ShapeDtypeStruct(shape, errors.dtype)
+        return jax.linear_transpose(lambda kernel: self.outputs(images, kernel), spec)(errors)[0]
