@@ -63,10 +63,14 @@ def pretrain(
     Example:
         >>> import metadeconf as md
         >>> import jax, numpy as np
-        >>> x, y = np.arange(12.0).reshape(6, 2), np.repeat(["ant", "bee"], 3)
-        >>> model = md.pretrain(md.models.mlp((4,)), jax.random.key(0), x, y, steps=2, cache=False)
-        >>> isinstance(model, md.Model)
-        True
+        >>> x, y, key = np.repeat(np.eye(2), 3, axis=0), np.repeat([0, 1], 3), jax.random.key(0)
+        >>> model = md.pretrain(md.models.mlp((8,)), key, x, y, steps=2, cache=False)
+        >>> learner = md.learner(model, md.classification(2), backbone=md.protonet())
+        >>> rows = md.Rows(x[None], y[None])
+        >>> state = md.init(learner, key, md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(x, y))
+        >>> md.predict(learner, adapted, np.array([[0.1, 0.9], [0.9, 0.1]])).argmax(-1).tolist()
+        [1, 0]
     """
     require_count("steps", steps)
     check_per_example(x, y=y, fit_on=fit_on)

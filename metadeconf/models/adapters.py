@@ -60,11 +60,16 @@ def from_flax(
 
     Example:
         >>> import metadeconf as md
-        >>> import numpy as np
+        >>> import jax, numpy as np
         >>> from flax import linen as nn
         >>> variables = {"params": {"kernel": np.ones((3, 2)), "bias": np.zeros(2)}}
-        >>> isinstance(md.models.from_flax(nn.Dense(2), variables=variables), md.Model)
-        True
+        >>> model = md.models.from_flax(nn.Dense(2), variables=variables)
+        >>> learner = md.learner(model, md.regression(), head=False)
+        >>> rows = md.Rows(np.ones((1, 5, 3)), np.zeros((1, 5, 2)))
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> start = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]), steps=0)
+        >>> md.predict(learner, start, np.array([[1.0, 2.0, 3.0]])).tolist()
+        [[6.0, 6.0]]
     """
     require(
         isinstance(module, nn.Module | nnx.Module) and callable(module),
@@ -91,8 +96,16 @@ def frozen(model: Any) -> Model:
 
     Example:
         >>> import metadeconf as md
-        >>> isinstance(md.models.frozen(md.models.mlp((8,))), md.Model)
-        True
+        >>> import jax, numpy as np
+        >>> learner = md.learner(md.models.frozen(md.models.mlp((8,))), md.regression())
+        >>> rows = md.Rows(np.eye(3)[None], np.ones((1, 3, 1)))
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> def has_changed(part):
+        ...     before, after = md.weights(learner, state, part), md.weights(learner, adapted, part)
+        ...     return not jax.tree.all(jax.tree.map(np.array_equal, before, after))
+        >>> has_changed("model"), has_changed("head")
+        (False, True)
     """
     return Frozen(as_model(model))
 
@@ -125,8 +138,16 @@ def lora(
 
     Example:
         >>> import metadeconf as md
-        >>> isinstance(md.models.lora(md.models.mlp((8,)), 2, layers="Dense_0"), md.Model)
-        True
+        >>> import jax, numpy as np
+        >>> model = md.models.lora(md.models.mlp((8,)), rank=2, layers="Dense_0")
+        >>> learner = md.learner(model, md.regression(), inner=md.InnerLoop(learning_rate=0.1))
+        >>> rows = md.Rows(np.eye(6)[None], np.arange(6.0).reshape(1, 6, 1))
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> before = md.weights(learner, state)["params"]["Dense_0"]["kernel"]
+        >>> after = md.weights(learner, adapted)["params"]["Dense_0"]["kernel"]
+        >>> after.shape, int(np.linalg.matrix_rank(after - before, tol=1e-5))
+        ((6, 8), 2)
 
     References:
         Hu et al., "LoRA: low-rank adaptation of large language models", ICLR 2022.
