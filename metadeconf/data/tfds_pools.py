@@ -80,7 +80,8 @@ def from_tfds(
     columns: list[list[Any]] = [[] for _ in wanted]
     for part in chosen:
         examples = _examples(builder, part)
-        for example in tqdm(examples, f"Reading {name}", splits[part].num_examples, False, delay=2):
+        total = splits[part].num_examples
+        for example in tqdm(examples, f"Reading {name}", total, leave=False, delay=2, disable=None):
             values = dict(_leaves(example))
             if transform:
                 values[input] = transform(values[input])

@@ -113,7 +113,9 @@ def _in_parallel(smiles: list[str], standard: bool, whole: bool) -> Arrays:
     chunks = [smiles[start : start + _CHUNK] for start in range(0, len(smiles) or 1, _CHUNK)]
     parallel = joblib.Parallel(min(len(chunks), joblib.cpu_count()), return_as="generator")
     parts = []
-    with tqdm(desc="Fingerprints", total=len(smiles), unit="SMILES", leave=False, delay=2) as bar:
+    with tqdm(
+        desc="Fingerprints", total=len(smiles), unit="SMILES", leave=False, delay=2, disable=None
+    ) as bar:
         for part in parallel(
             joblib.delayed(_describe_chunk)(chunk, standard, whole) for chunk in chunks
         ):
