@@ -151,7 +151,9 @@ class EncodedColumn(Stored):
         found = cache.read(rows)
         new = [key for key in rows if key not in found]
         size, unit = (_IMAGES_AT_ONCE, "image") if self.image_size else (_TEXTS_AT_ONCE, "text")
-        with tqdm(desc="Encoding", total=len(new), unit=unit, leave=False, delay=2) as bar:
+        with tqdm(
+            desc="Encoding", total=len(new), unit=unit, leave=False, delay=2, disable=None
+        ) as bar:
             for batch in (new[start : start + size] for start in range(0, len(new), size)):
                 features = self.encode(encoder, (example(rows[key]) for key in batch))
                 require(np.isfinite(features).all(), f"{self.encoder} is damaged; get it again.")

@@ -73,7 +73,8 @@ def load_images(table: Table, side: int, whites: Whites | None) -> np.ndarray:
     check_room(table, side)
     shape, paths = (side, side, 3), image_paths(table)
     images, oblong = np.empty((len(paths), *shape), np.uint8), np.zeros(len(paths), bool)
-    for row, path in enumerate(tqdm(paths, "Reading images", unit="image", leave=False, delay=2)):
+    progress = tqdm(paths, "Reading images", unit="image", leave=False, delay=2, disable=None)
+    for row, path in enumerate(progress):
         images[row], (width, height) = read_image(str(path), path, shape, whites)
         oblong[row] = width != height
     table.count(table.cells(FILE), oblong, "with an image that is not square, stretched to fit")
