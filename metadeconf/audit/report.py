@@ -16,13 +16,13 @@ from metadeconf.audit.shortcuts import Shortcut
 from metadeconf.audit.verdict import judge
 from metadeconf.base.phrases import aligned, counted, listed
 
-# What each effect stands for, and the two errors that it compares.
+# What each effect stands for, and the two errors that it compares, the expected higher one first.
 _EFFECTS = {
-    "lead": ("the whole lead", "a new task than on a training task"),
-    "rows": ("remembering rows", "withheld rows than on trained rows"),
-    "recognition": ("recognising tasks", "a new task than on withheld rows"),
-    "differences": ("differences between tasks", "a new task without its support set"),
-    "shortcuts": ("the shortcuts", "a new task than after training without them"),
+    "lead": ("the whole lead", "new tasks vs. training tasks"),
+    "rows": ("remembering rows", "withheld rows vs. trained rows"),
+    "recognition": ("recognising tasks", "new tasks vs. withheld rows"),
+    "differences": ("differences between tasks", "without vs. with a new task's support set"),
+    "shortcuts": ("the shortcuts", "trained with vs. without them, on new tasks"),
 }
 # These limits keep a printed report short and readable.
 _NAMED_TASKS = 5  # The length of `most_memorised`.
@@ -136,12 +136,16 @@ class Report:
 def evidence_tables(report: Report) -> list[list[list[str]]]:
     """Returns the tables of effects, shortcuts and cures that have rows, each with its header."""
     tables = {
-        ("effect", "the typical error is higher on", "by"): [
+        ("effect", "comparison", "rise in typical error"): [
             [*words, str(report.effects[name])]
             for name, words in _EFFECTS.items()
             if name in report.effects
         ],
-        ("taken from another task", "raises the error on training tasks by", "on new ones by"): [
+        (
+            "columns taken from another task",
+            "error rise on training tasks",
+            "error rise on new tasks",
+        ): [
             [_listed(shortcut.columns), str(shortcut.seen), str(shortcut.held_out)]
             for shortcut in report.shortcuts[:_SHOWN_SHORTCUTS]
         ],

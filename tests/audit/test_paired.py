@@ -1,6 +1,7 @@
 """`audit_training`, on predictors whose memory is known by construction."""
 
 import json
+import re
 
 import jax
 import numpy as np
@@ -119,6 +120,16 @@ def test_without_columns_the_most_memorised_tasks_are_named():
     opaque = md.Episodes._make(rows._replace(x={"row": rows.x}) for rows in episodes)
     report = md.audit_training(train, md.regression(), KEY, opaque)
     assert set(report.most_memorised[:3]) == {7, 30, 99}
+
+
+def test_each_printed_column_has_a_heading_that_stands_alone(memorised):
+    effects, shortcuts = (text.splitlines()[0] for text in str(memorised).split("\n\n")[1:3])
+    assert re.split("  +", effects) == ["effect", "comparison", "rise in typical error"]
+    assert re.split("  +", shortcuts) == [
+        "columns taken from another task",
+        "error rise on training tasks",
+        "error rise on new tasks",
+    ]
 
 
 def test_padding_reaches_no_score_and_no_other_task(memorised):
