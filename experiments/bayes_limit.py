@@ -26,11 +26,13 @@ from metadeconf.base.errors import require, short_errors
 from metadeconf.base.files import without_non_finite, write_json
 from metadeconf.training.workdir import Workdir
 
-# Of the prior's points, only the likeliest add to the posterior mean.
+# The posterior mean is a sum over this many Sobol points of the prior, of which only the likeliest
+# count. Both are round sizes, and Sobol sequences need a power of 2.
 _PRIOR_POINTS, _LIKELIEST = 2**18, 2**13
 
 
 def bayes_errors(family: Family, episodes: md.Episodes) -> np.ndarray:
+    """Returns each task's query MSE under the posterior mean of the family's true prior."""
     require(family.noise, "Without noise the limit is 0; choose another --family.")
     low, high = np.transpose(family.ranges)
     prior = jnp.asarray(low + (high - low) * qmc.Sobol(len(low), rng=0).random(_PRIOR_POINTS))
@@ -47,6 +49,7 @@ def bayes_errors(family: Family, episodes: md.Episodes) -> np.ndarray:
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Prints the Bayes limit on the test tasks that the sinusoid experiment's flags describe."""
     with short_errors():
         flags = all_flags("sinusoid", sinusoid.define_flags).parse(arguments, __doc__)
         tasks = sinusoid.build(flags).test.sample(EvaluationKeys.fixed().test, flags.test_tasks)

@@ -24,11 +24,12 @@ from metadeconf.sources.molecules import fingerprints
 
 # A concentration above a bound is an activity below it, since activity is −log10 of the former.
 _ACTIVITY_RELATIONS = {"=": "=", ">": "<", ">=": "<", ">>": "<", "<": ">", "<=": ">", "<<": ">"}
+# Each assay keeps at most this many rows, a round limit on the fits' size.
 _MOST_COMPOUNDS = 64
 # One assay in this many is held out.
 _HELD_OUT_EVERY = 3
 
-# What each treatment makes of labelled rows. Only the first keeps the column of relations.
+# Each treatment rewrites the labelled rows. Only the first keeps the column of relations.
 TREATMENTS: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
     "censored": lambda rows: rows,
     "left_out": lambda rows: rows[rows.relation == "="].drop(columns="relation"),
@@ -85,7 +86,10 @@ def split_assays(rows: pd.DataFrame, shots: int) -> AssaySplit:
 def predicted(
     split: AssaySplit, treatment: str, method: str, shots: int, workdir: Path
 ) -> pd.DataFrame:
-    """The query rows with a `prediction` and a `log_score`, which are stored in `workdir`."""
+    """Fits under one treatment, and returns the query rows with a `prediction` and a `log_score`.
+
+    The rows are stored in `workdir`, so that a run resumes.
+    """
     record = workdir / f"{treatment}.csv"
     if not record.exists():
         train, support = (TREATMENTS[treatment](rows) for rows in (split.train, split.support))
@@ -101,10 +105,10 @@ def predicted(
             method=method,
         )
         with warnings.catch_warnings(action="ignore", category=auto.DataWarning):
-            made = results.predict(support=support, query=split.query[["assay", "smiles"]])
+            predictions = results.predict(support=support, query=split.query[["assay", "smiles"]])
             scores = results.log_score(support=support, query=split.query, bound="relation")
         rows = split.query.assign(
-            prediction=made.prediction.to_numpy(), log_score=scores.to_numpy()
+            prediction=predictions.prediction.to_numpy(), log_score=scores.to_numpy()
         )
         with replacing(record) as draft:
             rows.to_csv(draft, index=False)
@@ -127,7 +131,7 @@ def concordance(rows: pd.DataFrame) -> float:
 
 
 def assay_scores(rows: pd.DataFrame) -> dict[str, np.ndarray]:
-    """Each assay's mean log score, and the concordance of each whose labels define one."""
+    """Returns each assay's mean log score, and its concordance where the labels define one."""
     assays = [assay for _, assay in rows.groupby("assay")]
     # Whether a pair is certain depends on the labels alone, so all treatments rank the same assays.
     ranked = [assay for assay in assays if not np.isnan(concordance(assay.assign(prediction=0)))]
@@ -151,11 +155,13 @@ def summary(predictions: dict[str, pd.DataFrame]) -> pd.DataFrame:
 
 
 def _with_interval(values: np.ndarray) -> str:
+    """Formats the mean with the half-width of its 95% interval."""
     estimate = Estimate.of(values)
     return f"{estimate.mean:.4f} ± {estimate.ci95:.4f}"
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Fits under each treatment, and prints their scores on the same held-out assays."""
     define = Flags("censored_assays")
     define.path(
         "workdir", "Holds the fits and predictions, so that a run resumes.", "runs/censored_assays"

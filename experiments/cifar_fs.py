@@ -23,11 +23,14 @@ from experiments.harness.run import Benchmark
 
 
 def define_flags(define: Flags) -> None:
+    """Adds the flags for the data's location and for classification."""
     define_data_flags(define, tfds=True)
     define_classification_flags(define)
 
 
 def build(flags: FlagValues) -> Benchmark:
+    """Builds the CIFAR-FS benchmark, with the same networks as for miniImageNet."""
+
     def load() -> tuple[np.ndarray, np.ndarray, Splits]:
         if flags.tfds:
             return cifar_fs.load_tfds(flags.data_dir)
@@ -44,6 +47,7 @@ def build(flags: FlagValues) -> Benchmark:
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Trains, tests and audits one learner on CIFAR-FS."""
     launch("cifar_fs", __doc__, define_flags, build, arguments)
 
 

@@ -17,11 +17,14 @@ from experiments.harness.run import Benchmark
 
 
 def define_flags(define: Flags) -> None:
+    """Adds the flags for the data's location and for angle regression."""
     define_data_flags(define, tfds=True)
     define_angle_flags(define)
 
 
 def build(flags: FlagValues) -> Benchmark:
+    """Builds the angle benchmark on COIL-100, read from files or from TFDS."""
+
     def load() -> poses.Poses:
         if flags.tfds:
             return poses.load_coil_tfds(flags.data_dir)
@@ -31,6 +34,7 @@ def build(flags: FlagValues) -> Benchmark:
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Trains, tests and audits one learner on COIL-100."""
     launch("coil100", __doc__, define_flags, build, arguments)
 
 

@@ -22,13 +22,17 @@ from experiments.timing.processes import in_own_process, peak_bytes
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.base.errors import require, require_choice, short_errors
 
+# The small table has this many tasks, and a new task has this many support rows. Like the sizes
+# below, they are round choices.
 _TASKS, _SHOTS = 200, 10
+# The largest prediction has as many support rows as `predict` uses for one task.
 _MOST_SUPPORT, _MANY_QUERIES = 2000, 10_000
+# The large table has this shape.
 _MOST_ROWS, _COLUMNS = 1_000_000, 50
 
 
 def measure(label: str, *arguments: object) -> None:
-    """Runs the command in a new process, so that its imports count."""
+    """Prints the time and peak memory of one `metadeconf` command, with its imports."""
     command = [sys.executable, "-m", "metadeconf", *map(str, arguments)]
     started = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
@@ -39,6 +43,7 @@ def measure(label: str, *arguments: object) -> None:
 
 
 def small(folder: Path) -> None:
+    """Measures `fit` on a small table, and then `predict` on small and large requests."""
     table = planted("wave", "code", _TASKS + 10, seed=0)
     known, new = table[: _TASKS * ROWS], table[_TASKS * ROWS :]
     early = new.index % ROWS < _SHOTS
@@ -60,7 +65,7 @@ def small(folder: Path) -> None:
 
 
 def scaling(folder: Path) -> None:
-    """Ten times the tasks and ten times the rows, beside `small`'s table."""
+    """Measures `fit` on ten times the small table's tasks, and on tasks ten times as long."""
     table = planted("wave", "code", 10 * _TASKS, seed=0)
     repeated = pd.concat([table[: _TASKS * ROWS]] * 10)
     for label, rows in (
@@ -72,6 +77,7 @@ def scaling(folder: Path) -> None:
 
 
 def large(folder: Path) -> None:
+    """Measures the loading of two wide tables, and `fit` on the larger one."""
     for rows in (_MOST_ROWS // 10, _MOST_ROWS):
         file = folder / f"{rows}.csv"
         in_own_process(_write_wide_table, file, rows)
@@ -81,17 +87,19 @@ def large(folder: Path) -> None:
 
 
 def _measure_fit(label: str, file: Path) -> None:
+    """Measures `metadeconf fit` on a generated table, with a work directory beside the file."""
     measure(label, "fit", file, "--task=task", "--target=y", f"--workdir={file.with_suffix('')}")
 
 
 def _write_wide_table(file: Path, rows: int) -> None:
+    """Writes a CSV file of linear tasks, padded to `_COLUMNS` with columns of noise."""
     table = planted("linear", "nothing", rows // ROWS, seed=0)
     noise = np.random.default_rng(0).normal(size=(rows, _COLUMNS - table.shape[1]))
     csv.write_csv(pa.table(table.join(pd.DataFrame(noise).add_prefix("noise")).round(5)), file)
 
 
 def _loading_seconds(file: Path) -> float:
-    """All that `fit` does before it fits the first method."""
+    """Times all that `fit` does before it fits the first method."""
     # It imports JAX, and a command's peak memory would count that of the process that started it.
     from metadeconf.auto.dataset.loading import load_dataset, open_data
 
@@ -105,6 +113,7 @@ STUDIES = {"small": small, "scaling": scaling, "large": large}
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Runs the chosen studies in a temporary folder, with an empty cache."""
     define = Flags("cost")
     define.words("tables", f"A comma list of {', '.join(STUDIES)}.", ",".join(STUDIES))
     with short_errors(), tempfile.TemporaryDirectory() as folder:

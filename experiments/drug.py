@@ -17,17 +17,20 @@ from experiments.harness.run import Benchmark
 
 
 def define_flags(define: Flags) -> None:
+    """Adds the flags for the data's location, for assays and for the published split."""
     define_data_flags(define)
     define_activity_flags(define)
     define.choice("group", "Which of the four published splits to use.", ["1", "2", "3", "4"])
 
 
 def build(flags: FlagValues) -> Benchmark:
+    """Builds the activity benchmark on the split of pQSAR that `--group` names."""
     folder, group = data_folder(flags.data_dir, "drug"), int(flags.group)
     return activity_benchmark(flags, f"pQSAR, group {group}", lambda: pqsar.load(folder, group))
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Trains, tests and audits one learner on pQSAR."""
     launch("drug", __doc__, define_flags, build, arguments)
 
 

@@ -32,26 +32,31 @@ from metadeconf.auto.predictors.base import Predictor
 from metadeconf.auto.predictors.prototypes import Prototypes
 from metadeconf.base.errors import require_choice, short_errors
 
+# Test tasks have the usual few-shot size: this many classes, with this many queries in each.
 _WAYS, _QUERIES = 5, 15
 
 
 def images(data_dir: Path, folder: Path) -> tuple[Source, Source, dict[str, Any]]:
-    """Returns the known classes, the test classes, and what `fit` must be told."""
+    """Unpacks CIFAR-FS, and returns the known classes, the test classes and `fit`'s options."""
     cifar_fs.unpack(data_dir, folder)
     return folder / "known", folder / "test", {}
 
 
 def texts(data_dir: Path, folder: Path) -> tuple[Source, Source, dict[str, Any]]:
-    """Deals the sorted intents in turn to training, validation and the test."""
+    """Returns Banking77's known intents, its test intents and `fit`'s options.
+
+    Every third intent, in sorted order, is for the test.
+    """
     table = questions(data_dir)
     is_test = table[CLASS].isin(sorted(set(table[CLASS]))[2::3])
     return table[~is_test], table[is_test], {"target": CLASS, "text": "text"}
 
 
 def questions(data_dir: Path) -> pd.DataFrame:
+    """Reads all of Banking77's questions, with their intents as the classes."""
     with reading(data_dir, "train.csv and test.csv, with the columns text and category.") as source:
         files = (
-            source.optional(rf"{name}\.csv\.gz") or source.one(f"{name}.csv")
+            source.optional(rf"{name}\.csv\.gz") or source.required(f"{name}.csv")
             for name in ("train", "test")
         )
         parts = [read_columns(file, ("text", "category")) for file in files]
@@ -76,12 +81,13 @@ def accuracies(folder: Path, test: Source, shots: int, tasks: int) -> dict[str, 
         chances = np.concatenate([predictor.predict(batch).mean() for batch in batches])
         return 100 * (chances.argmax(-1) == episodes.query.y).mean(1)
 
-    own, nearest = accuracy(model.predictor), accuracy(Prototypes(_WAYS))
-    scores = {"fit": own, "nearest class mean": nearest, "paired gain": own - nearest}
-    return {name: str(Estimate.of(some)) for name, some in scores.items()}
+    fitted, nearest = accuracy(model.predictor), accuracy(Prototypes(_WAYS))
+    scores = {"fit": fitted, "nearest class mean": nearest, "paired gain": fitted - nearest}
+    return {name: str(Estimate.of(values)) for name, values in scores.items()}
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Fits each data set at 1 and 5 shots, and prints the accuracies on its test classes."""
     define = Flags("encoders")
     define.path("workdir", "Holds the images and the fits.", "runs/encoders")
     define.path(

@@ -22,20 +22,23 @@ _PUBLISHED = "--protocol=published"
 
 
 def define_flags(define: Flags) -> None:
+    """Adds the flags for the data's location and for assays."""
     define_data_flags(define)
     define_activity_flags(define)
     define.count("least_queries", "Leave out assays with fewer compounds beyond --shots.", least=2)
 
 
 def build(flags: FlagValues) -> Benchmark:
+    """Builds the activity benchmark on those of FS-Mol's assays that are large enough."""
     folder, least = data_folder(flags.data_dir, "fsmol"), flags.shots + flags.least_queries
     title = "FS-Mol, a stand-in for pQSAR"
     return activity_benchmark(flags, title, lambda: fsmol.load(folder, least))
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Trains, tests and audits one learner on FS-Mol, or else runs the published protocol."""
     if _PUBLISHED in arguments:
-        fsmol_protocol.main([some for some in arguments if some != _PUBLISHED])
+        fsmol_protocol.main([argument for argument in arguments if argument != _PUBLISHED])
     else:
         launch("fsmol", __doc__, define_flags, build, arguments)
 

@@ -21,11 +21,15 @@ CALLS = {
         *(table_calls.estimator, table_calls.explain, table_calls.load_a_table),
     )
 }
+# A turn repeats its call for at least this many seconds, as `timeit.Timer.autorange` does.
 _LEAST_TURN = 0.2
 
 
 def timed(pair: library_calls.Pair, rounds: int) -> list[str]:
-    """Returns each one's median milliseconds, their ratio, and the seconds of each first call."""
+    """Times our call and its peer in alternating turns.
+
+    Returns as text both medians in milliseconds, their ratio, and the seconds of each first call.
+    """
     firsts, paces = ([timeit.timeit(call, number=1) for call in pair] for _ in range(2))
     counts = [int(_LEAST_TURN / pace) + 1 for pace in paces]
     turns = [
@@ -35,11 +39,12 @@ def timed(pair: library_calls.Pair, rounds: int) -> list[str]:
         ]
         for _ in range(rounds)
     ]
-    ours, theirs = map(statistics.median, zip(*turns, strict=True))
-    return [f"{value:.3g}" for value in (1e3 * ours, 1e3 * theirs, theirs / ours, *firsts)]
+    ours, peer = map(statistics.median, zip(*turns, strict=True))
+    return [f"{value:.3g}" for value in (1e3 * ours, 1e3 * peer, peer / ours, *firsts)]
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Prints a table of times, with a row for each call and size."""
     define = Flags("interfaces")
     define.words("calls", "A comma list.", ",".join(CALLS))
     define.words("sizes", "A comma list.", ",".join(library_calls.SIZES))

@@ -21,11 +21,13 @@ from experiments.harness.run import Benchmark
 
 
 def define_flags(define: Flags) -> None:
+    """Adds the flags for the data's location and for classification."""
     define_data_flags(define)
     define_classification_flags(define)
 
 
 def build(flags: FlagValues) -> Benchmark:
+    """Builds the miniImageNet benchmark, with four convolutional blocks of 32 filters."""
     return classification_benchmark(
         flags,
         "miniImageNet",
@@ -38,6 +40,7 @@ def build(flags: FlagValues) -> Benchmark:
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Trains, tests and audits one learner on miniImageNet."""
     launch("miniimagenet", __doc__, define_flags, build, arguments)
 
 

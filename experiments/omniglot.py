@@ -31,10 +31,13 @@ NETWORKS: dict[str, Callable[[int], nn.Module]] = {
     "deep_strided": functools.partial(md.models.encoder_decoder, downsample="stride"),
     "deep_28": functools.partial(md.models.encoder_decoder, pool=False, downsample="stride"),
 }
+# This is the usual width on Omniglot, as in Finn et al. The classifier behind the bins always has
+# it.
 _FILTERS = 64
 
 
 def define_flags(define: Flags) -> None:
+    """Adds the flags for the data, the network and the pool of training characters."""
     define_data_flags(define, tfds=True)
     define_classification_flags(define)
     define.text("download_url", "Where missing archives are downloaded from.", omniglot.URL)
@@ -45,6 +48,8 @@ def define_flags(define: Flags) -> None:
 
 
 def build(flags: FlagValues) -> Benchmark:
+    """Builds the Omniglot benchmark, with the network and characters that the flags name."""
+
     def load() -> tuple[np.ndarray, np.ndarray, Splits]:
         if flags.tfds:
             images, characters = omniglot.load_tfds(flags.data_dir)
@@ -63,6 +68,7 @@ def build(flags: FlagValues) -> Benchmark:
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Trains, tests and audits one learner on Omniglot."""
     launch("omniglot", __doc__, define_flags, build, arguments)
 
 

@@ -17,6 +17,7 @@ from metadeconf.base.errors import short_errors
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Writes the measurements as one CSV file, fits it, and prints the fit's summary."""
     define = Flags("own_assays")
     define.path("workdir", "Holds the file, and the fit.", "runs/own_assays")
     define.path("data_dir", "FS-Mol's folder, as in experiments.fsmol.")

@@ -17,16 +17,19 @@ from experiments.harness.run import Benchmark
 
 
 def define_flags(define: Flags) -> None:
+    """Adds the flags for the data's location and for angle regression."""
     define_data_flags(define)
     define_angle_flags(define)
 
 
 def build(flags: FlagValues) -> Benchmark:
+    """Builds the angle benchmark on the pose data."""
     folder = data_folder(flags.data_dir, "pose")
     return angle_benchmark(flags, "Pose", poses.POSE_SHAPE, lambda: poses.load_pose(folder))
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Trains, tests and audits one learner on the pose data."""
     launch("pose", __doc__, define_flags, build, arguments)
 
 

@@ -20,10 +20,10 @@ from experiments.benchmarks.audits import (
     STEPS,
     Record,
     audited_maml,
-    detection,
-    judged,
-    kept,
-    printed,
+    audits_beside_truth,
+    cached_record,
+    detection_summary,
+    in_percent,
     true_cost,
 )
 from experiments.benchmarks.rivals.chronos_series import UnavailableError
@@ -46,17 +46,17 @@ _RATIO = "fit / best rival"
 def study_point_rivals(table: GroupedTable) -> Record:
     """Scores all rivals on a table that states no kind of label."""
     predictions = {name: rival(table) for name, rival in POINT_RIVALS.items()}
-    return {name: table.error(made) for name, made in predictions.items() if made is not None}
+    return {name: table.error(means) for name, means in predictions.items() if means is not None}
 
 
 def study_forecast_rival(table: GroupedTable, name: str) -> Record:
     """Scores one rival with the new tasks' support rows, and again without them."""
     started = time.perf_counter()
-    if (made := FORECAST_RIVALS[name](table)) is None:
+    if (forecast := FORECAST_RIVALS[name](table)) is None:
         return {}
     timed = {f"{name}'s seconds": round(time.perf_counter() - started, 1)}
     unaided = FORECAST_RIVALS[name](table.without_support())
-    return timed | _scores(table, name, made.mean, made.ends, unaided and unaided.mean)
+    return timed | _scores(table, name, forecast.mean, forecast.ends, unaided and unaided.mean)
 
 
 def study_fit(table: GroupedTable, folder: Path) -> Record:
@@ -67,9 +67,9 @@ def study_fit(table: GroupedTable, folder: Path) -> Record:
     seconds = time.perf_counter() - started
     query = table.query.drop(columns=table.target)
     with warnings.catch_warnings(action="ignore", category=auto.DataWarning):
-        made = results.predict(support=table.support, query=query)
+        predictions = results.predict(support=table.support, query=query)
         unaided = results.predict(query=query)
-    return prediction_scores(table, made, unaided) | {
+    return prediction_scores(table, predictions, unaided) | {
         "likelihood": results.likelihood,
         "seconds": round(seconds, 1),
         "blend": " ".join(results.weights),
@@ -78,14 +78,18 @@ def study_fit(table: GroupedTable, folder: Path) -> Record:
     }
 
 
-def prediction_scores(table: GroupedTable, made: pd.DataFrame, unaided: pd.DataFrame) -> Record:
+def prediction_scores(
+    table: GroupedTable, predictions: pd.DataFrame, unaided: pd.DataFrame
+) -> Record:
     """Scores what `predict` returned with the support rows, and what it returned without them."""
     if table.positive is not None:
-        chances = [rows[f"probability_{table.positive}"].to_numpy() for rows in (made, unaided)]
+        chances = [
+            rows[f"probability_{table.positive}"].to_numpy() for rows in (predictions, unaided)
+        ]
         base_rate = table.error(table.labels(table.train).mean())
         return _scores(table, "fit", chances[0], None, chances[1]) | {"base rate": base_rate}
     columns = ["prediction", "prediction_low", "prediction_high"]
-    adapted, prior = (Forecast(*rows[columns].to_numpy(float).T) for rows in (made, unaided))
+    adapted, prior = (Forecast(*rows[columns].to_numpy(float).T) for rows in (predictions, unaided))
     scores = _scores(table, "fit", adapted.mean, adapted.ends, prior.mean)
     impossible = table.impossible(*adapted, *prior)
     return scores | table.interval_shares(*adapted.ends) | {"impossible": impossible}
@@ -112,7 +116,7 @@ def study_audit(tables: dict[str, GroupedTable], seeds: int, workdir: Path) -> s
     def fits(name: str, kind: str, ignore: Sequence[str] = ()) -> list[Record]:
         table = tables[name].with_shortcut(kind) if kind in SHORTCUTS else tables[name]
         return [
-            kept(
+            cached_record(
                 workdir / f"{name}-audit-{kind}-{seed}.json",
                 functools.partial(audited_maml, table, seed, STEPS, ignore=ignore),
             )
@@ -122,7 +126,7 @@ def study_audit(tables: dict[str, GroupedTable], seeds: int, workdir: Path) -> s
     plain, planted = [], []
     for name, table in tables.items():
         as_it_is = fits(name, "plain")
-        first = judged(as_it_is, as_it_is, [])[0] | {"true cost": np.nan}
+        first = audits_beside_truth(as_it_is, as_it_is, [])[0] | {"true cost": np.nan}
         if first["verdict"] == "memorized":
             first["true cost"] = true_cost(as_it_is, fits(name, "without", as_it_is[0]["columns"]))
         plain.append(
@@ -130,16 +134,15 @@ def study_audit(tables: dict[str, GroupedTable], seeds: int, workdir: Path) -> s
         )
         for kind in SHORTCUTS:
             added = list(table.with_shortcut(kind).train.columns.difference(table.train.columns))
-            rows = judged(fits(name, kind), as_it_is, added)
+            rows = audits_beside_truth(fits(name, kind), as_it_is, added)
             planted += [{"table": f"{name}:{kind}"} | row for row in rows]
     frames = pd.DataFrame(plain), pd.DataFrame(planted)
-    return "As they are\n{}\n\nWith a shortcut\n{}\n\n".format(*map(printed, frames)) + detection(
-        frames[1]
-    )
+    listing = "As they are\n{}\n\nWith a shortcut\n{}\n\n".format(*map(in_percent, frames))
+    return listing + detection_summary(frames[1])
 
 
-def recorded(study: str, table: GroupedTable, name: str, workdir: Path) -> Record:
-    """A study's scores on the table of that name. It runs only the parts that have no record."""
+def study_scores(study: str, table: GroupedTable, name: str, workdir: Path) -> Record:
+    """Returns a study's scores on one table, and runs only the parts that have no stored record."""
     stem = f"{name}-{study}"
     parts: dict[str, Callable[[], Record]]
     if study != "rivals":
@@ -157,14 +160,14 @@ def recorded(study: str, table: GroupedTable, name: str, workdir: Path) -> Recor
     scores: Record = {}
     for part, compute in parts.items():
         try:
-            scores |= kept(workdir / f"{part}.json", compute)
+            scores |= cached_record(workdir / f"{part}.json", compute)
         except UnavailableError as error:
             print(f"Skipped {part}, so the best rival may be missing: {error}", file=sys.stderr)
     return scores
 
 
 def comparison(rows: pd.DataFrame, suffix: str) -> pd.DataFrame:
-    """One score of each method on each table, the best rival's, and that of `fit` over it."""
+    """Tabulates one score by table and method, with the ratio of `fit` to the best rival."""
     methods = {name + suffix: name for name in (*_RIVALS, "fit")}
     scores = rows.filter(items=methods).rename(columns=methods).astype(float)
     if len((rivals := scores.filter(items=_RIVALS)).columns):
@@ -175,19 +178,19 @@ def comparison(rows: pd.DataFrame, suffix: str) -> pd.DataFrame:
 
 
 def summary(scores: dict[str, Record]) -> str:
-    """A table for each score, and one of all else that the finished studies recorded."""
+    """Formats a table for each score, and one of all else that the finished studies recorded."""
     rows = pd.DataFrame.from_dict(scores, orient="index")
     sections = []
     for title, suffix in SCORES.items():
         compared = comparison(rows, suffix)
         if not compared.empty:
-            sections.append(f"{title.capitalize()}\n{_printed(compared)}{_verdict(compared)}")
+            sections.append(f"{title.capitalize()}\n{_formatted(compared)}{_verdict(compared)}")
     scored = [name + suffix for name in (*_RIVALS, "fit") for suffix in SCORES.values()]
     details = rows.drop(columns=scored, errors="ignore")
     if "fit" in rows and "fit, with a code" in rows:
         details["rise with a code"] = rows["fit, with a code"] / rows.fit - 1
     if not details.empty:
-        sections.append(f"Details of fit\n{_printed(details)}")
+        sections.append(f"Details of fit\n{_formatted(details)}")
     return "\n\n".join(sections)
 
 
@@ -198,6 +201,7 @@ def _scores(
     ends: tuple[np.ndarray, np.ndarray] | None,
     unaided_means: np.ndarray | None,
 ) -> Record:
+    """Returns a method's `SCORES`, leaving out those whose predictions are None."""
     values = (
         table.error(means),
         None if ends is None else table.interval_score(*ends),
@@ -219,11 +223,13 @@ def _verdict(compared: pd.DataFrame) -> str:
     )
 
 
-def _printed(rows: pd.DataFrame) -> str:
+def _formatted(rows: pd.DataFrame) -> str:
+    """Formats a table with four significant digits."""
     return rows.to_string(float_format="{:.4g}".format, na_rep="")
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Runs the chosen studies on the chosen tables, and prints the comparison."""
     define = Flags("real_tables")
     define.path("data_dir", "The folder of the tables; see experiments/README.md.")
     define.path(
@@ -254,7 +260,7 @@ def main(arguments: Sequence[str]) -> None:
                 print(study_audit({name: tables[name] for name in scores}, flags.seeds, workdir))
                 continue
             for name in scores:
-                scores[name] |= recorded(study, tables[name], name, workdir)
+                scores[name] |= study_scores(study, tables[name], name, workdir)
         print(summary(scores))
 
 

@@ -29,6 +29,7 @@ from metadeconf.base.errors import InputError, require, require_choice, short_er
 
 
 def define_flags() -> Flags:
+    """Defines the flags that choose the tables, the budget and how the cells are run."""
     define = Flags("reproduce")
     define.words("table", f"all, or a comma list of {', '.join(TABLES)}.")
     define.choice("budget", "A few steps, two cores' worth, or the full settings.", list(BUDGETS))
@@ -50,6 +51,7 @@ def define_flags() -> Flags:
 
 
 def run_cells(study: Study, cells: Mapping[AnyCell, str], folder: Path, jobs: int) -> None:
+    """Runs `jobs` cells at a time, and writes each one's result file as it finishes."""
     processes = Processes(folder, jobs)
 
     def finish(cell: AnyCell) -> Record:
@@ -70,6 +72,7 @@ def run_cells(study: Study, cells: Mapping[AnyCell, str], folder: Path, jobs: in
 
 
 def _state(record: Record | None) -> str:
+    """Says in words whether a cell has not run, has failed or is done."""
     if record is None:
         return "not run"
     return (
@@ -80,12 +83,13 @@ def _state(record: Record | None) -> str:
 
 
 def _flags_of(cell: AnyCell, record: Record | None) -> Sequence[str]:
-    """Once a search has ended, they repeat its chosen run."""
+    """Returns a cell's flags. Once its search has ended, they are those of the chosen run."""
     chosen: Any = record and record.chosen
     return cell.arguments(chosen, 0) if chosen else cell.flags
 
 
 def _table_names(flags: FlagValues) -> list[str]:
+    """Returns the names in `--table`, with "all" expanded."""
     require(flags.table, f"Give --table: all, or a comma list of {', '.join(TABLES)}.")
     for name in flags.table:
         require_choice("table", name, ("all", *TABLES))
@@ -93,6 +97,7 @@ def _table_names(flags: FlagValues) -> list[str]:
 
 
 def _writable(folder: Path) -> Path:
+    """Creates the folder and returns it, or raises `InputError`."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -101,6 +106,7 @@ def _writable(folder: Path) -> Path:
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Runs the cells that have no result yet, and then writes the tables, plots and verdicts."""
     with short_errors():
         flags = define_flags().parse(arguments, __doc__)
         names, workdir = _table_names(flags), Path(flags.workdir).absolute()

@@ -20,10 +20,13 @@ from metadeconf._engine.speed.devices import copied_to
 from metadeconf.base.errors import short_errors
 from metadeconf.data.samplers import Sampler
 
+# The median is over this many calls, which is a rule of thumb.
 _REPEATS = 9
 
 
 def median_seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    """Returns the median time of a JAX function, after a first call that compiles it."""
+
     def call() -> None:
         jax.block_until_ready(function(*arguments))
 
@@ -32,10 +35,11 @@ def median_seconds(function: Callable[..., Any], *arguments: Any) -> float:
 
 
 def main(arguments: Sequence[str]) -> None:
-    name, *own = arguments or [""]
+    """Prints the time to sample a batch, and its share of a whole training step."""
+    name, *experiment_arguments = arguments or [""]
     with short_errors():
         experiment = experiment_named(name)
-        flags = all_flags(name, experiment.define_flags).parse(own, __doc__)
+        flags = all_flags(name, experiment.define_flags).parse(experiment_arguments, __doc__)
         start_jax(flags)
         benchmark = experiment.build(flags)
     key, learner, tasks = jax.random.key(0), benchmark.learner, flags.task_batch

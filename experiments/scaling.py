@@ -13,10 +13,12 @@ from experiments.timing.processes import in_own_process
 from experiments.timing.workloads import WORKLOADS, Workload
 from metadeconf.base.errors import require_choice, short_errors
 
+# The tasks, and then the inner steps, are multiplied by this.
 _GROWTH = 10
 
 
 def measure(name: str, workload: Workload, at_once: int, remat: bool, seconds: float) -> None:
+    """Times a workload's step in a new process, and prints its row of the table."""
     contender = Contender(options={"tasks_at_once": at_once, "remat": remat}, same_step=False)
     turn = in_own_process(take_turn, contender, workload, None, None, seconds)
     print(
@@ -27,6 +29,7 @@ def measure(name: str, workload: Workload, at_once: int, remat: bool, seconds: f
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Measures each workload as it is, with more tasks, with more inner steps, and with `remat`."""
     define = Flags("scaling")
     define.words("workloads", f"A comma list of {', '.join(WORKLOADS)}.", "miniimagenet")
     define.count("tasks_at_once", "The most tasks that a device runs together.", 1)

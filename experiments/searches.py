@@ -17,7 +17,7 @@ from absl.flags import FlagValues
 from scipy import stats
 
 from experiments.benchmarks.active_learning import study_learning, study_screening
-from experiments.benchmarks.audits import Record, kept
+from experiments.benchmarks.audits import Record, cached_record
 from experiments.benchmarks.rivals.search_peers import PEERS, WITH_TRANSFER
 from experiments.benchmarks.rivals.search_policies import COLD, POLICIES, TRANSFERRING, Policy
 from experiments.datasets.downloads import data_folder
@@ -30,6 +30,8 @@ from metadeconf.audit.estimate import Estimate
 from metadeconf.base.errors import require_choice, short_errors
 
 SUGGEST = "suggest"
+# A search has this many trials, and twice as many where the known tasks mislead. Like the number of
+# seeds, they are round choices.
 _TRIALS, _REVERSED_TRIALS = 10, 20
 # The simple policies' scores are averaged over this many seeds.
 _SEEDS = 5
@@ -37,8 +39,8 @@ _VARIANTS = {"reversed": Searches.reversed, "scarce": Searches.scarce}
 _LEARNED_TABLES = ("remifentanil", "parkinsons", "school", "spotify")
 
 
-def suggested(table: Searches, folder: Path, trials: int) -> dict[str, float]:
-    """Returns each new task's mean regret under a default fit. All tasks search side by side."""
+def suggest_regrets(table: Searches, folder: Path, trials: int) -> dict[str, float]:
+    """Returns each new task's mean regret under `suggest`. All tasks search side by side."""
     roles = {"task": table.task, "target": table.target}
     results = auto.fit(table.known, workdir=folder, verbose=False, **roles)  # type: ignore[arg-type]
     pool, tried = table.new.drop(columns=table.target), table.new.index[:0]
@@ -51,8 +53,10 @@ def suggested(table: Searches, folder: Path, trials: int) -> dict[str, float]:
     }
 
 
-def followed(policy: Policy, table: Searches, trials: int, seeds: int, tasks: slice) -> Record:
-    """Returns the mean regret of some of the new tasks under a policy."""
+def policy_regrets(
+    policy: Policy, table: Searches, trials: int, seeds: int, tasks: slice
+) -> Record:
+    """Returns the mean regret under a policy, for each new task that the slice `tasks` selects."""
 
     def score(name: str, rows: pd.DataFrame, seed: int) -> float:
         random = np.random.default_rng([seed, zlib.crc32(name.encode())])
@@ -71,48 +75,55 @@ def scores_of(study: str, folds: list[Searches], stem: Path, peer_tasks: int) ->
         table = _VARIANTS[study](whole) if study in _VARIANTS else whole
         fit = Path(f"{stem}-{fold}{'-scarce' * (study == 'scarce')}")
         runs: list[tuple[str, str, Callable[[], Record]]] = [
-            (name, "all", functools.partial(followed, policy, table, trials, _SEEDS, slice(None)))
+            (
+                name,
+                "all",
+                functools.partial(policy_regrets, policy, table, trials, _SEEDS, slice(None)),
+            )
             for name, policy in POLICIES.items()
         ]
         runs += [
             (
                 name,
                 str(at),
-                functools.partial(followed, policy, table, trials, 1, slice(at, at + 1)),
+                functools.partial(policy_regrets, policy, table, trials, 1, slice(at, at + 1)),
             )
             for name, (package, policy) in PEERS.items()
             for at in range(peer_tasks * (study == "regret"))
             if importlib.util.find_spec(package)
         ]
-        runs.append((SUGGEST, "all", functools.partial(suggested, table, fit, trials)))
+        runs.append((SUGGEST, "all", functools.partial(suggest_regrets, table, fit, trials)))
         scores: dict[str, Record] = {name: {} for name, *_ in runs}
         for name, part, run in runs:
-            scores[name] |= kept(Path(f"{stem}-{fold}-{study}", f"{name}-{part}.json"), run)
+            scores[name] |= cached_record(
+                Path(f"{stem}-{fold}-{study}", f"{name}-{part}.json"), run
+            )
         parts.append(pd.DataFrame(scores))
     return pd.concat(parts)
 
 
 def summary(scores: dict[str, pd.DataFrame]) -> str:
-    """Tabulates the mean regrets, and sets that of `suggest` over the best of each group."""
+    """Tabulates the mean regrets, and the ratio of `suggest`'s to each group's best rival."""
     groups = {
         "the best simple transfer": list(TRANSFERRING),
         "the cold process": [COLD],
         "the best peer without transfer": [name for name in PEERS if name != WITH_TRANSFER],
         "BayBE with transfer": [WITH_TRANSFER],
     }
-    means = pd.DataFrame({name: own.dropna(axis=1).mean() for name, own in scores.items()})
+    means = pd.DataFrame({name: by_task.dropna(axis=1).mean() for name, by_task in scores.items()})
     lines = [f"Mean regret, in percent\n{means.round(2).to_string()}"]
-    if any(own.isna().any(axis=None) for own in scores.values()):
+    if any(by_task.isna().any(axis=None) for by_task in scores.values()):
         shared = {
-            f"{name} ({len(own.dropna())})": own.dropna().mean() for name, own in scores.items()
+            f"{name} ({len(by_task.dropna())})": by_task.dropna().mean()
+            for name, by_task in scores.items()
         }
         lines.append(
             f"On the tasks that the peers ran\n{pd.DataFrame(shared).round(2).to_string()}"
         )
     for words, rivals in groups.items():
         ratios, leads = [], []
-        for own in (own for own in scores.values() if set(rivals) <= set(own)):
-            paired = own[[SUGGEST, *rivals]].dropna()
+        for by_task in (by_task for by_task in scores.values() if set(rivals) <= set(by_task)):
+            paired = by_task[[SUGGEST, *rivals]].dropna()
             best = paired[paired[rivals].mean().idxmin()]
             ratios.append(paired[SUGGEST].mean() / best.mean())
             leads.append(str(Estimate.of((best - paired[SUGGEST]).to_numpy())))
@@ -125,35 +136,41 @@ def summary(scores: dict[str, pd.DataFrame]) -> str:
 
 
 def _on_searches(study: str, flags: FlagValues, data: Path, workdir: Path) -> str:
+    """Runs a study of regret or of speed on the tables of past searches."""
     tables = search_tables(data / "searches", flags.split)
     for name in flags.tables or ():
         require_choice("table", name, tables)
     tables = {name: tables[name] for name in flags.tables or tables}
     if study == "speed":
-        times = {name: study_speed(own[0], workdir / f"{name}-0") for name, own in tables.items()}
+        times = {
+            name: study_speed(folds[0], workdir / f"{name}-0") for name, folds in tables.items()
+        }
         return f"Median milliseconds\n{pd.DataFrame(times).to_string()}"
     return summary(
         {
-            name: scores_of(study, own, workdir / name, flags.peer_tasks)
-            for name, own in tables.items()
+            name: scores_of(study, folds, workdir / name, flags.peer_tasks)
+            for name, folds in tables.items()
         }
     )
 
 
 def _on_tables(study: str, flags: FlagValues, data: Path, workdir: Path) -> str:
+    """Runs the study of active learning on the real tables."""
     tables, scores = grouped_tables(data / "tables"), {}
     for name in _LEARNED_TABLES:
         table = tables[name].for_validation() if flags.split == "validation" else tables[name]
         run = functools.partial(study_learning, table, workdir / name)
-        scores[name] = kept(workdir / f"{name}-{study}.json", run)
+        scores[name] = cached_record(workdir / f"{name}-{study}.json", run)
     return f"Mean squared error\n{pd.DataFrame(scores).T.to_string(float_format='{:.4g}'.format)}"
 
 
 def _on_molecules(study: str, flags: FlagValues, data: Path, workdir: Path) -> str:
+    """Runs the study of screening on FS-Mol."""
     run = functools.partial(
         study_screening, data / "fsmol", Path(flags.workdir, "fsmol"), flags.split
     )
-    return f"Actives found\n{pd.DataFrame(kept(workdir / f'{study}.json', run)).to_string()}"
+    actives = pd.DataFrame(cached_record(workdir / f"{study}.json", run))
+    return f"Actives found\n{actives.to_string()}"
 
 
 STUDIES = dict.fromkeys(("regret", "reversed", "scarce", "speed"), _on_searches)
@@ -161,6 +178,7 @@ STUDIES |= {"learn": _on_tables, "molecules": _on_molecules}
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Runs the chosen studies, and prints each one's summary."""
     define = Flags("searches")
     define.path(
         "data_dir", "Holds the folders searches, tables and fsmol; see experiments/README.md."

@@ -22,11 +22,12 @@ from metadeconf.base.phrases import aligned
 
 # The devices along the axis of tasks, and along that of weights.
 MESHES = ((4, 1), (8, 1), (1, 4), (2, 2), (4, 2))
+# The number of tasks and the width divide evenly among the devices of every mesh.
 _TASKS, _ROWS, _WIDTH = 32, 8, 128
 
 
 class Network(nn.Module):
-    """Has a wide hidden layer, whose units are divided along the axis "weights"."""
+    """A network with a wide hidden layer, whose units are sharded along the axis "weights"."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -45,6 +46,7 @@ class Measured(NamedTuple):
 
 
 def measure(learner: md.Learner, episodes: md.Episodes) -> Measured:
+    """Compiles and runs one outer step on the current mesh, and returns its costs and results."""
     key = jax.random.key(0)
     state = md.init(learner, key, episodes)
     step = jax.jit(lambda *given: md.meta_step(learner, *given))
@@ -58,6 +60,7 @@ def measure(learner: md.Learner, episodes: md.Episodes) -> Measured:
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Prints each mesh's work and memory, and how far its results are from a single device's."""
     with short_errors():
         Flags("sharding").parse(arguments, __doc__)
     jax.config.update("jax_num_cpu_devices", 8)

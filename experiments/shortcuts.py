@@ -15,10 +15,10 @@ from experiments.benchmarks.audits import (
     STEPS,
     Record,
     audited_maml,
-    detection,
-    judged,
-    kept,
-    printed,
+    audits_beside_truth,
+    cached_record,
+    detection_summary,
+    in_percent,
 )
 from experiments.datasets.planted import (
     FAMILIES,
@@ -47,14 +47,17 @@ def study_audit(flags: FlagValues, problems: list[list[str]]) -> None:
         added = added_columns(family, extra)
         fits = [
             [
-                _audited(flags, family, own, flags.tasks, seed, fit, ignore)
+                _audited(flags, family, variant, flags.tasks, seed, fit, ignore)
                 for fit in range(flags.fits)
             ]
-            for own, ignore in ((extra, []), (plain, added * (plain == extra)))
+            for variant, ignore in ((extra, []), (plain, added * (plain == extra)))
         ]
-        rows += [{"table": f"{family}:{extra}"} | row for row in judged(fits[0], fits[1], added)]
+        rows += [
+            {"table": f"{family}:{extra}"} | row
+            for row in audits_beside_truth(fits[0], fits[1], added)
+        ]
     frame = pd.DataFrame(rows)
-    print(f"{printed(frame)}\n\n{detection(frame)}")
+    print(f"{in_percent(frame)}\n\n{detection_summary(frame)}")
 
 
 def study_false_alarms(flags: FlagValues, problems: list[list[str]]) -> None:
@@ -71,12 +74,16 @@ def study_false_alarms(flags: FlagValues, problems: list[list[str]]) -> None:
 
 
 def study_auto(flags: FlagValues, problems: list[list[str]]) -> None:
-    """With a shortcut, the share of the gap to MAML without it that is closed. Otherwise, how far
-    the choice is from the candidate that turns out best on test tasks."""
+    """Prints how well the default `fit` does on each table.
+
+    With a shortcut, that is the share it closes of the gap between plain MAML and MAML without the
+    shortcut. Otherwise, it is its distance from the candidate that does best on the test tasks.
+    """
     for family, extra in problems:
         results = _fit(flags, family, extra, "auto")
         errors = {
-            some["method"]: _error(results, some["test"]["mean"]) for some in results.candidates
+            candidate["method"]: _error(results, candidate["test"]["mean"])
+            for candidate in results.candidates
         }
         chosen, leader = errors.pop(results.method), next(iter(results.weights))
         text = f"{family}:{extra}: the blend, led by {leader}, has an error of {chosen:.4g}"
@@ -95,6 +102,7 @@ def study_auto(flags: FlagValues, problems: list[list[str]]) -> None:
 def _fit(
     flags: FlagValues, family: str, extra: str, method: str, removed: bool = False
 ) -> auto.Results:
+    """Fits a generated table. With `removed`, it has the same tasks without the extra's columns."""
     seed = int(digest(family, extra, flags.seed), 16)
     table = planted(family, "nothing" if removed else extra, flags.tasks, seed)
     name = f"{family}-{extra}-{flags.seed}-{method}{'-removed' * removed}"
@@ -113,15 +121,18 @@ def _fit(
 def _audited(
     flags: FlagValues, family: str, extra: str, tasks: int, seed: int, fit: int, ignore: list[str]
 ) -> Record:
+    """Returns plain MAML's audit and true error. `seed` draws the table, and `fit` seeds MAML."""
+
     def fitted() -> Record:
         table = with_new_tasks(family, extra, tasks, seed, flags.shots)
         return audited_maml(table, fit, flags.steps or STEPS, ignore=ignore)
 
     name = f"{family}-{extra}-{tasks}-{digest(seed, fit, ignore, flags.shots, flags.steps)}.json"
-    return kept(Path(flags.workdir, name), fitted)
+    return cached_record(Path(flags.workdir, name), fitted)
 
 
 def _error(results: auto.Results, score: float) -> float:
+    """Turns an accuracy into an error rate, and leaves other scores as they are."""
     return 1 - score if results.metric == "accuracy" else score
 
 
@@ -129,6 +140,7 @@ STUDIES = {"audit": study_audit, "false_alarms": study_false_alarms, "auto": stu
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Runs one study on the chosen pairs of a task family and an extra."""
     define = Flags("shortcuts")
     define.choice("study", "What to measure.", list(STUDIES))
     define.path(
@@ -146,7 +158,9 @@ def main(arguments: Sequence[str]) -> None:
         everything = [":".join(pair) for pair in itertools.product(FAMILIES, SHORTCUTS | HARMLESS)]
         for problem in flags.problems or ():
             require_choice("problem", problem, everything)
-        STUDIES[flags.study](flags, [some.split(":") for some in flags.problems or everything])
+        STUDIES[flags.study](
+            flags, [problem.split(":") for problem in flags.problems or everything]
+        )
 
 
 if __name__ == "__main__":

@@ -30,12 +30,15 @@ from metadeconf.base.errors import require, require_choice, require_number
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# Each evaluated task is scored at this many noise-free points, a round choice.
 _EVALUATION_QUERIES = 100
+# The encoder in Yin et al.'s notebook has this many outputs.
 _ENCODER_OUTPUTS = 5
 _ACTIVATIONS = {"relu": nn.relu, "silu": nn.silu}
 
 
 def define_flags(define: Flags) -> None:
+    """Adds the flags for the curves, their codes and the network."""
     define.choice(
         "family", "The curves and their codes; see experiments/README.md.", list(FAMILIES)
     )
@@ -52,6 +55,7 @@ def define_flags(define: Flags) -> None:
 
 
 def build(flags: FlagValues) -> Benchmark:
+    """Builds the learner, with grid tasks for training and continuous ones for the test."""
     for site in flags.dropout_sites:
         require_choice("dropout site", site, ("hidden", "input", "code", "features"))
     require(
@@ -106,7 +110,7 @@ def build(flags: FlagValues) -> Benchmark:
 def plot_fits(
     learner: md.Learner, known: SinusoidSampler, held_out: SinusoidSampler, state: md.State
 ) -> "Figure":
-    """The model before and after adaptation, on a few training and held-out tasks."""
+    """Plots the model before and after adaptation, on a few training and held-out tasks."""
     from matplotlib.figure import Figure  # Slow to import.
 
     columns = 4
@@ -133,6 +137,8 @@ def plot_fits(
 def _conduct(
     flags: FlagValues, benchmark: Benchmark, folder: Path, train: Callable[[], str]
 ) -> str:
+    """Runs the training, beside two rivals if `--tour` is set."""
+
     def rival(arguments: list[str]) -> Benchmark:
         return build(all_flags("sinusoid", define_flags).parse(arguments, __doc__))
 
@@ -143,6 +149,7 @@ def _conduct(
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Trains, tests and audits one learner on sinusoids."""
     launch("sinusoid", __doc__, define_flags, build, arguments, _conduct)
 
 

@@ -38,6 +38,7 @@ def report(label: str, turns: interleaving.Turns, least_seconds: float) -> None:
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Times the contenders on each workload, and prints a table for each and one for all."""
     define = Flags("speed")
     define.words("workloads", "A comma list.", ",".join(WORKLOADS))
     define.words("contenders", f"A comma list of {', '.join(CONTENDERS)}.", ",".join(COMPARED))
@@ -66,6 +67,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _check(flags: FlagValues) -> None:
+    """Refuses unknown names, and contenders that do not suit a workload, before any timing."""
     for label in flags.workloads:
         require_choice("workload", label, WORKLOADS)
         for name in flags.contenders:

@@ -18,10 +18,11 @@ from metadeconf.base.errors import short_errors
 
 
 class _Stepped(Exception):
-    pass
+    """Raised from the progress bar, to stop a run after its first outer step."""
 
 
 def _end_of_first_step(name: str, arguments: Sequence[str]) -> float:
+    """Runs an experiment for one outer step, and returns the wall-clock time at which it ended."""
     with (
         tempfile.TemporaryDirectory() as workdir,
         mock.patch("metadeconf.training.loop.tqdm") as progress_bar,
@@ -33,11 +34,12 @@ def _end_of_first_step(name: str, arguments: Sequence[str]) -> float:
 
 
 def main(arguments: Sequence[str]) -> None:
-    name, *own = arguments or [""]
+    """Prints the time to the first step in two new processes, one after the other."""
+    name, *experiment_arguments = arguments or [""]
     with short_errors():
         for run in ("First", "Second"):
             started = time.time()
-            seconds = in_own_process(_end_of_first_step, name, own) - started
+            seconds = in_own_process(_end_of_first_step, name, experiment_arguments) - started
             print(f"{run} run: {seconds:.1f} s", flush=True)
 
 

@@ -24,17 +24,21 @@ from metadeconf.data.regression_tasks import TaskSampler
 from metadeconf.sources.cache import digest
 from metadeconf.sources.molecules import BITS, unpacked
 
+# This is the network of Appendix D.3.
 NETWORK = md.models.mlp((500, 500), activation=nn.leaky_relu, batch_norm=True)
+# The paper's Table 2 counts the assays whose R² is above this.
 USEFUL_R2 = 0.3
 
 
 def define_activity_flags(define: Flags) -> None:
+    """Defines the flags that the pQSAR and FS-Mol experiments share."""
     define.switch("center_labels", "Subtract the support set's mean activity from a task's labels.")
     define.count("audit_queries", "The most query compounds in validation and the audit.", least=2)
     define.count("test_support_sets", "How many support sets the test draws for each assay.")
 
 
 def activity_benchmark(flags: FlagValues, title: str, load: Callable[[], Assays]) -> Benchmark:
+    """Builds the learner and the task samplers for the assays that `load` returns."""
     assays = load()
     in_split = assays.splits.examples(assays.assays, "assay")
     label_range = _label_range(assays, in_split[0], flags.center_labels)
@@ -107,7 +111,7 @@ def score_assays(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _score(learner: md.Learner, state: md.State, task: md.Episodes) -> jax.Array:
-    """r, the MSE, and 1 if r is undefined."""
+    """Returns one assay's Pearson r, its MSE, and 1 if r is undefined or else 0."""
     x, y, mask, *_ = task.query
     predicted = md.predict(learner, md.adapt(learner, state, task.support), x, mask=mask)
     constant = [pearson(values, values, mask)[0] == 0 for values in (predicted, y)]
@@ -116,6 +120,7 @@ def _score(learner: md.Learner, state: md.State, task: md.Episodes) -> jax.Array
 
 
 def _label_range(assays: Assays, known: np.ndarray, centered: bool) -> tuple[float, float]:
+    """Returns the lowest and highest training label, after centring each assay if `centered`."""
     labels = pd.Series(assays.activities[known])
     if centered:
         labels -= labels.groupby(assays.assays[known]).transform("mean")

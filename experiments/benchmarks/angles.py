@@ -16,12 +16,13 @@ from metadeconf.base.errors import require
 from metadeconf.sources.cache import digest
 from metadeconf.sources.images import Shape
 
-# Views of one object differ by about this in brightness, and kernels start at a length of 1.
+# Views of one object differ by about this much in brightness. Dividing by it suits the kernels,
+# whose length scales start at 1.
 _CONTRAST = 0.1
 
 
 class Thumbnail(nn.Module):
-    """Has no weights: an image's features are its means over a grid."""
+    """A network without weights, whose features are an image's means over a square grid."""
 
     side: int
 
@@ -31,6 +32,7 @@ class Thumbnail(nn.Module):
 
 
 def define_angle_flags(define: Flags) -> None:
+    """Defines the flags that the pose and COIL-100 experiments share."""
     define.count("thumbnail", "Use no network, but each image shrunk to this many pixels a side.")
     define.count("filters", "The decoder's filters in each block.")
 
@@ -38,6 +40,7 @@ def define_angle_flags(define: Flags) -> None:
 def angle_benchmark(
     flags: FlagValues, title: str, shape: Shape, load: Callable[[], Poses]
 ) -> Benchmark:
+    """Builds the learner and the samplers for angle regression, with one object in each task."""
     facts = DataFacts(md.regression(), shape, label_range=(0, TURN), label_period=TURN)
     require(
         not flags.thumbnail or shape[0] % flags.thumbnail == 0,

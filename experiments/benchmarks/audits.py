@@ -17,13 +17,14 @@ from metadeconf.base.files import without_non_finite, write_json
 Record = dict[str, Any]
 # Plain MAML takes this many steps in a default fit of a small table.
 STEPS = 1200
-# A shortcut that raises the error on new tasks by this much should be flagged.
+# A shortcut that raises the error on new tasks by this share should be flagged. The threshold is a
+# judgement.
 HARMFUL = 0.1
 _LIKELIHOODS = {"count": "count", "positive": "positive", "nonnegative": "positive"}
 
 
-def kept(path: Path, compute: Callable[[], Record]) -> Record:
-    """Computes a record only if it is not at `path` yet."""
+def cached_record(path: Path, compute: Callable[[], Record]) -> Record:
+    """Returns the JSON record at `path`, and first computes and writes it if it is missing."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, without_non_finite(compute()))
@@ -35,12 +36,16 @@ def audited_maml(table: GroupedTable, seed: int, steps: int, **options: Any) -> 
     options |= {"likelihood": _LIKELIHOODS.get(table.kind or "")} | table.roles
     results = auto.fit(table.train, method="maml", steps=steps, seed=seed, verbose=False, **options)
     with warnings.catch_warnings(action="ignore", category=auto.DataWarning):
-        made = results.predict(support=table.support, query=table.query.drop(columns=table.target))
+        predictions = results.predict(
+            support=table.support, query=table.query.drop(columns=table.target)
+        )
     column = "prediction" if table.positive is None else f"probability_{table.positive}"
-    return {"error": table.error(made[column].to_numpy(float))} | findings(results.audit().report)
+    error = table.error(predictions[column].to_numpy(float))
+    return {"error": error} | findings(results.audit().report)
 
 
 def findings(report: Report) -> Record:
+    """Returns an audit's verdict, the columns that it blames, and the cost that it states."""
     return {
         "verdict": report.verdict,
         "columns": report.columns,
@@ -49,13 +54,20 @@ def findings(report: Report) -> Record:
 
 
 def true_cost(with_shortcut: list[Record], without: list[Record]) -> float:
-    """Returns how much higher the error is with the shortcut, on average over the seeds."""
-    errors = [np.mean([record["error"] for record in own]) for own in (with_shortcut, without)]
+    """Returns the share by which the shortcut raises the error, averaged over the seeds."""
+    errors = [
+        np.mean([record["error"] for record in records]) for records in (with_shortcut, without)
+    ]
     return float(errors[0] / errors[1] - 1)
 
 
-def judged(with_shortcut: list[Record], without: list[Record], planted: list[str]) -> list[Record]:
-    """Sets each seed's audit beside the truth."""
+def audits_beside_truth(
+    with_shortcut: list[Record], without: list[Record], planted: list[str]
+) -> list[Record]:
+    """Returns a row for each seed, with its audit's findings beside the shortcut's true cost.
+
+    `planted` names the shortcut's columns.
+    """
     truth = true_cost(with_shortcut, without)
     return [
         {
@@ -74,12 +86,13 @@ def judged(with_shortcut: list[Record], without: list[Record], planted: list[str
     ]
 
 
-def printed(rows: pd.DataFrame) -> str:
+def in_percent(rows: pd.DataFrame) -> str:
+    """Formats a table with its fractions as percentages."""
     return rows.to_string(index=False, float_format="{:.0%}".format, na_rep="")
 
 
-def detection(rows: pd.DataFrame) -> str:
-    """Sums up rows that `judged` made."""
+def detection_summary(rows: pd.DataFrame) -> str:
+    """Says how often the audit found a harmful shortcut, given rows from `audits_beside_truth`."""
     harmful, stated = rows[rows["true cost"] >= HARMFUL], rows.dropna(subset="cost")
     flagged = harmful[harmful.verdict == "memorized"]
     held = stated["true cost"].between(stated.low, stated.high)

@@ -20,6 +20,7 @@ from metadeconf.sources.images import Shape
 
 
 def define_classification_flags(define: Flags) -> None:
+    """Defines the flags that the image classification experiments share."""
     define.choice("labels", "Whether a training class keeps its label.", ["fixed", "shuffled"])
     define.count("ways", "Classes per task.", least=2)
     define.count("classifier_steps", "Training steps of the classifier behind bins and ifsl.")
@@ -35,7 +36,12 @@ def classification_benchmark(
     bin_network: Any,
     label_sets: Sequence[Sequence[str]] = (),
 ) -> Benchmark:
-    """`label_sets` are the published ones. They serve if they fit the ways and training classes."""
+    """Builds the learner and the N-way task samplers for the images that `load` returns.
+
+    `bin_network` is the classifier whose features are clustered into bins. `label_sets` are the
+    paper's sets of classes that share a label. They are used only if they match `--ways` and the
+    training classes.
+    """
 
     @functools.cache
     def read() -> tuple[jax.Array, np.ndarray, Splits, list[np.ndarray]]:

@@ -29,43 +29,52 @@ from metadeconf.base.files import write_json
 from metadeconf.sources.molecules import descriptions
 
 _COLUMNS = ["assay", "smiles", "active"]
+# The fit is told this support size, which is the smaller of the two that are scored by default.
 _FITTED_SHOTS = 16
+# The Gaussian process takes whichever of these noise variances does best on validation assays.
 NOISES = (0.03, 0.1, 0.3, 1.0)
-# An assay is one of new molecules if the training assays hold less than this share of them.
-_NEW = 0.1
+# An assay counts as one of new molecules if less than this share of its molecules are in the
+# training assays. The threshold is a judgement.
+_MOST_KNOWN_SHARE = 0.1
 FIT, PROCESS = "fit", "Tanimoto Gaussian process"
 # Maps the support rows' bits, their labels as ±1, and the query rows' bits to scores.
 Rival = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 def episodes(rows: pd.DataFrame, shots: int, draws: int) -> pd.DataFrame:
-    """Repeats the rows for each draw, with its `episode`, and whether they are in the `support`."""
+    """Splits each assay `draws` times into a stratified support set and the remaining query rows.
+
+    The rows are repeated for each draw. The column `episode` names the draw, and `support` marks
+    its support set.
+    """
     from sklearn.model_selection import StratifiedShuffleSplit  # Slow to import.
 
     parts = []
-    for assay, own in rows.groupby("assay"):
-        require(len(own) > shots + 1, f"{assay} has too few molecules for {shots} shots.")
+    for assay, molecules in rows.groupby("assay"):
+        require(len(molecules) > shots + 1, f"{assay} has too few molecules for {shots} shots.")
         splitter = StratifiedShuffleSplit(
-            draws, train_size=shots, test_size=len(own) - shots, random_state=0
+            draws, train_size=shots, test_size=len(molecules) - shots, random_state=0
         )
-        for draw, (support, _) in enumerate(splitter.split(own, own.active)):
-            marks = np.isin(np.arange(len(own)), support)
-            parts.append(own.assign(episode=f"{assay}/{draw}", support=marks))
+        for draw, (support, _) in enumerate(splitter.split(molecules, molecules.active)):
+            marks = np.isin(np.arange(len(molecules)), support)
+            parts.append(molecules.assign(episode=f"{assay}/{draw}", support=marks))
     return pd.concat(parts, ignore_index=True)
 
 
 def delta_auprc(query: pd.DataFrame, scores: np.ndarray) -> pd.Series:
-    """Returns each assay's mean over its draws."""
+    """Returns each assay's average precision less its share of actives, averaged over its draws."""
     from sklearn.metrics import average_precision_score  # Slow to import.
 
     gains = {
-        names: average_precision_score(own.active, own.score) - own.active.mean()
-        for names, own in query.assign(score=scores).groupby(["assay", "episode"])
+        names: average_precision_score(episode.active, episode.score) - episode.active.mean()
+        for names, episode in query.assign(score=scores).groupby(["assay", "episode"])
     }
     return pd.Series(gains).groupby(level=0).mean()
 
 
 def tanimoto_process(noise: float) -> Rival:
+    """Returns a rival that scores by the posterior mean of a Tanimoto Gaussian process."""
+
     def scores(known: np.ndarray, y: np.ndarray, asked: np.ndarray) -> np.ndarray:
         def kernel(x: np.ndarray) -> np.ndarray:
             shared = x @ known.T
@@ -77,12 +86,13 @@ def tanimoto_process(noise: float) -> Rival:
 
 
 def nearest_class_mean(known: np.ndarray, y: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    """Scores normalised fingerprints along the line from the inactives' mean to the actives'."""
     known, asked = (x / np.sqrt(x.sum(1, keepdims=True).clip(1)) for x in (known, asked))
     return asked @ (known[y > 0].mean(0) - known[y < 0].mean(0))
 
 
 def rival_scores(rival: Rival, drawn: pd.DataFrame) -> pd.Series:
-    """Scores a method that sees only the support set, by counts of Morgan's environments."""
+    """Returns each assay's ΔAUPRC for a rival that sees only the support set's Morgan counts."""
     described, places = descriptions(drawn.smiles.tolist(), cache=True)
     scores, marks, y = (
         np.zeros(len(drawn)),
@@ -99,24 +109,27 @@ def rival_scores(rival: Rival, drawn: pd.DataFrame) -> pd.Series:
 
 
 def fit_scores(folder: Path, drawn: pd.DataFrame, known: str | None = None) -> pd.Series:
-    """A molecule that RDKit cannot parse still counts, with a probability of a half."""
+    """Returns each assay's ΔAUPRC for the fit that is stored in `folder`.
+
+    A molecule that RDKit cannot parse still counts, with a probability of a half.
+    """
     support, query = drawn[drawn.support], drawn[~drawn.support]
     named = (
-        some[["episode", "smiles", "active"]].rename(columns={"episode": "assay"})
-        for some in (support, query)
+        rows[["episode", "smiles", "active"]].rename(columns={"episode": "assay"})
+        for rows in (support, query)
     )
     with warnings.catch_warnings(action="ignore", category=auto.DataWarning):
-        made = auto.predict(
+        predictions = auto.predict(
             folder, support=next(named), query=next(named).drop(columns="active"), known=known
         )
-    return delta_auprc(query, made.probability_1.fillna(0.5).to_numpy())
+    return delta_auprc(query, predictions.probability_1.fillna(0.5).to_numpy())
 
 
 def compare(table: pd.DataFrame, split: str, shots: int, draws: int, folder: Path) -> pd.DataFrame:
     """Returns each assay's ΔAUPRC, with a column for each method."""
     tuning, rows = (table[table.fold == FOLDS[name]][_COLUMNS] for name in ("validation", split))
-    drawn, tuned_on = (episodes(some, shots, draws) for some in (rows, tuning))
-    noise = max(NOISES, key=lambda some: rival_scores(tanimoto_process(some), tuned_on).mean())
+    drawn, tuned_on = (episodes(part, shots, draws) for part in (rows, tuning))
+    noise = max(NOISES, key=lambda noise: rival_scores(tanimoto_process(noise), tuned_on).mean())
     return pd.DataFrame(
         {
             FIT: fit_scores(folder, drawn),
@@ -138,15 +151,20 @@ def summary(scores: pd.DataFrame, is_new: pd.Series) -> dict[str, dict[str, str]
         "of new molecules": scores[is_new],
     }
     return {
-        f"{name} ({len(some)} assays)": {
-            **{method: f"{own.mean():.3f} ± {own.sem():.3f}" for method, own in some.items()},
-            "lead over that process, 95%": str(Estimate.of((some[FIT] - some[PROCESS]).to_numpy())),
+        f"{name} ({len(group)} assays)": {
+            **{
+                method: f"{gains.mean():.3f} ± {gains.sem():.3f}" for method, gains in group.items()
+            },
+            "lead over that process, 95%": str(
+                Estimate.of((group[FIT] - group[PROCESS]).to_numpy())
+            ),
         }
-        for name, some in groups.items()
+        for name, group in groups.items()
     }
 
 
 def _fit(file: Path, folder: Path, method: str) -> str:
+    """Runs `auto.fit`, and returns its summary, audit, time and peak memory as text."""
     started = time.perf_counter()
     roles = {"task": "assay", "smiles": "smiles", "target": "active", "shots": _FITTED_SHOTS}
     results = auto.fit(file, workdir=folder, method=method, **roles)  # type: ignore[arg-type]
@@ -158,7 +176,9 @@ def _fit(file: Path, folder: Path, method: str) -> str:
     return f"{results}\n\n{results.audit().report}\n\n{cost}"
 
 
-def fitted(data: Path, workdir: Path, method: str) -> tuple[pd.DataFrame, Path, pd.Series]:
+def fit_training_assays(
+    data: Path, workdir: Path, method: str
+) -> tuple[pd.DataFrame, Path, pd.Series]:
     """Fits the training assays, unless that is done.
 
     Returns all measurements, the fit's folder, and which assays are of new molecules.
@@ -170,10 +190,12 @@ def fitted(data: Path, workdir: Path, method: str) -> tuple[pd.DataFrame, Path, 
     file, folder = workdir / "assays.csv", workdir / "fit"
     writer_for(file)(train[_COLUMNS])
     print(in_own_process(_fit, file, folder, method), flush=True)
-    return table, folder, table.smiles.isin(train.smiles).groupby(table.assay).mean() < _NEW
+    known_share = table.smiles.isin(train.smiles).groupby(table.assay).mean()
+    return table, folder, known_share < _MOST_KNOWN_SHARE
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Fits the training assays, and prints each method's ΔAUPRC at each support size."""
     define = Flags("fsmol_protocol")
     define.path("workdir", "Holds the file, the fit and the scores.", "runs/fsmol_protocol")
     define.path("data_dir", "FS-Mol's folder, as without --protocol.")
@@ -185,7 +207,7 @@ def main(arguments: Sequence[str]) -> None:
         flags = define.parse(arguments, __doc__)
         require(all(map(str.isdecimal, flags.shots)), "--shots takes whole numbers, as in 16,64.")
         data = data_folder(flags.data_dir, "fsmol")
-        table, folder, is_new = fitted(data, Path(flags.workdir), flags.method)
+        table, folder, is_new = fit_training_assays(data, Path(flags.workdir), flags.method)
         for shots in map(int, flags.shots):
             started = time.perf_counter()
             scores = compare(table, flags.split, shots, flags.draws, folder)

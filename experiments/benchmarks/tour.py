@@ -27,12 +27,15 @@ _SHARED_FLAGS = (
     *("family", "test_code", "hide_code", "yin_test_tasks", "shots", "test_shots", "queries"),
     *("seed", "steps", "task_batch", "validate_every", "validation_tasks", "test_tasks"),
 )
-_PLOT, _PLOTTED_TASKS = "plots/tour.png", 4
+_PLOT = "plots/tour.png"
+_PLOTTED_TASKS = 4  # One task stands for each quartile of the error.
 
 Build = Callable[[list[str]], Benchmark]
 
 
 class Contestant(NamedTuple):
+    """A finished run that has a row in the tour's table and plot."""
+
     label: str
     learner: md.Learner
     folder: Path
@@ -42,6 +45,7 @@ class Contestant(NamedTuple):
         return dict(json.loads((self.folder / RESULTS).read_bytes()))
 
     def row(self) -> list[str]:
+        """Returns the cells of this run's row in the table."""
         results = self.results
         flags, known = results["flags"], results["audit"]["train"]
         return [
@@ -54,16 +58,21 @@ class Contestant(NamedTuple):
 
 
 def tour(
-    flags: FlagValues, own: Benchmark, folder: Path, train: Callable[[], Any], build: Build
+    flags: FlagValues, benchmark: Benchmark, folder: Path, train: Callable[[], Any], build: Build
 ) -> str:
-    """Returns the text to print. The rivals take turns on another core, while `train` runs."""
+    """Trains the rivals beside the main run, plots all three, and returns the text to print.
+
+    The rivals take turns in another process while `train` runs. `build` makes a rival's benchmark
+    from its command-line arguments.
+    """
     shared = [flags[name].serialize() for name in _SHARED_FLAGS if flags[name].value is not None]
     rivals = {label: [*shared, *arguments] for label, arguments in _RIVALS.items()}
     processes = Processes(folder / "rivals", jobs=1)
     print(f"Also training {' and '.join(rivals)} on the same tasks.", flush=True)
     with ThreadPoolExecutor(1) as pool:
         started = {
-            label: pool.submit(processes, "sinusoid", some) for label, some in rivals.items()
+            label: pool.submit(processes, "sinusoid", arguments)
+            for label, arguments in rivals.items()
         }
         try:
             train()
@@ -79,8 +88,8 @@ def tour(
         for label in finished
     ]
     parts = [flags.backbone, *(name for name in flags.regularizers if name != "none")]
-    contestants.append(Contestant(" + ".join(parts), own.learner, folder))
-    _draw(contestants, _typical_tasks(own, contestants[0]), folder / _PLOT)
+    contestants.append(Contestant(" + ".join(parts), benchmark.learner, folder))
+    _draw(contestants, _typical_tasks(benchmark, contestants[0]), folder / _PLOT)
     diverged = [f"Training diverged for {label}." for label in rivals if label not in finished]
     closing = f"{_PLOT} has their curves, and {RESULTS} the last row's scores, in\n{folder}"
     constant = Estimate.from_dict(contestants[-1].results["audit"]["test"]["constant"]).mean
@@ -91,24 +100,29 @@ def tour(
     return "\n".join([_table(contestants), "", *diverged, reading, closing])
 
 
-def _typical_tasks(own: Benchmark, first: Contestant) -> md.Episodes:
-    """Takes the middle test task of each quarter, by error. A few random ones could all be easy."""
+def _typical_tasks(benchmark: Benchmark, first: Contestant) -> md.Episodes:
+    """Returns the median test task of each quartile of the first contestant's error.
+
+    A few random tasks could all be easy.
+    """
     ranked = np.argsort(np.array(first.results["test_scores"], float))
     middles = (np.arange(_PLOTTED_TASKS) + 0.5) / _PLOTTED_TASKS * len(ranked)
-    tasks = own.test.sample(EvaluationKeys.fixed().test, len(ranked))
+    tasks = benchmark.test.sample(EvaluationKeys.fixed().test, len(ranked))
     return jax.tree.map(lambda leaf: np.asarray(leaf)[ranked[middles.astype(int)]], tasks)
 
 
 def _table(contestants: list[Contestant]) -> str:
+    """Formats each contestant's errors and verdict as aligned text."""
     lines = [
         ["", "", "training tasks,", "training tasks,", "new tasks,", ""],
         ["mean squared error", "layers", "no support set", "adapted", "adapted", "verdict"],
-        *(some.row() for some in contestants),
+        *(contestant.row() for contestant in contestants),
     ]
     return aligned(lines)
 
 
 def _draw(contestants: list[Contestant], episodes: md.Episodes, path: Path) -> None:
+    """Saves a grid of fitted curves, with a row for each contestant and a column for each task."""
     from matplotlib.figure import Figure  # Slow to import.
 
     figure = Figure(figsize=(12, 7), layout="constrained")

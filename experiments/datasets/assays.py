@@ -14,12 +14,12 @@ LEAST_QUERIES = 2
 
 
 class Assays(NamedTuple):
-    """One entry for each compound of each assay.
+    """Tidied measurements, as arrays with one entry for each compound of each assay.
 
     Attributes:
-        packed: Its fingerprint, as packed bits.
+        packed: The compound's fingerprint, as packed bits.
         in_support: Whether it is in the assay's given support set, where there is one.
-        counts: What was read, left out and kept.
+        counts: How many measurements and assays were read, left out and kept.
     """
 
     packed: np.ndarray
@@ -31,7 +31,7 @@ class Assays(NamedTuple):
 
 
 def exact(table: pd.DataFrame, counts: dict[str, int]) -> pd.DataFrame:
-    """The rows of `table` whose `activity` is a number and whose `relation` is "="."""
+    """Keeps the rows with a numeric `activity` and the relation "=", and tallies in `counts`."""
     valued, equal = table.activity.notna(), table.relation == "="
     counts["measurements"] = len(table)
     counts["without_potency"] = int((~valued).sum())
@@ -47,7 +47,11 @@ def tidy(
     least_compounds: int,
     counts: dict[str, int],
 ) -> Assays:
-    """`table` has `assay`, `activity` and perhaps `in_support`, row for row with `molecules`."""
+    """Merges repeated compounds, and drops unparsed SMILES and assays that are small or constant.
+
+    `table` has the columns `assay`, `activity` and perhaps `in_support`, and matches `molecules`
+    row for row. `place` names the data in error messages.
+    """
     given = "in_support" in table
     table = table.assign(compound=molecules.compounds, row=np.arange(len(table)))
     parsed = table[table.compound != ""]
@@ -84,4 +88,5 @@ def tidy(
 
 
 def in_words(counts: dict[str, int]) -> str:
+    """Formats the counts as a phrase, such as "measurements 1,200, repeats merged 3"."""
     return ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in counts.items())

@@ -13,6 +13,7 @@ from metadeconf.base.errors import require
 from metadeconf.base.files import replacing
 from metadeconf.sources.cache import Arrays
 
+# This is CIFAR-100's own image size.
 SHAPE = (32, 32, 3)
 _LAYOUT = "{train,val,test}/<class>/*.png, or <class>/*.png with the class names of CIFAR-100."
 # The other 64 classes are for training.
@@ -27,7 +28,7 @@ _TEST = (
 
 
 def load(place: Path) -> tuple[np.ndarray, np.ndarray, Splits]:
-    """The uint8 images, each one's class, and the splits."""
+    """Returns the uint8 images, each image's class, and the splits of the classes."""
     with reading(place, _LAYOUT) as source:
         arrays = source.cached("cifar_fs", lambda: _read(source))
         splits = Splits.of(arrays["classes"], arrays["folds"]).checked("class", place)
@@ -36,6 +37,7 @@ def load(place: Path) -> tuple[np.ndarray, np.ndarray, Splits]:
 
 
 def load_tfds(data_dir: str | None) -> tuple[np.ndarray, np.ndarray, Splits]:
+    """Returns the same as `load`, from TFDS's `cifar100`."""
     # TFDS splits by image, so both of its splits hold every class.
     images, classes, _ = md.data.from_tfds(
         "cifar100", input="image", label="label", data_dir=data_dir
@@ -44,6 +46,7 @@ def load_tfds(data_dir: str | None) -> tuple[np.ndarray, np.ndarray, Splits]:
 
 
 def published_folds(classes: np.ndarray) -> np.ndarray:
+    """Returns each example's fold number in the split of Bertinetto et al."""
     held_out = [np.isin(classes, names.split()) for names in (_VALIDATION, _TEST)]
     return np.select(held_out, [FOLDS["val"], FOLDS["test"]], FOLDS["train"])
 
@@ -51,7 +54,7 @@ def published_folds(classes: np.ndarray) -> np.ndarray:
 def unpack(place: Path, folder: Path) -> None:
     """Copies the image files into `folder`, as `known/<class>/` and `test/<class>/`."""
     with reading(place, _LAYOUT) as source:
-        found = _found(source)
+        found = _image_files(source)
         for (_, name, stem), fold, file in zip(
             found, _folds(list(found)), found.values(), strict=True
         ):
@@ -61,11 +64,13 @@ def unpack(place: Path, folder: Path) -> None:
 
 
 def _read(source: Source) -> Arrays:
-    keys, images = read_images(_found(source), SHAPE)
+    """Decodes all images, with their classes and folds."""
+    keys, images = read_images(_image_files(source), SHAPE)
     return {"images": images, "classes": np.char.lower(np.array(keys))[:, 1], "folds": _folds(keys)}
 
 
-def _found(source: Source) -> dict[tuple[str, ...], File]:
+def _image_files(source: Source) -> dict[tuple[str, ...], File]:
+    """Finds the image files, keyed by fold folder, class and stem. The fold folder may be ""."""
     image = f"([^/]+)/([^/]+){ENDING}"
     found = source.find(f"{FOLD_PATTERN}/{image}") or source.find(f"(){image}")
     require(found, f"{source.place} has no images laid out as expected.")
@@ -73,5 +78,6 @@ def _found(source: Source) -> dict[tuple[str, ...], File]:
 
 
 def _folds(keys: Sequence[tuple[str, ...]]) -> np.ndarray:
+    """Returns each image's fold number, from its folder or else from the published split."""
     folders, classes, _ = np.char.lower(np.array(keys)).T
     return np.array([FOLDS[name] for name in folders]) if folders[0] else published_folds(classes)

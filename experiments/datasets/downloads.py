@@ -13,11 +13,12 @@ from experiments.datasets.sources import ARCHIVE_ERRORS
 from metadeconf.base.errors import InputError
 from metadeconf.base.files import cache_folder, replacing
 
+# A download fails once the server has been silent for this long, which is a rule of thumb.
 _TIMEOUT_SECONDS = 60
 
 
 def data_folder(given: str | None, name: str) -> Path:
-    """`--data_dir`, or else a subfolder of `$METADECONF_DATA` or of the user's cache."""
+    """Returns the `given` folder, or else `name` under `$METADECONF_DATA` or the user's cache."""
     root = os.environ.get("METADECONF_DATA") or cache_folder()
     return Path(given) if given else Path(root, name).expanduser()
 

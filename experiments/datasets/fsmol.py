@@ -19,17 +19,24 @@ _LAYOUT = (
     "fs-mol.tar or its files, {train,valid,test}/<assay>.jsonl.gz; or activities.csv.gz, with the "
     "columns assay_id, fold, smiles, relation and pactivity."
 )
+# Values up to this may be percentages, which can exceed 100. Like the next limit, it is a rule of
+# thumb.
 _MOST_PERCENT = 200
+# No real −log10 of a molar concentration is this high, so a higher value is in another unit.
 _MOST_PACTIVITY = 20
 
 
 def measurements(place: Path) -> pd.DataFrame:
-    """All of them: `assay`, `fold`, `smiles`, `relation`, `activity` and `active`, or NaN."""
+    """Returns all rows, with `assay`, `fold`, `smiles`, `relation`, `activity` and `active`.
+
+    The last two are NaN where they are unknown.
+    """
     with reading(place, _LAYOUT) as source:
         return _table(source)
 
 
 def _table(source: Source) -> pd.DataFrame:
+    """Reads the measurements in either layout, limited to the publishers' list if it is there."""
     file = source.optional(r"activities\.[ct]sv(?:\.gz)?")
     table = _from_table(file) if file else _from_published(source)
     listing = source.optional(r"fsmol-0\.1\.json")
@@ -48,6 +55,7 @@ def _in_listed_folds(table: pd.DataFrame, file: File) -> pd.DataFrame:
 
 
 def load(place: Path, least_compounds: int) -> Assays:
+    """Returns the exact potencies, tidied into assays of at least `least_compounds` compounds."""
     with reading(place, _LAYOUT) as source:
         table = _table(source)
         first = table.drop_duplicates(["assay", "fold"])
@@ -59,6 +67,7 @@ def load(place: Path, least_compounds: int) -> Assays:
 
 
 def _from_table(file: File) -> pd.DataFrame:
+    """Reads and checks the layout that has all measurements in one delimited file."""
     columns = ("assay_id", "fold", "smiles", "relation", "pactivity")
     table = read_columns(file, columns, optional=["active"])
     folds = table.fold.str.lower().map(FOLDS)
@@ -84,6 +93,8 @@ def _from_table(file: File) -> pd.DataFrame:
 
 
 def _from_published(source: Source) -> pd.DataFrame:
+    """Reads the publishers' layout, which has a JSON Lines file for each assay."""
+
     def compute() -> Arrays:
         found = source.find(rf"{FOLD_PATTERN}/([^/]+)\.jsonl(?:\.gz)?")
         require(found, f"{source.place} has no assays laid out as expected.")
@@ -124,9 +135,10 @@ def _measurements(file: File) -> list[tuple[str, str, float, float]]:
 
 
 def _is_nanomolar(values: np.ndarray, labels: np.ndarray) -> bool:
-    """The files state no unit. An active molecule has a low concentration, but a high percentage.
+    """Guesses whether an assay's values are in nM and not in percent, since the files give no unit.
 
-    Without both labels, only the size of the values can tell.
+    An active molecule has a low concentration, but a high percentage. Without both classes, the
+    guess rests on the size of the values.
     """
     inactive, active = (values[(labels == label) & np.isfinite(values)] for label in (0, 1))
     if (values < 0).any():

@@ -18,8 +18,12 @@ END_LEVELS = (_MISS_RATE / 2, 1 - _MISS_RATE / 2)
 
 # Random numbers that are constant within a task, the same with noise in each row, and a category.
 SHORTCUTS = ("code", "noisy_id", "id")
-_INDEX, _CODE_COLUMNS, _CODE_NOISE = "tables.json", 8, 0.3
+# A code has this many standard normal columns, and a noisy one adds noise of this standard
+# deviation. Both are rules of thumb that leave the tasks easy to tell apart.
+_CODE_COLUMNS, _CODE_NOISE = 8, 0.3
+_INDEX = "tables.json"
 # A deviance is infinite at a mean of 0, so means are raised to this share of the known rows' mean.
+# The share is a rule of thumb.
 _LEAST_MEAN_SHARE = 0.01
 # Twice the log-likelihood ratio of a perfect mean to the predicted one, for each kind of label.
 _DEVIANCES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
@@ -75,7 +79,7 @@ class GroupedTable:
 
     @property
     def positive(self) -> str | None:
-        """Of two classes, the one whose probability is scored."""
+        """The class whose probability is scored, or None unless the labels are two classes."""
         return max(self.train[self.target]) if self.objective == "classification" else None
 
     @property
@@ -131,11 +135,14 @@ class GroupedTable:
     def early_rows(self, random: np.random.Generator) -> pd.Series:
         """Marks the `shots` earliest rows of each known task, or random ones without an order."""
         tasks = self.train[self.task]
-        lottery = random.random(len(tasks)) if self.order is None else self.train[self.order]
-        return pd.Series(lottery, tasks.index).groupby(tasks).rank(method="first") <= self.shots
+        sort_keys = random.random(len(tasks)) if self.order is None else self.train[self.order]
+        return pd.Series(sort_keys, tasks.index).groupby(tasks).rank(method="first") <= self.shots
 
     def for_validation(self) -> "GroupedTable":
-        """Splits the known tasks alone in the same way, so that designs can be compared on them."""
+        """Returns a table in which a third of the known tasks play the part of the new ones.
+
+        Designs can be compared on it without touching the real new tasks.
+        """
         random = np.random.default_rng(0)
         tasks = self.train[self.task]
         new = tasks.isin(random.permutation(tasks.unique())[: tasks.nunique() // 3])

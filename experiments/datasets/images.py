@@ -16,7 +16,7 @@ ENDING = r"\.(?:png|jpe?g|ppm|pgm)"
 def read_images(
     files: Mapping[tuple[str, ...], File], shape: Shape
 ) -> tuple[list[tuple[str, ...]], np.ndarray]:
-    """The sorted keys, and their images."""
+    """Decodes the files at one shape, and returns the sorted keys and their images."""
     keys = sorted(files)
     places = {key: place for place, key in enumerate(keys)}
     images = np.empty((len(keys), *shape), np.uint8)
@@ -27,4 +27,5 @@ def read_images(
 
 
 def resized(array: np.ndarray, shape: Shape) -> np.ndarray:
+    """Converts one image's pixels to the size and channels of `shape`."""
     return pixels(Image.fromarray(array[..., 0] if array.shape[-1] == 1 else array), shape)

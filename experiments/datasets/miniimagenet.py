@@ -12,6 +12,7 @@ from experiments.datasets.tables import read_columns
 from metadeconf.base.errors import InputError, require
 from metadeconf.sources.cache import Arrays
 
+# This is the benchmark's standard image size.
 SHAPE = (84, 84, 3)
 _LAYOUT = (
     "train.csv, val.csv and test.csv (filename,label) with their images; or "
@@ -37,7 +38,7 @@ LABEL_SETS = tuple(
 
 
 def load(place: Path) -> tuple[np.ndarray, np.ndarray, Splits]:
-    """The uint8 images, each one's class, and the splits."""
+    """Returns the uint8 images, each image's class, and the splits of the classes."""
     with reading(place, _LAYOUT) as source:
         arrays = source.cached("miniimagenet", lambda: _read(source))
         splits = Splits.of(arrays["classes"], arrays["folds"]).checked("class", place)
@@ -47,6 +48,7 @@ def load(place: Path) -> tuple[np.ndarray, np.ndarray, Splits]:
 
 
 def _read(source: Source) -> Arrays:
+    """Reads whichever of the three layouts the source holds."""
     forms = (
         (_from_caches, "mini-imagenet-cache-{}.pkl", "train"),
         (_from_category_splits, "miniImageNet_category_split_{}.pickle", "train_phase_train"),
@@ -55,12 +57,13 @@ def _read(source: Source) -> Arrays:
     for read, name, train in forms:
         if source.optional(name.format(train)):
             validation = "validation" if source.optional(name.format("validation")) else "val"
-            files = [source.one(name.format(split)) for split in (train, validation, "test")]
+            files = [source.required(name.format(split)) for split in (train, validation, "test")]
             return read(source, files)
     raise InputError(f"{source.place} holds no form of miniImageNet with its three splits.")
 
 
 def _from_lists(source: Source, lists: list[File]) -> Arrays:
+    """Reads the layout of image files, with a CSV list for each split."""
     stored = source.find(f"([^/]+){ENDING}")
     listed: dict[tuple[str, ...], tuple[str, int]] = {}
     for fold, file in enumerate(lists):
@@ -79,6 +82,8 @@ def _from_lists(source: Source, lists: list[File]) -> Arrays:
 
 
 def _from_caches(source: Source, files: list[File]) -> Arrays:
+    """Reads the layout of `mini-imagenet-cache-*.pkl` files."""
+
     def read(file: File) -> tuple[np.ndarray, np.ndarray]:
         pixels, rows_of = entries(file, read_pickle(file), "image_data", "class_dict")
         images = as_pixels(file, pixels, (None, *SHAPE))
@@ -95,6 +100,8 @@ def _from_caches(source: Source, files: list[File]) -> Arrays:
 
 
 def _from_category_splits(source: Source, files: list[File]) -> Arrays:
+    """Reads the layout of `miniImageNet_category_split_*.pickle` files."""
+
     def read(file: File) -> tuple[np.ndarray, np.ndarray]:
         pixels, labels, label_of = entries(
             file, read_pickle(file), "data", "labels", "catname2label"
@@ -111,6 +118,7 @@ def _from_category_splits(source: Source, files: list[File]) -> Arrays:
 
 
 def _joined(splits: list[tuple[np.ndarray, np.ndarray]]) -> Arrays:
+    """Concatenates the three splits' images and classes, and numbers their folds."""
     images, classes = map(np.concatenate, zip(*splits, strict=True))
     folds = np.repeat(np.arange(len(splits)), [len(names) for _, names in splits])
     return {"images": images, "classes": classes, "folds": folds}

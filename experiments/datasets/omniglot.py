@@ -15,7 +15,10 @@ from metadeconf.sources.cache import Arrays
 
 URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
 ARCHIVES = ("images_background.zip", "images_evaluation.zip")
+# Images are shrunk to the size that few-shot benchmarks use.
 SHAPE = (28, 28, 1)
+# The data set has this many characters. The test count is that of Vinyals et al., and the
+# validation count is our choice.
 CHARACTERS, VALIDATION_CHARACTERS, TEST_CHARACTERS = 1623, 180, 423
 _LAYOUT = "<alphabet>/characterNN/*.png in each archive. A missing archive is downloaded."
 
@@ -45,6 +48,7 @@ def load(folder: Path, url: str = URL) -> Omniglot:
 
 
 def load_tfds(data_dir: str | None) -> Omniglot:
+    """Returns the same as `load`, from TFDS's `omniglot`."""
     parts = []
     for part in ("train", "test"):
         images, numbers, alphabets = md.data.from_tfds(
@@ -66,7 +70,8 @@ def split(characters: np.ndarray, train_classes: int | None = None) -> Splits:
     """Splits the characters 1,020 / 180 / 423, or a partial copy in those proportions.
 
     The test characters are the last ones in the archives, which are those of Vinyals et al. The
-    rest are shuffled once, the same way for every run. `train_classes` keeps only so many.
+    rest are shuffled once, the same way for every run. `train_classes` limits the number of
+    training characters.
     """
     ordered = np.array(list(dict.fromkeys(characters)))
     test, validation = (
@@ -100,6 +105,7 @@ def reoriented(
 
 
 def _decode(source: Source) -> Arrays:
+    """Decodes one archive's images, inverted so that ink is bright, with their characters."""
     found = source.find(r"([^/]+/character\d+)/([^/]+)\.png")
     require(found, f"{source.place} has no images laid out as expected.")
     keys, images = read_images(found, SHAPE)

@@ -12,11 +12,12 @@ from metadeconf.base.errors import InputError, require
 
 
 def _empty_array(*_: object) -> np.ndarray:
+    """Stands in for NumPy's `_reconstruct`. The pickle then sets the array's contents."""
     return np.empty(0)
 
 
 def _latin1(text: str, _: str) -> bytes:
-    """Protocols up to 2 write bytes as a call that encodes text."""
+    """Stands in for `_codecs.encode`, through which pickle protocols up to 2 write bytes."""
     return text.encode("latin1")
 
 
@@ -36,6 +37,8 @@ _ALLOWED = {
 
 
 class _PlainUnpickler(pickle.Unpickler):
+    """An unpickler that refuses every class and function that is not in `_ALLOWED`."""
+
     def __init__(self, stream: IO[bytes], name: str) -> None:
         super().__init__(stream, encoding="latin1")  # Python 2's arrays need this.
         self._name = name
@@ -68,18 +71,19 @@ def read_pickle(file: File) -> Any:
 
 
 def entries(file: File, content: Any, *keys: str) -> list[Any]:
-    """The values of a pickled dict, whose keys may be text or bytes."""
+    """Returns the values at `keys` in an unpickled dict, whose keys may be text or bytes."""
     named = {as_text(key): content[key] for key in content} if isinstance(content, dict) else {}
     require(set(keys) <= set(named), f"{file.name} is not a dict with {', '.join(keys)}.")
     return [named[key] for key in keys]
 
 
 def as_text(name: object) -> str:
+    """Returns a name as text. Python 2's pickles may hold it as bytes."""
     return name.decode("latin1") if isinstance(name, bytes) else str(name)
 
 
 def as_array(file: File, what: str, value: Any, shape: tuple[int | None, ...]) -> np.ndarray:
-    """`value` as finite numbers of `shape`, in which None is any size but 0."""
+    """Checks that `value` holds finite numbers of `shape`, in which None is any size but 0."""
     expected = f"[{', '.join('any' if size is None else str(size) for size in shape)}]"
     try:
         array = np.asarray(value)
@@ -99,6 +103,7 @@ def as_array(file: File, what: str, value: Any, shape: tuple[int | None, ...]) -
 
 
 def as_pixels(file: File, value: Any, shape: tuple[int | None, ...]) -> np.ndarray:
+    """Checks that `value` holds images of `shape` from 0 to 255, and returns them as uint8."""
     images = as_array(file, "images", value, shape)
     require(
         images.dtype == np.uint8 or (images.min() >= 0 and 1 < images.max() <= 255),

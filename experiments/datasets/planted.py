@@ -8,15 +8,27 @@ import pandas as pd
 
 from experiments.datasets.grouped_tables import GroupedTable
 
+# A task has this many rows by default, and this many new tasks measure a model's true error. Like
+# the sizes below, they are round choices.
 ROWS, _NEW_TASKS = 50, 600
+# A task's code has this many columns.
 _CODE_COLUMNS = 8
-# How far apart tasks' centres lie. Inputs that matter would be too hard to learn from if further.
+# The "range" shortcut spreads the tasks' centres by these standard deviations, for inputs that
+# matter and for idle ones. A wider spread would make the former too hard to learn from.
 _RANGE_SPREAD, _IDLE_RANGE_SPREAD = 0.5, 1.5
 
 
 class TaskKind(NamedTuple):
-    """`label` maps inputs `[tasks, rows, inputs]` and a task's parameters `[tasks, 1, 3]`, both
-    uniform in ±1, to labels. They get normal `noise`, and are then `seen` through a function."""
+    """A family of generated tasks.
+
+    Attributes:
+        inputs: The number of input columns.
+        label: Maps inputs `[tasks, rows, inputs]` and task parameters `[tasks, 1, 3]`, both uniform
+            in ±1, to noise-free labels.
+        seen: Maps the noisy labels to those in the table, such as classes.
+        noise: The standard deviation of the normal noise on the labels.
+        rows: The number of rows in each task.
+    """
 
     inputs: int
     label: Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -25,20 +37,25 @@ class TaskKind(NamedTuple):
     rows: int = ROWS
 
 
-def _linear(x: np.ndarray, own: np.ndarray) -> np.ndarray:
-    return 2 * (x * own).sum(-1)
+def _linear(x: np.ndarray, parameters: np.ndarray) -> np.ndarray:
+    """Returns a linear function of the inputs, whose slopes depend on the task."""
+    return 2 * (x * parameters).sum(-1)
 
 
-def _wave(x: np.ndarray, own: np.ndarray) -> np.ndarray:
-    return (1.5 + own[..., 0]) * np.sin((3 + own[..., 1]) * x[..., 0] + np.pi * own[..., 2])
+def _wave(x: np.ndarray, parameters: np.ndarray) -> np.ndarray:
+    """Returns a sine wave whose amplitude, frequency and phase depend on the task."""
+    amplitude, frequency = 1.5 + parameters[..., 0], 3 + parameters[..., 1]
+    return amplitude * np.sin(frequency * x[..., 0] + np.pi * parameters[..., 2])
 
 
-def _bump(x: np.ndarray, own: np.ndarray) -> np.ndarray:
-    return (3 + own[..., 2]) * np.exp(-2 * np.square(x - own[..., :2]).sum(-1))
+def _bump(x: np.ndarray, parameters: np.ndarray) -> np.ndarray:
+    """Returns a Gaussian bump whose centre and height depend on the task."""
+    return (3 + parameters[..., 2]) * np.exp(-2 * np.square(x - parameters[..., :2]).sum(-1))
 
 
-def _level(x: np.ndarray, own: np.ndarray) -> np.ndarray:
-    return 1.5 * own[..., 0] + (0.7 + 0.4 * own[..., 1]) * x[..., 0] + 0.5 * x[..., 1]
+def _level(x: np.ndarray, parameters: np.ndarray) -> np.ndarray:
+    """Returns a linear function whose intercept and first slope depend on the task."""
+    return 1.5 * parameters[..., 0] + (0.7 + 0.4 * parameters[..., 1]) * x[..., 0] + 0.5 * x[..., 1]
 
 
 FAMILIES = {
@@ -66,12 +83,17 @@ HARMLESS = {
 
 
 def planted(family: str, extra: str, tasks: int, seed: int) -> pd.DataFrame:
-    """The columns are "task", "y", the inputs and the `extra`. With the extra "nothing", the same
-    seed gives the same tasks and labels."""
+    """Generates a table of one of the `FAMILIES`, with an `extra` from `SHORTCUTS` or `HARMLESS`.
+
+    The columns are "task", "y", the inputs and those of the extra. With the extra "nothing", the
+    same seed gives the same tasks and labels.
+    """
     random = np.random.default_rng(seed)
     inputs, label, seen, deviation, rows = FAMILIES[family]
-    x, own = random.uniform(-1, 1, (tasks, rows, inputs)), random.uniform(-1, 1, (tasks, 1, 3))
-    y = label(x, own[:1] if extra == "alike" else own) + random.normal(0, deviation, (tasks, rows))
+    x = random.uniform(-1, 1, (tasks, rows, inputs))
+    parameters = random.uniform(-1, 1, (tasks, 1, 3))
+    clean = label(x, parameters[:1] if extra == "alike" else parameters)
+    y = clean + random.normal(0, deviation, (tasks, rows))
     names = np.array([f"t{task:05}" for task in range(tasks)])[:, None, None]
     code = random.normal(size=(tasks, 1, _CODE_COLUMNS))
     noise = random.normal(size=(tasks, rows, _CODE_COLUMNS))
@@ -84,7 +106,7 @@ def planted(family: str, extra: str, tasks: int, seed: int) -> pd.DataFrame:
         "range": {"x": np.concatenate([x, idle], axis=-1) + spreads * code},
         "nothing": {},
         "noise": {"noise": noise[..., :3]},
-        "helpful": {"parameter": own},
+        "helpful": {"parameter": parameters},
         "alike": {"code": code},
     }
     columns = {"task": names[..., 0], "y": seen(y)}

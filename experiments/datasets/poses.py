@@ -13,15 +13,18 @@ from experiments.datasets.splits import Splits, shuffled
 from metadeconf.base.errors import require
 from metadeconf.sources.cache import Arrays
 
-# Labels run from 0 to this over one turn.
+# Labels run from 0 to this over one turn, as in Yin et al.
 TURN = 10.0
+# The pose images are published at this size, and COIL-100's are shrunk to half their side.
 POSE_SHAPE, COIL_SHAPE = (128, 128, 1), (64, 64, 1)
 _POSE_LAYOUT = (
     "train_data_ins.pkl and val_data_ins.pkl (or without _ins), each a pair of images "
     "[objects, views, 128, 128] and labels [objects, views, 3] that end in the angle / 2π."
 )
 _COIL_LAYOUT = "coil-100.zip or its files, named obj<number>__<degrees>.png."
-_POSE_VALIDATION_SHARE, _COIL_VALIDATION_SHARE, _COIL_TEST_SHARE = 8 / 50, 0.1, 0.2
+# The shares of the objects that are held out. They are our choices.
+_POSE_VALIDATION_SHARE = 8 / 50
+_COIL_VALIDATION_SHARE, _COIL_TEST_SHARE = 0.1, 0.2
 
 
 class Poses(NamedTuple):
@@ -34,12 +37,15 @@ class Poses(NamedTuple):
 
 
 def load_pose(place: Path) -> Poses:
-    """The file named val holds the test objects. Validation objects come from the other one."""
+    """Reads the pose data of Yin et al.
+
+    The file named val holds the test objects. Validation objects come from the other one.
+    """
     with reading(place, _POSE_LAYOUT) as source:
         plain = source.optional(r"train_data\.pkl") and not source.optional(r"train_data_ins\.pkl")
         suffix = "" if plain else "_ins"
         known, held_out = (
-            _read_pickle(source.one(f"{name}_data{suffix}.pkl")) for name in ("train", "val")
+            _read_pickle(source.required(f"{name}_data{suffix}.pkl")) for name in ("train", "val")
         )
         images, angles = (
             np.concatenate([np.concatenate(part) for part in parts])
@@ -60,13 +66,15 @@ def load_pose(place: Path) -> Poses:
 
 
 def load_coil(place: Path) -> Poses:
+    """Reads COIL-100 from its archive or its image files."""
     with reading(place, _COIL_LAYOUT) as source:
         arrays = source.cached("coil100", lambda: _read_coil(source))
     warn_unless_published(place, "images", [len(arrays["images"])], 7200)
-    return _coil(**arrays)
+    return _coil_poses(**arrays)
 
 
 def load_coil_tfds(data_dir: str | None) -> Poses:
+    """Reads COIL-100 from TFDS."""
     images, degrees, names = md.data.from_tfds(
         "coil100",
         input="image",
@@ -75,10 +83,11 @@ def load_coil_tfds(data_dir: str | None) -> Poses:
         data_dir=data_dir,
         transform=lambda pixels: resized(pixels, COIL_SHAPE),
     )
-    return _coil(images, degrees, np.char.lstrip(np.asarray(names), "obj").astype(int))
+    return _coil_poses(images, degrees, np.char.lstrip(np.asarray(names), "obj").astype(int))
 
 
 def _read_pickle(file: File) -> tuple[np.ndarray, np.ndarray]:
+    """Returns one pose file's images and angles, both indexed by object and view."""
     content = read_pickle(file)
     require(
         isinstance(content, list | tuple) and len(content) == 2,
@@ -94,10 +103,12 @@ def _read_pickle(file: File) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _objects(images: np.ndarray) -> set[frozenset[bytes]]:
+    """Returns each object as the set of its views' bytes, so that copies can be found."""
     return {frozenset(view.tobytes() for view in views) for views in images}
 
 
 def _read_coil(source: Source) -> Arrays:
+    """Decodes COIL-100's images, and reads each one's object and angle from its file name."""
     found = source.find(rf"obj0*(\d+)__0*(\d{{1,3}}){ENDING}")
     require(found, f"{source.place} has no images named as expected.")
     keys, images = read_images(found, COIL_SHAPE)
@@ -105,7 +116,8 @@ def _read_coil(source: Source) -> Arrays:
     return {"images": images, "degrees": degrees, "objects": objects}
 
 
-def _coil(images: np.ndarray, degrees: np.ndarray, objects: np.ndarray) -> Poses:
+def _coil_poses(images: np.ndarray, degrees: np.ndarray, objects: np.ndarray) -> Poses:
+    """Sorts COIL-100's images, scales their angles, and splits the objects."""
     order, mixed = np.lexsort((degrees, objects)), shuffled(np.unique(objects))
     shares = (_COIL_TEST_SHARE, _COIL_VALIDATION_SHARE)
     test, validation, train = np.split(

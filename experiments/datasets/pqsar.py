@@ -30,11 +30,12 @@ _PAGE_FURNITURE = re.compile("Page|Table|SMILE")
 
 
 def load(place: Path, group: int) -> Assays:
+    """Returns the tidied assays of one of the four splits, numbered from 1."""
     counts: dict[str, int] = {}
     with reading(place, _LAYOUT) as source:
-        listing = source.one(f"drug_split_id_group{group}.pickle")
+        listing = source.required(f"drug_split_id_group{group}.pickle")
         splits = _splits(listing)
-        activities = source.one("ci9b00375_si_002.txt")
+        activities = source.required("ci9b00375_si_002.txt")
         table, listed = _measurements(activities), np.concatenate(splits)
         absent = np.setdiff1d(listed, table.assay.unique().astype(str))
         require(
@@ -48,6 +49,7 @@ def load(place: Path, group: int) -> Assays:
 
 
 def _splits(file: File) -> Splits:
+    """Reads the training, validation and test assay ids from a split's pickle."""
     lists = entries(file, read_pickle(file), "train", "val", "test")
     return Splits._make(
         np.unique(as_array(file, "assay ids", ids, (None,)).astype(int).astype(str))
@@ -56,6 +58,7 @@ def _splits(file: File) -> Splits:
 
 
 def _lines(file: File) -> list[str]:
+    """Returns a text file's lines, with stray bytes removed and all dashes made plain."""
     text = _STRAY_BYTES.sub("", file.read().decode("utf-8-sig", "replace")).translate(_DASHES)
     if not text.endswith(("\n", "\r")):
         warn(f"{file.name} ends within a line; is it whole?")
@@ -63,6 +66,7 @@ def _lines(file: File) -> list[str]:
 
 
 def _measurements(file: File) -> pd.DataFrame:
+    """Parses the file of activities into a row for each measurement."""
     rows = []
     for number, line in enumerate(_lines(file), start=1):
         if not re.search(r"CHEMBL\d", line, re.IGNORECASE):
@@ -78,10 +82,10 @@ def _measurements(file: File) -> pd.DataFrame:
 
 
 def _molecules(source: Source, compounds: pd.Series) -> Fingerprints:
-    """The published fingerprints if they are there, and otherwise those of the SMILES."""
+    """Returns the published fingerprints if they are there, and otherwise those of the SMILES."""
     stored = source.optional(r"compound_fp\.npy")
     if stored is None:
-        file = source.one("ci9b00375_si_003.txt")
+        file = source.required("ci9b00375_si_003.txt")
         smiles = _smiles(file)
         return fingerprints(np.array([*smiles.values()], object)[_rows(file, [*smiles], compounds)])
     arrays = source.cached("pqsar", lambda: _packed(stored))
@@ -90,6 +94,7 @@ def _molecules(source: Source, compounds: pd.Series) -> Fingerprints:
 
 
 def _rows(file: File, known: list[str] | np.ndarray, compounds: pd.Series) -> np.ndarray:
+    """Returns each compound's index in `known`, and refuses a file that lacks any."""
     rows = pd.Index(known).get_indexer(compounds)
     absent = compounds[rows < 0].unique()
     require(
@@ -101,6 +106,7 @@ def _rows(file: File, known: list[str] | np.ndarray, compounds: pd.Series) -> np
 
 
 def _smiles(file: File) -> dict[str, str]:
+    """Parses the file of structures into a SMILES for each compound id."""
     pieces: dict[str, list[str]] = {}
     current: list[str] = []
     for line in _lines(file):
@@ -113,6 +119,7 @@ def _smiles(file: File) -> dict[str, str]:
 
 
 def _packed(file: File) -> Arrays:
+    """Reads the published fingerprints as packed bits, with their compound ids."""
     content = read_pickle(file)
     require(isinstance(content, dict), f"{file.name} is not a dict of fingerprints.")
     packed = np.empty((len(content), BITS // 8), np.uint8)

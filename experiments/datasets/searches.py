@@ -12,7 +12,8 @@ import pandas as pd
 from metadeconf.base.errors import require
 
 _INDEX, _FOLD = "tables.json", "fold"
-# A scarce table has this many known tasks, each with this share of the candidates.
+# A scarce table has this many known tasks, each with this share of the candidates. Both are round
+# choices.
 _SCARCE_TASKS, _SCARCE_SHARE = 6, 0.5
 
 
@@ -30,10 +31,11 @@ class Searches:
         return [name for name in self.known if name not in (self.task, self.target)]
 
     def new_tasks(self) -> Iterator[tuple[str, pd.DataFrame]]:
+        """Yields each new task's name and rows."""
         yield from ((str(name), rows) for name, rows in self.new.groupby(self.task))
 
     def encoded(self, rows: pd.DataFrame) -> np.ndarray:
-        """Returns numbers scaled to run from 0 to 1, and a column for each level of a category."""
+        """Returns the rows' inputs, with numbers scaled from 0 to 1 and categories one-hot."""
         x = pd.get_dummies(rows[self.inputs]).astype(float)
         return ((x - x.min()) / (x.max() - x.min())).fillna(0).to_numpy()
 
@@ -60,7 +62,11 @@ def regrets(labels: pd.Series, tried: list[int]) -> list[float]:
 
 
 def search_tables(folder: Path, split: str) -> dict[str, list[Searches]]:
-    """Returns each table's folds. The "validation" split has only the known tasks of the first."""
+    """Returns each table's cross-validation folds, in each of which other tasks are new.
+
+    The "validation" split leaves out the first fold's new tasks, and deals the rest into five
+    folds.
+    """
     index = folder / _INDEX
     require(index.exists(), f"There is no {index}; see experiments/README.md for the tables.")
     tables = {}

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 import metadeconf as md
 from metadeconf.data.samplers import PoolSampler
 
+# The paper gives no range for the inputs, so this is that of Finn et al.
 INPUT_RANGE = (-5.0, 5.0)
 
 
@@ -34,6 +35,7 @@ class Family(NamedTuple):
 
     @property
     def code_columns(self) -> range:
+        """The input columns that hold the code. Column 0 holds u."""
         return range(1, 1 + sum(self.levels ** len(places) for places in self.coded))
 
     @property
@@ -41,6 +43,7 @@ class Family(NamedTuple):
         return -self.ranges[0][1], self.ranges[0][1]
 
 
+# These are the ranges of the amplitude, frequency and phase in the paper's Appendix D.1.
 _A, _W, _B = (0.1, 5.0), (0.5, 2.0), (0.0, 2 * math.pi)
 FAMILIES = {
     # Jiang et al. (2022), Appendix D.1. The grid is our choice.
@@ -59,10 +62,13 @@ FAMILIES = {
 def curve(
     u: jax.Array, amplitude: ArrayLike, frequency: ArrayLike = 1.0, phase: ArrayLike = 0.0
 ) -> jax.Array:
+    """Returns the noise-free sinusoid at the inputs `u`."""
     return jnp.sin(u * frequency + phase) * amplitude
 
 
 def with_code(u: jax.Array, levels: jax.Array, family: Family) -> jax.Array:
+    """Appends to each row of `u` the one-hot codes of a task's grid `levels`."""
+
     def one_hot(places: tuple[int, ...]) -> jax.Array:
         number = sum(levels[place] * family.levels**power for power, place in enumerate(places))
         return jax.nn.one_hot(number, family.levels ** len(places))

@@ -21,7 +21,7 @@ ARCHIVE_ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OS
 _TARS = (".tar", ".tar.gz", ".tgz")
 # Hidden files and folders, such as those that macOS adds to archives.
 _LITTER = re.compile(r"(?:^|/)(?:\.[^/]|__MACOSX/)")
-# Raise this when the same files would give other arrays, so that old caches are not read.
+# Raise this version when the same files would give other arrays, so that old caches are not read.
 _RECIPE = 1
 
 
@@ -35,7 +35,7 @@ class File(NamedTuple):
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """Opens it, and unpacks it if its name ends in .gz."""
+        """Opens the file, and decompresses it if its name ends in .gz."""
         try:
             with self.opener() as stream:
                 packed = self.path.lower().endswith(".gz")
@@ -49,18 +49,25 @@ class File(NamedTuple):
 
 
 def damaged(name: object, cause: object) -> InputError:
+    """Returns the error to raise for a truncated or damaged file."""
     return InputError(f"{name} is truncated or damaged ({cause}). Replace it with a whole copy.")
 
 
 def warn(text: str) -> None:
+    """Prints a warning to standard error."""
     print(f"Warning: {text}", file=sys.stderr)
 
 
 def warn_unless_published(place: Path, what: str, found: Iterable[int], *published: int) -> None:
-    """A part of a data set is usable, but so looks a list that was cut at a line's end."""
-    ours, theirs = (" / ".join(f"{n:,}" for n in sizes) for sizes in (found, published))
-    if ours != theirs:
-        warn(f"{place} has {ours} {what}, not the published {theirs}; is it whole?")
+    """Warns if a data set's sizes differ from the published ones.
+
+    A partial copy is usable, but it cannot be told from a list that was cut at a line's end.
+    """
+    found_text, published_text = (
+        " / ".join(f"{n:,}" for n in sizes) for sizes in (found, published)
+    )
+    if found_text != published_text:
+        warn(f"{place} has {found_text} {what}, not the published {published_text}; is it whole?")
 
 
 class Source:
@@ -71,7 +78,7 @@ class Source:
         self._loose = list(filter(Path.is_file, files_under(place))) if place.is_dir() else [place]
 
     def cached(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
-        """What `compute` gives, kept until a file changes."""
+        """Returns the arrays from `compute`, which are cached until one of the files changes."""
         stamps = [
             (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             for path in self._loose
@@ -94,9 +101,11 @@ class Source:
         return found
 
     def optional(self, pattern: str) -> File | None:
+        """Returns the first file whose path ends in the regular expression, or None."""
         return next(iter(self.find(pattern).values()), None)
 
-    def one(self, name: str) -> File:
+    def required(self, name: str) -> File:
+        """Returns the file of this name, or raises `InputError`."""
         file = self.optional(re.escape(name))
         if file is None:
             raise InputError(f"{self.place} has no {name}.")
@@ -104,6 +113,7 @@ class Source:
 
     @functools.cached_property
     def _files(self) -> list[File]:
+        """All files, loose or in archives, apart from hidden ones."""
         root = self.place if self.place.is_dir() else self.place.parent
         files = []
         for path in self._loose:
@@ -116,6 +126,7 @@ class Source:
         return [file for file in files if not _LITTER.search(file.path)]
 
     def _members(self, path: Path) -> list[File]:
+        """Lists the files in a tar or zip archive, which stays open for reading them."""
         entries: list[tuple[str, int, Callable]]
         try:
             if path.name.lower().endswith(_TARS):
@@ -142,7 +153,7 @@ class Source:
 
 @contextlib.contextmanager
 def reading(place: Path, layout: str) -> Iterator[Source]:
-    """Yields the source at `place`. Any complaint about it also tells the `layout` expected."""
+    """Yields the source at `place`, and adds the expected `layout` to any `InputError`."""
     try:
         require(place.exists(), f"{place} does not exist; point --data_dir at the data.")
         with contextlib.ExitStack() as archives:
@@ -152,7 +163,7 @@ def reading(place: Path, layout: str) -> Iterator[Source]:
 
 
 def _require_end_mark(tar: tarfile.TarFile) -> None:
-    """`tarfile` takes a cut between two members for the archive's end."""
+    """Refuses a tar file that was cut between two members, which `tarfile` takes for its end."""
     tar.fileobj.seek(tar.offset)
     if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise EOFError("it has no end mark")

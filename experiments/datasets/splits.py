@@ -8,7 +8,7 @@ from metadeconf.base.errors import require
 
 
 class Splits(NamedTuple):
-    """The names in each split."""
+    """The names of the classes, objects or assays in each split."""
 
     train: np.ndarray
     validation: np.ndarray
@@ -16,7 +16,7 @@ class Splits(NamedTuple):
 
     @classmethod
     def of(cls, names: np.ndarray, folds: np.ndarray) -> "Splits":
-        """From each example's name, and its fold as one of the `FOLDS`' numbers."""
+        """Builds the splits from each example's name and its fold's number in `FOLDS`."""
         return cls._make(np.unique(names[folds == fold]) for fold in range(len(cls._fields)))
 
     def checked(self, kind: str, place: object = "The data", advice: str = "add some") -> "Splits":
@@ -32,17 +32,19 @@ class Splits(NamedTuple):
         return self
 
     def examples(self, names: np.ndarray, kind: str) -> list[np.ndarray]:
-        """For each split, True where `names` is in it."""
+        """Returns a mask for each split, which is True where `names` is in that split."""
         return [np.isin(names, members) for members in self.checked(kind)]
 
     def __str__(self) -> str:
         return f"{' / '.join(str(len(names)) for names in self)} training / validation / test"
 
 
+# This maps each spelling of a split's name to its place in `Splits`.
 FOLDS = {"train": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
 FOLD_PATTERN = f"({'|'.join(FOLDS)})"
 
 
 def shuffled(names: np.ndarray) -> np.ndarray:
+    """Returns the names in one fixed random order."""
     # RandomState's stream is frozen, unlike Generator's, so a split outlives NumPy upgrades.
     return np.random.RandomState(0).permutation(names)

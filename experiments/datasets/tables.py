@@ -14,7 +14,7 @@ from metadeconf.base.errors import require
 
 
 def read_columns(file: File, columns: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
-    """The columns as stripped text, by line number. An `optional` one that is absent is blank."""
+    """Reads columns as stripped text, indexed by line. An absent `optional` column is blank."""
     table = read_delimited(file.name, file.read(), columns)
     require(len(table), f"{file.name} has a header but no rows; replace it with a whole copy.")
     found = [*columns, *filter(table.has, optional)]
@@ -23,7 +23,7 @@ def read_columns(file: File, columns: Sequence[str], optional: Sequence[str] = (
 
 
 def small_numbers(file: File, cells: pd.Series) -> np.ndarray:
-    """For values below 1,000, in which any comma is a decimal mark. Blanks become NaN."""
+    """Parses numbers below 1,000, in which any comma is a decimal mark. Blanks become NaN."""
     table = Table(file.name, cells.to_frame(), decimal="point")
     values, words = as_numbers(table, cells.str.replace(",", "."))
     table.refuse(cells, words, "give a number, or leave it blank")

@@ -12,6 +12,7 @@ from experiments.datasets.sinusoids import FAMILIES, INPUT_RANGE, curve, with_co
 from metadeconf.data.samplers import PoolSampler
 
 _FAMILY = FAMILIES["amplitude"]
+# The number of tasks and the query inputs are the notebook's.
 _TASKS = 100
 _QUERY_INPUTS = np.linspace(-4.5, 4.5, 200)[:, None]
 # The notebook adds noise to support labels twice.
@@ -19,7 +20,7 @@ _SUPPORT_NOISE = _FAMILY.noise * math.sqrt(2)
 
 
 class YinTestSampler(PoolSampler):
-    """Draws from those tasks, with fresh noise and a random code.
+    """Draws the notebook's test tasks, with fresh noise and a random code.
 
     Task i takes its amplitude from NumPy's legacy seed i, and its support inputs from the same
     seed again. So its first support input is a function of its amplitude.

@@ -18,12 +18,14 @@ from matplotlib.figure import Figure
 
 import metadeconf as md
 
+# These sizes are small enough for a CPU.
 INPUTS, SHOTS, QUERIES = 6, 12, 12
+# The learner is trained on a pool of each of these sizes in turn.
 TASK_COUNTS = (2, 4, 8, 16, 32, 128, 1024)
 
 
 class Lines(md.data.Sampler):
-    """Draws from `count` tasks, each of which is the slopes that its number and `seed` give."""
+    """Draws from `count` linear tasks, whose slopes follow from `seed` and the task's number."""
 
     seed: int
     count: int
@@ -43,7 +45,7 @@ class Lines(md.data.Sampler):
 
 @dataclasses.dataclass(frozen=True)
 class ShuffleColumns(md.Regularizer):
-    """A cure of our own: each training task gets its columns in another order, with other signs."""
+    """A custom regularizer that permutes each training task's columns and flips their signs."""
 
     def rewrite_task(self, key: jax.Array, task: md.Episodes) -> md.Episodes:
         order_key, sign_key = jax.random.split(key)
@@ -53,6 +55,7 @@ class ShuffleColumns(md.Regularizer):
 
 
 def build(steps: int, *cures: md.Regularizer) -> md.Learner:
+    """Returns a small in-context learner with the given regularizers, for `steps` outer steps."""
     return md.learner(
         md.models.mlp(()),  # The transformer reads the inputs themselves.
         md.regression(),
@@ -63,12 +66,14 @@ def build(steps: int, *cures: md.Regularizer) -> md.Learner:
 
 
 def audited(learner: md.Learner, count: int, steps: int) -> md.Report:
+    """Trains on a pool of `count` tasks, and returns the memorization report."""
     key, known, new = jax.random.key(0), Lines(0, count), Lines(1, 10**6)
     state = md.train(learner, known, key=key, steps=steps)
     return md.memorization_report(learner, state, key, known.sample(key, 200), new.sample(key, 200))
 
 
 def main(path: str, counts: Sequence[int] = TASK_COUNTS, steps: int = 2000) -> None:
+    """Plots the errors against the pool's size, with and without the regularizer."""
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     for name, cures in (("no cure", ()), ("columns shuffled", (ShuffleColumns(),))):
@@ -77,7 +82,7 @@ def main(path: str, counts: Sequence[int] = TASK_COUNTS, steps: int = 2000) -> N
         for count, report in zip(counts, reports, strict=True):
             print(f"{name}, {count} tasks: MSE {report.test.after} on new ones; {report.verdict}.")
         new, known = (
-            [getattr(some, split).after.mean for some in reports] for split in ("test", "train")
+            [getattr(report, split).after.mean for report in reports] for split in ("test", "train")
         )
         (line,) = axes.plot(counts, new, "o-", label=f"{name}, on new tasks")
         axes.plot(counts, known, ":", color=line.get_color(), label=f"{name}, on training tasks")

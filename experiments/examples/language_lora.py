@@ -18,8 +18,10 @@ import pandas as pd
 
 import metadeconf as md
 
+# Tasks and batches are small, so that a CPU can train on them.
 WAYS, SHOTS, QUERIES, TOKENS, TASKS_PER_STEP = 5, 2, 2, 16, 2
 KEY = jax.random.key(0)
+# These steps and rates were chosen on validation tasks.
 INNER = md.InnerLoop(2, 0.1, head_learning_rate=10.0)
 CURES: dict[str, Any] = {
     "without query dropout": (),
@@ -46,7 +48,7 @@ def read_intents(folder: Path) -> list[pd.DataFrame]:
 
 
 def draw_tasks(gpt: Any, table: pd.DataFrame, count: int) -> md.Episodes:
-    """Each task has five intents, which get their labels at random."""
+    """Draws `count` tokenised tasks of five intents, which get their labels at random."""
     x, places = gpt.prepare(table.text.str.strip(), length=TOKENS), np.arange(len(table))
     sampler = md.data.class_sampler(
         places, table.category.to_numpy(str), ways=WAYS, shots=SHOTS, queries=QUERIES
@@ -85,7 +87,11 @@ def fine_tuned(model: md.Model, inner: md.InnerLoop, tasks: md.Episodes) -> Any:
 def main(
     folder: Path, name: str | Path = "distilbert/distilgpt2", steps: int = 300, tasks: int = 100
 ) -> tuple[Any, dict[str, tuple[Any, Any, md.Report]]]:
-    """Returns fine-tuning's accuracy, and each learner's two accuracies and its audit."""
+    """Compares meta-learned LoRA with plain fine-tuning on new intents.
+
+    Returns fine-tuning's accuracy and, for each learner, its accuracy before and after adaptation
+    and its audit.
+    """
     gpt, tables = md.models.pretrained(name, features="mean"), read_intents(folder)
     model = with_adapters(gpt, tables[0].text.sample(256, replace=True, random_state=0))
     training = draw_tasks(gpt, tables[0], steps * TASKS_PER_STEP)

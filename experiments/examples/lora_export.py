@@ -19,7 +19,9 @@ from flax import linen as nn
 
 import metadeconf as md
 
+# The model is pretrained and exported at these inputs.
 GRID = np.linspace(-2, 2, 50, dtype=np.float32)[:, None]
+# Another process runs this script, which never imports the library.
 ELSEWHERE = """
 import sys, jax, numpy as np
 function = jax.export.deserialize(bytearray(open("adapted.bin", "rb").read()))
@@ -29,6 +31,8 @@ assert "metadeconf" not in sys.modules
 
 
 class Regressor(nn.Module):
+    """An ordinary Flax network, which knows nothing of meta-learning."""
+
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         x = nn.tanh(nn.Dense(24)(nn.tanh(nn.Dense(24)(x))))
@@ -36,7 +40,7 @@ class Regressor(nn.Module):
 
 
 def pretrained() -> Any:
-    """Ordinary Flax training on one curve, sin(x)."""
+    """Returns the network's variables after ordinary Flax training on one curve, sin(x)."""
     optimizer, variables = optax.adam(1e-2), jax.jit(Regressor().init)(jax.random.key(0), GRID)
 
     def step(_: int, carry: Any) -> Any:
@@ -50,7 +54,7 @@ def pretrained() -> Any:
 
 
 def curves(seed: int, tasks: int = 8) -> Iterator[md.Episodes]:
-    """Each task stretches and lifts that curve."""
+    """Yields batches of tasks, each of which stretches and lifts sin(x)."""
     random = np.random.default_rng(seed)
     while True:
         x = random.uniform(-2, 2, (tasks, 20, 1)).astype(np.float32)
@@ -60,13 +64,17 @@ def curves(seed: int, tasks: int = 8) -> Iterator[md.Episodes]:
 
 
 def build(variables: Any) -> md.Learner:
+    """Returns a learner that adapts the pretrained network through LoRA of rank 2."""
     model = md.models.lora(md.models.from_flax(Regressor(), variables=variables), rank=2)
     inner = md.InnerLoop(steps=2, learning_rate=0.1)
     return md.learner(model, md.regression(), head=False, inner=inner, optimizer=optax.adam(3e-3))
 
 
 def main(learner: md.Learner, folder: Path, steps: int = 600) -> tuple[float, float]:
-    """The error on new tasks, and how far the exported model's answers are from `md.predict`'s."""
+    """Meta-trains, adapts to one task, exports the result, and runs it in another process.
+
+    Returns the error on new tasks, and the largest gap between the export and `md.predict`.
+    """
     state = md.train(learner, curves(0), key=jax.random.key(0), steps=steps)
     new = next(curves(1, tasks=100))
     error = md.evaluate(learner, state, new)

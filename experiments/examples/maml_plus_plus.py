@@ -16,6 +16,7 @@ import optax
 
 import metadeconf as md
 
+# These are the classes in a task, the inner steps, and the hidden layers' widths.
 WAYS, STEPS, WIDTHS = 5, 3, (32, 32)
 
 
@@ -38,7 +39,7 @@ class PerStepNorm(md.Regularizer):
 
 
 def build(steps: int, first_order: bool = False, running_averages: bool = True) -> md.Learner:
-    """Returns the learner for a run of so many outer steps."""
+    """Returns the MAML++ learner for a run of `steps` outer steps."""
     inner = md.InnerLoop(  # The step weights are those of the multi-step loss.
         STEPS,
         0.1,

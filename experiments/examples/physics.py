@@ -20,6 +20,8 @@ Network = Callable[[jax.Array], jax.Array]
 
 
 class Solution(nn.Module):
+    """A network for u(t) that satisfies u(0) = 1 by construction."""
+
     @nn.compact
     def __call__(self, t: jax.Array) -> jax.Array:
         hidden = nn.tanh(nn.Dense(16)(nn.tanh(nn.Dense(16)(t))))
@@ -27,17 +29,19 @@ class Solution(nn.Module):
 
 
 def residual(model: Network, rows: md.Rows, key: jax.Array) -> jax.Array:
+    """Returns the equation's squared residual at each time, which is the loss."""
     u, slope = jax.jvp(model, (rows.x,), (jnp.ones_like(rows.x),))
     return jnp.square(slope + rows.y["k"] * u - rows.y["f"])[:, 0]
 
 
 def squared_error(model: Network, rows: md.Rows, key: jax.Array) -> jax.Array:
+    """Returns the squared distance from the exact solution at each time, which is the metric."""
     k, level = rows.y["k"], rows.y["f"] / rows.y["k"]
     return jnp.square(model(rows.x) - level - (1 - level) * jnp.exp(-k * rows.x))[:, 0]
 
 
 def equations(seed: int, tasks: int = 8) -> Iterator[md.Episodes]:
-    """A row is a time, and its "label" is the equation that must hold then."""
+    """Yields batches of tasks. A row is a time, and its "label" holds the equation's k and f."""
     random = np.random.default_rng(seed)
     while True:
         k = random.uniform(0.5, 2, (tasks, 1, 1)).repeat(12, 1)
@@ -47,13 +51,14 @@ def equations(seed: int, tasks: int = 8) -> Iterator[md.Episodes]:
 
 
 def build() -> md.Learner:
+    """Returns MAML with three inner steps on the residual."""
     objective = md.model_objective(residual, squared_error, "squared error")
     inner = md.InnerLoop(steps=3, learning_rate=0.02)
     return md.learner(Solution(), objective, head=False, inner=inner, optimizer=optax.adam(5e-3))
 
 
 def main(learner: md.Learner, steps: int = 1000) -> tuple[float, float]:
-    """The error after three inner steps, from random weights and from meta-learned ones."""
+    """Returns the error after three inner steps, from random weights and from meta-learned ones."""
     key, new = jax.random.key(0), next(equations(1, tasks=100))
     first = md.init(learner, key, next(equations(0)))
     trained = md.train(learner, equations(0), key=key, steps=steps, state=first)

@@ -15,10 +15,13 @@ from flax import linen as nn
 
 import metadeconf as md
 
+# These are the sizes of the vocabulary and of the tag set.
 WORDS, TAGS = 30, 3
 
 
 class Tagger(nn.Module):
+    """One transformer block, which returns features for each token."""
+
     width: int = 16
 
     @nn.compact
@@ -31,6 +34,7 @@ class Tagger(nn.Module):
 
 
 def sentences(seed: int, tasks: int = 8, longest: int = 8) -> Iterator[md.Episodes]:
+    """Yields batches of tasks, with padded sentences and a random tag for each family of words."""
     random = np.random.default_rng(seed)
     while True:
         tags = random.permuted(np.tile(np.arange(TAGS), (tasks, 1)), axis=1)
@@ -44,12 +48,13 @@ def sentences(seed: int, tasks: int = 8, longest: int = 8) -> Iterator[md.Episod
 
 
 def build() -> md.Learner:
+    """Returns MAML with one inner step, and a classification head on each token."""
     inner = md.InnerLoop(steps=1, learning_rate=0.3)
     return md.learner(Tagger(), md.classification(TAGS), inner=inner, optimizer=optax.adam(1e-2))
 
 
 def main(learner: md.Learner, steps: int = 300) -> tuple[float, float]:
-    """The accuracy before and after adaptation, on sentences longer than any in training."""
+    """Returns the accuracy before and after adaptation, on longer sentences than in training."""
     state = md.train(learner, sentences(0), key=jax.random.key(0), steps=steps)
     longer = next(sentences(1, tasks=100, longest=12))
     before, after = (md.evaluate(learner, state, longer, steps=count) for count in (0, 1))

@@ -15,21 +15,25 @@ from metadeconf.base.errors import InputError, require, require_choice
 FLAGFILES = Path(__file__).parent.parent / "flagfiles"
 # These say where things are and run, and what else is reported. They change only rounding, so a
 # run may resume with others.
-_PLACES = (
+_INCIDENTAL_FLAGS = (
     *("workdir", "data_dir", "download_url", "test_last", "track", "tour"),
     *("devices", "tasks_at_once", "remat", "distributed", "coordinator", "hosts", "host"),
 )
 
 
 class _PathParser(flags.ArgumentParser[str]):
-    """Shells leave the ~ in `--name=~/folder` as it is."""
+    """Expands the ~ in a path, which shells leave as it is in `--name=~/folder`."""
 
     def parse(self, argument: str) -> str:
         return os.path.expanduser(argument)  # noqa: PTH111 (Path raises on an unknown user.)
 
 
 class Flags:
-    """One experiment's own flags. Defaults that differ by experiment come from its flagfile."""
+    """Defines and parses one experiment's flags, apart from absl's global ones.
+
+    Defaults that differ by experiment come from `flagfiles/<experiment>.cfg`. In each method that
+    defines a flag, `text` is its help.
+    """
 
     def __init__(self, experiment: str) -> None:
         self.experiment = experiment
@@ -44,9 +48,11 @@ class Flags:
         least: int = 1,
         most: int = 2**31 - 1,
     ) -> None:
+        """Defines an integer flag, whose value lies from `least` to `most`."""
         flags.DEFINE_integer(name, default, text, least, most, flag_values=self._values)
 
     def number(self, name: str, text: str, default: float | None = None) -> None:
+        """Defines a flag for a finite number of at least 0."""
         flags.DEFINE_float(name, default, text, flag_values=self._values)
         flags.register_validator(
             name,
@@ -56,22 +62,30 @@ class Flags:
         )
 
     def choice(self, name: str, text: str, choices: Sequence[str]) -> None:
+        """Defines a flag that takes one of `choices`, the first of which is its default."""
         flags.DEFINE_enum(name, choices[0], choices, text, flag_values=self._values)
 
     def words(self, name: str, text: str, default: str | None = None) -> None:
+        """Defines a flag for a comma-separated list."""
         flags.DEFINE_list(name, default, text, flag_values=self._values)
 
     def switch(self, name: str, text: str) -> None:
+        """Defines a Boolean flag that is off by default."""
         flags.DEFINE_boolean(name, False, text, flag_values=self._values)
 
     def text(self, name: str, text: str, default: str | None = None) -> None:
+        """Defines a string flag."""
         flags.DEFINE_string(name, default, text, flag_values=self._values)
 
     def path(self, name: str, text: str, default: str | None = None) -> None:
+        """Defines a flag for a path, in which ~ is expanded."""
         flags.DEFINE(_PathParser(), name, default, text, flag_values=self._values)
 
     def parse(self, arguments: Sequence[str], usage: str) -> flags.FlagValues:
-        """Later flags override earlier ones. `--help` prints `usage` and the flags, and exits."""
+        """Returns the flags' values, or raises `InputError`.
+
+        Later flags override earlier ones. `--help` prints `usage` and the flags, and exits.
+        """
         values = self._values
         try:
             defaults = FLAGFILES / f"{self.experiment}.cfg"
@@ -92,6 +106,7 @@ class Flags:
 
 
 def experiment_named(name: str) -> ModuleType:
+    """Imports the module of an experiment that has a flagfile of its name."""
     names = [path.stem for path in sorted(FLAGFILES.glob("*.cfg"))]
     known = [name for name in names if (FLAGFILES.parent / f"{name}.py").exists()]
     require_choice("experiment", name, known)
@@ -99,15 +114,17 @@ def experiment_named(name: str) -> ModuleType:
 
 
 def settings_of(values: flags.FlagValues) -> dict[str, Any]:
-    """The flags that decide the result."""
-    return {name: values[name].value for name in sorted(values) if name not in _PLACES}
+    """Returns the values of the flags that decide the result."""
+    return {name: values[name].value for name in sorted(values) if name not in _INCIDENTAL_FLAGS}
 
 
 def defaults_of(values: flags.FlagValues) -> dict[str, Any]:
+    """Returns the defaults of the flags that decide the result."""
     return {name: values[name].default for name in settings_of(values)}
 
 
 def define_run_flags(define: Flags) -> None:
+    """Defines the flags for a run's folder, seed, length, task sizes and evaluation."""
     define.path("workdir", "The run's folder; by default one under runs/, named by the settings.")
     define.count("seed", "Decides the initial weights and the training tasks.", 0, least=0)
     define.count("steps", "Outer steps.")
@@ -124,6 +141,7 @@ def define_run_flags(define: Flags) -> None:
 
 
 def define_data_flags(define: Flags, tfds: bool = False) -> None:
+    """Defines `--data_dir`, and `--tfds` if TensorFlow Datasets has the data set."""
     define.path(
         "data_dir",
         f"The data set's folder; by default {define.experiment}/ under $METADECONF_DATA, or else "

@@ -17,11 +17,12 @@ from metadeconf.sources.cache import digest
 from metadeconf.training.loop import Schedule
 from metadeconf.training.workdir import Workdir
 
-# Calls its last argument, which does the run, and returns the text to print at the end.
+# A conductor calls its last argument, which does the run, and returns the text to print at the end.
 Conductor = Callable[[FlagValues, Benchmark, Path, Callable[[], str]], str]
 
 
 def all_flags(name: str, define_own: Callable[[Flags], None]) -> Flags:
+    """Defines the flags that all experiments share, and then the experiment's own."""
     definitions = Flags(name)
     shared = (define_run_flags, define_machine_flags, define_method_flags, define_loop_flags)
     for define in (*shared, define_own):
@@ -37,6 +38,10 @@ def launch(
     arguments: Sequence[str],
     conduct: Conductor = lambda flags, benchmark, folder, train: train(),
 ) -> None:
+    """Parses an experiment's command line, builds its benchmark, runs it, and prints the result.
+
+    `conduct` wraps the run, so that an experiment can do other work beside it.
+    """
     with short_errors():
         flags = all_flags(name, define_flags).parse(arguments, usage)
         settings = {"experiment": name, **settings_of(flags)}

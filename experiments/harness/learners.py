@@ -35,6 +35,7 @@ _OUTER_SCHEDULES: dict[str, Callable[[float, int], optax.Schedule]] = {
 
 
 def define_loop_flags(define: Flags) -> None:
+    """Defines the flags of the inner loop and the outer loop."""
     define.count("inner_steps", "Inner steps in training.")
     define.count("test_inner_steps", "Inner steps in evaluation; --inner_steps if unset.", least=0)
     define.number("inner_learning_rate", "The inner loop's rate.")
@@ -87,10 +88,12 @@ def build_learner(flags: FlagValues, model: Any, facts: DataFacts) -> tuple[md.L
 
 
 def _in_words(name: str, method: ConfiguredPart) -> str:
+    """Returns a method's name, with its settings in brackets if it has any."""
     return f"{name} ({method.settings})" if method.settings else name
 
 
 def _regularizer_names(flags: FlagValues) -> list[str]:
+    """Returns the names in `--regularizers`, and refuses unknown and repeated ones."""
     names = [] if flags.regularizers == ["none"] else flags.regularizers
     for name in names:
         require_choice("regularizer", name, ("none", *REGULARIZERS))
@@ -102,6 +105,7 @@ def _regularizer_names(flags: FlagValues) -> list[str]:
 def _inner_loop(
     flags: FlagValues, backbone: ConfiguredPart, regularizers: Iterable[ConfiguredPart]
 ) -> md.InnerLoop:
+    """Builds the inner loop from the flags, and from the methods' changes to its rates."""
     rate = flags.inner_learning_rate if backbone.inner_rate is None else backbone.inner_rate
     factor = flags.head_rate_factor * math.prod(method.head_rate_factor for method in regularizers)
     update: dict[str, Any] = {"learning_rate": rate, "head_learning_rate": rate * factor}
@@ -126,6 +130,7 @@ def _inner_loop(
 
 
 def _step_weights(flags: FlagValues, unrolls: bool) -> StepWeights | list[float] | None:
+    """Parses `--step_weights` for the multi-step loss. None means the last step's loss alone."""
     named: dict[str, StepWeights | list[float] | None] = {
         "annealed": md.annealed_weights(flags.steps) if unrolls else None,
         "last": None,

@@ -26,6 +26,7 @@ _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 def define_machine_flags(define: Flags) -> None:
+    """Defines the flags for devices, memory and several hosts."""
     define.count("devices", "The most devices to use on each host; a CPU has one for each core.")
     define.count("tasks_at_once", "The most tasks that a device runs together; fewer save memory.")
     define.switch("remat", "Recompute inner steps in the backward pass, which saves memory.")
@@ -36,7 +37,7 @@ def define_machine_flags(define: Flags) -> None:
 
 
 def start_jax(flags: FlagValues) -> None:
-    """Call this before any computation."""
+    """Sets up JAX's devices, hosts and compilation cache. Call this before any computation."""
     place = (flags.coordinator, flags.hosts, flags.host)
     require(
         place == (None,) * 3 or (None not in place and flags.host < flags.hosts),
@@ -66,7 +67,10 @@ def start_jax(flags: FlagValues) -> None:
 
 
 def split_cpu(tasks: int, most_cores: int | None) -> None:
-    """A core that takes whole tasks is quicker than one that shares in every small operation."""
+    """Makes JAX treat each CPU core as a device.
+
+    A core that takes whole tasks is quicker than one that shares in every small operation.
+    """
     with contextlib.suppress(RuntimeError):  # JAX is running already, in the caller's program.
         jax.config.update("jax_num_cpu_devices", most_cores or min(cores(), tasks))
         if most_cores:
@@ -75,13 +79,18 @@ def split_cpu(tasks: int, most_cores: int | None) -> None:
 
 
 def devices_for(tasks: int, most_on_a_host: int | None) -> list[Any] | None:
-    """What `md.learner` takes: the fewest devices of each host that do the work as soon as all."""
+    """Returns the fewest devices of each host that finish a batch of tasks as soon as all would.
+
+    The result is for `md.learner`, and is None where one device is enough.
+    """
     by_host = defaultdict(list)
     for device in jax.devices():
         by_host[device.process_index].append(device)
     share = math.ceil(tasks / len(by_host))
-    turns = math.ceil(share / min(len(own[:most_on_a_host]) for own in by_host.values()))
-    devices = [device for own in by_host.values() for device in own[: math.ceil(share / turns)]]
+    turns = math.ceil(share / min(len(on_host[:most_on_a_host]) for on_host in by_host.values()))
+    devices = [
+        device for on_host in by_host.values() for device in on_host[: math.ceil(share / turns)]
+    ]
     return devices if len(devices) > 1 else None
 
 
@@ -104,7 +113,10 @@ def share_gpus() -> None:
 
 
 def job_environments(jobs: int, gpus: Sequence[str]) -> list[dict[str, str]]:
-    """Deals the GPUs to the jobs. Jobs that share one take only the memory that they need."""
+    """Returns environment variables for each job, which deal the GPUs to the jobs in turn.
+
+    Jobs that share a GPU take only the memory that they need.
+    """
     sharing = {_PREALLOCATE: "false"} if jobs > len(gpus) else {}
     return [
         {"CUDA_VISIBLE_DEVICES": gpus[job % len(gpus)], **sharing} if gpus else {}

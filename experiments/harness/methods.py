@@ -22,7 +22,7 @@ class DataFacts(NamedTuple):
         label_range: The lowest and highest training label, for regression.
         column_groups: Names for sets of input columns, which `--dropout_sites` then accepts.
             Those named "fingerprint" get a Tanimoto kernel.
-        label_period: After how much the labels come round again, as angles do.
+        label_period: The period of labels that wrap around, as angles do.
         pretrained: Gives the benchmark's network, trained to classify its training examples.
     """
 
@@ -35,10 +35,10 @@ class DataFacts(NamedTuple):
 
 
 class ConfiguredPart(NamedTuple):
-    """A part, and what it changes in the rest of the learner.
+    """A backbone or regularizer built from flags, and what it changes in the rest of the learner.
 
     Attributes:
-        settings: In words, for the run's description.
+        settings: The part's settings in words, for the run's description.
         inner_rate: Replaces `--inner_learning_rate`.
         head_rate_factor: Multiplies `--head_rate_factor`.
         model: Gives a model to use in place of the benchmark's.
@@ -55,6 +55,7 @@ Builder = Callable[[FlagValues, DataFacts], ConfiguredPart]
 
 
 def define_method_flags(define: Flags) -> None:
+    """Defines `--backbone`, `--regularizers` and each method's own flags."""
     define.choice("backbone", "What adapts, and how.", list(BACKBONES))
     define.count("context_size", "cavia: the context's length; 5, or 100 for images, if unset.")
     define.text("context_site", "cavia: the site that the context scales and shifts.")
@@ -101,7 +102,7 @@ def define_method_flags(define: Flags) -> None:
 
 
 def _from_flags(factory: Callable[..., Any], **flag_of_argument: str) -> Builder:
-    """For a method whose arguments are all flags."""
+    """Returns a builder that calls `factory`, reading each argument from the flag named for it."""
 
     def build(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
         arguments = {name: flags[flag].value for name, flag in flag_of_argument.items()}
@@ -112,17 +113,20 @@ def _from_flags(factory: Callable[..., Any], **flag_of_argument: str) -> Builder
 
 
 def _cavia(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
+    """Builds CAVIA, whose context has its own inner rate."""
     part, rate = md.cavia(flags.context_size, site=flags.context_site), flags.context_rate
     return ConfiguredPart(part, f"inner rate {rate}", inner_rate=rate)
 
 
 def _gaussian_process(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
+    """Builds the Gaussian-process head, with a Tanimoto kernel on any fingerprint columns."""
     bits = facts.column_groups.get("fingerprint")
     part = md.gaussian_process(tanimoto=bits, likelihood_weight=flags.likelihood_weight)
     return ConfiguredPart(part, "with a Tanimoto kernel" if bits else "")
 
 
 def _dropout(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
+    """Builds query dropout. A site may also name one of the benchmark's groups of input columns."""
     chosen, groups = flags.dropout_sites, facts.column_groups
     columns = [column for site in chosen for column in groups.get(site, ())]
     for site in groups.keys() & chosen:
@@ -141,6 +145,7 @@ def _dropout(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
 
 
 def _bins(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
+    """Builds the bins regularizer, with a faster head under `--bins_keep_head_rate`."""
     part = md.bins(
         flags.bins, flags.bin_weight, facts.label_range, in_inner_loop=flags.bins_in_inner_loop
     )
@@ -151,6 +156,7 @@ def _bins(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
 
 
 def _meta_augmentation(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
+    """Builds Meta-Augmentation, which shuffles class labels or shifts numeric ones."""
     if facts.objective.ways:
         return ConfiguredPart(md.label_shuffle(), "labels shuffled")
     part = md.label_shift(flags.label_shift, period=facts.label_period)
@@ -158,6 +164,7 @@ def _meta_augmentation(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
 
 
 def _ifsl(flags: FlagValues, facts: DataFacts) -> ConfiguredPart:
+    """Builds IFSL, on the benchmark's pretrained network if it has one."""
     slices, class_wise = flags.ifsl_slices, flags.ifsl_class_wise
     require(
         facts.pretrained or not class_wise,

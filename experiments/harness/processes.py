@@ -16,12 +16,12 @@ from metadeconf.base.files import RESULTS
 from metadeconf.sources.cache import digest
 
 Results = dict[str, Any]
-# From an experiment's name and its arguments to its results.json, or None if it diverged.
+# Maps an experiment's name and its arguments to its results.json, or to None if it diverged.
 Runner = Callable[[str, Sequence[str]], Results | None]
 
 
 class RunFailed(Exception):
-    pass
+    """A run ended with an error other than divergence."""
 
 
 class Processes:
@@ -42,9 +42,11 @@ class Processes:
         self._context.set_forkserver_preload(["experiments.harness.launch"])
 
     def folder_of(self, experiment: str, arguments: Sequence[str]) -> Path:
+        """Returns a run's work directory, which is named by its arguments."""
         return self._folder / f"{experiment}-{digest(*arguments)[:8]}"
 
     def __call__(self, experiment: str, arguments: Sequence[str]) -> Results | None:
+        """Returns a run's results, or None if it diverged. A finished run is not repeated."""
         if self.stopped:
             raise KeyboardInterrupt
         workdir = self.folder_of(experiment, arguments)
@@ -74,6 +76,7 @@ class Processes:
 
 
 def _run(experiment: str, arguments: Sequence[str], log: Path, environment: dict[str, str]) -> None:
+    """Runs an experiment in this child process, with all of its output appended to `log`."""
     os.environ.update(environment)
     with log.open("a", encoding="utf-8") as file:
         print("python -m", f"experiments.{experiment}", *arguments, file=file, flush=True)

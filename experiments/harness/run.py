@@ -27,11 +27,15 @@ from metadeconf.training.workdir import Workdir
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# Any fixed seed would do, but the stored results were scored on the tasks of this one.
 _EVALUATION_SEED = 2022
 
 
 class EvaluationKeys(NamedTuple):
-    """They do not follow the run's seed, so that all runs are scored on the same tasks."""
+    """The random keys for the validation tasks, test tasks, audited training tasks and audit.
+
+    They do not follow the run's seed, so that all runs are scored on the same tasks.
+    """
 
     validation: jax.Array
     test: jax.Array
@@ -76,11 +80,15 @@ class Benchmark:
     data_cures: tuple[str, ...] = ()
 
     def with_bins(self, bins: Any) -> "Benchmark":
-        """All its samplers draw from one pool, and so take the same bin labels."""
+        """Gives the bin labels to all samplers, which draw from one pool of examples."""
         if bins is None:
             return self
-        samplers = {name: some for name, some in vars(self).items() if isinstance(some, Sampler)}
-        binned = {name: some.replace(bins=jax.device_put(bins)) for name, some in samplers.items()}
+        samplers = {
+            name: sampler for name, sampler in vars(self).items() if isinstance(sampler, Sampler)
+        }
+        binned = {
+            name: sampler.replace(bins=jax.device_put(bins)) for name, sampler in samplers.items()
+        }
         return dataclasses.replace(self, **binned)  # type: ignore[arg-type]
 
 
@@ -96,7 +104,11 @@ def run(
     track: bool = False,
     initializer: str | None = None,
 ) -> str:
-    """Returns the audit and the test score as text, on the first host. The options are flags."""
+    """Trains, then tests and audits the best state on validation tasks, and writes the results.
+
+    Returns the audit and the test score as text on the first host, and "" on the others. The
+    keyword arguments are the flags of the same names.
+    """
     learner, metric = benchmark.learner, benchmark.learner.objective.metric_name
     with workdir.claimed(benchmark.data_digest):
         print(f"{benchmark.description}\nWork directory: {workdir.path}", flush=True)
@@ -114,9 +126,9 @@ def run(
             save(workdir.model, best)
 
         print(f"Testing the state of step {best_step}, the best on validation tasks.", flush=True)
-        report, test = last = _tested(benchmark, best, test_tasks)
+        report, test = last = _audit_and_test(benchmark, best, test_tasks)
         if test_last and int(progress.state.step) > best_step:
-            last = _tested(benchmark, jax.device_get(progress.state), test_tasks)
+            last = _audit_and_test(benchmark, jax.device_get(progress.state), test_tasks)
         if not is_first_host():
             return ""
 
@@ -126,7 +138,7 @@ def run(
         results = {
             "description": benchmark.description,
             "metric": metric,
-            **_entries(report, test),
+            **_result_entries(report, test),
             "validation": {
                 "mean": selected["validation"],
                 "ci95": selected["validation_ci95"],
@@ -138,13 +150,14 @@ def run(
             "seconds_per_step": progress.seconds / schedule.steps,
             "history": progress.history,
             "flags": workdir.settings,
-            **({"last": _entries(*last)} if test_last else {}),
+            **({"last": _result_entries(*last)} if test_last else {}),
         }
         write_json(workdir.results, without_non_finite(results))
     return f"{report}\n\n{test.text}\nResults and plots are in {workdir.path}"
 
 
 def _tracker(benchmark: Benchmark, tasks: int) -> Callable[[State], dict[str, float]]:
+    """Returns the callback for `--track`, which adds two scores to each validation's record."""
     known, held_out = _known_and_held_out(benchmark, tasks)
     return lambda state: {
         "test": evaluate(benchmark.learner, state, held_out).mean,
@@ -153,6 +166,7 @@ def _tracker(benchmark: Benchmark, tasks: int) -> Callable[[State], dict[str, fl
 
 
 def _known_and_held_out(benchmark: Benchmark, tasks: int) -> tuple[Episodes, Episodes]:
+    """Draws the fixed training tasks and test tasks that the audit compares."""
     keys, known = EvaluationKeys.fixed(), benchmark.audit or benchmark.train
     return known.sample(keys.known, tasks), benchmark.test.sample(keys.test, tasks)
 
@@ -164,6 +178,7 @@ def _draw(
     report: Report,
     workdir: Workdir,
 ) -> None:
+    """Saves the learning curves, the audit's bars and the benchmark's own plots."""
     from metadeconf.audit.plots import audit_bars, learning_curves  # Slow to import.
 
     metric = benchmark.learner.objective.metric_name
@@ -177,7 +192,8 @@ def _draw(
             figure.savefig(draft, dpi=120)
 
 
-def _tested(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, FinalTest]:
+def _audit_and_test(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, FinalTest]:
+    """Audits a state, and scores it on the test tasks."""
     objective, keys = benchmark.learner.objective, EvaluationKeys.fixed()
     known, held_out = _known_and_held_out(benchmark, tasks)
     learner = benchmark.learner
@@ -190,7 +206,8 @@ def _tested(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, Fin
     return report, FinalTest(evidence.measured.scores[1][AFTER, :, 0], {}, text)
 
 
-def _entries(report: Report, test: FinalTest) -> dict[str, Any]:
+def _result_entries(report: Report, test: FinalTest) -> dict[str, Any]:
+    """Returns the entries of `results.json` for one tested state."""
     return {
         "test": Estimate.of(test.scores)._asdict(),
         **test.details,

@@ -7,14 +7,16 @@ from experiments.reproduction.cells import Setting
 from experiments.reproduction.methods import CUSTOMARY_RATES, METHODS, PRIMARY_FLAGS
 from experiments.reproduction.trials import for_narrow_sinusoids, slowed
 
+# The smoke budget runs just enough to show that a cell works.
 _FEW_STEPS = {"steps": 4, "validate_every": 4, "validation_tasks": 4, "test_tasks": 8}
+# A search may multiply or divide its first rate up to six times.
 _RUNGS = range(-6, 7)
 
 
 def _ladders(
     inner: float, context: float = 1, outer: float = 0.001, ratio: float = 3
 ) -> dict[str, tuple[float, ...]]:
-    """For each rate that a method may search, values around the one where the search starts."""
+    """Returns the values to search for each rate: a geometric series around its starting value."""
     middles = {"inner_learning_rate": inner, "context_rate": context, "outer_learning_rate": outer}
     return {
         name: tuple(float(f"{middle * ratio**rung:.2g}") for rung in _RUNGS)
@@ -23,13 +25,16 @@ def _ladders(
 
 
 def _varied(setting: Setting, title: str, **flags: Any) -> Setting:
-    """`title` goes before the setting's own."""
+    """Returns a copy of the setting with further flags, and with `title` put before its own."""
     merged = {**PRIMARY_FLAGS, **setting.flags, **flags}
     return setting._replace(title=f"{title} {setting.title}", flags=merged)
 
 
 def _by_shots(setting: Setting, key: str, title: str, *counts: int) -> dict[str, Setting]:
-    """With as many queries as shots, unless the setting gives their number."""
+    """Returns a copy of the setting for each number of shots, named `<key>_<shots>`.
+
+    Each has as many queries as shots, unless the setting gives their number.
+    """
     return {
         f"{key}_{count}": _varied(
             setting, title.format(count), shots=count, queries=setting.flags.get("queries", count)
@@ -39,6 +44,7 @@ def _by_shots(setting: Setting, key: str, title: str, *counts: int) -> dict[str,
 
 
 def _sinusoids(steps: int) -> dict[str, Setting]:
+    """Returns the 5-shot and 10-shot settings for sinusoids on [−5, 5]."""
     flags = {"family": "paper", "test_code": "random", "queries": 20}
     flags |= {"dropout_rate": 0.3, "bin_weight": 1, "steps": steps, "validate_every": 1_000}
     setting = Setting(f"{steps:,} steps.", "sinusoid", flags, _ladders(0.03, 0.3, 0.003), seeds=3)
@@ -46,7 +52,10 @@ def _sinusoids(steps: int) -> dict[str, Setting]:
 
 
 def _narrow_sinusoids() -> dict[str, Setting]:
-    """Returns the settings of sinusoid_table1.cfg. Its inner rate is part of the reading."""
+    """Returns the settings for sinusoids on [−1, 1], which are those of sinusoid_table1.cfg.
+
+    The inner rate is not searched, since it is part of that reading of the paper.
+    """
     flags: dict[str, Any] = {"family": "paper", "input_limit": 1, "test_code": "random"}
     flags |= {"shots": 10, "queries": 20, "dropout_rate": 0.3, "bin_weight": 1}
     flags |= {"steps": 15_000, "task_batch": 16, "test_inner_steps": 100}
@@ -70,17 +79,21 @@ def _narrow_sinusoids() -> dict[str, Setting]:
 
 
 def _on_assays(setting: Setting) -> Setting:
-    """§5.2 uses no bins on assays, and Appendix D.3 adds query mixup to every method."""
+    """Adapts a setting to the paper's method for assays.
+
+    §5.2 uses no bins on assays, and Appendix D.3 adds query mixup to every method.
+    """
     title = f"{setting.title} The cures are dropout alone, and the paper's rows have query mixup."
     return setting._replace(title=title, stands_for={"bins": ()}, added=("query_mixup",))
 
 
 def _on_classes(setting: Setting) -> Setting:
-    """For classes, MetaMix comes with its channel shuffle."""
+    """Adapts a setting to classification, where MetaMix comes with its channel shuffle."""
     return setting._replace(stands_for={"metamix": ("channel_shuffle", "metamix")})
 
 
 def _in_full(experiment: str) -> Setting:
+    """Returns an experiment's full setting, as its `_paper.cfg` flagfile has it."""
     name = f"{experiment}_paper.cfg"
     flags = {"flagfile": f"experiments/flagfiles/{name}"}
     title = f"The settings are those of {name}."
@@ -88,16 +101,17 @@ def _in_full(experiment: str) -> Setting:
 
 
 def _deep(omniglot: Setting) -> Setting:
+    """Returns an Omniglot setting with the deep network of Table 5."""
     return _varied(omniglot, "Omniglot, 20-way 1-shot, deep.", network="deep_28")
 
 
 def _collapsing(omniglot: Setting, title: str, **flags: Any) -> Setting:
-    """Few characters and the customary rate, where MAML memorises most."""
+    """Returns the deep setting where MAML memorises most: few characters, the customary rate."""
     setting = omniglot._replace(
         title=f"{title} The pool has 100 characters, and the inner rate is the customary one.",
         flags={**omniglot.flags, "train_classes": 100, **flags},
         searches={**omniglot.searches, "inner_learning_rate": (CUSTOMARY_RATES["omniglot"],)},
-        repeated_seeds=1,
+        key_method_seeds=1,
     )
     return _deep(setting)
 
@@ -109,11 +123,12 @@ def _miniimagenet(fixed: Setting, protocol: Setting, longer: Setting) -> dict[st
         "miniImageNet, shuffled labels, 5-way {}-shot.",
     )
     shuffled, longer = (
-        own._replace(flags={**own.flags, "labels": "shuffled"}, repeated_seeds=1)
-        for own in (fixed, longer)
+        setting._replace(flags={**setting.flags, "labels": "shuffled"}, key_method_seeds=1)
+        for setting in (fixed, longer)
     )
     fixed, protocol, longer = (
-        own._replace(flags={**own.flags, "track": True}) for own in (fixed, protocol, longer)
+        setting._replace(flags={**setting.flags, "track": True})
+        for setting in (fixed, protocol, longer)
     )
     return {
         **_by_shots(fixed, "miniimagenet", title, 1, 5),
@@ -139,8 +154,8 @@ def _quick_miniimagenet(steps: int, **flags: Any) -> Setting:
         "miniimagenet",
         flags,
         {"inner_learning_rate": (0.01,), "outer_learning_rate": (0.003,)},
-        repeated_seeds=2,
-        repeats=lambda method: method in (METHODS["maml"], METHODS["maml+cures"]),
+        key_method_seeds=2,
+        is_key_method=lambda method: method in (METHODS["maml"], METHODS["maml+cures"]),
     )
     return _on_classes(setting)
 
@@ -160,6 +175,7 @@ def _short_miniimagenet() -> dict[str, Setting]:
 
 
 def _paper() -> dict[str, Setting]:
+    """Returns the settings of the paper budget, which has the full runs on the paper's data."""
     # Appendix D.3 trains for 50 epochs, and for 60 with dropout.
     drug = _on_assays(_in_full("drug"))._replace(flags_with={"dropout": {"steps": 30_000}})
     # The trials' rates lie around 1.5, and this protocol's is 0.1.
@@ -187,13 +203,16 @@ def _paper() -> dict[str, Setting]:
 
 
 def _on_the_whole_pool(small: Setting) -> dict[str, Setting]:
-    """These carry the rates that were chosen on the small pool, in the twelve trials and in
-    ProtoNet's own search. The cures' trials kept the paper's dropout and bins."""
+    """Returns the cpu budget's Omniglot settings that train on all 1,020 characters.
+
+    They reuse the rates that were chosen on the small pool, in the twelve trials and in ProtoNet's
+    own search. The cures' trials kept the paper's dropout and bins.
+    """
     carried = small._replace(
         flags={"test_inner_steps": 10, "head_rate_factor": 10},
         flags_with={"bins": {"head_rate_factor": 50}},
         searches={"inner_learning_rate": (0.38,), "outer_learning_rate": (0.01,)},
-        repeated_seeds=1,
+        key_method_seeds=1,
     )
     heads = "Unless the rate is the customary one, the head's is 10 times it, or 50 with bins."
     long = carried._replace(
@@ -214,6 +233,7 @@ def _on_the_whole_pool(small: Setting) -> dict[str, Setting]:
 
 
 def _cpu() -> dict[str, Setting]:
+    """Returns the settings of the cpu budget, which has shorter runs and some stand-in data."""
     drug = _on_assays(Setting("1,000 steps.", "fsmol", {"steps": 1_000}, _ladders(0.01), seeds=3))
     pose = Setting(
         "600 steps, with 32 filters.",
@@ -229,7 +249,7 @@ def _cpu() -> dict[str, Setting]:
             {"steps": 600, "validate_every": 100, **small},
             # A factor of 3 in the rate moves accuracy by more than most methods do.
             _ladders(1.5, 10, 0.005, ratio=2),
-            repeated_seeds=3,
+            key_method_seeds=3,
         )
     )
     return {
@@ -247,6 +267,7 @@ def _cpu() -> dict[str, Setting]:
 
 
 def _smoke(setting: Setting) -> Setting:
+    """Cuts a setting down to a few steps, one seed, and a single value to search."""
     flags = {**setting.flags, **_FEW_STEPS}
     if setting.experiment in ("omniglot", "miniimagenet"):
         flags["classifier_steps"] = 4
@@ -256,7 +277,7 @@ def _smoke(setting: Setting) -> Setting:
         searches={name: (values[len(values) // 2],) for name, values in setting.searches.items()},
         fitted_trials=lambda trials: trials[:1],
         seeds=1,
-        repeated_seeds=1,
+        key_method_seeds=1,
     )
 
 

@@ -11,14 +11,14 @@ FlagSet = Mapping[str, Any]
 
 
 class TableMethod(NamedTuple):
-    """A row of the tables.
+    """A method that has a row in the tables.
 
     Attributes:
         searched: The flag whose value is chosen on validation tasks.
-        repeated: Whether it usually has a setting's `repeated_seeds`.
-        takes_added: Whether it gets the regularizers that a setting adds.
-        trials: By experiment, changes of flags to try in place of that search.
-        experiment: Runs in place of the setting's, once and with no search.
+        key_method: Whether the main comparisons rest on it, so that it may get more seeds.
+        takes_added: Whether it gets the regularizers in a setting's `added`.
+        trials: By experiment, changes of flags to try in place of the search.
+        experiment: An experiment to run in place of the setting's, once and with no search.
     """
 
     label: str
@@ -26,7 +26,7 @@ class TableMethod(NamedTuple):
     regularizers: tuple[str, ...] = ()
     flags: Mapping[str, Any] = {}
     searched: str = "inner_learning_rate"
-    repeated: bool = False
+    key_method: bool = False
     takes_added: bool = True
     trials: Mapping[str, Sequence[FlagSet]] = {}
     experiment: str | None = None
@@ -36,14 +36,18 @@ class Setting(NamedTuple):
     """A data set, a network and the length of a run.
 
     Attributes:
-        title: Says all of that in words.
-        flags: They name the head's rate wherever it is not the body's, so that a reading sees it.
+        title: The setting in words, as the tables print it.
+        flags: The experiment's flags. They name the head's rate wherever it is not the body's, so
+            that a reading can reset it.
         searches: For each flag that a method may search, the values to try, in rising order.
-        repeats: Says which methods have `repeated_seeds` in place of `seeds`.
-        stands_for: The regularizers that a method's own ones mean here.
-        added: Regularizers that its methods get on top.
-        flags_with: Further flags for the methods that have a backbone or regularizer.
-        fitted_trials: Fits a tuned method's trials to this setting.
+        seeds: The number of seeds that every method runs under.
+        key_method_seeds: The number of seeds for a key method, if that is more than `seeds`. It
+            does not apply under a reading that changes the flags.
+        is_key_method: Says which methods are key methods here. By default, their own field does.
+        stands_for: Maps a method's regularizer to those that replace it in this setting.
+        added: Regularizers that the methods get besides their own.
+        flags_with: Maps a backbone or regularizer to further flags for the methods that have it.
+        fitted_trials: Adapts a tuned method's trials to this setting.
     """
 
     title: str
@@ -51,8 +55,8 @@ class Setting(NamedTuple):
     flags: FlagSet
     searches: Mapping[str, tuple[float, ...]]
     seeds: int = 1
-    repeated_seeds: int = 1
-    repeats: Callable[[TableMethod], bool] = operator.attrgetter("repeated")
+    key_method_seeds: int = 1
+    is_key_method: Callable[[TableMethod], bool] = operator.attrgetter("key_method")
     stands_for: Mapping[str, tuple[str, ...]] = {}
     added: tuple[str, ...] = ()
     flags_with: Mapping[str, FlagSet] = {}
@@ -63,8 +67,8 @@ class Reading(NamedTuple):
     """One answer to a question that the paper leaves open.
 
     Attributes:
-        regularizer: The one that it concerns, if it does not concern every method.
-        experiment: Likewise.
+        regularizer: If set, the reading's flags apply only to methods with this regularizer.
+        experiment: If set, they apply only to this experiment.
         last_state: Whether it takes the scores of the last step, and not of the best one.
         inner_rates: By experiment, an inner rate for all layers, in place of the search.
     """
@@ -78,10 +82,13 @@ class Reading(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """Searches `values` under seed 0, and runs the best on validation tasks under the other seeds.
+    """A method's runs: a search over one flag under seed 0, then the best value under more seeds.
 
     Attributes:
-        flags: As they are written on a command line.
+        flags: The fixed flags, as they are written on a command line.
+        searched: The flag whose value is chosen on validation tasks, or None.
+        values: The values that the search may try, in rising order.
+        seeds: The number of seeds, with seed 0.
     """
 
     experiment: str
@@ -95,15 +102,17 @@ class Cell(NamedTuple):
         return _name(self)
 
     def arguments(self, value: float | None, seed: int) -> list[str]:
+        """Returns the command line of one run."""
         chosen = [] if value is None else [f"--{self.searched}={value}"]
         return [*self.flags, *chosen, f"--seed={seed}"]
 
     def search(self, merit: Callable[[Any], float]) -> None:
+        """Calls `merit` on each value that the search visits."""
         climb(self.values, merit)
 
 
 class TunedCell(NamedTuple):
-    """Works as a `Cell` does, but each of its `values` changes some flags, as pairs."""
+    """A `Cell` that tries changes of several flags, each given as `(flag, value)` pairs."""
 
     experiment: str
     flags: tuple[str, ...]
@@ -115,6 +124,7 @@ class TunedCell(NamedTuple):
         return _name(self)
 
     def arguments(self, value: str, seed: int) -> list[str]:
+        """Returns the command line of one run, where `value` holds a trial's flags as text."""
         return [*self.flags, *value.split(), f"--seed={seed}"]
 
     def search(self, merit: Callable[[Any], float]) -> None:
@@ -125,40 +135,46 @@ AnyCell = Cell | TunedCell
 
 
 def cell_of(setting: Setting, method: TableMethod, reading: Reading) -> AnyCell:
+    """Combines a setting, a method and a reading into the flags, search and seeds to run."""
     if method.experiment:
-        return Cell(method.experiment, _written(setting.flags), None, (), 1)
-    parts = [own for name in method.regularizers for own in setting.stands_for.get(name, (name,))]
-    concerned = reading.regularizer in (None, *parts)
-    read = reading.flags if concerned and reading.experiment in (None, setting.experiment) else {}
+        return Cell(method.experiment, _as_arguments(setting.flags), None, (), 1)
+    parts = [part for name in method.regularizers for part in setting.stands_for.get(name, (name,))]
+    applies = reading.regularizer in (None, *parts)
+    reading_flags = (
+        reading.flags if applies and reading.experiment in (None, setting.experiment) else {}
+    )
     flags = dict(setting.flags)
     for name in (method.backbone, *parts):
         flags |= setting.flags_with.get(name, {})
-    values, fixed = setting.searches.get(method.searched, ()), dict(read)
+    values, fixed = setting.searches.get(method.searched, ()), dict(reading_flags)
     if reading.inner_rates and method.searched == "inner_learning_rate":
         values = (reading.inner_rates[setting.experiment],)
         fixed |= {method.searched: values[0], "head_rate_factor": 1}
         if "head_rate_factor" in flags:  # The reading's rate is for all layers.
             flags["head_rate_factor"] = 1
-    repeated = setting.repeats(method) and read.items() <= flags.items()
+    is_key = setting.is_key_method(method) and reading_flags.items() <= flags.items()
     flags |= {"backbone": method.backbone}
     added = setting.added if method.takes_added else ()
-    flags |= {"regularizers": ",".join([*parts, *added]) or "none", **read, **method.flags}
-    seeds = max(setting.seeds, setting.repeated_seeds if repeated else 1)
+    flags |= {"regularizers": ",".join([*parts, *added]) or "none", **reading_flags, **method.flags}
+    seeds = max(setting.seeds, setting.key_method_seeds if is_key else 1)
     if trials := method.trials.get(setting.experiment):
         # No trial may undo the reading.
         changes = tuple(
             tuple({**change, **fixed}.items()) for change in setting.fitted_trials(trials)
         )
-        return TunedCell(setting.experiment, _written(flags), changes, seeds)
-    return Cell(setting.experiment, _written(flags), method.searched, values, seeds)
+        return TunedCell(setting.experiment, _as_arguments(flags), changes, seeds)
+    return Cell(setting.experiment, _as_arguments(flags), method.searched, values, seeds)
 
 
 def _name(cell: AnyCell) -> str:
-    """Follows from what is run, so tables share it, and no other cell's result can pass."""
+    """Names a cell by a digest of all that it runs.
+
+    So tables share a cell's result, and a changed setting never finds an old one.
+    """
     return f"{cell.experiment}-{digest(*cell)[:8]}"
 
 
-def _written(flags: FlagSet) -> tuple[str, ...]:
-    """In one order, with the flagfile first, so that the rest override it."""
+def _as_arguments(flags: FlagSet) -> tuple[str, ...]:
+    """Writes flags as sorted arguments, with the flagfile first so that the rest override it."""
     names = sorted(flags, key=lambda name: (name != "flagfile", name))
     return tuple(f"--{name}={flags[name]}" for name in names)

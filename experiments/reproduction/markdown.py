@@ -44,10 +44,12 @@ LEGEND = (
 
 
 def unit_of(metric: str) -> int:
+    """Returns the factor by which a metric is shown, which makes accuracy a percentage."""
     return 100 if metric == "accuracy" else 1
 
 
 def label_of(row: Row) -> str:
+    """Returns a row's label: its method, with its reading and baseline if it names them."""
     label = METHODS[row.method].label
     if row.against:
         label += f", against {METHODS[row.against].label}"
@@ -55,7 +57,7 @@ def label_of(row: Row) -> str:
 
 
 def table_text(study: Study, table: PaperTable, whole: bool = True) -> str:
-    """Unless `whole`, rows and panels that were not run are only named."""
+    """Returns a table as Markdown. Unless `whole`, what was not run is only named."""
     blocks, absent = [f"### {table.title}"], []
     for panel in table.panels:
         if whole or any(_record(study, panel, row) for row in panel.rows):
@@ -68,6 +70,7 @@ def table_text(study: Study, table: PaperTable, whole: bool = True) -> str:
 
 
 def claims_text(study: Study) -> str:
+    """Returns the table of the paper's claims and their verdicts."""
     lines = [
         (f"{number}. {claim.words}", f"**{claims.verdict_in_words(study, claim.checks)}**")
         for number, claim in enumerate(claims.CLAIMS, 1)
@@ -76,6 +79,7 @@ def claims_text(study: Study) -> str:
 
 
 def checks_text(study: Study) -> str:
+    """Returns the table that counts the checks' outcomes for each claim and setting."""
     lines = [
         (str(number), f"`{setting}`", *_evidence(study, claim.checks_in(setting)))
         for number, claim in enumerate(claims.CLAIMS, 1)
@@ -86,6 +90,7 @@ def checks_text(study: Study) -> str:
 
 
 def each_check_text(study: Study) -> str:
+    """Returns the table of every check and its outcome in the primary reading."""
     lines = []
     for number, claim in enumerate(claims.CLAIMS, 1):
         for check in claim.checks:
@@ -96,7 +101,7 @@ def each_check_text(study: Study) -> str:
 
 
 def _evidence(study: Study, checks: Sequence[Check]) -> list[str]:
-    """The verdict, and how many checks have each outcome in the primary reading."""
+    """Returns a row's verdict, its count of each outcome, and the number of readings left open."""
     outcomes = [claims.outcome(study.under("primary"), check) for check in checks]
     if None in outcomes:
         return [f"{outcomes.count(None)} of {len(checks)} checks have no results", *[""] * 4]
@@ -108,10 +113,12 @@ def _evidence(study: Study, checks: Sequence[Check]) -> list[str]:
 
 
 def _record(study: Study, panel: Panel, row: Row) -> Record | None:
+    """Returns the result of a row's cell, or None if it has not run."""
     return study.under(row.reading).record(panel.setting, row.method)
 
 
 def _panel_text(study: Study, table: PaperTable, panel: Panel, whole: bool) -> list[str]:
+    """Returns a panel's Markdown blocks: its title, its table and any notes."""
     setting = study.settings.get(panel.setting)
     records = {row: _record(study, panel, row) for row in panel.rows}
     metric = next((record.metric for record in records.values() if record and record.metric), "")
@@ -141,7 +148,7 @@ def _panel_text(study: Study, table: PaperTable, panel: Panel, whole: bool) -> l
 
 
 def _matches(records: Mapping[Row, Record | None]) -> list[bool]:
-    """Tells for each finished row of the paper's whether our mean lies within its interval."""
+    """Returns, for each finished row with a published figure, whether ours is in its interval."""
     matches = []
     for row, record in records.items():
         if row.published and record and not record.failure:
@@ -151,6 +158,7 @@ def _matches(records: Mapping[Row, Record | None]) -> list[bool]:
 
 
 def _gain(study: Study, panel: Panel, row: Row, record: Record) -> str:
+    """Formats a row's gain over its baseline, or returns "" if it has none."""
     baseline = study.under(row.reading).finished(panel.setting, row.baseline)
     if baseline is None or row.baseline == row.method:
         return ""
@@ -160,7 +168,7 @@ def _gain(study: Study, panel: Panel, row: Row, record: Record) -> str:
 
 
 def _rate(cell: AnyCell | None, record: Record) -> str:
-    """A search that ends without a worse value on each side has run out of values."""
+    """Formats the value that a search chose, and marks one at either end of the values tried."""
     if isinstance(cell, TunedCell):
         return f"`{record.chosen}`"
     tried = [value for value, _ in record.search]
@@ -169,15 +177,18 @@ def _rate(cell: AnyCell | None, record: Record) -> str:
 
 
 def _with_intervals(interval: Interval, metric: str) -> str:
+    """Formats a mean, followed by its half-widths over tasks and, if known, over seeds."""
     values = [unit_of(metric) * value for value in interval if not math.isnan(value)]
     digits = _digits(interval.mean, metric)
     return " ± ".join(f"{value:.{digits}f}" for value in values)
 
 
 def _digits(size: float, metric: str) -> int:
+    """Returns the number of decimals to show for a score of this size."""
     return 1 if metric == "accuracy" or size >= 10 else 2 if size >= 1 else 3
 
 
 def _grid(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    """Formats a header and rows as a Markdown table."""
     first, *rest = (f"| {' | '.join(line)} |" for line in (header, *lines))
     return "\n".join([first, "|---" * len(header) + "|", *rest])

@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from experiments.reproduction import trials
 from experiments.reproduction.cells import Reading, TableMethod
 
+# "The cures" are the paper's two regularizers against memorization.
 _CURES = ("dropout", "bins")
 BACKBONES = {"anil": "ANIL", "maml": "MAML", "meta_sgd": "Meta-SGD", "t_net": "T-Net"}
+# These are the values on the axes of the paper's Figure 5.
 BIN_COUNTS, DROPOUT_RATES = (2, 4, 8, 10, 15), (0.01, 0.05, 0.1, 0.15, 0.2, 0.3)
 
 
 def _on_each_backbone() -> dict[str, TableMethod]:
+    """Returns each backbone's three rows: plain, with MetaMix, and with the cures."""
     additions = {
         "": ("", ()),
         "+metamix": (" + MetaMix", ("metamix",)),
@@ -18,7 +21,7 @@ def _on_each_backbone() -> dict[str, TableMethod]:
     }
     return {
         backbone + key: TableMethod(
-            label + words, backbone, parts, repeated=backbone == "maml" and key != "+metamix"
+            label + words, backbone, parts, key_method=backbone == "maml" and key != "+metamix"
         )
         for backbone, label in BACKBONES.items()
         for key, (words, parts) in additions.items()
@@ -26,19 +29,28 @@ def _on_each_backbone() -> dict[str, TableMethod]:
 
 
 def _maml_with(label: str, *regularizers: str, **flags: object) -> TableMethod:
+    """Returns the row of MAML with these regularizers and flags."""
     return TableMethod(label, regularizers=regularizers, flags=flags)
 
 
-def _repeated(label: str, *regularizers: str, **flags: object) -> TableMethod:
-    return _maml_with(label, *regularizers, **flags)._replace(repeated=True)
+def _key_method(label: str, *regularizers: str, **flags: object) -> TableMethod:
+    """Returns a row like `_maml_with`, marked as a key method so that it may get more seeds."""
+    return _maml_with(label, *regularizers, **flags)._replace(key_method=True)
 
 
-def _tuned(label: str, own: Mapping[str, trials.Trials], *regularizers: str) -> TableMethod:
-    return _repeated(f"{label}, tuned", *regularizers)._replace(trials=own)
+def _tuned(
+    label: str, by_experiment: Mapping[str, trials.Trials], *regularizers: str
+) -> TableMethod:
+    """Returns a key method that runs the given trials in place of the search for a rate."""
+    return _key_method(f"{label}, tuned", *regularizers)._replace(trials=by_experiment)
 
 
 def _closed_form(label: str, backbone: str, *regularizers: str, **flags: object) -> TableMethod:
-    """It has no inner steps to weigh or to tune, and its kernel cannot follow mixed rows."""
+    """Returns the row of a backbone that adapts in closed form, and so searches its outer rate.
+
+    It has no inner steps to weigh. It gets none of a setting's added regularizers, since its kernel
+    cannot follow mixed rows.
+    """
     flags |= {"step_weights": "last"}
     return TableMethod(
         label, backbone, regularizers, flags, "outer_learning_rate", takes_added=False
@@ -47,8 +59,8 @@ def _closed_form(label: str, backbone: str, *regularizers: str, **flags: object)
 
 _PAPERS = {
     **_on_each_backbone(),
-    "dropout": _repeated("MAML + dropout", "dropout"),
-    "bins": _repeated("MAML + bins", "bins"),
+    "dropout": _key_method("MAML + dropout", "dropout"),
+    "bins": _key_method("MAML + bins", "bins"),
     "metamix+cures": _maml_with("MAML + MetaMix + the cures", *_CURES, "metamix"),
     "maml:tuned": _tuned("MAML", trials.MAML),
     "metamix:tuned": _tuned("MAML + MetaMix", trials.METAMIX, "metamix"),
@@ -69,8 +81,8 @@ _PAPERS = {
 }
 # These never count for the paper. The tables set them in italics.
 NOT_THE_PAPERS = {
-    "slow_head": _repeated("MAML, head's rate ÷ 5", head_rate_factor=0.2),
-    "bins_fast_head": _repeated("MAML + bins, head's rate × 5", "bins", bins_keep_head_rate=True),
+    "slow_head": _key_method("MAML, head's rate ÷ 5", head_rate_factor=0.2),
+    "bins_fast_head": _key_method("MAML + bins, head's rate × 5", "bins", bins_keep_head_rate=True),
     "code_dropout": _maml_with("MAML + dropout on the code", "dropout", dropout_sites="code"),
     "swap": _maml_with("MAML + feature swap", "swap"),
     "mlti": _maml_with("MAML + MLTI", "mlti"),

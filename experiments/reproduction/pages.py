@@ -21,12 +21,12 @@ from metadeconf.base.errors import InputError, require
 from metadeconf.base.files import replacing
 
 _GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-# By what follows a table's name in the file's.
+# Each plot's file is named by its table, followed by this ending.
 _PLOTS = {".png": table_plot, "_curves.png": curves_plot}
 
 
 def write_pages(study: Study, names: Iterable[str], folder: Path) -> None:
-    """`NAME.md` and the plots of each table, and `claims.md`."""
+    """Writes `NAME.md` and the plots of each named table, and `claims.md`."""
     heading = f"Budget: `{study.budget}`, with {READINGS[study.reading].label}. {LEGEND}"
     for name in names:
         stem = name if study.reading == "primary" else f"{name}-{study.reading}"
@@ -38,7 +38,7 @@ def write_pages(study: Study, names: Iterable[str], folder: Path) -> None:
 
 
 def regenerated(study: Study, page: str) -> str:
-    """Fills what lies between `<!-- generated: NAME -->` and `<!-- end -->`."""
+    """Returns the page with fresh text from each `<!-- generated: NAME -->` to `<!-- end -->`."""
     blocks = {"checks": checks_text(study), "legend": LEGEND}
     blocks |= {name: table_text(study, table, whole=False) for name, table in TABLES.items()}
 
@@ -50,6 +50,7 @@ def regenerated(study: Study, page: str) -> str:
 
 
 def read_manual(path: Path) -> str:
+    """Returns a page's text, and refuses one that has no generated tables."""
     try:
         page = path.read_text("utf-8")
     except (OSError, UnicodeDecodeError) as error:
@@ -69,11 +70,13 @@ def update_manual(study: Study, path: Path) -> None:
 
 
 def _write(path: Path, text: str) -> None:
+    """Writes a text file atomically."""
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
 def _save(figure: Figure | None, path: Path) -> None:
+    """Saves a figure atomically, unless it is None."""
     if figure:
         with replacing(path) as draft:
             figure.savefig(draft, dpi=100)

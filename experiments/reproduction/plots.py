@@ -13,7 +13,7 @@ from experiments.reproduction.tables import PaperTable, Row
 
 
 def table_plot(study: Study, table: PaperTable) -> Figure | None:
-    """Each row's score and interval, with the paper's figure. None if no cell has finished."""
+    """Plots each row's score and interval beside the paper's, or returns None without results."""
     panels = []
     for panel in table.panels:
         found = {
@@ -74,6 +74,7 @@ def curves_plot(study: Study, table: PaperTable) -> Figure | None:
 
 
 def _draw(axes: Axes, records: dict[Row, Record]) -> None:
+    """Draws one panel, with an error bar for each row and a cross at the paper's figure."""
     for place, (row, record) in enumerate(records.items()):
         found, unit = score(record), unit_of(record.metric)
         colour, label = "C0", "ours, with a 95% interval over tasks, and seeds if several"

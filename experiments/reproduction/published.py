@@ -99,10 +99,10 @@ TABLE6 = {
     "dropout": ("49.68 ± 1.82", "64.11 ± 0.96"),
     "maml+cures": ("50.06 ± 1.76", "64.73 ± 0.92"),
 }
-_REPEATED = ("maml", "maml+metamix", "maml+cures")
-TABLE7 = {method: TABLE4[method] for method in _REPEATED} | {
+_SHARED_ROWS = ("maml", "maml+metamix", "maml+cures")
+TABLE7 = {method: TABLE4[method] for method in _SHARED_ROWS} | {
     "metamix+cures": ("93.02 ± 0.68", "98.07 ± 0.22", "39.92 ± 1.77", "59.37 ± 0.95")
 }
-TABLE8 = {method: TABLE1[method] for method in _REPEATED} | {
+TABLE8 = {method: TABLE1[method] for method in _SHARED_ROWS} | {
     "metamix+cures": ("0.44 ± 0.09", "0.05 ± 0.02")
 }

@@ -10,6 +10,7 @@ from metadeconf.base.errors import require
 from metadeconf.base.files import read_manifest, replacing
 from metadeconf.sources.cache import digest
 
+# Raise this version when the result file's layout changes.
 FORMAT_VERSION = 1
 
 
@@ -38,10 +39,12 @@ class Record(NamedTuple):
 
     @property
     def at_last_step(self) -> "Record":
+        """The same record, with the scores of the last step in place of the best one's."""
         return self._replace(**self.last)
 
 
 def write_record(folder: Path, cell: AnyCell, record: Record) -> None:
+    """Writes a cell's result file atomically, with a checksum."""
     fields = {"format_version": FORMAT_VERSION, "cell": cell._asdict(), **record._asdict()}
     fields["checksum"] = _checksum(record)
     # A line for each field, and not for each score, keeps the files short.
@@ -51,6 +54,7 @@ def write_record(folder: Path, cell: AnyCell, record: Record) -> None:
 
 
 def read_record(folder: Path, cell: AnyCell) -> Record | None:
+    """Returns a cell's result, or None if it has no file. A damaged or foreign file is refused."""
     path = folder / f"{cell.name}.json"
     if not path.exists():
         return None
@@ -70,4 +74,5 @@ def read_record(folder: Path, cell: AnyCell) -> Record | None:
 
 
 def _checksum(record: Record) -> str:
+    """Returns a short digest of the record, which shows edits and damage."""
     return digest(json.dumps(record, sort_keys=True))[:8]

@@ -14,17 +14,21 @@ from experiments.reproduction.records import Record
 
 
 def run_cell(cell: AnyCell, run: Runner) -> Record:
-    """A value that diverges under any seed gives way to the next best. Other faults fail the cell,
-    since they say nothing about the value."""
+    """Runs a cell's search and seeds, and returns its record, which may be a failure.
+
+    A value that diverges under any seed gives way to the next best. Other faults fail the cell,
+    since they say nothing about the value.
+    """
     started = time.perf_counter()
     try:
-        record = _searched(cell, run)
+        record = _search_and_repeat(cell, run)
     except RunFailed as error:
         record = Record(failure=str(error))
     return record._replace(seconds=round(time.perf_counter() - started))
 
 
-def _searched(cell: AnyCell, run: Runner) -> Record:
+def _search_and_repeat(cell: AnyCell, run: Runner) -> Record:
+    """Runs the search under seed 0, and then the best value that trains under all the seeds."""
     tried: dict[Any, Results | None] = {}
 
     def under(value: Any, seed: int) -> Results | None:
@@ -50,23 +54,27 @@ def _searched(cell: AnyCell, run: Runner) -> Record:
 
 
 def _merit(results: Results | None) -> float:
+    """Returns the validation score, signed so that higher is better. A diverged run gets -inf."""
     return sign_of(results["metric"]) * results["validation"]["mean"] if results else -math.inf
 
 
 def _validation(results: Results | None) -> float | None:
+    """Returns the rounded validation score, or None for a run that diverged."""
     return _rounded(results["validation"]["mean"], 5) if results else None
 
 
 def _record(runs: Sequence[Results]) -> Record:
-    best = _tests(runs, [results.get("best_step") for results in runs])
+    """Combines the seeds' runs into a record, for both the best and the last step."""
+    best = _test_fields(runs, [results.get("best_step") for results in runs])
     last = best
     if "last" in runs[0]:
         steps = [results["history"][-1]["step"] for results in runs]
-        last = _tests([results["last"] for results in runs], steps)
+        last = _test_fields([results["last"] for results in runs], steps)
     return Record(metric=runs[0]["metric"], **best, last={} if last == best else last)
 
 
-def _tests(tests: Sequence[Results], steps: Sequence[int | None]) -> dict[str, Any]:
+def _test_fields(tests: Sequence[Results], steps: Sequence[int | None]) -> dict[str, Any]:
+    """Returns a record's `seeds` and `scores`, or a `failure` if a test score is not finite."""
     scores = np.array([results["test_scores"] for results in tests], float).mean(0)
     if not np.isfinite(scores).all():
         return {"failure": "Adaptation diverged on a test task."}
@@ -84,7 +92,7 @@ def _tests(tests: Sequence[Results], steps: Sequence[int | None]) -> dict[str, A
 
 
 def _curve(history: Sequence[Results]) -> dict[str, Any]:
-    """Only a run with --track has one."""
+    """Returns a seed's `curve` entry, which only a run with --track has."""
     points = [
         [record["step"], _rounded(record["test"], 3), _rounded(record["train_before"], 3)]
         for record in history
@@ -94,4 +102,5 @@ def _curve(history: Sequence[Results]) -> dict[str, Any]:
 
 
 def _rounded(value: float, digits: int) -> float:
+    """Rounds to significant digits, which keeps the result files small."""
     return float(f"{value:.{digits}g}")

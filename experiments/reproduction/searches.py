@@ -1,4 +1,8 @@
-"""Two ways to choose settings on validation tasks. A search asks for each merit at most once."""
+"""Two ways to choose settings on validation tasks.
+
+Both call `merit`, which trains a run and returns its validation score, at most once for each value.
+They return nothing: the caller notes the scores, and picks the best.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -29,4 +33,5 @@ def keep_gains(changes: Sequence[Mapping[str, Any]], merit: Callable[[str], floa
 
 
 def spelled(flags: Mapping[str, Any]) -> str:
+    """Writes flags as one string of sorted command-line arguments."""
     return " ".join(f"--{name}={flags[name]}" for name in sorted(flags))

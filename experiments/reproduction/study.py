@@ -27,28 +27,31 @@ class Study(NamedTuple):
         return BUDGETS[self.budget]
 
     def under(self, reading: str | None) -> "Study":
+        """Returns this study under another reading, or under the same one for None."""
         return self._replace(reading=reading or self.reading)
 
     def cell(self, setting: str, method: str) -> AnyCell | None:
-        """None where this budget has no stand-in for the setting."""
+        """Returns a method's cell, or None where this budget has no stand-in for the setting."""
         if setting not in self.settings:
             return None
         return cell_of(self.settings[setting], METHODS[method], READINGS[self.reading])
 
     def record(self, setting: str, method: str) -> Record | None:
+        """Returns a cell's result under this reading, or None if it has not run."""
         cell = self.cell(setting, method)
         record = cell and read_record(self.folder, cell)
         return record.at_last_step if record and READINGS[self.reading].last_state else record
 
     def finished(self, setting: str, method: str) -> Record | None:
+        """Returns a cell's result, or None if it has not run or has failed."""
         record = self.record(setting, method)
         return None if record is None or record.failure else record
 
     def cells(self, tables: Iterable[PaperTable], only_core: bool = False) -> dict[AnyCell, str]:
-        """Each cell once, with its name in words."""
+        """Maps each cell of the tables to a label. The smoke budget takes three from each table."""
         found: dict[AnyCell, str] = {}
         for table in tables:
-            own = [
+            labelled = [
                 (cell, f"{panel.setting}, {row.method}, {row.reading or self.reading}")
                 for panel in table.panels
                 for row in panel.rows
@@ -56,7 +59,7 @@ class Study(NamedTuple):
                 and (cell := self.under(row.reading).cell(panel.setting, row.method))
             ]
             if self.budget == "smoke":
-                own = [own[0], own[len(own) // 2], own[-1]]
-            for cell, label in own:
+                labelled = [labelled[0], labelled[len(labelled) // 2], labelled[-1]]
+            for cell, label in labelled:
                 found.setdefault(cell, label)
         return found

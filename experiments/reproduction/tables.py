@@ -14,10 +14,12 @@ from experiments.reproduction.methods import (
 
 
 class Row(NamedTuple):
-    """Names a cell within a panel's setting.
+    """One row of a panel, which names a cell within the panel's setting.
 
     Attributes:
+        published: The paper's figure for it, as text.
         core: Whether the verdicts at the cpu budget call for it.
+        reading: The reading that it runs under, if not the study's.
         against: The method that its gain is over, if not the usual one.
     """
 
@@ -29,7 +31,7 @@ class Row(NamedTuple):
 
     @property
     def baseline(self) -> str:
-        """Usually its own backbone if that is one of the paper's four, and otherwise plain MAML."""
+        """The method that its gain is over: `against`, or else its plain backbone, or else MAML."""
         backbone = self.method.split("+")[0]
         return self.against or (backbone if backbone in BACKBONES else "maml")
 
@@ -45,7 +47,7 @@ class PaperTable(NamedTuple):
     """A table or figure.
 
     Attributes:
-        measures: What stands after the test score, as in `markdown.MEASURES`.
+        measures: The columns after the test score, as keys of `markdown.MEASURES`.
         comparable: Whether its scores can be set beside the paper's, and the matches counted.
     """
 
@@ -56,7 +58,7 @@ class PaperTable(NamedTuple):
 
 
 ABLATION = ("maml", "bins", "dropout", "maml+cures")
-_PAIR = ("maml", "maml+cures")
+_MAML_AND_CURES = ("maml", "maml+cures")
 _ALL = tuple(METHODS)
 _WIDE = ("sinusoid_5", "sinusoid_10")
 _NARROW = ("narrow_5", "narrow_10")
@@ -66,10 +68,11 @@ _OTHER_CURVES = ("joint_code", "one_frequency", "amplitude")
 _NARROW_READINGS = ("customary_rate", "long_test")
 _IMAGES = ("omniglot_1", "omniglot_5", "miniimagenet_1", "miniimagenet_5")
 # Each setting's experiment, and its shortcut-free reference.
-_CHEAP = {"narrow_10": ("sinusoid", "hidden_code"), "omniglot_1": ("omniglot", "shuffled")}
+_CHEAP_SETTINGS = {"narrow_10": ("sinusoid", "hidden_code"), "omniglot_1": ("omniglot", "shuffled")}
 
 
 def _panel(setting: str, methods: Iterable[str], core: Collection[str] = _ALL) -> Panel:
+    """Returns a panel without published figures, in which the methods in `core` are core rows."""
     return Panel(setting, [Row(method, core=method in core) for method in methods])
 
 
@@ -79,7 +82,7 @@ def _panels(
     core: Mapping[str, Collection[str]],
     ours: Sequence[str] = (),
 ) -> list[Panel]:
-    """A panel for each column of `figures`, with `ours` below the paper's rows."""
+    """Returns a panel for each column of the paper's `figures`, with `ours` below its rows."""
     rows = dict(figures) | dict.fromkeys(ours, ("",) * len(settings))
     return [
         Panel(name, [Row(key, row[place], key in core.get(name, ())) for key, row in rows.items()])
@@ -88,7 +91,7 @@ def _panels(
 
 
 def _ablation_under_readings(setting: str, experiment: str, reference: str) -> Panel:
-    """Leaves out the rows that a reading does not change."""
+    """Returns the ablation under each reading, without the rows that the reading leaves alone."""
     built_in = _NARROW_READINGS if setting in _NARROW else ()
     rows = [
         Row(method, reading=name)
@@ -102,10 +105,11 @@ def _ablation_under_readings(setting: str, experiment: str, reference: str) -> P
 
 
 def _sinusoid_readings(setting: str, column: int) -> Panel:
+    """Returns the panel of MAML with and without the cures, under each reading of the sinusoids."""
     rows = [
         Row(method, published.TABLE1[method][column], reading=name)
         for name in ("primary", "nearest", *_OTHER_CURVES)
-        for method in _PAIR
+        for method in _MAML_AND_CURES
     ]
     return Panel(setting, [*rows, *map(Row, ("code_dropout", *_OUR_SINUSOID_ROWS))])
 
@@ -121,9 +125,9 @@ _TUNED_ROWS = (
     *(Row(method, against="maml:tuned") for method in ("metamix:tuned", "cures:tuned")),
 )
 _LONG_RUNS = (
-    *(Row(method, published.TABLE4[method][0]) for method in _PAIR),
+    *(Row(method, published.TABLE4[method][0]) for method in _MAML_AND_CURES),
     *map(Row, ("shuffled", "protonet")),
-    *(Row(method, reading="last_state") for method in _PAIR),
+    *(Row(method, reading="last_state") for method in _MAML_AND_CURES),
 )
 _DEPTH_PANELS = _panels(
     published.TABLE5,
@@ -132,20 +136,20 @@ _DEPTH_PANELS = _panels(
     ("shuffled",),
 )
 _DEPTH_READINGS = (
-    *(Row(method, reading="last_state") for method in _PAIR),
-    *(Row(method, reading="customary_rate") for method in (*_PAIR, "shuffled")),
+    *(Row(method, reading="last_state") for method in _MAML_AND_CURES),
+    *(Row(method, reading="customary_rate") for method in (*_MAML_AND_CURES, "shuffled")),
 )
 _COLLAPSE = tuple(
     Row(method, core=False, reading=reading)
     for reading in (None, "last_state")
-    for method in (*_PAIR, "shuffled")
+    for method in (*_MAML_AND_CURES, "shuffled")
 )
 _MINIIMAGENET_FIGURES = {method: row[2] for method, row in published.TABLE7.items()}
 _ON_MINIIMAGENET = (*ABLATION, "maml+metamix", "metamix+cures")
 
 
 def _tracked(setting: str, methods: Sequence[str]) -> Panel:
-    """Has each method's early-stopped row, and then that of its last step."""
+    """Returns a miniImageNet panel with the early-stopped rows, and then those of the last step."""
     rows = [
         Row(method, _MINIIMAGENET_FIGURES.get(method, ""), reading=reading)
         for reading in (None, "last_state")
@@ -165,14 +169,16 @@ TABLES = {
         _panels(
             published.TABLE2,
             ("drug_1", "drug_2", "drug_3", "drug_4"),
-            {"drug_1": (*_PAIR, "gp")},
+            {"drug_1": (*_MAML_AND_CURES, "gp")},
             ("gp",),
         ),
         ("median", "useful"),
     ),
     "table3": PaperTable(
         "Table 3: pose",
-        _panels(published.TABLE3, ("pose_10", "pose_15"), {"pose_10": (*_PAIR, "gp")}, ("gp",)),
+        _panels(
+            published.TABLE3, ("pose_10", "pose_15"), {"pose_10": (*_MAML_AND_CURES, "gp")}, ("gp",)
+        ),
     ),
     "table4": PaperTable(
         "Table 4: images with fixed labels",
@@ -190,7 +196,7 @@ TABLES = {
     ),
     "table6": PaperTable(
         "Table 6: the ordinary setting",
-        _panels(published.TABLE6, ("ordinary_1", "ordinary_5"), {"ordinary_1": _PAIR}),
+        _panels(published.TABLE6, ("ordinary_1", "ordinary_5"), {"ordinary_1": _MAML_AND_CURES}),
     ),
     "table7": PaperTable(
         "Table 7: with MetaMix, on images", _panels(published.TABLE7, _IMAGES, {"omniglot_1": _ALL})
@@ -203,7 +209,7 @@ TABLES = {
     "figure3": PaperTable(
         "Figure 3: the ablation",
         [
-            _panel("pose_10", ABLATION, _PAIR),
+            _panel("pose_10", ABLATION, _MAML_AND_CURES),
             _panel("narrow_10", ABLATION),
             _panel("miniimagenet_1", ABLATION),
             _panel("omniglot_1", ABLATION),
@@ -232,7 +238,7 @@ TABLES = {
     ),
     "protocol": PaperTable(
         "miniImageNet under the published protocol",
-        [_tracked("protocol_1", _PAIR)],
+        [_tracked("protocol_1", _MAML_AND_CURES)],
         ("before", "step"),
     ),
     "baseline": PaperTable(
@@ -251,7 +257,7 @@ TABLES = {
     ),
     "tuning": PaperTable(
         "Twelve trials for each method",
-        [Panel(name, _TUNED_ROWS) for name in _CHEAP],
+        [Panel(name, _TUNED_ROWS) for name in _CHEAP_SETTINGS],
     ),
     "miniimagenet_tuning": PaperTable(
         "Two trials for each method on miniImageNet",
@@ -264,6 +270,6 @@ TABLES = {
     ),
     "readings": PaperTable(
         "The ablation under the other readings",
-        [_ablation_under_readings(setting, *facts) for setting, facts in _CHEAP.items()],
+        [_ablation_under_readings(setting, *facts) for setting, facts in _CHEAP_SETTINGS.items()],
     ),
 }

@@ -11,7 +11,7 @@ Trials = list[dict[str, Any]]
 
 
 def slowed(factor: float, trials: Iterable[Mapping[str, Any]]) -> Trials:
-    """The same trials, with each inner rate divided by `factor`."""
+    """Returns the same trials, with each inner rate divided by `factor`."""
     rate = "inner_learning_rate"
     return [
         {**trial, rate: float(f"{trial[rate] / factor:.2g}")} if rate in trial else dict(trial)
@@ -26,36 +26,39 @@ def for_narrow_sinusoids(trials: Iterable[Mapping[str, Any]]) -> Trials:
 
 
 def _rates(*pairs: tuple[float, float]) -> Trials:
-    """Pairs of the inner rate, and the head's as a multiple of it."""
+    """Returns a trial for each pair of an inner rate, and the head's rate as a multiple of it."""
     return [{"inner_learning_rate": rate, "head_rate_factor": head} for rate, head in pairs]
 
 
-def _each(flag: str, values: Iterable[Any]) -> Trials:
+def _trials_of(flag: str, values: Iterable[Any]) -> Trials:
+    """Returns a trial for each value of one flag."""
     return [{flag: value} for value in values]
 
 
+# Each table lists a method's trials by experiment. The values are judgements around the rates at
+# which the plain search starts.
 MAML = {
     "sinusoid": _rates(*itertools.product((0.03, 0.015, 0.06, 0.0075), (1, 0.2, 5))),
     "omniglot": _rates(*itertools.product((1.5, 0.75, 0.38, 3.0), (1, 3, 10))),
-    "miniimagenet": _each("inner_learning_rate", (0.01, 0.03)),
+    "miniimagenet": _trials_of("inner_learning_rate", (0.01, 0.03)),
 }
 # Five bins divide the head's rate by 5, so a factor of 5 gives it back.
 CURES = {
     "sinusoid": [
         *_rates((0.09, 1), (0.03, 1)),
-        *_each("dropout_rate", (0.1, 0.02)),
-        *_each("dropout_sites", ("features", "input")),
-        *_each("bin_weight", (0.2, 3)),
-        *_each("bins", (2, 10)),
+        *_trials_of("dropout_rate", (0.1, 0.02)),
+        *_trials_of("dropout_sites", ("features", "input")),
+        *_trials_of("bin_weight", (0.2, 3)),
+        *_trials_of("bins", (2, 10)),
         *_rates((0.03, 5), (0.06, 1)),
     ],
     "omniglot": [
         *_rates((3.0, 1), (1.5, 5), (0.75, 15), (0.38, 50)),
-        *_each("dropout_rate", (0.05, 0.2)),
+        *_trials_of("dropout_rate", (0.05, 0.2)),
         {"dropout_sites": "features"},
         {"dropout_per_row": True},
-        *_each("bin_weight", (0.05, 0.6)),
-        *_each("bins", (3, 10)),
+        *_trials_of("bin_weight", (0.05, 0.6)),
+        *_trials_of("bins", (3, 10)),
     ],
     "miniimagenet": [
         {"inner_learning_rate": 0.01},
@@ -65,16 +68,16 @@ CURES = {
 METAMIX = {
     "sinusoid": [
         *_rates((0.03, 1), (0.015, 1), (0.06, 1)),
-        *_each("mix_concentration", (0.2, 2, 8)),
-        *_each("mix_sites", ("input", "layer1", "features")),
-        *_each("head_rate_factor", (0.2, 5)),
+        *_trials_of("mix_concentration", (0.2, 2, 8)),
+        *_trials_of("mix_sites", ("input", "layer1", "features")),
+        *_trials_of("head_rate_factor", (0.2, 5)),
         {"inner_learning_rate": 0.0075},
     ],
     "omniglot": [
         *_rates((1.5, 1), (1.5, 3), (0.75, 3), (0.38, 10), (0.75, 10)),
-        *_each("mix_concentration", (0.5, 8)),
-        *_each("mix_sites", ("block1", "block3", "features")),
-        *_each("shuffle_chance", (0.1, 0.9)),
+        *_trials_of("mix_concentration", (0.5, 8)),
+        *_trials_of("mix_sites", ("block1", "block3", "features")),
+        *_trials_of("shuffle_chance", (0.1, 0.9)),
     ],
     "miniimagenet": MAML["miniimagenet"],
 }

@@ -32,9 +32,13 @@ def test_flags_names_and_intervals_are_counted_against_the_truth():
     ]
     harmless = [record(1.05, "memorized", ["id"], {"value": 0.2, "low": 0.1, "high": 0.3})]
     rows = pd.DataFrame(
-        [row for own in (harmful, harmless) for row in audits.judged(own, without, ["id"])]
+        [
+            row
+            for records in (harmful, harmless)
+            for row in audits.audits_beside_truth(records, without, ["id"])
+        ]
     )
     np.testing.assert_allclose(rows["true cost"], [0.2, 0.2, 0.05])
-    text = audits.detection(rows)
+    text = audits.detection_summary(rows)
     assert "in 2 of 3 fits. Of those, 1 are flagged, and 1 name" in text
     assert "holds the true one in 1 of 2 fits" in text

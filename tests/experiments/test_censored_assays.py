@@ -91,13 +91,16 @@ def test_the_split_holds_out_whole_assays():
 @pytest.mark.parametrize("treatment", censored_assays.TREATMENTS)
 def test_a_treatment_changes_training_and_support_rows_but_not_the_query(treatment, tmp_path):
     split = censored_assays.split_assays(measurements(), shots=5)
-    made = with_predictions(split.query, 1).reset_index(drop=True)
+    predictions = with_predictions(split.query, 1).reset_index(drop=True)
     with mock.patch.object(censored_assays.auto, "fit") as fit:
         results = fit.return_value
-        results.predict.return_value, results.log_score.return_value = made, made.log_score
+        results.predict.return_value, results.log_score.return_value = (
+            predictions,
+            predictions.log_score,
+        )
         for _ in range(2):
             stored = censored_assays.predicted(split, treatment, "prior", 5, tmp_path)
-            pd.testing.assert_frame_equal(stored, made)
+            pd.testing.assert_frame_equal(stored, predictions)
     fit.assert_called_once()
     assert fit.call_args.kwargs["bound"] == ("relation" if treatment == "censored" else None)
     asked, scored = results.predict.call_args.kwargs, results.log_score.call_args.kwargs
@@ -116,11 +119,11 @@ def test_a_treatment_changes_training_and_support_rows_but_not_the_query(treatme
 )
 def test_leads_are_paired_over_assays(name, score):
     rows = measurements()
-    made = {"censored": with_predictions(rows, 1), "exact": with_predictions(rows, 2)}
+    predictions = {"censored": with_predictions(rows, 1), "exact": with_predictions(rows, 2)}
     censored, exact = (
         [score(part[part.assay == assay]) for assay in rows.assay.unique()]
-        for part in made.values()
+        for part in predictions.values()
     )
     low, high = stats.ttest_rel(censored, exact).confidence_interval()
-    lead = censored_assays.summary(made).loc["exact", f"censored's lead in {name}"]
+    lead = censored_assays.summary(predictions).loc["exact", f"censored's lead in {name}"]
     assert lead == f"{(low + high) / 2:.4f} ± {(high - low) / 2:.4f}"

@@ -37,8 +37,8 @@ def test_intervals_agree_with_scipys(seed):
     seeds = stats.ttest_ind(second.mean(1), first.mean(1)).confidence_interval()
     assert found.mean + found.over_tasks == pytest.approx(paired.high, abs=1e-4)
     assert found.mean - found.over_seeds == pytest.approx(seeds.low)
-    own = stats.ttest_1samp(first.mean(1), 0).confidence_interval()
-    assert score(ours).mean + score(ours).over_seeds == pytest.approx(own.high)
+    one_sample = stats.ttest_1samp(first.mean(1), 0).confidence_interval()
+    assert score(ours).mean + score(ours).over_seeds == pytest.approx(one_sample.high)
 
 
 BASELINE = record(0.499, 0.5, 0.501)
@@ -98,12 +98,12 @@ def test_memorization_needs_every_seed(verdicts, expected):
 
 
 def test_a_claim_is_as_weak_as_its_weakest_check_and_names_a_reading_that_saves_it(tmp_path):
-    study, own = Study("cpu", tmp_path), CLAIMS[1].checks_in("omniglot_1")
+    study, claim_checks = Study("cpu", tmp_path), CLAIMS[1].checks_in("omniglot_1")
 
     def after(reading, results):
         for method, result in results.items():
             write_record(study.folder, study.under(reading).cell("omniglot_1", method), result)
-        return verdict_in_words(study, own)
+        return verdict_in_words(study, claim_checks)
 
     helped = {"maml": record(0.3), "bins": record(0.4), "dropout": record(0.4)}
     assert after("primary", helped) == "undecided"
@@ -112,12 +112,12 @@ def test_a_claim_is_as_weak_as_its_weakest_check_and_names_a_reading_that_saves_
     listed = each_check_text(study)
     assert "| 2 | `omniglot_1` | MAML + bins beats MAML | seen |" in listed
     assert "| 2 | `omniglot_1` | MAML + the cures beats MAML + bins | not seen |" in listed
-    left = readings_left_open(study, own)
+    left = readings_left_open(study, claim_checks)
     assert "a mask for each row" in left
     assert "no early stopping" not in left
     saved = {"dropout": record(0.4), "maml+cures": record(0.5)}
     assert after("per_row", saved) == "seen only with a mask for each row"
-    assert readings_left_open(study, own) == []
+    assert readings_left_open(study, claim_checks) == []
     assert after("features", saved) == "seen only with 2 other readings"
     assert after("primary", {"maml+cures": record(0.5)}) == "seen"
     assert verdict_in_words(study, CLAIMS[1].checks) == "undecided"  # No sinusoid has been run.

@@ -59,11 +59,12 @@ def test_maml_plus_plus():
         )
     )
 
-    def loss(own, fast, step, rows):
+    def loss(meta_params, fast, step, rows):
         layers = {f"Dense_{at}": {"kernel": fast[f"model/Dense_{at}/kernel"]} for at in (0, 1)}
         for name in ("BatchNorm_0", "BatchNorm_1"):
             layers[name] = {
-                part: own[f"regularizers/0/{name}/{part}"][step] for part in ("scale", "bias")
+                part: meta_params[f"regularizers/0/{name}/{part}"][step]
+                for part in ("scale", "bias")
             }
         statistics = network.init(KEY, rows.x)["batch_stats"]
         variables = {"params": layers, "batch_stats": statistics}
@@ -71,16 +72,21 @@ def test_maml_plus_plus():
         logits = features @ fast["head/kernel"] + fast["head/bias"]
         return optax.softmax_cross_entropy_with_integer_labels(logits, rows.y).mean()
 
-    def one_task(own, task):
-        fast = {name: own[name] for name in own if f"rates/{name}" in own}
+    def one_task(meta_params, task):
+        fast = {name: meta_params[name] for name in meta_params if f"rates/{name}" in meta_params}
         total = 0
         for step in range(example.STEPS):
-            slopes = jax.grad(loss, 1)(own, fast, step, task.support)
-            fast = {name: fast[name] - own[f"rates/{name}"][step] * slopes[name] for name in fast}
-            total += loss(own, fast, step + 1, task.query) / example.STEPS
+            slopes = jax.grad(loss, 1)(meta_params, fast, step, task.support)
+            fast = {
+                name: fast[name] - meta_params[f"rates/{name}"][step] * slopes[name]
+                for name in fast
+            }
+            total += loss(meta_params, fast, step + 1, task.query) / example.STEPS
         return total
 
-    plain = jax.jit(jax.grad(lambda own: jax.vmap(one_task, (None, 0))(own, episodes).mean()))
+    plain = jax.jit(
+        jax.grad(lambda meta_params: jax.vmap(one_task, (None, 0))(meta_params, episodes).mean())
+    )
     found = md.parameters(state.replace(params=loss_and_gradient(learner, state, episodes)[1]))
     chex.assert_trees_all_close(found, plain(md.parameters(state)), rtol=1e-2, atol=1e-4)
     untrained, *trained = example.main(steps=400)

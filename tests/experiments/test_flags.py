@@ -64,9 +64,9 @@ def test_shipped_flagfiles_parse_from_any_folder(path, tmp_path, monkeypatch):
 
 def test_a_users_flagfile_wins_over_the_shipped_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    own = tmp_path / "experiments" / "flagfiles" / "sinusoid.cfg"
-    own.parent.mkdir(parents=True)
-    own.write_bytes(b"# Mine\r\n\r\n--steps=12\r\n")
+    local_flagfile = tmp_path / "experiments" / "flagfiles" / "sinusoid.cfg"
+    local_flagfile.parent.mkdir(parents=True)
+    local_flagfile.write_bytes(b"# Mine\r\n\r\n--steps=12\r\n")
     flags = parse("sinusoid", "--steps=3", "--flagfile=experiments/flagfiles/sinusoid.cfg")
     assert (flags.steps, flags.regularizers) == (12, ["dropout", "bins"])
 

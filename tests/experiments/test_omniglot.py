@@ -165,7 +165,7 @@ def test_orientations_make_new_classes_of_training_characters_alone():
     more, names, wider = omniglot.reoriented(images, np.array([*"aabc"]), splits, 8)
     np.testing.assert_array_equal(more[:4], images)
     assert len({image.tobytes() for image in more}) == len(more) == 18
-    assert [some.sum() for some in wider.examples(names, "class")] == [16, 1, 1]
+    assert [in_split.sum() for in_split in wider.examples(names, "class")] == [16, 1, 1]
     for name in wider.train:
         first, second = more[names == name]
         assert sorted(first.ravel()) == [0, 1, 2, 3]

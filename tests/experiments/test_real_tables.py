@@ -81,12 +81,12 @@ def test_a_rival_learns_from_the_support_rows_and_never_from_the_query(name, kin
         pytest.importorskip("gpboost", reason='needs pip install ".[peers]"')
     table, rival = written(tmp_path, kind), forecasts.FORECAST_RIVALS[name]
     with mock.patch.multiple(forecasts, _DEPTHS=[2], _GPBOOST_RATES=[0.1], _ROUNDS=[30]):
-        made, unaided = rival(table), rival(table.without_support())
+        predicted, unaided = rival(table), rival(table.without_support())
         blind = rival(dataclasses.replace(table, query=table.query.assign(sales=1)))
-    assert table.error(made.mean) < 0.7 * table.error(unaided.mean)
-    assert table.interval_shares(*made.ends)["coverage"] > 0.8
-    assert table.impossible(*made, *unaided) == 0
-    np.testing.assert_allclose(blind, made, rtol=1e-6)
+    assert table.error(predicted.mean) < 0.7 * table.error(unaided.mean)
+    assert table.interval_shares(*predicted.ends)["coverage"] > 0.8
+    assert table.impossible(*predicted, *unaided) == 0
+    np.testing.assert_allclose(blind, predicted, rtol=1e-6)
 
 
 def test_the_point_rivals_beat_the_known_mean(tmp_path):
@@ -115,17 +115,17 @@ def test_the_mean_and_the_interval_are_tuned_apart_on_known_tasks(tmp_path):
         y = split.labels(split.query)
         return forecasts.Forecast(y + bias, y, y + width)
 
-    made = forecasts.tuned(table, forecast, [(1, 9), (5, 2)])
-    np.testing.assert_array_equal(made, forecast(table, 1, 2))
+    predicted = forecasts.tuned(table, forecast, [(1, 9), (5, 2)])
+    np.testing.assert_array_equal(predicted, forecast(table, 1, 2))
 
 
 def test_forecasts_match_their_distributions():
     counts = forecasts.count_forecast(Latent(np.log([50.0]), np.zeros(1), shape=5))
     amounts = forecasts.normal_forecast(np.array([3.0]), np.array([0.25]), shift=1)
     references = stats.nbinom(5, 5 / 55), stats.lognorm(0.5, -1, np.exp(3))
-    for made, truth, tolerance in zip((counts, amounts), references, (0.1, 1e-9), strict=True):
+    for predicted, truth, tolerance in zip((counts, amounts), references, (0.1, 1e-9), strict=True):
         np.testing.assert_allclose(
-            np.ravel(made), [truth.mean(), *truth.ppf(END_LEVELS)], tolerance
+            np.ravel(predicted), [truth.mean(), *truth.ppf(END_LEVELS)], tolerance
         )
 
 
@@ -139,9 +139,9 @@ def test_chronos_forecasts_return_to_their_own_rows(tmp_path):
     table, levels = written(tmp_path), np.array([0.01, 0.25, 0.5, 0.75, 0.99])
     pipeline = SimpleNamespace(quantiles=levels, predict=predict)
     with mock.patch.object(chronos_series, "_pipeline", return_value=pipeline):
-        made = forecasts.chronos_2(table)
+        predicted = forecasts.chronos_2(table)
     expected = points.last_value(table) + table.query.week.to_numpy() - 4
-    np.testing.assert_allclose(made, np.add.outer([0.5, *END_LEVELS], expected))
+    np.testing.assert_allclose(predicted, np.add.outer([0.5, *END_LEVELS], expected))
     assert forecasts.chronos_2(table.without_support()) is None
 
 
@@ -151,8 +151,8 @@ def test_the_fit_study_predicts_with_and_without_support_rows(tmp_path):
 
     def predict(*, query, support=None):
         assert "sales" not in query
-        made = np.full(len(y), -1) if support is None else y
-        return query.assign(prediction=made, prediction_low=y + 1, prediction_high=y + 2)
+        predicted = np.full(len(y), -1) if support is None else y
+        return query.assign(prediction=predicted, prediction_low=y + 1, prediction_high=y + 2)
 
     results = SimpleNamespace(
         predict=predict, weights={}, likelihood="count", method="blend", audits={}

@@ -41,7 +41,9 @@ def test_transfer_and_a_process_beat_random_choice_until_the_labels_are_reversed
     table = search_tables(folder, "test")["peaks"][0]
 
     def regret(name, table):
-        return np.mean(list(searches.followed(POLICIES[name], table, 15, 3, slice(None)).values()))
+        return np.mean(
+            list(searches.policy_regrets(POLICIES[name], table, 15, 3, slice(None)).values())
+        )
 
     assert regret("portfolio", table) < regret(searches.COLD, table) < regret("random", table)
     assert regret("best on average", table.reversed()) > regret("random", table.reversed())

@@ -20,22 +20,22 @@ def test_the_tour_shows_three_runs_on_the_same_tasks_and_keeps_our_own_results(t
     flagfile = "--flagfile=experiments/flagfiles/sinusoid_tour.cfg"
     sinusoid.main([flagfile, *short.split(), "--track", f"--workdir={tmp_path}"])
     paths = [tmp_path / "results.json", *tmp_path.glob("rivals/*/results.json")]
-    own, *rivals = (json.loads(path.read_bytes()) for path in paths)
-    assert own["flags"]["backbone"] == "mixture"
-    assert sorted(some["flags"]["regularizers"] for some in rivals) == [
+    main_run, *rivals = (json.loads(path.read_bytes()) for path in paths)
+    assert main_run["flags"]["backbone"] == "mixture"
+    assert sorted(results["flags"]["regularizers"] for results in rivals) == [
         ["dropout", "bins"],
         ["none"],
     ]
     printed = capsys.readouterr().out
-    for some in (own, *rivals):
-        assert some["audit"]["test"]["constant"] == own["audit"]["test"]["constant"]
-        assert f"{some['test']['mean']:.2f} ± {some['test']['ci95']:.2f}" in printed
-    assert f"A constant scores {own['audit']['test']['constant']['mean']:.2f}" in printed
+    for results in (main_run, *rivals):
+        assert results["audit"]["test"]["constant"] == main_run["audit"]["test"]["constant"]
+        assert f"{results['test']['mean']:.2f} ± {results['test']['ci95']:.2f}" in printed
+    assert f"A constant scores {main_run['audit']['test']['constant']['mean']:.2f}" in printed
     with Image.open(tmp_path / "plots" / "tour.png") as plot:
         assert np.asarray(plot).std() > 0
-    (tracked,) = own["history"]
-    assert tracked["test"] == pytest.approx(own["test"]["mean"], rel=1e-4)
-    before = own["audit"]["train"]["before"]["mean"]
+    (tracked,) = main_run["history"]
+    assert tracked["test"] == pytest.approx(main_run["test"]["mean"], rel=1e-4)
+    before = main_run["audit"]["train"]["before"]["mean"]
     assert tracked["train_before"] == pytest.approx(before, rel=1e-4)
 
 

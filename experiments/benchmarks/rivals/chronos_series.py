@@ -12,7 +12,9 @@ from scipy import interpolate
 from experiments.benchmarks.rivals.encoding import all_rows, numeric_inputs
 from experiments.datasets.grouped_tables import END_LEVELS, Forecast, GroupedTable
 
-_MODEL, _MOST_INPUTS = "amazon/chronos-2", 4
+_MODEL = "amazon/chronos-2"
+# The most inputs that the model gets as covariates, which is a rule of thumb.
+_MOST_INPUTS = 4
 
 
 class UnavailableError(RuntimeError):
@@ -20,7 +22,7 @@ class UnavailableError(RuntimeError):
 
 
 def quantile_curves(table: GroupedTable) -> interpolate.BSpline:
-    """Each query row's quantile as a function of the level, linear between the model's levels.
+    """Returns each query row's quantile function, which is linear between the model's levels.
 
     The table needs an order and support rows. A task's rows count as evenly spaced in time.
     """
@@ -32,9 +34,9 @@ def quantile_curves(table: GroupedTable) -> interpolate.BSpline:
     first_query = len(table.train) + len(table.support)
     quantiles = np.empty((len(table.query), len(pipeline.quantiles)))
     # One call forecasts a fixed number of steps, so it takes the tasks of one length.
-    for _, alike in rows.groupby(by_task[table.task].transform("size")):
+    for _, same_length in rows.groupby(by_task[table.task].transform("size")):
         series, places = [], []
-        for _, task in alike.groupby(table.task):
+        for _, task in same_length.groupby(table.task):
             past, future = task[task.index < first_query], task[task.index >= first_query]
             places.append(future.index - first_query)
             series.append(
@@ -44,15 +46,17 @@ def quantile_curves(table: GroupedTable) -> interpolate.BSpline:
                     "future_covariates": {name: future[name].to_numpy(float) for name in inputs},
                 }
             )
-        made = pipeline.predict(series, prediction_length=len(places[0]))
-        quantiles[np.concatenate(places)] = np.concatenate([task[0].numpy().T for task in made])
+        forecasts = pipeline.predict(series, prediction_length=len(places[0]))
+        quantiles[np.concatenate(places)] = np.concatenate(
+            [task[0].numpy().T for task in forecasts]
+        )
     if table.never_negative:
         quantiles = np.maximum(quantiles, 0)
     return interpolate.make_interp_spline(pipeline.quantiles, np.sort(quantiles, axis=1).T, k=1)
 
 
 def clipped_forecast(curves: interpolate.BSpline, tail: float) -> Forecast:
-    """The interval, and the mean once the share `tail` on each side is clipped.
+    """Returns the 95% interval, and the mean after clipping the share `tail` on each side.
 
     On a short series, the outermost quantiles can be hundreds of times too large.
     """
@@ -62,6 +66,7 @@ def clipped_forecast(curves: interpolate.BSpline, tail: float) -> Forecast:
 
 @functools.cache
 def _pipeline() -> Any:
+    """Loads the pretrained model once, or raises `UnavailableError`."""
     try:
         from chronos import Chronos2Pipeline
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from experiments.datasets.grouped_tables import GroupedTable
 
-# An input counts as skewed where its skewness exceeds this.
+# An input counts as skewed where its skewness exceeds this common rule of thumb.
 _SKEWNESS = 1.0
 
 
@@ -31,6 +31,7 @@ class TableRows(NamedTuple):
         return self.groups[:, 0]
 
     def at(self, places: np.ndarray) -> "TableRows":
+        """Returns the rows that an index array or a mask selects."""
         return TableRows._make(None if part is None else part[places] for part in self)
 
     def standardised(self) -> tuple["TableRows", float, float]:

@@ -17,10 +17,14 @@ from experiments.benchmarks.rivals.encoding import encoded
 from experiments.benchmarks.rivals.random_effects import Latent, boosted, linear
 from experiments.datasets.grouped_tables import END_LEVELS, Forecast, GroupedTable
 
+# The boosters are tuned over this small grid of depths, learning rates and rounds. Like the grids
+# below, it is a rule of thumb.
 _DEPTHS, _GPBOOST_RATES, _ROUNDS = (2, 5), (0.01, 0.1), (30, 120)
 # An extreme quantile needs larger leaves than LightGBM's default, which is the first of these.
 _LEAF_ROWS = (20, 300)
+# Chronos-2's mean is tried with each of these shares clipped from both tails.
 _CLIPPED_TAILS = (0.01, 0.025, 0.05, 0.1, 0.25)
+# The quantiles of counts are simulated from this many draws, which leaves 50 beyond each end.
 _DRAWS = 2000
 # Amounts are normal on the scale of log(y + shift).
 _SHIFTS = {"positive": 0.0, "nonnegative": 1.0}
@@ -114,6 +118,7 @@ def normal_forecast(mean: np.ndarray, variance: np.ndarray, shift: float | None)
 def _with_random_effects(
     table: GroupedTable, model: Callable[..., Latent], slope: bool
 ) -> Forecast:
+    """Fits `model` on the scale that suits the kind of label, and forecasts the query rows."""
     known, asked = (rows if slope else rows._replace(order=None) for rows in encoded(table))
     if table.kind == "count":
         return count_forecast(model(known, asked, counts=True))

@@ -15,6 +15,8 @@ from experiments.benchmarks.rivals.encoding import TableRows, encoded
 from experiments.benchmarks.rivals.random_effects import boosted, linear, tree_options
 from experiments.datasets.grouped_tables import GroupedTable
 
+# The boosters are tuned on this share of the tasks, over this small grid of depths, learning rates
+# and rounds. All are rules of thumb.
 _HELD_OUT_SHARE = 0.25
 _DEPTHS, _RATES, _ROUNDS = (2, 5), (0.05, 0.3), (50, 300)
 
@@ -23,13 +25,15 @@ Booster = Callable[[TableRows, TableRows, int, float], list[np.ndarray]]
 
 
 def support_mean(table: GroupedTable) -> np.ndarray:
-    return _of_support(table, table.support, "mean")
+    """Predicts the mean of the task's support labels."""
+    return _support_statistic(table, table.support, "mean")
 
 
 def last_value(table: GroupedTable) -> np.ndarray | None:
+    """Predicts the task's latest support label, or returns None if the rows have no order."""
     if table.order is None:
         return None
-    return _of_support(table, table.support.sort_values(table.order), "last")
+    return _support_statistic(table, table.support.sort_values(table.order), "last")
 
 
 def mixed_model(table: GroupedTable) -> np.ndarray:
@@ -69,18 +73,22 @@ POINT_RIVALS: dict[str, Callable[[GroupedTable], np.ndarray | None]] = {
 }
 
 
-def _of_support(table: GroupedTable, rows: pd.DataFrame, statistic: str) -> np.ndarray:
+def _support_statistic(table: GroupedTable, rows: pd.DataFrame, statistic: str) -> np.ndarray:
+    """Returns for each query row a pandas `statistic` of its task's labels in `rows`."""
     by_task = pd.Series(table.labels(rows)).groupby(rows[table.task].to_numpy()).agg(statistic)
     return by_task[table.query[table.task]].to_numpy()
 
 
 def _tuned(table: GroupedTable, boost: Booster) -> np.ndarray:
-    """Chooses on known tasks that are held out as the new ones are: all but their support rows."""
+    """Predicts with the depth, rate and rounds that do best on held-out known tasks.
+
+    Like the new tasks, the held-out ones keep only their support rows for training.
+    """
     known, asked = encoded(table)
     known, center, spread = known.standardised()
     random = np.random.default_rng(0)
-    lottery = random.random(len(known.y)) if known.order is None else known.order
-    ranks = pd.Series(lottery).groupby(known.tasks).rank(method="first").to_numpy()
+    sort_keys = random.random(len(known.y)) if known.order is None else known.order
+    ranks = pd.Series(sort_keys).groupby(known.tasks).rank(method="first").to_numpy()
     chosen = random.random(known.tasks.max() + 1) < _HELD_OUT_SHARE
     held_out = chosen[known.tasks] & (ranks > table.shots)
     training, validation = known.at(~held_out), known.at(held_out)

@@ -11,7 +11,8 @@ from scipy import linalg
 
 from experiments.benchmarks.rivals.encoding import TableRows
 
-# The Cholesky factor fills in where groupings of more levels than this are crossed.
+# The Cholesky factor fills in where groupings of many levels are crossed, so above this round
+# number an iterative solver takes over.
 _MOST_EXACT_LEVELS = 200
 
 
@@ -34,10 +35,12 @@ def linear(known: TableRows, asked: TableRows, *, counts: bool = False) -> Laten
     design, new = (
         np.column_stack([np.ones(len(rows.x)), rows.x @ independent]) for rows in (known, asked)
     )
-    effects = _effects(known, counts)
+    effects = _effects_model(known, counts)
     effects.fit(y=known.y, X=design)
-    made = effects.predict(X_pred=new, predict_response=not counts, **_request(asked))
-    return Latent(made["mu"], made["var"], _shape(effects) if counts else None)
+    predicted = effects.predict(
+        X_pred=new, predict_response=not counts, **_prediction_options(asked)
+    )
+    return Latent(predicted["mu"], predicted["var"], _shape(effects) if counts else None)
 
 
 def boosted(
@@ -52,14 +55,14 @@ def boosted(
     """Predicts with random effects and boosted trees on the inputs."""
     import gpboost
 
-    effects = _effects(known, counts)
+    effects = _effects_model(known, counts)
     data = gpboost.Dataset(known.x, known.y)
     trees = gpboost.train(tree_options(depth, rate), data, rounds, gp_model=effects)
-    made = trees.predict(asked.x, pred_latent=counts, **_request(asked))
+    predicted = trees.predict(asked.x, pred_latent=counts, **_prediction_options(asked))
     if not counts:
-        return Latent(made["response_mean"], made["response_var"], None)
-    mean = made["fixed_effect"] + made["random_effect_mean"]
-    return Latent(mean, made["random_effect_cov"], _shape(effects))
+        return Latent(predicted["response_mean"], predicted["response_var"], None)
+    mean = predicted["fixed_effect"] + predicted["random_effect_mean"]
+    return Latent(mean, predicted["random_effect_cov"], _shape(effects))
 
 
 def tree_options(depth: int, rate: float) -> dict[str, Any]:
@@ -67,7 +70,8 @@ def tree_options(depth: int, rate: float) -> dict[str, Any]:
     return {"max_depth": depth, "learning_rate": rate, "verbose": -1}
 
 
-def _effects(rows: TableRows, counts: bool) -> Any:
+def _effects_model(rows: TableRows, counts: bool) -> Any:
+    """Builds GPBoost's model of the random effects, not yet fitted."""
     import gpboost
 
     slope = {"group_rand_coef_data": rows.order, "ind_effect_group_rand_coef": [1]}
@@ -80,10 +84,12 @@ def _effects(rows: TableRows, counts: bool) -> Any:
     )
 
 
-def _request(rows: TableRows) -> dict[str, Any]:
+def _prediction_options(rows: TableRows) -> dict[str, Any]:
+    """Returns the keyword arguments that ask GPBoost for these rows' means and variances."""
     groups = {"group_data_pred": rows.groups, "group_rand_coef_data_pred": rows.order}
     return groups | {"predict_var": True}
 
 
 def _shape(effects: Any) -> float:
+    """Returns the fitted shape parameter of the negative binomial distribution."""
     return float(np.ravel(effects.get_aux_pars())[0])

@@ -22,7 +22,7 @@ _SAMPLED_TASKS, _SAMPLED_ROWS, _ITERATIONS = 6, 30, 50
 def optuna_step(
     sampler: str, table: Searches, measured: pd.DataFrame, untried: pd.DataFrame, seed: int
 ) -> Any:
-    """Optuna proposes a point among the columns' values, and the nearest untried row is taken."""
+    """Returns the untried row that is nearest to the point which an Optuna sampler proposes."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -48,13 +48,14 @@ def optuna_step(
 def baybe_step(
     transfers: bool, table: Searches, measured: pd.DataFrame, untried: pd.DataFrame, seed: int
 ) -> Any:
+    """Returns the untried row that BayBE recommends. With `transfers`, it sees known tasks too."""
     import botorch.fit
     from baybe import parameters, recommenders, searchspace, targets
     from baybe.settings import Settings
 
     columns, new = list(table.inputs), untried[table.task].iloc[0]
     if transfers:
-        measured, columns = pd.concat([_sampled(table), measured]), [*columns, table.task]
+        measured, columns = pd.concat([_transfer_sample(table), measured]), [*columns, table.task]
     space = [
         parameters.TaskParameter(name, sorted(set(cells)), active_values=[new])
         if name == table.task
@@ -75,8 +76,8 @@ def baybe_step(
     return picked.index[0]
 
 
-def stepping(step: Step, starts: int) -> Policy:
-    """Returns a policy that takes so many random trials, and then these steps."""
+def policy_from_step(step: Step, starts: int) -> Policy:
+    """Returns a policy that takes `starts` random trials, and then lets `step` choose each one."""
 
     def policy(
         table: Searches, rows: pd.DataFrame, trials: int, random: np.random.Generator
@@ -96,15 +97,19 @@ WITH_TRANSFER = "BayBE, transfer"
 PEERS = {
     "Optuna, TPE": (
         "optuna",
-        stepping(functools.partial(optuna_step, "TPESampler"), RANDOM_STARTS),
+        policy_from_step(functools.partial(optuna_step, "TPESampler"), RANDOM_STARTS),
     ),
-    "Optuna, GP": ("optuna", stepping(functools.partial(optuna_step, "GPSampler"), RANDOM_STARTS)),
-    "BayBE": ("baybe", stepping(functools.partial(baybe_step, False), RANDOM_STARTS)),
-    WITH_TRANSFER: ("baybe", stepping(functools.partial(baybe_step, True), 0)),
+    "Optuna, GP": (
+        "optuna",
+        policy_from_step(functools.partial(optuna_step, "GPSampler"), RANDOM_STARTS),
+    ),
+    "BayBE": ("baybe", policy_from_step(functools.partial(baybe_step, False), RANDOM_STARTS)),
+    WITH_TRANSFER: ("baybe", policy_from_step(functools.partial(baybe_step, True), 0)),
 }
 
 
-def _sampled(table: Searches) -> pd.DataFrame:
+def _transfer_sample(table: Searches) -> pd.DataFrame:
+    """Returns the fixed sample of the known tasks' rows that BayBE's transfer learns from."""
     tasks = np.random.default_rng(0).permutation(table.known[table.task].unique())[:_SAMPLED_TASKS]
     shuffled = table.known[table.known[table.task].isin(tasks)].sample(frac=1, random_state=0)
     return shuffled.groupby(table.task).head(_SAMPLED_ROWS)

@@ -10,14 +10,18 @@ from experiments.datasets.searches import Searches
 
 # Maps a table, one new task's rows, the number of trials and a generator to the places.
 Policy = Callable[[Searches, pd.DataFrame, int, np.random.Generator], list[int]]
+# This many trials come before a model takes over: random ones from cold, or the portfolio's for a
+# warm start. Both counts are rules of thumb.
 RANDOM_STARTS, _WARM_STARTS = 2, 3
-# The process takes the likeliest pair of these length scales and noise variances in each trial.
+# In each trial, the Gaussian process takes the pair of length scale and noise variance with the
+# highest marginal likelihood. The grid is a rule of thumb for inputs from 0 to 1.
 _LENGTHS, _NOISES = (0.25, 0.5, 1.0, 2.0, 4.0), (1e-3, 0.1)
 
 
 def random_choice(
     table: Searches, rows: pd.DataFrame, trials: int, random: np.random.Generator
 ) -> list[int]:
+    """Tries the candidates in a random order."""
     return random.permutation(len(rows))[:trials].tolist()
 
 
@@ -32,7 +36,10 @@ def best_on_average(
 def portfolio(
     table: Searches, rows: pd.DataFrame, trials: int, random: np.random.Generator
 ) -> list[int]:
-    """Adds the candidate that most raises the known tasks' best so far, or else the best one."""
+    """Greedily tries the candidate that most raises the known tasks' best label so far.
+
+    Ties go to the candidate with the highest mean label.
+    """
     labels = _known_labels(table, rows)
     tried: list[int] = []
     while len(tried) < trials:
@@ -43,7 +50,10 @@ def portfolio(
 
 
 def process_after(start: Policy, starts: int) -> Policy:
-    """Returns expected improvement under a Matérn process, after some trials of another policy."""
+    """Returns a policy that follows `start` for `starts` trials, and then expected improvement.
+
+    The model is a Gaussian process with a Matérn 5/2 kernel.
+    """
 
     def policy(
         table: Searches, rows: pd.DataFrame, trials: int, random: np.random.Generator
@@ -51,7 +61,7 @@ def process_after(start: Policy, starts: int) -> Policy:
         x, tried = table.encoded(rows), start(table, rows, starts, random)
         distances = np.sqrt(5) * spatial.distance.cdist(x, x)
         scaled = (distances / length for length in _LENGTHS)
-        kernels = [(1 + own + own**2 / 3) * np.exp(-own) for own in scaled]
+        kernels = [(1 + r + r**2 / 3) * np.exp(-r) for r in scaled]
         while len(tried) < trials:
             gains = _expected_improvement(kernels, tried, rows[table.target].to_numpy()[tried])
             gains[tried] = -np.inf
@@ -72,7 +82,7 @@ POLICIES |= TRANSFERRING
 
 
 def _known_labels(table: Searches, rows: pd.DataFrame) -> np.ndarray:
-    """Returns `[known tasks, candidates]`, each task scaled from 0 to 1.
+    """Returns the known tasks' labels as `[known tasks, candidates]`, each task scaled from 0 to 1.
 
     A candidate that a known task lacks gets the label of its nearest row.
     """
@@ -85,15 +95,16 @@ def _known_labels(table: Searches, rows: pd.DataFrame) -> np.ndarray:
 
 
 def _expected_improvement(kernels: list[np.ndarray], tried: list[int], y: np.ndarray) -> np.ndarray:
+    """Returns each candidate's expected improvement, under the likeliest kernel and noise."""
     y = (y - y.mean()) / (y.std() or 1)
 
     def solved(kernel: np.ndarray, noise: float) -> tuple[float, np.ndarray, np.ndarray]:
-        own = kernel[np.ix_(tried, tried)] + noise * np.eye(len(y))
-        inverse = np.linalg.inv(own)
-        return y @ inverse @ y + np.linalg.slogdet(own)[1], kernel[tried], inverse
+        covariance = kernel[np.ix_(tried, tried)] + noise * np.eye(len(y))
+        inverse = np.linalg.inv(covariance)
+        return y @ inverse @ y + np.linalg.slogdet(covariance)[1], kernel[tried], inverse
 
     fits = (solved(kernel, noise) for kernel in kernels for noise in _NOISES)
-    _, between, inverse = min(fits, key=lambda fit: fit[0])
-    deviations = np.sqrt((1 - (between * (inverse @ between)).sum(0)).clip(1e-9))
-    scores = (y @ inverse @ between - y.max()) / deviations
+    _, cross_covariance, inverse = min(fits, key=lambda fit: fit[0])
+    deviations = np.sqrt((1 - (cross_covariance * (inverse @ cross_covariance)).sum(0)).clip(1e-9))
+    scores = (y @ inverse @ cross_covariance - y.max()) / deviations
     return deviations * (scores * stats.norm.cdf(scores) + stats.norm.pdf(scores))

@@ -12,7 +12,8 @@ from experiments.datasets.grouped_tables import END_LEVELS, Forecast, GroupedTab
 
 _LOSSES = {"number": "l2", "count": "poisson", "positive": "gamma", "nonnegative": "tweedie"}
 _SUMMARIES = ["mean", "median", "std", "min", "max", "last"]
-_MEAN, _RATE = "support_mean", 0.1
+_MEAN = "support_mean"
+_RATE = 0.1  # This is LightGBM's default learning rate.
 
 
 def forecast(
