@@ -102,7 +102,7 @@ def shortcuts_among(exchanged: Sequence[Shortcut]) -> list[Shortcut]:
     return sorted(kept, key=lambda shortcut: -shortcut.strength)
 
 
-def telling_columns(x: np.ndarray, real: np.ndarray) -> list[int]:
+def task_identifying_columns(x: np.ndarray, real: np.ndarray) -> list[int]:
     """Returns the columns of `x` `[tasks, rows, columns]` that can tell tasks apart."""
     values = np.ma.masked_invalid(np.where(real[..., None], x, np.nan).astype(float))
     means, sizes = values.mean(1), np.ma.masked_equal(values.count(1), 0)

@@ -21,7 +21,7 @@ from metadeconf.audit.evidence import Evidence
 from metadeconf.audit.measuring import Fold, TrainedOn
 from metadeconf.audit.report import Report, report_of, with_words
 from metadeconf.audit.scorers import LearnerScorer, Predictor, PredictorScorer
-from metadeconf.audit.shortcuts import real_rows_of, telling_columns
+from metadeconf.audit.shortcuts import real_rows_of, task_identifying_columns
 from metadeconf.base.episodes import Episodes, length
 from metadeconf.base.errors import require
 from metadeconf.base.learner import Learner
@@ -177,7 +177,7 @@ def columns_of(episodes: Episodes) -> list[int]:
     if getattr(x, "ndim", None) != 3 or not getattr(x, "is_fully_addressable", True):
         return []
     x = np.concatenate([rows.x for rows in episodes], axis=1)
-    return telling_columns(x, np.hstack(list(map(real_rows_of, episodes))))
+    return task_identifying_columns(x, np.hstack(list(map(real_rows_of, episodes))))
 
 
 def swap_donors(count: int, key: jax.Array) -> np.ndarray:

@@ -64,7 +64,7 @@ def from_named_arrays(arrays: Arrays, like: Any, source: Path) -> Any:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def base_of(learner: Learner, state: State, prefix: str = "") -> Named:
+def frozen_base(learner: Learner, state: State, prefix: str = "") -> Named:
     """Returns the frozen base: the constants that come with the model, such as pretrained weights.
 
     The keys are their names among stored arrays, after `prefix`.

@@ -26,7 +26,7 @@ from metadeconf.base.errors import DivergenceError
 from metadeconf.base.learner import Learner
 from metadeconf.base.signature import Signature
 from metadeconf.base.state import State
-from metadeconf.training.arrays import base_of
+from metadeconf.training.arrays import frozen_base
 from metadeconf.training.batches import HostBatches, is_traceable, traced_batches
 from metadeconf.training.hosts import from_first_host, is_first_host
 from metadeconf.training.migrations import has_earlier_layout
@@ -220,7 +220,7 @@ class Training:
             return contextlib.nullcontext((fresh, lambda _: None))
         from metadeconf.training.journal import journal  # Orbax is slow to import.
 
-        state, best = (base_of(self._learner, self.first, name) for name in ("state.", "best."))
+        state, best = (frozen_base(self._learner, self.first, name) for name in ("state.", "best."))
         return journal(workdir, fresh, state | best)
 
 

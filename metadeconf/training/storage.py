@@ -26,9 +26,9 @@ from metadeconf.base.signature import Signature
 from metadeconf.base.state import State
 from metadeconf.base.weight_names import by_name, overlay
 from metadeconf.training.arrays import (
-    base_of,
     checksum,
     from_named_arrays,
+    frozen_base,
     named_arrays,
     with_base,
     without_base,
@@ -76,7 +76,9 @@ def save(
     import orbax.checkpoint as ocp  # Slow to import.
 
     require(isinstance(state, State), f"Expected a md.State, not a {type(state).__name__}.")
-    arrays, left_out = without_base(named_arrays(state), base_of(learner, state) if learner else {})
+    arrays, left_out = without_base(
+        named_arrays(state), frozen_base(learner, state) if learner else {}
+    )
     if not is_first_host():
         return
     first_host_only = ocp.options.MultiprocessingOptions(
@@ -138,7 +140,7 @@ def load(
         fields = ("earlier_layout", "left_out", "specs")
         earlier_layout, left_out, specs = read_manifest(folder / MANIFEST, version, *fields)
     state = abstract_state(learner, signature._replace(earlier_layout=earlier_layout))
-    arrays = with_base(read_arrays(folder), left_out, base_of(learner, state), folder)
+    arrays = with_base(read_arrays(folder), left_out, frozen_base(learner, state), folder)
     state = _with_shardings(learner, state, like, specs)
     if version < FORMAT_VERSION and state.averages:
         rows = signature.example(learner.objective)
