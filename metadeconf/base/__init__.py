@@ -1,1 +1,4 @@
-"""What a user or a method may hold or implement. It imports nothing else of the package."""
+"""The types, interfaces and small utilities that the rest of the package builds on.
+
+This folder imports nothing from the others.
+"""

@@ -1,4 +1,4 @@
-"""What the backbones that solve for their head have in common."""
+"""The base class of the backbones that solve for their head in closed form."""
 
 from typing import Any, ClassVar
 
@@ -7,7 +7,7 @@ from metadeconf.base.weight_names import Named
 
 
 class ClosedForm(Backbone):
-    """Is the base of a backbone that takes no inner steps.
+    """The base of a backbone that solves for its head, and takes no inner steps.
 
     A subclass sets `head` to a `Head`. Its `solve`, as in `Backbone`, returns `{"head": weights}`,
     and that head then gets those weights. The objective may be any, and decides the labels' form.

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 from metadeconf.base.errors import require
 
 Node = TypeVar("Node")
+# The dict keys that mark an encoded `Stored` object and an encoded tuple.
 _CLASS, _TUPLE = "stored class", "stored tuple"
 # The metadata of a field that is never stored, such as one that holds training rows.
 TRANSIENT = {"transient": True}
+# Every subclass of `Stored` that has been imported, by name.
 _CLASSES: dict[str, type] = {}
 
 
@@ -79,10 +81,12 @@ def find_all(tree: Any, kind: type[Node]) -> list[Node]:
 
 
 def _fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:
+    """Calls `dataclasses.fields` on a value that the type checker does not know as a dataclass."""
     return dataclasses.fields(value)
 
 
 def _map_items(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `function` to a dict's values or a list's items. Other values stay as they are."""
     if isinstance(value, dict):
         return {key: function(item) for key, item in value.items()}
     return list(map(function, value)) if isinstance(value, list) else value

@@ -11,6 +11,7 @@ Columns = tuple[int, ...] | None
 
 
 def as_columns(method: str, columns: Iterable[int] | int | None) -> Columns:
+    """Checks the `columns` argument of `method`, and returns it as a tuple. None means all."""
     if columns is None:
         return None
     listed = tuple(columns) if isinstance(columns, Iterable) else (columns,)
@@ -21,6 +22,7 @@ def as_columns(method: str, columns: Iterable[int] | int | None) -> Columns:
 
 
 def check_columns(method: str, columns: Columns, layout: Layout) -> None:
+    """Raises an `InputError` if a chosen column is beyond the width of the inputs."""
     for column in columns or ():
         width = layout.input_shape(method)[-1]
         require(
@@ -30,6 +32,7 @@ def check_columns(method: str, columns: Columns, layout: Layout) -> None:
 
 
 def check_flat_rows(method: str, layout: Layout) -> None:
+    """Raises an `InputError` unless each row of the inputs is a flat vector, as in a table."""
     shape = layout.input_shape(method)
     require(
         len(shape) == 1,

@@ -1,4 +1,4 @@
-"""What the loops tell a method's hooks."""
+"""The records that hooks receive: the current pass, an inner step, the model's layout and more."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ class Pass:
         plan: What the part's own `plan` drew for this task. None at test time.
         support_sites: The support set's values at each site, under the same weights. It is there on
             training query passes, for a part that sets `reads_support_sites`.
-        supplies: What a support pass is run to give to a query pass, if anything: batch norm's
+        supplies: Set on a support pass that runs only to serve a query pass. It gives batch norm's
             "statistics", or "donors" for `support_sites`. A donor pass has the query pass's key.
         step: The number of inner steps that were taken before this pass, as an array. It is 0 in
             the first support pass. At test time it may exceed the steps of training.
@@ -37,6 +37,7 @@ class Pass:
 
     role: Literal["support", "query"]
     training: bool
+    # `key` is this root key with the numbers of `path` folded in.
     root: jax.Array
     path: tuple[Any, ...] = ()
     plan: Any = None
@@ -46,8 +47,11 @@ class Pass:
 
     @property
     def key(self) -> jax.Array:
-        """Differs by task, inner step, role, part and site. Most hooks never ask for it."""
-        # Each fold is a loop of its own on a CPU, so all the Python integers share one.
+        """Returns a PRNG key that differs by task, inner step, role, part and site.
+
+        It is derived from `root` and `path` on demand, since most hooks never ask for it.
+        """
+        # On a CPU each `fold_in` compiles to a loop, so all Python integers are hashed into one.
         fixed = [step if isinstance(step, int) else None for step in self.path]
         arrays = [step for step in self.path if not isinstance(step, int)]
         numbers = (zlib.crc32(repr(fixed).encode()), *arrays)
@@ -55,10 +59,14 @@ class Pass:
 
     @property
     def trains_on_query(self) -> bool:
-        """Is True for donor passes too, since their values become part of the query rows'."""
+        """Tells whether this is a query pass of meta-training, or the donor pass of one.
+
+        A donor pass counts, since its values are mixed into those of the query rows.
+        """
         return self.training and (self.role == "query" or self.supplies == "donors")
 
     def fold_in(self, number: Any) -> "Pass":
+        """Returns a copy whose `key` is independent for each `number`."""
         return dataclasses.replace(self, path=(*self.path, number))
 
 
@@ -124,6 +132,7 @@ class Layout(NamedTuple):
         return jnp.result_type(jnp.float32, *jax.tree.leaves(self.weights))
 
     def check_alterable(self, method: str, sites: Iterable[str]) -> None:
+        """Refuses to let `method` alter the input site if the inputs are integers or a pytree."""
         if INPUT in sites:
             self.input_shape(method)
         require(
@@ -133,6 +142,7 @@ class Layout(NamedTuple):
         )
 
     def input_shape(self, method: str) -> tuple[int, ...]:
+        """Returns the shape of one row of inputs. Refuses a pytree in the name of `method`."""
         require(
             is_array(self.task.query.x),
             f"{method} acts on inputs that are one array, and these are a pytree; choose a method "
@@ -154,6 +164,7 @@ class Layout(NamedTuple):
         )
 
     def check_inner_sites(self, method: str) -> None:
+        """Refuses a model that has no site besides its inputs, naming `method` in the error."""
         require(
             any(not is_input(site) for site in self.sites),
             f"{method} acts inside the model, which shows no place for it; mark one with "

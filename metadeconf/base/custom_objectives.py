@@ -1,4 +1,4 @@
-"""Objectives that are made of a user's own functions."""
+"""Objectives that wrap a user's loss and metric functions."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,6 +13,8 @@ from metadeconf.base.objectives import Objective, Score, label_mean
 
 @dataclasses.dataclass(frozen=True)
 class FunctionObjective(Objective):
+    """An objective whose loss and metric are functions of `(scores, targets)`; see `objective`."""
+
     loss_function: Callable[..., Any]
     metric_function: Callable[..., Any] | None
     metric_name: str = "loss"
@@ -42,6 +44,8 @@ class FunctionObjective(Objective):
 
 @dataclasses.dataclass(frozen=True)
 class ModelObjective(FunctionObjective):
+    """An objective whose functions take `(model, rows, key)`; see `model_objective`."""
+
     calls_model = True
 
     def score(self, scores: Any, rows: Rows, model: Callable[[Any], Any], key: Any) -> Score:
@@ -82,9 +86,14 @@ def objective(
 
     Example:
         >>> import metadeconf as md
-        >>> import optax
-        >>> md.objective(optax.huber_loss, name="huber").metric_name
-        'huber'
+        >>> import jax, numpy as np, optax
+        >>> rows = md.Rows(np.zeros((4, 5, 3)), np.full((4, 5, 1), 3.0))
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> objective = md.objective(optax.huber_loss, name="huber")
+        >>> learner = md.learner(md.models.mlp(()), objective, inner=md.InnerLoop(steps=0))
+        >>> state = md.init(learner, key, episodes)
+        >>> float(md.meta_loss(learner, state, key, episodes))  # It predicts 0 for labels of 3.
+        2.5
     """
     name = name or ("metric" if metric else "loss")
     return FunctionObjective(loss, metric, name, higher_is_better, ways, outputs)
@@ -116,10 +125,16 @@ def model_objective(
 
     Example:
         >>> import metadeconf as md
-        >>> def smoothness(model, rows, key):
-        ...     return (model(rows.x + 0.1) - model(rows.x)) ** 2
-        >>> md.InnerLoop(objective=md.model_objective(smoothness)).objective.metric_name
-        'loss'
+        >>> import jax, numpy as np
+        >>> def slope_error(model, rows, key):  # It asks for a slope of 2, and reads no labels.
+        ...     return (model(rows.x + 1) - model(rows.x) - 2) ** 2
+        >>> inner = md.InnerLoop(1, 0.5, objective=md.model_objective(slope_error))
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), inner=inner)
+        >>> rows = md.Rows(np.ones((4, 5, 1)), np.ones((4, 5, 1)))
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], None))
+        >>> round(md.weights(learner, adapted, "head")["kernel"].item(), 2)
+        2.0
     """
     name = name or ("metric" if metric else "loss")
     return ModelObjective(loss, metric, name, higher_is_better, ways, outputs)

@@ -43,8 +43,7 @@ class Rows(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """Holds a batch of tasks, each of which adapts on its support rows and is scored on its query
-    rows.
+    """Holds a batch of tasks, each with support rows to adapt on and query rows to be scored on.
 
     Attributes:
         support: `Rows` whose arrays have the shape `[tasks, rows, ...]`.
@@ -66,10 +65,12 @@ def task_keys(key: jax.Array, episodes: Episodes) -> jax.Array:
 
 
 def is_array(tree: Any) -> bool:
+    """Tells whether `tree` is a single leaf, such as an array, and not a container or None."""
     return jax.tree_util.all_leaves([tree])
 
 
 def is_float_array(tree: Any) -> bool:
+    """Tells whether `tree` is a single array of floats."""
     return is_array(tree) and jnp.issubdtype(tree.dtype, jnp.floating)
 
 
@@ -110,7 +111,7 @@ def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
     if mask.dtype == bool:
         total = jnp.maximum(mask.sum(), 1)
         return jnp.where(aligned, values, 0).sum(axes) / total.astype(jnp.result_type(values, 0.0))
-    # A value of no weight still has a part in the gradient with respect to that weight.
+    # A finite value of weight 0 is kept, since the gradient with respect to its weight needs it.
     weighted = jnp.where((aligned > 0) | jnp.isfinite(values), values, 0) * aligned
     return weighted.sum(axes) / jnp.where(mask.any(), mask.sum(), 1)
 
@@ -118,8 +119,10 @@ def masked_mean(values: jax.Array, mask: jax.Array) -> jax.Array:
 def masked_moments(
     values: jax.Array, axes: tuple[int, ...], mask: jax.Array, entries: jax.Array | None = None
 ) -> Moments:
-    """Returns the mean and variance over `axes` of the real rows, and of the `entries` marked in
-    those."""
+    """Returns batch norm's mean and variance over `axes`, without the padding.
+
+    `mask` marks the real rows. `entries`, if given, marks the entries of those rows that count.
+    """
     require(
         0 in axes and len(values) == len(mask),
         f"A batch norm layer got shape {list(values.shape)} for {len(mask)} rows; keep rows on "
@@ -163,9 +166,10 @@ def without_masked_labels(labels: jax.Array, kept: jax.Array) -> jax.Array:
 
 
 def by_label(rows: Rows, features: jax.Array) -> tuple[jax.Array, Rows]:
-    """Makes a row of each token or pixel that has `features`, for a head that takes rows.
+    """Flattens any axes of tokens or pixels into rows, so that a head gets one row for each label.
 
-    The features stand in for inputs that are no single array with a row for each label.
+    Returns the flat features and the matching `Rows`. Their `x` is the features, unless the inputs
+    were already one array with a row for each label.
     """
     places = features.shape[:-1]
     if len(places) == 1:
@@ -186,8 +190,7 @@ def holds_pixels(x: Any, row_axes: int = 1) -> bool:
 
 
 def network_inputs(x: Any, mask: jax.Array) -> Any:
-    """Returns one task's inputs with harmless padding, and with uint8 images as floats in [0,
-    1]."""
+    """Returns one task's inputs with the padding filled, and uint8 images as floats in [0, 1]."""
 
     def prepared(leaf: jax.Array) -> jax.Array:
         filled = fill_padding(leaf, mask)
@@ -197,11 +200,15 @@ def network_inputs(x: Any, mask: jax.Array) -> Any:
 
 
 def real_rows(x: Any, mask: jax.Array | None) -> jax.Array:
-    """Returns a boolean for each of one task's rows, with every row real by default."""
+    """Returns a boolean for each of one task's rows: True if any entry of its mask is not 0.
+
+    Without a mask, every row is real.
+    """
     if mask is None:
         return jnp.ones(length(x), bool)
     return mask.astype(bool).any(tuple(range(1, mask.ndim))) if mask.ndim > 1 else mask.astype(bool)
 
 
 def _aligned(mask: jax.Array, values: jax.Array) -> jax.Array:
+    """Adds trailing axes to `mask`, so that it broadcasts against `values`."""
     return jnp.expand_dims(mask, range(mask.ndim, values.ndim))

@@ -15,7 +15,9 @@ import jax
 import numpy as np
 
 _LIBRARIES = ("flax", "jax", "metadeconf", "optax")
-_DEEPEST = 40  # A closure may hold itself.
+# A closure may hold itself, so the recursion needs a limit. This one is a rule of thumb, and a
+# value that is nested more deeply merely equals nothing.
+_DEEPEST = 40
 
 
 def comparable(value: Any, depth: int = 0) -> Any:
@@ -31,7 +33,7 @@ def comparable(value: Any, depth: int = 0) -> Any:
 
 
 def _contents(value: Any) -> Any:
-    """Returns all that decides what a value does, or None where that cannot be known."""
+    """Returns the values that determine how `value` behaves, or None if they cannot be known."""
     if type(value) in (tuple, list):
         return value
     if type(value) is dict:
@@ -42,18 +44,19 @@ def _contents(value: Any) -> Any:
         # Unlike `__module__`, the globals are not copied to a wrapper by `functools.wraps`.
         if not _is_library(value.__globals__.get("__name__")):
             return None
-        held = [_held(cell) for cell in value.__closure__ or ()]
-        return value.__defaults__, value.__kwdefaults__, held
+        closure = [_cell_value(cell) for cell in value.__closure__ or ()]
+        return value.__defaults__, value.__kwdefaults__, closure
     # Flax's transforms make a class of their own from a user's, so the bases count too.
-    homes = {kind.__module__ for kind in type(value).__mro__} - {"abc", "builtins", "typing"}
-    if not homes or not all(map(_is_library, homes)):
+    modules = {kind.__module__ for kind in type(value).__mro__} - {"abc", "builtins", "typing"}
+    if not modules or not all(map(_is_library, modules)):
         return None
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     return value if isinstance(value, tuple) else getattr(value, "settings", None)
 
 
-def _held(cell: Any) -> Any:
+def _cell_value(cell: Any) -> Any:
+    """Returns what a closure's cell holds, or None if it is empty."""
     try:
         return cell.cell_contents
     except ValueError:  # The enclosing function never set that variable.
@@ -71,4 +74,5 @@ def _is_library_name(value: Any) -> bool:
 
 
 def _is_library(module: Any) -> bool:
+    """Tells whether a module's name belongs to one of the packages that are compared by value."""
     return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES

@@ -1,4 +1,4 @@
-"""Errors that the caller can mend. Each message gives the cause and the remedy."""
+"""Errors that the caller can fix, and checks that raise them. A message gives cause and remedy."""
 
 import contextlib
 import errno
@@ -50,12 +50,12 @@ def short_errors() -> Iterator[None]:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         print("\nInterrupted. Run the same command again to resume.", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(130)  # The shell's convention: 128 plus the number of SIGINT.
 
 
 @contextlib.contextmanager
 def disk_errors(folder: Path | None) -> Iterator[None]:
-    """Turns a full disk into a message, for work that can be resumed."""
+    """Turns a full disk into an `InputError` that says how to resume the work."""
     try:
         yield
     except OSError as error:
@@ -68,11 +68,13 @@ def disk_errors(folder: Path | None) -> Iterator[None]:
 
 
 def require(condition: object, message: str) -> None:
+    """Raises an `InputError` with `message` unless `condition` holds."""
     if not condition:
         raise InputError(message)
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
+    """Accepts a whole number of at least `least`, but no boolean."""
     require(
         isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least,
         f"{name} is {value!r}; give a whole number of at least {least}.",
@@ -89,20 +91,23 @@ def require_number(name: str, value: object, *, positive: bool = False) -> None:
 
 
 def require_share(name: str, value: object) -> None:
+    """Accepts a number in [0, 1), which excludes 1."""
     require(
         0 <= _as_float(value) < 1, f"{name} is {value!r}; give a number of at least 0 and below 1."
     )
 
 
 def require_fraction(name: str, value: object) -> None:
+    """Accepts a number in [0, 1], which includes 1."""
     require(0 <= _as_float(value) <= 1, f"{name} is {value!r}; give a number from 0 to 1.")
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Accepts one of `choices`, and lists them in the error otherwise."""
     require(value in choices, f"Unknown {name} {value!r}; choose from {', '.join(choices)}.")
 
 
 def _as_float(value: Any) -> float:
-    """Python, NumPy and JAX scalars count as numbers."""
+    """Returns a Python, NumPy or JAX scalar as a float, and NaN for anything else."""
     scalar = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     return float(value) if scalar else math.nan

@@ -1,4 +1,4 @@
-"""Where files are kept, and how they are written so that a kill never leaves half of one."""
+"""Helpers for paths, the cache folder, atomic writes and versioned JSON manifests."""
 
 import contextlib
 import json
@@ -13,13 +13,17 @@ from typing import Any
 
 from metadeconf.base.errors import DamageError, require
 
-# The names that every work directory has.
+# The names of the saved model, the results and the run's manifest in a work directory.
 MODEL, RESULTS, RUN = "model", "results.json", "run.json"
+# Names that start like these are hidden files, or an operating system's or file server's clutter.
 _HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """Refuses an address such as gs://bucket, of which `Path` would make a local folder."""
+    """Returns `path` as a `Path`, with "~" expanded.
+
+    It refuses a URL such as gs://bucket, which `Path` would take for a local folder.
+    """
     require(
         not re.match(r"[A-Za-z][A-Za-z\d+.-]+:/", os.fspath(path)),
         f"{path} is no local path; mount that storage as a folder, or use a local one and copy it.",
@@ -28,6 +32,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def require_free(folder: Path) -> None:
+    """Raises an `InputError` unless `folder` is absent or empty."""
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} is in use; save to a new folder, or delete that one first.",
@@ -35,6 +40,7 @@ def require_free(folder: Path) -> None:
 
 
 def cache_folder() -> Path:
+    """Returns the library's cache folder: `METADECONF_CACHE`, or else the platform's usual one."""
     import platformdirs  # The core runs with JAX's own packages alone.
 
     folder = os.environ.get("METADECONF_CACHE") or platformdirs.user_cache_dir("metadeconf")
@@ -42,12 +48,16 @@ def cache_folder() -> Path:
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    """Follows links, but enters no folder twice. Skips hidden names, such as macOS adds."""
+    """Yields the files in a folder and its subfolders, in a fixed order.
+
+    It follows links, but enters no folder twice. It skips hidden names, such as those that macOS
+    adds.
+    """
     entered = {folder.resolve()}
     for parent, folders, names in os.walk(folder, followlinks=True):
         found = [Path(parent, name) for name in sorted(folders) if not name.startswith(_HIDDEN)]
         folders.clear()
-        for path in sorted(found, key=Path.is_symlink):  # A folder's own name beats a link's.
+        for path in sorted(found, key=Path.is_symlink):  # A real folder wins over a link.
             if path.resolve() not in entered:
                 entered.add(path.resolve())
                 folders.append(path.name)
@@ -56,7 +66,10 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path for a draft file or folder, and moves it to `path` if the block succeeds."""
+    """Writes a file or folder atomically, so that a killed process never leaves half of it.
+
+    It yields a temporary path, and moves that to `path` if the block succeeds.
+    """
     path = path.resolve()  # A symbolic link stays, and what it points to is replaced.
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
@@ -69,6 +82,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Writes indented JSON atomically. NaN and infinity raise an error."""
     with replacing(path) as draft:
         draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
@@ -93,6 +107,7 @@ def read_manifest(path: Path, known_version: int, *fields: str) -> list[Any]:
 
 
 def _read_fields(path: Path, *fields: str) -> list[Any]:
+    """Returns the named fields of a JSON file, or raises a `DamageError`."""
     try:
         manifest = json.loads(path.read_bytes())
         return [manifest[field] for field in fields]
@@ -101,11 +116,12 @@ def _read_fields(path: Path, *fields: str) -> list[Any]:
 
 
 def _unreadable(path: Path, cause: object) -> DamageError:
+    """Returns the error for a stored file that cannot be read."""
     return DamageError(f"Cannot read {path} ({cause}); restore the file, or name another folder.")
 
 
 def without_non_finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null. Named tuples keep their names."""
+    """Prepares a value for JSON: NaN and infinity become None, and named tuples become dicts."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):

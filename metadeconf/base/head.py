@@ -42,7 +42,7 @@ class HeadContext(NamedTuple):
 
 
 class Head(abc.ABC):
-    """Is the base of an output layer.
+    """The base of an output layer.
 
     A backbone or regularizer brings one as its attribute `head`. The head maps features to a grid
     of M×N scores for each row, whose mean over M is the prediction. M is 1, except for methods such
@@ -78,8 +78,10 @@ class Head(abc.ABC):
         return None
 
     def direct_scores(self, weights: Any, features: jax.Array) -> jax.Array | None:
-        """Returns the grid's mean over M by a quicker way, if any, when no part acts on the
-        head."""
+        """Returns the grid's mean over M by a shortcut, or None if the head has none.
+
+        It is used only when no part acts on the head.
+        """
         return None
 
     def as_linear(self, weights: Any) -> dict[str, jax.Array]:
@@ -90,11 +92,14 @@ class Head(abc.ABC):
         )
 
     def at_precision(self) -> AbstractContextManager[Any]:
+        """Returns a context in which matrix products have this head's `precision`."""
         return jax.default_matmul_precision(self.precision) if self.precision else nullcontext()
 
 
 @dataclasses.dataclass(frozen=True)
 class LinearHead(Head):
+    """The default head: one dense layer, whose M×N outputs form the grid."""
+
     groups: int = 1
 
     precision = None

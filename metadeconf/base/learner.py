@@ -79,6 +79,7 @@ class InnerLoop:
         self._settle_step_weights()
 
     def _settle_rates(self) -> None:
+        """Checks the inner rates and the inner optimizer, and fills in the default rate."""
         require(self.steps or not self.learn_rates, "learn_rates needs steps above 0.")
         if self.optimizer is not None:
             require(
@@ -99,6 +100,7 @@ class InnerLoop:
                 require_number(f"The inner {name}", rate)
 
     def _settle_step_weights(self) -> None:
+        """Checks `step_weights`, and makes a sequence of them a hashable tuple."""
         if self.step_weights is not None:
             require(self.steps, "step_weights need an inner step to weigh; set steps above 0.")
         require(
@@ -146,7 +148,7 @@ class Learner:
     running_averages: bool = False
 
     def __post_init__(self) -> None:
-        # `jit` hashes and compares its static arguments at every call.
+        # `jit` hashes and compares its static arguments at every call, so the key is made once.
         key = comparable([getattr(self, field.name) for field in dataclasses.fields(self)])
         vars(self).update(_key=key, _hash=hash(key))
 
@@ -160,19 +162,22 @@ class Learner:
 
     @property
     def parts(self) -> tuple[Part, ...]:
+        """Returns the backbone and then the regularizers, in the order of `params["parts"]`."""
         return (self.backbone, *self.regularizers)
 
     @property
     def head(self) -> Head:
+        """Returns the head that a part brings, or else the linear one."""
         return next((part.head for part in self.parts if part.head), LinearHead())
 
     @property
     def train_steps(self) -> int:
-        """Solving in closed form counts as one step."""
+        """Returns the number of inner steps in meta-training. A closed-form solve counts as one."""
         return 1 if Need.INNER_STEPS in self.backbone.lacks else self.inner.steps
 
     @property
     def test_steps(self) -> int:
+        """Returns the default number of inner steps in `adapt` and evaluation."""
         return self.train_steps if self.inner.test_steps is None else self.inner.test_steps
 
     def objective_for(self, role: str) -> Objective:
@@ -180,6 +185,6 @@ class Learner:
         return (role == "support" and self.inner.objective) or self.objective
 
     def regularizers_with(self, params: Any) -> Iterator[tuple[int, Regularizer, Any]]:
-        """Returns each regularizer's place among the parts, itself, and its own parameters."""
+        """Yields each regularizer as `(its index in parts, the regularizer, its parameters)`."""
         for index, part in enumerate(self.regularizers, start=1):
             yield index, part, params["parts"][index]

@@ -1,4 +1,8 @@
-"""What the core asks of a model. `metadeconf.models` adapts Flax modules and functions to it."""
+"""The interface between the library and a model, and the callbacks that a model makes in a pass.
+
+`metadeconf.models` adapts Flax modules and plain functions to it. A *site* is a named place in the
+network, such as its input or its features, where a backbone or regularizer may alter the values.
+"""
 
 import abc
 from collections.abc import Callable, Iterable, Mapping
@@ -21,11 +25,15 @@ def inner_sites(sites: Iterable[str]) -> list[str]:
 
 
 def is_input(site: str) -> bool:
+    """Tells whether a site is the model's input, or one array of a pytree of inputs."""
     return site.partition("/")[0] == INPUT
 
 
 def through_input_sites(x: Any, site: Callable[[str, jax.Array], jax.Array]) -> Any:
-    """One array of inputs is the site "input". A pytree's arrays of floats are "input/NAME"."""
+    """Passes the inputs through the `site` callback, and returns what it makes of them.
+
+    A single array is the site "input". In a pytree, each array of floats is the site "input/NAME".
+    """
     if is_array(x):
         return site(INPUT, x)
     floats = {
@@ -66,8 +74,8 @@ class Averaging(NamedTuple):
     """Describes how a batch norm layer keeps running averages.
 
     Attributes:
-        momentum: The share of the averages that an outer step keeps.
-        wanted: Whether this call of the layer asks for them, in place of a task's statistics.
+        momentum: The weight of the old averages in each outer step's update.
+        wanted: Whether this call asks for the running averages, in place of a task's statistics.
         first: The mean and variance that the layer came with, if it has any.
     """
 
@@ -105,7 +113,10 @@ class Taps(NamedTuple):
 
 
 def plain_taps(rows: int | jax.Array, key: jax.Array | None = None, training: bool = False) -> Taps:
-    """Taps that alter nothing. `rows` is their number, or a mask of the real ones."""
+    """Returns taps that alter nothing, to run a model without a learner's hooks.
+
+    `rows` is the number of rows, or a mask of the real ones.
+    """
     real = jnp.ones(rows, bool) if isinstance(rows, int) else rows
     return Taps(
         site=lambda name, values: values,

@@ -16,19 +16,20 @@ import optax
 from metadeconf.base.episodes import Rows, label_weights, masked_mean
 from metadeconf.base.errors import ShapeError, require_choice, require_count
 
-# The logit of a class that a task lacks. Infinity would make its loss NaN.
+# The logit of a class that a task lacks. Any value serves whose softmax is exactly 0, but minus
+# infinity would make the loss NaN.
 RULED_OUT = -1e9
 
 
 class Score(NamedTuple):
-    """The loss of each row or label, and the metric of them all."""
+    """The loss of each row or label, and one metric over all of them."""
 
     losses: jax.Array
     metric: jax.Array
 
 
 class Objective(abc.ABC):
-    """Is the base of a loss and a metric for one task's scores and labels.
+    """The base of an objective: a loss and a metric for one task's scores and labels.
 
     A subclass needs only `loss`.
 
@@ -56,10 +57,12 @@ class Objective(abc.ABC):
 
     @property
     def takes_any_labels(self) -> bool:
+        """Tells whether labels may be any pytree, which the library then passes on unchanged."""
         return not self.ways
 
     @property
     def judged_by_loss(self) -> bool:
+        """Tells whether models are compared by the loss, since the metric has no direction."""
         return self.higher_is_better is None
 
     def encode(self, y: Any) -> Any:
@@ -100,7 +103,11 @@ class Objective(abc.ABC):
         return Score(losses, metric)
 
     def checked(self, name: str, values: Any, scores: Any, targets: Any, weights: Any) -> jax.Array:
-        """Returns `values` as floats. There must be one for each entry of `weights`, or more."""
+        """Returns a loss's or metric's `values` as floats, after checking their shape.
+
+        Their leading axes must be those of `weights`, and must not come from broadcasting the
+        scores against the targets.
+        """
         values = jnp.asarray(values, jnp.result_type(values, 0.0))
         if values.shape[: weights.ndim] != weights.shape:
             raise ShapeError(
@@ -117,12 +124,12 @@ class Objective(abc.ABC):
 
 
 def among_classes(scores: Any, classes: jax.Array | None) -> Any:
-    """Gives the classes that a task lacks no probability."""
+    """Sets the logits of the classes that a task lacks so low that they get no probability."""
     return scores if classes is None else jnp.where(classes, scores, RULED_OUT)
 
 
 def label_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """Averages a value for each row or label, with a weight for either."""
+    """Returns the weighted mean of values, as a scalar. Values and weights are per row or label."""
     if weights.ndim > values.ndim:
         weights = weights.mean(tuple(range(values.ndim, weights.ndim)))
     mean = masked_mean(values, weights)
@@ -130,6 +137,7 @@ def label_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def check_scores(scores: Any, shape: tuple[int, ...]) -> None:
+    """Raises a `ShapeError` unless the scores are one array of this shape."""
     if getattr(scores, "shape", None) != shape:
         raise ShapeError(
             f"The scores have shape {jax.tree.map(lambda leaf: list(leaf.shape), scores)}; the "
@@ -138,13 +146,18 @@ def check_scores(scores: Any, shape: tuple[int, ...]) -> None:
 
 
 def one_hot(labels: jax.Array, count: int) -> jax.Array:
-    """Labels out of range give NaN: under `jit` they cannot raise, and must not pass unseen."""
+    """Returns one-hot rows for class labels, and NaN for a label that is out of range.
+
+    Under `jit` such a label cannot raise an error, and it must not pass unnoticed.
+    """
     valid = (labels >= 0) & (labels < count)
     return jnp.where(valid[..., None], jax.nn.one_hot(labels, count), jnp.nan)
 
 
 @dataclasses.dataclass(frozen=True)
 class Regression(Objective):
+    """The mean squared error, as both the loss and the metric."""
+
     metric_name = "mse"
     higher_is_better = False
 
@@ -166,13 +179,16 @@ class Regression(Objective):
 
 @dataclasses.dataclass(frozen=True)
 class CorrelatedRegression(Regression):
+    """Regression whose metric is the squared Pearson correlation, averaged over the targets."""
+
     metric_name = "r2"
     higher_is_better = True
 
     def metric(self, scores: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
         weights = jnp.expand_dims(mask, range(mask.ndim, targets.ndim))
         columns = (
-            jax.lax.collapse(some, 0, -1) for some in jnp.broadcast_arrays(scores, targets, weights)
+            jax.lax.collapse(array, 0, -1)
+            for array in jnp.broadcast_arrays(scores, targets, weights)
         )
         return jnp.square(jax.vmap(pearson, 1)(*columns)).mean()
 
@@ -184,17 +200,21 @@ def pearson(first: jax.Array, second: jax.Array, mask: jax.Array) -> jax.Array:
     """Returns each column's correlation over the real rows, or 0 where either side is constant."""
 
     def deviations(values: jax.Array) -> jax.Array:
-        # Taking one row away first makes a constant column exactly 0, which its mean may not.
+        # Subtracting one row first makes a constant column exactly 0, where a rounded mean may not.
         shifted = values - values[jnp.argmax(mask)] if len(values) else values
         return shifted - masked_mean(shifted, mask)
 
-    one, other = deviations(first), deviations(second)
-    spread = jnp.sqrt(masked_mean(one**2, mask)) * jnp.sqrt(masked_mean(other**2, mask))
-    return masked_mean(one * other, mask) / jnp.where(spread == 0, 1, spread)
+    first_centred, second_centred = deviations(first), deviations(second)
+    spread = jnp.sqrt(masked_mean(first_centred**2, mask)) * jnp.sqrt(
+        masked_mean(second_centred**2, mask)
+    )
+    return masked_mean(first_centred * second_centred, mask) / jnp.where(spread == 0, 1, spread)
 
 
 @dataclasses.dataclass(frozen=True)
 class Classification(Objective):
+    """The softmax cross-entropy over `ways` classes, with accuracy as the metric."""
+
     ways: int = 2
 
     metric_name = "accuracy"
@@ -226,8 +246,10 @@ def regression(metric: str = "mse") -> Objective:
 
     Example:
         >>> import metadeconf as md
-        >>> md.regression().metric_name
-        'mse'
+        >>> import jax.numpy as jnp
+        >>> scores, targets = jnp.array([[1.0], [2.0]]), jnp.array([[1.0], [5.0]])
+        >>> md.regression().loss(scores, targets).tolist()
+        [0.0, 9.0]
     """
     objectives = {"mse": Regression(), "r2": CorrelatedRegression()}
     require_choice("metric", metric, objectives)
@@ -245,8 +267,11 @@ def classification(ways: int) -> Objective:
 
     Example:
         >>> import metadeconf as md
-        >>> md.classification(5).metric_name
-        'accuracy'
+        >>> import jax.numpy as jnp
+        >>> objective = md.classification(2)
+        >>> logits, labels = jnp.array([[2.0, 0.0], [2.0, 0.0]]), jnp.array([0, 1])
+        >>> objective.loss(logits, objective.encode(labels)).tolist()  # doctest: +NUMBER
+        [0.127, 2.127]
     """
     require_count("ways", ways, least=2)
     return Classification(ways)

@@ -1,4 +1,7 @@
-"""The hooks that a method fills in. The loops call these, and know no method by name."""
+"""The base classes of backbones and regularizers, together called parts, and their hooks.
+
+The inner and outer loops call these hooks, and know no method by name.
+"""
 
 import enum
 import re
@@ -33,11 +36,11 @@ class Need(enum.Enum):
 
 
 class Part:
-    """The hooks that backbones and regularizers share."""
+    """The base of `Backbone` and `Regularizer`, with the hooks that they share."""
 
     @property
     def name(self) -> str:
-        """Names the part in messages."""
+        """Returns the name that messages use for the part: its class name in snake case."""
         return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
 
     @property
@@ -73,7 +76,7 @@ class Part:
 
 
 def overrides(part: Part, *hooks: str) -> bool:
-    """Tells whether a part has its own version of any of these hooks."""
+    """Tells whether a part overrides any of these hooks."""
     base = Backbone if isinstance(part, Backbone) else Regularizer
     return any(
         getattr(getattr(part, hook), "__func__", None) is not getattr(base, hook)
@@ -176,7 +179,7 @@ class Regularizer(Part):
 
     @property
     def needs(self) -> frozenset[Need]:
-        """The learner is refused if its backbone lacks one of these."""
+        """Returns the `Need`s that it relies on. A backbone that lacks one is refused."""
         return frozenset()
 
     @property

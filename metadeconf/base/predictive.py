@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.stats import norm
 
+# This narrows a quantile's bracket to 2^-40 (about 1e-12) of its width, well past float32's digits.
 _BISECTIONS = 40
 
 
@@ -30,8 +31,8 @@ class Gaussians(NamedTuple):
 
     def log_density(self, y: jax.Array) -> jax.Array:
         """Returns the log density of each row's targets, `[rows]`."""
-        each = norm.logpdf(y[:, None], self.means, self._deviations()).sum(-1)
-        return jax.nn.logsumexp(self.log_weights + each, axis=-1)
+        by_component = norm.logpdf(y[:, None], self.means, self._deviations()).sum(-1)
+        return jax.nn.logsumexp(self.log_weights + by_component, axis=-1)
 
     def quantile(self, share: float) -> jax.Array:
         """Returns a quantile, `[rows, targets]`, by bisection between those of the components."""
@@ -47,4 +48,5 @@ class Gaussians(NamedTuple):
         return jax.lax.fori_loop(0, _BISECTIONS, halve, (quantiles.min(1), quantiles.max(1)))[0]
 
     def _deviations(self) -> jax.Array:
+        """Returns the standard deviations, `[rows, components, 1]`."""
         return jnp.sqrt(self.variances)[..., None]

@@ -17,6 +17,7 @@ def map_in_turn(function: Callable[[Any, Any], Any], common: Any, stacks: Any) -
     def in_turn(common: Any, stacks: Any) -> Any:
         return jax.lax.map(lambda entry: function(common, entry), stacks)
 
+    # Use each automatic axis, as long as the entries still divide evenly among the devices.
     mesh, axes = jax.sharding.get_abstract_mesh(), ()
     for axis in mesh.auto_axes:
         wider: tuple[str, ...] = (*axes, axis)
@@ -24,11 +25,11 @@ def map_in_turn(function: Callable[[Any, Any], Any], common: Any, stacks: Any) -
             axes = wider  # type: ignore[assignment]
     if not axes:
         return in_turn(common, stacks)
-    shared = PartitionSpec(axes)
+    divided = PartitionSpec(axes)
     return jax.shard_map(
         in_turn,
-        in_specs=(PartitionSpec(), shared),
-        out_specs=shared,
+        in_specs=(PartitionSpec(), divided),
+        out_specs=divided,
         axis_names=frozenset(mesh.auto_axes),
         check_vma=False,
     )(common, stacks)

@@ -22,9 +22,11 @@ class State(struct.PyTreeNode):
 
     step: jax.Array
     params: Any
+    # The model's arrays that no gradient changes, such as a frozen base.
     constants: Any
     optimizer_state: Any
     signature: Signature = struct.field(pytree_node=False)
+    # The names of the model's sites, in the order of a pass.
     sites: tuple[str, ...] = struct.field(pytree_node=False)
     # Batch norm's running averages, by layer.
     averages: Any = None
@@ -35,14 +37,18 @@ class Adapted(struct.PyTreeNode):
 
     params: Any
     constants: Any
+    # The fast weights, which the inner loop has adapted, by name.
     fast: Any
     signature: Signature = struct.field(pytree_node=False)
     # The number of inner steps that have been taken.
     step: Any = 0
+    # Batch norm's running averages, as in `State`.
     averages: Any = None
-    # None makes batch norm measure the rows that it is given.
+    # The support set's statistics for each batch norm call. With None, batch norm takes them from
+    # the rows that it is given.
     moments: tuple[Moments, ...] | None = None
+    # True for the classes that the task has, if its rows say.
     classes: jax.Array | None = None
-    # For training passes only; see `Pass`.
+    # These two serve training passes only; see `Pass`.
     plans: tuple[Any, ...] | None = None
     support_sites: Any = None

@@ -9,6 +9,8 @@ from metadeconf.base.errors import require_count
 
 StepWeights = Callable[[jax.Array, int], jax.Array]
 
+# The floor of an early step's weight, as a share of its starting weight. The value is that of
+# the published code of MAML++.
 _LEAST_EARLY_SHARE = 0.03
 
 

@@ -15,6 +15,7 @@ Named = dict[str, Any]
 
 
 def by_name(tree: Any, separator: str = "/", is_leaf: Any = None) -> Named:
+    """Flattens a pytree into a dict from each leaf's path to the leaf."""
     return {
         jax.tree_util.keystr(path, simple=True, separator=separator): leaf
         for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
@@ -22,7 +23,10 @@ def by_name(tree: Any, separator: str = "/", is_leaf: Any = None) -> Named:
 
 
 def boxes_by_name(tree: Any) -> Named:
-    """Returns the NNX variables and annotated Linen weights. Each holds an array, named "value"."""
+    """Returns Flax's wrappers around weights, by name: NNX variables and annotated Linen weights.
+
+    Each of these boxes holds one array, in a field named "value".
+    """
 
     def is_box(node: Any) -> bool:
         return isinstance(node, nnx.Variable | nn.Partitioned)
@@ -31,21 +35,23 @@ def boxes_by_name(tree: Any) -> Named:
 
 
 def overlay(tree: Any, named: Mapping[str, Any]) -> Any:
-    """Returns `tree`, with the leaves that `named` has replaced."""
+    """Returns a copy of `tree` in which the leaves named in `named` have those new values."""
     leaves = [named.get(name, leaf) for name, leaf in by_name(tree).items()]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def differing(tree: Any, other: Any) -> Named:
-    """Returns the leaves of a tree that are not the very same as another's, by name."""
+    """Returns, by name, the leaves of `tree` that are not the same objects as those of `other`."""
     others = by_name(other)
     return {name: leaf for name, leaf in by_name(tree).items() if leaf is not others[name]}
 
 
 def shapes_of(tree: Any) -> Any:
     """Returns stand-ins for a tree's arrays, which have their shapes and types but no devices."""
-    kinds = jax.tree.map(jax.typeof, tree)
-    return jax.tree.map(lambda kind: jax.ShapeDtypeStruct(kind.shape, kind.dtype), kinds)
+    types = jax.tree.map(jax.typeof, tree)
+    return jax.tree.map(
+        lambda array_type: jax.ShapeDtypeStruct(array_type.shape, array_type.dtype), types
+    )
 
 
 def is_under(name: str, patterns: Iterable[str]) -> bool:

@@ -39,8 +39,8 @@ def built(**changes):
 def test_the_same_settings_are_equal_and_all_others_differ():
     for change in CHANGES:
         assert len({built(**change()), built(**change())}) == 1, change()
-    for one, other in itertools.combinations([built(**change()) for change in CHANGES], 2):
-        assert one != other
+    for first, second in itertools.combinations([built(**change()) for change in CHANGES], 2):
+        assert first != second
 
 
 class Scaled(nn.Module):

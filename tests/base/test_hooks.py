@@ -53,7 +53,7 @@ def test_rewrites_act_in_order_and_only_in_training():
 
 def test_an_inner_gradient_can_be_altered():
     class Halve(md.Regularizer):
-        def inner_gradient(self, own, gradient, context):
+        def inner_gradient(self, params, gradient, context):
             return optax.tree.scale(0.5, gradient)
 
     assert loss(build(Halve())) == pytest.approx(loss(build(inner=md.InnerLoop(2, 0.05))), rel=1e-5)
@@ -64,8 +64,8 @@ def test_own_parameters_and_penalties_reach_the_outer_optimizer():
         def init(self, key, layout):
             return jnp.full(layout.sites["features"], 3.0)
 
-        def penalty(self, own, weights):
-            return jnp.sum(own**2) / 2 + jnp.sum(weights["head"]["kernel"])
+        def penalty(self, params, weights):
+            return jnp.sum(params**2) / 2 + jnp.sum(weights["head"]["kernel"])
 
     built, plain = build(Penalised()), build()
     (stepped, info), (expected, plain_info) = (
@@ -79,7 +79,7 @@ def test_own_parameters_and_penalties_reach_the_outer_optimizer():
 
 def test_a_backbone_chooses_what_adapts():
     class HeadOnly(Backbone):
-        def start(self, own, adaptable):
+        def start(self, params, adaptable):
             return {name: adaptable[name] for name in ("head/kernel", "head/bias")}
 
     frozen_body = build(inner=md.InnerLoop(2, 0.0, head_learning_rate=0.1))

@@ -122,8 +122,8 @@ def one_number(backbone, inner, steps=None):
     model, episodes = (lambda key, x: jnp.zeros(()), lambda w, x: w * x), md.Episodes(rows, rows)
     learner = md.learner(model, md.regression(), head=False, backbone=backbone, inner=inner)
     state = md.init(learner, KEY, episodes)
-    made = adapted_scores(learner, state, take(episodes, 0), steps=steps)[0, 0]
-    return made, md.meta_loss(learner, state, KEY, episodes)
+    predicted = adapted_scores(learner, state, take(episodes, 0), steps=steps)[0, 0]
+    return predicted, md.meta_loss(learner, state, KEY, episodes)
 
 
 def test_row_loss_gets_the_merged_params():
@@ -164,8 +164,10 @@ def test_passes_are_told_the_steps_taken_before_them():
     weight = 0.0
     for step in range(3):
         weight -= 0.1 * 2 * (weight + 10 * step - 1)
-        made, loss = one_number(Clock(), md.InnerLoop(step + 1, 0.1))
-        np.testing.assert_allclose([made, loss], [weight + 10 * (step + 1), (made - 1) ** 2], 1e-5)
+        predicted, loss = one_number(Clock(), md.InnerLoop(step + 1, 0.1))
+        np.testing.assert_allclose(
+            [predicted, loss], [weight + 10 * (step + 1), (predicted - 1) ** 2], 1e-5
+        )
 
 
 def test_an_update_with_its_own_state_matches_optax():
@@ -177,9 +179,9 @@ def test_an_update_with_its_own_state_matches_optax():
             velocity = optax.tree.add_scale(step.gradient, 0.5, velocity)
             return optax.tree.add_scale(step.fast, -0.1, velocity), velocity
 
-    own = build(EPISODES, backbone=Momentum(), inner=md.InnerLoop(3))
+    custom = build(EPISODES, backbone=Momentum(), inner=md.InnerLoop(3))
     stock = build(EPISODES, inner=md.InnerLoop(3, optimizer=optax.sgd(0.1, 0.5)))
-    chex.assert_trees_all_close(gradient_by_name(*own), gradient_by_name(*stock), atol=1e-5)
+    chex.assert_trees_all_close(gradient_by_name(*custom), gradient_by_name(*stock), atol=1e-5)
 
 
 def test_a_head_whose_rows_read_each_other_can_leave_out_the_padding():

@@ -21,7 +21,7 @@ def built(objective, episodes=EPISODES, model=MODEL, **options):
 
 
 @pytest.mark.parametrize(
-    ("own", "stock", "episodes"),
+    ("custom", "stock", "episodes"),
     [
         (md.objective(optax.squared_error), md.regression(), EPISODES),
         (md.objective(optax.softmax_cross_entropy, ways=3), md.classification(3), CLASSES),
@@ -37,9 +37,11 @@ def built(objective, episodes=EPISODES, model=MODEL, **options):
         ),
     ],
 )
-def test_a_users_form_of_a_stock_loss_has_its_meta_gradient(own, stock, episodes):
+def test_a_users_form_of_a_stock_loss_has_its_meta_gradient(custom, stock, episodes):
     ragged = md.Episodes(*(rows._replace(mask=rows.x[..., 0] < 1) for rows in episodes))
-    found, expected = (loss_and_gradient(*built(some, episodes), ragged) for some in (own, stock))
+    found, expected = (
+        loss_and_gradient(*built(objective, episodes), ragged) for objective in (custom, stock)
+    )
     chex.assert_trees_all_close(found, expected, rtol=1e-5, atol=1e-6)
 
 
@@ -53,12 +55,12 @@ def test_the_inner_loss_may_differ_and_need_no_labels():
 
     def plain(variables, task):
         gradient = jax.grad(
-            lambda some: smallness(nn.Dense(1).bind(some), task.support, None).mean()
+            lambda weights: smallness(nn.Dense(1).bind(weights), task.support, None).mean()
         )(variables)
         adapted = optax.tree.add_scale(variables, -0.1, gradient)
         return jnp.square(nn.Dense(1).apply(adapted, task.query.x) - task.query.y).mean()
 
-    expected = jax.grad(lambda some: jax.vmap(plain, (None, 0))(some, EPISODES).mean())(
+    expected = jax.grad(lambda weights: jax.vmap(plain, (None, 0))(weights, EPISODES).mean())(
         md.weights(learner, state)
     )
     gradient = loss_and_gradient(learner, state, unlabelled)[1]
@@ -175,7 +177,7 @@ def test_a_user_can_write_a_closed_form_backbone_with_its_own_head():
     class SupportMean(md.ClosedForm):
         head = LevelHead()
 
-        def solve(self, own, features, support):
+        def solve(self, params, features, support):
             return {"head": md.masked_mean(support.y, md.label_weights(support))}
 
     scores = adapted_scores(*built(md.regression(), backbone=SupportMean()), take(EPISODES, 0))
@@ -233,14 +235,14 @@ def test_a_learner_and_its_function_get_one_audit_and_the_constant_is_the_best_o
     def predict(support, x):
         return md.predict(learner, md.adapt(learner, state, support), x)
 
-    own = md.memorization_report(learner, state, KEY, episodes, episodes)
-    other = md.audit_predictor(predict, objective, KEY, episodes, episodes)
+    report = md.memorization_report(learner, state, KEY, episodes, episodes)
+    predictor_report = md.audit_predictor(predict, objective, KEY, episodes, episodes)
     for condition in ("before", "after", "constant"):
-        assert getattr(own.test, condition) == pytest.approx(
-            getattr(other.test, condition), rel=1e-4
+        assert getattr(report.test, condition) == pytest.approx(
+            getattr(predictor_report.test, condition), rel=1e-4
         )
     y = episodes.query.y
-    assert own.train.constant.mean == pytest.approx(np.abs(y - np.median(y)).mean(), rel=1e-3)
+    assert report.train.constant.mean == pytest.approx(np.abs(y - np.median(y)).mean(), rel=1e-3)
 
 
 def test_a_subclass_for_classes_gets_them_one_hot_and_its_metric_has_no_assumed_direction():
@@ -254,9 +256,11 @@ def test_a_subclass_for_classes_gets_them_one_hot_and_its_metric_has_no_assumed_
             return scores.argmax(-1) == targets.argmax(-1)
 
     square = make_episodes(support=3, query=3, ways=3)  # Integer labels would broadcast.
-    own, stock = (built(some, square) for some in (Own(), md.classification(3)))
-    chex.assert_trees_all_close(md.meta_step(*own, KEY, square), md.meta_step(*stock, KEY, square))
-    assert md.evaluate(*own, square) == pytest.approx(md.evaluate(*stock, square))
+    custom, stock = (built(objective, square) for objective in (Own(), md.classification(3)))
+    chex.assert_trees_all_close(
+        md.meta_step(*custom, KEY, square), md.meta_step(*stock, KEY, square)
+    )
+    assert md.evaluate(*custom, square) == pytest.approx(md.evaluate(*stock, square))
     assert (Own().metric_name, Own().judged_by_loss) == ("metric", True)
 
 
