@@ -80,16 +80,20 @@ def learner(
 
     Example:
         >>> import metadeconf as md
-        >>> model, inner = md.models.mlp((40, 40)), md.InnerLoop(steps=3, learning_rate=0.05)
-        >>> learner = md.learner(model, md.regression(), inner=inner)
-        >>> learner == md.learner(model, md.regression(), inner=inner)
-        True
+        >>> import jax, numpy as np
+        >>> inner = md.InnerLoop(steps=2, learning_rate=0.25)
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), inner=inner)
+        >>> rows = md.Rows(np.zeros((4, 5, 3)), np.full((4, 5, 1), 4.0))
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> state = md.init(learner, key, episodes)
+        >>> float(md.meta_loss(learner, state, key, episodes))  # Each step halves the error of 4.
+        1.0
     """
     built = Learner(
         model=as_model(model),
         objective=objective,
         backbone=maml() if backbone is None else backbone,
-        regularizers=_in_order(regularizers),
+        regularizers=_ordered_regularizers(regularizers),
         optimizer=optax.adam(1e-3) if optimizer is None else optimizer,
         inner=InnerLoop() if inner is None else inner,
         transductive=transductive,
@@ -108,30 +112,36 @@ def learner(
     return built
 
 
-def _in_order(regularizers: Any) -> tuple[Regularizer, ...]:
+def _ordered_regularizers(regularizers: Any) -> tuple[Regularizer, ...]:
+    """Returns one or several regularizers as a tuple, with those that mix labels moved last."""
     several = isinstance(regularizers, Iterable) and not isinstance(regularizers, str)
     given = regularizers if several else [regularizers]
     return tuple(sorted(given, key=lambda part: getattr(part, "mixes_labels", False)))
 
 
 def _checked_devices(devices: Any) -> Devices:
+    """Returns `devices` as a tuple of distinct JAX devices, or None if none were given."""
     if devices is None:
         return None
     given = tuple(devices) if isinstance(devices, Iterable) else ()
     require(
-        given and all(isinstance(one, jax.Device) and given.count(one) == 1 for one in given),
+        given
+        and all(isinstance(device, jax.Device) and given.count(device) == 1 for device in given),
         f"devices is {devices!r}; give a list of different devices, such as jax.devices().",
     )
     return given
 
 
 def _checked_dtype(dtype: Any) -> Any:
+    """Returns `compute_dtype` as a dtype, which must be float32 or bfloat16, or None."""
     choices = (None, "float32", jnp.float32, "bfloat16", jnp.bfloat16)
     require(dtype in choices, f"compute_dtype is {dtype!r}; give jnp.bfloat16 or jnp.float32.")
     return None if dtype is None else jnp.dtype(dtype)
 
 
 def _check_types(built: Learner) -> None:
+    """Refuses an argument of the wrong type, such as a factory that was never called."""
+
     def expect(name: str, value: object, fits: bool, example: str) -> None:
         remedy = "call it, to get" if callable(value) and name != "objective" else "give"
         require(fits, f"{name} is {value!r}; {remedy} a value such as {example}.")
@@ -158,6 +168,7 @@ def _check_types(built: Learner) -> None:
 
 
 def _check_heads(built: Learner) -> None:
+    """Refuses two parts that each bring a head, and settings for the head when `head=False`."""
     names = [part.name for part in built.parts if part.head]
     require(
         len(names) <= 1,
@@ -176,6 +187,7 @@ def _check_heads(built: Learner) -> None:
 
 
 def _check_needs(built: Learner) -> None:
+    """Refuses a regularizer or inner-loop setting that has a `Need` which the backbone lacks."""
     backbone, inner = built.backbone, built.inner
     settings = [
         ("step_weights", inner.step_weights is not None, Need.UNROLLING),

@@ -1,4 +1,4 @@
-"""Turns checked rows into those that the loops and the hooks work on."""
+"""Encodes checked rows for the loops and hooks: fills the padding, and makes classes one-hot."""
 
 import functools
 from typing import Any
@@ -16,7 +16,8 @@ from metadeconf.base.episodes import (
 )
 from metadeconf.base.objectives import Objective, one_hot
 
-# Of a task's greatest weight. It is below float32's rounding, and its square is still normal.
+# What stands in for a row weight of 0 under differentiation, as a share of the task's greatest
+# weight. It is below float32's rounding error, and its square is still a normal float32.
 _SLIGHT_WEIGHT = 1e-8
 
 
@@ -26,6 +27,7 @@ def encode_rows(objective: Objective, rows: Rows, bin_count: int = 1) -> Rows:
 
 
 def encode_episodes(objective: Objective, episodes: Episodes, bin_count: int = 1) -> Episodes:
+    """Applies `encode_rows` to the support and query rows of every task."""
     return in_each_task(functools.partial(encode_rows, objective, bin_count=bin_count), episodes)
 
 
@@ -35,12 +37,16 @@ def in_each_task(encode: Any, episodes: Episodes) -> Episodes:
 
 
 def with_harmless_padding(objective: Objective, rows: Rows) -> Rows:
-    """Gives one task's rows a boolean mask and any weights, and replaces what is masked."""
+    """Replaces one task's masked inputs and labels by valid values, so that no NaN can spread.
+
+    The result's `mask` has one boolean for each row. If the given mask said more, by being numbers
+    or by marking single labels, it becomes the result's `weights`.
+    """
     mask, weights = real_rows(rows.x, rows.mask), None
     kept = mask if rows.mask is None else rows.mask > 0
     if rows.mask is not None and rows.mask.dtype != bool:
         weights = rows.mask.astype(jnp.promote_types(rows.mask.dtype, jnp.float32))
-        # The gradient with respect to a weight of 0 depends on that row, so it is then no padding.
+        # The gradient with respect to a weight of 0 depends on its row, so that row must be kept.
         # A slight weight lets methods that take roots or logarithms of weights see it too.
         revived = ~kept & _is_differentiated(weights) & _is_valid(objective, rows)
         slight = _SLIGHT_WEIGHT * jax.lax.stop_gradient(weights.max(initial=0))
@@ -95,6 +101,7 @@ def _is_differentiated(weights: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _one_under_derivative(value: jax.Array) -> jax.Array:
+    """Returns 0, but 1 while it is being differentiated, through its custom JVP rule."""
     return jnp.zeros_like(value)
 
 

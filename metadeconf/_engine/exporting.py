@@ -1,4 +1,4 @@
-"""Gives a model's weights back in its own form, for use without this library."""
+"""Exports a model's weights in its framework's format, for use without this library."""
 
 import functools
 from typing import Any
@@ -18,6 +18,7 @@ from metadeconf.base.learner import Learner
 from metadeconf.base.state import Adapted, State
 from metadeconf.base.weight_names import HEAD, MODEL
 
+# The name and the feature shape of each batch norm call in a pass.
 Norms = list[tuple[str, tuple[int, ...]]]
 
 
@@ -47,12 +48,14 @@ def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any
     Example:
         >>> import metadeconf as md
         >>> import jax, numpy as np
-        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
-        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> x = np.array([[-1.0], [1.0]])
+        >>> rows = md.Rows(x[None], x[None])
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), inner=md.InnerLoop(1, 0.5))
         >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
-        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
-        >>> md.weights(learner, adapted, "head")["kernel"].shape
-        (3, 1)
+        >>> adapted = md.adapt(learner, state, md.Rows(x, 2 * x + 1))  # One step fits this line.
+        >>> head = md.weights(learner, adapted, "head")
+        >>> round(head["kernel"].item(), 2), round(head["bias"].item(), 2)
+        (2.0, 1.0)
     """
     checked_signature(learner, source, State if isinstance(source, State) else Adapted)
     if part in learner.parts:
@@ -65,10 +68,12 @@ def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any
 
 @program(Effort.BRIEF, static_argnums=(0, 1))
 def _exported_on_mesh(learner: Learner, part: str, source: Adapted | State) -> Any:
+    """Runs `_exported` as a compiled program on the caller's mesh."""
     return on_mesh(learner, functools.partial(_exported, learner, part), source)
 
 
 def _exported(learner: Learner, part: str, source: Adapted | State) -> Any:
+    """Returns the weights of the model or the head, as a test-time pass would use them."""
     adapted = unadapted(learner, source) if isinstance(source, State) else source
     rows = Rows(adapted.signature.inputs.zeros(1), None, jnp.ones(1, bool))
     context, traced = Pass("query", False, jax.random.key(0)), []
@@ -78,6 +83,7 @@ def _exported(learner: Learner, part: str, source: Adapted | State) -> Any:
         features = run.features(None).values
         return features if run.weights[HEAD] is None else run.head(features).scores
 
+    # An abstract pass finds the batch norm layers, and the parts that act inside the network.
     jax.eval_shape(one_pass)
     (run,), used = traced, Run(learner, adapted, rows, context).weights
     require(
@@ -91,11 +97,16 @@ def _exported(learner: Learner, part: str, source: Adapted | State) -> Any:
             "There is no head here; adapt first, or ask for the model.",
         )
         return learner.head.as_linear(used[HEAD])
-    statistics = _of_task(adapted, run.norms) if adapted.moments else _running(adapted, run.norms)
+    statistics = (
+        _support_statistics(adapted, run.norms)
+        if adapted.moments
+        else _running_statistics(adapted, run.norms)
+    )
     return learner.model.export(used[MODEL], adapted.constants, statistics)
 
 
-def _of_task(adapted: Adapted, norms: Norms) -> dict[str, Moments]:
+def _support_statistics(adapted: Adapted, norms: Norms) -> dict[str, Moments]:
+    """Returns the statistics that batch norm took from the support set, by layer."""
     require(
         len(dict(norms)) == len(norms),
         "A batch norm layer is called twice, and can store only one set of statistics; export a "
@@ -105,7 +116,8 @@ def _of_task(adapted: Adapted, norms: Norms) -> dict[str, Moments]:
     return {name: (mean.reshape(shape), var.reshape(shape)) for (name, shape), (mean, var) in pairs}
 
 
-def _running(adapted: Adapted, norms: Norms) -> dict[str, Moments]:
+def _running_statistics(adapted: Adapted, norms: Norms) -> dict[str, Moments]:
+    """Returns batch norm's running averages by layer, with NaN where training kept none."""
     averages = adapted.averages or {}
     return {
         name: averages[name].for_export(adapted.step)

@@ -1,4 +1,4 @@
-"""Builds a learner's first state."""
+"""Builds a learner's initial state, and checks that its parts fit the model and the data."""
 
 import functools
 from typing import Any
@@ -56,6 +56,7 @@ from metadeconf.base.weight_names import (
     shapes_of,
 )
 
+# The names under which a state holds the model's weights and its constants.
 _MODEL_WEIGHTS, _CONSTANTS = f"params/weights/{MODEL}", "constants"
 
 
@@ -63,17 +64,20 @@ _MODEL_WEIGHTS, _CONSTANTS = f"params/weights/{MODEL}", "constants"
 def abstract_state(learner: Learner, signature: Signature) -> State:
     """Returns a state's shapes, without data or computation. Fails as `init` would on such data."""
     rows = signature.example(learner.objective)
-    build = functools.partial(_built, learner, signature.earlier_layout)
-    given = shapes_of((own_arrays(learner, signature), jax.random.key(0), Episodes(rows, rows)))
-    return shapes_of(with_automatic_axes(lambda: jax.eval_shape(build, *given)))
+    build = functools.partial(_build_state, learner, signature.earlier_layout)
+    arguments = shapes_of((own_arrays(learner, signature), jax.random.key(0), Episodes(rows, rows)))
+    return shapes_of(with_automatic_axes(lambda: jax.eval_shape(build, *arguments)))
 
 
 @functools.lru_cache(maxsize=64)
 def own_arrays(learner: Learner, signature: Signature) -> Named:
-    """Returns the arrays that the model brings and does not draw, by their names in a state."""
+    """Returns the model's existing arrays, such as pretrained weights, by their names in a state.
+
+    These are the arrays that stay concrete when the model's `init` is traced.
+    """
     found: Named = {}
 
-    def look(x: Any, key: jax.Array) -> None:
+    def collect(x: Any, key: jax.Array) -> None:
         taps = plain_taps(1, key)._replace(earlier_layout=signature.earlier_layout)
         named = by_name(
             dict(zip((_MODEL_WEIGHTS, _CONSTANTS), learner.model.init(x, taps), strict=True))
@@ -84,8 +88,8 @@ def own_arrays(learner: Learner, signature: Signature) -> Named:
             if isinstance(leaf, np.ndarray | jax.Array) and not isinstance(leaf, jax.core.Tracer)
         )
 
-    given = shapes_of((signature.inputs.zeros(1), jax.random.key(0)))
-    with_automatic_axes(lambda: jax.eval_shape(look, *given))
+    arguments = shapes_of((signature.inputs.zeros(1), jax.random.key(0)))
+    with_automatic_axes(lambda: jax.eval_shape(collect, *arguments))
     return found
 
 
@@ -97,15 +101,15 @@ def first_state(
     signature = signature._replace(earlier_layout=earlier_layout)
     with mesh_context(learner, episodes):
         # As arguments, pretrained weights keep their shardings, and stay out of the program's text.
-        own, specs = own_arrays(learner, signature), {}
-    with mesh_context(learner, own, episodes):
-        if mesh_of(learner, own, episodes):
-            specs = first_specs(abstract_state(learner, signature), own)
+        model_arrays, specs = own_arrays(learner, signature), {}
+    with mesh_context(learner, model_arrays, episodes):
+        if mesh_of(learner, model_arrays, episodes):
+            specs = first_specs(abstract_state(learner, signature), model_arrays)
         # The state shares a frozen base with the model, since a program would copy it.
-        shared = {name: own[name] for name in own if name.startswith(_CONSTANTS)}
+        shared = {name: model_arrays[name] for name in model_arrays if name.startswith(_CONSTANTS)}
         shared = shared if is_eager() and not learner.devices else {}
         settings = (learner, earlier_layout, tuple(specs.items()), tuple(shared))
-        state = _first_state(*settings, own, key, episodes)
+        state = _first_state(*settings, model_arrays, key, episodes)
         if not shared:
             return state
         mesh = device_mesh()
@@ -117,10 +121,10 @@ def first_state(
 def _first_state(
     learner: Learner, earlier_layout: bool, specs: Any, shared: tuple[str, ...], *arguments: Any
 ) -> State:
-    """Returns the first state, with a zero in place of each of the `shared` arrays."""
+    """The compiled part of `first_state`, with a zero in place of each of the `shared` arrays."""
 
     def build(*arguments: Any) -> State:
-        state = _built(learner, earlier_layout, *arguments)
+        state = _build_state(learner, earlier_layout, *arguments)
         return on_every_device(
             learner.devices, overlay(state, dict.fromkeys(shared, jnp.zeros(())))
         )
@@ -128,9 +132,10 @@ def _first_state(
     return on_mesh(learner, build, *arguments, specs=dict(specs))
 
 
-def _built(
-    learner: Learner, earlier_layout: bool, own: Named, key: jax.Array, episodes: Episodes
+def _build_state(
+    learner: Learner, earlier_layout: bool, model_arrays: Named, key: jax.Array, episodes: Episodes
 ) -> State:
+    """Initialises the network, the parts, the learned inner rates and the outer optimizer."""
     signature = Signature.of(learner.objective, episodes.query)
     signature = signature._replace(earlier_layout=earlier_layout)
     task = Episodes._make(
@@ -138,16 +143,19 @@ def _built(
         for rows in jax.tree.map(lambda leaf: leaf[0], episodes)
     )
     model_key, head_key, parts_key = jax.random.split(key, 3)
-    layout, constants, averages = _init_network(learner, own, model_key, head_key, task, signature)
-    # Adam's steps, and the inner ones, are too small to change a weight of 16 bits.
+    layout, constants, averages = _init_network(
+        learner, model_arrays, model_key, head_key, task, signature
+    )
+    # The state keeps float32 copies, since inner and outer steps are too small to change a weight
+    # of 16 bits.
     named = by_name(layout.weights)
     narrow = {name: leaf for name, leaf in named.items() if _is_narrow(leaf)}
     layout = layout._replace(weights=overlay(layout.weights, optax.tree.cast(narrow, jnp.float32)))
-    kinds = tuple((name, leaf.dtype.name) for name, leaf in narrow.items())
-    signature = signature._replace(narrow_weights=kinds)
+    narrow_types = tuple((name, leaf.dtype.name) for name, leaf in narrow.items())
+    signature = signature._replace(narrow_weights=narrow_types)
     _check_labels(learner, layout, signature)
 
-    # The backbone comes last, since regularizers may hold weights back from it.
+    # The backbone comes last, since regularizers may exclude weights from adaptation.
     part_params = [
         part.init(jax.random.fold_in(parts_key, index), layout)
         for index, part in enumerate(learner.regularizers, start=1)
@@ -157,10 +165,12 @@ def _built(
         learner, {"weights": layout.weights, "parts": [None, *part_params]}
     )
     rates = fixed_rates(learner.inner, adaptable)
-    first = learner.backbone.init(jax.random.fold_in(parts_key, 0), layout._replace(rates=rates))
-    step_rates = init_step_rates(learner.inner, learner.backbone.start(first, adaptable))
+    backbone_params = learner.backbone.init(
+        jax.random.fold_in(parts_key, 0), layout._replace(rates=rates)
+    )
+    step_rates = init_step_rates(learner.inner, learner.backbone.start(backbone_params, adaptable))
     params = _strongly_typed(
-        {"weights": layout.weights, "parts": [first, *part_params], "rates": step_rates}
+        {"weights": layout.weights, "parts": [backbone_params, *part_params], "rates": step_rates}
     )
     step, optimizer_state = (
         jnp.zeros((), jnp.int32),
@@ -171,24 +181,31 @@ def _built(
 
 
 def _is_narrow(leaf: Any) -> bool:
+    """Tells whether an array holds floats of fewer than 32 bits."""
     dtype = jnp.result_type(leaf)
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
 def _strongly_typed(tree: Any) -> Any:
-    """A weakly typed leaf would change type in the first update, and compile the step twice."""
+    """Gives each leaf a definite dtype, in place of the weak type of a Python number.
+
+    A weakly typed leaf would change type in the first update, and the step would compile twice.
+    """
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)
 
 
 def _init_network(
     learner: Learner,
-    own: Named,
+    model_arrays: Named,
     model_key: jax.Array,
     head_key: jax.Array,
     task: Episodes,
     signature: Signature,
 ) -> tuple[Layout, Any, Any]:
-    """Returns the layout, the model's constants, and batch norm's running averages."""
+    """Initialises the model and the head, and traces a pass to record the sites and layers.
+
+    Returns the layout, the model's constants, and batch norm's running averages.
+    """
     rows = task.query if length(task.query.x) else task.support
     sites: dict[str, tuple[int, ...]] = {}
     layers: dict[str, tuple[int, ...]] = {}
@@ -212,13 +229,13 @@ def _init_network(
 
     plain = plain_taps(rows.mask, model_key)._replace(earlier_layout=signature.earlier_layout)
     drawn = learner.model.init(through_input_sites(rows.x, record), plain)
-    variables = overlay(dict(zip((_MODEL_WEIGHTS, _CONSTANTS), drawn, strict=True)), own)
+    variables = overlay(dict(zip((_MODEL_WEIGHTS, _CONSTANTS), drawn, strict=True)), model_arrays)
     model, constants = variables[_MODEL_WEIGHTS], variables[_CONSTANTS]
     norms = FirstAverages(plain.moments, max(learner.train_steps, 1))
     taps = plain._replace(
         site=site, linear=linear, moments=norms.moments, before_linear=before_linear, training=True
     )
-    # Only the shapes and the layers' own averages are used, so the pass is never computed.
+    # Only the shapes and the layers' stored averages are used, so the pass is never computed.
     outputs, head = learner.model.apply(model, constants, rows.x, taps), None
     _check_site_names(visited)
     if learner.adds_head:
@@ -250,6 +267,7 @@ def _needs_outputs(learner: Learner) -> bool:
 
 
 def _check_labels(learner: Learner, layout: Layout, signature: Signature) -> None:
+    """Refuses labels that a closed-form backbone cannot fit with one output for each target."""
     if isinstance(learner.backbone, ClosedForm) and learner.backbone.fits_targets:
         name, y = learner.backbone.name, layout.task.query.y
         layout.check_dense_labels(name)
@@ -261,6 +279,7 @@ def _check_labels(learner: Learner, layout: Layout, signature: Signature) -> Non
 
 
 def _check_site_names(names: list[str]) -> None:
+    """Refuses a site name that is reserved, or that one pass meets twice."""
     for name in names:
         require(
             name not in (FEATURES, HIDDEN) and not is_input(name) and names.count(name) == 1,
@@ -270,11 +289,14 @@ def _check_site_names(names: list[str]) -> None:
 
 
 def _check_not_adapted(learner: Learner, weights: Any, part_params: list[Any]) -> None:
+    """Refuses a `not_adapted` entry, of a regularizer or the inner loop, that names no weight."""
     for part, params in zip(learner.regularizers, part_params, strict=True):
-        held = part.not_adapted(params)
+        excluded = part.not_adapted(params)
         require(
-            not isinstance(held, str)
-            and all(any(is_under(name, [layer]) for name in by_name(weights)) for layer in held),
+            not isinstance(excluded, str)
+            and all(
+                any(is_under(name, [layer]) for name in by_name(weights)) for layer in excluded
+            ),
             f"{part.name}.not_adapted must list layers by their full names, as layout.layers has "
             'them, such as ["model/Dense_0"].',
         )

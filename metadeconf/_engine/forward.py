@@ -1,4 +1,4 @@
-"""One run of the network over one task's rows, with every part's hooks in place."""
+"""The forward pass of the network over one task's rows, with every part's hooks applied."""
 
 import dataclasses
 import math
@@ -37,12 +37,21 @@ from metadeconf.base.signature import Signature
 from metadeconf.base.state import Adapted
 from metadeconf.base.weight_names import HEAD, MODEL, by_name, is_under, overlay
 
-# Sites fold in their number, so other places count from where no site will.
+# Numbers to fold into a pass's key, so that each use of randomness has a separate stream. A site
+# folds in its index, so these lie far beyond any site's, and far apart.
 _WEIGHTS_STREAM, _LOSS_STREAM, _OBJECTIVE_STREAM, _HEAD_STREAM = 2**20, 2**21, 2**22, 2**23
 
 
 class Trace(NamedTuple):
-    """What a pass has met so far. `values` are the latest: the inputs, and then the features."""
+    """Holds what a pass has recorded so far, in the order of the calls.
+
+    Attributes:
+        values: The inputs at first, and the features once the body has run.
+        sites: Each site's name, and its values after the hooks.
+        layers: The calls of dense and convolutional layers.
+        moments: The mean and variance that each batch norm call used.
+        measured: The same statistics with their layers' names, for the running averages.
+    """
 
     values: Any
     sites: tuple[tuple[str, jax.Array], ...] = ()
@@ -80,12 +89,13 @@ def for_part(adapted: Adapted, index: int, context: Pass) -> Pass:
 
 
 class Run:
-    """Takes one pass through the body, the features' site and the head.
+    """Runs one forward pass: the model (the body), the site "features", and then the head.
 
     Attributes:
-        weights: The network's, as this pass uses them.
+        trace: What the pass has recorded so far.
+        weights: The network's weights, as this pass uses them.
         altered: Whether a hook has changed anything.
-        acting: The parts that have changed a site's or a layer's values.
+        acting: The names of the parts that have changed a site's or a layer's values.
         norms: The name and the feature shape of each batch norm layer, in the order of the calls.
         part_params: What each part's hooks get as their `params`.
     """
@@ -98,10 +108,13 @@ class Run:
         self.acting: dict[str, None] = {}
         self.norms: list[tuple[str, tuple[int, ...]]] = []
         self._transforms = jax.extend.core.get_opaque_trace_state()
-        first, *others = adapted.params["parts"]
-        whole = {name: weight for name, weight in adapted.fast.items() if not is_change(weight)}
-        first, weights = learner.backbone.merge(first, adapted.params["weights"], whole)
-        self.part_params = [first, *others]
+        backbone_params, *regularizer_params = adapted.params["parts"]
+        # Low-rank changes are not merged into the weights; `_linear` applies them.
+        arrays = {name: weight for name, weight in adapted.fast.items() if not is_change(weight)}
+        backbone_params, weights = learner.backbone.merge(
+            backbone_params, adapted.params["weights"], arrays
+        )
+        self.part_params = [backbone_params, *regularizer_params]
         self.altered = _differ(weights[MODEL], adapted.params["weights"][MODEL])
         weights = self._through_parts(
             "at_weights", weights, _WEIGHTS_STREAM, lambda weights: (weights,)
@@ -109,6 +122,7 @@ class Run:
         self.weights = as_held(adapted.signature, weights)
 
     def body(self) -> None:
+        """Runs the model on the inputs, and leaves its outputs in `trace.values`."""
         learner, context, exact = self._learner, self._context, self._survey.exact_inputs
 
         def linear(layer: Linear) -> jax.Array:
@@ -128,7 +142,7 @@ class Run:
         if learner.compute_dtype is not None:
             leaves, structure = jax.tree.flatten(x)
             pairs = zip(leaves, exact, strict=True)
-            narrow = [leaf if ids else self._narrowed(leaf) for leaf, ids in pairs]
+            narrow = [leaf if holds_ids else self._narrowed(leaf) for leaf, holds_ids in pairs]
             x = jax.tree.unflatten(structure, narrow)
         weights, constants = self._narrowed((self.weights[MODEL], self._adapted.constants))
         values = learner.model.apply(weights, constants, x, taps)
@@ -141,6 +155,10 @@ class Run:
         self.trace = self.trace._replace(values=values)
 
     def features(self, body: Trace | None) -> Trace:
+        """Returns the trace up to the head's inputs.
+
+        A precomputed `body` is reused, unless a hook has altered this pass's weights.
+        """
         if body is None or self.altered:
             self.body()
         else:
@@ -151,6 +169,7 @@ class Run:
         return self.trace._replace(values=features)
 
     def head(self, features: Any) -> Output:
+        """Maps features to the output. With `head=False`, they are the scores already."""
         grid, predictive, scores = None, None, features
         if self._learner.adds_head:
             with self._learner.head.at_precision():
@@ -159,6 +178,7 @@ class Run:
         return Output(grid, layers, predictive, among_classes(scores, self._classes))
 
     def _library_head(self, features: jax.Array) -> tuple[jax.Array, Any, jax.Array]:
+        """Runs the learner's head, and returns its grid, any distribution, and the scores."""
         learner, weights, places = self._learner, self.weights[HEAD], features.shape[:-1]
         flat, rows = by_label(Rows(self._rows.x, None, self._real_places(places)), features)
         constants = self._adapted.constants
@@ -174,7 +194,7 @@ class Run:
         # Most passes read only the scores, and then the grid is never computed.
         scores = None if self.altered else learner.head.direct_scores(weights, flat)
         scores = label_scores(grid) if scores is None else scores
-        grid, scores = (some.reshape(*places, *some.shape[1:]) for some in (grid, scores))
+        grid, scores = (array.reshape(*places, *array.shape[1:]) for array in (grid, scores))
         return grid, predictive, scores
 
     def _real_places(self, places: tuple[int, ...]) -> jax.Array:
@@ -183,7 +203,11 @@ class Run:
         return weights > 0 if 1 < weights.ndim <= len(places) else self._rows.mask
 
     def _narrowed(self, tree: Any) -> Any:
-        """The body may compute in fewer bits. Weights, the head and losses keep theirs."""
+        """Casts a tree's floats to the learner's `compute_dtype`, if it has one.
+
+        Only the body computes in that type. The stored weights, the head and the losses keep
+        theirs.
+        """
         dtype = self._learner.compute_dtype
 
         def narrow(leaf: jax.Array) -> jax.Array:
@@ -192,12 +216,14 @@ class Run:
         return tree if dtype is None else jax.tree.map(narrow, tree)
 
     def _site(self, name: str, values: jax.Array) -> jax.Array:
+        """Serves as `Taps.site`: runs the `at_site` hooks, and records the result."""
         stream = len(self.trace.sites) + 1
         values = self._through_parts("at_site", values, stream, lambda values: (name, values))
         self.trace = self.trace._replace(sites=(*self.trace.sites, (name, values)))
         return values
 
     def _linear(self, layer: Linear) -> jax.Array:
+        """Serves as `Taps.linear`: adds any low-rank change, and runs the `at_linear` hooks."""
         if change := change_of(layer, self._adapted.fast):
             reads_support = self._context.role == "support" and layer.inputs is self._rows.x
             layer = layer._replace(outputs=change.applied_to(layer, reads_support))
@@ -217,11 +243,18 @@ class Run:
         mask: Any,
         averaging: Averaging = Averaging(),  # noqa: B008
     ) -> Moments:
+        """Serves as `Taps.moments`: returns and records the statistics for a batch norm layer.
+
+        They are the support set's if the adapted model has those. Otherwise they are the running
+        averages where a test-time pass asks for them, and else those of these rows.
+        """
         learner, adapted, trace = self._learner, self._adapted, self.trace
-        is_running = not self._context.training and (averaging.wanted or learner.running_averages)
-        is_in_reach = self._transforms == jax.extend.core.get_opaque_trace_state()
+        uses_averages = not self._context.training and (
+            averaging.wanted or learner.running_averages
+        )
+        is_outside_transforms = self._transforms == jax.extend.core.get_opaque_trace_state()
         require(
-            is_in_reach or (learner.transductive and not is_running),
+            is_outside_transforms or (learner.transductive and not uses_averages),
             f"The batch norm layer {name} runs under a transform such as jit, remat, scan or vmap, "
             "out of which a task's statistics cannot pass; move it out, or use LayerNorm.",
         )
@@ -230,9 +263,9 @@ class Run:
             moments = adapted.moments[len(trace.moments)]
         else:
             moments = masked_moments(values, axes, self._rows.mask, mask)
-            if is_running and name in (adapted.averages or ()):
+            if uses_averages and name in (adapted.averages or ()):
                 moments = adapted.averages[name].in_place_of(moments, adapted.step)
-        if is_in_reach:
+        if is_outside_transforms:
             mean, variance = (moment.reshape(shape) for moment in moments)
             measured = name, Measurement(mean, variance, averaging.momentum)
             trace = trace._replace(measured=(*trace.measured, measured))
@@ -243,11 +276,16 @@ class Run:
     def _through_parts(
         self, hook: str, given: Any, stream: int, arguments: Callable[[Any], tuple[Any, ...]]
     ) -> Any:
-        values, here = given, self._context.fold_in(stream)
+        """Passes `given` through one hook of each part in turn, and notes whether any altered it.
+
+        `arguments` makes the hook's arguments from the current values, and `stream` decides its
+        key.
+        """
+        values, stream_context = given, self._context.fold_in(stream)
         for index, (part, part_params) in enumerate(
             zip(self._learner.parts, self.part_params, strict=True)
         ):
-            context = for_part(self._adapted, index, here)
+            context = for_part(self._adapted, index, stream_context)
             altered = getattr(part, hook)(part_params, *arguments(values), context)
             if altered is not values and hook != "at_weights":
                 self.acting[part.name] = None
@@ -257,6 +295,7 @@ class Run:
 
 
 def _differ(tree: Any, other: Any) -> bool:
+    """Tells whether any leaf of `tree` is not the same object as its counterpart in `other`."""
     return tree is not other and any(map(operator.is_not, *map(jax.tree.leaves, (tree, other))))
 
 
@@ -268,8 +307,10 @@ def as_held(signature: Signature, weights: Any) -> Any:
 
 
 def fixed_body(learner: Learner, adapted: Adapted, rows: Rows, context: Pass) -> Trace | None:
-    """Returns the body's pass, if every inner step can share it: it neither adapts nor meets a
-    hook."""
+    """Runs the body once for all inner steps to share, or returns None if they cannot.
+
+    They can if only the head adapts, and no hook alters the body's pass.
+    """
     if not all(is_under(name, [HEAD]) for name in adapted.fast):
         return None
     run = Run(learner, adapted, rows, context)
@@ -280,6 +321,7 @@ def fixed_body(learner: Learner, adapted: Adapted, rows: Rows, context: Pass) ->
 def extract_features(
     learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
 ) -> Trace:
+    """Runs the network up to its head, and returns the trace, whose `values` are the features."""
     return Run(learner, adapted, rows, context).features(body)
 
 
@@ -294,7 +336,7 @@ def forward(
 def objective_score(
     learner: Learner, adapted: Adapted, rows: Rows, context: Pass, scores: Any
 ) -> Score:
-    """Scores these rows by their objective, without the parts' terms."""
+    """Returns the objective's losses and metric for these `scores`, without the parts' terms."""
     objective = learner.objective_for(context.role)
 
     def model(x: Any, mask: Any = None) -> Any:
@@ -314,12 +356,12 @@ def objective_score(
 def score_rows(
     learner: Learner, adapted: Adapted, rows: Rows, context: Pass, body: Trace | None = None
 ) -> tuple[jax.Array, jax.Array, Trace]:
-    """Returns the mean loss with the parts' terms, the metric, and what the pass has met."""
+    """Runs a pass, and returns the mean loss with the parts' terms, the metric, and the trace."""
     run, weights = Run(learner, adapted, rows, context), label_weights(rows)
     output = run.head(run.features(body).values)
     losses, metric = objective_score(learner, adapted, rows, context, output.scores)
     losses = jnp.zeros_like(losses) if learner.backbone.brings_loss else losses
-    places, others = losses.shape if output.grid is None else output.grid.shape[:-2], []
+    places, separate_terms = losses.shape if output.grid is None else output.grid.shape[:-2], []
     for index, (part, part_params) in enumerate(zip(learner.parts, run.part_params, strict=True)):
         term = part.row_loss(
             part_params, output, rows, for_part(adapted, index, context.fold_in(_LOSS_STREAM))
@@ -327,5 +369,5 @@ def score_rows(
         if jnp.shape(loss_term(term, part, "row_loss", places)) in ((), losses.shape):
             losses += term
         else:
-            others.append(label_mean(jnp.asarray(term), weights))
-    return sum(others, label_mean(losses, weights)), metric, run.trace
+            separate_terms.append(label_mean(jnp.asarray(term), weights))
+    return sum(separate_terms, label_mean(losses, weights)), metric, run.trace

@@ -1,4 +1,7 @@
-"""Names the part and the hook when a method gets a hook wrong. These checks run while tracing."""
+"""Checks the hooks of backbones, regularizers and heads, so that an error names the one at fault.
+
+The checks of what a hook returns run while tracing, and cost nothing in a compiled program.
+"""
 
 import difflib
 import inspect
@@ -16,10 +19,13 @@ from metadeconf.base.parts import Backbone, Part, Regularizer
 from metadeconf.base.predictive import Gaussians
 from metadeconf.base.weight_names import HEAD
 
+# A method whose name is this similar to a hook's, by difflib's ratio, counts as a misspelling. It
+# is a rule of thumb, which allows about one wrong letter in ten.
 _MISSPELT_SIMILARITY = 0.9
 
 
 def check_hook_names(part: Part) -> None:
+    """Refuses a part with a field that hides a hook, or a method named almost like one."""
     base = Backbone if isinstance(part, Backbone) else Regularizer
     hooks = [name for name, _ in inspect.getmembers(base, inspect.isfunction)]
     for hook in hooks:
@@ -37,6 +43,7 @@ def check_absent_classes(objective: Objective, scores: Any, rows: Rows) -> None:
     """Refuses a loss or metric that the stand-in logit of an absent class would swamp."""
     if rows.classes is None or objective.calls_model or type(objective) is Classification:
         return
+    # Doubling the stand-in logit must change neither the loss nor the metric.
     with jax.ensure_compile_time_eval():
         y = jnp.zeros(rows.y.shape).at[..., 0].set(1)
         probe = Rows(None, y, jnp.ones(len(y), bool))
@@ -55,6 +62,7 @@ def check_absent_classes(objective: Objective, scores: Any, rows: Rows) -> None:
 
 
 def check_solution(learner: Learner, solved: Any) -> None:
+    """Checks that a backbone's `solve` returned a dict whose weights suit the head."""
     name = learner.backbone.name
     require(isinstance(solved, dict), f'{name}.solve must return {{"head": weights}}.')
     require(
@@ -64,9 +72,10 @@ def check_solution(learner: Learner, solved: Any) -> None:
 
 
 def check_head(head: Head, rows: int, grid: Any, predictive: Gaussians | None) -> None:
+    """Checks the shapes of what a head's `predictive` returned, or else of its `apply`'s grid."""
     name = type(head).__name__
     if isinstance(predictive, tuple):
-        shapes = [list(jnp.shape(some)) for some in predictive]
+        shapes = [list(jnp.shape(array)) for array in predictive]
         expected = [shapes[1][1:2], [rows, *shapes[1][1:]], shapes[1][:2]]
         require(
             len(shapes[1]) == 3 and shapes == expected,
@@ -82,7 +91,7 @@ def check_head(head: Head, rows: int, grid: Any, predictive: Gaussians | None) -
 
 
 def shaped_like(given: Any, result: Any, part: Part, hook: str) -> Any:
-    """Returns `result`, which must be an altered copy of what the hook was `given`."""
+    """Returns a hook's `result`, after checking that it has the pytree structure of `given`."""
     if jax.tree.structure(result) != jax.tree.structure(given):  # type: ignore[operator]
         raise InputError(
             f"{part.name}.{hook} returned {type(result).__name__}; on every path, return what it "
@@ -92,7 +101,7 @@ def shaped_like(given: Any, result: Any, part: Part, hook: str) -> Any:
 
 
 def loss_term(result: Any, part: Part, hook: str, shape: tuple[int, ...] = ()) -> Any:
-    """Returns `result`, which must be one number, or have the first axes of `shape`."""
+    """Returns a hook's loss term, which must be a scalar or have the first axes of `shape`."""
     found = None if result is None else list(jnp.shape(result))
     expected = "a number for each row" if shape else "one number"
     require(

@@ -1,4 +1,4 @@
-"""Uses a trained state on a new task."""
+"""Adapts a trained state to a new task's support set, and predicts its query rows."""
 
 import functools
 from typing import Any
@@ -44,12 +44,13 @@ def adapt(
     Example:
         >>> import metadeconf as md
         >>> import jax, numpy as np
-        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
-        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> x = np.array([[-1.0], [1.0]])
+        >>> rows = md.Rows(x[None], x[None])
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), inner=md.InnerLoop(1, 0.5))
         >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
-        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
-        >>> isinstance(adapted, md.Adapted)
-        True
+        >>> adapted = md.adapt(learner, state, md.Rows(x, 2 * x + 1))  # One step fits this line.
+        >>> md.predict(learner, adapted, x).round(2).tolist()
+        [[-1.0], [3.0]]
     """
     signature = checked_signature(learner, state, State)
     support = rows_for_signature(learner, support, signature, "support", ("rows",))
@@ -78,14 +79,15 @@ def predict(
     Example:
         >>> import metadeconf as md
         >>> import jax, numpy as np
-        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
-        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> x = np.array([[-1.0], [1.0]])
+        >>> rows = md.Rows(x[None], x[None])
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), inner=md.InnerLoop(1, 0.5))
         >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
-        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
-        >>> md.predict(learner, adapted, rows.x[1]).shape
-        (5, 1)
+        >>> adapted = md.adapt(learner, state, md.Rows(x, 2 * x + 1))  # One step fits this line.
+        >>> md.predict(learner, adapted, np.array([[0.0], [2.0]])).round(2).tolist()
+        [[1.0], [5.0]]
     """
-    return _predict(learner, adapted, *_checked(learner, adapted, x, mask, key))
+    return _predict(learner, adapted, *_checked_query(learner, adapted, x, mask, key))
 
 
 def predict_distribution(
@@ -113,76 +115,94 @@ def predict_distribution(
     Example:
         >>> import metadeconf as md
         >>> import jax, numpy as np
-        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5), int))
-        >>> learner = md.learner(md.models.mlp(()), md.classification(3))
+        >>> rows = md.Rows(np.zeros((4, 5, 3)), np.ones((4, 5), int))  # Every label is class 1.
+        >>> learner = md.learner(md.models.mlp(()), md.classification(2), inner=md.InnerLoop(1, 1))
         >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
         >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
-        >>> md.predict_distribution(learner, adapted, rows.x[1]).shape
-        (5, 3)
+        >>> md.predict_distribution(learner, adapted, rows.x[1])[0].tolist()  # doctest: +NUMBER
+        [0.269, 0.731]
     """
     if learner.objective.ways:
         return jax.nn.softmax(predict(learner, adapted, x, key=key, mask=mask))
     require_share("level", level)
-    return _intervals(learner, adapted, *_checked(learner, adapted, x, mask, key), float(level))
+    return _intervals(
+        learner, adapted, *_checked_query(learner, adapted, x, mask, key), float(level)
+    )
 
 
 def predictive_variance(learner: Learner, adapted: Adapted, x: Any) -> jax.Array:
     """Returns the variance `[rows, targets]` of the labels, for a head that has `Gaussians`."""
-    predictive = _output(learner, adapted, *_checked(learner, adapted, x, None, None)).predictive
+    predictive = _query_output(
+        learner, adapted, *_checked_query(learner, adapted, x, None, None)
+    ).predictive
     assert predictive is not None
-    spread = jnp.square(predictive.means - predictive.mean()[:, None])
-    return jnp.exp(predictive.log_weights) @ (spread + predictive.variances[..., None])
+    between_components = jnp.square(predictive.means - predictive.mean()[:, None])
+    return jnp.exp(predictive.log_weights) @ (between_components + predictive.variances[..., None])
 
 
 def key_or_default(key: jax.Array | None) -> jax.Array:
+    """Returns the checked `key`, or a fixed one if it is None."""
     return jax.random.key(0) if key is None else checked_key(key)
 
 
 def _checked_if_given(key: jax.Array | None) -> jax.Array | None:
-    """The default key is made inside the program, since making it outside takes as long as that."""
+    """Checks `key`, but leaves None for the compiled program to replace with the default key.
+
+    Making that key outside the program would take as long as running the program.
+    """
     return None if key is None else checked_key(key)
 
 
 @program(Effort.BRIEF, static_argnums=(0, 4))
 def _adapt(learner: Learner, state: State, support: Rows, key: Any, steps: int) -> Adapted:
+    """The compiled part of `adapt`. It leaves `params` and `constants` for `adapt` to add."""
+
     def adapted(state: State, support: Rows, key: jax.Array) -> Adapted:
         support = encode_rows(learner.objective, support, learner.head.groups)
-        # A program would copy all that it returns, and a frozen base may be most of the memory.
+        # A compiled program copies what it returns, and a frozen base may be most of the memory.
         return adapt_task(learner, state, support, key, steps).replace(params=None, constants=None)
 
     return on_mesh(learner, adapted, state, support, key_or_default(key))
 
 
-def _checked(
+def _checked_query(
     learner: Learner, adapted: Adapted, x: Any, mask: Any, key: jax.Array | None
 ) -> tuple[Rows, jax.Array | None]:
+    """Checks the arguments of a prediction, and returns the query `Rows` and the key."""
     signature = checked_signature(learner, adapted, Adapted)
-    return rows_for_signature(
-        learner, Rows(x, None, mask), signature, "", ("rows",)
-    ), _checked_if_given(key)
+    return (
+        rows_for_signature(learner, Rows(x, None, mask), signature, "", ("rows",)),
+        _checked_if_given(key),
+    )
 
 
-def _output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array | None) -> Output:
+def _query_output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array | None) -> Output:
+    """Runs the adapted network on the query rows, in a test-time pass."""
     context = Pass("query", False, key_or_default(key))
     return forward(learner, adapted, encode_rows(learner.objective, rows), context)
 
 
 @program(Effort.BRIEF, static_argnums=0)
 def _predict(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> jax.Array:
-    return on_mesh(learner, lambda *given: _output(learner, *given).scores, adapted, rows, key)
+    """The compiled part of `predict`."""
+    return on_mesh(
+        learner, lambda *arguments: _query_output(learner, *arguments).scores, adapted, rows, key
+    )
 
 
 @program(Effort.BRIEF, static_argnums=(0, 4))
 def _intervals(
     learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array, level: float
 ) -> jax.Array:
-    return on_mesh(learner, functools.partial(_ends, learner, level), adapted, rows, key)
+    """The compiled part of `predict_distribution` for regression."""
+    return on_mesh(learner, functools.partial(_interval_ends, learner, level), adapted, rows, key)
 
 
-def _ends(
+def _interval_ends(
     learner: Learner, level: float, adapted: Adapted, rows: Rows, key: jax.Array
 ) -> jax.Array:
-    _, _, predictive, scores = _output(learner, adapted, rows, key)
+    """Returns the ends `[rows, targets, 2]` of the central predictive intervals at this `level`."""
+    _, _, predictive, scores = _query_output(learner, adapted, rows, key)
     if predictive is None:
         raise InputError(
             f"{learner.backbone.name} gives point predictions only; use predict, or for intervals "

@@ -30,7 +30,8 @@ def init(learner: Learner, key: jax.Array, episodes: Episodes) -> State:
         >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
         >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
         >>> learner = md.learner(md.models.mlp(()), md.regression())
-        >>> int(md.init(learner, key, episodes).step)
-        0
+        >>> state = md.init(learner, key, episodes)
+        >>> {name: array.shape for name, array in md.parameters(state).items()}
+        {'head/bias': (1, 1), 'head/kernel': (3, 1)}
     """
     return first_state(learner, checked_key(key), checked_episodes(learner, episodes, None))

@@ -1,4 +1,4 @@
-"""The inner loop, written once and for one task. Training and prediction both run it."""
+"""The inner loop, which adapts to one task's support set. Training and prediction both run it."""
 
 import dataclasses
 import functools
@@ -35,7 +35,7 @@ from metadeconf.base.weight_names import HEAD, Named, is_under
 
 
 class Descent(NamedTuple):
-    """Holds what the inner steps gave.
+    """Holds the results of the inner steps.
 
     Attributes:
         fast: The adapted fast weights.
@@ -52,6 +52,9 @@ class Adaptation:
     """Adapts the fast weights to one support set.
 
     Where a method takes a `step`, that is the number of inner steps that gave its fast weights.
+
+    Attributes:
+        start: The fast weights before adaptation.
     """
 
     def __init__(
@@ -65,47 +68,61 @@ class Adaptation:
     def run(
         self, steps: int, after_step: Callable[[Named, jax.Array], Any] = lambda fast, step: None
     ) -> Descent:
-        """Takes the steps. `after_step` gets each one's result, and its number from 0."""
-        learner, own_params = self._learner, self._initial.params["parts"][0]
+        """Takes `steps` inner steps, or solves in closed form if the backbone does that.
+
+        `after_step` is called with the fast weights after each step, and the step's index from 0.
+        """
+        learner, backbone_params = self._learner, self._initial.params["parts"][0]
         if Need.INNER_STEPS in learner.backbone.lacks:
             return self._solve(reads_support=steps > 0)
         update = InnerUpdate(learner, self._initial.params)
         changes = {}
-        if self._context.training:  # Adapting alone is cheap, and may take any number of steps.
-            given = (learner, self._initial, self._support)
-            changes = empty_changes(*given, lambda: extract_features(*given, self._context).layers)
+        # Low-rank changes serve training only. A test-time adaptation is cheap without them, and
+        # may take any number of steps.
+        if self._context.training:
+            arguments = (learner, self._initial, self._support)
+            changes = empty_changes(
+                *arguments, lambda: extract_features(*arguments, self._context).layers
+            )
 
         def advance(carry: tuple[Named, Any], step: Any) -> tuple[tuple[Named, Any], Any]:
-            fast, (optimizer_state, own_state) = carry
-            context, adapted = self._context.fold_in(step), self._with(fast, step)
+            fast, (optimizer_state, backbone_state) = carry
+            context, adapted = self._context.fold_in(step), self._adapted_with(fast, step)
             measure = functools.partial(self._measured_loss, step=step, context=context.fold_in(0))
             probes = {name: fast[name].probed() for name in changes}
             (loss, measured), gradient = jax.value_and_grad(measure, has_aux=True)(fast | probes)
-            gradient = self._shaped(gradient, adapted, context)
+            gradient = self._altered_gradient(gradient, adapted, context)
             moved, optimizer_state = update.apply(
                 fast, optimizer_state, gradient, step, loss, lambda fast: measure(fast)[0]
             )
-            taken = InnerStep(fast, loss, gradient, moved)
+            inner_step = InnerStep(fast, loss, gradient, moved)
             result = learner.backbone.inner_update(
-                own_params, taken, own_state, for_part(adapted, 0, context.fold_in(1))
+                backbone_params,
+                inner_step,
+                backbone_state,
+                for_part(adapted, 0, context.fold_in(1)),
             )
-            moved, own_state = shaped_like(
-                (moved, own_state), result, learner.backbone, "inner_update"
+            moved, backbone_state = shaped_like(
+                (moved, backbone_state), result, learner.backbone, "inner_update"
             )
-            return (moved, (optimizer_state, own_state)), measured
+            return (moved, (optimizer_state, backbone_state)), measured
 
-        states = update.init(self.start), learner.backbone.inner_state(own_params, self.start)
-        first = (self.start | changes, states)
-        weights = optax.tree.size(self.start) if self._context.training else 0
+        states = update.init(self.start), learner.backbone.inner_state(backbone_params, self.start)
+        first_carry = (self.start | changes, states)
+        weight_count = optax.tree.size(self.start) if self._context.training else 0
         descent = Descent(
-            *scan_steps(advance, after_step, first, steps, weights, learner.inner.remat)
+            *scan_steps(advance, after_step, first_carry, steps, weight_count, learner.inner.remat)
         )
         if steps or not descent.measured:
             return descent
-        given = (learner, self._initial, self._support)
-        return descent._replace(measured=_one_row(extract_features(*given, self._context)))
+        # Without any step, batch norm's running averages still need one row of statistics.
+        arguments = (learner, self._initial, self._support)
+        return descent._replace(
+            measured=_measured_as_one_step(extract_features(*arguments, self._context))
+        )
 
     def support_loss(self, fast: Named, step: Any, context: Pass) -> jax.Array:
+        """Returns the loss that the inner steps lower, with the parts' terms."""
         return self._measured_loss(fast, step, context)[0]
 
     def plain_support_loss(self, context: Pass) -> jax.Array:
@@ -115,12 +132,16 @@ class Adaptation:
         return label_mean(losses, label_weights(self._support))
 
     def support_scores(self, fast: Named, step: Any, context: Pass) -> jax.Array:
-        adapted = self._with(fast, step)
+        """Returns the network's scores for the support rows under these fast weights."""
+        adapted = self._adapted_with(fast, step)
         return forward(self._learner, adapted, self._support, context, self._body_for(fast)).scores
 
     def ready_for_queries(self, fast: Named, step: Any, context: Pass) -> Adapted:
-        """Adds batch norm's statistics of the support set, if query passes use those."""
-        learner, adapted = self._learner, self._with(fast, step)
+        """Returns the adapted model, with the support set's batch norm statistics for its queries.
+
+        A transductive learner needs none, since it takes them from the query rows.
+        """
+        learner, adapted = self._learner, self._adapted_with(fast, step)
         if learner.transductive:
             return adapted
         context = dataclasses.replace(context, supplies="statistics")
@@ -128,7 +149,10 @@ class Adaptation:
         return adapted.replace(moments=trace.moments)
 
     def with_donors(self, ready: Adapted, query_context: Pass) -> Adapted:
-        """Adds the support set's values at each site, under that query pass's dropout masks."""
+        """Adds the support set's values at each site, for regularizers that mix them into queries.
+
+        These donor values are computed under the dropout masks of that query pass.
+        """
         if not any(part.reads_support_sites for part in self._learner.regularizers):
             return ready
         context = dataclasses.replace(query_context, role="support", supplies="donors")
@@ -137,20 +161,23 @@ class Adaptation:
         trace = extract_features(self._learner, ready, self._support, context, body)
         return ready.replace(support_sites=dict(trace.sites))
 
-    def _with(self, fast: Named, step: Any) -> Adapted:
+    def _adapted_with(self, fast: Named, step: Any) -> Adapted:
         return self._initial.replace(fast=fast, step=step)
 
     def _body_for(self, fast: Named) -> Trace | None:
-        """Returns the shared pass of the body, unless `solve` has given more than a head."""
+        """Returns the body's precomputed pass, unless `solve` has changed more than the head."""
         return self._body if all(is_under(name, [HEAD]) for name in fast) else None
 
     def _measured_loss(self, fast: Named, step: Any, context: Pass) -> tuple[jax.Array, Any]:
-        """Returns the support loss, and in training the statistics that batch norm took."""
-        learner, adapted = self._learner, self._with(fast, step)
+        """Returns the support loss, and in training the statistics that batch norm took.
+
+        At test time the loss is the mean of several random passes, if a regularizer asks for that.
+        """
+        learner, adapted = self._learner, self._adapted_with(fast, step)
 
         def one_draw(context: Pass) -> tuple[jax.Array, Any]:
-            given = (learner, adapted, self._support, context.fold_in(0), self._body_for(fast))
-            loss, _, trace = score_rows(*given)
+            arguments = (learner, adapted, self._support, context.fold_in(0), self._body_for(fast))
+            loss, _, trace = score_rows(*arguments)
             return loss, by_layer(trace.measured if context.training else ())
 
         draws = max((part.test_draws for part in learner.regularizers), default=1)
@@ -164,14 +191,21 @@ class Adaptation:
         return loss + self._inner_penalty(fast), measured
 
     def _inner_penalty(self, fast: Named) -> jax.Array | float:
+        """Calls the backbone's `inner_penalty`, whose override may leave out `params`."""
         backbone, arguments = self._learner.backbone, [self.start, fast]
         parameters = inspect.signature(backbone.inner_penalty).parameters.values()
-        required = [own.kind for own in parameters if own.default is own.empty]
+        required = [
+            parameter.kind for parameter in parameters if parameter.default is parameter.empty
+        ]
         if required != [inspect.Parameter.POSITIONAL_OR_KEYWORD] * 2:
             arguments.insert(0, self._initial.params["parts"][0])
         return loss_term(backbone.inner_penalty(*arguments), backbone, "inner_penalty")
 
     def _solve(self, reads_support: bool) -> Descent:
+        """Solves for the fast weights in closed form.
+
+        Without `reads_support`, all rows are masked, which gives the model before adaptation.
+        """
         learner, initial, support = self._learner, self._initial, self._support
         trace = extract_features(learner, initial, support, self._context, self._body)
         features = trace.values
@@ -187,9 +221,10 @@ class Adaptation:
         with learner.head.at_precision():
             solved = learner.backbone.solve(initial.params["parts"][0], features, rows)
         check_solution(learner, solved)
-        return Descent(solved, None, _one_row(trace))
+        return Descent(solved, None, _measured_as_one_step(trace))
 
-    def _shaped(self, gradient: Named, adapted: Adapted, context: Pass) -> Named:
+    def _altered_gradient(self, gradient: Named, adapted: Adapted, context: Pass) -> Named:
+        """Applies `first_order`, clipping and the regularizers' hooks to an inner gradient."""
         inner = self._learner.inner
         if inner.first_order:
             gradient = jax.lax.stop_gradient(gradient)
@@ -201,7 +236,8 @@ class Adaptation:
         return gradient
 
 
-def _one_row(trace: Trace) -> dict[str, Measurement]:
+def _measured_as_one_step(trace: Trace) -> dict[str, Measurement]:
+    """Returns a pass's batch norm statistics by layer, with a leading axis of one inner step."""
     return jax.tree.map(lambda values: values[None], by_layer(trace.measured))
 
 
@@ -218,9 +254,11 @@ def unadapted(learner: Learner, state: State) -> Adapted:
 def adapt_task(
     learner: Learner, state: State, support: Rows, key: jax.Array, steps: int
 ) -> Adapted:
-    """Adapts at test time, and keeps no history."""
+    """Adapts to one encoded support set at test time, and returns the model ready for queries."""
     descent_key, moments_key = jax.random.split(key)
     adaptation = Adaptation(learner, state, support, Pass("support", False, descent_key))
     fast = adaptation.run(steps).fast
-    taken = min(steps, 1) if Need.INNER_STEPS in learner.backbone.lacks else steps
-    return adaptation.ready_for_queries(fast, jnp.int32(taken), Pass("support", False, moments_key))
+    steps_taken = min(steps, 1) if Need.INNER_STEPS in learner.backbone.lacks else steps
+    return adaptation.ready_for_queries(
+        fast, jnp.int32(steps_taken), Pass("support", False, moments_key)
+    )

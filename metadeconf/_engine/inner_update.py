@@ -12,22 +12,26 @@ from metadeconf._engine.speed.low_rank import is_change
 from metadeconf.base.learner import InnerLoop, Learner
 from metadeconf.base.weight_names import HEAD, MODEL, Named, by_name, in_model, is_under
 
-# Too small to change a step, and large enough that its square is a normal float32.
+# Gradient entries below this are nudged away from 0. It is too small to change a step, and large
+# enough that its square is a normal float32.
 _ALMOST_ZERO = 1e-15
 
 
 def full_names(pattern: str) -> list[str]:
-    """Reads a pattern of `not_adapted` as a path in the model, and as a public name in it."""
+    """Returns the patterns of full weight names that an entry of `not_adapted` may mean.
+
+    The entry is a path inside the model, which may already have "model/" in front.
+    """
     return [in_model([pattern]), *[pattern] * pattern.startswith(f"{MODEL}/")]
 
 
 def adaptable_weights(learner: Learner, params: Any) -> Named:
-    """Returns the weights that neither the inner loop's settings nor a regularizer hold back."""
-    held = [full for name in learner.inner.not_adapted for full in full_names(name)]
+    """Returns the weights that may adapt: all that no `not_adapted` setting or hook excludes."""
+    excluded = [full for name in learner.inner.not_adapted for full in full_names(name)]
     for _, part, part_params in learner.regularizers_with(params):
-        held += part.not_adapted(part_params)
+        excluded += part.not_adapted(part_params)
     named = by_name(params["weights"])
-    return {name: weight for name, weight in named.items() if not is_under(name, held)}
+    return {name: weight for name, weight in named.items() if not is_under(name, excluded)}
 
 
 def fixed_rates(inner: InnerLoop, names: Iterable[str]) -> dict[str, float]:
@@ -41,8 +45,10 @@ def fixed_rates(inner: InnerLoop, names: Iterable[str]) -> dict[str, float]:
 
 
 def init_step_rates(inner: InnerLoop, fast: Named) -> Named | None:
-    """Returns a rate for each weight array and inner step, as in MAML++ (Antoniou et al., ICLR
-    2019)."""
+    """Returns the initial learned rates `[steps]` of each fast weight, or None if none are learned.
+
+    These per-layer, per-step rates are those of MAML++ (Antoniou et al., ICLR 2019).
+    """
     if not inner.learn_rates:
         return None
     return {
@@ -52,7 +58,7 @@ def init_step_rates(inner: InnerLoop, fast: Named) -> Named | None:
 
 
 class InnerUpdate:
-    """Turns inner gradients into steps. `memory` is the inner optimizer's state for one task."""
+    """Turns inner gradients into steps, by plain gradient descent or with the inner optimizer."""
 
     def __init__(self, learner: Learner, params: Any) -> None:
         self._learner, self._params = learner, params
@@ -60,6 +66,7 @@ class InnerUpdate:
         self._optimizer = optimizer and optax.with_extra_args_support(optimizer)
 
     def init(self, fast: Named) -> Any:
+        """Returns the inner optimizer's state for a new task, or None without an optimizer."""
         return self._optimizer and self._optimizer.init(fast)
 
     def apply(
@@ -71,6 +78,11 @@ class InnerUpdate:
         loss: jax.Array,
         loss_of: Callable[[Named], jax.Array],
     ) -> tuple[Named, Any]:
+        """Returns the fast weights and the optimizer's state after one step.
+
+        `loss` and `loss_of` are for optimizers that need the loss, such as those with a line
+        search.
+        """
         rates = self._rates(fast, step)
         if self._optimizer is None:
             moved = {name: _descend(fast[name], gradient[name], rates[name], step) for name in fast}
@@ -91,6 +103,7 @@ class InnerUpdate:
         return dict(optax.apply_updates(fast, steps)), optimizer_state
 
     def _rates(self, fast: Named, step: jax.Array) -> Named:
+        """Returns each fast weight's rate at this step, after the backbone has adjusted it."""
         inner, learned = self._learner.inner, self._params["rates"]
         if learned is None:
             rates = fixed_rates(inner, fast)
@@ -100,15 +113,17 @@ class InnerUpdate:
 
 
 def _descend(weight: Any, gradient: Any, rate: Any, step: jax.Array) -> Any:
+    """Takes one gradient descent step on a weight, or on the low-rank `Change` in its place."""
     if is_change(weight):
         return weight.after_step(step, rate, gradient)
     return (weight - jnp.asarray(rate, weight.dtype) * gradient).astype(weight.dtype)
 
 
 def _with_finite_derivative(update: Callable[[Named], Any], gradient: Named) -> Any:
-    """Returns `update(gradient)`, differentiated just beside any entry that is 0.
+    """Returns `update(gradient)`, with its derivative taken where no entry is exactly 0.
 
-    Adam and its kin take the root of a squared gradient, whose derivative at 0 is NaN.
+    Optimizers like Adam take the root of a squared gradient, whose derivative at 0 is NaN. So the
+    value comes from the true gradient, and the derivative from a slightly nudged one.
     """
 
     def nudge(leaf: jax.Array) -> jax.Array:

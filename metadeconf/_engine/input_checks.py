@@ -22,6 +22,7 @@ BATCH_AXES = ("tasks", "rows")
 
 
 def require_episodes(episodes: Any) -> None:
+    """Raises an `InputError` unless the argument is an `Episodes`."""
     require(
         isinstance(episodes, Episodes),
         f"Expected md.Episodes(support, query), not {type(episodes).__name__}.",
@@ -29,7 +30,10 @@ def require_episodes(episodes: Any) -> None:
 
 
 def paired(support: Rows, query: Rows) -> Episodes:
-    """Joins checked rows. Either half may say which classes a task has."""
+    """Joins checked support and query rows into `Episodes`, if their tasks and classes agree.
+
+    Either half may say which classes a task has, and both then get them.
+    """
     tasks = length(support.x)
     if length(query.x) != tasks:
         first = jax.tree.leaves(query.x)[0]
@@ -48,7 +52,7 @@ def paired(support: Rows, query: Rows) -> Episodes:
 def as_inputs(rows: Any, name: str, axes: Sequence[str], structure: Any = None) -> Any:
     """Returns the `x` of `rows` as an array or a pytree of them.
 
-    `structure` is the one to expect.
+    `structure` is the pytree structure to expect, if it is known. It decides how a list is read.
     """
     require(isinstance(rows, Rows), f"{name} must be md.Rows(x, y), not {type(rows).__name__}.")
     x, prefix = rows.x, f"{name}." * bool(name)
@@ -60,9 +64,12 @@ def as_inputs(rows: Any, name: str, axes: Sequence[str], structure: Any = None) 
 def checked_rows(
     objective: Objective, rows: Rows, name: str, axes: Sequence[str], bin_count: int = 1
 ) -> Rows:
-    """Checks rows whose `x` comes from `as_inputs`. Where `y` is None, there are no labels."""
+    """Checks the labels, mask, bins and classes of rows, and returns the rows as arrays.
+
+    Their `x` must come from `as_inputs`. `y` may be None. `axes` names the leading axes.
+    """
     prefix, names = f"{name}." * bool(name), ", ".join(axes)
-    leading = _leading(f"{prefix}x", rows.x, axes)
+    leading = _leading_shape(f"{prefix}x", rows.x, axes)
     per_row = f"[{names}] = {list(leading)}"
     y, mask, bins, classes = rows.y, rows.mask, rows.bins, rows.classes
     require(rows.weights is None, f"The library sets {prefix}weights; give weights as the mask.")
@@ -96,15 +103,20 @@ def checked_rows(
 
 
 def checked_key(key: Any) -> Any:
+    """Returns `key`, after checking that it is a typed or raw uint32 PRNG key."""
     dtype = getattr(key, "dtype", object)
     require(
         dtype == np.uint32 or jnp.issubdtype(dtype, jax.dtypes.prng_key),
         f"key is a {type(key).__name__}, not a PRNG key; make one with jax.random.key(seed).",
     )
-    return _unmixed(key)
+    return _outside_shard_map(key)
 
 
 def check_shape(name: str, array: Any, shape: tuple[Any, ...], advice: str) -> None:
+    """Raises a `ShapeError` that ends in `advice`, unless the array has this shape.
+
+    As in chex, None matches any size and `...` any number of axes.
+    """
     if array.shape == shape:
         return
     try:
@@ -114,11 +126,16 @@ def check_shape(name: str, array: Any, shape: tuple[Any, ...], advice: str) -> N
 
 
 def spelled(*sizes: object) -> str:
+    """Formats a shape for a message, such as "[tasks, rows, 3]"."""
     return f"[{', '.join(map(str, sizes))}]"
 
 
 def _is_tree(x: Any, y: Any, row_axes: int, structure: Any) -> bool:
-    """A list may also be one array, written out task by task or row by row."""
+    """Tells whether a list or tuple is a pytree of arrays, and not one array as nested lists.
+
+    Without an expected `structure`, it is a pytree if its leaves are arrays with the same leading
+    axes, which are also those of any labels.
+    """
     if structure is not None:
         return not jax.tree_util.treedef_is_leaf(structure)
     leaves = jax.tree.leaves(x)
@@ -129,6 +146,7 @@ def _is_tree(x: Any, y: Any, row_axes: int, structure: Any) -> bool:
 
 
 def _as_arrays(name: str, tree: Any) -> Any:
+    """Applies `_as_array` to each leaf of a pytree, which must have at least one."""
     if is_array(tree):
         return _as_array(name, tree)
     require(jax.tree.leaves(tree), f"{name} holds no array.")
@@ -137,21 +155,23 @@ def _as_arrays(name: str, tree: Any) -> Any:
 
 
 def _as_array(name: str, value: Any) -> Any:
+    """Returns `value` as a NumPy or JAX array. Refuses ragged or non-numeric values."""
     try:
         array = value if isinstance(value, jax.Array) else np.asarray(value)
     except ValueError:
         raise ShapeError(
             f"{name} is ragged; pad its tasks to one size, and mark the real rows in the mask."
         ) from None
-    # Each step comes here, and spelling out a type is slow, so the message waits until it is due.
+    # This runs at every step and formatting a dtype is slow, so the message is built only on error.
     if not jnp.issubdtype(array.dtype, jnp.number) and array.dtype != bool:
         raise InputError(
             f"{name} must hold numbers, not {array.dtype} values; encode text and categories first."
         )
-    return _unmixed(array)
+    return _outside_shard_map(array)
 
 
-def _leading(name: str, x: Any, axes: Sequence[str]) -> tuple[int, ...]:
+def _leading_shape(name: str, x: Any, axes: Sequence[str]) -> tuple[int, ...]:
+    """Returns the sizes of the inputs' leading `axes`, which all their arrays must share."""
     names, leading = ", ".join(axes), jax.tree.leaves(x)[0].shape[: len(axes)]
     if is_array(x):
         if x.ndim <= len(axes):
@@ -167,6 +187,7 @@ def _leading(name: str, x: Any, axes: Sequence[str]) -> tuple[int, ...]:
 def _check_label_shapes(
     objective: Objective, name: str, y: Any, leading: tuple[int, ...], names: str
 ) -> None:
+    """Checks that labels have the inputs' `leading` axes, and for regression an axis of targets."""
     for leaf in jax.tree.leaves(y):
         if objective.ways or objective.takes_any_labels:
             if leaf.shape != leading:
@@ -180,24 +201,32 @@ def _check_label_shapes(
 
 
 def _check_labels(name: str, labels: Any, mask: Any, count: int) -> None:
+    """Checks that class or bin labels are integers, and the unmasked ones from 0 to `count - 1`."""
     advice = f"give integers from 0 to {count - 1}"
     require(
         jnp.issubdtype(labels.dtype, jnp.integer), f"{name} holds {labels.dtype} values; {advice}."
     )
     if _is_readable(labels) and _is_readable(mask):
-        values = _real(np.asarray(labels), mask)
+        values = _real_labels(np.asarray(labels), mask)
         wrong = values[(values < 0) | (values >= count)]
         require(not wrong.size, f"{name} holds {np.unique(wrong)[:3].tolist()}; {advice}.")
 
 
 def _check_classes(name: str, rows: Rows, classes: Any) -> None:
+    """Checks that each unmasked label is among the `classes` of its task."""
     if rows.y is not None and all(map(_is_readable, (rows.y, rows.mask, classes))):
         y = np.clip(rows.y, 0, classes.shape[-1] - 1)
-        held = np.take_along_axis(np.asarray(classes), y.reshape(len(y), -1), 1).reshape(y.shape)
-        require(_real(held, rows.mask).all(), f"{name}.y has a class that its task's classes lack.")
+        is_listed = np.take_along_axis(np.asarray(classes), y.reshape(len(y), -1), 1).reshape(
+            y.shape
+        )
+        require(
+            _real_labels(is_listed, rows.mask).all(),
+            f"{name}.y has a class that its task's classes lack.",
+        )
 
 
-def _real(values: np.ndarray, mask: Any) -> np.ndarray:
+def _real_labels(values: np.ndarray, mask: Any) -> np.ndarray:
+    """Returns the values that the mask marks as real."""
     if mask is None:
         return values
     real = np.asarray(mask, bool)
@@ -205,12 +234,15 @@ def _real(values: np.ndarray, mask: Any) -> np.ndarray:
 
 
 def _is_readable(array: Any) -> bool:
-    """Tells whether Python can read the values, which it cannot if they are traced or lie partly on
-    other hosts."""
+    """Tells whether Python can read an array: it is not traced, nor partly on other hosts."""
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
 
 
-def _unmixed(array: Any) -> Any:
+def _outside_shard_map(array: Any) -> Any:
+    """Returns `array`, after checking that it does not vary across the devices of a `shard_map`.
+
+    JAX would then add up the inner gradients of different devices' tasks.
+    """
     require(
         not (isinstance(array, jax.core.Tracer) and jax.typeof(array).manual_axis_type.varying),
         "Inside shard_map, JAX would add up the inner gradients of all devices' tasks; pass "

@@ -1,7 +1,9 @@
-"""Runs the library's programs on a mesh of the caller's, in the shardings that they are given.
+"""Runs the library's programs on the caller's device mesh, and keeps the arguments' shardings.
 
-Inside a program all of the mesh's axes are automatic, so that no method needs annotations. The
-compiler then keeps tasks and weights where they lie, and the results get the caller's types back.
+A mesh's axis is *explicit* if shardings along it are part of an array's type, and *automatic* if
+the compiler chooses them. Inside a program all axes are made automatic, so that no method needs
+annotations. The compiler then keeps tasks and weights where they lie, and the results get the
+caller's explicit shardings back.
 """
 
 import contextlib
@@ -34,15 +36,20 @@ def mesh_of(learner: Learner, *trees: Any) -> AbstractMesh | None:
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(trees)[::-1])
-        usable = (own for own in meshes if own.explicit_axes or not (own.empty or learner.devices))
+        usable = (
+            candidate
+            for candidate in meshes
+            if candidate.explicit_axes or not (candidate.empty or learner.devices)
+        )
         mesh = next(usable, mesh)
     return None if mesh.empty or mesh.manual_axes else mesh
 
 
 def task_shards(learner: Learner, episodes: Episodes) -> int:
-    """Counts the equal blocks in which a batch's tasks lie on the caller's mesh.
+    """Counts the equal blocks into which the caller's mesh divides a batch's tasks.
 
-    A traced array does not tell what an automatic axis divides, so then each of those counts.
+    A traced array does not show how it is divided along automatic axes, so under a trace all of
+    those are assumed to divide the tasks.
     """
     inputs = jax.tree.leaves(episodes.support.x)[0]
     if learner.devices:
@@ -89,13 +96,15 @@ def on_mesh(
     """
     if (mesh := mesh_of(learner, arguments)) is None:
         return function(*arguments)
-    given = {name: _typed_spec(leaf) for name, leaf in _arrays_of(arguments[0]).items()}
-    wanted = given if specs is None else specs
+    given_specs = {name: _explicit_spec(leaf) for name, leaf in _arrays_of(arguments[0]).items()}
+    wanted = given_specs if specs is None else specs
 
     def run() -> Any:
         inside = arguments
         if mesh.explicit_axes:
-            inside = jax.tree.map(lambda leaf: _typed(leaf, _typed_spec(leaf)), arguments)
+            inside = jax.tree.map(
+                lambda leaf: _with_explicit_spec(leaf, _explicit_spec(leaf)), arguments
+            )
         # Only the compiler knows how an array is divided along the caller's automatic axes.
         sources = _arrays_of(inside[0]) if mesh.auto_axes else {}
 
@@ -103,19 +112,21 @@ def on_mesh(
             if name in sources and sources[name].shape == leaf.shape:
                 return _sharded_like(leaf, sources[name])
             if mesh.auto_axes and not mesh.explicit_axes:
-                return jax.lax.with_sharding_constraint(leaf, _fitted(leaf, wanted.get(name), mesh))
+                return jax.lax.with_sharding_constraint(
+                    leaf, _fitting_spec(leaf, wanted.get(name), mesh)
+                )
             return leaf
 
-        return _mapped(constrained, function(*inside))
+        return _map_results(constrained, function(*inside))
 
-    tasks = [
-        axis for given in arguments if isinstance(given, Episodes) for axis in _task_axes(given)
+    task_axes = [
+        axis for tree in arguments if isinstance(tree, Episodes) for axis in _task_axes(tree)
     ]
-    results = with_automatic_axes(run, mesh, tasks)
+    results = with_automatic_axes(run, mesh, task_axes)
     if not mesh.explicit_axes:
         return results
     with jax.sharding.use_abstract_mesh(mesh):
-        return _mapped(lambda name, leaf: _typed(leaf, wanted.get(name)), results)
+        return _map_results(lambda name, leaf: _with_explicit_spec(leaf, wanted.get(name)), results)
 
 
 def _sharded_like(array: jax.Array, source: jax.Array) -> jax.Array:
@@ -132,7 +143,7 @@ def _sharded_like(array: jax.Array, source: jax.Array) -> jax.Array:
 def device_mesh(*trees: Any) -> Mesh | None:
     """Returns the mesh that is set, or else one on which an array lies. Call it outside `jit`."""
     shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(trees)[::-1])
-    meshes = (jax.sharding.get_mesh(), *(getattr(own, "mesh", None) for own in shardings))
+    meshes = (jax.sharding.get_mesh(), *(getattr(sharding, "mesh", None) for sharding in shardings))
     return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and not mesh.empty), None)
 
 
@@ -143,52 +154,59 @@ def mesh_context(learner: Learner, *trees: Any) -> AbstractContextManager[Any]:
     return jax.set_mesh(device_mesh(trees))
 
 
-def first_specs(state: State, own_arrays: Named) -> dict[str, PartitionSpec]:
-    """Returns how a new state's arrays are to be sharded, by their names.
+def first_specs(state: State, model_arrays: Named) -> dict[str, PartitionSpec]:
+    """Returns the partition spec of each of a new state's sharded arrays, by name.
 
-    A weight follows the model's own array, or else Flax's annotation. Whatever is named and shaped
-    as a weight is, such as Adam's moments, follows that weight.
+    A weight is sharded as the model's existing array is, or else by its Flax annotation. An array
+    with a weight's shape whose name ends in that weight's, such as a moment of Adam, follows the
+    weight.
     """
     trees = {"params": state.params, "constants": state.constants}
-    specs = {f"{name}/value": _annotation(box) for name, box in boxes_by_name(trees).items()}
-    for name, array in own_arrays.items():
+    specs = {f"{name}/value": _annotated_spec(box) for name, box in boxes_by_name(trees).items()}
+    for name, array in model_arrays.items():
         if any(spec := getattr(getattr(array, "sharding", None), "spec", ())):
             specs[name] = PartitionSpec(*spec)
     arrays, specs = by_name(state), {name: spec for name, spec in specs.items() if any(spec)}
-    ends = {name.removeprefix("params/weights"): name for name in specs if name in arrays}
+    suffixes = {name.removeprefix("params/weights"): name for name in specs if name in arrays}
     return specs | {
         name: specs[source]
         for name, array in arrays.items()
-        for end, source in ends.items()
-        if name.endswith(end) and array.shape == arrays[source].shape
+        for suffix, source in suffixes.items()
+        if name.endswith(suffix) and array.shape == arrays[source].shape
     }
 
 
 def shardings_on(mesh: Any, state: State | Named, specs: Specs) -> Named:
     """Returns a sharding for each of a state's arrays, by name, as far as the mesh allows it."""
     return {
-        name: NamedSharding(mesh, _fitted(leaf, specs.get(name), mesh))
+        name: NamedSharding(mesh, _fitting_spec(leaf, specs.get(name), mesh))
         for name, leaf in by_name(state).items()
     }
 
 
 def _task_axes(episodes: Episodes) -> list[str]:
     """Returns the explicit axes that divide the tasks."""
-    return jax.tree.leaves(tuple(_typed_spec(jax.tree.leaves(episodes.support.x)[0]))[:1])
+    return jax.tree.leaves(tuple(_explicit_spec(jax.tree.leaves(episodes.support.x)[0]))[:1])
 
 
-def _typed_spec(leaf: Any) -> PartitionSpec:
+def _explicit_spec(leaf: Any) -> PartitionSpec:
+    """Returns the partition spec in an array's type, which names explicit axes only."""
     return jax.typeof(leaf).sharding.spec
 
 
-def _typed(leaf: Any, spec: Any) -> jax.Array:
-    """Gives an array the type that a spec has on the mesh that is set."""
+def _with_explicit_spec(leaf: Any, spec: Any) -> jax.Array:
+    """Reshards an array by `spec`, along the explicit axes of the mesh that is set."""
     mesh = jax.sharding.get_abstract_mesh()
-    return jax.sharding.reshard(leaf, _fitted(leaf, spec, mesh, mesh.explicit_axes))
+    return jax.sharding.reshard(leaf, _fitting_spec(leaf, spec, mesh, mesh.explicit_axes))
 
 
-def _fitted(leaf: Any, spec: Any, mesh: Any, among: Collection[str] | None = None) -> PartitionSpec:
-    """Keeps those entries of a spec that the mesh has, and that divide the array evenly."""
+def _fitting_spec(
+    leaf: Any, spec: Any, mesh: Any, among: Collection[str] | None = None
+) -> PartitionSpec:
+    """Returns `spec` without the entries that the mesh lacks, or that divide the array unevenly.
+
+    With `among`, only those axes of the mesh count.
+    """
     known = set(mesh.axis_names if among is None else among)
 
     def fitting(size: int, entry: Any) -> Any:
@@ -200,17 +218,26 @@ def _fitted(leaf: Any, spec: Any, mesh: Any, among: Collection[str] | None = Non
 
 
 def _arrays_of(tree: Any) -> Named:
+    """Returns the arrays of a `State` or `Adapted` by name, and none for anything else."""
     return by_name(tree) if isinstance(tree, State | Adapted) else {}
 
 
-def _mapped(place: Callable[[str, jax.Array], jax.Array], results: Any) -> Any:
-    def each(result: Any) -> Any:
+def _map_results(place: Callable[[str, jax.Array], jax.Array], results: Any) -> Any:
+    """Applies `place(name, array)` to each array among a program's results.
+
+    Inside a `State` or `Adapted`, the name is that of the state's array to follow. Elsewhere it is
+    "".
+    """
+
+    def place_result(result: Any) -> Any:
         if not isinstance(result, State | Adapted):
             return place("", result)
         named = by_name(result).items()
         return overlay(result, {name: place(_source_of(name), leaf) for name, leaf in named})
 
-    return jax.tree.map(each, results, is_leaf=lambda node: isinstance(node, State | Adapted))
+    return jax.tree.map(
+        place_result, results, is_leaf=lambda node: isinstance(node, State | Adapted)
+    )
 
 
 def _source_of(name: str) -> str:
@@ -218,7 +245,8 @@ def _source_of(name: str) -> str:
     return f"params/weights/{name.removeprefix('fast/')}" if name.startswith("fast/") else name
 
 
-def _annotation(box: Any) -> PartitionSpec:
+def _annotated_spec(box: Any) -> PartitionSpec:
+    """Returns the partition spec with which a Linen or NNX weight is annotated."""
     if isinstance(box, nn.LogicallyPartitioned):
         return nn.logical_to_mesh_axes(box.names, box.rules) or PartitionSpec()
     if isinstance(box, nn.Partitioned):

@@ -59,12 +59,12 @@ def meta_loss(learner: Learner, state: State, key: jax.Array, episodes: Episodes
     Example:
         >>> import metadeconf as md
         >>> import jax, numpy as np
-        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> rows = md.Rows(np.zeros((4, 5, 3)), np.full((4, 5, 1), 4.0))
         >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
-        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), inner=md.InnerLoop(1, 0.25))
         >>> state = md.init(learner, key, episodes)
-        >>> md.meta_loss(learner, state, key, episodes).shape
-        ()
+        >>> float(md.meta_loss(learner, state, key, episodes))  # The step halves the error of 4.
+        4.0
 
     References:
         Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eqs. 4 and 6.
@@ -94,13 +94,13 @@ def meta_step(
     Example:
         >>> import metadeconf as md
         >>> import jax, numpy as np
-        >>> rows = md.Rows(np.ones((4, 5, 3)), np.ones((4, 5, 1)))
+        >>> rows = md.Rows(np.zeros((4, 5, 3)), np.full((4, 5, 1), 4.0))
         >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
-        >>> learner = md.learner(md.models.mlp(()), md.regression())
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), inner=md.InnerLoop(1, 0.25))
         >>> state = md.init(learner, key, episodes)
         >>> state, info = md.meta_step(learner, state, key, episodes)
-        >>> int(state.step), info.loss.shape
-        (1, ())
+        >>> int(state.step), float(info.loss), float(info.gradient_norm)
+        (1, 4.0, 2.0)
 
     References:
         Finn, Abbeel and Levine, "Model-agnostic meta-learning", ICML 2017.
@@ -115,9 +115,10 @@ def meta_step(
 
 
 def with_unchanged(stepped: State, constants: Any) -> State:
-    """Completes a program's state, whose constants are only those that have changed, by name.
+    """Puts the unchanged `constants` back into the state that a compiled step returned.
 
-    A program would copy all that it returns, and a frozen base may be most of the memory.
+    The step returns only the constants that changed, by name, since a compiled program copies what
+    it returns and a frozen base may be most of the memory.
     """
     changed = stepped.constants
     return stepped.replace(constants=overlay(constants, changed) if changed else constants)
@@ -133,10 +134,13 @@ class _Totals(NamedTuple):
 
 
 class _Batch:
-    """Holds one outer step's tasks, as the regularizers rewrite them.
+    """Holds one outer step's tasks, after the regularizers' `rewrite_batch`, and sums over them.
 
-    Args:
-        shards: The number of blocks in which the tasks lie on a mesh.
+    `shards` is the number of blocks into which a mesh divides the tasks.
+
+    Attributes:
+        contributing: True for each task that counts toward the outer loss.
+        supported: True for each of those tasks that also has support rows.
     """
 
     def __init__(
@@ -162,24 +166,26 @@ class _Batch:
         self.supported = self._supported(episodes)
 
     def for_each_task(self, params: Any, function: Callable[[TrainingTask], Any]) -> Any:
-        """Stacks what `function` returns."""
+        """Stacks `function(task)` over all tasks, with these meta-learned `params`."""
         one_task, state = (
             functools.partial(self._on_task, function),
             self._state.replace(params=params),
         )
-        given = (state, self._episodes, self._tasks_key)
-        return map_tasks(self._learner, one_task, *given, self._shards)
+        arguments = (state, self._episodes, self._tasks_key)
+        return map_tasks(self._learner, one_task, *arguments, self._shards)
 
     def totals(self, share: Share | None = None) -> _Totals:
-        given = (self._state, self._episodes, self._tasks_key)
-        return sum_chunks(self._learner, self._chunk_totals, *given, share, self._shards)
+        """Sums the loss, meta-gradient and metric over all tasks, or over one thread's `share`."""
+        arguments = (self._state, self._episodes, self._tasks_key)
+        return sum_chunks(self._learner, self._chunk_totals, *arguments, share, self._shards)
 
     def means(self, totals: _Totals) -> _Totals:
+        """Divides each of the totals by the number of tasks that count toward it."""
         return _Totals(
-            _divided(totals.loss, self.contributing),
-            _divided(totals.gradient, self.contributing),
-            _divided(totals.metric, self._scored(self._episodes)),
-            _divided(totals.measured, self.supported),
+            _mean_from_totals(totals.loss, self.contributing),
+            _mean_from_totals(totals.gradient, self.contributing),
+            _mean_from_totals(totals.metric, self._scored(self._episodes)),
+            _mean_from_totals(totals.measured, self.supported),
         )
 
     def penalty(self, params: Any) -> jax.Array:
@@ -198,14 +204,14 @@ class _Batch:
         return jnp.asarray(sum(terms, 0.0))
 
     def changed_constants(self) -> Named:
-        """Gives a model that keeps state of its own, as spectral norm does, one training pass.
+        """Returns, by name, the model's constants that one training pass changes.
 
-        Returns the arrays that change, by name.
+        This serves layers that keep state between steps, such as spectral norm.
         """
         state, model = self._state, self._learner.model
         if not jax.tree.leaves(state.constants):
             return {}
-        support, query = _first_of(self._episodes, self.contributing)
+        support, query = _first_marked(self._episodes, self.contributing)
         rows = query if len(query.mask) else support
         taps = plain_taps(rows.mask, self._tasks_key, training=True)
         weights = as_held(state.signature, state.params["weights"])[MODEL]
@@ -213,7 +219,7 @@ class _Batch:
         return differing(after, state.constants)
 
     def _chunk_totals(self, state: State, tasks: Episodes, keys: jax.Array) -> _Totals:
-        """Sums over one chunk.
+        """Returns the totals of one chunk of tasks.
 
         Differentiating chunk by chunk frees each one's activations before the next starts.
         """
@@ -221,9 +227,9 @@ class _Batch:
         supported = self._supported(tasks)
         # An empty task may give NaN, which a weight of 0 would not keep out of the gradient.
         tasks = jax.tree.map(
-            lambda leaf, filler: jnp.where(_per_task(contributing, leaf), leaf, filler),
+            lambda leaf, filler: jnp.where(_aligned_with(contributing, leaf), leaf, filler),
             tasks,
-            _first_of(tasks, contributing),
+            _first_marked(tasks, contributing),
         )
 
         def totals(params: Any) -> tuple[jax.Array, Any]:
@@ -231,51 +237,66 @@ class _Batch:
                 self._on_task, TrainingTask.outer_loss, state.replace(params=params)
             )
             losses, metrics, measured = together(one_task, tasks, keys)
-            measured = jax.tree.map(lambda leaf: _sum_of(leaf, supported), measured)
+            measured = jax.tree.map(lambda leaf: _sum_of_marked(leaf, supported), measured)
             return losses.sum(where=contributing), (metrics.sum(where=scored), measured)
 
-        (loss, others), gradient = jax.value_and_grad(totals, has_aux=True)(state.params)
+        (loss, metric_and_measured), gradient = jax.value_and_grad(totals, has_aux=True)(
+            state.params
+        )
         gradient = jax.tree.map(lambda leaf: jnp.where(contributing.any(), leaf, 0), gradient)
-        return _Totals(loss, gradient, *others)
+        return _Totals(loss, gradient, *metric_and_measured)
 
     def _on_task(
         self, function: Callable[[TrainingTask], Any], state: State, task: Episodes, key: jax.Array
     ) -> Any:
+        """Encodes one task's labels, and calls `function` on its `TrainingTask`."""
         if not keeps_class_numbers(self._learner):
             task = Episodes._make(map(self._dense, task))
         return function(TrainingTask(self._learner, state, task, key))
 
     def _supported(self, tasks: Episodes) -> jax.Array:
+        """Marks the contributing tasks that have a real support row."""
         return self._contributing(tasks) & tasks.support.mask.any(axis=1)
 
     def _contributing(self, tasks: Episodes) -> jax.Array:
+        """Marks the tasks that have a real query row, or support row if there is no query loss."""
         rows = tasks.support if Need.QUERY_LOSS in self._learner.backbone.lacks else tasks.query
         return rows.mask.any(axis=1)
 
     def _scored(self, tasks: Episodes) -> jax.Array:
+        """Marks the contributing tasks that have a real query row, and so have a metric."""
         return self._contributing(tasks) & tasks.query.mask.any(axis=1)
 
 
-def _per_task(marks: jax.Array, leaf: jax.Array) -> jax.Array:
+def _aligned_with(marks: jax.Array, leaf: jax.Array) -> jax.Array:
+    """Adds trailing axes to a mask of tasks, so that it broadcasts against `leaf`."""
     return jnp.expand_dims(marks, range(1, leaf.ndim))
 
 
-def _sum_of(leaf: jax.Array, marks: jax.Array) -> jax.Array:
-    return leaf.sum(0, where=_per_task(marks, leaf)).astype(leaf.dtype)
+def _sum_of_marked(leaf: jax.Array, marks: jax.Array) -> jax.Array:
+    """Sums an array `[tasks, ...]` over the marked tasks."""
+    return leaf.sum(0, where=_aligned_with(marks, leaf)).astype(leaf.dtype)
 
 
-def _first_of(tasks: Episodes, marks: jax.Array) -> Episodes:
-    """Returns the first marked task, or zeros. Indexing would gather a sharded batch."""
+def _first_marked(tasks: Episodes, marks: jax.Array) -> Episodes:
+    """Returns the first marked task, or zeros if none is marked.
+
+    It uses a masked sum, since indexing would gather a sharded batch.
+    """
     first = marks & (jnp.arange(len(marks)) == jnp.argmax(marks))
-    return jax.tree.map(lambda leaf: _sum_of(leaf, first), tasks)
+    return jax.tree.map(lambda leaf: _sum_of_marked(leaf, first), tasks)
 
 
 def _typed_like(new: Any, old: jax.Array) -> jax.Array:
-    """Some optimizers put a Python number in their state, which would compile the step again."""
+    """Gives a weakly typed leaf of the optimizer's new state the dtype of the old leaf.
+
+    Some optimizers put a Python number in their state, which would compile the step again.
+    """
     return jnp.asarray(new, old.dtype) if jax.typeof(new).weak_type else new
 
 
-def _divided(totals: Any, counted: jax.Array) -> Any:
+def _mean_from_totals(totals: Any, counted: jax.Array) -> Any:
+    """Divides sums over tasks by the number of `counted` tasks, or by 1 if there are none."""
     count = jnp.maximum(counted.sum(), 1)
     return jax.tree.map(lambda total: total / count.astype(total.dtype), totals)
 
@@ -284,6 +305,7 @@ def _divided(totals: Any, counted: jax.Array) -> Any:
 def _meta_loss(
     learner: Learner, shards: int, state: State, key: jax.Array, episodes: Episodes
 ) -> jax.Array:
+    """The compiled part of `meta_loss`."""
     loss = functools.partial(_outer_loss, learner, shards)
     return on_mesh(learner, loss, state, key, episodes)
 
@@ -291,6 +313,7 @@ def _meta_loss(
 def _outer_loss(
     learner: Learner, shards: int, state: State, key: jax.Array, episodes: Episodes
 ) -> jax.Array:
+    """Returns the mean of the tasks' outer losses, plus the regularizers' batch-wide penalties."""
     batch = _Batch(learner, state, key, episodes, shards)
     losses = batch.for_each_task(state.params, lambda task: task.outer_loss()[0])
     return masked_mean(losses, batch.contributing) + batch.penalty(state.params)
@@ -300,6 +323,7 @@ def _outer_loss(
 def _share_totals(
     learner: Learner, shares: int, place: int, state: State, key: jax.Array, episodes: Episodes
 ) -> Any:
+    """Returns the totals of one thread's tasks: the share at index `place` among `shares`."""
     return _Batch(learner, state, key, episodes).totals(Share(place, shares))
 
 
@@ -307,7 +331,8 @@ def _share_totals(
 def _meta_step(
     learner: Learner, shards: int, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
-    step = functools.partial(_updated, learner, shards, _Batch.totals)
+    """The compiled part of `meta_step`, when one program takes the whole batch."""
+    step = functools.partial(_outer_update, learner, shards, _Batch.totals)
     return on_mesh(learner, step, state, key, episodes)
 
 
@@ -315,11 +340,12 @@ def _meta_step(
 def _step_from_shares(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes, totals: list[Any]
 ) -> tuple[State, Info]:
+    """Finishes an outer step from the totals that the threads have computed."""
     summed = functools.reduce(optax.tree.add, totals)
-    return _updated(learner, 1, lambda _: summed, state, key, episodes)
+    return _outer_update(learner, 1, lambda _: summed, state, key, episodes)
 
 
-def _updated(
+def _outer_update(
     learner: Learner,
     shards: int,
     totals_of: Callable[[_Batch], _Totals],
@@ -327,6 +353,10 @@ def _updated(
     key: jax.Array,
     episodes: Episodes,
 ) -> tuple[State, Info]:
+    """Takes the outer optimizer's step, with the sums over tasks that `totals_of` gives.
+
+    The new state has only the constants that changed; see `with_unchanged`.
+    """
     batch = _Batch(learner, state, key, episodes, shards)
     loss, gradient, metric, measured = batch.means(totals_of(batch))
     loss, gradient = optax.tree.add(

@@ -117,7 +117,10 @@ def optimizer_groups(
 
     def labels(params: Any) -> Any:
         names = _names(params)
-        chosen = [next((own for own in patterns if is_under(name, [own])), None) for name in names]
+        chosen = [
+            next((pattern for pattern in patterns if is_under(name, [pattern])), None)
+            for name in names
+        ]
         for pattern in patterns:
             require(
                 pattern in chosen or pattern == "*",
@@ -132,6 +135,7 @@ def optimizer_groups(
 
 
 def _is_on_mesh(array: Any) -> bool:
+    """Tells whether an array has a sharding on a device mesh."""
     return isinstance(getattr(array, "sharding", None), NamedSharding)
 
 
@@ -141,15 +145,16 @@ def _names(params: Any) -> list[str]:
     def public(name: str) -> str:
         field, _, rest = name.partition("/")
         if field == "parts":
-            place, slash, own = rest.partition("/")
+            place, slash, path = rest.partition("/")
             part = f"regularizers/{int(place) - 1}" if int(place) else "backbone"
-            return part + slash + own
+            return part + slash + path
         return rest if field == "weights" else name
 
     # NNX and annotated Linen weights lie in boxes, whose one field is no part of the model's path.
     model = params["weights"][MODEL]
-    whole = [key for key in model if "/" in str(key)] if isinstance(model, dict) else []  # LoRA's.
-    boxed = (*(f"{name}/value" for name in boxes_by_name(params["weights"])), *whole)
+    # Under LoRA, the model's weights are a flat dict whose keys are whole paths.
+    lora_names = [key for key in model if "/" in str(key)] if isinstance(model, dict) else []
+    boxed = (*(f"{name}/value" for name in boxes_by_name(params["weights"])), *lora_names)
     return [
         public(name.removesuffix("/value") if name.endswith(boxed) else name)
         for name in by_name(params)
@@ -157,5 +162,6 @@ def _names(params: Any) -> list[str]:
 
 
 def _listed(names: Any) -> str:
+    """Returns a phrase for error messages that lists the modules which hold these parameters."""
     modules = dict.fromkeys("/".join(name.split("/")[:2]) for name in names)
     return f"the parameters are under {', '.join(modules)}"

@@ -1,4 +1,4 @@
-"""Tells whether a learner, a state and some data belong together."""
+"""Checks that a learner, a state and the data given with them fit each other."""
 
 import functools
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from metadeconf.base.state import Adapted, State
 
 
 def checked_signature(learner: Learner, state: Any, kind: type[State | Adapted]) -> Signature:
-    """Returns the state's signature, once the state is known to fit the learner."""
+    """Checks that `state` is of this `kind` and fits the learner, and returns its signature."""
     source = "md.init or md.meta_step" if kind is State else "md.adapt(learner, state, support)"
     require(
         isinstance(state, kind), f"Expected the result of {source}, not a {type(state).__name__}."
@@ -39,12 +39,15 @@ def checked_signature(learner: Learner, state: Any, kind: type[State | Adapted])
 
 
 def episodes_for_state(learner: Learner, state: State, episodes: Episodes) -> Episodes:
-    """Returns `episodes` as arrays, once they, the state and the learner are known to fit."""
+    """Returns the episodes as arrays, after checking that they fit the state and the learner."""
     return checked_episodes(learner, episodes, checked_signature(learner, state, State))
 
 
 def checked_episodes(learner: Learner, episodes: Episodes, signature: Signature | None) -> Episodes:
-    """Returns `episodes` as arrays that fit `signature`, or without one, each other."""
+    """Checks episodes against `signature`, and returns them as arrays.
+
+    Without a signature, as in `init`, the support rows are checked against the query rows.
+    """
     require_episodes(episodes)
     support = rows_for_signature(learner, episodes.support, signature, "support", BATCH_AXES)
     query = rows_for_signature(learner, episodes.query, signature, "query", BATCH_AXES)
@@ -58,9 +61,10 @@ def checked_episodes(learner: Learner, episodes: Episodes, signature: Signature 
 def rows_for_signature(
     learner: Learner, rows: Rows, signature: Signature | None, name: str, axes: Sequence[str]
 ) -> Rows:
-    """Checks rows against a state's signature.
+    """Checks rows, also against a state's signature if there is one, and returns them as arrays.
 
-    `name` is "support", "query", or "" for inputs that need no labels.
+    `name` is "support", "query", or "" for inputs that need no labels. `axes` names the leading
+    axes, such as ("tasks", "rows").
     """
     x = as_inputs(rows, name, axes, signature and signature.inputs.structure)
     if signature:
@@ -85,14 +89,15 @@ def rows_for_signature(
 def _check_inputs(
     learner: Learner, x: Any, signature: Signature, name: str, axes: Sequence[str]
 ) -> None:
+    """Refuses inputs whose structure, row shape or uint8 type does not suit the state."""
     expected, (leaves, structure) = signature.inputs, jax.tree.flatten(x)
     shapes = tuple(leaf.shape[len(axes) :] for leaf in leaves)
     if (structure, shapes) != expected[:2]:
         given = Outline.of(x, len(axes))
-        alike = structure == expected.structure and [*map(len, shapes)] == [
+        same_ranks = structure == expected.structure and [*map(len, shapes)] == [
             *map(len, expected.shapes)
         ]
-        if not (alike and _model_allows(learner, signature, given)):
+        if not (same_ranks and _model_allows(learner, signature, given)):
             found = jax.tree.map(lambda leaf: spelled(*leaf.shape), x)
             needed = expected.structure.unflatten(spelled(*axes, *row) for row in expected.shapes)
             raise ShapeError(
@@ -110,7 +115,7 @@ def _check_inputs(
 
 @functools.lru_cache(maxsize=256)
 def _model_allows(learner: Learner, signature: Signature, inputs: Outline) -> bool:
-    """Rows may have another size if the same parameters serve, as for a longer sequence."""
+    """Tells whether the same parameters serve inputs of another shape, such as longer sequences."""
     try:
         other = abstract_state(learner, signature._replace(inputs=inputs))
     except Exception:  # A model may refuse a shape with any error.
@@ -120,9 +125,11 @@ def _model_allows(learner: Learner, signature: Signature, inputs: Outline) -> bo
 
 @functools.lru_cache(maxsize=64)
 def _expected_outline(learner: Learner, signature: Signature) -> tuple[Any, ...]:
+    """Returns the structure and shapes of the parameters that `init` builds for such data."""
     return _outline(abstract_state(learner, signature).params)
 
 
 def _outline(params: Any) -> tuple[Any, ...]:
+    """Returns a pytree's structure and its leaves' shapes, for comparing."""
     leaves, structure = jax.tree.flatten(params)
     return structure, [np.shape(leaf) for leaf in leaves]

@@ -1,4 +1,4 @@
-"""What the engine must know about a model before it runs it. One abstract pass finds it out."""
+"""Traces a model once, without computing, to find its output layer and which inputs are ids."""
 
 import functools
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from metadeconf.base.signature import Signature
 from metadeconf.base.weight_names import shapes_of
 from metadeconf.models.dataflow import reads_as_ids
 
+# The number of dummy rows in the trace. Unlike 1, it cannot be mistaken for a broadcast axis.
 _ROWS = 2
 
 
@@ -30,15 +31,16 @@ class Survey(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def survey(learner: Learner, signature: Signature) -> Survey:
+    """Traces the learner's model. Only `head=False` and `compute_dtype` need the answer."""
     if learner.adds_head and learner.compute_dtype is None:
         return Survey()
-    x, model, met = signature.inputs.zeros(_ROWS), learner.model, []
+    x, model, calls = signature.inputs.zeros(_ROWS), learner.model, []
 
     def taps() -> Taps:
         return plain_taps(_ROWS)._replace(earlier_layout=signature.earlier_layout)
 
     def record(name: str | None, values: Any) -> Any:
-        met.append((name, values))
+        calls.append((name, values))
         return values
 
     def run(x: Any, weights: Any, constants: Any) -> Any:
@@ -51,18 +53,22 @@ def survey(learner: Learner, signature: Signature) -> Survey:
     trace = jax.make_jaxpr(run)(x, *variables).jaxpr
     leaves = enumerate(jax.tree.leaves(x))
     exact = (
-        jnp.issubdtype(leaf.dtype, jnp.floating) and reads_as_ids(trace, at) for at, leaf in leaves
+        jnp.issubdtype(leaf.dtype, jnp.floating) and reads_as_ids(trace, index)
+        for index, leaf in leaves
     )
-    return Survey(None if learner.adds_head else _output_layer(met), tuple(exact))
+    return Survey(None if learner.adds_head else _output_layer(calls), tuple(exact))
 
 
-def _output_layer(met: list[tuple[str | None, Any]]) -> str | None:
-    """Returns the last linear layer, if it is called once, on rows, and no site marks its
-    inputs."""
-    layers = [(name, values) for name, values in met if name]
+def _output_layer(calls: list[tuple[str | None, Any]]) -> str | None:
+    """Returns the name of the last linear layer, if its inputs can serve as the site "features".
+
+    They can if the layer is called once, has a row of inputs for each row, and no site marks those
+    inputs already. `calls` has each layer's name and inputs, and None and the values for each site.
+    """
+    layers = [(name, values) for name, values in calls if name]
     if not layers:
         return None
     last, inputs = layers[-1]
-    marked = any(values is inputs for name, values in met if not name)
+    marked = any(values is inputs for name, values in calls if not name)
     once = [name for name, _ in layers].count(last) == 1
     return last if once and not marked and length(inputs) == _ROWS else None

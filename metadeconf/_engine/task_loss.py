@@ -18,17 +18,18 @@ from metadeconf.base.parts import LossAndMetric, Need
 from metadeconf.base.state import State
 from metadeconf.base.weight_names import Named
 
-# Inner steps fold in their number, so other passes count from where no step will.
+# Numbers to fold into the keys of the passes before and after adaptation. An inner step folds in
+# its index, so these lie beyond any index that a step will have.
 _BEFORE, _AFTER = 2**20, 2**20 + 1
 
 
 class TrainingTask:
-    """One task, as the regularizers rewrite and plan it."""
+    """Computes the losses of one meta-training task, after the regularizers have rewritten it."""
 
     def __init__(self, learner: Learner, state: State, task: Episodes, key: jax.Array) -> None:
         self._learner, self._state = learner, state
         rewrite_key, support_key, self._query_key = jax.random.split(key, 3)
-        self._task, self._plans = _prepared(learner, state, task, rewrite_key)
+        self._task, self._plans = _rewritten_and_planned(learner, state, task, rewrite_key)
         self._context = Pass("support", True, support_key)
         self._adaptation = self._adaptation_of(state)
 
@@ -37,8 +38,11 @@ class TrainingTask:
         return self._adaptation.plain_support_loss(self._context.fold_in(_BEFORE))
 
     def outer_loss(self) -> tuple[jax.Array, jax.Array, Any]:
-        """Returns the outer loss (Eqs. 4 and 6), the query metric after the last step, and batch
-        norm's statistics of the support set."""
+        """Adapts to the support set, and returns the task's outer loss (Eqs. 4 and 6 of the paper).
+
+        It also returns the query metric after the last step, and batch norm's statistics of the
+        support set.
+        """
         learner, solver = self._learner, self._adaptation
         if learner.inner.step_weights is not None:
             return self._multi_step_loss(learner.inner.step_weights)
@@ -48,23 +52,26 @@ class TrainingTask:
         fast, _, measured = solver.run(learner.train_steps)
 
         def score_query(fast: Named) -> LossAndMetric:
-            place = max(learner.inner.steps - 1, 0)
-            loss, metric = self._score_query(fast, learner.train_steps, place)
+            step_index = max(learner.inner.steps - 1, 0)
+            loss, metric = self._score_query(fast, learner.train_steps, step_index)
             return loss + self._penalty(fast), metric
 
         return *self._backbone_loss(fast, learner.train_steps, score_query), measured
 
     def _multi_step_loss(self, weights: Any) -> tuple[jax.Array, jax.Array, Any]:
+        """Works as `outer_loss`, with a weighted sum of the query losses after each inner step."""
         adaptation, steps = self._adaptation, self._learner.inner.steps
         ready = adaptation.ready_for_queries(adaptation.start, 0, self._context.fold_in(_BEFORE))
         context = Pass("query", True, self._query_key).fold_in(_BEFORE)
         ready = adaptation.with_donors(ready, context)
         body = fixed_body(self._learner, ready, self._task.query, context)
 
-        def after_step(fast: Named, place: jax.Array) -> LossAndMetric:
-            taken = place + 1
+        def after_step(fast: Named, step_index: jax.Array) -> LossAndMetric:
+            steps_taken = step_index + 1
             return self._backbone_loss(
-                fast, taken, lambda fast: self._score_query(fast, taken, place, body)
+                fast,
+                steps_taken,
+                lambda fast: self._score_query(fast, steps_taken, step_index, body),
             )
 
         fast, (losses, metrics), measured = adaptation.run(steps, after_step)
@@ -75,23 +82,30 @@ class TrainingTask:
     def _backbone_loss(
         self, fast: Named, step: Any, score_query: Callable[[Named], LossAndMetric]
     ) -> LossAndMetric:
+        """Returns the loss and metric that the backbone's `outer_loss` gives for these weights."""
         support_loss = functools.partial(
             self._adaptation.support_loss, step=step, context=self._context.fold_in(_AFTER)
         )
         start = self._adaptation.start
         return self._learner.backbone.outer_loss(start, fast, support_loss, score_query)
 
-    def _score_query(self, fast: Named, step: Any, place: Any, body: Any = None) -> LossAndMetric:
-        """Scores the query set after so many steps. The `place` decides the passes' keys."""
-        place = jnp.asarray(place)
+    def _score_query(
+        self, fast: Named, step: Any, step_index: Any, body: Any = None
+    ) -> LossAndMetric:
+        """Returns the query loss and metric after `step` inner steps.
+
+        `step_index` decides the keys of the passes.
+        """
+        step_index = jnp.asarray(step_index)
         ready = self._adaptation.ready_for_queries(
-            fast, step, Pass("support", True, self._query_key, (place, 0))
+            fast, step, Pass("support", True, self._query_key, (step_index, 0))
         )
-        context = Pass("query", True, self._query_key, (place, 1))
+        context = Pass("query", True, self._query_key, (step_index, 1))
         ready = self._adaptation.with_donors(ready, context)
         return score_rows(self._learner, ready, self._task.query, context, body)[:2]
 
     def _penalty(self, fast: Named) -> jax.Array | float:
+        """Returns the sum of the regularizers' `task_penalty` terms."""
         scores, context = self._adaptation.support_scores, self._context
         before = functools.partial(scores, self._adaptation.start, 0, context.fold_in(_BEFORE))
         after = functools.partial(scores, fast, self._learner.train_steps, context.fold_in(_AFTER))
@@ -108,12 +122,12 @@ class TrainingTask:
         return Adaptation(self._learner, state, self._task.support, self._context, self._plans)
 
 
-def _prepared(
+def _rewritten_and_planned(
     learner: Learner, state: State, task: Episodes, key: jax.Array
 ) -> tuple[Episodes, tuple[Any, ...]]:
-    """Returns the rewritten task, and each part's plan.
+    """Runs the regularizers' `rewrite_task` and `plan` hooks on one task.
 
-    The backbone, which comes first, has none.
+    Returns the task, and a plan for each part. The backbone comes first, and its plan is None.
     """
     parts = learner.regularizers
     for index, part in enumerate(parts):

@@ -63,11 +63,15 @@ def test_the_meta_gradient_is_pytorchs(ours, peer):
 
     assert loss == pytest.approx(their_loss, rel=1e-8)
     in_their_layout = shared.network_for(workload, gradient)
-    own = np.concatenate([some.detach().ravel() for some in in_their_layout.parameters()])
-    theirs = np.concatenate([some.grad.ravel() for some in network.parameters()])
+    our_gradient = np.concatenate(
+        [weight.detach().ravel() for weight in in_their_layout.parameters()]
+    )
+    peer_gradient = np.concatenate([weight.grad.ravel() for weight in network.parameters()])
     # Through batch norm, torch.func's second derivative differs from that of all the others.
     inexact = peer.module == "torch_func" and getattr(workload.network, "batch_norm", True)
-    assert np.linalg.norm(own - theirs) < (0.05 if inexact else 1e-8) * np.linalg.norm(own)
+    assert np.linalg.norm(our_gradient - peer_gradient) < (
+        0.05 if inexact else 1e-8
+    ) * np.linalg.norm(our_gradient)
 
 
 @pytest.mark.slow
@@ -91,7 +95,9 @@ def test_the_implicit_gradient_is_torchopts_far_from_convergence(solver_steps, f
         return (x @ head["kernel"].reshape(-1, 1) + head["bias"].ravel() - y).square().mean()
 
     def pulled(fast, start):
-        distance = sum((own - first).square().sum() for own, first in zip(fast, start, strict=True))
+        distance = sum(
+            (weight - first).square().sum() for weight, first in zip(fast, start, strict=True)
+        )
         return error(fast, *support) + strength / 2 * distance
 
     slope = torch.func.grad(pulled)
@@ -100,10 +106,14 @@ def test_the_implicit_gradient_is_torchopts_far_from_convergence(solver_steps, f
     @torchopt.diff.implicit.custom_root(slope, argnums=1, solve=solve)
     def adapted(fast, start):
         for _ in range(2):
-            fast = tuple(own - 0.1 * way for own, way in zip(fast, slope(fast, start), strict=True))
+            fast = tuple(
+                weight - 0.1 * way for weight, way in zip(fast, slope(fast, start), strict=True)
+            )
         return fast
 
-    theirs = error(adapted(tuple(leaf.detach() for leaf in start), start), *query)
-    gradient = tree.unflatten(some.numpy() for some in torch.autograd.grad(theirs, start))
-    loss, ours = loss_and_gradient(learner, state, episodes)
-    chex.assert_trees_all_close((loss, ours["weights"]), (theirs.item(), gradient), rtol=1e-6)
+    peer_loss = error(adapted(tuple(leaf.detach() for leaf in start), start), *query)
+    gradient = tree.unflatten(leaf.numpy() for leaf in torch.autograd.grad(peer_loss, start))
+    loss, our_gradient = loss_and_gradient(learner, state, episodes)
+    chex.assert_trees_all_close(
+        (loss, our_gradient["weights"]), (peer_loss.item(), gradient), rtol=1e-6
+    )

@@ -108,9 +108,9 @@ def test_every_meta_learned_leaf_moves_by_a_finite_step_and_constants_do_not(met
 
 def test_only_the_methods_own_choice_of_weights_adapts(method):
     adapted = md.adapt(method.learner, method.state, take(method.episodes.support, 0))
-    first, own = method.state.params["weights"], method.state.params["parts"][0]
+    first, backbone_params = method.state.params["weights"], method.state.params["parts"][0]
     chex.assert_trees_all_equal(adapted.params, method.state.params)
-    used = by_name(method.learner.backbone.merge(own, first, adapted.fast)[1])
+    used = by_name(method.learner.backbone.merge(backbone_params, first, adapted.fast)[1])
     for name, weight in by_name(first).items():
         assert (used[name] == weight).all() == is_under(name, method.case.not_adapted), name
 

@@ -90,8 +90,8 @@ def test_a_layers_twin_runs_the_same_operation_without_the_bias(model):
         def init(self, key, layout):
             return {n: 2 * w for n, w in by_name(layout.weights).items() if "kernel" in n}
 
-        def at_linear(self, own, layer, context):
-            (kernel,) = (own[name] for name in own if name.startswith(layer.name))
+        def at_linear(self, params, layer, context):
+            (kernel,) = (params[name] for name in params if name.startswith(layer.name))
             return layer.with_kernel(kernel) / 2
 
     episodes = make_episodes(row=(4, 4, 1))

@@ -85,7 +85,7 @@ def test_every_method_takes_such_data_or_says_why_not(kind, name):
 
 
 @pytest.mark.parametrize(
-    "backbone", [md.maml(), md.protonet(), md.task_prior(1, 2)], ids=lambda some: some.name
+    "backbone", [md.maml(), md.protonet(), md.task_prior(1, 2)], ids=lambda backbone: backbone.name
 )
 @pytest.mark.slow
 def test_labelled_tokens_are_as_rows_of_their_own(backbone):
@@ -101,8 +101,8 @@ def test_labelled_tokens_are_as_rows_of_their_own(backbone):
     # The prior reads flat inputs directly, so here they are its features.
     model = (lambda key, x: (), lambda _, x: x) if backbone.name == "task_prior" else nn.Dense(4)
     found, expected = (
-        loss_and_gradient(*build(some, model=model, ways=3, backbone=backbone), some)
-        for some in (tokens, rows)
+        loss_and_gradient(*build(episodes, model=model, ways=3, backbone=backbone), episodes)
+        for episodes in (tokens, rows)
     )
     chex.assert_trees_all_close(found, expected, rtol=1e-4, atol=1e-6)
 
@@ -136,7 +136,7 @@ def test_a_mask_may_mark_single_targets():
 
 
 @pytest.mark.parametrize(
-    "backbone", [md.maml(), md.ridge(), md.in_context(4, 1, 1)], ids=lambda some: some.name
+    "backbone", [md.maml(), md.ridge(), md.in_context(4, 1, 1)], ids=lambda backbone: backbone.name
 )
 def test_a_class_that_a_task_lacks_is_never_predicted_and_one_without_support_may_be(backbone):
     episodes = make_episodes(ways=2)
@@ -177,8 +177,8 @@ def test_shuffled_labels_take_their_classes_along():
 def test_a_closed_form_state_serves_any_number_of_ways():
     few, many = make_episodes(ways=2), make_episodes(ways=5)
     _, state = build(few, ways=2, backbone=md.ridge())
-    other, own_state = build(many, ways=5, backbone=md.ridge())
-    assert md.evaluate(other, state, many) == md.evaluate(other, own_state, many)
+    other, other_state = build(many, ways=5, backbone=md.ridge())
+    assert md.evaluate(other, state, many) == md.evaluate(other, other_state, many)
 
 
 def test_rows_may_change_size_where_the_same_weights_serve():

@@ -15,8 +15,8 @@ EPISODES = make_episodes()
 def test_names_follow_the_models_paths_and_the_parts_places():
     model = nnx.Dict(value=nnx.Linear(3, 2, use_bias=False, rngs=nnx.Rngs(0)))
     pair = lambda key, x: nnx.state(model), lambda weights, x: x @ weights["value"]["kernel"][...]
-    own = type("Own", (md.Regularizer,), {"init": lambda *_: {"value": np.ones(2, "f")}})()
-    _, state = build(EPISODES, md.query_dropout(0.1), own, model=pair, backbone=md.meta_sgd())
+    custom = type("Own", (md.Regularizer,), {"init": lambda *_: {"value": np.ones(2, "f")}})()
+    _, state = build(EPISODES, md.query_dropout(0.1), custom, model=pair, backbone=md.meta_sgd())
     weights = {"model/value/kernel", "head/kernel", "head/bias"}
     expected = weights | {f"backbone/{name}" for name in weights} | {"regularizers/1/value"}
     assert set(md.parameters(state)) == expected

@@ -1,4 +1,4 @@
-"""Scores a large vocabulary by class numbers, since one-hot labels are as large as the logits."""
+"""Scores many classes from integer labels, since one-hot labels are as large as the logits."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from metadeconf.base.learner import Learner
 from metadeconf.base.objectives import Classification, Score, check_scores, label_mean
 from metadeconf.base.parts import Need, overrides
 
-# With fewer classes, one-hot labels cost next to nothing.
+# The fewest classes for this path, a round number. With fewer, one-hot labels cost next to nothing.
 _MANY_WAYS = 1000
 # These hooks get the labels, and expect them one-hot.
 _HOOKS = ("row_loss", "rewrite_batch", "rewrite_task", "plan", "task_penalty")

@@ -19,6 +19,7 @@ import jax.extend.core
 from metadeconf.base.errors import InputError
 from metadeconf.base.files import cache_folder
 
+# The most disk space for compiled programs: 1 GiB, a round limit.
 _CACHE_BYTES = 2**30
 # On a GPU, XLA would compile and time dozens of kernels for each product. That takes several times
 # as long as the rest of compiling, and saves up to a millisecond in a step.
@@ -32,28 +33,34 @@ _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE
 
 
 class Effort(enum.Enum):
-    """How hard XLA works on a program. The value is the options that say so."""
+    """How hard XLA optimises a program. Each value is a tuple of (option, setting) pairs."""
 
-    # On a CPU it compiles a fifth sooner than by default, and runs as quickly.
+    # For training steps. On a CPU it compiles a fifth sooner than by default, and runs as quickly.
     STEPS = (("xla_backend_optimization_level", 1), *_NO_KERNEL_SEARCH)
-    # The cores run other shares of the batch, so the order of operations should spare the caches.
+    # For one thread's share of a batch. The other cores are busy with other shares, so operations
+    # are ordered to spare the caches.
     SHARE = (*STEPS, ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"))
-    # As STEPS on a CPU. On a GPU, it lets a loop of steps run without the host.
+    # For a loop of training steps. It is STEPS on a CPU, and on a GPU it runs without the host.
     LOOP = (*STEPS, ("xla_gpu_enable_command_buffer", _IN_GRAPHS))
-    # On a CPU it compiles in half the time, and runs up to a third more slowly.
+    # For short work. On a CPU it compiles in half the time, and runs up to a third more slowly.
     BRIEF = (*STEPS, ("xla_cpu_use_fusion_emitters", False))
-    # Where other programs keep the cores busy, sharing a small piece of work among them only costs.
+    # For small programs that run beside others. Those keep the cores busy, so this one compiles
+    # and runs on one thread.
     SIDE_BY_SIDE = (
         *BRIEF,
         ("xla_cpu_multi_thread_eigen", False),
         ("xla_cpu_parallel_codegen_split_count", 1),
     )
-    # On a CPU it compiles in a third of that time, and runs three times as slowly.
+    # For work that runs once. On a CPU it compiles in a third of the time of the two above, and
+    # runs three times as slowly.
     ONCE = (*SIDE_BY_SIDE, ("xla_backend_optimization_level", 0))
 
 
 class Program:
-    """A jitted function. The `options` are those of `jax.jit`."""
+    """A jitted function that uses the compiler options of its `effort` where JAX allows them.
+
+    The other `options` are those of `jax.jit`.
+    """
 
     def __init__(self, function: Callable[..., Any], effort: Effort, **options: Any) -> None:
         self._jit = functools.partial(jax.jit, function, **options)
@@ -61,7 +68,10 @@ class Program:
 
     @functools.cached_property
     def outermost(self) -> Any:
-        """The form for calls outside all transforms. Making it starts JAX's backend."""
+        """The jitted function with compiler options, for calls outside all transforms.
+
+        It is made on first use, since choosing the options starts JAX's backend.
+        """
         return self._jit(compiler_options=compiler_options(self._effort))
 
     def __call__(self, *arguments: Any) -> Any:
@@ -69,11 +79,15 @@ class Program:
 
 
 def program(effort: Effort, **options: Any) -> Callable[[Callable[..., Any]], Program]:
+    """Returns a decorator that makes a function a `Program`."""
     return lambda function: Program(function, effort, **options)
 
 
 def keep_programs() -> None:
-    """Turns on JAX's cache on disk. It serves the whole process, so only commands call this."""
+    """Turns on JAX's on-disk cache of compiled programs.
+
+    The setting holds for the whole process, so only commands call this.
+    """
     try:
         (folder := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError, InputError):  # The programs are then compiled each time.
@@ -86,9 +100,10 @@ def keep_programs() -> None:
 
 
 def _replace_damaged_programs(folder: Path) -> None:
-    """JAX never writes over an entry, so one that a killed process cut short would warn for ever.
+    """Patches JAX to delete a cache entry that it cannot read, so that the entry is written anew.
 
-    It has no public hook for that. Without this private one, the warning merely stays.
+    JAX never overwrites an entry, so one that a killed process cut short would warn for ever. There
+    is no public hook for this. If the private one is missing, the warning merely stays.
     """
     cache = sys.modules.get("jax._src.compilation_cache")
     if (read := getattr(cache, "get_executable_and_time", None)) is None:
@@ -107,14 +122,15 @@ def _replace_damaged_programs(folder: Path) -> None:
 
 def is_eager() -> bool:
     """Tells whether the caller is outside all of JAX's transforms, and `jit` is on."""
-    here = jax.extend.core.get_opaque_trace_state()
+    current = jax.extend.core.get_opaque_trace_state()
     with jax.core.eval_context():
-        is_outermost = here == jax.extend.core.get_opaque_trace_state()
+        is_outermost = current == jax.extend.core.get_opaque_trace_state()
     return is_outermost and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
 def compiler_options(effort: Effort) -> dict[str, Any]:
-    # Whoever has turned optimisation off wants programs to compile more quickly still.
+    """Returns those XLA options of an effort that suit the backend and that this XLA knows."""
+    # A user who has turned optimisation off gets quicker compilation than any option here gives.
     if jax.config.read("jax_disable_most_optimizations"):
         return {}
     return {
@@ -123,6 +139,7 @@ def compiler_options(effort: Effort) -> dict[str, Any]:
 
 
 def _applies(name: str) -> bool:
+    """Tells whether an XLA option is for the default backend, and not a GPU option in XLA_FLAGS."""
     if name.startswith("xla_gpu"):  # The user's own setting wins.
         return jax.default_backend() == "gpu" and name not in os.environ.get("XLA_FLAGS", "")
     return jax.default_backend() == "cpu"
@@ -130,7 +147,10 @@ def _applies(name: str) -> bool:
 
 @functools.cache
 def _is_known(name: str, value: Any) -> bool:
-    """XLA's options come and go with its releases, and it refuses those that it does not know."""
+    """Tells whether XLA accepts an option, by compiling a trivial program with it.
+
+    XLA's options come and go with its releases, and it refuses those that it does not know.
+    """
     try:
         jax.jit(lambda same: same).lower(0).compile({name: value})
     except jax.errors.JaxRuntimeError:

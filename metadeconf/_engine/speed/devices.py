@@ -14,23 +14,29 @@ from metadeconf.base.learner import Devices
 
 OnShare = Callable[[Any, Any], Any]
 
+# The name of the one axis of the mesh that is made from a learner's devices.
 _TASKS = "tasks"
 
 
 def device_count(devices: Devices) -> int:
+    """Counts a learner's devices. None counts as one."""
     return len(devices) if devices else 1
 
 
 def in_float32() -> contextlib.AbstractContextManager[Any]:
-    """Keeps an accelerator from rounding the inputs of products to fewer bits. A CPU never does."""
+    """Returns a context in which matrix products have full float32 precision.
+
+    Accelerators otherwise round their inputs to fewer bits. A CPU never does.
+    """
     on_cpu = jax.default_backend() == "cpu"
     return contextlib.nullcontext() if on_cpu else jax.default_matmul_precision("highest")
 
 
 def in_shares(devices: Devices, function: OnShare, common: Any, divided: Any) -> Any:
-    """Gives each device an equal share of the leading axis, and joins their results along it.
+    """Runs `function(common, share)` on each device, and concatenates the results.
 
-    Pass all other arrays in `common`: `shard_map` mistypes those that a closure holds.
+    Each device gets an equal share of the leading axis of `divided`. Pass all other arrays in
+    `common`, since `shard_map` mistypes those that a closure holds.
     """
     return _sharded(devices, function, divides_results=True)(common, divided)
 
@@ -46,7 +52,7 @@ def sum_of_shares(devices: Devices, function: OnShare, common: Any, divided: Any
 
 
 def padded_to(length: int, array: jax.Array, axis: int = 0) -> jax.Array:
-    """Repeats the last entry along an axis, so that the shares come out equal."""
+    """Pads an axis to `length` by repeating its last entry, so that shares come out equal."""
     last = jax.lax.slice_in_dim(array, -1, None, axis=axis)
     return jnp.concatenate([array, *[last] * (length - array.shape[axis])], axis)
 
@@ -56,7 +62,7 @@ def on_every_device(devices: Devices, tree: Any) -> Any:
 
     Call it inside `jit`.
     """
-    return jax.lax.with_sharding_constraint(tree, _whole(devices)) if devices else tree
+    return jax.lax.with_sharding_constraint(tree, _replicated(devices)) if devices else tree
 
 
 def copied_to(devices: Devices, tree: Any) -> Any:
@@ -66,42 +72,44 @@ def copied_to(devices: Devices, tree: Any) -> Any:
         if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             data = copy(jax.random.key_data(leaf))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        if getattr(leaf, "sharding", None) == _whole(devices):
+        if getattr(leaf, "sharding", None) == _replicated(devices):
             return leaf
         # Unlike `device_put`, this does not send a whole pool between hosts to compare it.
-        return jax.make_array_from_process_local_data(_whole(devices), np.asarray(leaf))
+        return jax.make_array_from_process_local_data(_replicated(devices), np.asarray(leaf))
 
     is_placed = not devices or not jax.sharding.get_abstract_mesh().empty
     return tree if is_placed else jax.tree.map(copy, tree)
 
 
 def _sharded(devices: Devices, function: OnShare, divides_results: bool) -> Any:
+    """Wraps `function(common, divided)` in a `shard_map` over the devices, if there are any."""
     if not devices:
         return function
     mesh = _mesh(devices)
-    shared = PartitionSpec(mesh.axis_names)
+    divided = PartitionSpec(mesh.axis_names)
     # With check_vma, every loop in a user's model or method would need annotations.
     return jax.shard_map(
         function,
         mesh=mesh,
-        in_specs=(PartitionSpec(), shared),
-        out_specs=shared if divides_results else PartitionSpec(),
+        in_specs=(PartitionSpec(), divided),
+        out_specs=divided if divides_results else PartitionSpec(),
         check_vma=False,
     )
 
 
-def _whole(devices: Devices) -> NamedSharding:
+def _replicated(devices: Devices) -> NamedSharding:
+    """Returns the sharding in which every device holds the whole array."""
     return NamedSharding(_mesh(devices), PartitionSpec())
 
 
 def _mesh(devices: Devices) -> Any:
-    """Returns a mesh of the devices. JAX allows no other than the caller's, if that is set."""
-    own = jax.sharding.get_abstract_mesh()
-    if own.empty:
+    """Returns a mesh of the devices, or the caller's if one is set, since JAX allows no other."""
+    current = jax.sharding.get_abstract_mesh()
+    if current.empty:
         return Mesh(np.array(devices), (_TASKS,))
     require(
-        own.size == device_count(devices),
+        current.size == device_count(devices),
         f"The learner has {device_count(devices)} devices, and the mesh that is set has "
-        f"{own.size}; leave out devices=, and shard the episodes on that mesh.",
+        f"{current.size}; leave out devices=, and shard the episodes on that mesh.",
     )
-    return own
+    return current

@@ -26,13 +26,19 @@ _HOOKS = ["rates", "inner_penalty", "inner_update", "inner_gradient"]
 _HOOKS += ["merge", "outer_loss", "at_weights"]
 
 
-class Factors(NamedTuple):
-    """Stands for `inputs.T @ errors`."""
+class GradientFactors(NamedTuple):
+    """Stands for the matrix `inputs.T @ errors`, which is never formed.
+
+    Attributes:
+        inputs: X, a dense layer's inputs, `[rows, inputs]`.
+        errors: E, the gradient at its outputs, `[rows, outputs]`. In a `Change` it is times −α.
+    """
 
     inputs: jax.Array
     errors: jax.Array
 
     def flat_inputs(self, layer: Linear) -> jax.Array:
+        """Returns a layer's inputs as a matrix `[rows, inputs]`, in the factors' type."""
         assert layer.inputs is not None
         return jax.lax.collapse(layer.inputs, 0, -1).astype(self.inputs.dtype)
 
@@ -43,58 +49,67 @@ class Factors(NamedTuple):
 
 
 class Change(struct.PyTreeNode):
-    """What the inner steps have added to a kernel. It takes the kernel's place as a fast weight."""
+    """What the inner steps have added to a dense kernel, in low-rank form.
+
+    It takes the kernel's place among the fast weights.
+    """
 
     def probed(self) -> "Change":
-        """Returns the form to differentiate the support loss in."""
+        """Returns this change in the form in which the support loss is differentiated."""
         return self
 
     def after_step(self, step: Any, rate: Any, gradient: Any) -> "Change":
+        """Returns the change after one more gradient descent step, whose index is `step`."""
         raise NotImplementedError
 
     def applied_to(self, layer: Linear, reads_support: bool) -> jax.Array:
-        """Returns the layer's outputs.
+        """Returns the layer's outputs under the adapted kernel.
 
-        `reads_support` if its inputs are the support rows, untouched.
+        `reads_support` says that the layer's inputs are the support rows, unaltered.
         """
         raise NotImplementedError
 
 
 class _StepByStep(Change):
-    """For a layer whose inputs change with every step.
+    """A change that keeps each step's factors, for a layer whose inputs change with every step.
 
     Attributes:
-        steps: `[steps, rows, ...]`, with zeros for the steps to come.
+        steps: The factors, `[steps, rows, ...]`, with zeros for the steps to come.
         probe: Zeros, whose "gradient" in a support pass is the factors of the kernel's gradient.
     """
 
-    steps: Factors
-    probe: Factors | None = None
+    steps: GradientFactors
+    probe: GradientFactors | None = None
 
     def probed(self) -> Change:
-        return self.replace(probe=Factors._make(jnp.zeros_like(some[0]) for some in self.steps))
+        return self.replace(
+            probe=GradientFactors._make(jnp.zeros_like(factor[0]) for factor in self.steps)
+        )
 
     def after_step(self, step: Any, rate: Any, gradient: Any) -> Change:
         taken = gradient.probe._replace(errors=-rate * gradient.probe.errors)
         return _StepByStep(jax.tree.map(lambda old, new: old.at[step].set(new), self.steps, taken))
 
     def applied_to(self, layer: Linear, reads_support: bool) -> jax.Array:
-        whole = Factors._make(jax.lax.collapse(factor, 0, 2) for factor in self.steps)
-        added = whole.after(layer)
+        all_steps = GradientFactors._make(jax.lax.collapse(factor, 0, 2) for factor in self.steps)
+        added = all_steps.after(layer)
         if self.probe is not None:
-            added = _probe(added, whole.flat_inputs(layer), self.probe)
-        return _plus(layer, added)
+            added = _probe(added, all_steps.flat_inputs(layer), self.probe)
+        return _outputs_plus(layer, added)
 
 
 class _Summed(Change):
-    """For a layer that reads the support rows. X never changes, so the steps' errors add up.
+    """A change for a first layer, whose inputs X are the support rows at every step.
+
+    Since X never changes, the steps' errors add up to one pair of factors.
 
     Attributes:
+        total: X, and the sum of the steps' errors so far.
         gram: X·Xᵀ.
         product: X·W′, which a step moves without forming W′.
     """
 
-    total: Factors
+    total: GradientFactors
     gram: jax.Array
     product: jax.Array
 
@@ -105,16 +120,18 @@ class _Summed(Change):
 
     def applied_to(self, layer: Linear, reads_support: bool) -> jax.Array:
         if not reads_support:
-            return _plus(layer, self.total.after(layer))
+            return _outputs_plus(layer, self.total.after(layer))
         outputs = self.product if layer.bias is None else self.product + layer.bias
         return outputs.astype(layer.outputs.dtype)
 
 
 def is_change(value: Any) -> bool:
+    """Tells whether a fast weight is a low-rank `Change`, and not an array."""
     return isinstance(value, Change)
 
 
 def change_of(layer: Linear, fast: Named) -> Change | None:
+    """Returns the `Change` of a layer's kernel among the fast weights, if it has one."""
     found = (value for name, value in fast.items() if _is_kernel_of(name, layer.name))
     return next(filter(is_change, found), None)
 
@@ -149,23 +166,26 @@ def empty_changes(
 
 
 def _empty_change(kernel: jax.Array, inputs: jax.Array, support: Rows, steps: int) -> Change | None:
+    """Returns a kernel's change before any step, or None if its factors would be too large."""
     if inputs is support.x and inputs.ndim == 2:
         x = inputs.astype(jnp.result_type(inputs, kernel))
         product = x @ kernel
-        return _Summed(Factors(x, jnp.zeros_like(product)), x @ x.T, product)
+        return _Summed(GradientFactors(x, jnp.zeros_like(product)), x @ x.T, product)
     rows = math.prod(inputs.shape[:-1])
     if steps * rows * sum(kernel.shape) > kernel.size:
         return None
     return _StepByStep(
-        Factors._make(jnp.zeros((steps, rows, n), kernel.dtype) for n in kernel.shape)
+        GradientFactors._make(jnp.zeros((steps, rows, n), kernel.dtype) for n in kernel.shape)
     )
 
 
-def _plus(layer: Linear, added: jax.Array) -> jax.Array:
+def _outputs_plus(layer: Linear, added: jax.Array) -> jax.Array:
+    """Adds a flat `[rows, outputs]` term to a layer's outputs, in their shape and type."""
     return layer.outputs + added.reshape(layer.outputs.shape).astype(layer.outputs.dtype)
 
 
 def _takes_plain_steps(learner: Learner) -> bool:
+    """Tells whether the inner steps are plain gradient descent that needs no whole kernel."""
     inner = learner.inner
     return (
         inner.optimizer is None
@@ -178,9 +198,10 @@ def _takes_plain_steps(learner: Learner) -> bool:
 
 
 def _sole_operands(learner: Learner, state: Adapted, support: Rows) -> dict[str, Any]:
-    """Finds each weight that serves one product and nothing else, and the other operand's shape.
+    """Finds the weights that are used in one matrix product and nowhere else.
 
-    A model may tie a kernel to another layer or transform it, which only its trace shows.
+    Returns the shape of the product's left operand for each, by name. A model may tie a kernel to
+    another layer or transform it, which only its trace shows.
     """
 
     def run(weights: Any) -> Any:
@@ -206,15 +227,21 @@ def _sole_operands(learner: Learner, state: Adapted, support: Rows) -> dict[str,
 
 
 def _is_kernel_of(name: str, layer: str) -> bool:
+    """Tells whether `name` is the name of this layer's kernel, in a Flax box or not."""
     return f"{name}/".startswith(f"{layer}/kernel/")
 
 
 @jax.custom_vjp
-def _probe(outputs: jax.Array, inputs: jax.Array, probe: Factors) -> jax.Array:
+def _probe(outputs: jax.Array, inputs: jax.Array, probe: GradientFactors) -> jax.Array:
+    """Returns `outputs` unchanged, and gives `probe` the pair `(inputs, errors)` as a gradient.
+
+    The errors are the gradient at `outputs`. So `jax.grad` yields the two factors of a kernel's
+    gradient, and never multiplies them.
+    """
     return outputs
 
 
 _probe.defvjp(
     lambda outputs, inputs, probe: (outputs, inputs),
-    lambda inputs, errors: (errors, None, Factors(inputs, errors)),
+    lambda inputs, errors: (errors, None, GradientFactors(inputs, errors)),
 )

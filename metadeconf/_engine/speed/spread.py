@@ -23,23 +23,35 @@ from metadeconf._engine.speed.devices import (
 from metadeconf.base.episodes import Episodes, length, task_keys
 from metadeconf.base.learner import Learner
 
+# The default size of a chunk, a rule of thumb: it batches most steps whole, and bounds the memory.
 _TASKS_AT_ONCE = 64
 
 OnTasks = Callable[[Any, Episodes, jax.Array], Any]
 
 
 class Share(NamedTuple):
-    """Names one `of` so many equal parts of a batch, by its `place`, which may be traced."""
+    """Identifies one thread's part of a batch.
+
+    Attributes:
+        place: The part's index, which may be traced.
+        of: The number of equal parts.
+    """
 
     place: Any
     of: int
 
 
 class _Chunks(NamedTuple):
-    """Cuts a batch into a chunk for each turn, with `size` tasks from each of its `shards`.
+    """Describes how a batch is cut into chunks, which run one after another.
 
     A shard is a block of successive tasks that lies on some devices of a mesh. Since each chunk
     draws on all shards alike, no task has to move, and all devices work on each chunk.
+
+    Attributes:
+        tasks: The number of tasks in the batch.
+        shards: The number of shards, which is 1 without a mesh.
+        turns: The number of chunks.
+        size: The number of tasks that a chunk takes from each shard.
     """
 
     tasks: int
@@ -49,7 +61,7 @@ class _Chunks(NamedTuple):
 
     @classmethod
     def of(cls, learner: Learner, episodes: Episodes, shares: int, shards: int) -> "_Chunks":
-        """Makes as many chunks for each of so many `shares`."""
+        """Plans the chunks so that each of the `shares`, a device or thread, gets equally many."""
         tasks = length(episodes.query.x)
         share = math.ceil(tasks // shards / shares)
         turns = math.ceil(share / (learner.tasks_at_once or _default_at_once(learner, episodes)))
@@ -57,7 +69,7 @@ class _Chunks(NamedTuple):
 
     @property
     def real(self) -> jax.Array:
-        """Marks the places `[turns, shards * size]` that no padding fills."""
+        """Returns a mask `[turns, shards * size]` that is False for the tasks that are padding."""
         places = jnp.arange(self.turns * self.size).reshape(self.turns, self.size)
         return jnp.tile(places < self.tasks // self.shards, self.shards)
 
@@ -88,7 +100,10 @@ def map_tasks(
     key: jax.Array,
     shards: int = 1,
 ) -> Any:
-    """Stacks `function(common, task, task_key)`. The tasks lie on a mesh in so many `shards`."""
+    """Stacks `function(common, task, task_key)` over all tasks of a batch.
+
+    `shards` is the number of blocks into which the caller's mesh divides the tasks.
+    """
 
     def in_turn(common: Any, chunks: Any) -> Any:
         one_task = functools.partial(function, common)
@@ -133,32 +148,35 @@ def sum_chunks(
     if share is None:
         return sum_of_shares(learner.devices, in_turn, common, (tasks, keys))
 
-    def own(leaf: jax.Array) -> jax.Array:
+    def take_share(leaf: jax.Array) -> jax.Array:
         return leaf.reshape(shares, layout.turns // shares, *leaf.shape[1:])[share.place]
 
-    return in_turn(common, jax.tree.map(own, (tasks, keys)))
+    return in_turn(common, jax.tree.map(take_share, (tasks, keys)))
 
 
 def together(
     function: Callable[[Episodes, jax.Array], Any], tasks: Episodes, keys: jax.Array
 ) -> Any:
-    """Stacks `function(task, task_key)` over one chunk."""
+    """Stacks `function(task, task_key)` over one chunk, with `vmap` if it has several tasks."""
     if len(keys) > 1:
         return jax.vmap(function)(tasks, keys)
     return _stack_of_one(function(*_first((tasks, keys))))
 
 
 def has_images(episodes: Episodes) -> bool:
+    """Tells whether any input has at least three axes in each row, as images do."""
     return any(leaf.ndim >= 5 for leaf in jax.tree.leaves(episodes.support.x))
 
 
 def _default_at_once(learner: Learner, episodes: Episodes) -> int:
+    """Returns the size of a chunk for a learner that does not set `tasks_at_once`."""
     # One image task fills a CPU's cores, and several at once overflow its caches.
     platform = learner.devices[0].platform if learner.devices else jax.default_backend()
     return 1 if has_images(episodes) and platform == "cpu" else _TASKS_AT_ONCE
 
 
 def _scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, chunks: Any) -> tuple[Any, Any]:
+    """Works as `jax.lax.scan`, but compiles no loop for a single chunk."""
     if len(jax.tree.leaves(chunks)[0]) > 1:
         return jax.lax.scan(step, carry, chunks)
     carry, result = step(carry, _first(chunks))
@@ -166,8 +184,10 @@ def _scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, chunks: Any) 
 
 
 def _first(tree: Any) -> Any:
+    """Returns the first entry of each array."""
     return jax.tree.map(lambda leaf: leaf[0], tree)
 
 
 def _stack_of_one(tree: Any) -> Any:
+    """Gives each array a leading axis of size 1."""
     return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), tree)

@@ -1,4 +1,4 @@
-"""Gives each of a CPU's cores a share of the tasks, where the caller has made no device of each.
+"""Divides an outer step's tasks among threads, so that it uses all of a CPU's cores.
 
 XLA runs most of a step's operations on one core, whereas whole tasks keep all cores busy. This
 needs Python between two compiled programs, so it serves only steps that are called outside `jit`.
@@ -19,16 +19,17 @@ from metadeconf.base.learner import Learner
 from metadeconf.base.machine import cores
 from metadeconf.base.state import State
 
-# Rows times weights. A smaller step ends too soon for threads to pay.
+# These three limits are rules of thumb.
+# The least work, in rows times weights, for threads. A smaller step ends too soon for them to pay.
 _LEAST_WORK = 2e7
-# A convolution uses each weight at many places of an image.
+# Work on images counts this many times, since a convolution uses each weight at many positions.
 _IMAGE_FACTOR = 20
-# Each share holds a task's activations, and a gradient of its own.
+# The most threads. Each needs memory for its activations and its copy of the gradient.
 _MOST_SHARES = 8
 
 
 def thread_shares(learner: Learner, state: State, episodes: Episodes) -> int:
-    """Tells into how many shares to cut a batch. With 1, no threads are used."""
+    """Returns the number of threads among which to divide a batch. With 1, none are started."""
     if learner.devices or learner.tasks_at_once or not _is_large(state, episodes):
         return 1
     arrays = [leaf for leaf in jax.tree.leaves((state, episodes)) if isinstance(leaf, jax.Array)]
@@ -41,30 +42,36 @@ def thread_shares(learner: Learner, state: State, episodes: Episodes) -> int:
 def on_threads(
     function: Program, settings: tuple[Hashable, ...], shares: int, *arguments: Any
 ) -> list[Any]:
-    """Returns `function(*settings, place, *arguments)` for each share's place."""
+    """Returns `function(*settings, place, *arguments)` for each `place` in `range(shares)`.
+
+    Each call runs on a separate thread, and all use one compiled program.
+    """
     # It is traced here, since JAX's options and Flax's interceptors belong to the calling thread.
     traced = function.outermost.trace(*settings, 0, *arguments)
-    placed = tuple(getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments))
-    slot = _slot(traced.jaxpr, placed)
+    shardings = tuple(getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments))
+    slot = _executable_slot(traced.jaxpr, shardings)
     if not slot:
         slot.append(traced.lower().compile())
     with ThreadPoolExecutor(shares) as pool:
         return list(
-            pool.map(lambda at: jax.block_until_ready(slot[0](at, *arguments)), range(shares))
+            pool.map(lambda place: jax.block_until_ready(slot[0](place, *arguments)), range(shares))
         )
 
 
 @functools.lru_cache(maxsize=16)
-def _slot(jaxpr: Any, placed: Hashable) -> list[Any]:
+def _executable_slot(jaxpr: Any, shardings: Hashable) -> list[Any]:
+    """Returns a cached list in which to keep the executable of this jaxpr and these shardings."""
     return []
 
 
 def _is_large(state: State, episodes: Episodes) -> bool:
+    """Tells whether a step has enough work for threads to pay."""
     rows = sum(math.prod(jax.tree.leaves(side.x)[0].shape[:2]) for side in episodes)
     factor = _IMAGE_FACTOR if has_images(episodes) else 1
     return factor * rows * sum(leaf.size for leaf in jax.tree.leaves(state.params)) >= _LEAST_WORK
 
 
 def is_on_one_cpu(array: jax.Array) -> bool:
+    """Tells whether an array lies on a single device, which is a CPU."""
     devices: set[Any] = array.sharding.device_set
     return [device.platform for device in devices] == ["cpu"]

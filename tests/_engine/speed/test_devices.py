@@ -56,7 +56,7 @@ def test_a_shard_map_that_would_mix_the_tasks_gradients_is_refused(varying):
     task = take(episodes.support, 0)
     learner, state = build(episodes)
     adapt = jax.shard_map(
-        lambda own: md.adapt(learner, state, task._replace(**{varying: own[0]})).fast,
+        lambda shard: md.adapt(learner, state, task._replace(**{varying: shard[0]})).fast,
         mesh=jax.sharding.Mesh(DEVICES[:2], "own"),
         in_specs=jax.P("own"),
         out_specs=jax.P("own"),
@@ -124,10 +124,15 @@ def test_bfloat16_computes_nearly_the_same_step_and_keeps_float32_weights(model,
     options = {"model": model, "ways": 2, "optimizer": optax.sgd(1.0), "inner": md.InnerLoop(2)}
     full, state = build(episodes, **options)
     narrow, _ = build(episodes, **options, compute_dtype=jnp.bfloat16)
-    (one, its_info), (other, info) = (md.meta_step(x, state, KEY, episodes) for x in (full, narrow))
-    chex.assert_trees_all_equal_dtypes(other, state)
-    assert 0 < abs(info.loss / its_info.loss - 1) < 0.03
-    assert optax.tree.norm(optax.tree.sub(one.params, other.params)) < 0.3 * info.gradient_norm
+    (full_state, full_info), (narrow_state, info) = (
+        md.meta_step(x, state, KEY, episodes) for x in (full, narrow)
+    )
+    chex.assert_trees_all_equal_dtypes(narrow_state, state)
+    assert 0 < abs(info.loss / full_info.loss - 1) < 0.03
+    assert (
+        optax.tree.norm(optax.tree.sub(full_state.params, narrow_state.params))
+        < 0.3 * info.gradient_norm
+    )
 
 
 def test_bfloat16_leaves_a_recurrent_state_its_own_type():
@@ -140,5 +145,5 @@ def test_jobs_get_a_gpu_each_while_there_are_enough(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2, 5")
     enough, shared = (job_environments(jobs, visible_gpus()) for jobs in (2, 3))
     assert enough == [{"CUDA_VISIBLE_DEVICES": name} for name in "25"]
-    assert [some["CUDA_VISIBLE_DEVICES"] for some in shared] == ["2", "5", "2"]
-    assert {some["XLA_PYTHON_CLIENT_PREALLOCATE"] for some in shared} == {"false"}
+    assert [environment["CUDA_VISIBLE_DEVICES"] for environment in shared] == ["2", "5", "2"]
+    assert {environment["XLA_PYTHON_CLIENT_PREALLOCATE"] for environment in shared} == {"false"}

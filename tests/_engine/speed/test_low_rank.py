@@ -54,7 +54,7 @@ class InNnx(nnx.Module):
 
 
 class InputNoise(md.Regularizer):
-    def at_site(self, own, site, values, context):
+    def at_site(self, params, site, values, context):
         return values + jax.random.normal(context.key, values.shape) if site == "input" else values
 
 
