@@ -16,7 +16,7 @@ from metadeconf.auto.predictors.unseen import Imputed, InPeriod, Period, Spread
 from metadeconf.auto.selection.search import Choice
 from metadeconf.base.codec import replace_all
 
-# An empty cell stands for this many of its column's quantiles.
+# These three values are rules of thumb. An empty cell is imputed with this many quantiles.
 _DRAWS = 16
 # With this share of a column's training cells empty, a model has learned what an empty one means.
 _OFTEN_EMPTY = 0.05
@@ -27,7 +27,10 @@ _SAMPLED_ROWS = 5000
 def fitted_model(
     dataset: Dataset, choice: Choice, fallback: Predictor | None, gives_intervals: bool
 ) -> FittedModel:
-    """Builds the model from methods that were trained on all tasks."""
+    """Builds the model from methods that were trained on all tasks.
+
+    Each predictor is wrapped so that it copes with empty cells and with dates of another period.
+    """
     tasks, spreads, periods = dataset.tasks, _spreads(dataset), _periods(dataset)
     numeric, reads_table = not tasks.ways, not dataset.schema.reads_images
 
@@ -53,15 +56,16 @@ def fitted_model(
 
 
 def _usual_inputs(dataset: Dataset) -> np.ndarray:
+    """Returns the mean inputs of a sample of episodes, which are the baseline of `explain`."""
     batch = next(dataset.batches(dataset.fold_scoring_sets[0].episodes))
     batches = dataset.batches(dataset.scoring_sets["train"].first(256).episodes)
     width = dataset.schema.row_shape[0]
-    rows = [rows.x[rows.mask][:, :width] for own in (batch, *batches) for rows in own]
-    return np.concatenate(rows).mean(0)
+    inputs = [rows.x[rows.mask][:, :width] for episodes in (batch, *batches) for rows in episodes]
+    return np.concatenate(inputs).mean(0)
 
 
 def _extrapolation(dataset: Dataset, choice: Choice) -> Extrapolation:
-    """Watches the numbers that the model uses, and each time since a task's origin."""
+    """Records the training range of the numbers in use, and of each time since a task's origin."""
     schema, tasks, unused = dataset.schema, dataset.tasks, choice.unused(dataset)
     # A column that has a logarithm is measured by that.
     inputs = [
@@ -85,7 +89,11 @@ def _extrapolation(dataset: Dataset, choice: Choice) -> Extrapolation:
 
 
 def _level_variances(dataset: Dataset, choice: Choice) -> np.ndarray:
-    """A prior models new levels, and any other method's calibration has seen the usual share."""
+    """Returns the variance `[groupings, targets]` to add for a level that training never saw.
+
+    It is the variance of the levels' effects, less what is already allowed for: a task prior models
+    unseen levels itself, and other methods were calibrated with the usual share of them.
+    """
     tasks, likelihood = dataset.tasks, choice.parts[0].method.likelihood
     variances = of_groupings(effect_variances, dataset, np.ones(len(tasks.names), bool), likelihood)
     known = [(pairs.levels[pairs.of_rows] > 0).mean() for pairs in dataset.pairs]
@@ -94,7 +102,7 @@ def _level_variances(dataset: Dataset, choice: Choice) -> np.ndarray:
 
 
 def _spreads(dataset: Dataset) -> list[Spread]:
-    """Describes each column of numbers or categories, from the training rows."""
+    """Summarises each column of numbers or categories by quantiles, for imputing empty cells."""
     schema, random = dataset.schema, np.random.default_rng(0)
     if not (schema.numbers or schema.categories):
         return []
@@ -103,12 +111,12 @@ def _spreads(dataset: Dataset) -> list[Spread]:
     columns: list[Any] = [*schema.numbers, *schema.categories]
     for column in columns:
         places, one_hot = schema.places[column.name], column in schema.categories
-        own = x[:, places]
-        filled = own.any(1) if one_hot else own[:, -1] * getattr(column, "has_gaps", 0) == 0
-        own = own[filled] if filled.any() else own
-        ranked = own[np.argsort(own.argmax(1) if one_hot else own[:, 0], kind="stable")]
+        values = x[:, places]
+        filled = values.any(1) if one_hot else values[:, -1] * getattr(column, "has_gaps", 0) == 0
+        values = values[filled] if filled.any() else values
+        ranked = values[np.argsort(values.argmax(1) if one_hot else values[:, 0], kind="stable")]
         draws = random.permutation(
-            ranked[((np.arange(_DRAWS) + 0.5) / _DRAWS * len(own)).astype(int)]
+            ranked[((np.arange(_DRAWS) + 0.5) / _DRAWS * len(values)).astype(int)]
         )
         # A grouping's unknown level has an effect and a variance of its own.
         learned = bool(filled.mean() < 1 - _OFTEN_EMPTY or (one_hot and column.grouping))
@@ -118,6 +126,7 @@ def _spreads(dataset: Dataset) -> list[Spread]:
 
 
 def _periods(dataset: Dataset) -> list[Period]:
+    """Returns the range of each time column in training."""
     schema, periods = dataset.schema, []
     for column, place in zip(schema.times, schema.absolute_times, strict=True):
         times = dataset.stored[dataset.tasks.owners >= 0, place]

@@ -1,4 +1,4 @@
-"""Splits each prediction into parts that add up to it, on the labels' own scale."""
+"""Splits each prediction into additive effects of the input columns, for `predict --explain`."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from metadeconf.base.errors import require
 from metadeconf.base.phrases import listed
 
 BASELINE, SUPPORT = "baseline", "support"
-# A prediction of this many input values takes long enough for its overhead not to matter.
+# The input values in one call of the predictor: a round number that makes its overhead negligible.
 _VALUES_AT_ONCE = 30_000
 
 
 def explained_inputs(schema: Schema) -> dict[str, list[int]]:
-    """Returns the inputs of each column, with a list's entries together."""
+    """Returns each table column's indices among the inputs. A column of lists counts as one."""
     require(not schema.reads_images, "explain is for the columns of a table, and not for images.")
     (width,), grouped = schema.row_shape, [grouping.name for grouping in schema.groupings]
     lists = {
@@ -34,42 +34,44 @@ def explained_inputs(schema: Schema) -> dict[str, list[int]]:
 
 
 def effects(model: FittedModel, batch: Batch) -> Columns:
-    """Returns each part `[tasks, rows, targets]`; for classes, of the predicted one's probability.
+    """Returns the additive parts of each prediction by name, each `[tasks, rows, targets]`.
 
     The baseline is the prediction for mean inputs, with no support rows. Each column then takes its
-    own value in turn, and its effect is the change, averaged over that order and the reverse one.
-    That is its Shapley value if no more than two columns act together. The rest is the support
-    set's part.
+    real value in turn, and its effect is the change, averaged over that order and the reverse one.
+    That is its Shapley value if no more than two columns interact. The rest is the effect of the
+    support set. The parts are in the labels' units; for classes, they add up to the predicted
+    class's probability.
     """
     inputs, (support, query) = explained_inputs(model.schema), batch.inputs
     # One row of padding stands for no support set, and costs far less than a whole one.
     support = support.map(lambda field: field[:, :1])
     support = support._replace(mask=np.zeros_like(support.mask))
-    usual, width = np.nan_to_num(query.x), model.schema.row_shape[0]
-    usual[..., :width] = 0 if model.usual_inputs is None else model.usual_inputs
-    usual[..., width : width + len(model.schema.groupings)] = -1
+    baseline, width = np.nan_to_num(query.x), model.schema.row_shape[0]
+    baseline[..., :width] = 0 if model.usual_inputs is None else model.usual_inputs
+    baseline[..., width : width + len(model.schema.groupings)] = -1
     orders = list(inputs), list(inputs)[::-1]
     winners = batch.mean.argmax(-1, keepdims=True) if model.targets[0].ways else None
 
-    def chosen(mean: np.ndarray) -> np.ndarray:
+    def explained(mean: np.ndarray) -> np.ndarray:
         return mean if winners is None else np.take_along_axis(mean, winners, -1)
 
     def variants() -> Iterator[np.ndarray]:
-        yield usual
+        """Yields the baseline inputs, and then the inputs after each step of both orders."""
+        yield baseline
         for names in orders:
-            x = usual.copy()
+            x = baseline.copy()
             for name in names:
                 x[..., inputs[name]] = query.x[..., inputs[name]]
                 yield x.copy()
 
     def predictions() -> Iterator[np.ndarray]:
-        """Small variants are predicted together, as further query rows."""
-        waiting, count = variants(), max(_VALUES_AT_ONCE // usual.size, 1)
-        while together := list(itertools.islice(waiting, count)):
+        """Yields each variant's prediction. Small variants share a call, as more query rows."""
+        remaining, count = variants(), max(_VALUES_AT_ONCE // baseline.size, 1)
+        while together := list(itertools.islice(remaining, count)):
             rows = concatenated([query._replace(x=x) for x in together], axis=1)
             mean = batch.predictor.predict(Episodes(support, rows)).mean()
             by_row = mean.reshape(*rows.mask.shape, -1)
-            yield from map(chosen, np.split(by_row, len(together), axis=1))
+            yield from map(explained, np.split(by_row, len(together), axis=1))
 
     predicted = predictions()
     parts = {BASELINE: next(predicted)}
@@ -78,4 +80,4 @@ def effects(model: FittedModel, batch: Batch) -> Columns:
         before = parts[BASELINE]
         for name, after in zip(names, predicted, strict=False):
             parts[name], before = parts[name] + (after - before) / 2, after
-    return parts | {SUPPORT: chosen(batch.mean) - before}
+    return parts | {SUPPORT: explained(batch.mean) - before}

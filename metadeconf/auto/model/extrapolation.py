@@ -1,4 +1,4 @@
-"""The variance of a prediction for what training never showed: a far input, or a new level."""
+"""Adds predictive variance for inputs outside the training range, and for unseen group levels."""
 
 import dataclasses
 
@@ -11,16 +11,21 @@ from metadeconf.gp.distributions import Predictive
 
 @dataclasses.dataclass(frozen=True)
 class Extrapolation(Stored):
-    """Beyond what training and the support set have shown, each input has an unknown slope.
+    """Widens the predictive distribution of query rows that are unlike the training rows.
+
+    Beyond its range in training and in the support set, each input is given an unknown linear
+    effect, so the added standard deviation grows with the distance.
 
     Attributes:
-        inputs: The inputs that are watched.
+        inputs: The indices of the inputs whose range is checked.
         lowest, highest: Their range in training.
-        spans: How many of the last ones are times since the support set, which needs support rows.
-        codes, level_variances: Each grouping's input, and for each target the variance that a new
-            level adds to what the blend already allows for.
-        slope: The standard deviation of that slope, in standardised latent labels for each
-            standard deviation of an input.
+        spans: How many of the last `inputs` are times relative to the support set. They are not
+            checked for a task without support rows.
+        codes: The index of the input that holds each grouping column's level.
+        level_variances: The variance `[groupings, targets]` that an unseen level adds to what the
+            blend already allows for.
+        slope: The prior standard deviation of the unknown effect, in standardised latent labels for
+            each standard deviation of an input. The default is a rule of thumb.
     """
 
     inputs: list[int]
@@ -32,19 +37,24 @@ class Extrapolation(Stored):
     slope: float = 0.75
 
     def excess(self, episodes: Episodes) -> np.ndarray:
-        """Tells how far each query row lies outside, in standard deviations, `[tasks, rows]`."""
+        """Returns how many standard deviations each query row is out of range, `[tasks, rows]`."""
         if not self.inputs:
             return np.zeros(episodes.query.mask.shape)
-        known, asked = (np.nan_to_num(rows.x[..., self.inputs]).astype(float) for rows in episodes)
+        support, query = (
+            np.nan_to_num(rows.x[..., self.inputs]).astype(float) for rows in episodes
+        )
         real = episodes.support.mask[..., None]
-        lowest = np.minimum(self.lowest, known.min(1, where=real, initial=np.inf, keepdims=True))
-        highest = np.maximum(self.highest, known.max(1, where=real, initial=-np.inf, keepdims=True))
-        beyond = asked - np.clip(asked, lowest, highest)
+        lowest = np.minimum(self.lowest, support.min(1, where=real, initial=np.inf, keepdims=True))
+        highest = np.maximum(
+            self.highest, support.max(1, where=real, initial=-np.inf, keepdims=True)
+        )
+        beyond = query - np.clip(query, lowest, highest)
         beyond[~real.any((1, 2)), :, len(self.inputs) - self.spans :] = 0
         return np.linalg.norm(beyond, axis=-1)
 
-    def widened(self, made: Predictive, episodes: Episodes) -> Predictive:
+    def widened(self, distribution: Predictive, episodes: Episodes) -> Predictive:
+        """Returns the `distribution` with the extra variance added on the latent scale."""
         new_levels = (episodes.query.x[..., self.codes] < 0) @ self.level_variances
         variances = np.square(self.slope * self.excess(episodes))[..., None] + new_levels
-        variances = made.variances + variances.reshape(len(variances), 1, -1)
-        return dataclasses.replace(made, variances=variances)
+        variances = distribution.variances + variances.reshape(len(variances), 1, -1)
+        return dataclasses.replace(distribution, variances=variances)

@@ -19,18 +19,23 @@ from metadeconf.gp.likelihoods import Likelihood
 
 @dataclasses.dataclass(frozen=True)
 class FittedModel(Stored):
-    """Holds a predictor, with the way in which its tables are read.
+    """Holds a trained predictor, with all that is needed to parse new tables for it.
 
     Attributes:
+        schema: Turns a table's columns into the predictor's inputs.
         columns: The names of any "task", "bound" and "weight" columns. Without a task column, tasks
             bring their own classes.
-        gives_intervals: Whether the output has intervals unasked.
-        likelihood: That of numeric labels.
-        fallback: Predicts the tasks that have a label outside the likelihood's range.
-        guard: Finds wild labels and strange tasks, for the warnings.
+        shots: The size of the support sets that it was trained for.
+        predictor: Adapts to support sets and predicts query rows. It usually wraps a blend.
+        gives_intervals: Whether the output has prediction intervals by default.
+        likelihood: The likelihood of numeric labels.
+        fallback: Predicts the tasks that have a support label outside the likelihood's range, such
+            as a negative count.
+        guard: Finds outlying support labels and unusual tasks, for the warnings.
+        extrapolation: Widens the intervals outside the training range.
         usual_weight: A support row of this weight counts once.
         usual_inputs: The training rows' mean inputs, from which `explain` measures effects.
-        kinds: The surfaces of the known tasks, for `suggest`, if they were searches.
+        kinds: The prior that `suggest` uses, if the training tasks were searches.
     """
 
     schema: Schema
@@ -53,6 +58,7 @@ class FittedModel(Stored):
 
     @property
     def reads_compounds(self) -> bool:
+        """Tells whether the predictor reads molecules' results in other tasks."""
         return bool(self.schema.smiles and find_all(self.predictor, Profiled))
 
     @property
@@ -60,4 +66,5 @@ class FittedModel(Stored):
         return bool(self.schema.encoded or find_all(self.predictor, Network))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the model in the plain form in which it is stored."""
         return decode, (encode(self),)

@@ -1,4 +1,8 @@
-"""Packs new tasks of any size into episodes, and measures their query rows."""
+"""Runs a fitted model on new tasks of any size, by packing their rows into padded episodes.
+
+`NewTasks.collect` is the entry point. It groups tasks of similar size into batches, predicts each
+batch, and puts the results back in the order of the table's rows.
+"""
 
 import dataclasses
 import functools
@@ -19,18 +23,24 @@ from metadeconf.gp.distributions import Distribution, Predictive
 from metadeconf.gp.likelihoods import Positive
 from metadeconf.gp.likelihoods.several import combined, parts_of
 
+# Two rules of thumb bound an episode's memory: its query rows, or with a large support set its
+# pairs of a support label and a query label.
 _MOST_QUERIES, _MOST_PAIRS = 256, 24_000_000
 
+# Arrays by the name of their column.
 Columns = dict[str, np.ndarray]
 
 
 class Batch(NamedTuple):
-    """Holds some tasks, and what is predicted for them.
+    """Holds a batch of episodes, and the prediction for their query rows.
 
     Attributes:
-        rows, inputs: The episodes, as row numbers and as inputs.
+        rows: The episodes, with row numbers in place of inputs.
+        inputs: The same episodes, with the inputs that the predictor saw.
+        predictor: The model's main predictor, or its fallback.
         mean: The predicted means `[tasks, rows, targets]`, or probabilities of the classes.
-        made: The whole distribution. Beyond the training range it is wider, around the same median.
+        distribution: The predictive distribution. Beyond the training range it has been widened
+            around the same median, after `mean` was taken.
     """
 
     rows: Episodes
@@ -41,7 +51,10 @@ class Batch(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Holds a task's number, what predicts it, its support rows in order, and its query rows."""
+    """Holds a task's number and predictor, and the row numbers of its support set and queries.
+
+    The support rows are in order of time, if the fit had an `order` column.
+    """
 
     number: int
     predictor: Predictor
@@ -51,11 +64,12 @@ class Task(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class NewTasks:
-    """Holds the rows of a query, and after them those of a support set.
+    """Holds a request's rows as arrays: the query rows first, and then the support rows.
 
     Attributes:
-        stored, answers: Each row's inputs and labels.
-        tasks: Each row's task, or -1 if it is not used.
+        stored: Each row's inputs in compact form, which `Schema.inputs` expands.
+        answers: Each row's labels, with any bounds and weights.
+        tasks: Each row's task number, or -1 if the row is not used.
         queries: The number of query rows.
     """
 
@@ -76,30 +90,34 @@ class NewTasks:
 
     @property
     def stored_at_likeliest_times(self) -> np.ndarray:
+        """Returns `stored`, with each missing time filled in by its first guess."""
         return self._with_guessed_times[0][0]
 
     def only_queries(self, rows: np.ndarray) -> "NewTasks":
-        """Returns the same tasks, in which no other query row is used."""
+        """Returns a copy in which all query rows but these are marked as unused."""
         tasks = np.r_[np.full(self.queries, -1), self.tasks[self.queries :]]
         tasks[rows] = self.tasks[rows]
         return dataclasses.replace(self, tasks=tasks)
 
     def by_task(self) -> Iterator[Task]:
-        """Yields the tasks that have queries."""
+        """Yields each task that has queries. One with an out-of-range label gets the fallback."""
         model, order = self.model, self._with_guessed_times[1]
         queries = rows_by_task(self.tasks[: self.queries])
         require(queries, "No query row can be read; check the SMILES.")
         supports = rows_by_task(np.where(np.arange(len(order)) < self.queries, -1, self.tasks))
-        strays = set(self.tasks[self.out_of_range].tolist())
+        fallback_tasks = set(self.tasks[self.out_of_range].tolist())
         for task, rows in queries.items():
-            known = supports.get(task, np.zeros(0, int))
-            predictor = model.fallback if task in strays and model.fallback else model.predictor
-            yield Task(task, predictor, known[np.argsort(order[known], kind="stable")], rows)
+            support = supports.get(task, np.zeros(0, int))
+            predictor = (
+                model.fallback if task in fallback_tasks and model.fallback else model.predictor
+            )
+            yield Task(task, predictor, support[np.argsort(order[support], kind="stable")], rows)
 
-    def collect(self, measure: Callable[[Batch], tuple[Columns, Columns]]) -> Columns:
-        """Returns each measure by row, or NaN for a row that is not used.
+    def collect(self, columns_of: Callable[[Batch], tuple[Columns, Columns]]) -> Columns:
+        """Predicts all tasks, and returns named columns with a value for each row of `stored`.
 
-        `measure` gives arrays `[tasks, rows, ...]` for the support rows, and for the queries.
+        `columns_of` turns a predicted batch into two dicts of arrays `[tasks, rows, ...]`, one for
+        its support rows and one for its query rows. A row that gets no value has NaN.
         """
         model, tables = self.model, self._with_guessed_times[0]
         pieces = [
@@ -107,34 +125,43 @@ class NewTasks:
             for predictor, episodes in self._packed()
             for rows in in_pieces(episodes, math.prod(model.schema.row_shape))
         ]
-        measures = on_all_cores(lambda piece: measure(self._predict_batch(tables, *piece)), pieces)
+        outputs = on_all_cores(
+            lambda piece: columns_of(self._predict_batch(tables, *piece)), pieces
+        )
         results: Columns = {}
-        for (_, episodes), halves in zip(pieces, measures, strict=True):
+        for (_, episodes), halves in zip(pieces, outputs, strict=True):
             for rows, columns in zip(episodes, halves, strict=True):
                 for name, values in columns.items():
-                    empty = (len(self.tasks), *values.shape[2:])
-                    column = results[name] if name in results else np.full(empty, np.nan)
+                    shape = (len(self.tasks), *values.shape[2:])
+                    column = results[name] if name in results else np.full(shape, np.nan)
                     column[rows.x[rows.mask]], results[name] = values[rows.mask], column
         return results
 
     def _predict_batch(
         self, tables: list[np.ndarray], predictor: Predictor, rows: Episodes
     ) -> Batch:
-        """Where a query's time is unknown, its distribution averages over the times it could be."""
+        """Calls the predictor on a batch of episodes, and widens the result for extrapolation.
+
+        `tables` has a copy of `stored` for each guess at missing times. Their predictions are
+        pooled.
+        """
         model = self.model
         inputs = [model.schema.inputs(stored, rows) for stored in tables]
         parts = list(map(predictor.predict, inputs))
-        made = parts[0].pooled(parts)
+        distribution = parts[0].pooled(parts)
         if predictor is model.fallback and not (rows.support.y[rows.support.mask] < 0).any():
-            made = _not_negative(made, model)
-        mean = made.mean().reshape(*rows.query.x.shape, -1)
-        if model.extrapolation and isinstance(made, Predictive):
-            made = model.extrapolation.widened(made, inputs[0])
-        return Batch(rows, inputs[0], predictor, mean, made)
+            distribution = _not_negative(distribution, model)
+        mean = distribution.mean().reshape(*rows.query.x.shape, -1)
+        if model.extrapolation and isinstance(distribution, Predictive):
+            distribution = model.extrapolation.widened(distribution, inputs[0])
+        return Batch(rows, inputs[0], predictor, mean, distribution)
 
     @functools.cached_property
     def _with_guessed_times(self) -> tuple[list[np.ndarray], np.ndarray]:
-        """Returns the stored rows under each guess, the nearest first, and each row's order."""
+        """Returns a copy of `stored` for each guess at missing times, and each row's sort key.
+
+        The nearest guess comes first. If no time is missing, `stored` is the only table.
+        """
         schema, tables, order = self.model.schema, [self.stored], np.zeros(len(self.tasks))
         query, support = slice(self.queries), slice(self.queries, None)
         for column, place in zip(schema.times, schema.absolute_times, strict=True):
@@ -152,7 +179,10 @@ class NewTasks:
         return tables, order
 
     def _packed(self) -> Iterator[tuple[Predictor, Episodes]]:
-        """Yields the tasks in groups of about one size, so that none waits for a larger one."""
+        """Yields padded episodes with their predictor, grouped by size so that padding is small.
+
+        A task with many query rows is split into several episodes with the same support set.
+        """
         model = self.model
         groups: dict[tuple[Any, ...], list[Task]] = defaultdict(list)
         for task in self.by_task():
@@ -161,9 +191,9 @@ class NewTasks:
             if many := len(task.support) > MANY_SUPPORT_ROWS:
                 # Each piece of a task's queries adapts anew, which a large support set makes slow.
                 length = max(_MOST_PAIRS // (size * len(model.targets) ** 2), 1)
-            is_stray = task.predictor is not model.predictor
-            is_negative = is_stray and bool((self.answers.y[task.support] < 0).any())
-            key = is_stray, is_negative, many, size, next_power_of_two(min(len(rows), length))
+            is_fallback = task.predictor is not model.predictor
+            is_negative = is_fallback and bool((self.answers.y[task.support] < 0).any())
+            key = is_fallback, is_negative, many, size, next_power_of_two(min(len(rows), length))
             starts = range(0, len(rows), length)
             groups[key] += [task._replace(query=rows[at : at + length]) for at in starts]
         for pieces in groups.values():
@@ -172,11 +202,13 @@ class NewTasks:
             yield predictors[0], Episodes._make(padded)
 
 
-def _not_negative(made: Distribution, model: FittedModel) -> Distribution:
-    """Ends the fallback's distribution at 0, if no label of its kind or its task is below."""
-    assert isinstance(made, Predictive) and model.likelihood
+def _not_negative(distribution: Distribution, model: FittedModel) -> Distribution:
+    """Cuts off the fallback's distribution at 0, for targets whose likelihood is never negative."""
+    assert isinstance(distribution, Predictive) and model.likelihood
     parts = [
-        Positive(1.0, 0.0, center=own.center, spread=own.spread) if kind.lowest >= 0 else own
-        for own, kind in zip(parts_of(made.likelihood), parts_of(model.likelihood), strict=True)
+        Positive(1.0, 0.0, center=part.center, spread=part.spread) if kind.lowest >= 0 else part
+        for part, kind in zip(
+            parts_of(distribution.likelihood), parts_of(model.likelihood), strict=True
+        )
     ]
-    return dataclasses.replace(made, likelihood=combined(parts))
+    return dataclasses.replace(distribution, likelihood=combined(parts))

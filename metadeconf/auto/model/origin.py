@@ -1,4 +1,7 @@
-"""Finds the results that were known for molecules, which a stored fit does not hold itself."""
+"""Finds molecules' results in other tasks, which some models read as inputs.
+
+A stored fit holds no training rows, so the results come from `--known` or from the training file.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -15,11 +18,12 @@ _REMEDY = "Name a table of them in --known, or give --known=none to use the stru
 
 
 class Origin(NamedTuple):
-    """Says where a model's training rows are.
+    """Says where a model's training data can be found.
 
     Attributes:
-        files: The file that was fitted on; none for a DataFrame, and None if the record is damaged.
-        results: The molecules' known results, as long as the fit is still in memory.
+        files: The path of the training file, in a list. The list is empty after a fit on a
+            DataFrame, and None if the stored record is damaged.
+        results: The molecules' known results, if `fit` itself returned this model.
     """
 
     files: list[Path] | None
@@ -29,7 +33,11 @@ class Origin(NamedTuple):
 def known_results(
     model: FittedModel, origin: Origin, given: Source | None, dialect: Dialect, notes: list[str]
 ) -> KnownResults | None:
-    """Returns None if the model reads none. A `given` table is read in the `dialect`."""
+    """Returns the molecules' results in other tasks, or None if the model reads none.
+
+    They come from the `given` table, parsed in the `dialect`; else from memory; else from the
+    training file, whose results must be unchanged. Any warning is appended to `notes`.
+    """
     if not model.reads_compounds:
         if given is not None:
             notes.append("The model reads no results of other tasks, so --known is not used.")
@@ -38,10 +46,10 @@ def known_results(
         return KnownResults.empty()
     if given is not None:
         table = _opened(model, given, dialect)
-        found = _read(model, table)
-        require(found.profiles.nnz, f"{table.name} has no usable result. {' '.join(table.notes)}")
+        results = _read(model, table)
+        require(results.profiles.nnz, f"{table.name} has no usable result. {' '.join(table.notes)}")
         notes += table.notes
-        return found
+        return results
     if origin.results:
         return origin.results
     if origin.files == []:
@@ -58,21 +66,23 @@ def known_results(
     (path,) = origin.files
     require(path.exists(), f"{need}, and {path} is gone. {_REMEDY}")
     try:
-        fitted = Dialect(missing=model.schema.missing, habits=model.schema.habits)
-        found = _read(model, _opened(model, path, fitted))
+        training_dialect = Dialect(missing=model.schema.missing, habits=model.schema.habits)
+        results = _read(model, _opened(model, path, training_dialect))
     except InputError as error:
         raise InputError(f"{need}, which has changed. {error} {_REMEDY}") from error
-    require(found.digest == model.schema.known, f"{need}, and {path} has changed. {_REMEDY}")
-    return found
+    require(results.digest == model.schema.known, f"{need}, and {path} has changed. {_REMEDY}")
+    return results
 
 
 def _opened(model: FittedModel, source: Source, dialect: Dialect) -> Table:
+    """Opens a table of known results, which has the task, SMILES and target columns."""
     task = str(model.task_column)
     wanted = [task, *split_list(task), str(model.schema.smiles), model.targets[0].name]
     return open_table(source, "The known results", wanted, dialect)
 
 
 def _read(model: FittedModel, table: Table) -> KnownResults:
+    """Parses a table of known results with the settings that the model was trained with."""
     schema, task = model.schema, str(model.task_column)
     return KnownResults.read(
         table, task, str(schema.smiles), model.targets[0], schema.result_settings

@@ -1,4 +1,8 @@
-"""Adapts a fitted model to each new task of a table, and labels or scores its query rows."""
+"""Runs `predict` and `log_score`: from a request to the output table and its warnings.
+
+`predict_table` is the entry point. `requests.py` parses the tables, `new_tasks.py` runs the model,
+and this module turns the predictive distributions into columns.
+"""
 
 import os
 import warnings
@@ -25,7 +29,8 @@ from metadeconf.base.files import local_path
 from metadeconf.base.phrases import counted, listed
 from metadeconf.gp.likelihoods.several import parts_of
 
-# What is measured beside the output's own columns.
+# Keys of intermediate columns: the predicted mean, a query row's distance from the training range,
+# and whether a support label is an outlier (wild) or its whole task is (strange).
 _MEAN, _EXCESS, _WILD, _STRANGE = "mean", "excess", "wild", "strange"
 
 Writer = Callable[[pd.DataFrame], None]
@@ -36,6 +41,7 @@ class DataWarning(UserWarning):
 
 
 def predict_table(model: FittedModel, origin: Origin, request: Request) -> Any:
+    """Parses a request, predicts its query rows, and returns them with the prediction columns."""
     _quantile_levels(model, request)  # A wrong level is refused before the tables are read.
     write = output_writer(request, origin)
     return build_output(read_request(model, origin, request, scored=False), request, write)
@@ -46,27 +52,34 @@ def build_output(
     request: Request,
     write: Writer | None,
     rows: np.ndarray | None = None,
-    further: Callable[[Batch], Columns] = lambda _: {},
+    extra_columns: Callable[[Batch], Columns] = lambda _: {},
 ) -> Any:
-    """Returns the query's rows with their predictions, and writes them.
+    """Predicts the query rows, adds the prediction columns to them, warns, and writes the result.
 
-    With `rows` it returns only those, in that order. `further` measures more columns.
+    Args:
+        parsed: The request's tables, from `read_request`.
+        request: Says which columns are wanted. A query that is a frame gets a frame of its kind.
+        write: Writes the result to a file, if one is wanted.
+        rows: The query rows to return, in order; by default all.
+        extra_columns: Computes more columns for a batch, each `[tasks, rows]`.
     """
     model, query_table, query = parsed.tasks.model, parsed.query, request.query
     levels = _quantile_levels(model, request)
 
-    def measure(batch: Batch) -> Columns:
+    def columns_of(batch: Batch) -> Columns:
         parts = effects(model, batch) if request.explain else {}
-        ends = {name: batch.distribution.quantile(level) for name, level in levels.items()}
-        shaped = {name: end.reshape(batch.mean.shape) for name, end in ends.items()}
-        return shaped | {f"effect_{name}": part for name, part in parts.items()} | further(batch)
+        quantiles = {name: batch.distribution.quantile(level) for name, level in levels.items()}
+        shaped = {name: quantile.reshape(batch.mean.shape) for name, quantile in quantiles.items()}
+        return (
+            shaped | {f"effect_{name}": part for name, part in parts.items()} | extra_columns(batch)
+        )
 
-    measured = _predicted_columns(parsed, measure)
-    # All but the further columns have an axis of targets or classes.
-    last = {name: measured.pop(name) for name in list(measured) if measured[name].ndim == 1}
+    predicted = _predicted_columns(parsed, columns_of)
+    # Only the extra columns lack an axis of targets or classes.
+    extras = {name: predicted.pop(name) for name in list(predicted) if predicted[name].ndim == 1}
     added = (_class_columns if model.targets[0].classes else _numeric_columns)(
-        parsed, measured
-    ) | last
+        parsed, predicted
+    ) | extras
     clashes = [name for name in added if name in query_table.frame]
     require(
         not clashes, f"{query_table.name} already has {listed(clashes)}; rename or remove them."
@@ -93,19 +106,19 @@ def score_table(model: FittedModel, origin: Origin, request: Request) -> pd.Seri
     """Returns the log probability of each query row's labels, or NaN where it has none."""
     parsed = read_request(model, origin, request, scored=True)
 
-    def measure(batch: Batch) -> Columns:
+    def columns_of(batch: Batch) -> Columns:
         labels = batch.rows.query.labels
         known = ~np.isnan(labels.values)
         scores = batch.distribution.log_prob(labels._replace(values=np.nan_to_num(labels.values)))
         return {"score": np.where(known, scores, 0).reshape(*batch.rows.query.x.shape, -1).sum(-1)}
 
-    scores = _predicted_columns(parsed, measure)["score"]
+    scores = _predicted_columns(parsed, columns_of)["score"]
     _warn(parsed, stacklevel=4)
     return pd.Series(scores, parsed.query.frame.index, name="log_score")
 
 
 def _quantile_levels(model: FittedModel, request: Request) -> dict[str, float]:
-    """Returns the level of each quantile in the output, by the name of its column."""
+    """Checks the requested quantiles, and returns each level by name, with the interval's ends."""
     require(
         not (request.quantiles and model.targets[0].ways),
         "Quantiles are for numbers; for ratings, fit with --objective=regression.",
@@ -118,7 +131,7 @@ def _quantile_levels(model: FittedModel, request: Request) -> dict[str, float]:
 
 
 def output_writer(request: Request, origin: Origin) -> Writer | None:
-    """Returns what writes the output, once it is clear that no input would be overwritten."""
+    """Returns the writer for any `request.out`, after checking that it is not an input file."""
     if request.out is None:
         return None
     out, fitted_on = local_path(request.out), origin.files
@@ -139,12 +152,16 @@ def output_writer(request: Request, origin: Origin) -> Writer | None:
     return writer_for(out)
 
 
-def _predicted_columns(parsed: ParsedRequest, measure: Any) -> Columns:
-    """Returns the query rows' means and what `measure` gives, and notes all that is doubtful."""
-    (support_table, query_table, new, names), model = parsed, parsed.tasks.model
+def _predicted_columns(parsed: ParsedRequest, columns_of: Any) -> Columns:
+    """Runs the model, and returns each query row's mean and the columns from `columns_of`.
 
-    def with_doubts(batch: Batch) -> tuple[Columns, Columns]:
-        support, query = {}, {_MEAN: batch.mean} | measure(batch)
+    It also leaves notes on the two tables, which become warnings: about outlying support labels,
+    unusual tasks, adaptation that diverged, and inputs far outside the training range.
+    """
+    (support_table, query_table, new_tasks, names), model = parsed, parsed.tasks.model
+
+    def with_checks(batch: Batch) -> tuple[Columns, Columns]:
+        support, query = {}, {_MEAN: batch.mean} | columns_of(batch)
         if model.extrapolation:
             query[_EXCESS] = model.extrapolation.excess(batch.inputs)
         if model.guard and batch.predictor is model.predictor and batch.rows.support.mask.any():
@@ -152,9 +169,9 @@ def _predicted_columns(parsed: ParsedRequest, measure: Any) -> Columns:
             support = {_WILD: wild, _STRANGE: np.broadcast_to(strange[:, None], wild.shape[:2])}
         return support, query
 
-    found, support = new.collect(with_doubts), slice(new.queries, None)
-    strange = found.pop(_STRANGE, np.zeros(len(new.tasks))) == 1
-    wild = found.pop(_WILD, np.zeros(new.answers.y.shape)) == 1
+    columns, support = new_tasks.collect(with_checks), slice(new_tasks.queries, None)
+    strange = columns.pop(_STRANGE, np.zeros(len(new_tasks.tasks))) == 1
+    wild = columns.pop(_WILD, np.zeros(new_tasks.answers.y.shape)) == 1
     for place, target in enumerate(model.targets if model.guard else ()):
         if support_table.has(target.name):
             doubted = "whose label is far from what the task's other rows say, and is doubted"
@@ -165,55 +182,61 @@ def _predicted_columns(parsed: ParsedRequest, measure: Any) -> Columns:
         "whose labels are on another scale than any in training, perhaps in another unit, so that "
         "the model is less sure": strange,
         f"with a label outside the range of {_likelihood_names(model)}, predicted by a model of "
-        "any number": new.out_of_range,
+        "any number": new_tasks.out_of_range,
     }
     for what, marked in unusual.items():
-        if tasks := [names[task] for task in np.unique(new.tasks[marked])]:
+        if tasks := [names[task] for task in np.unique(new_tasks.tasks[marked])]:
             support_table.notes.append(
                 f"{support_table.name}: {counted(len(tasks), 'task')} {what}: {listed(tasks)}."
             )
-    found = {name: values[: new.queries] for name, values in found.items()}
-    diverged = (new.tasks[: new.queries] >= 0) & ~np.isfinite(found[_MEAN]).all(-1)
+    columns = {name: values[: new_tasks.queries] for name, values in columns.items()}
+    diverged = (new_tasks.tasks[: new_tasks.queries] >= 0) & ~np.isfinite(columns[_MEAN]).all(-1)
     query_table.count(None, diverged, "with no prediction, since adaptation diverged")
     far = "with an input or a time span far beyond those in training, whose interval is widened"
-    query_table.count(None, found.pop(_EXCESS, np.zeros(new.queries)) > 1, far)
-    return found
+    query_table.count(None, columns.pop(_EXCESS, np.zeros(new_tasks.queries)) > 1, far)
+    return columns
 
 
 def _likelihood_names(model: FittedModel) -> str:
+    """Names the model's likelihoods for a message, as in "the count likelihood"."""
     parts = parts_of(model.likelihood) if model.likelihood else ()
     return " or ".join(f"the {part.name} likelihood" for part in parts)
 
 
 def _warn(parsed: ParsedRequest, stacklevel: int) -> None:
+    """Issues each distinct note on the two tables as a `DataWarning`."""
     for note in dict.fromkeys([*parsed.support.notes, *parsed.query.notes]):
         warnings.warn(note, DataWarning, stacklevel)
 
 
-def _numeric_columns(parsed: ParsedRequest, measured: Columns) -> dict[str, Any]:
+def _numeric_columns(parsed: ParsedRequest, predicted: Columns) -> dict[str, Any]:
+    """Names the output columns for numeric targets. With several, each name includes its target."""
     targets = parsed.tasks.model.targets
     columns: dict[str, Any] = {}
     for place, target in enumerate(targets):
-        own = f"_{target.name}" * (len(targets) > 1)
-        names = {_MEAN: f"prediction{own}"} | {
-            end: f"prediction{own}_{end}" for end in ("low", "high")
+        suffix = f"_{target.name}" * (len(targets) > 1)
+        names = {_MEAN: f"prediction{suffix}"} | {
+            end: f"prediction{suffix}_{end}" for end in ("low", "high")
         }
         columns |= {
-            names.get(name, name + own): values[:, place] for name, values in measured.items()
+            names.get(name, name + suffix): values[:, place] for name, values in predicted.items()
         }
     return columns
 
 
-def _class_columns(parsed: ParsedRequest, measured: Columns) -> dict[str, Any]:
+def _class_columns(parsed: ParsedRequest, predicted: Columns) -> dict[str, Any]:
+    """Returns the output columns for classes: the likeliest class, and each one's probability."""
     (target,) = parsed.tasks.model.targets
     names = target.classes or []
     # A model of five ways may be asked about three classes.
-    chances = measured.pop(_MEAN)[:, : len(names)]
-    chances /= chances.sum(1, keepdims=True)
+    probabilities = predicted.pop(_MEAN)[:, : len(names)]
+    probabilities /= probabilities.sum(1, keepdims=True)
     labels = class_values(names, parsed.support.cells(target.name))
-    winners = pd.Series(labels[chances.argmax(1)]).where(np.isfinite(chances).all(1))
+    winners = pd.Series(labels[probabilities.argmax(1)]).where(np.isfinite(probabilities).all(1))
     columns = {"prediction": winners.to_numpy()}
-    columns |= {f"probability_{name}": own for name, own in zip(names, chances.T, strict=True)}
+    columns |= {
+        f"probability_{name}": column for name, column in zip(names, probabilities.T, strict=True)
+    }
     if target.values:
-        columns["expected_value"] = chances @ target.values[: len(names)]
-    return columns | {name: values[:, 0] for name, values in measured.items()}
+        columns["expected_value"] = probabilities @ target.values[: len(names)]
+    return columns | {name: values[:, 0] for name, values in predicted.items()}

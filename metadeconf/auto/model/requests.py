@@ -1,4 +1,8 @@
-"""Reads a support set and a query as the fitted table was read."""
+"""Parses the support and query tables of a request into arrays, as the training table was parsed.
+
+`read_request` is the entry point. Bad input raises an error here. Whatever is assumed or left out
+becomes a note on its `Table`, and later a warning.
+"""
 
 import dataclasses
 import os
@@ -33,7 +37,10 @@ from metadeconf.sources.images import common_whites
 
 
 class Request(NamedTuple):
-    """Holds the arguments of `auto.predict`. If it `suggests`, the query holds candidates."""
+    """Holds the arguments of `auto.predict`. For `suggest`, `suggests` is set.
+
+    The `query` then holds the candidates.
+    """
 
     support: Source | None
     query: Source
@@ -51,7 +58,7 @@ class Request(NamedTuple):
     suggests: bool = False
 
     def dialect(self, schema: Schema) -> Dialect:
-        """Returns how to read the tables: as the request says, and else as the fitted one was."""
+        """Returns the options for parsing the tables: the request's, added to those of the fit."""
         missing = (
             schema.missing if self.missing is None else [*(schema.missing or ()), *self.missing]
         )
@@ -60,7 +67,13 @@ class Request(NamedTuple):
 
 
 class ParsedRequest(NamedTuple):
-    """Holds the two tables, which collect the notes, and their rows as tasks with these `names`."""
+    """Holds a request's tables, and their rows as arrays that the model can read.
+
+    Attributes:
+        support, query: The opened tables. They collect the notes that become warnings.
+        tasks: The rows of both as arrays, with the model that is to predict them.
+        names: Each task's name, by its number.
+    """
 
     support: Table
     query: Table
@@ -69,35 +82,46 @@ class ParsedRequest(NamedTuple):
 
 
 def task_columns(model: FittedModel) -> list[str]:
-    """Lists the names that the model's task columns could have."""
+    """Lists the names that the model's task columns could have.
+
+    The stored name is either one column's, or a comma list of several.
+    """
     return [model.task_column, *split_list(model.task_column)] if model.task_column else []
 
 
 def read_request(
     model: FittedModel, origin: Origin, request: Request, scored: bool
 ) -> ParsedRequest:
-    """Reads both tables. The query's labels are read only if it is `scored`."""
+    """Opens both tables, matches their tasks, and encodes their inputs and labels.
+
+    The query's labels are read only if it is to be `scored`. The result holds a copy of the model,
+    extended to any new classes, ratings, image scales and molecules in the request.
+    """
     model = dataclasses.replace(model, schema=model.schema.with_encoder(request.encoder))
     support_table, query_table = _open_tables(model, request)
     if model.schema.reads_images:
         model = _with_image_scales(model, support_table, query_table)
-    given, dialect = query_table.frame, request.dialect(model.schema)
+    query_frame, dialect = query_table.frame, request.dialect(model.schema)
     results = known_results(model, origin, request.known, dialect, query_table.notes)
     model = (_with_new_ratings if model.task_column else _with_new_classes)(model, support_table)
-    owners, askers, names = match_tasks(model.task_column, support_table, query_table)
-    answers, has_label = _read_answers(model, support_table, owners, request.bound)
+    support_tasks, query_tasks, names = match_tasks(model.task_column, support_table, query_table)
+    answers, has_label = _read_answers(model, support_table, support_tasks, request.bound)
     if not model.targets[0].classes:
-        has_label &= ~summary_rows(support_table, owners, answers.y[:, 0])
+        has_label &= ~summary_rows(support_table, support_tasks, answers.y[:, 0])
     blank = Answers(np.zeros((len(query_table), *answers.y.shape[1:]), answers.y.dtype))
-    own, has_own = (
-        _read_answers(model, query_table, askers, request.bound, False) if scored else (blank, True)
+    query_answers, has_query_label = (
+        _read_answers(model, query_table, query_tasks, request.bound, False)
+        if scored
+        else (blank, True)
     )
     query, answerable = model.schema.read(query_table)
     support, usable = model.schema.read(support_table) if len(support_table) else (query[:0], True)
-    query_table.frame = given  # Without a column for each entry of its lists.
+    # Reading adds a column for each entry of a list, which the output should not have.
+    query_table.frame = query_frame
     stored = np.concatenate([query, support])
     tasks = np.r_[
-        np.where(answerable & has_own, askers, -1), np.where(has_label & usable, owners, -1)
+        np.where(answerable & has_query_label, query_tasks, -1),
+        np.where(has_label & usable, support_tasks, -1),
     ]
     if results:
         tables = [query_table, support_table] if len(support_table) else [query_table]
@@ -107,12 +131,13 @@ def read_request(
         )
         model = with_compounds(model, compounds)
     stored = numbered(stored) if model.schema.known else stored
-    new = NewTasks(model, stored, own.followed_by(answers), tasks, len(query_table))
-    _check_sizes(new, support_table, query_table, names, request.suggests)
-    return ParsedRequest(support_table, query_table, new, names)
+    new_tasks = NewTasks(model, stored, query_answers.followed_by(answers), tasks, len(query_table))
+    _check_sizes(new_tasks, support_table, query_table, names, request.suggests)
+    return ParsedRequest(support_table, query_table, new_tasks, names)
 
 
 def _open_tables(model: FittedModel, request: Request) -> tuple[Table, Table]:
+    """Opens the support table and the query table. An absent support set becomes an empty table."""
     schema, labels = model.schema, [target.name for target in model.targets]
     inputs = [*schema.places, *schema.lists, *task_columns(model)]
     role, purpose = (
@@ -141,21 +166,33 @@ def _open_tables(model: FittedModel, request: Request) -> tuple[Table, Table]:
 
 
 def _read_answers(
-    model: FittedModel, table: Table, owners: np.ndarray, bound: str | None, weighed: bool = True
+    model: FittedModel,
+    table: Table,
+    row_tasks: np.ndarray,
+    bound: str | None,
+    is_support: bool = True,
 ) -> tuple[Answers, np.ndarray]:
-    """Returns the labels with their marks and weights, and which rows have one."""
-    y, sides, has_label = read_labels(model.targets, table, owners >= 0)
-    used, bound = has_label & (owners >= 0), bound or model.columns.get("bound")
-    weight = model.columns.get("weight") if weighed else None
+    """Reads a table's labels with any bounds and weights, and marks the rows that have a label.
+
+    Only a support set has weights, and rows with a weight of 0 count as unlabelled.
+    """
+    y, sides, has_label = read_labels(model.targets, table, row_tasks >= 0)
+    used, bound = has_label & (row_tasks >= 0), bound or model.columns.get("bound")
+    weight = model.columns.get("weight") if is_support else None
     for role, meaning in {
         "bound": "its labels are taken as exact",
         "weight": "its rows weigh the same",
     }.items():
-        if role in model.columns and weighed and used.any() and not table.has(model.columns[role]):
+        if (
+            role in model.columns
+            and is_support
+            and used.any()
+            and not table.has(model.columns[role])
+        ):
             table.notes.append(f"{table.name} has no column {model.columns[role]!r}, so {meaning}.")
     sides = with_marks(table, bound if bound and table.has(bound) else None, sides, used)
     require(
-        sides is None or model.guard or not weighed,
+        sides is None or model.guard or not is_support,
         f"{table.name} has labels that are only bounds, of which this fit has no model; fit again "
         "with the default method, or leave those rows out.",
     )
@@ -166,18 +203,27 @@ def _read_answers(
 
 
 def _check_sizes(
-    new: NewTasks, support_table: Table, query_table: Table, names: list[str], suggests: bool
+    new_tasks: NewTasks, support_table: Table, query_table: Table, names: list[str], suggests: bool
 ) -> None:
-    """A search may start without support rows, so that is noted only if some were not matched."""
-    model, (askers, owners) = new.model, np.split(new.tasks, [new.queries])
-    sizes = np.bincount(owners[owners >= 0], minlength=len(names))
-    wanted = np.unique(askers[askers >= 0])
+    """Refuses a support set that is too large, and notes the tasks that have no support rows.
+
+    A search may start without any. So for `suggest` they are noted only if the support set has
+    other tasks, which hints at mismatched names.
+    """
+    model, (query_tasks, support_tasks) = (
+        new_tasks.model,
+        np.split(new_tasks.tasks, [new_tasks.queries]),
+    )
+    sizes = np.bincount(support_tasks[support_tasks >= 0], minlength=len(names))
+    wanted = np.unique(query_tasks[query_tasks >= 0])
     most = sizes[wanted].max(initial=0) * len(model.targets)
     check_limit(f"A task of {support_table.name}", "support rows", most)
-    unasked = [names[task] for task in np.setdiff1d(np.flatnonzero(sizes), wanted)]
+    unqueried = [names[task] for task in np.setdiff1d(np.flatnonzero(sizes), wanted)]
     unsupported = [names[task] for task in wanted if not sizes[task]]
-    if unsupported and (unasked or not suggests):
-        others = f" The support set has {listed(unasked)}, which the query lacks." * bool(unasked)
+    if unsupported and (unqueried or not suggests):
+        others = f" The support set has {listed(unqueried)}, which the query lacks." * bool(
+            unqueried
+        )
         query_table.notes.append(
             f"{counted(len(unsupported), 'task')} with no support rows, predicted without "
             f"adaptation: {listed(unsupported)}.{others}"
@@ -187,27 +233,32 @@ def _check_sizes(
 def _without_own_results(
     compounds: Compounds, tasks: np.ndarray, labels: np.ndarray, query_table: Table
 ) -> Compounds:
-    """A new task may be among the known ones under another name, which would give it away.
+    """Hides the known results that are a new task's own labels under another task's name.
 
-    `tasks` has the query's rows first, and `labels` only the support rows.
+    They would leak the query's labels, and are recognised because they repeat the support labels.
+    `tasks` covers the query rows and then the support rows, and `labels` only the latter.
     """
-    own, first = compounds.own.copy(), len(query_table)
+    known_task, first = compounds.own.copy(), len(query_table)
     for task, rows in rows_by_task(tasks[first:]).items():
         if (
-            own[first + rows[0]] < 0
+            known_task[first + rows[0]] < 0
             and (copy := compounds.copy_of(first + rows, labels[rows])) >= 0
         ):
-            own[tasks == task] = copy
-    if copies := compounds.known.tasks[np.unique(own[own != compounds.own])].tolist():
+            known_task[tasks == task] = copy
+    if copies := compounds.known.tasks[np.unique(known_task[known_task != compounds.own])].tolist():
         query_table.notes.append(
             f"The known results of {listed(copies)} repeat a support set's labels, so they are "
             "taken as that task's own, and not used."
         )
-    return dataclasses.replace(compounds, own=own)
+    return dataclasses.replace(compounds, own=known_task)
 
 
 def _with_image_scales(model: FittedModel, support_table: Table, query_table: Table) -> FittedModel:
-    """A kind of deep image that training lacked gets its scale from the support set."""
+    """Returns the model with a white level for each kind of deep image, such as 16-bit, in use.
+
+    A kind that training lacked gets its level from the support set, or else from the query. Folders
+    such as train/ and test/ are also taken out of both tables' class names.
+    """
     paths, whites = (
         [image_paths(table) for table in (query_table, support_table)],
         model.schema.whites,
@@ -216,9 +267,9 @@ def _with_image_scales(model: FittedModel, support_table: Table, query_table: Ta
     pool_splits(query_table)
     if whites is None:
         return model
-    own, supported = map(common_whites, paths)
-    whites = own | supported | whites
-    if any(some[kind] > whites[kind] for some in (own, supported) for kind in some):
+    of_query, of_support = map(common_whites, paths)
+    whites = of_query | of_support | whites
+    if any(seen[kind] > whites[kind] for seen in (of_query, of_support) for kind in seen):
         query_table.notes.append(
             "Some images are brighter than the model's white, and are clipped."
         )
@@ -226,6 +277,7 @@ def _with_image_scales(model: FittedModel, support_table: Table, query_table: Ta
 
 
 def _with_new_ratings(model: FittedModel, support_table: Table) -> FittedModel:
+    """Returns the model, extended to any ratings that the support set has and training lacked."""
     targets = [target.with_values_in(support_table) for target in model.targets]
     if not targets[0].values:
         return model
@@ -234,6 +286,7 @@ def _with_new_ratings(model: FittedModel, support_table: Table) -> FittedModel:
 
 
 def _with_new_classes(model: FittedModel, support_table: Table) -> FittedModel:
+    """Returns the model with the support set's classes, for a fit that had no task column."""
     (target,) = model.targets
     _, classes = read_classes(support_table, support_table.cells(target.name))
     require(

@@ -15,6 +15,7 @@ _DIGEST_PREFIX = "format 3: "
 
 
 def data_digest(table: Table, dataset: Dataset) -> str:
+    """Returns a hash of the data as `fit` reads it, which a work directory records."""
     tasks = dataset.tasks
     described = (dataset.schema, tasks.targets, tasks.names, tasks.units, tasks.times)
     stored, contents = dataset.schema.comparable(table, dataset.stored)
@@ -22,14 +23,18 @@ def data_digest(table: Table, dataset: Dataset) -> str:
 
 
 def earlier_digest(folder: Workdir, table: Table, dataset: Dataset) -> str | None:
-    """Returns the digest that a `folder` of an earlier format must have, if it is of this data."""
+    """Returns the data's digest in the earlier format that `folder` was written in.
+
+    It is None if the folder is new, or in the current format. If an unfinished folder has no
+    readable model, its recorded digest is accepted.
+    """
     recorded = folder.data_digest
     if recorded is None or recorded.startswith(_DIGEST_PREFIX):
         return None
     # Earlier formats encoded the data otherwise, and any of their models says how.
-    for place in (folder.model, *sorted(folder.path.glob(f"{CANDIDATES}/*/{MODEL}"))):
+    for model_folder in (folder.model, *sorted(folder.path.glob(f"{CANDIDATES}/*/{MODEL}"))):
         with contextlib.suppress(DamageError):
-            return digests.digest_like(recorded, read_model(place), table, dataset)
+            return digests.digest_like(recorded, read_model(model_folder), table, dataset)
     require(
         not folder.results.exists(),
         f"{folder.path} holds the results of an earlier release without its model; choose another "

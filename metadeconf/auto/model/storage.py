@@ -1,4 +1,4 @@
-"""The files of a fit, in a work directory or wherever its results were saved."""
+"""Writes and reads the files of a fit, in a work directory or a folder from `Results.save`."""
 
 import json
 import os
@@ -15,16 +15,18 @@ from metadeconf.base.errors import DamageError
 from metadeconf.base.files import MODEL, RESULTS, RUN, format_version, write_json
 
 CANDIDATES, AUDIT, REPORT, _SOURCE = "candidates", "audit.json", "report.html", "source.json"
+# What a fit writes in a work directory, beside the files that `Workdir` itself manages.
 OWN_NAMES = (CANDIDATES, AUDIT, REPORT, _SOURCE)
 
 
 def write_fit(folder: Path, findings: Findings, model: FittedModel) -> None:
-    """The results come last, since they mark a fit as finished."""
+    """Writes the model and then the findings, whose file marks the fit as finished."""
     archives.write_archive(folder / MODEL, encode(model))
     write_findings(folder / RESULTS, findings)
 
 
 def stored_findings(folder: Path) -> Findings:
+    """Reads the scores of the fit in `folder`, or raises a `DamageError` that gives the remedy."""
     if not (folder / RESULTS).exists():
         raise DamageError(
             f"{folder} holds no finished fit; run metadeconf fit with it as --workdir."
@@ -36,6 +38,7 @@ def stored_findings(folder: Path) -> Findings:
 
 
 def stored_model(folder: Path) -> FittedModel:
+    """Reads the model of the fit in `folder`, or raises a `DamageError` that gives the remedy."""
     if not (folder / MODEL).exists():
         raise _damage(folder, f"{folder} has lost its {MODEL} folder")
     try:
@@ -45,6 +48,7 @@ def stored_model(folder: Path) -> FittedModel:
 
 
 def read_model(folder: Path) -> FittedModel:
+    """Decodes a model's own folder, and migrates the model if its format is an earlier one."""
     version = format_version(folder / archives.MANIFEST, archives.FORMAT_VERSION)
     if version == 1:
         return format_1.read_model(folder)
@@ -52,6 +56,7 @@ def read_model(folder: Path) -> FittedModel:
 
 
 def _damage(folder: Path, what: str) -> DamageError:
+    """Returns an error that says what is damaged. Only a work directory can be rebuilt by `fit`."""
     rebuild = "Run the same metadeconf fit again to rebuild it, or restore"
     return DamageError(
         f"{what}. {rebuild if (folder / RUN).exists() else 'Restore'} it from a copy."
@@ -59,7 +64,10 @@ def _damage(folder: Path, what: str) -> DamageError:
 
 
 def record_source(folder: Path, data: object) -> None:
-    """Remembers the training file, only so that `predict` never writes over it."""
+    """Records the training file's path, if the data came from a file.
+
+    `predict` then refuses to overwrite that file, and finds molecules' known results in it.
+    """
     if isinstance(data, str | os.PathLike):
         write_json(folder / _SOURCE, str(Path(data).expanduser().resolve()))
 

@@ -1,4 +1,7 @@
-"""Suggests which rows of a table to measure next, for each of its tasks."""
+"""Runs `suggest`: picks the candidates to measure next for each task, and predicts them.
+
+The tables are parsed and the output is built as for `predict`. `auto/searching/` does the picking.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -36,6 +39,7 @@ class SuggestOptions(NamedTuple):
 def suggest_table(
     model: FittedModel, origin: Origin, request: Request, options: SuggestOptions
 ) -> Any:
+    """Parses a request, picks each task's next candidates, and returns them with predictions."""
     require_choice("goal", options.goal, GOALS)
     require_count("count", options.count)
     check_limit("A batch", "suggestions", options.count, "lower --count")
@@ -45,35 +49,45 @@ def suggest_table(
     )
     write = output_writer(request, origin)
     parsed = read_request(model, origin, request._replace(suggests=True), scored=False)
-    new, objective = parsed.tasks, _objective(parsed.tasks.model, options)
-    parts = (new.model.schema, new.stored_at_likeliest_times, new.answers, _candidate_ids(parsed))
-    picks, short = [np.zeros(0, int)], []
-    for task, predictor, support, pool in new.by_task():
+    new_tasks, objective = parsed.tasks, _objective(parsed.tasks.model, options)
+    parts = (
+        new_tasks.model.schema,
+        new_tasks.stored_at_likeliest_times,
+        new_tasks.answers,
+        _candidate_ids(parsed),
+    )
+    picks, short_of_candidates = [np.zeros(0, int)], []
+    for task, predictor, support, pool in new_tasks.by_task():
         campaign = Campaign(*parts, predictor, model.kinds, model.guard, objective)
         if not options.repeats:
             pool = pool[~np.isin(campaign.identities[pool], campaign.identities[support])]
         picks += [campaign.picks(support, pool, options.count)] if len(pool) else []
         if len(np.unique(campaign.identities[pool])) < options.count:
-            short.append(parsed.names[task])
+            short_of_candidates.append(parsed.names[task])
     rows = np.concatenate(picks)
     require(
         len(rows),
         f"{parsed.query.name} has only rows whose inputs have been measured already; give other "
         "candidates, or --repeats to measure some again.",
     )
-    if short:
+    if short_of_candidates:
         parsed.query.notes.append(
             f"{parsed.query.name}: fewer than {counted(options.count, 'different candidate')} left "
-            f"for {listed(short)}."
+            f"for {listed(short_of_candidates)}."
         )
     chance = functools.partial(_chance_of_improvement, objective)
-    return build_output(parsed._replace(tasks=new.only_queries(rows)), request, write, rows, chance)
+    return build_output(
+        parsed._replace(tasks=new_tasks.only_queries(rows)), request, write, rows, chance
+    )
 
 
 def _objective(model: FittedModel, options: SuggestOptions) -> Objective:
-    """Finds the class, or the one of several targets, that the goal concerns."""
+    """Resolves `goal` and `seek` to a direction and the class or target that it applies to.
+
+    Without `seek`, ratings aim at the highest or lowest one, and two classes at the one for yes.
+    """
     target, (_, goal, seek, _) = model.targets[0], options
-    names = target.classes or [own.name for own in model.targets]
+    names = target.classes or [column.name for column in model.targets]
     kind = "classes" if target.classes else "targets"
     if seek is not None:
         (text,) = as_names(pd.Series([seek]))
@@ -96,10 +110,10 @@ def _objective(model: FittedModel, options: SuggestOptions) -> Objective:
 
 
 def _candidate_ids(parsed: ParsedRequest) -> np.ndarray:
-    """Numbers the rows of both tables, with one number for all that have the same inputs.
+    """Gives each row of both tables an id, which rows with the same inputs share.
 
-    Names count too, since the model reads all unseen categories alike, and some molecules share a
-    fingerprint.
+    The names of categories and molecules are compared too, since the model encodes all unseen
+    categories alike, and some molecules share a fingerprint.
     """
     schema, stored = parsed.tasks.model.schema, parsed.tasks.stored
     stored = stored.reshape(len(stored), -1)[:, : None if schema.image_size else schema.first_code]
@@ -121,23 +135,28 @@ def _candidate_ids(parsed: ParsedRequest) -> np.ndarray:
 
 
 def _molecule_names(table: Table, parsed: ParsedRequest) -> np.ndarray:
+    """Returns a canonical name for each row's molecule."""
     schema = parsed.tasks.model.schema
     return compound_names(table, str(schema.smiles), schema.standard_molecules)
 
 
 def _numbered(names: Any) -> np.ndarray:
+    """Returns a column `[rows, 1]` of integer codes, one for each distinct name."""
     return pd.factorize(names)[0][:, None]
 
 
 def _chance_of_improvement(objective: Objective, batch: Batch) -> Columns:
-    """Returns the probability that each label is strictly better than all of its task's so far."""
+    """Returns the probability that each label is strictly better than its task's best so far.
+
+    It is 1 while the task has no label. Classes and the goal "learn" get no such column.
+    """
     if objective.goal == "learn" or not isinstance(batch.distribution, Predictive):
         return {}
     support = batch.rows.support
     labels = objective.sign * support.y[..., objective.place]
     best = labels.max(1, where=objective.attained(support), initial=-np.inf, keepdims=True)
-    found = np.isfinite(best)
-    limit = np.where(found, best if objective.sign > 0 else np.nextafter(-best, -np.inf), 0)
+    has_best = np.isfinite(best)
+    limit = np.where(has_best, best if objective.sign > 0 else np.nextafter(-best, -np.inf), 0)
     below = batch.distribution.cdf(np.broadcast_to(limit, batch.distribution.zeros.shape))
     below = below.reshape(batch.mean.shape)[..., objective.place]
-    return {CHANCE: np.where(found, 1 - below if objective.sign > 0 else below, 1).clip(0, 1)}
+    return {CHANCE: np.where(has_best, 1 - below if objective.sign > 0 else below, 1).clip(0, 1)}

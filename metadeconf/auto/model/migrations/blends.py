@@ -1,4 +1,4 @@
-"""The blends of fits in formats 1 and 2, as a predictor."""
+"""Wraps the blends of formats 1 and 2 as a `Predictor`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,14 +16,20 @@ from metadeconf.base.codec import Stored
 from metadeconf.base.errors import InputError
 from metadeconf.gp.distributions import Categorical, Distribution
 
-# Beyond this many support rows, one member stood for its ensemble, and two methods for their blend.
+# Beyond 256 support rows, these formats use only an ensemble's first member and a blend's first two
+# methods. The tiny weight keeps the sum of the remaining weights above 0.
 _MANY_SUPPORT_ROWS, _LEADERS, _TINY_WEIGHT = 256, 2, 1e-9
 _REFUSAL = "This fit is from an earlier release, which stored no distribution; fit it again."
 
 
 @dataclasses.dataclass(frozen=True)
 class Ends(Distribution):
-    """Holds values `[tasks, labels]`, and the distances to their intervals' ends, `[..., 2]`."""
+    """Stands in for a distribution, where only a value and its 95% interval are known.
+
+    Attributes:
+        values: The predictions `[tasks, labels]`.
+        sides: The signed distances to their intervals' ends `[tasks, labels, 2]`, or NaN.
+    """
 
     values: np.ndarray
     sides: np.ndarray
@@ -62,20 +68,22 @@ class OrderedLogit(Stored):
 
 @dataclasses.dataclass(frozen=True)
 class EarlierEnsemble(Stored):
+    """Averages the members of one method, and calibrates the probabilities of classes."""
+
     members: list[EarlierMember]
     logit: OrderedLogit | None
     calibration: ClassCalibration | None
 
     def __call__(self, episodes: Episodes, bounds: bool) -> Prediction:
-        made = [
+        predictions = [
             member(episodes, bounds)
             for member in self.members[: 1 if _has_many(episodes) else None]
         ]
-        values = np.mean([own.values for own in made], axis=0)
+        values = np.mean([prediction.values for prediction in predictions], axis=0)
         if self.calibration:
             chances = Categorical(self.logit(values) if self.logit else values)
             return Prediction(self.calibration(chances, episodes).mean())
-        ends = [own.bounds for own in made if own.bounds is not None]
+        ends = [prediction.bounds for prediction in predictions if prediction.bounds is not None]
         return Prediction(values, np.mean(ends, axis=0) if ends else None)
 
     def with_ways(self, ways: int) -> "EarlierEnsemble":
@@ -102,20 +110,26 @@ class EarlierBlend(Stored):
         if _has_many(episodes):
             weights = (weights + _TINY_WEIGHT) * (np.arange(len(weights)) < _LEADERS)[:, None]
             weights /= weights.sum(0)
-        places = [place for place, own in enumerate(weights) if own.any() or place == source]
-        made = {place: self.ensembles[place](episodes, place == source) for place in places}
-        values = np.sum([weights[place] * made[place].values for place in places], axis=0)
+        places = [place for place, weight in enumerate(weights) if weight.any() or place == source]
+        predictions = {place: self.ensembles[place](episodes, place == source) for place in places}
+        values = np.sum([weights[place] * predictions[place].values for place in places], axis=0)
         if source is None:
             return values, np.full((*values.shape, 2), np.nan)
         sides = np.clip(
-            made[source].bounds - made[source].values[..., None], [-np.inf, 0], [0, np.inf]
+            predictions[source].bounds - predictions[source].values[..., None],
+            [-np.inf, 0],
+            [0, np.inf],
         )
         return values, np.array(self.widening)[:, None] * sides
 
 
 @dataclasses.dataclass(frozen=True)
 class Reach(Stored):
-    """Holds the range of some inputs in training. Beyond it, an interval widens by `slope`."""
+    """Widens intervals for inputs outside their training range, by `slope` times the distance.
+
+    `tamed` marks the inputs that are compressed logarithmically beyond `linear_reach`. That is
+    undone before the distance is taken.
+    """
 
     inputs: list[int]
     lowest: list[float]
@@ -139,8 +153,10 @@ class EarlierModel(Predictor):
     """Predicts as a fit of format 1 or 2 did.
 
     Attributes:
-        undated: Takes over outside the training period, in full from the share `outside` of it.
-        periods: For each time, its input, its earliest and latest value, and the latest start.
+        undated: A blend that reads no dates. It takes over gradually outside the training period,
+            and fully at a distance of `outside` times the period's length.
+        periods: For each time column, its input, its earliest and latest value, and the latest
+            start of a task.
         scales: Each numeric target's center and spread, or None for classes.
     """
 
@@ -178,6 +194,7 @@ class EarlierModel(Predictor):
         return dataclasses.replace(self, blend=blend)
 
     def _undated_share(self, episodes: Episodes) -> np.ndarray:
+        """Returns the weight of the `undated` blend for each query row, from 0 to 1."""
         shares, mask = np.zeros(episodes.query.mask.shape), episodes.support.mask
         for place, earliest, latest, latest_start in self.periods:
             support, query = (rows.x[..., place] for rows in episodes)
@@ -192,4 +209,5 @@ class EarlierModel(Predictor):
 
 
 def _has_many(episodes: Episodes) -> bool:
+    """Tells whether any task has so many support rows that only part of the blend is run."""
     return episodes.support.mask.sum(1).max() > _MANY_SUPPORT_ROWS

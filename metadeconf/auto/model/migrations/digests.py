@@ -1,4 +1,4 @@
-"""Computes the digests by which work directories of formats 1 and 2 know their data."""
+"""Computes the digests by which work directories of formats 1 and 2 identify their data."""
 
 import copy
 import dataclasses
@@ -20,31 +20,32 @@ _FORMAT_2 = "format 2: "
 
 
 def digest_like(recorded: str, model: FittedModel, table: Table, dataset: Dataset) -> str:
-    """Returns the digest of `table`, as `model` reads it, in the `recorded` one's format."""
+    """Returns the digest of `table`, as `model` parses it, in the `recorded` digest's format."""
     table, tasks, schema = table.quiet(), dataset.tasks, model.schema
     stored, labels = _stored(model, table), tasks.answers.y
     if model.task_column:
         labels = read_labels(model.targets, table, tasks.owners >= 0)[0]
     if not model.targets[0].ways:
         labels = np.hstack(
-            [target.scaled(own) for target, own in zip(model.targets, labels.T, strict=True)]
+            [target.scaled(y) for target, y in zip(model.targets, labels.T, strict=True)]
         )
     if not recorded.startswith(_FORMAT_2):
         return _of_format_1(model, dataset, stored, np.nan_to_num(labels))
     stored, contents = schema.comparable(table, numbered(stored) if schema.known else stored)
     # The model's own description has been through JSON, which the fresh one has not.
     times = [
-        own if own.orders else dataclasses.replace(own, horizons=()) for own in dataset.schema.times
+        column if column.orders else dataclasses.replace(column, horizons=())
+        for column in dataset.schema.times
     ]
     floors = {column.name: column.logarithm for column in schema.numbers}
     numbers = [
-        dataclasses.replace(own, logarithm=floors.get(own.name, []))
-        for own in dataset.schema.numbers
+        dataclasses.replace(column, logarithm=floors.get(column.name, []))
+        for column in dataset.schema.numbers
     ]
     checksums = {column.name: column.checksum for column in schema.encoded}
     encoded = [
-        dataclasses.replace(own, checksum=checksums.get(own.name, ""))
-        for own in dataset.schema.encoded
+        dataclasses.replace(column, checksum=checksums.get(column.name, ""))
+        for column in dataset.schema.encoded
     ]
     habits = [habit for habit in schema.habits if habit not in HABITS]
     fresh = dataclasses.replace(
@@ -60,6 +61,7 @@ def digest_like(recorded: str, model: FittedModel, table: Table, dataset: Datase
 
 
 def _stored(model: FittedModel, table: Table) -> np.ndarray:
+    """Returns the stored inputs as earlier formats had them, with 0 for a missing number."""
     schema, stored = model.schema, model.schema.read(table)[0]
     if numbers := schema.inputs_of(column.name for column in schema.numbers):
         stored[:, numbers] = np.nan_to_num(stored[:, numbers])
@@ -67,6 +69,7 @@ def _stored(model: FittedModel, table: Table) -> np.ndarray:
 
 
 def _of_format_1(model: FittedModel, dataset: Dataset, stored: np.ndarray, labels: Any) -> str:
+    """Returns the digest of format 1, which also covers the episodes that were scored."""
     tasks = copy.copy(dataset.tasks)
     if isinstance(tasks, GivenTasks):
         tasks.scored_episodes = 512

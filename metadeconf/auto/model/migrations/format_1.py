@@ -1,4 +1,4 @@
-"""Reads what a fit stored in format 1, which held one method and left much of it to constants."""
+"""Reads a model in format 1, which stored one method and left many of its settings implicit."""
 
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ _FIELDS = (
 
 
 def read_model(folder: Path) -> FittedModel:
-    """Writes the model out as format 2 had it, and migrates that."""
+    """Rewrites the stored model in memory as a blend of one in format 2, and migrates that."""
     stored = dict(zip(_FIELDS, read_manifest(folder / MANIFEST, 1, *_FIELDS), strict=True))
     try:
         schema, given = stored["schema"] | {"times": []}, stored["predictor"]
@@ -52,6 +52,7 @@ def read_model(folder: Path) -> FittedModel:
 
 
 def _preparation(stored: dict[str, Any], schema: Schema, target: Target) -> dict[str, Any]:
+    """Returns the fields of an `EarlierPreparation`, from the preparation that format 1 stored."""
     columns: tuple[Any, Any, Any] = (None, None, None)
     if not schema.image_size:
         kept, factors = np.arange(schema.row_shape[0]), np.ones(schema.row_shape, np.float32)
@@ -66,6 +67,7 @@ def _preparation(stored: dict[str, Any], schema: Schema, target: Target) -> dict
 
 
 def _network(folder: Path, recipe: dict[str, Any]) -> dict[str, Any]:
+    """Reads a network's weights, and spells out the architecture that format 1 left implicit."""
     from metadeconf.training.storage import read_arrays, read_signature  # Slow to import.
 
     name, widths, ways, bins = (recipe[field] for field in ("backbone", "widths", "ways", "bins"))

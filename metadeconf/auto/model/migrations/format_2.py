@@ -1,4 +1,7 @@
-"""Migrates a model that was stored in format 2. The constants that it read become its settings."""
+"""Builds a `FittedModel` from the plain values and arrays of format 2.
+
+That format relied on constants in the code, which are filled in here as settings.
+"""
 
 import sys
 import types
@@ -28,11 +31,12 @@ Plain = dict[str, Any]
 
 
 def migrated(stored: Plain) -> FittedModel:
+    """Returns the model that `stored` describes, which predicts as it did in format 2."""
     schema, targets = schema_of(stored["schema"]), _with_notation(Target, stored["targets"])
     blend, undated = (stored[name] and _blend(stored[name]) for name in ("blend", "undated"))
     reach = blends.Reach(**stored["reach"])
     times = list(zip(schema.absolute_times, schema.times, strict=True))
-    periods = [[place, own.earliest, own.latest, own.latest_start] for place, own in times]
+    periods = [[place, time.earliest, time.latest, time.latest_start] for place, time in times]
     scales = [[target.center, target.spread] for target in targets]
     predictor = blends.EarlierModel(
         blend, undated, reach, periods, None if targets[0].ways else scales
@@ -43,6 +47,7 @@ def migrated(stored: Plain) -> FittedModel:
 
 
 def schema_of(stored: Plain) -> Schema:
+    """Builds a stored schema, which parses tables by the rules of format 2."""
     columns = {
         "times": _with_notation(TimeColumn, stored["times"]),
         "numbers": _with_notation(NumberColumn, stored["numbers"], linear_reach=5.0),
@@ -57,6 +62,7 @@ def schema_of(stored: Plain) -> Schema:
 
 
 def _with_notation(kind: type, columns: list[Plain], **settings: Any) -> list[Any]:
+    """Builds stored columns as instances of `kind`, each with an `EarlierNotation`."""
     return [
         kind(
             **column
@@ -68,16 +74,18 @@ def _with_notation(kind: type, columns: list[Plain], **settings: Any) -> list[An
 
 
 def _blend(stored: Plain) -> blends.EarlierBlend:
+    """Builds a stored blend, with its ensembles and their calibrations."""
     ensembles = [
         blends.EarlierEnsemble(
-            list(map(_member, own["members"])), *_calibration(own["calibration"])
+            list(map(_member, ensemble["members"])), *_calibration(ensemble["calibration"])
         )
-        for own in stored["ensembles"]
+        for ensemble in stored["ensembles"]
     ]
     return blends.EarlierBlend(**stored | {"ensembles": ensembles})  # type: ignore[arg-type]
 
 
 def _calibration(stored: Plain | None) -> tuple[Any, Any]:
+    """Builds an ensemble's ordered logit and its class calibration. Either may be None."""
     if stored is None:
         return None, None
     logit = blends.OrderedLogit(*(stored[name] for name in ("ranks", "cuts", "steepness")))
@@ -86,11 +94,13 @@ def _calibration(stored: Plain | None) -> tuple[Any, Any]:
 
 
 def _member(stored: Plain) -> members.EarlierMember:
+    """Builds one member of an ensemble: its preparation and its predictor."""
     preparation = members.EarlierPreparation(**stored["preparation"])
     return members.EarlierMember(preparation, _predictor(stored["predictor"]))
 
 
 def _predictor(stored: Plain) -> Any:
+    """Builds a member's predictor, whose class depends on the stored "kind"."""
     parts = stored["parts"]
     match stored["kind"]:
         case "network":
@@ -119,13 +129,15 @@ def _predictor(stored: Plain) -> Any:
 
 
 def _network(stored: Plain) -> Network:
-    # That last part had no parameter then, and never acts in a prediction.
-    parts = [own for own in stored["architecture"]["regularizers"] if own[0] != "input_noise"]
+    """Builds a stored network, from its architecture and its weights."""
+    # Input noise has no stored parameter in this format, and never acts in a prediction.
+    parts = [part for part in stored["architecture"]["regularizers"] if part[0] != "input_noise"]
     architecture = Architecture(**stored["architecture"] | {"regularizers": parts})
     return Network(architecture, stored["signature"], stored["weights"])
 
 
-# A pickle of format 2 names these modules. It has imported this one by then, through `Results`.
+# A pickle of format 2 names these two modules. The aliases exist in time, since unpickling
+# `Results` imports this module first.
 _PICKLED = types.SimpleNamespace(FittedModel=types.SimpleNamespace(from_dict=migrated))
 sys.modules["metadeconf.auto.selection.fitted_model"] = _PICKLED  # type: ignore[assignment]
 sys.modules["metadeconf.auto.selection.origin"] = origin

@@ -1,4 +1,4 @@
-"""The members of fits in formats 1 and 2, which predict a value and the two ends of an interval."""
+"""The ensemble members of formats 1 and 2, which predict a value and an interval's two ends."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -26,14 +26,15 @@ class Prediction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class EarlierPreparation(RatingReader):
-    """Prepares episodes whose numeric labels are standardised.
+    """Scales and centres the inputs and the standardised labels of episodes, for one member.
 
     Attributes:
-        kept: The inputs to keep, or None for images.
-        factors, centred: For each kept input, a factor, and 1 if its mean is taken away first.
+        kept: The indices of the inputs to keep, or None for images.
+        factors, centred: For each kept input, a factor, and 1 if the support set's mean is
+            subtracted first.
         label_spreads, labels_centred: The same for each target, but the spread divides.
         ratings: For an ordered method, the standardised number that each class stands for.
-        spare: How many inputs of zero come last, where a mean from trees can be put.
+        spare: How many inputs of zero are appended, to which `EarlierBoosted` adds its trees' mean.
     """
 
     kept: Any
@@ -53,16 +54,17 @@ class EarlierPreparation(RatingReader):
     def apply(self, episodes: Episodes) -> Episodes:
         return Episodes._make(self._prepared(rows, episodes.support) for rows in episodes)
 
-    def restore(self, made: Prediction, unprepared: Episodes) -> Prediction:
+    def restore(self, prediction: Prediction, unprepared: Episodes) -> Prediction:
+        """Undoes the scaling and centring of the labels in a prediction."""
         if self.ways:
-            return made
+            return prediction
         shape = (*unprepared.query.x.shape[:2], len(self.targets))
         level, spreads = self._level(unprepared.support), self.label_spreads
-        values = made.values.reshape(shape) * spreads + level
-        if made.bounds is None:
+        values = prediction.values.reshape(shape) * spreads + level
+        if prediction.bounds is None:
             return Prediction(values)
         return Prediction(
-            values, made.bounds.reshape(*shape, 2) * spreads[:, None] + level[..., None]
+            values, prediction.bounds.reshape(*shape, 2) * spreads[:, None] + level[..., None]
         )
 
     def _prepared(self, rows: Rows, support: Rows) -> Rows:
@@ -84,12 +86,15 @@ class EarlierPreparation(RatingReader):
         return rows.y if self.ratings is None else self.ratings[rows.y][..., None]
 
     def _level(self, support: Rows) -> np.ndarray:
+        """Returns what is subtracted from each task's labels: the support set's mean, or 0."""
         y = self._numbers(support)
         return self.labels_centred * row_mean(y, support.mask[..., None] & ~np.isnan(y))
 
 
 @dataclasses.dataclass(frozen=True)
 class EarlierBoosted(Stored):
+    """Predicts with a task prior whose mean comes from boosted trees, through the spare inputs."""
+
     prior: Network
     trees: list[Trees]
 
@@ -105,6 +110,11 @@ class EarlierBoosted(Stored):
 
 @dataclasses.dataclass(frozen=True)
 class EarlierStacked(Stored):
+    """Corrects a task prior's prediction with trees that read a summary of the support set.
+
+    The correction is 0 without support rows, and fades if there are more than `shots`.
+    """
+
     prior: Network
     trees: Trees
     shots: int
@@ -124,12 +134,14 @@ class EarlierStacked(Stored):
 
 @dataclasses.dataclass(frozen=True)
 class EarlierMember(Stored):
+    """Holds one trained predictor, with the preparation of its episodes."""
+
     preparation: EarlierPreparation
     predictor: Any
 
     def __call__(self, episodes: Episodes, bounds: bool) -> Prediction:
-        made = _predicted(self.predictor, self.preparation.apply(episodes), bounds)
-        return self.preparation.restore(made, episodes)
+        prediction = _predicted(self.predictor, self.preparation.apply(episodes), bounds)
+        return self.preparation.restore(prediction, episodes)
 
     def with_ways(self, ways: int) -> "EarlierMember":
         preparation = dataclasses.replace(self.preparation, ways=ways)
@@ -137,6 +149,7 @@ class EarlierMember(Stored):
 
 
 def _predicted(predictor: Any, episodes: Episodes, bounds: bool) -> Prediction:
+    """Runs a predictor of an earlier or the current kind. With `bounds`, it adds the intervals."""
     if callable(predictor):
         return predictor(episodes, bounds)
     if bounds:

@@ -1,4 +1,4 @@
-"""Reads cells and encoders as fits in format 2 were trained to, where that has changed since."""
+"""Parses cells and runs encoders by the rules that fits in format 2 were trained with."""
 
 from __future__ import annotations
 
@@ -30,8 +30,9 @@ if TYPE_CHECKING:
     from metadeconf.models.hub.encoder import Encoder
 
 
-# Text that was not Unicode was always taken as Western.
+# The parsing rules of these formats. Text that is not Unicode is always taken as Western.
 HABITS = [PANDAS_YEARS, "encoding windows-1252"]
+# Numbers that often stand for a missing value, such as -1, -999 and 65535.
 _CODE = re.compile(
     r"-[1-9]|-?(?:9+[789]|88+|77+)(?:\.9+|\.25)?|-1111+|-?3276[78]|65535"
     r"|-?(?:1e\+[23]\d|9\.96921e\+36|3\.40282\de\+38)"
@@ -40,7 +41,10 @@ _CODE = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class EarlierNotation(Notation):
-    """Where a cell has two readings, it takes the one that lies in the `known_range`."""
+    """Parses a column of numbers, and resolves an ambiguous cell by the training range.
+
+    Of two readings, such as 45 and 0.45 for a percentage, it takes the one near `known_range`.
+    """
 
     def read(self, table: Table, cells: pd.Series) -> Amounts:
         amounts = self.amounts(table, cells, bare_numbers(table, cells))
@@ -63,18 +67,18 @@ class EarlierNotation(Notation):
         return np.where(differs & is_bare, self._likelier(values, other), values)
 
     def in_own_unit(self, numbers: np.ndarray, parts: pd.DataFrame) -> np.ndarray:
-        own, (codes, units) = self.unit or "", pd.factorize(parts.unit)
-        factors, offsets = np.array([conversion(unit, own) for unit in units])[codes].T
-        alike = np.array([spelled_alike(unit, own) for unit in units])[codes]
+        own_unit, (codes, units) = self.unit or "", pd.factorize(parts.unit)
+        factors, offsets = np.array([conversion(unit, own_unit) for unit in units])[codes].T
+        alike = np.array([spelled_alike(unit, own_unit) for unit in units])[codes]
         read = numbers * factors + offsets
         read = np.where(alike, self._likelier(numbers, read), read)
-        if not own:
+        if not own_unit:
             read = np.where(np.isnan(read) & self._is_usual(numbers), numbers, read)
             multiplied = numbers * parts.multiple.to_numpy()
             read = np.where(np.abs(multiplied) <= self.reach, multiplied, read)
         if parts.duration.any():
             seconds = seconds_of(parts.text[parts.duration], self.hours_first)
-            seconds *= conversion(SECONDS, own)[0]
+            seconds *= conversion(SECONDS, own_unit)[0]
             padded = flags(parts.text[parts.duration].str.fullmatch(r"\d+:\d\d:00"))
             read[parts.duration] = np.where(padded, self._likelier(seconds, seconds / 60), seconds)
         if list(self.known_range) == [0, 1]:
@@ -83,16 +87,21 @@ class EarlierNotation(Notation):
         return read
 
     def _likelier(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Returns `first`, except where only `second` is near the training range."""
         return np.where(~self._is_usual(first) & self._is_usual(second), second, first)
 
     def _is_usual(self, values: np.ndarray) -> np.ndarray:
+        """Marks the values that lie within half the training range's width of that range.
+
+        If the range is positive, they must also be at least a third of its lower end.
+        """
         low, high = self.known_range or (np.nan, np.nan)
         least = max(low - (high - low) / 2, low / 3 if low > 0 else -np.inf)
         return (values >= least) & (values <= high + (high - low) / 2)
 
 
 class _EarlierCheckpoint(Checkpoint):
-    """Shows only the files and the settings that were followed then."""
+    """Exposes only the files and settings of a pretrained checkpoint that format 2 followed."""
 
     files = (
         *(WEIGHTS, "config.json", "preprocessor_config.json", "tokenizer.json", "modules.json"),
@@ -130,12 +139,13 @@ class _EarlierCheckpoint(Checkpoint):
 
 
 def _side(size: Any) -> int:
+    """Returns the side in pixels from an image processor's `size`, which is a number or a dict."""
     return size["shortest_edge"] if isinstance(size, Mapping) else size
 
 
 @dataclasses.dataclass(frozen=True)
 class EarlierEncodedColumn(EncodedColumn):
-    """Cuts a text at the encoder's limit."""
+    """Encodes a column as format 2 did, which truncates a text at the encoder's token limit."""
 
     def load(self) -> Encoder:
         return opened(_EarlierCheckpoint(self.encoder, self.revision), self.image_size)
