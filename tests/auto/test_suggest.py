@@ -149,8 +149,8 @@ def test_each_task_gets_the_picks_that_it_would_get_alone(results):
 
 def test_rows_that_are_picked_to_learn_from_predict_better_than_random_ones(prior):
     def error(rows, support):
-        made = prior.predict(support=support, query=rows, intervals=False)
-        return np.square(made.prediction - rows.y).mean()
+        output = prior.predict(support=support, query=rows, intervals=False)
+        return np.square(output.prediction - rows.y).mean()
 
     chosen, random = [], []
     for rows in map(campaign, range(100, 106)):

@@ -1,4 +1,4 @@
-"""Picks the candidates that a belief makes most worth measuring, one by one or as a batch."""
+"""Acquisition functions, which score candidates and pick a batch of them greedily."""
 
 import abc
 import dataclasses
@@ -7,28 +7,29 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import scipy
 
-# A batch's later picks average over this many possible outcomes of its earlier ones.
+# A batch's later picks average over this many simulated outcomes (fantasies) of its earlier ones.
 _FANTASIES = 256
-# A batch of chances gives up this many expected hits to lower the variance of its hits by one.
+# The penalty, in expected hits, for each unit of a candidate's covariance with an earlier pick.
 _RISK_AVERSION = 0.5
-# Beyond this many standard deviations, an expected improvement would round to 0.
+# Standard scores are clipped at minus this, since near -38 the normal density underflows to 0.
 _HOPELESS = 30
+# A floor for variances, which keeps divisions finite.
 _TINY = 1e-12
 
 
 class Belief(abc.ABC):
-    """Is the base of what is believed about some candidates, for one goal."""
+    """The base of a posterior over candidates, together with its acquisition function."""
 
     @abc.abstractmethod
     def gains(self) -> np.ndarray:
-        """Returns what each candidate is worth, if it is the only one that is measured."""
+        """Returns each candidate's acquisition value, if it alone is measured next."""
 
     @abc.abstractmethod
     def later_gains(self, picks: list[int]) -> Iterator[np.ndarray]:
-        """Yields what each is worth beside the `picks`, to which the caller adds one each time."""
+        """Yields acquisition values given the `picks`, to which the caller adds one each time."""
 
     def batch(self, count: int, identities: np.ndarray) -> list[int]:
-        """Picks greedily. A candidate with an earlier pick's identity is a last resort."""
+        """Picks up to `count` candidates greedily. A copy of an earlier pick is a last resort."""
         picks: list[int] = []
         gains, later, repeats = self.gains(), self.later_gains(picks), np.zeros(len(identities))
         while len(picks) < min(count, len(identities)):
@@ -41,15 +42,15 @@ class Belief(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Improvement(Belief):
-    """Is a mixture of normal beliefs about how far each label would beat the best so far.
+    """Scores candidates by expected improvement (Jones, Schonlau and Welch, 1998).
 
-    A candidate is worth its expected improvement (Jones, Schonlau and Welch, 1998).
+    The amount by which each label would beat the best so far is a mixture of normals.
 
     Attributes:
-        weights: Those of the components.
-        gaps, deviations: The means and standard deviations, `[components, candidates]`.
-        covariance: Computes that of the candidates' noiseless values, and their noise variances.
-            Only their proportions are used.
+        weights: The weights of the mixture's components.
+        gaps, deviations: Their means and standard deviations, `[components, candidates]`.
+        covariance: Computes the covariance of the candidates' noiseless values, and their noise
+            variances. Their common scale does not matter.
     """
 
     weights: np.ndarray
@@ -61,25 +62,25 @@ class Improvement(Belief):
         return self.weights @ expected_improvement(self.gaps, self.deviations)
 
     def later_gains(self, picks: list[int]) -> Iterator[np.ndarray]:
-        """Imagines outcomes of the picks, and takes the expected improvement after each of them.
+        """Simulates outcomes of the picks, and averages the expected improvement after them.
 
         The noise is left out, or a batch would measure one place again and again in hope of luck.
         """
         random, levels = np.random.default_rng(0), (np.arange(_FANTASIES) + 0.5) / _FANTASIES
         drawn = np.searchsorted(self.weights.cumsum(), levels * self.weights.sum())
         gaps, deviations = self.gaps[drawn], self.deviations[drawn]
-        left, best = _correlation(*self.covariance()), np.zeros((_FANTASIES, 1))
+        remaining_covariance, best = _correlation(*self.covariance()), np.zeros((_FANTASIES, 1))
         while True:
-            column = _observe(left, picks[-1])
+            column = _observe(remaining_covariance, picks[-1])
             gaps += deviations * column * random.permutation(scipy.special.ndtri(levels))[:, None]
             best = np.maximum(best, gaps[:, picks[-1], None])
-            remaining = deviations * np.sqrt(left.diagonal().clip(_TINY))
+            remaining = deviations * np.sqrt(remaining_covariance.diagonal().clip(_TINY))
             yield expected_improvement(gaps - best, remaining).mean(0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Hits(Belief):
-    """Holds each candidate's chance of being in the class that is sought.
+    """Scores candidates by their probability of being a hit, that is, in the class that is sought.
 
     A batch seeks many hits, and avoids candidates that would all fail together.
     """
@@ -99,9 +100,11 @@ class Hits(Belief):
 
 @dataclasses.dataclass(frozen=True)
 class Information(Belief):
-    """Holds the covariance of the candidates' noiseless values, and each label's noise variance.
+    """Scores a candidate by the variance that its label removes from all others (Cohn, 1996).
 
-    A candidate is worth the variance that its label takes from all others (Cohn, 1996).
+    Attributes:
+        covariance: The covariance of the candidates' noiseless values.
+        noise: Each label's noise variance.
     """
 
     covariance: np.ndarray
@@ -111,10 +114,10 @@ class Information(Belief):
         return _variance_removed(self.covariance + np.diag(self.noise))
 
     def later_gains(self, picks: list[int]) -> Iterator[np.ndarray]:
-        left = self.covariance + np.diag(self.noise)
+        remaining_covariance = self.covariance + np.diag(self.noise)
         while True:
-            _observe(left, picks[-1])
-            yield _variance_removed(left)
+            _observe(remaining_covariance, picks[-1])
+            yield _variance_removed(remaining_covariance)
 
 
 def expected_improvement(gaps: np.ndarray, deviations: np.ndarray) -> np.ndarray:
@@ -138,5 +141,6 @@ def _observe(covariance: np.ndarray, place: int) -> np.ndarray:
 
 
 def _variance_removed(covariance: np.ndarray) -> np.ndarray:
-    own = covariance.diagonal()
-    return (np.square(covariance).sum(0) - np.square(own)) / own.clip(_TINY)
+    """Returns, for each value, how much observing it would lower the others' total variance."""
+    variances = covariance.diagonal()
+    return (np.square(covariance).sum(0) - np.square(variances)) / variances.clip(_TINY)

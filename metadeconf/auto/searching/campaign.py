@@ -1,4 +1,4 @@
-"""Picks one task's next rows from a pool of any size."""
+"""Picks the next rows to measure for one task, from a pool of candidates of any size."""
 
 import dataclasses
 import math
@@ -15,21 +15,22 @@ from metadeconf.auto.searching.beliefs import Adviser, Objective
 from metadeconf.auto.searching.kinds import Kinds
 from metadeconf.auto.searching.similarity import Similarity
 
-# A pool is judged in pieces of at most this many rows and input values.
+# To bound the memory, a pool is scored in pieces of at most this many rows and input values.
 _ROWS_AT_ONCE, _VALUES_AT_ONCE = 4096, 2_000_000
-# A batch is picked from this many candidates, or from this many for each pick.
+# A batch is picked from a shortlist of this many candidates, or of this many for each pick if that
+# is more. The shortlist's whole covariance matrix is needed.
 _SHORTLIST, _FOR_EACH_PICK = 400, 3
-# So many rows of the pool set the length scale of the cold process.
+# At most this many rows of the pool set the length scale of the single-task Gaussian process.
 _SAMPLED_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class Campaign:
-    """Holds the rows of a search, and the parts of a model that an `Adviser` needs.
+    """Picks the next candidates of a search. `support` and `pool` are row numbers in `stored`.
 
     Attributes:
         stored, answers: Each row's inputs and labels.
-        identities: A number for each row, which is the same for rows of the same candidate.
+        identities: An id for each row, which rows of the same candidate share.
     """
 
     schema: Schema
@@ -56,19 +57,21 @@ class Campaign:
         return pool[belief.batch(count, self.identities[pool])]
 
     def gains(self, support: np.ndarray, pool: np.ndarray) -> np.ndarray:
-        """Returns what each row of the `pool` is worth, if it is the only one to be measured."""
+        """Returns the acquisition value of each row of the `pool`, if it alone is measured next."""
         adviser, fitting = self._adviser(pool), _VALUES_AT_ONCE // math.prod(self.schema.row_shape)
         pieces = np.array_split(pool, math.ceil(len(pool) / np.clip(fitting, 1, _ROWS_AT_ONCE)))
         gains = on_all_cores(lambda rows: adviser.belief(self._task(support, rows)).gains(), pieces)
         return np.nan_to_num(np.concatenate(list(gains)))
 
     def _adviser(self, pool: np.ndarray) -> Adviser:
+        """Returns an `Adviser` whose single-task kernel suits the spread of the `pool`."""
         x = self._task(pool[:0], pool[:: math.ceil(len(pool) / _SAMPLED_ROWS)]).query.x[0]
         x, width = np.nan_to_num(x.reshape(len(x), -1)), math.prod(self.schema.row_shape)
         similarity = Similarity.of_rows(x, width, self.schema.bits)
         return Adviser(self.predictor, self.kinds, self.guard, similarity, self.objective)
 
     def _task(self, support: np.ndarray, pool: np.ndarray) -> Episodes:
+        """Returns one episode, with the rows of the `pool` as its queries."""
         halves = (self.answers.padded([rows], max(len(rows), 1)) for rows in (support, pool))
         return self.schema.inputs(self.stored, Episodes._make(halves))
 
@@ -84,9 +87,10 @@ class Campaign:
 
 
 def _shortlist(gains: np.ndarray, size: int) -> np.ndarray:
-    """Keeps the best half, and others whose ranks grow geometrically.
+    """Returns the indices of `size` candidates: half are the best, and half spread over the ranks.
 
-    In a dense pool the best are all neighbours, and a batch needs good candidates from elsewhere.
+    The latter's ranks grow geometrically. In a dense pool the best are all neighbours, and a batch
+    needs good candidates from elsewhere.
     """
     later = np.geomspace(1, len(gains) - size + 1, size - size // 2).astype(int) - 1
     ranks = np.arange(size) + np.r_[np.zeros(size // 2, int), later]

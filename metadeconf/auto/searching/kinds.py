@@ -1,4 +1,4 @@
-"""The kinds of surface that past searches had, as a prior for the next one."""
+"""The prior over a new task's surface, learned from clusters ("kinds") of past searches."""
 
 import dataclasses
 
@@ -14,31 +14,34 @@ from metadeconf.auto.searching.surfaces import (
 )
 from metadeconf.base.codec import Stored
 
-# A `Hypothesis.drift`, for a task of a known kind and for any other related one.
+# The values of `Hypothesis.drift` for a task of a known kind, and for any other related task.
 _KIND_DRIFT, _DRIFT = 0.01, 0.05
-# The further variance of a task that shares only the known tasks' shapes.
+# The extra residual variance of a task that shares only the shapes of the past surfaces.
 _RESHAPED = SURFACE_VARIANCE / 10
 
 
 @dataclasses.dataclass(frozen=True)
 class Kinds(Stored):
-    """Holds the mean surfaces of groups of similar tasks, and how tasks vary around them.
+    """Holds the mean surface of each cluster of similar tasks, and how tasks vary around those.
 
-    The `odds` and the `residual` were chosen on validation tasks of `experiments.searches`.
-    A surface is a weighted sum of the kernel's values at the `anchors`.
+    A surface is a weighted sum of the kernel's values at the `anchors`. The `odds` and the
+    `residual` were chosen on validation tasks of `experiments.searches`.
 
     Attributes:
-        anchors: Inputs which several tasks have measured or which average several rows.
-        means, variations: The anchors' weights for each kind, and for each way of varying.
+        anchors: The inducing points: inputs that several tasks measured, or centres of clusters of
+            rows.
+        means: The anchors' weights for each kind's mean surface, `[anchors, kinds]`.
+        variations: Their weights for the principal components of the variation within kinds.
         shares: Each kind's share of the tasks.
-        levels, log_ranges, level_deviation, range_deviation: The fields of a `Scale`, by kind.
-        unexplained: The variance of a known task's surface that its rows left open.
+        levels, log_ranges, level_deviation, range_deviation: The fields of a `Scale`, whose means
+            are by kind.
+        unexplained: The mean posterior variance of a past task's surface, given its rows.
         described, descriptions, description_spreads: The inputs that describe a whole task, each
             kind's mean of them, and their standard deviations within a kind.
         unit: If labels have a long tail, they are divided by this and their asinh is taken.
         odds: The prior probabilities that a new task is of one of the kinds, is any blend of them,
             shares only their shapes and perhaps in reverse, or is unlike them all.
-        residual: The variance of what a related task has of its own.
+        residual: The variance of the part of a related task's surface that no other task shares.
     """
 
     similarity: Similarity
@@ -59,15 +62,15 @@ class Kinds(Stored):
     residual: float = 0.005
 
     def hypotheses(self, x: np.ndarray) -> list[Hypothesis]:
-        """Lists what a new task's surface may be at the rows `x`."""
+        """Returns the Gaussian process priors at the rows `x`, for the four cases in `odds`."""
         similarity, (of_kind, blended, reshaped, unlike) = self.similarity, self.odds
         weights = similarity.with_anchors(x, self.anchors)
         means, variations = (weights @ self.means).T, weights @ self.variations
         shares = self._shares_for(x)
-        usual = shares @ means
-        factors = np.c_[variations, (means - usual).T * np.sqrt(shares)]
-        shapes = np.c_[factors, usual]
-        own, scale = self.residual + self.unexplained, self.common_scale
+        mean_surface = shares @ means
+        factors = np.c_[variations, (means - mean_surface).T * np.sqrt(shares)]
+        shapes = np.c_[factors, mean_surface]
+        variance, scale = self.residual + self.unexplained, self.common_scale
         by_kind = Scale(self.levels, self.level_deviation, self.log_ranges, self.range_deviation)
         flat = np.zeros((1, len(x)))
         return [
@@ -75,25 +78,32 @@ class Kinds(Stored):
                 of_kind * shares,
                 means,
                 variations,
-                own,
+                variance,
                 similarity,
                 by_kind,
                 _KIND_DRIFT,
             ),
             Hypothesis(
-                np.array([blended]), usual[None], factors, 2 * own, similarity, scale, _DRIFT
+                np.array([blended]),
+                mean_surface[None],
+                factors,
+                2 * variance,
+                similarity,
+                scale,
+                _DRIFT,
             ),
             Hypothesis(
-                np.array([reshaped]), flat, shapes, own + _RESHAPED, similarity, scale, _DRIFT
+                np.array([reshaped]), flat, shapes, variance + _RESHAPED, similarity, scale, _DRIFT
             ),
             *single_task_hypotheses(unlike, similarity, scale, len(x)),
         ]
 
     @property
     def common_scale(self) -> Scale:
+        """Returns the prior of a task's level and range, pooled over the kinds."""
         levels, ranges = (
-            (float(self.shares @ own), float(np.cov(own, aweights=self.shares, ddof=0)))
-            for own in (self.levels, self.log_ranges)
+            (float(self.shares @ by_kind), float(np.cov(by_kind, aweights=self.shares, ddof=0)))
+            for by_kind in (self.levels, self.log_ranges)
         )
         return Scale(
             levels[0],
@@ -103,9 +113,9 @@ class Kinds(Stored):
         )
 
     def _shares_for(self, x: np.ndarray) -> np.ndarray:
-        """Favours the kinds whose descriptions are like the task's.
+        """Returns each kind's probability, given the inputs that describe the whole task.
 
-        Descriptions often repeat each other, so all together count as at most two.
+        Those inputs are often redundant, so all together count as at most two observations.
         """
         if not self.described:
             return self.shares
@@ -115,5 +125,5 @@ class Kinds(Stored):
 
 
 def warped(y: np.ndarray, unit: float | None) -> np.ndarray:
-    """Draws in a long tail, if there is a `unit`."""
+    """Compresses long-tailed labels with asinh, if there is a `unit`."""
     return np.arcsinh(y / unit) if unit else y

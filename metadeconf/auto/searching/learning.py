@@ -1,4 +1,4 @@
-"""Learns the `Kinds` of a table of past searches."""
+"""Learns the `Kinds` from past searches: fits a kernel and each task's surface, then clusters."""
 
 import warnings
 from collections.abc import Sequence
@@ -14,19 +14,20 @@ from metadeconf.gp.arrays import inverse_factor
 from metadeconf.gp.conditioning import given_numbers
 from metadeconf.gp.kernels import squared_distances
 
-# Each kind, and each anchor, rests on at least this many tasks.
+# Each kind, and each anchor, rests on at least this many tasks, so that none is one task's data.
 LEAST_GROUP = 3
+# Fewer anchors cannot describe a surface, and the cost grows with the cube of their number.
 _LEAST_ANCHORS, _MOST_ANCHORS = 8, 384
-# The kernel is fitted to this many rows of this many tasks, in this many steps.
+# The kernel is fitted to this many rows of this many tasks, in about this many evaluations.
 _KERNEL_ROWS, _KERNEL_TASKS, _KERNEL_STEPS = 64, 24, 25
 # An input with less than this share of its variance within tasks describes a task, not a candidate.
 _WITHIN = 0.1
 # In a table of searches, this share of a task's rows are different candidates. Either this share of
 # all rows are candidates that recur in other tasks, or at most this share of the variance is noise.
 _DISTINCT, _RECURRING, _NOISY = 0.25, 0.5, 0.5
-# More tasks than this, each with candidates of its own, are left to the fit's own prior.
+# More tasks than this, if their candidates do not recur, are left to the fitted model.
 _FEW_TASKS = 64
-# The usual task's skewness from which labels have a long tail.
+# Labels have a long tail if the median task's skewness is above this. An exponential's is 2.
 _LONG_TAIL = 2.5
 # The variance of a repeated measurement, as a share of the kernel's.
 _REPEAT_NOISE = 0.01
@@ -36,16 +37,18 @@ _VARIANCES, _NOISES = (1e-3, 2 * SURFACE_VARIANCE), (5e-4, 1.0)
 
 
 class PastTask(NamedTuple):
-    """Holds one known task's inputs `[rows, width]` and labels `[rows]`."""
+    """Holds one past search's inputs `[rows, width]` and labels `[rows]`."""
 
     x: np.ndarray
     y: np.ndarray
 
 
 def learned_kinds(tasks: Sequence[PastTask], informative: Sequence[int] = ()) -> Kinds | None:
-    """Returns None unless the tasks look like searches: surfaces that their rows pin down.
+    """Learns a prior over surfaces, or returns None if the tasks do not look like searches.
 
-    `informative` lists the inputs that identify a task and go with its labels.
+    In searches, many rows are different candidates, which recur across tasks or have labels that
+    are smooth in the inputs. `informative` lists the inputs that identify a task and are related to
+    its labels.
     """
     tasks = [task for task in tasks if np.ptp(task.y)]
     if len(tasks) < LEAST_GROUP:
@@ -55,8 +58,10 @@ def learned_kinds(tasks: Sequence[PastTask], informative: Sequence[int] = ()) ->
     distinct = [np.unique(task.x[:, varies], axis=0) for task in tasks] if varies.any() else []
     if sum(map(len, distinct)) < _DISTINCT * len(x):
         return None
-    every = np.concatenate(distinct)
-    candidates, firsts, counts = np.unique(every, axis=0, return_index=True, return_counts=True)
+    all_distinct = np.concatenate(distinct)
+    candidates, firsts, counts = np.unique(
+        all_distinct, axis=0, return_index=True, return_counts=True
+    )
     owners = np.repeat(np.arange(len(tasks)), list(map(len, distinct)))[firsts]
 
     recur = counts[counts >= LEAST_GROUP].sum() >= _RECURRING * counts.sum()
@@ -80,9 +85,10 @@ def learned_kinds(tasks: Sequence[PastTask], informative: Sequence[int] = ()) ->
     weights, values, unexplained = _surfaces(tasks, similarity, anchors)
     groups = _groups(values - values.mean(1, keepdims=True))
     described = [place for place in informative if not varies[place]]
-    facts = np.array([task.x[:, described].mean(0) for task in tasks])
+    task_descriptions = np.array([task.x[:, described].mean(0) for task in tasks])
     (means, within), *others = (
-        _by_group(own, groups) for own in (weights, levels + ranges / 2, np.log(ranges), facts)
+        _by_group(by_task, groups)
+        for by_task in (weights, levels + ranges / 2, np.log(ranges), task_descriptions)
     )
     (levels, level_misses), (log_ranges, range_misses), (descriptions, misses) = others
     return Kinds(
@@ -98,7 +104,7 @@ def learned_kinds(tasks: Sequence[PastTask], informative: Sequence[int] = ()) ->
         unexplained,
         described,
         descriptions,
-        np.linalg.norm(misses, axis=0) + 0.1 * facts.std(0) + 1e-6,
+        np.linalg.norm(misses, axis=0) + 0.1 * task_descriptions.std(0) + 1e-6,
         unit,
     )
 
@@ -113,7 +119,10 @@ def _unit_of_tail(tasks: Sequence[PastTask]) -> float | None:
 
 
 def _fitted_similarity(tasks: Sequence[PastTask], varies: np.ndarray) -> Similarity:
-    """Maximises the marginal likelihood of the length scales, the variance and the noise."""
+    """Fits the length scales, variance and noise by marginal likelihood, with a weak prior.
+
+    `varies` marks the inputs that vary within a task. The kernel ignores the others.
+    """
     tasks = tasks[:_KERNEL_TASKS]
     size = min(max(len(task.y) for task in tasks), _KERNEL_ROWS)
     mask = np.arange(size) < np.array([[len(task.y)] for task in tasks])
@@ -135,7 +144,11 @@ def _fitted_similarity(tasks: Sequence[PastTask], varies: np.ndarray) -> Similar
         # A normal prior on the logarithms keeps the scales of a small table near their start.
         return np.square(logs - start).sum() / 2 - evidence.sum(), gradient + logs - start
 
-    bounds = [*((own - 5, own + 5) for own in start[:-2]), np.log(_VARIANCES), np.log(_NOISES)]
+    bounds = [
+        *((log_scale - 5, log_scale + 5) for log_scale in start[:-2]),
+        np.log(_VARIANCES),
+        np.log(_NOISES),
+    ]
     options = {"maxfun": _KERNEL_STEPS}
     logs = scipy.optimize.minimize(
         loss_and_gradient, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
@@ -146,7 +159,7 @@ def _fitted_similarity(tasks: Sequence[PastTask], varies: np.ndarray) -> Similar
 
 
 def _anchors(candidates: np.ndarray, counts: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """Returns the candidates that recur most, and the centres of clusters of the others.
+    """Returns the inducing points: the candidates that recur most, and k-means centres of others.
 
     `counts` tells how many tasks have each candidate, and `owners` names one of them.
     """
@@ -166,48 +179,56 @@ def _anchors(candidates: np.ndarray, counts: np.ndarray, owners: np.ndarray) -> 
 def _surfaces(
     tasks: Sequence[PastTask], similarity: Similarity, anchors: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """Fits a common surface, and then each task's own on top of it.
+    """Fits a common surface, and then each task's deviation from it, as sparse Gaussian processes.
 
-    Returns each task's weights of the anchors, its values at them, and the variance left open.
+    Returns each task's weights of the anchors, its values at them, and the mean posterior variance.
     """
     covariance = similarity.with_anchors(anchors, anchors)
     root = inverse_factor(covariance + 1e-6 * np.eye(len(anchors)))
     features = [similarity.with_anchors(task.x, anchors) @ root.T for task in tasks]
-    noises = [np.maximum(1 - np.square(own).sum(1), 0) + _REPEAT_NOISE for own in features]
+    noises = [np.maximum(1 - np.square(basis).sum(1), 0) + _REPEAT_NOISE for basis in features]
     pooled, y = np.concatenate(features), np.concatenate([task.y for task in tasks])
     weighed = pooled / (np.concatenate(noises) + 0.5)[:, None]
     common = np.linalg.solve(weighed.T @ pooled + np.eye(len(anchors)), weighed.T @ y)
-    at_anchors, found, left = covariance @ root.T, [], []
-    for task, own, noise in zip(tasks, features, noises, strict=True):
-        residuals = (task.y - own @ common)[:, None]
-        posterior = given_numbers(own @ own.T, residuals, noise, np.ones(len(own), bool))
-        variances = posterior.at(own @ at_anchors.T, np.ones(len(anchors)))[1]
-        found.append(common + own.T @ posterior.weights[:, 0])
-        left.append(variances.mean() * np.square(residuals).mean())
-    return np.array(found) @ root, np.array(found) @ at_anchors.T, float(np.mean(left))
+    at_anchors, coefficients, unexplained = covariance @ root.T, [], []
+    for task, basis, noise in zip(tasks, features, noises, strict=True):
+        residuals = (task.y - basis @ common)[:, None]
+        posterior = given_numbers(basis @ basis.T, residuals, noise, np.ones(len(basis), bool))
+        variances = posterior.at(basis @ at_anchors.T, np.ones(len(anchors)))[1]
+        coefficients.append(common + basis.T @ posterior.weights[:, 0])
+        unexplained.append(variances.mean() * np.square(residuals).mean())
+    return (
+        np.array(coefficients) @ root,
+        np.array(coefficients) @ at_anchors.T,
+        float(np.mean(unexplained)),
+    )
 
 
 def _groups(values: np.ndarray) -> np.ndarray:
-    """Numbers groups of similar tasks. The most unusual task that is left takes its nearest ones.
+    """Clusters the tasks by their surfaces, and returns each task's cluster.
 
-    This is the microaggregation of Domingo-Ferrer and Mateo-Sanz, IEEE TKDE 2002.
+    The most unusual task that is left forms a cluster with its nearest neighbours, and the last
+    cluster takes the rest. This is the microaggregation of Domingo-Ferrer and Mateo-Sanz, IEEE TKDE
+    2002.
     """
     groups, left = np.full(len(values), len(values) // LEAST_GROUP - 1), np.arange(len(values))
     for group in range(groups[0]):
-        own = values[left]
-        unusual = own[np.linalg.norm(own - own.mean(0), axis=1).argmax()]
-        taken, left = np.split(left[np.linalg.norm(own - unusual, axis=1).argsort()], [LEAST_GROUP])
+        remaining = values[left]
+        unusual = remaining[np.linalg.norm(remaining - remaining.mean(0), axis=1).argmax()]
+        taken, left = np.split(
+            left[np.linalg.norm(remaining - unusual, axis=1).argsort()], [LEAST_GROUP]
+        )
         groups[taken] = group
     return groups
 
 
 def _by_group(values: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each group's mean, and the misses, whose squares add up to the variance within."""
+    """Returns each group's mean, and residuals whose squares sum to the within-group variance."""
     means = np.array([values[groups == group].mean(0) for group in range(groups.max() + 1)])
     return means, (values - means[groups]) / np.sqrt(len(groups) - len(means))
 
 
 def _main_variations(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Returns the anchors' weights for the principal components of the tasks' misses."""
+    """Returns the anchors' weights for the principal components of the within-group residuals."""
     mixing = np.linalg.svd(values, full_matrices=False)[0]
     return weights.T @ mixing[:, : len(values) // 2]

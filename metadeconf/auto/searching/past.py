@@ -1,4 +1,4 @@
-"""Takes the past searches out of a dataset."""
+"""Extracts the past searches from a dataset, to learn the prior of `suggest` from them."""
 
 import numpy as np
 
@@ -8,16 +8,17 @@ from metadeconf.auto.searching.learning import PastTask, learned_kinds
 
 # The kinds are learned from at most this many rows of this many tasks.
 _MOST_ROWS, _MOST_TASKS = 400, 96
-# A smaller task has no surface to speak of, and a wider table needs the network's features.
+# A task with fewer rows shows too little of its surface, and a table with more inputs needs the
+# network's features.
 LEAST_ROWS, _MOST_INPUTS = 12, 300
-# The share of the rows that may have a level which is too rare to be an input.
+# At most this share of the rows may have a grouping's level that is too rare to be an input.
 _MOST_UNNAMED = 0.2
 
 
 def kinds_of(dataset: Dataset, among: np.ndarray) -> Kinds | None:
-    """Learns from the tasks that `among` marks. Returns None if they are no searches.
+    """Learns the `Kinds` of the tasks that `among` marks, or returns None if they are not searches.
 
-    Searches have one exact numeric target, and columns of numbers and categories.
+    Searches have one numeric target without bounds, and columns of numbers and categories.
     """
     schema, tasks = dataset.schema, dataset.tasks
     if tasks.ways or len(tasks.targets) > 1 or tasks.answers.sides is not None:
@@ -30,7 +31,9 @@ def kinds_of(dataset: Dataset, among: np.ndarray) -> Kinds | None:
     if 2 * len(large) < len(members):
         return None
     # A grouping's rare levels are no inputs, so only the fitted model could tell them apart.
-    codes = [schema.stored_places(own.name)[0] for own in schema.categories if own.grouping]
+    codes = [
+        schema.stored_places(column.name)[0] for column in schema.categories if column.grouping
+    ]
     if (dataset.stored[np.concatenate(large)][:, codes] < 0).mean(0).max(initial=0) > _MOST_UNNAMED:
         return None
     drawn = (random.permutation(large[at])[:_MOST_ROWS] for at in random.permutation(len(large)))
@@ -41,5 +44,5 @@ def kinds_of(dataset: Dataset, among: np.ndarray) -> Kinds | None:
         )
         for rows, _ in zip(drawn, range(_MOST_TASKS), strict=False)
     ]
-    informative = (own.column for own in dataset.identity.columns if own.informative)
+    informative = (column.column for column in dataset.identity.columns if column.informative)
     return learned_kinds(past, schema.inputs_of(informative))

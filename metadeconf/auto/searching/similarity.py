@@ -7,17 +7,18 @@ import numpy as np
 from metadeconf.base.codec import Stored
 from metadeconf.gp.kernels import squared_distances, tanimoto
 
-# Rows are the same candidate well within this squared distance, which allows for rounded inputs.
+# The squared distance within which a row counts as being at an anchor. It allows for rounded
+# inputs.
 _SAME = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
 class Similarity(Stored):
-    """Is a Matérn 5/2 kernel on a row's first inputs, times a Tanimoto kernel on a fingerprint.
+    """A Matérn 5/2 kernel on a row's first inputs, times a Tanimoto kernel on any fingerprint.
 
     Attributes:
         scales: For each of the first inputs, one over its length scale.
-        noise: The share of a label's variance that not even the nearest candidate shares.
+        noise: The share of a label's variance that is independent noise (the nugget).
         bits: How many inputs, after those, are a fingerprint.
     """
 
@@ -27,7 +28,7 @@ class Similarity(Stored):
 
     @classmethod
     def of_rows(cls, x: np.ndarray, width: int, bits: int) -> "Similarity":
-        """Guesses a kernel without labels: the length scale is the usual distance of two rows."""
+        """Guesses a kernel without labels: its length scale is the RMS distance between rows."""
         distance = np.sqrt(2 * x[:, : width - bits].var(0).sum())
         return cls(np.full(width - bits, 1 / (distance or 1)), 0.1, bits)
 
@@ -38,16 +39,17 @@ class Similarity(Stored):
         """Returns the covariances of two sets of rows, without the noise."""
         values = matern(squared_distances(self.scaled(first), self.scaled(second)))
         if self.bits:
-            own = np.s_[:, len(self.scales) : len(self.scales) + self.bits]
-            values *= tanimoto(first[own], second[own])
+            bits = np.s_[:, len(self.scales) : len(self.scales) + self.bits]
+            values *= tanimoto(first[bits], second[bits])
         return (1 - self.noise) * values
 
     def with_anchors(self, x: np.ndarray, anchors: np.ndarray) -> np.ndarray:
-        """Returns the covariances, in which a row shares its noise with an anchor at its place."""
+        """Returns the covariances of rows and anchors, with the nugget where the two coincide."""
         distances = squared_distances(self.scaled(x), self.scaled(anchors))
         return (1 - self.noise) * matern(distances) + self.noise * np.exp(-distances / _SAME)
 
     def shortened(self, factor: float) -> "Similarity":
+        """Returns the kernel with its length scales divided by `factor`."""
         return dataclasses.replace(self, scales=self.scales * factor)
 
 

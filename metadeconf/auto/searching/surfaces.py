@@ -14,21 +14,25 @@ from metadeconf.auto.searching.acquisition import Improvement
 from metadeconf.auto.searching.similarity import Similarity
 from metadeconf.gp.conditioning import given_numbers
 
-# The variance of a surface that runs from -½ to ½.
+# The variance of a surface that runs from -½ to ½. Uniform values would have 1/12, a little more.
 SURFACE_VARIANCE = 0.07
+# The number of ranges on the grid.
 _GRID_POINTS = 12
-# The grid spans this many deviations of the prior, and these multiples of the labels' own range.
+# The grid spans this many standard deviations of the prior, and these multiples of the observed
+# range.
 _GRID_DEVIATIONS, _GRID_MULTIPLES = 2.5, (0.5, 6.0)
-# Only the heaviest components are kept.
+# For speed, a posterior keeps about this many mixture components, each of at least this weight.
 _MOST_COMPONENTS, _LEAST_WEIGHT = 96, 1e-4
 # Before the first label, the best so far is taken to be this many ranges below the surface.
+# Expected improvement then ranks the candidates by their means.
 NOTHING_FOUND = 10.0
 
 
 class Scale(NamedTuple):
-    """Is the prior of the middle of a task's labels, and of the logarithm of their range.
+    """The prior of a task's level, which is the middle of its labels, and of their log range.
 
-    The means are numbers, or have an entry for each of a hypothesis's surfaces.
+    Each has a mean and a standard deviation. The means are numbers, or have an entry for each of a
+    hypothesis's mean surfaces.
     """
 
     level: np.ndarray | float
@@ -38,14 +42,15 @@ class Scale(NamedTuple):
 
 
 class Hypothesis(NamedTuple):
-    """Describes what the surface may be, at a task's labelled rows and then at its candidates.
+    """A Gaussian process prior on the surface, at a task's labelled rows and then its candidates.
 
     Attributes:
-        shares, means: The prior probability of each of some mean surfaces, and their values
+        shares, means: The prior probabilities of alternative mean surfaces, and their values
             `[surfaces, rows]`.
-        factors: Shapes `[rows, factors]` that are added with standard normal weights.
-        variance: That of a further process, whose kernel is the `similarity`.
-        drift: The variance that the level has beside its prior's, in squared ranges.
+        factors: The low-rank part of the covariance: shapes `[rows, factors]` that are added with
+            standard normal weights.
+        variance: The variance of the residual process, whose kernel is the `similarity`.
+        drift: The level's variance beyond that in the `scale`, in units of the squared range.
     """
 
     shares: np.ndarray
@@ -57,7 +62,7 @@ class Hypothesis(NamedTuple):
     drift: float
 
     def covariance(self, x: np.ndarray, first: slice, second: slice) -> np.ndarray:
-        """Returns the covariances of two runs of the rows `x`, without the noise."""
+        """Returns the covariances of two slices of the rows `x`, without the noise."""
         shared = self.factors[first] @ self.factors[second].T
         return shared + self.variance * self.similarity(x[first], x[second])
 
@@ -69,7 +74,10 @@ class Hypothesis(NamedTuple):
 def single_task_hypotheses(
     share: float, similarity: Similarity, scale: Scale, rows: int
 ) -> list[Hypothesis]:
-    """Returns a smooth and a rough process, which know nothing of the surfaces of other tasks."""
+    """Returns a smooth and a rough Gaussian process prior that use no other task's surface.
+
+    They have a mean of 0, and split the prior probability `share` equally.
+    """
     flat, none = np.zeros((1, rows)), np.zeros((rows, 0))
     return [
         Hypothesis(np.array([share / 2]), flat, none, SURFACE_VARIANCE, kernel, scale, 1.0)
@@ -78,14 +86,16 @@ def single_task_hypotheses(
 
 
 class Posterior:
-    """Conditions hypotheses on the labels `y` of the first rows of `x`. The others are candidates.
+    """The posterior mixture of hypotheses, given the labels `y` of the first rows of `x`.
+
+    The other rows of `x` are the candidates.
 
     Attributes:
-        log_evidence: The log density of the labels.
+        log_evidence: The log marginal likelihood of the labels.
     """
 
     def __init__(self, hypotheses: Sequence[Hypothesis], x: np.ndarray, y: np.ndarray) -> None:
-        self._y, self._parts = y, [_Conditioned(own, x, y) for own in hypotheses]
+        self._y, self._parts = y, [_Conditioned(hypothesis, x, y) for hypothesis in hypotheses]
         logs = np.concatenate([part.log_weights.ravel() for part in self._parts])
         self.log_evidence = float(np.logaddexp.reduce(logs))
         weights = np.exp(logs - self.log_evidence)
@@ -101,13 +111,16 @@ class Posterior:
         return sum(float(weights @ part.ranges.ravel()) for part, weights in pairs)
 
     def improvement(self, sign: int) -> Improvement:
-        """Returns the belief in units of the range. With a `sign` of -1, lower is better."""
+        """Returns the belief about each candidate's improvement, in units of the range.
+
+        With a `sign` of -1, lower labels are better.
+        """
         best = sign * max(sign * self._y, default=np.nan)
         weights, gaps, deviations = [], [], []
-        for part, own in zip(self._parts, self._weights, strict=True):
-            if len(kept := np.flatnonzero(own)):
+        for part, part_weights in zip(self._parts, self._weights, strict=True):
+            if len(kept := np.flatnonzero(part_weights)):
                 means, variances = part.predicted(kept, best)
-                weights.append(own[kept])
+                weights.append(part_weights[kept])
                 gaps.append(sign * means + NOTHING_FOUND * (not len(self._y)))
                 deviations.append(np.sqrt(variances))
         return Improvement(
@@ -122,17 +135,22 @@ class Posterior:
 
 
 class _Conditioned:
-    """Conditions one hypothesis, with a component for each mean surface and each range."""
+    """The posterior of one hypothesis, with a component for each mean surface and each range.
+
+    Attributes:
+        ranges: Each component's range, `[surfaces, grid points]`.
+        log_weights: Each component's log prior plus log marginal likelihood, in the same shape.
+    """
 
     def __init__(self, hypothesis: Hypothesis, x: np.ndarray, y: np.ndarray) -> None:
         self.hypothesis, self._x, count = hypothesis, x, len(y)
-        self._known, self._asked = slice(count), slice(count, None)
+        self._labelled, self._candidates = slice(count), slice(count, None)
         scale, surfaces = hypothesis.scale, hypothesis.means[:, None, :count]
         log_ranges, log_prior = _range_grid(scale, y)
         self._levels = np.broadcast_to(np.c_[scale.level], (len(surfaces), len(log_ranges)))
         self.ranges = np.broadcast_to(np.exp(log_ranges), self._levels.shape)
 
-        covariance = hypothesis.covariance(x, self._known, self._known)
+        covariance = hypothesis.covariance(x, self._labelled, self._labelled)
         everything = np.ones(count, bool)
         plain = given_numbers(covariance, np.zeros((count, 1)), hypothesis.noise, everything)
         self._root, self._ones = plain.root, plain.root.sum(1)
@@ -150,12 +168,15 @@ class _Conditioned:
         )
 
     def predicted(self, kept: np.ndarray, best: float) -> tuple[np.ndarray, np.ndarray]:
-        """Returns some components' means less the `best` label, and their variances, in ranges."""
-        own, places = self.hypothesis, np.unravel_index(kept, self.ranges.shape)
+        """Returns the candidates' means less the `best` label, and their variances.
+
+        Both are `[kept components, candidates]`, in units of each component's range.
+        """
+        hypothesis, places = self.hypothesis, np.unravel_index(kept, self.ranges.shape)
         explained = self._explained()
-        means = own.means[places[0], self._asked] + self._residuals[places] @ explained
-        prior = np.square(own.factors[self._asked]).sum(1) + own.variance
-        variances = np.maximum(prior - np.square(explained).sum(0), own.noise)
+        means = hypothesis.means[places[0], self._candidates] + self._residuals[places] @ explained
+        prior = np.square(hypothesis.factors[self._candidates]).sum(1) + hypothesis.variance
+        variances = np.maximum(prior - np.square(explained).sum(0), hypothesis.noise)
         if np.isnan(best):  # All candidates share the level, so it cannot decide between them.
             return means, np.broadcast_to(variances, means.shape)
         unexplained = 1 - self._ones @ explained
@@ -164,17 +185,20 @@ class _Conditioned:
         return means, variances + np.outer(1 / self._precisions[places], np.square(unexplained))
 
     def covariance(self) -> np.ndarray:
+        """Returns the posterior covariance of the candidates' surface, for a known level."""
         explained = self._explained()
         return (
-            self.hypothesis.covariance(self._x, self._asked, self._asked) - explained.T @ explained
+            self.hypothesis.covariance(self._x, self._candidates, self._candidates)
+            - explained.T @ explained
         )
 
     def _explained(self) -> np.ndarray:
-        return self._root @ self.hypothesis.covariance(self._x, self._known, self._asked)
+        """Returns the whitened covariances of labelled rows and candidates, `L⁻¹ K`."""
+        return self._root @ self.hypothesis.covariance(self._x, self._labelled, self._candidates)
 
 
 def _range_grid(scale: Scale, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns logarithms of ranges, and their log probabilities under a heavy-tailed prior."""
+    """Returns a grid of log ranges, and their log probabilities under a heavy-tailed prior."""
     reach = _GRID_DEVIATIONS * scale.range_deviation
     low, high = np.min(scale.log_range) - reach, np.max(scale.log_range) + reach
     if len(y) and np.ptp(y):

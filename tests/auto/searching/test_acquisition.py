@@ -40,8 +40,10 @@ def test_learning_picks_the_row_that_takes_most_variance_from_the_others(seed):
     covariance, noise = covariance_on_a_line(random.uniform(0, 8, 15)), random.uniform(0.05, 1, 15)
 
     def variances(picks):
-        own = covariance[np.ix_(picks, picks)] + np.diag(noise[picks])
-        return np.diag(covariance - covariance[:, picks] @ np.linalg.solve(own, covariance[picks]))
+        of_picks = covariance[np.ix_(picks, picks)] + np.diag(noise[picks])
+        return np.diag(
+            covariance - covariance[:, picks] @ np.linalg.solve(of_picks, covariance[picks])
+        )
 
     expected = []
     for _ in range(4):

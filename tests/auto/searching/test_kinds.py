@@ -89,7 +89,7 @@ def test_a_column_that_describes_the_task_decides_the_first_pick():
 
     centres = np.linspace(-1.5, 1.5, 18)
     kinds = learned_kinds(
-        [PastTask(rows(own), bump(LINE, own)) for own in centres], informative=[1]
+        [PastTask(rows(peak), bump(LINE, peak)) for peak in centres], informative=[1]
     )
     for centre in (-1.2, 1.2):
         assert LINE[first_pick(kinds, rows(centre)), 0] == pytest.approx(centre, abs=0.4)
