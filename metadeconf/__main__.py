@@ -1,3 +1,5 @@
+"""Runs the command as `python -m metadeconf`."""
+
 from metadeconf.cli import main
 
 if __name__ == "__main__":

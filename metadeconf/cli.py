@@ -18,7 +18,10 @@ from metadeconf.base.phrases import counted
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Without `arguments` it reads the command line, and takes the process to be its own."""
+    """Runs the command that `arguments` give, or by default the command line.
+
+    Only in the latter case does it change settings of the whole process, to start more quickly.
+    """
     given = vars(_parser().parse_args(arguments))
     run = given.pop("run")
     with short_errors():
@@ -29,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _start_quickly(predicts: bool) -> None:
+    """Cuts the time of start-up and exit, with fewer garbage collections and imports."""
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # Python would search them all again before it exits.
     if predicts:
@@ -37,6 +41,7 @@ def _start_quickly(predicts: bool) -> None:
 
 
 def _fit(data: str, **options: Any) -> None:
+    """Runs `metadeconf fit`, and prints the summary of its results."""
     from metadeconf import auto
 
     results = auto.fit(data, **options)
@@ -46,6 +51,7 @@ def _fit(data: str, **options: Any) -> None:
 
 
 def _audit(workdir: str) -> None:
+    """Runs `metadeconf audit`, and prints the audit and the files that it wrote."""
     from metadeconf import auto
     from metadeconf.auto.model.storage import AUDIT, REPORT
 
@@ -53,7 +59,10 @@ def _audit(workdir: str) -> None:
 
 
 def _answer(call: str, workdir: str, keeps_programs: bool = False, **options: Any) -> None:
-    """Runs `predict` or `suggest`."""
+    """Runs `predict` or `suggest`, as `call` says, and prints each warning on one line.
+
+    With `keeps_programs`, JAX's compiled programs are cached on disk for the next run.
+    """
     from metadeconf import auto
 
     results = auto.load(workdir)
@@ -74,10 +83,12 @@ _ANSWERING = _predict, _suggest = [
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """Prints a warning to standard error, without its file and line."""
     print(f"Warning: {message}", file=sys.stderr)
 
 
 def _example(folder: str) -> None:
+    """Runs `metadeconf example`, which writes the example's three tables as CSV files."""
     from metadeconf import auto
     from metadeconf.auto.io.writing import writer_for
 
@@ -90,12 +101,14 @@ def _example(folder: str) -> None:
 
 
 def _listed(text: str) -> list[str]:
+    """Splits a flag's comma list."""
     from metadeconf.auto.dataset.names import split_list
 
     return split_list(text)
 
 
 def _add_reading_flags(flag: Any) -> None:
+    """Adds the flags that say how a table is parsed. `flag` is a parser's `add_argument`."""
     flag("--decimal", choices=("point", "comma"), help="the decimal mark, if it is in doubt")
     flag(
         "--missing",
@@ -114,6 +127,7 @@ def _add_reading_flags(flag: Any) -> None:
 
 
 def _add_answering_flags(flag: Any) -> None:
+    """Adds the flags that `predict` and `suggest` share."""
     flag("workdir", metavar="DIR", help="the work directory of a fit")
     flag("--support", metavar="FILE", help="labelled rows of the new tasks, if they have any")
     flag("--out", required=True, metavar="FILE", help="a CSV, TSV, Parquet or xlsx file to write")
@@ -132,6 +146,7 @@ def _add_answering_flags(flag: Any) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Builds the parser. Each command sets `run` to its function, and omits flags not given."""
     parser = argparse.ArgumentParser(
         prog="metadeconf",
         description="Fits a model that adapts to a new task from a few labelled rows, and tells "

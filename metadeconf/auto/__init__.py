@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from metadeconf.auto.estimators import FewShotClassifier, FewShotRegressor
     from metadeconf.auto.fitting import fit
 
-# These need JAX or scikit-learn, which are slow to import, and of no use for a prediction.
+# These are imported on first use, from these modules. They need JAX or scikit-learn, which are slow
+# to import and which most predictions do without.
 _LATER = {"fit": "fitting", "FewShotClassifier": "estimators", "FewShotRegressor": "estimators"}
 __all__ = [
     "Audit",
@@ -30,10 +31,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Imports `fit` or an estimator when it is first used."""
     if name not in _LATER:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_LATER[name]}"), name)
 
 
 def __dir__() -> list[str]:
+    """Lists the module's names, with those that are not imported yet."""
     return sorted({*__all__, *globals()})

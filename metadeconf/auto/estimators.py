@@ -34,7 +34,9 @@ Support = tuple[Any, ...] | None
 
 
 class _FewShot(BaseEstimator):
-    # With scikit-learn's routing turned on, the tasks arrive unasked.
+    """The base of both estimators, which turns `X`, `y` and `groups` into tables for `auto.fit`."""
+
+    # With scikit-learn's metadata routing turned on, `groups` is requested by default.
     __metadata_request__fit: ClassVar = {"groups": True}
     __metadata_request__score: ClassVar = {"groups": True}
     # An estimator that was pickled before these arguments existed has their defaults.
@@ -117,6 +119,10 @@ class _FewShot(BaseEstimator):
         return self
 
     def _predictions(self, X: Any, groups: Any, support: Support, **options: Any) -> pd.DataFrame:
+        """Returns the columns that `Results.predict` adds for the rows of `X`.
+
+        A task that `fit` saw, and that `support` lacks, is adapted to its rows from `fit`.
+        """
         check_is_fitted(self)
         query, given = self._inputs(X, groups), self._known[:0]
         if support is not None:
@@ -146,10 +152,11 @@ class _FewShot(BaseEstimator):
         parts = [part for part in (seen, given) if len(part)] or [given]
         support_rows = pd.concat(parts, ignore_index=True)
         with _worded_for_python():
-            made = self.results_.predict(support=support_rows, query=query, **options)
-        return made.iloc[:, query.shape[1] :]
+            output = self.results_.predict(support=support_rows, query=query, **options)
+        return output.iloc[:, query.shape[1] :]
 
     def _inputs(self, X: Any, groups: Any, reset: bool = False) -> pd.DataFrame:
+        """Validates `X`, and returns it as a frame with a task column. `reset` is for `fit`."""
         X = X.toarray() if hasattr(X, "toarray") else as_pandas(X) if is_frame(X) else X
         require(np.ndim(X) == 2, "X must have a row for each example, and a column for each input.")
         validate_data(self, X, reset=reset, skip_check_array=True)
@@ -164,9 +171,11 @@ class _FewShot(BaseEstimator):
         return frame.assign(**{_TASK: tasks})
 
     def _kind_of_label(self) -> dict[str, Any]:
+        """Returns the arguments of `auto.fit` that say what kind of label `y` is."""
         return {"objective": "regression"}
 
     def _first_labels(self, y: Any) -> pd.DataFrame:
+        """Records the layout of the `y` that `fit` was given, and returns it as a frame."""
         count = np.shape(y)[1] if np.ndim(y) == 2 else 1
         self._label_names = (
             [_LABEL] if count == 1 else [f"{_LABEL}{place}" for place in range(count)]
@@ -174,6 +183,7 @@ class _FewShot(BaseEstimator):
         return self._labels(y)
 
     def _labels(self, y: Any) -> pd.DataFrame:
+        """Returns `y` as a frame, with the label columns that `fit` recorded."""
         labels = pd.DataFrame(np.asarray(y))
         count = len(self._label_names)
         require(labels.shape[1] == count, f"y has {labels.shape[1]} columns, and fit had {count}.")
@@ -211,8 +221,8 @@ class FewShotRegressor(RegressorMixin, _FewShot):
 
     def predict_interval(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
         """Returns the ends of each prediction's 95% interval, on a last axis of two."""
-        made = self._predictions(X, groups, support)
-        ends = [made.filter(regex=f"_{end}$").to_numpy() for end in ("low", "high")]
+        output = self._predictions(X, groups, support)
+        ends = [output.filter(regex=f"_{end}$").to_numpy() for end in ("low", "high")]
         require(ends[0].size, f"{self.method} gives no intervals; the default method does.")
         return np.stack(list(map(self._shaped, ends)), axis=-1)
 
@@ -220,9 +230,9 @@ class FewShotRegressor(RegressorMixin, _FewShot):
         self, X: Any, quantiles: Sequence[float], groups: Any = None, support: Support = None
     ) -> np.ndarray:
         """Returns each prediction's quantiles at these levels, on a last axis."""
-        made = self._predictions(X, groups, support, quantiles=quantiles, intervals=False)
+        output = self._predictions(X, groups, support, quantiles=quantiles, intervals=False)
         columns = (
-            made.filter(regex=f"^quantile_{level:.10g}(_|$)").to_numpy() for level in quantiles
+            output.filter(regex=f"^quantile_{level:.10g}(_|$)").to_numpy() for level in quantiles
         )
         return np.stack(list(map(self._shaped, columns)), axis=-1)
 
@@ -233,6 +243,7 @@ class FewShotRegressor(RegressorMixin, _FewShot):
         return metrics.r2_score(y, self.predict(X, groups, support), sample_weight=sample_weight)
 
     def _shaped(self, columns: np.ndarray) -> np.ndarray:
+        """Drops the axis of targets if there is only one, as scikit-learn expects."""
         return columns[:, 0] if columns.shape[1] == 1 else columns
 
 
@@ -246,12 +257,11 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
     _levels: Sequence[Any] = ()
 
     def predict_proba(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
-        """Returns each of the `classes_`' probability, after adapting to `support=(X, y,
-        groups)`."""
-        made = self._predictions(X, groups, support)
+        """Returns the `classes_`' probabilities, after adapting to `support=(X, y, groups)`."""
+        output = self._predictions(X, groups, support)
         # A class that only unused rows had is never predicted.
         names = [f"probability_{place}" for place in range(len(self.classes_))]
-        return made.reindex(columns=names, fill_value=0.0).to_numpy()
+        return output.reindex(columns=names, fill_value=0.0).to_numpy()
 
     def predict(self, X: Any, groups: Any = None, support: Support = None) -> np.ndarray:
         """Returns the likeliest class of each row."""
@@ -267,7 +277,7 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
         )
 
     def _kind_of_label(self) -> dict[str, Any]:
-        """A few numbered classes may be ratings, and are never counts."""
+        """Takes ordered or a few numbered classes as ratings, and never as counts."""
         require(self.likelihood in (None, "rating"), "A classifier takes no likelihood but rating.")
         numbered = (
             self.classes_.dtype.kind in "iuf" and 2 < len(self.classes_) <= MOST_NUMBERED_CLASSES
@@ -285,7 +295,7 @@ class FewShotClassifier(ClassifierMixin, _FewShot):
         return super()._first_labels(y)
 
     def _labels(self, y: Any) -> pd.DataFrame:
-        """Classes go in by their places, so that no class's name is taken for a missing value."""
+        """Returns the classes as indices, so that no class's name is taken for a missing value."""
         cells = super()._labels(y)[_LABEL]
         places = pd.Index(self.classes_).get_indexer(cells)
         unknown = cells[(places < 0) & cells.notna()].unique().tolist()
@@ -313,6 +323,8 @@ def _worded_for_python() -> Iterator[None]:
 
 
 def _as_arguments(text: str) -> str:
+    """Rewrites a message's flags and added columns as arguments, such as --task as groups=."""
+
     def argument(flag: re.Match[str]) -> str:
         name = {"task": "groups", "target": "y"}.get(flag[1], flag[1].replace("-", "_"))
         if flag[2] is None:
@@ -324,6 +336,7 @@ def _as_arguments(text: str) -> str:
 
 
 def _joined(inputs: pd.DataFrame, labels: pd.DataFrame, weights: Any) -> pd.DataFrame:
+    """Joins the inputs, the labels and any weights into one table."""
     require(len(inputs) == len(labels), f"X has {len(inputs)} rows, and y has {len(labels)}.")
     rows = pd.concat([inputs, labels], axis=1)
     if weights is None:

@@ -5,10 +5,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+# The example's sizes, which are arbitrary: sensors, rows of each, new sensors, and support rows.
 _SENSORS, _ROWS, _NEW_SENSORS, _SHOTS = 100, 40, 3, 10
 
 
 class Example(NamedTuple):
+    """Holds the table to fit on, and the support and query rows of the new sensors."""
+
     sensors: pd.DataFrame
     support: pd.DataFrame
     query: pd.DataFrame

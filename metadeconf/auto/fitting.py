@@ -183,6 +183,7 @@ def fit(
 
 
 def _stored_results(path: Path, known: KnownResults | None) -> Results:
+    """Loads the fit in `path`, and keeps the molecules' `known` results in memory with it."""
     origin = Origin(storage.recorded_sources(path), known)
     return Results(storage.stored_findings(path), storage.stored_model(path), origin)
 
@@ -190,6 +191,11 @@ def _stored_results(path: Path, known: KnownResults | None) -> Results:
 def _fitted(
     dataset: Dataset, named: Method | None, folder: Path | None, say: Callable[[str], None]
 ) -> tuple[Findings, FittedModel]:
+    """Selects a model by cross-validation, tests it, and trains it again on all tasks.
+
+    `named` is the method that the user asked for, if any. Trained candidates are kept in any
+    `folder`, so that an interrupted fit can resume.
+    """
     # The folds fill the cores, and the threads of NumPy's BLAS would only spin beside them.
     with threadpool_limits(1), collecting_seldom():
         dataset = with_kind_of_label(dataset, named)
@@ -198,7 +204,7 @@ def _fitted(
         choice = search.choose(named, screening)
         say("Scoring on the test tasks.")
         rivalry = Rivalry.of(search, choice, named)
-        # Side by side, since the audit often waits for one program to compile.
+        # These run concurrently, since the audit often waits for one program to compile.
         findings, (final, fallback), (kinds, replay) = search.validation.workers.side_by_side(
             lambda: final_test(search, rivalry, named, screening.log_scores),
             lambda: search.refit(rivalry.choice, fallback_for(rivalry.choice, dataset)),
@@ -207,18 +213,22 @@ def _fitted(
         model = fitted_model(dataset, final, fallback, findings.coverage is not None)
         model = dataclasses.replace(model, kinds=kinds)
         findings = dataclasses.replace(findings, plots=findings.plots | {"search": replay})
-        # As they are stored, so that results are the same with and without a work directory.
+        # The round trip makes the results the same with and without a work directory.
         return findings_from(findings.to_dict()), model
 
 
 def _kinds_and_replay(dataset: Dataset, choice: Choice) -> tuple[Kinds | None, dict[str, Any]]:
-    """Returns any kinds of all tasks, and a replay with those of all but the test tasks."""
+    """Returns the prior for `suggest`, if the tasks are searches, and the regrets of a replay.
+
+    The prior is learned from all tasks. The replay uses another, which has seen no test task.
+    """
     known = dataset.tasks.folds >= 0
     kinds = kinds_of(dataset, np.ones_like(known))
     return kinds, replayed(dataset, choice, kinds and kinds_of(dataset, known))
 
 
 def _free_or_resumable(path: Path, settings: Settings) -> Workdir:
+    """Returns the work directory, and refuses a new one in which a user's file would be lost."""
     plain = {
         name: value.item() if hasattr(value, "item") else value
         for name, value in dataclasses.asdict(settings).items()
@@ -233,18 +243,20 @@ def _free_or_resumable(path: Path, settings: Settings) -> Workdir:
 
 
 def _name(column: object) -> str | None:
+    """Returns a column's name as text, or None."""
     return None if column is None else str(column)
 
 
 def _joined(columns: object) -> str | None:
+    """Returns one or several columns' names as a comma list, or None."""
     return joined_list(_names(columns)) if isinstance(columns, Iterable) else _name(columns)
 
 
 def _names(columns: str | Iterable[str]) -> list[str]:
+    """Returns one or several columns' names as a list of text."""
     return [columns] if isinstance(columns, str) else list(map(str, columns))
 
 
 def _say(text: str) -> None:
-    print(
-        f"{text}\n", end="", file=sys.stderr, flush=True
-    )  # In one piece, since threads call this.
+    """Prints a line of progress in one write, so that the lines of threads do not interleave."""
+    print(f"{text}\n", end="", file=sys.stderr, flush=True)

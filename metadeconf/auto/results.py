@@ -1,4 +1,7 @@
-"""A finished fit, with what can be done with it: predict, suggest, audit and save."""
+"""The entry points for a finished fit: `Results`, `load`, `predict`, `suggest` and `audit`.
+
+`auto/model/__init__.py` gives the path that a query takes from here.
+"""
 
 import dataclasses
 import os
@@ -330,18 +333,19 @@ def audit(workdir: Folder) -> Audit:
 
     folder = local_path(workdir)
     findings = storage.stored_findings(folder)
-    found = audit_of(findings)
-    page = report_page(found, findings)
+    result = audit_of(findings)
+    page = report_page(result, findings)
     try:
-        write_json(folder / storage.AUDIT, without_non_finite(found.to_dict()))
+        write_json(folder / storage.AUDIT, without_non_finite(result.to_dict()))
         with replacing(folder / storage.REPORT) as draft:
             draft.write_text(page, encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write to {folder} ({error.strerror}); copy it first.") from error
-    return found
+    return result
 
 
 def _levels(quantiles: float | Iterable[float]) -> list[float]:
+    """Returns `quantiles` as a list of floats, whether it is one number or several."""
     try:
         listed = list(quantiles) if np.iterable(quantiles) else [quantiles]
         return np.ravel(np.array(listed, float)).tolist()

@@ -26,31 +26,35 @@ from metadeconf.base.phrases import counted, listed
 from metadeconf.gp.distributions import Categorical, Distribution, Predictive
 from metadeconf.gp.likelihoods.several import parts_of
 
+# The training record of the blend, which is not trained itself.
 _UNTRAINED = {"chosen_step": 0, "steps": 0, "cut_short": False, "seconds": 0.0, "history": []}
 
 
 def final_test(
     search: Search, rivalry: Rivalry, named: Method | None, log_scores: dict[str, float]
 ) -> Findings:
-    """Scores the choice of a `search`, before it is trained on all tasks."""
+    """Scores and audits the chosen model as it is before training on all tasks."""
     dataset, workers, name = search.dataset, search.validation.workers, str(named or BLEND)
     tasks, test, rival = dataset.tasks, dataset.scoring_sets["test"], str(rivalry.reference.method)
     choice, chosen, out_of_fold = rivalry.choice, rivalry.on_test, rivalry.out_of_fold
     predictors: dict[str, Predictor] = {
-        str(own.method): own.predictor for own in search.candidates if str(own.method) != name
+        str(candidate.method): candidate.predictor
+        for candidate in search.candidates
+        if str(candidate.method) != name
     }
     predict = functools.partial(scoring.predicted, dataset=dataset, episodes=test.episodes)
-    made = dict(zip(predictors, workers.map(predict, predictors.values()), strict=True))
-    made[name], predictors[name] = chosen, choice.predictor
+    on_test = dict(zip(predictors, workers.map(predict, predictors.values()), strict=True))
+    on_test[name], predictors[name] = chosen, choice.predictor
 
-    def record(method: str, is_reference: bool, own: Distribution) -> dict[str, Any]:
-        scores = _compared(search, own, made[method], chosen)
+    def record(method: str, is_reference: bool, validated: Distribution) -> dict[str, Any]:
+        scores = _compared(search, validated, on_test[method], chosen)
         return {"method": method, "reference": is_reference} | scores
 
     records = [record(BLEND, False, out_of_fold) | _UNTRAINED] if named is None else []
     records += [
-        record(str(own.method), own.method.is_reference, own.made[-1]) | own.record
-        for own in search.candidates
+        record(str(candidate.method), candidate.method.is_reference, candidate.made[-1])
+        | candidate.record
+        for candidate in search.candidates
     ]
     intervals = not tasks.ways and (named is None or named.gives_intervals)
     hits = covered(chosen, test) if intervals and isinstance(chosen, Predictive) else None
@@ -74,7 +78,9 @@ def final_test(
         reference=rival,
         scores=_class_scores(dataset, chosen) if tasks.ways else {},
         targets={} if tasks.ways else _target_scores(dataset, chosen.mean(), hits),
-        plots=_plots(search, {own: predictors[own] for own in (name, rival)}, chosen, intervals),
+        plots=_plots(
+            search, {method: predictors[method] for method in (name, rival)}, chosen, intervals
+        ),
         likelihood=",".join(kind.name for kind in kinds) or None,
         likelihoods={
             "descriptions": {
@@ -93,7 +99,9 @@ def final_test(
 
 def _audits(search: Search, choice: Choice, name: str, rival: str) -> dict[str, dict[str, Any]]:
     """Audits the chosen model and plain MAML, each beside the methods that might cure it."""
-    choices = {str(own.method): Choice.of(own) for own in search.candidates} | {name: choice}
+    choices = {str(candidate.method): Choice.of(candidate) for candidate in search.candidates} | {
+        name: choice
+    }
     auditor = Auditor(search)
     cures = {name: [rival], str(MAML): [name, str(PAPER), rival]}
     audited = [method for method in cures if method in choices]
@@ -108,27 +116,27 @@ def _audits(search: Search, choice: Choice, name: str, rival: str) -> dict[str, 
 
 
 def _compared(
-    search: Search, out_of_fold: Distribution, made: Distribution, chosen: Distribution
+    search: Search, out_of_fold: Distribution, on_test: Distribution, chosen: Distribution
 ) -> dict[str, Any]:
     """Returns a method's scores, and how far it is behind the `chosen` one on the test tasks."""
     dataset, validation = search.dataset, search.validation.bands[-1]
     test = dataset.scoring_sets["test"]
 
     def by(score: Callable[..., np.ndarray], sign: int = 1) -> dict[str, Any]:
-        own = score(made, test)
+        scores = score(on_test, test)
         return {
             "validation": Estimate.of(score(out_of_fold, validation))._asdict(),
-            "test": Estimate.of(own)._asdict(),
-            "behind": Estimate.of(sign * (own - score(chosen, test)))._asdict(),
+            "test": Estimate.of(scores)._asdict(),
+            "behind": Estimate.of(sign * (scores - score(chosen, test)))._asdict(),
         }
 
     metric = functools.partial(scoring.metric_scores, targets=dataset.tasks.targets)
     if not dataset.tasks.ways:
         return by(metric)
-    return by(metric, -1) | {"log_loss": by(scoring.losses), "auc": area_under_curve(made, test)}
+    return by(metric, -1) | {"log_loss": by(scoring.losses), "auc": area_under_curve(on_test, test)}
 
 
-def area_under_curve(made: Distribution, scoring_set: ScoringSet) -> float:
+def area_under_curve(distribution: Distribution, scoring_set: ScoringSet) -> float:
     """Returns the AUC over all rows.
 
     With more than two classes, it is the mean of each against the rest. It is NaN if the rows have
@@ -137,58 +145,75 @@ def area_under_curve(made: Distribution, scoring_set: ScoringSet) -> float:
     from sklearn.metrics import roc_auc_score  # Slow to import.
 
     known, shares = scoring_set.known, scoring_set.shares
-    y, chances = scoring_set.labels.values[known], np.nan_to_num(made.mean()[known])
+    y, chances = scoring_set.labels.values[known], np.nan_to_num(distribution.mean()[known])
     if len(present := np.unique(y)) < 2:
         return np.nan
-    areas = [roc_auc_score(y == one, chances[:, one], sample_weight=shares) for one in present]
+    areas = [
+        roc_auc_score(y == label, chances[:, label], sample_weight=shares) for label in present
+    ]
     return float(np.mean(areas))
 
 
-def _class_scores(dataset: Dataset, made: Distribution) -> dict[str, Any]:
-    test, chances = dataset.scoring_sets["test"], made.mean()
+def _class_scores(dataset: Dataset, distribution: Distribution) -> dict[str, Any]:
+    """Returns a classifier's test scores beside accuracy, as `Results.scores` has them."""
+    test, chances = dataset.scoring_sets["test"], distribution.mean()
     rates = Categorical(
         np.broadcast_to(base_rates(dataset) or 1 / chances.shape[-1], chances.shape)
     )
     rows = {
-        "log_loss": scoring.losses(made, test),
+        "log_loss": scoring.losses(distribution, test),
         "base_rate_log_loss": scoring.losses(rates, test),
         "brier": test.by_unit(brier_scores(chances, test)),
     }
     if ratings := dataset.tasks.targets[0].values:
         misses = chances @ ratings - np.take(ratings, test.labels.values)
         rows["expected_value_mse"] = test.by_unit(np.square(misses))
-    scores = {name: Estimate.of(own)._asdict() for name, own in rows.items()}
-    return scores | {"auc": area_under_curve(made, test)}
+    scores = {name: Estimate.of(by_task)._asdict() for name, by_task in rows.items()}
+    return scores | {"auc": area_under_curve(distribution, test)}
 
 
 def _target_scores(dataset: Dataset, mean: np.ndarray, hits: np.ndarray | None) -> dict[str, Any]:
-    targets, found = dataset.tasks.targets, {}
+    """Returns each numeric target's test error and coverage. `hits` marks the covered labels."""
+    targets, scores = dataset.tasks.targets, {}
     for place, target in enumerate(targets):
-        test, own = dataset.scoring_sets["test"].of_target(place), np.s_[:, place :: len(targets)]
-        found[target.name] = {
+        test, columns = (
+            dataset.scoring_sets["test"].of_target(place),
+            np.s_[:, place :: len(targets)],
+        )
+        scores[target.name] = {
             "test": Estimate.of(
-                test.by_unit(scoring.label_scores(mean[own], test, [target]))
+                test.by_unit(scoring.label_scores(mean[columns], test, [target]))
             )._asdict(),
-            "coverage": None if hits is None else Estimate.of(test.by_unit(hits[own]))._asdict(),
+            "coverage": None
+            if hits is None
+            else Estimate.of(test.by_unit(hits[columns]))._asdict(),
         }
-    return found
+    return scores
 
 
 def _plots(
-    search: Search, predictors: dict[str, Predictor], made: Distribution, intervals: bool
+    search: Search, predictors: dict[str, Predictor], distribution: Distribution, intervals: bool
 ) -> dict[str, Any]:
-    """`predictors` has the chosen one, and then the best reference."""
-    dataset, quick = search.dataset, {name: members_at(own, 0) for name, own in predictors.items()}
+    """Computes the data of the report's plots, with one member of each ensemble for speed.
+
+    `predictors` has the chosen one, and then the best reference.
+    """
+    dataset, quick = (
+        search.dataset,
+        {name: members_at(predictor, 0) for name, predictor in predictors.items()},
+    )
     chosen = next(iter(quick.values()))
     measures = {
         "inputs": lambda: diagnostics.inputs(chosen, dataset) if dataset.task_column else {},
-        "shots": lambda: {name: diagnostics.by_shots(own, dataset) for name, own in quick.items()},
+        "shots": lambda: {
+            name: diagnostics.by_shots(predictor, dataset) for name, predictor in quick.items()
+        },
         "tasks": lambda: (
             []
             if dataset.tasks.ways
-            else diagnostics.example_tasks(chosen, dataset, made, intervals)
+            else diagnostics.example_tasks(chosen, dataset, distribution, intervals)
         ),
-        "reliability": lambda: diagnostics.reliability(dataset, made, intervals),
+        "reliability": lambda: diagnostics.reliability(dataset, distribution, intervals),
     }
     measured = search.validation.workers.side_by_side(*measures.values())
     plots: dict[str, Any] = dict(zip(measures, measured, strict=True))
@@ -196,6 +221,7 @@ def _plots(
 
 
 def _describe(dataset: Dataset) -> str:
+    """Describes the data, its split and what is predicted, for `Results.data`."""
     tasks, target = dataset.tasks, dataset.tasks.targets[0]
     sizes = " / ".join(f"{len(tasks.names_in(split)):,}" for split in SPLITS)
     shots = counted(tasks.shots, "support row")
@@ -204,7 +230,7 @@ def _describe(dataset: Dataset) -> str:
     else:
         numbers = "a number" if len(tasks.targets) == 1 else "numbers"
         kind = f"one of {listed(target.classes)}" if target.classes else numbers
-        aim = f"{listed([own.name for own in tasks.targets])}, {kind}, from {shots}"
+        aim = f"{listed([column.name for column in tasks.targets])}, {kind}, from {shots}"
     weight = dataset.columns.get("weight")
     weighted = f" All scores, and the coverage, are weighted by {weight!r}." if weight else ""
     return (

@@ -1,4 +1,4 @@
-"""What `fit` found, measured once on the test tasks and stored as JSON."""
+"""The scores and diagnostics of a fit, and how they are stored in `results.json`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from metadeconf.auto.predictors.archives import checksum
 from metadeconf.base.errors import DamageError
 from metadeconf.base.files import format_version, read_manifest, without_non_finite, write_json
 
+# The version of the layout of `results.json` that is written. Earlier ones can still be read.
 FORMAT_VERSION = 3
 # The first field that each earlier format lacks.
 _FIRST_LACKING = {1: "weights", 2: "likelihood"}
@@ -46,7 +47,8 @@ class Findings:
     unused: Sequence[str] = ()
 
     def candidate(self, method: str) -> dict[str, Any]:
-        return next(some for some in self.candidates if some["method"] == method)
+        """Returns the entry of `candidates` for the named method."""
+        return next(candidate for candidate in self.candidates if candidate["method"] == method)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns plain values, with None for a number that is not finite."""
@@ -55,6 +57,7 @@ class Findings:
 
 
 def findings_from(stored: dict[str, Any]) -> Findings:
+    """Undoes `Findings.to_dict`."""
     estimates: dict[str, Any] = {
         name: stored[name] and Estimate.from_dict(stored[name]) for name in ("test", "coverage")
     }
@@ -62,14 +65,16 @@ def findings_from(stored: dict[str, Any]) -> Findings:
 
 
 def write_findings(path: Path, findings: Findings) -> None:
+    """Writes the findings as JSON, with the format's version and a checksum."""
     fields = findings.to_dict()
     write_json(path, {"format_version": FORMAT_VERSION, **fields, "sha256": checksum(fields)})
 
 
 def read_findings(path: Path) -> Findings:
+    """Reads findings of any format, and verifies the checksum of those that have one."""
     version, names = (
         format_version(path, FORMAT_VERSION),
-        [some.name for some in dataclasses.fields(Findings)],
+        [field.name for field in dataclasses.fields(Findings)],
     )
     if version in _FIRST_LACKING:
         names = names[: names.index(_FIRST_LACKING[version])]
@@ -81,11 +86,13 @@ def read_findings(path: Path) -> Findings:
 
 
 def loss_of(candidate: dict[str, Any], field: str) -> Estimate:
-    """Returns a candidate's "validation", "test" or "behind" in the loss that methods are chosen
-    by."""
+    """Returns a candidate's "validation", "test" or "behind" score, in the selection loss.
+
+    That is the log loss for classes, and otherwise the metric.
+    """
     return Estimate.from_dict(candidate.get("log_loss", candidate)[field])
 
 
 def is_clear(lead: Estimate) -> bool:
-    """Tells whether a difference, of either sign, can be trusted."""
+    """Tells whether a difference, of either sign, exceeds its margin on enough tasks to trust."""
     return abs(lead.mean) > lead.ci95 and lead.tasks >= LEAST_TASKS

@@ -16,29 +16,33 @@ from metadeconf.auto.selection.scoring import metric_scores
 from metadeconf.auto.selection.search import Search
 from metadeconf.gp.distributions import Distribution, Predictive
 
-# The units are dealt into this many parts, each blended with the weights of the others.
+# For cross-fitting, the held-out tasks are split into this many parts, and each part's weights are
+# averaged over this many bootstrap resamples. Both are kept small for speed.
 _PARTS, _RESAMPLES = 4, 5
 
 
 def cross_fitted(search: Search) -> Distribution:
     """Returns the blend's out-of-fold distribution, under weights that never saw the task."""
-    scoring_set, made = search.validation.bands[-1], [own.made[-1] for own in search.eligible]
+    scoring_set, predictions = (
+        search.validation.bands[-1],
+        [candidate.made[-1] for candidate in search.eligible],
+    )
     units = np.zeros(scoring_set.known.shape, int)
     units[scoring_set.known] = scoring_set.label_units
     parts = np.arange(units.max() + 1) % _PARTS
     weights = np.array(
         [search.blending.weights(parts != part, _RESAMPLES) for part in range(_PARTS)]
     )
-    return made[0].blended(made, weights[parts[units.max(1)]])
+    return predictions[0].blended(predictions, weights[parts[units.max(1)]])
 
 
-def covered(made: Predictive, scoring_set: ScoringSet) -> np.ndarray:
+def covered(distribution: Predictive, scoring_set: ScoringSet) -> np.ndarray:
     """Marks the labels that lie in their interval, and the bounds that reach into it."""
     y, sides = scoring_set.labels
     sides = np.zeros(y.shape) if sides is None else sides
     above_low, below_high = (
-        made.cdf(y) >= END_LEVELS[0],
-        made.cdf(np.nextafter(y, -np.inf)) < END_LEVELS[1],
+        distribution.cdf(y) >= END_LEVELS[0],
+        distribution.cdf(np.nextafter(y, -np.inf)) < END_LEVELS[1],
     )
     return (above_low | (sides > 0)) & (below_high | (sides < 0))
 
@@ -46,31 +50,40 @@ def covered(made: Predictive, scoring_set: ScoringSet) -> np.ndarray:
 def headline(
     search: Search, pairs: list[tuple[Distribution, ScoringSet]], intervals: bool
 ) -> dict[str, Any]:
-    """Returns the `score` and any `coverage` over the sets' units, each with its interval."""
+    """Returns the `score` and any `coverage` over all held-out tasks, each with its 95% interval.
+
+    `pairs` has each scoring set after the distribution that was predicted for it.
+    """
     targets = search.dataset.tasks.targets
     scores = np.concatenate([metric_scores(*pair, targets) for pair in pairs])
-    labels = sum(int(own.known[: own.tasks].sum()) for _, own in pairs)
-    found = {
+    labels = sum(int(scoring_set.known[: scoring_set.tasks].sum()) for _, scoring_set in pairs)
+    summary = {
         "score": _share(scores, labels) if targets[0].ways else _positive(scores),
         "coverage": None,
     }
     if intervals:
         hits = [
-            own.by_unit(covered(made, own)) for made, own in pairs if isinstance(made, Predictive)
+            scoring_set.by_unit(covered(distribution, scoring_set))
+            for distribution, scoring_set in pairs
+            if isinstance(distribution, Predictive)
         ]
-        found["coverage"] = _share(np.concatenate(hits), labels)
-    return found
+        summary["coverage"] = _share(np.concatenate(hits), labels)
+    return summary
 
 
 def _positive(errors: np.ndarray) -> dict[str, Any]:
-    """Uses Student's interval for the mean's logarithm, since errors are positive and skewed."""
+    """Returns the mean error with a Student's t interval on the log scale, as errors are skewed."""
     estimate = Estimate.of(errors)
     factor = np.exp(estimate.ci95 / estimate.mean) if estimate.mean else 1.0
     return _interval(estimate, estimate.mean / factor, estimate.mean * factor)
 
 
 def _share(shares: np.ndarray, labels: int) -> dict[str, Any]:
-    """Uses Wilson's interval, for as many independent labels as the units' spread implies."""
+    """Returns a mean proportion with Wilson's interval.
+
+    The effective sample size follows from the spread between tasks, and lies between the number of
+    tasks and the number of `labels`.
+    """
     estimate, z = Estimate.of(shares), scipy.special.ndtri(END_LEVELS[1])
     share, error = min(estimate.mean, 1), estimate.ci95 / z
     count = (
@@ -86,4 +99,5 @@ def _share(shares: np.ndarray, labels: int) -> dict[str, Any]:
 
 
 def _interval(estimate: Estimate, low: float, high: float) -> dict[str, Any]:
+    """Returns an estimate and its interval in the form that `Results.held_out` has."""
     return {"mean": estimate.mean, "low": float(low), "high": float(high), "tasks": estimate.tasks}

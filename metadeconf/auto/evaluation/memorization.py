@@ -1,4 +1,8 @@
-"""Runs the paired audit on the models of a fit's folds, as `audit_training` does on its own."""
+"""Audits a fit for memorisation, with the models of its cross-validation folds.
+
+This is the paired audit of `audit_training`: the same tasks are scored by models that were trained
+on them and by one that was not.
+"""
 
 import dataclasses
 import functools
@@ -22,14 +26,15 @@ from metadeconf.auto.selection.cross_validation import Candidate
 from metadeconf.auto.selection.search import Choice, Search
 from metadeconf.gp.likelihoods import Likelihood
 
-# A fold is audited on each of its tasks, but on no fewer and no more episodes than these.
+# A fold is audited on one episode for each task, within these limits on the number of episodes.
 _LEAST_EPISODES, _MOST_EPISODES = 64, 256
-# A blend has been chosen among cured methods, so its shortcuts are sought only from this lead on.
+# A blend's methods already have cures, so its shortcut columns are sought only if recognising tasks
+# has at least this effect. The threshold is a judgement.
 _LEAST_RECOGNITION = 0.1
 
 
 class Auditor:
-    """Audits the methods that a search has trained in folds."""
+    """Audits the methods that the model search has trained in cross-validation."""
 
     def __init__(self, search: Search) -> None:
         dataset, models = search.dataset, search.effort.folds
@@ -40,25 +45,28 @@ class Auditor:
         if models == 1:  # No task is scored both ways, so more held-out ones are wanted.
             sets, self._held_out_by = [*sets, dataset.scoring_sets["test"]], [*self._held_out_by, 0]
         self._sets = [
-            own.first(np.clip(own.tasks, _LEAST_EPISODES, _MOST_EPISODES)) for own in sets
+            scoring_set.first(np.clip(scoring_set.tasks, _LEAST_EPISODES, _MOST_EPISODES))
+            for scoring_set in sets
         ]
 
     def report(self, choice: Choice, cures: Mapping[str, Choice]) -> Report:
-        """Audits a `choice`, and compares it with some other ones."""
+        """Audits a `choice`, and compares it with the `cures`, which may memorise less."""
         evidence, heaviest, tasks = self._evidence(choice), choice.parts[0], self._dataset.tasks
         is_blend = len(choice.shares) > 1
         if not is_blend:
             evidence = self._with_shortcuts(evidence, heaviest)
         elif evidence.has_lead and is_material(evidence.recognition, _LEAST_RECOGNITION):
             # Training all of a blend again would take half as long as the whole fit.
-            found = self._with_shortcuts(self._evidence(Choice.of(heaviest)), heaviest)
-            evidence = dataclasses.replace(evidence, shortcuts=found.shortcuts, cost=found.cost)
-        ways = {
-            name: functools.partial(self._held_out_models, own, self._dataset)
-            for name, own in cures.items()
+            of_heaviest = self._with_shortcuts(self._evidence(Choice.of(heaviest)), heaviest)
+            evidence = dataclasses.replace(
+                evidence, shortcuts=of_heaviest.shortcuts, cost=of_heaviest.cost
+            )
+        cure_models = {
+            name: functools.partial(self._held_out_models, cure, self._dataset)
+            for name, cure in cures.items()
         }
         report = report_of(
-            evidence.with_cures(ways, self._run),
+            evidence.with_cures(cure_models, self._run),
             scoring.metric_name(tasks.targets),
             len(np.unique(tasks.units)),
             len(tasks.names) / tasks.in_split("train").sum(),
@@ -68,10 +76,12 @@ class Auditor:
             report = with_words(
                 report, f"The columns were tried on its heaviest part, {heaviest.method}."
             )
-        blind = _unaided_in_words(evidence.measured.scores[1][..., 1])
-        return with_words(report, blind * bool(self._dataset.task_column))
+        unaided = _unaided_in_words(evidence.measured.scores[1][..., 1])
+        return with_words(report, unaided * bool(self._dataset.task_column))
 
     def _with_shortcuts(self, evidence: Evidence, candidate: Candidate) -> Evidence:
+        """Adds the columns by which tasks are recognised, and the cost of training without them."""
+
         def retrain(names: list[str]) -> HeldOutModels | None:
             trained = self._search.without_columns(candidate.method, names)
             return trained and self._held_out_models(Choice.of(trained[0]), trained[1])
@@ -80,33 +90,45 @@ class Auditor:
         return evidence.with_shortcuts(places, retrain, self._run)
 
     def _evidence(self, choice: Choice) -> Evidence:
+        """Scores each fold's tasks with the models that saw them, and with any that did not."""
         dataset, effort, folds = self._dataset, self._search.effort, []
         held_out = self._held_out_models(choice, dataset)
-        for place, own in enumerate(self._sets):
-            withheld = dataset.tasks.withheld[own.episodes.query.x]
+        for place, scoring_set in enumerate(self._sets):
+            withheld = dataset.tasks.withheld[scoring_set.episodes.query.x]
             seen_by = [
                 TrainedOn(
-                    self._scorer(choice, dataset, model, own),
+                    self._scorer(choice, dataset, model, scoring_set),
                     withheld == model if effort.withholds_rows else None,
                 )
                 for model in np.roll(np.arange(effort.folds), -place).tolist()
                 if model != self._held_out_by[place]
             ]
-            episodes, names = _by_column(own.episodes, self._columns), _names(own, dataset)
-            constant = self._scorer(choice, dataset, 0, own).constant()
-            folds.append(Fold(episodes, _donors(own), names, constant, seen_by, held_out[place]))
+            episodes, names = (
+                _by_column(scoring_set.episodes, self._columns),
+                _names(scoring_set, dataset),
+            )
+            constant = self._scorer(choice, dataset, 0, scoring_set).constant()
+            folds.append(
+                Fold(episodes, _donors(scoring_set), names, constant, seen_by, held_out[place])
+            )
         is_plain = not (dataset.schema.encoded or dataset.schema.smiles)
         return Evidence.of(folds, is_plain and bool(dataset.task_column), self._run)
 
     def _held_out_models(self, choice: Choice, dataset: Dataset) -> HeldOutModels:
+        """Returns for each scoring set a scorer of the model that held it out, or None."""
         return [
-            None if model is None else self._scorer(choice, dataset, model, own)
-            for model, own in zip(self._held_out_by, self._sets, strict=True)
+            None if model is None else self._scorer(choice, dataset, model, scoring_set)
+            for model, scoring_set in zip(self._held_out_by, self._sets, strict=True)
         ]
 
-    def _scorer(self, choice: Choice, dataset: Dataset, model: int, own: ScoringSet) -> "_Scorer":
+    def _scorer(
+        self, choice: Choice, dataset: Dataset, model: int, scoring_set: ScoringSet
+    ) -> "_Scorer":
+        """Returns a scorer of the blend's members that were trained in fold number `model`."""
         likelihood = choice.parts[0].method.likelihood
-        return _Scorer(members_at(choice.blend, model), dataset, own, self._columns, likelihood)
+        return _Scorer(
+            members_at(choice.blend, model), dataset, scoring_set, self._columns, likelihood
+        )
 
 
 def brier_scores(chances: np.ndarray, scoring_set: ScoringSet) -> np.ndarray:
@@ -133,10 +155,10 @@ class _Scorer:
         support, query = trial.episodes
         support = support.map(lambda field: field[trial.supports])
         support = support._replace(mask=support.mask & trial.adapts)
-        made = scoring.predicted(
+        distribution = scoring.predicted(
             self.predictor, self.dataset, *self._rows(Episodes(support, query))
         )
-        return self._scores(made.mean(), trial.subsets)
+        return self._scores(distribution.mean(), trial.subsets)
 
     def constant(self) -> np.ndarray:
         """Scores the training tasks' mean label, or the classes' shares."""
@@ -146,15 +168,19 @@ class _Scorer:
         return self._scores(np.resize(mean, shape), ())[0]
 
     def _scores(self, mean: np.ndarray, subsets: Sequence[np.ndarray]) -> np.ndarray:
-        own, targets = self.scoring_set, self.dataset.tasks.targets
+        """Returns the metric and the error `[1 + subsets, units, 2]`, on all rows and by subset."""
+        scoring_set, targets = self.scoring_set, self.dataset.tasks.targets
         if targets[0].ways or self.likelihood is None:
-            errors = brier_scores(mean, own)
+            errors = brier_scores(mean, scoring_set)
         else:
-            errors = scoring.deviances(self.likelihood, own.labels, mean)
-        scores = (scoring.label_scores(mean, own, targets), errors)
-        rows = [own.episodes.query.mask, *subsets]
+            errors = scoring.deviances(self.likelihood, scoring_set.labels, mean)
+        scores = (scoring.label_scores(mean, scoring_set, targets), errors)
+        rows = [scoring_set.episodes.query.mask, *subsets]
         return np.array(
-            [np.column_stack([own.by_unit(of, mask) for of in scores]) for mask in rows]
+            [
+                np.column_stack([scoring_set.by_unit(by_label, mask) for by_label in scores])
+                for mask in rows
+            ]
         )
 
     def _rows(self, episodes: Episodes) -> tuple[Episodes, np.ndarray]:
@@ -199,10 +225,10 @@ def _identifying_columns(dataset: Dataset) -> list[str]:
 
 
 def _donors(scoring_set: ScoringSet) -> np.ndarray:
-    """Returns for each episode an episode of another task, and in each draw of a different one."""
+    """Pairs each episode with an episode of another task, which changes from draw to draw."""
     count, tasks = len(scoring_set.units), scoring_set.tasks
-    draws, own = np.divmod(np.arange(count), tasks)
-    others = (own + 1 + draws % max(tasks - 1, 1)) % tasks
+    draws, task = np.divmod(np.arange(count), tasks)
+    others = (task + 1 + draws % max(tasks - 1, 1)) % tasks
     return np.where(draws * tasks + others < count, draws * tasks + others, others)
 
 
@@ -215,7 +241,7 @@ def _names(scoring_set: ScoringSet, dataset: Dataset) -> list[str]:
 
 
 def _unaided_in_words(errors: np.ndarray) -> str:
-    """Says how much of the score needs no support set, if the model beats a constant at all."""
+    """Says how much of the lead over a constant needs no support set, if there is a clear lead."""
     before, after, _, constant = map(Estimate.of, errors)
     if not constant.mean - after.mean > after.ci95:
         return ""

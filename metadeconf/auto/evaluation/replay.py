@@ -13,16 +13,17 @@ from metadeconf.auto.searching.kinds import Kinds
 from metadeconf.auto.searching.past import LEAST_ROWS
 from metadeconf.auto.selection.search import Choice
 
+# The policies that are compared, as the report names them.
 SUGGEST, AVERAGE, RANDOM = "suggest", "the best on average first", "random choice"
 # At most this many tasks are replayed, each with this many of its rows, for this many trials.
 _TASKS, _ROWS, _TRIALS = 10, 300, 10
 
 
 def replayed(dataset: Dataset, choice: Choice, kinds: Kinds | None) -> dict[str, Any]:
-    """Returns, by goal and policy, the mean regret after each trial as a share of a task's range.
+    """Returns the mean simple regret after each trial, by goal and policy.
 
-    It is empty unless the table is one of searches or of molecules. Neither the `choice` nor the
-    `kinds` may have seen a test task.
+    The regret is a share of the task's range of labels. The result is empty unless the table is one
+    of searches or of molecules. Neither the `choice` nor the `kinds` may have seen a test task.
     """
     tasks, (target, *others) = dataset.tasks, dataset.tasks.targets
     if not (kinds or dataset.compounds) or others or (target.ways or 2) > 2:
@@ -46,7 +47,10 @@ def replayed(dataset: Dataset, choice: Choice, kinds: Kinds | None) -> dict[str,
 
 
 def _regrets(campaign: Campaign, pool: np.ndarray, merits: np.ndarray) -> np.ndarray:
-    """Returns one task's regrets `[policies, trials]`."""
+    """Replays one task's search, and returns the regrets `[policies, trials]`.
+
+    `merits` has every row's label, with the sign that makes higher better.
+    """
     tried = pool[:0]
     for _ in range(_TRIALS):
         tried = np.r_[tried, campaign.picks(tried, pool[~np.isin(pool, tried)], 1)]

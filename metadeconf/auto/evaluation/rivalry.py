@@ -1,4 +1,4 @@
-"""Sets the chosen model beside the best method without meta-learning, on all held-out tasks."""
+"""Compares the chosen model with the best reference, which is a method without meta-learning."""
 
 import dataclasses
 import functools
@@ -28,11 +28,12 @@ _REFERENCE_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Rivalry:
-    """Holds a choice, with its held-out predictions, and the reference that validated best.
+    """Holds the comparison of the chosen model with the reference that validated best.
 
     Attributes:
         out_of_fold, on_test: The choice's distributions on the folds' tasks and on the test tasks.
-        lead: The reference's loss less the choice's, as a share of the former, paired by task.
+        lead: The reference's loss less the choice's, as a share of the former, paired by task over
+            all held-out tasks.
     """
 
     choice: Choice
@@ -43,27 +44,30 @@ class Rivalry:
 
     @classmethod
     def of(cls, search: Search, choice: Choice, named: Method | None) -> "Rivalry":
-        """Compares the two. The default gives way to a reference that is clearly better."""
+        """Compares the `choice` with the best reference.
+
+        Unless the user `named` a method, a reference that is clearly better replaces the choice.
+        """
         dataset, validation = search.dataset, search.validation.bands[-1]
         test, out_of_fold = dataset.scoring_sets["test"], cross_fitted(search)
 
-        def losses(made: Distribution, scoring_set: ScoringSet) -> np.ndarray:
+        def losses(distribution: Distribution, scoring_set: ScoringSet) -> np.ndarray:
             if dataset.tasks.ways:
-                return scoring.losses(made, scoring_set)
-            return scoring.metric_scores(made, scoring_set, dataset.tasks.targets)
+                return scoring.losses(distribution, scoring_set)
+            return scoring.metric_scores(distribution, scoring_set, dataset.tasks.targets)
 
-        rivals = [own for own in search.candidates if own.method.is_reference]
+        rivals = [candidate for candidate in search.candidates if candidate.method.is_reference]
         reference = min(
-            (own for own in rivals if str(own.method) != str(named)),
-            key=lambda own: losses(own.made[-1], validation).mean(),
+            (candidate for candidate in rivals if str(candidate.method) != str(named)),
+            key=lambda candidate: losses(candidate.made[-1], validation).mean(),
         )
         predict = functools.partial(scoring.predicted, dataset=dataset, episodes=test.episodes)
         on_test = search.validation.workers.map(predict, [choice.predictor, reference.predictor])
-        own, other = (
-            np.r_[losses(made, validation), losses(tested, test)]
-            for made, tested in zip((out_of_fold, reference.made[-1]), on_test, strict=True)
+        chosen_losses, reference_losses = (
+            np.r_[losses(distribution, validation), losses(tested, test)]
+            for distribution, tested in zip((out_of_fold, reference.made[-1]), on_test, strict=True)
         )
-        lead = Estimate.of((other - own) / (other.mean() or 1))
+        lead = Estimate.of((reference_losses - chosen_losses) / (reference_losses.mean() or 1))
         # Only the priors have a model of bounds.
         is_free = named is None and dataset.tasks.answers.sides is None
         if is_free and is_clear(lead) and lead.mean < 0 and not _is_only(reference, choice):
@@ -71,7 +75,7 @@ class Rivalry:
         return cls(choice, out_of_fold, on_test[0], reference, lead)
 
     def conclusion(self, loss: str) -> str:
-        """Claims no more than the pairing shows."""
+        """States the comparison in words, and calls a difference within its margin a tie."""
         method, lead = self.reference.method, self.lead
         rival = f"{_REFERENCE_NAMES[method.base]} ({method})"
         if _is_only(self.reference, self.choice):
@@ -91,8 +95,10 @@ class Rivalry:
 
 
 def _is_only(candidate: Candidate, choice: Choice) -> bool:
+    """Tells whether the `choice` consists of this candidate alone."""
     return list(choice.shares) == [str(candidate.method)]
 
 
 def _percent(share: float) -> str:
+    """Formats a share as a percentage, with one decimal below 10%."""
     return f"{share:.1%}" if share < 0.1 else f"{share:.0%}"
