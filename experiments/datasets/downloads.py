@@ -32,7 +32,9 @@ def download_archive(url: str, path: Path) -> None:
             urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
         ):
             size = int(response.headers.get("Content-Length", 0)) or None
-            with tqdm.wrapattr(response, "read", total=size, desc=path.name) as stream:
+            with tqdm.wrapattr(
+                response, "read", total=size, desc=path.name, disable=None
+            ) as stream:
                 shutil.copyfileobj(stream, file)
             if zipfile.ZipFile(file).testzip():
                 raise zipfile.BadZipFile("a checksum is wrong")

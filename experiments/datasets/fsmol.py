@@ -98,9 +98,10 @@ def _from_published(source: Source) -> pd.DataFrame:
     def compute() -> Arrays:
         found = source.find(rf"{FOLD_PATTERN}/([^/]+)\.jsonl(?:\.gz)?")
         require(found, f"{source.place} has no assays laid out as expected.")
+        bar = tqdm(found.items(), "Reading assays", leave=False, delay=2, disable=None)
         rows = [
             (assay, FOLDS[fold.lower()], *measurement)
-            for (fold, assay), file in tqdm(found.items(), "Reading assays", leave=False, delay=2)
+            for (fold, assay), file in bar
             for measurement in _measurements(file)
         ]
         # As one text, since an array of strings is as wide as the longest SMILES.

@@ -21,7 +21,8 @@ def read_images(
     places = {key: place for place, key in enumerate(keys)}
     images = np.empty((len(keys), *shape), np.uint8)
     # In the order of storage, since a compressed tar file cannot be read backwards at any speed.
-    for key, file in tqdm(files.items(), "Reading images", unit="image", leave=False, delay=2):
+    bar = tqdm(files.items(), "Reading images", unit="image", leave=False, delay=2, disable=None)
+    for key, file in bar:
         images[places[key]], _ = read_image(file.name, io.BytesIO(file.read()), shape)
     return keys, images
 
