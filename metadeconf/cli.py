@@ -4,6 +4,7 @@ import argparse
 import atexit
 import functools
 import gc
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -28,7 +29,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if arguments is None:
             _start_quickly(predicts=run in _ANSWERING)
             given |= {"keeps_programs": True} if run in _ANSWERING else {}
-        run(**given)
+        _print_outcome(run(**given))
+
+
+def _print_outcome(text: str) -> None:
+    """Prints a finished command's text. It is no error if a reader such as `head` has left."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # Python flushes again when it exits, which would fail in the same way.
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def _start_quickly(predicts: bool) -> None:
@@ -40,25 +51,25 @@ def _start_quickly(predicts: bool) -> None:
         sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
 
 
-def _fit(data: str, **options: Any) -> None:
-    """Runs `metadeconf fit`, and prints the summary of its results."""
+def _fit(data: str, **options: Any) -> str:
+    """Runs `metadeconf fit`, and returns the summary of its results."""
     from metadeconf import auto
 
     results = auto.fit(data, **options)
-    print(
+    return (
         f"\n{results}\n\nFor plots and the audit's evidence: metadeconf audit {options['workdir']}"
     )
 
 
-def _audit(workdir: str) -> None:
-    """Runs `metadeconf audit`, and prints the audit and the files that it wrote."""
+def _audit(workdir: str) -> str:
+    """Runs `metadeconf audit`, and returns the audit's text with the names of its files."""
     from metadeconf import auto
     from metadeconf.auto.model.storage import AUDIT, REPORT
 
-    print(f"{auto.audit(workdir)}\n\nWrote {Path(workdir, AUDIT)} and {Path(workdir, REPORT)}.")
+    return f"{auto.audit(workdir)}\n\nWrote {Path(workdir, AUDIT)} and {Path(workdir, REPORT)}."
 
 
-def _answer(call: str, workdir: str, keeps_programs: bool = False, **options: Any) -> None:
+def _answer(call: str, workdir: str, keeps_programs: bool = False, **options: Any) -> str:
     """Runs `predict` or `suggest`, as `call` says, and prints each warning on one line.
 
     With `keeps_programs`, JAX's compiled programs are cached on disk for the next run.
@@ -74,7 +85,7 @@ def _answer(call: str, workdir: str, keeps_programs: bool = False, **options: An
         warnings.simplefilter("always", auto.DataWarning)
         warnings.showwarning = _show_warning
         rows = getattr(results, call)(**options)
-    print(f"Wrote {counted(len(rows), 'row')} to {options['out']}.")
+    return f"Wrote {counted(len(rows), 'row')} to {options['out']}."
 
 
 _ANSWERING = _predict, _suggest = [
@@ -87,7 +98,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"Warning: {message}", file=sys.stderr)
 
 
-def _example(folder: str) -> None:
+def _example(folder: str) -> str:
     """Runs `metadeconf example`, which writes the example's three tables as CSV files."""
     from metadeconf import auto
     from metadeconf.auto.io.writing import writer_for
@@ -97,7 +108,7 @@ def _example(folder: str) -> None:
         require(not path.exists(), f"{path} exists; choose another folder.")
     for path, table in files.items():
         writer_for(path)(table)
-    print(f"Wrote {', '.join(map(str, files))}.")
+    return f"Wrote {', '.join(map(str, files))}."
 
 
 def _listed(text: str) -> list[str]:
@@ -146,7 +157,7 @@ def _add_answering_flags(flag: Any) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    """Builds the parser. Each command sets `run` to its function, and omits flags not given."""
+    """Builds the parser. Each command sets `run` to a function that returns the text to print."""
     parser = argparse.ArgumentParser(
         prog="metadeconf",
         description="Fits a model that adapts to a new task from a few labelled rows, and tells "
