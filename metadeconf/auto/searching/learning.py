@@ -1,6 +1,5 @@
 """Learns the `Kinds` from past searches: fits a kernel and each task's surface, then clusters."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +19,8 @@ LEAST_GROUP = 3
 _LEAST_ANCHORS, _MOST_ANCHORS = 8, 384
 # The kernel is fitted to this many rows of this many tasks, in about this many evaluations.
 _KERNEL_ROWS, _KERNEL_TASKS, _KERNEL_STEPS = 64, 24, 25
+# Anchors need only cover the candidates, so k-means is not run to convergence.
+_K_MEANS_STEPS = 5
 # An input with less than this share of its variance within tasks describes a task, not a candidate.
 _WITHIN = 0.1
 # In a table of searches, this share of a task's rows are different candidates. Either this share of
@@ -169,11 +170,25 @@ def _anchors(candidates: np.ndarray, counts: np.ndarray, owners: np.ndarray) -> 
     if wanted := min(_MOST_ANCHORS - len(recurring), len(others) // (2 * LEAST_GROUP)):
         sample = np.random.default_rng(0).permutation(others)[: 16 * wanted]
         rows = candidates[sample]
-        with warnings.catch_warnings(action="ignore"):  # An empty cluster is dropped below.
-            centres, members = scipy.cluster.vq.kmeans2(rows, rows[:wanted], 5, minit="matrix")
+        centres, members = _k_means(rows, wanted)
         tasks = np.bincount(np.unique([members, owners[sample]], axis=1)[0], minlength=wanted)
         anchors.append(centres[tasks >= LEAST_GROUP])
     return np.concatenate(anchors)
+
+
+def _k_means(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Runs k-means from the first `count` rows, and returns the centres and each row's cluster.
+
+    An empty cluster keeps its centre. SciPy's `kmeans2` would warn of it, and a warning cannot be
+    silenced safely on the worker thread that runs this.
+    """
+    centres = rows[:count]
+    for _ in range(_K_MEANS_STEPS):
+        members = scipy.cluster.vq.vq(rows, centres)[0]
+        sums, sizes = np.zeros_like(centres), np.bincount(members, minlength=count)[:, None]
+        np.add.at(sums, members, rows)
+        centres = np.divide(sums, sizes, out=centres.copy(), where=sizes > 0)
+    return centres, members
 
 
 def _surfaces(

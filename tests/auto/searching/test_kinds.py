@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import cluster, special, stats
 
 from metadeconf.auto.searching import surfaces
-from metadeconf.auto.searching.learning import PastTask, learned_kinds
+from metadeconf.auto.searching.learning import PastTask, _k_means, learned_kinds
 from metadeconf.auto.searching.similarity import Similarity
 from metadeconf.auto.searching.surfaces import Hypothesis, Posterior, Scale
 
@@ -73,6 +73,16 @@ def test_anchors_that_nearly_coincide_do_no_harm(seed):
     x = np.random.default_rng(seed).uniform(-2, 2, (300, 1))
     kinds = learned_kinds([PastTask(x, bump(x, centre)) for centre in (0.9, 1, 1.1)])
     assert x[first_pick(kinds, x), 0] == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_k_means_is_that_of_scipy_without_its_warning_of_an_empty_cluster():
+    rows = np.random.default_rng(0).normal(size=(200, 3))
+    rows[:2] = 50  # Two centres start together, so one of them never gets a row.
+    with pytest.warns(UserWarning, match="empty"):
+        expected = cluster.vq.kmeans2(rows, rows[:12], 5, minit="matrix")
+    for ours, scipys in zip(_k_means(rows, 12), expected, strict=True):
+        np.testing.assert_allclose(ours, scipys, rtol=1e-12)
 
 
 def test_each_kind_is_the_mean_of_at_least_three_similar_tasks():
