@@ -1,1 +1,21 @@
-"""The methods that `fit` can try. Each can fit, predict, and store and load itself."""
+"""The models that `fit` can try, and the wrappers that combine them into one.
+
+A `Predictor` (base.py) is a fitted model, held in a frozen dataclass that can be stored. Its
+`predict` adapts to each task's support set, and returns a distribution for each query label.
+
+The meta-learners are in prior.py, mixture.py, networks.py, boosting.py, profiles.py and
+prototypes.py. The references, which are baselines without meta-learning, are in references.py,
+mixed_model.py and pooled.py. methods.py maps a name such as "prior+noise" to the function that
+trains it. The remaining files hold the parts of those models, their training, and the wrappers.
+
+A wrapper is a predictor around other predictors. In a default fit they nest in this order, from the
+outside in. The first three are there only if the data calls for them.
+
+1. `Imputed` (unseen.py) averages over the values that a query's empty cells could have.
+2. `InPeriod` (unseen.py) handles dates outside the training period.
+3. `Guarded` (guard.py) hides outliers among numeric support labels.
+4. `Blend` (ensembles.py) mixes the distributions of several methods.
+5. `Calibrated` (calibration.py) corrects the distribution of one method.
+6. `Ensemble` (ensembles.py) averages several fits of that method.
+7. `Prepared` (preparation.py) scales the inputs and labels for one model, and calls it.
+"""

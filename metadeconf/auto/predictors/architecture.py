@@ -5,7 +5,7 @@ from typing import Any
 
 from metadeconf.base.codec import Stored
 
-# A factory's name, and all of its arguments.
+# A call that `learners.built` makes: the name of a factory, and all of its keyword arguments.
 Call = tuple[str, dict[str, Any]]
 
 

@@ -12,13 +12,18 @@ import numpy as np
 from metadeconf.base.errors import DamageError
 from metadeconf.base.files import read_manifest, replacing, write_json
 
+# The version of the stored layout, which the manifest records.
 FORMAT_VERSION = 3
 MANIFEST, _ARRAYS = "model.json", "weights.npz"
+# In the JSON, an array is replaced by a dict with this key and the array's index.
 _ARRAY = "array in weights.npz"
 
 
 def write_archive(folder: Path, content: dict[str, Any]) -> None:
-    """Replaces what `folder` held, but only once the new content is whole on the disk."""
+    """Writes `content` to a folder, as JSON with its arrays in an npz file.
+
+    The folder's old content is replaced only once the new one is complete on the disk.
+    """
     arrays: list[np.ndarray] = []
 
     def set_aside(array: np.ndarray) -> dict[str, int]:
@@ -36,6 +41,7 @@ def write_archive(folder: Path, content: dict[str, Any]) -> None:
 
 
 def read_archive(folder: Path) -> dict[str, Any]:
+    """Returns what `write_archive` stored, or raises a `DamageError` if the checksum differs."""
     digest, plain = read_manifest(folder / MANIFEST, FORMAT_VERSION, "sha256", "content")
     packed = (folder / _ARRAYS).read_bytes() if (folder / _ARRAYS).is_file() else b""
     if digest != checksum(plain, packed):
@@ -49,4 +55,5 @@ def read_archive(folder: Path) -> dict[str, Any]:
 
 
 def checksum(plain: Any, packed: bytes = b"") -> str:
+    """Returns the SHA-256 digest of JSON-compatible values, followed by the arrays' bytes."""
     return hashlib.sha256(json.dumps(plain).encode() + packed).hexdigest()

@@ -1,4 +1,4 @@
-"""What all predictors have in common."""
+"""The `Predictor` interface, and helpers that turn point predictions into distributions."""
 
 import abc
 import dataclasses
@@ -10,13 +10,13 @@ from metadeconf.base.codec import Stored
 from metadeconf.gp.distributions import LEAST_CHANCE, Categorical, Distribution, Predictive
 from metadeconf.gp.likelihoods import Normal
 
-# The probability that an interval holds its label.
+# The customary coverage of a prediction interval, and the quantiles at the interval's two ends.
 LEVEL = 0.95
 END_LEVELS = ((1 - LEVEL) / 2, (1 + LEVEL) / 2)
 
 
 class Predictor(Stored, abc.ABC):
-    """Is the base of a fitted model, which is a frozen dataclass.
+    """The base class of a fitted model, which is a frozen dataclass.
 
     Preparation, calibration, ensembles and blends are predictors that wrap other predictors.
     """
@@ -26,13 +26,17 @@ class Predictor(Stored, abc.ABC):
         """Adapts to each support set, and predicts its queries without reading their labels."""
 
     def with_ways(self, ways: int) -> "Predictor":
-        """Returns a copy for tasks that bring their own classes, and more than in training."""
+        """Returns a copy that tells `ways` classes apart, for a task with more than training had.
+
+        It applies only where each task brings its own classes. A model whose number of classes is
+        fixed raises an `InputError`.
+        """
         raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage(Stored):
-    """Holds a predictor at one point of its training. Cross-validation finds the best point.
+    """A snapshot of a predictor during training. Cross-validation picks the best one.
 
     Attributes:
         steps: The outer steps, or the boosting rounds, so far.
@@ -49,9 +53,10 @@ class Stage(Stored):
 
 
 def around(values: np.ndarray, variances: np.ndarray | float = 0.05) -> Predictive:
-    """Returns a distribution for a method's latent predictions `[tasks, rows, 1]`.
+    """Returns a predictive distribution centred on latent predictions `[tasks, rows, 1]`.
 
-    It has a core and a heavy tail, whose variances calibration then fits.
+    It is a mixture of two normals, a narrow core and a heavy tail, whose total variance is about
+    `variances`. Calibration later fits the variance of each.
     """
     means = np.asarray(values, float).mT.repeat(2, axis=1)
     weights = np.broadcast_to([[0.85], [0.15]], means.shape)
@@ -60,7 +65,7 @@ def around(values: np.ndarray, variances: np.ndarray | float = 0.05) -> Predicti
 
 
 def from_regression(values: np.ndarray, ways: int | None) -> Distribution:
-    """Returns the distribution for a regression on numbers, or on one-hot classes."""
+    """Turns a regression's outputs into a distribution: of classes if `ways`, else of numbers."""
     return Categorical(as_chances(values)) if ways else around(values)
 
 
@@ -70,6 +75,6 @@ def dense_labels(y: np.ndarray, ways: int | None) -> np.ndarray:
 
 
 def as_chances(scores: np.ndarray) -> np.ndarray:
-    """Makes probabilities of a regression on one-hot labels."""
+    """Clips and normalises the outputs of a regression on one-hot labels into probabilities."""
     positive = np.maximum(scores, LEAST_CHANCE)
     return positive / positive.sum(-1, keepdims=True)

@@ -1,4 +1,8 @@
-"""The cures that need no training of their own: how they shape a method's preparation."""
+"""Plans the cures that change a method's data, and not its model.
+
+A cure is a word after a + in a method's name, most often a remedy for task memorization. Several
+act on idle columns, which identify a task but say nothing about its labels.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,10 +17,12 @@ from metadeconf.auto.predictors.preparation import Inputs
 from metadeconf.gp.arrays import namespace
 from metadeconf.gp.likelihoods import Likelihood
 
+# The names of these cures. `recipes` has those that act on a network.
 PREPARATIONS = ("shrink", "drop", "center", "center_inputs", "undated", "ordered", "cold")
-# With `shrink`, an idle column keeps its own values in this share of the training episodes. Its
-# fitted effect is then about this share of what it would be.
-_OWN_SHARE = 0.4
+# With `shrink`, an idle column keeps its true values in this share of the training episodes. Its
+# fitted effect is then about this share of what it would be. This and the limits below are rules of
+# thumb.
+_UNSWAPPED_SHARE = 0.4
 # Up to this many dropped inputs stay as zeros, so that the method shares its compiled programs.
 _FEW_INPUTS = 32
 # The effects of a grouping are estimated for at most this many classes, beside this many inputs.
@@ -26,14 +32,16 @@ _MOST_OUTPUTS, _MOST_EXPLAINERS = 10, 100
 def inputs_for(
     cures: Collection[str], dataset: Dataset, among: np.ndarray, likelihood: Likelihood | None
 ) -> Inputs:
-    """Plans the inputs of a predictor that is trained on the tasks `among`."""
+    """Returns the `Inputs` for a predictor with these cures that trains on the tasks `among`."""
     schema, identity = dataset.schema, dataset.identity
     # An input that training never sees would meet weights that are still random.
     factors = schema.varies(dataset.stored[dataset.tasks.rows_in(among)]).astype(np.float32)
     factors[schema.absolute_times if "undated" in cures else []] = 0
     if likelihood and likelihood.variance_power >= 1:
         # Where effects multiply, a long-tailed input would act exponentially. Its logarithm stays.
-        factors[[schema.places[own.name][0] for own in schema.numbers if own.logarithm]] = 0
+        factors[
+            [schema.places[column.name][0] for column in schema.numbers if column.logarithm]
+        ] = 0
     shifting = schema.inputs_of(identity.shifting(schema) if "center_inputs" in cures else [])
     factors[shifting] /= np.take(identity.input_spreads, shifting)
     dropped = schema.inputs_of(left_out(cures, dataset))
@@ -52,9 +60,10 @@ def inputs_for(
 
 
 def left_out(cures: Collection[str], dataset: Dataset) -> list[str]:
-    """Returns the idle columns that a method does without.
+    """Returns the names of the idle columns that these cures drop.
 
-    Even `shrink` leaves out categories that no two tasks share, since no new task can have them.
+    `drop` drops all of them. `shrink` drops only categories that no two tasks share, since no new
+    task can have them.
     """
     idle = dataset.identity.idle(dataset.schema)
     if "drop" in cures or "shrink" not in cures:
@@ -64,8 +73,11 @@ def left_out(cures: Collection[str], dataset: Dataset) -> list[str]:
 
 
 def shrunken_columns(cures: Collection[str], dataset: Dataset) -> np.ndarray | None:
-    """Returns, for each input that `shrink` acts on, the first input of its column; else -1."""
-    if "shrink" not in cures and "drop" not in cures:  # Those two share their programs.
+    """Returns the `firsts` of `shrunk`, or None if the cures have neither `shrink` nor `drop`.
+
+    An input that `shrink` acts on has the index of its column's first input, and any other has -1.
+    """
+    if "shrink" not in cures and "drop" not in cures:  # Those two share a compiled program.
         return None
     schema = dataset.schema
     firsts = np.full(schema.row_shape[0] + len(dataset.pairs) + bool(schema.known), -1, np.int32)
@@ -74,14 +86,15 @@ def shrunken_columns(cures: Collection[str], dataset: Dataset) -> np.ndarray | N
     return firsts
 
 
-def shrunk(episodes: Episodes, firsts: Any, lottery: Any) -> Episodes:
-    """Gives most training episodes another task's values in each idle column.
+def shrunk(episodes: Episodes, firsts: Any, draws: Any) -> Episodes:
+    """Applies `shrink`: in most training episodes, an idle column gets another task's values.
 
-    A model then learns a fraction of the column's effect, and cannot tell a task by it. `lottery`
-    has a uniform number for each task and input.
+    A model then learns a fraction of the column's effect, and cannot recognise a task by it.
+    `firsts` comes from `shrunken_columns`, and `draws` has a uniform random number for each task
+    and input.
     """
     xp = namespace(episodes.query.x)
-    swapped = ((firsts >= 0) & (lottery[:, firsts] > _OWN_SHARE))[:, None]
+    swapped = ((firsts >= 0) & (draws[:, firsts] > _UNSWAPPED_SHARE))[:, None]
     return Episodes._make(
         rows._replace(x=xp.where(swapped, xp.roll(rows.x, len(rows.x) // 2, axis=0), rows.x))
         for rows in episodes
@@ -89,6 +102,7 @@ def shrunk(episodes: Episodes, firsts: Any, lottery: Any) -> Episodes:
 
 
 def _names_tasks(name: str, dataset: Dataset) -> bool:
+    """Tells whether each category of a column occurs in only one task."""
     codes, owners = dataset.stored[:, dataset.schema.stored_places(name)[0]], dataset.tasks.owners
     pairs = np.unique(np.column_stack([codes, owners])[(codes >= 0) & (owners >= 0)], axis=0)
     return len(np.unique(pairs[:, 0])) == len(pairs)
@@ -110,7 +124,7 @@ def of_groupings(
     else:
         y = 2 * dense_labels(y, tasks.ways)[:, tasks.ways == 2 :][:, :_MOST_OUTPUTS]
     places = schema.inputs_of(
-        [own.name for own in schema.times] + [own.name for own in schema.numbers]
+        [column.name for column in schema.times] + [column.name for column in schema.numbers]
     )
     x = np.nan_to_num(dataset.stored[:, places[:_MOST_EXPLAINERS]]).astype(float)
     return estimate(dataset.pairs, x, y, np.where(tasks.rows_in(among), tasks.owners, -1))

@@ -1,7 +1,9 @@
-"""Sums up what a support set of molecules, and other tasks' results, say about each query molecule.
+"""Computes the features, called terms, from which `Profiled` predicts a query molecule's label.
 
-No term names a molecule or a task, so a model of them holds for any table of known results. Most
-are the mean of a Gaussian process. Stored fits read them by place, so none may change or move.
+They sum up what the support set, and the molecule's results in other tasks (its profile), say about
+it. Most are the posterior mean of a Gaussian process. No term names a molecule or a task, so a
+model of them holds for any table of known results. Stored fits read the terms by position, so none
+may change or move.
 """
 
 import dataclasses
@@ -19,16 +21,18 @@ Terms = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class EvidenceSettings(Stored):
-    """Holds the numbers in the terms. A stored fit keeps those that its trees were trained with.
+    """The hyperparameters of the terms. A stored fit keeps those that its trees were trained with.
 
     Attributes:
-        processes: Each Gaussian process's noise, and the share of a molecule's hit rate that is its
-            prior mean.
+        processes: For each Gaussian process, its noise variance, and the factor on a molecule's hit
+            rate (its mean result in other tasks) that gives its prior mean.
         kernel_weights: The weight of each kernel that is added to another.
-        cautions: What is added to each denominator, so that few results count for little.
-        vote_sharpness, near_sharpness: How sharply tasks are weighed by their agreement with the
-            support labels, and by their molecules' likeness to the support set's.
-        fit_sharpness: The same for that likeness and for their model's fit together.
+        cautions: Pseudo-counts that are added to denominators, so that few results count for
+            little.
+        vote_sharpness, near_sharpness: Inverse temperatures for weighing the known tasks: by their
+            agreement with the support labels, and by their molecules' similarity to the support
+            set's.
+        fit_sharpness: The same for that similarity and for their model's fit together.
         related_tasks: How many tasks' results are predicted for each molecule.
         least_chance: For two classes, the trees start from no smaller probability.
     """
@@ -43,7 +47,8 @@ class EvidenceSettings(Stored):
     least_chance: float
 
 
-# Fits in format 2 were trained with these too. To try others, add a second set beside them.
+# These values are rules of thumb. Stored fits in format 2 rely on them too, so to try others, add a
+# second set beside them.
 FIRST_SETTINGS = EvidenceSettings(
     processes={
         "fingerprint": [0.3, 0],
@@ -84,10 +89,10 @@ FIRST_SETTINGS = EvidenceSettings(
 
 
 class Evidence:
-    """Holds one task. Every array has the support rows first, and then the queries.
+    """Computes the terms for one task. Every array has the support rows first, then the queries.
 
     Attributes:
-        level, spread: About the support labels' mean and standard deviation, even if they are few.
+        level, spread: The support labels' mean and standard deviation, shrunk toward 0 and 1.
     """
 
     def __init__(
@@ -98,7 +103,10 @@ class Evidence:
         y: np.ndarray,
         visible: np.ndarray,
     ) -> None:
-        """`y` has the support rows' labels, and `visible` marks the known tasks that count."""
+        """Takes the numbers of all `rows`, and the labels `y` of the support rows among them.
+
+        `visible` marks the known tasks whose results may be read.
+        """
         self._compounds, self._rows, self._visible, self._shots = compounds, rows, visible, len(y)
         self._places, self._settings = compounds.places[rows], settings
         self._weights, self._cautions = settings.kernel_weights, settings.cautions
@@ -108,7 +116,10 @@ class Evidence:
         self._y = (y - self.level) / self.spread
 
     def terms(self) -> np.ndarray:
-        """Returns `[queries, terms]`. The first is the best guess, in spreads from the level."""
+        """Returns the terms `[queries, terms]`.
+
+        The first is the best single guess of the label, as `(label - level) / spread`.
+        """
         kernel, structure = self._structure()
         terms = self._profiles(kernel) | structure | self._predicted_profiles(kernel)
         terms |= {"level": self.level, "spread": self.spread, "shots": self._shots}
@@ -118,19 +129,22 @@ class Evidence:
         return table[self._shots :]
 
     def _structure(self) -> tuple[np.ndarray, Terms]:
+        """Returns a kernel on chemical structure, and the terms that need only the structure."""
         described, shots = self._compounds.described, self._shots
         bits = np.unpackbits(described.counts[self._places], axis=-1).astype("f4").swapaxes(0, 1)
         similar = tanimoto(bits, bits[:, :shots])
         x = self._centred(described.descriptors[self._places])
         distances = squared_distances(x, x[:shots]) / x.shape[1]
         smooth = np.exp(
-            -distances / (self._mean(self._mean(distances)) + self._cautions["distance"])
+            -distances
+            / (self._support_mean(self._support_mean(distances)) + self._cautions["distance"])
         )
         kernel = similar.mean(0) + self._weights["descriptors"] * smooth
         terms = {
-            f"fingerprint {at}": self._process("fingerprint", own) for at, own in enumerate(similar)
+            f"fingerprint {index}": self._process("fingerprint", similarity)
+            for index, similarity in enumerate(similar)
         }
-        terms |= {f"descriptor {at}": some for at, some in enumerate(x.T)}
+        terms |= {f"descriptor {index}": descriptor for index, descriptor in enumerate(x.T)}
         return kernel, terms | {
             **self._processes(
                 {
@@ -141,11 +155,12 @@ class Evidence:
                 }
             ),
             "nearest": similar[0].max(1, initial=0),
-            "typical": self._centred(self._mean(similar[-1].T)),
-            "series": self._mean(self._mean(similar[0])),
+            "typical": self._centred(self._support_mean(similar[-1].T)),
+            "series": self._support_mean(self._support_mean(similar[0])),
         }
 
     def _profiles(self, structure: np.ndarray) -> Terms:
+        """Returns the terms that compare molecules by their measured results in other tasks."""
         compounds, shots = self._compounds, self._shots
         sparse = compounds.known.profiles[compounds.profile_rows[self._rows]]
         tasks = np.unique(sparse.indices)
@@ -154,7 +169,7 @@ class Evidence:
         count = tested.sum(1)
         hit_rate, logarithm = results.sum(1) / (count + 1), np.log1p(count)
         alike, together = (
-            _cosines(own, shots, self._cautions["profile"]) for own in (results, tested)
+            _cosines(matrix, shots, self._cautions["profile"]) for matrix in (results, tested)
         )
         selective = _cosines(
             results - hit_rate[:, None] * tested, shots, self._cautions["selectivity"]
@@ -172,7 +187,7 @@ class Evidence:
             "most tested with": together.max(1, initial=0),
             "hit rate": hit_rate,
             "tested": count,
-            "support tested": self._mean(logarithm),
+            "support tested": self._support_mean(logarithm),
             **self._against_support("hit rate", hit_rate),
             **self._against_support("tested", logarithm),
             **self._agreeing_tasks(results, tested, half, hit_rate),
@@ -181,7 +196,7 @@ class Evidence:
     def _agreeing_tasks(
         self, results: np.ndarray, tested: np.ndarray, structure: np.ndarray, hit_rate: np.ndarray
     ) -> Terms:
-        """Weighs each known task by how well its results go with the support labels."""
+        """Returns terms that weigh each known task by how its results covary with the labels."""
         y, shots = self._y, self._shots
         overlap = tested[:shots].sum(0) + 1
         agreement = y @ results[:shots] - results[:shots].sum(0) * (y @ tested[:shots]) / overlap
@@ -200,11 +215,14 @@ class Evidence:
         }
 
     def _predicted_profiles(self, structure: np.ndarray) -> Terms:
-        """Predicts a molecule's results in the tasks whose molecules are most like the support
-        set's, as in Martin et al., "Profile-QSAR 2.0", J. Chem. Inf. Model. 2017."""
+        """Returns terms from a molecule's predicted results in the most closely related tasks.
+
+        Those are the tasks whose molecules are most like the support set's. The idea is from Martin
+        et al., "Profile-QSAR 2.0", J. Chem. Inf. Model. 2017.
+        """
         known, shots = self._compounds.known, self._shots
         x = unit_fingerprints(self._compounds.described.packed[self._places])
-        centre = self._mean(x).astype(np.float32)
+        centre = self._support_mean(x).astype(np.float32)
         likeness = known.centres @ centre / (known.centre_lengths * np.linalg.norm(centre) + 1e-9)
         likeness = np.where(self._visible, likeness, 0)
         tasks = np.argsort(-likeness, kind="stable")[
@@ -217,8 +235,8 @@ class Evidence:
             @ predicted[:shots]
             / np.sqrt(np.square(predicted[:shots]).sum(0) + self._cautions["fit"])
         )
-        near = _shares(self._settings.near_sharpness * likeness[tasks])
-        fitting = _shares(np.dot(self._settings.fit_sharpness, [likeness[tasks], fits]))
+        near = _softmax(self._settings.near_sharpness * likeness[tasks])
+        fitting = _softmax(np.dot(self._settings.fit_sharpness, [likeness[tasks], fits]))
         kernel = self._weights["predicted"] * (predicted * near) @ predicted[:shots].T
         return {
             **self._processes({"predicted profile": structure + kernel}),
@@ -241,26 +259,32 @@ class Evidence:
         return mean + kernel @ ridge_weights(kernel[:shots], residuals, noise)
 
     def _against_support(self, name: str, values: np.ndarray) -> Terms:
+        """Returns `values` centred on the support set, their spread, and their label covariance."""
         centred = self._centred(values)
         return {
             f"{name}, centred": centred,
-            f"{name}, its spread": np.sqrt(self._mean(np.square(centred))),
-            f"{name}, with the labels": self._mean(centred[: self._shots] * self._y),
+            f"{name}, its spread": np.sqrt(self._support_mean(np.square(centred))),
+            f"{name}, with the labels": self._support_mean(centred[: self._shots] * self._y),
         }
 
-    def _mean(self, values: np.ndarray) -> np.ndarray:
+    def _support_mean(self, values: np.ndarray) -> np.ndarray:
+        """Averages over the support rows, and gives 0 if there are none."""
         return values[: self._shots].sum(0) / max(self._shots, 1)
 
     def _centred(self, values: np.ndarray) -> np.ndarray:
-        return values - self._mean(values)
+        return values - self._support_mean(values)
 
 
 def _cosines(rows: np.ndarray, shots: int, caution: float) -> np.ndarray:
-    """`caution` is added to each squared length, so that one shared result counts for little."""
+    """Returns the cosine similarity of each row with each of the first `shots` rows.
+
+    `caution` is added to each squared length, so that one shared result counts for little.
+    """
     scaled = rows / np.sqrt(np.square(rows).sum(1, keepdims=True) + caution)
     return scaled @ scaled[:shots].T
 
 
-def _shares(logits: np.ndarray) -> np.ndarray:
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    """Returns the softmax of the `logits`, which may be empty."""
     weights = np.exp(logits - logits.max(initial=0))
     return weights / (weights.sum() or 1)

@@ -1,4 +1,4 @@
-"""Shields a blend from support sets that only the task prior has a model of."""
+"""Protects a blend from outliers in a support set, which only the task prior models."""
 
 import dataclasses
 
@@ -14,12 +14,13 @@ from metadeconf.gp.distributions import Distribution
 
 @dataclasses.dataclass(frozen=True)
 class Guard(Stored):
-    """Finds wild labels and strange tasks.
+    """Detects wild support labels, which are outliers in their task, and strange tasks.
+
+    A task is strange if its labels as a whole are unlike those of training, say on another scale.
 
     Attributes:
-        judge: One task prior.
-        wild, strange: How many standard deviations from the expected a label, or a task as a whole,
-            may lie.
+        judge: The task prior whose expectations the labels are compared with.
+        wild, strange: The thresholds for a label and for a task, in standard deviations.
     """
 
     judge: Prepared
@@ -27,7 +28,7 @@ class Guard(Stored):
     strange: float = 4.5
 
     def doubts(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
-        """Marks the wild support labels `[tasks, rows, targets]`, and the strange tasks."""
+        """Returns masks of the wild support labels `[tasks, rows, targets]` and strange tasks."""
         prior, prepared = self._prepared(Episodes(episodes.support, episodes.support))
         labels, tasks = prior.surprise(prepared.support)
         return labels.reshape(episodes.support.y.shape) > self.wild, tasks > self.strange
@@ -39,6 +40,7 @@ class Guard(Stored):
         return covariance[0], noise[0]
 
     def _prepared(self, episodes: Episodes) -> tuple[ServedPrior, Episodes]:
+        """Returns the judge's prior, and the episodes as that prior reads them."""
         assert isinstance(self.judge.predictor, ServedPrior)
         filled = Episodes._make(rows._replace(x=np.nan_to_num(rows.x)) for rows in episodes)
         return self.judge.predictor, self.judge.preparation.apply(filled)
@@ -46,10 +48,10 @@ class Guard(Stored):
 
 @dataclasses.dataclass(frozen=True)
 class Guarded(Predictor):
-    """Hides wild labels from the `predictor`, and leaves some tasks to the `prior` alone.
+    """Wraps a predictor: hides wild support labels from it, and gives some tasks to the `prior`.
 
-    Those are the strange tasks, and those with a bound among their labels, unless the predictor
-    `takes_bounds`.
+    The prior alone predicts the strange tasks. Unless the predictor `takes_bounds`, the prior also
+    predicts tasks with a censored support label, which is only a bound.
     """
 
     predictor: Predictor
@@ -58,14 +60,16 @@ class Guarded(Predictor):
     takes_bounds: bool
 
     def predict(self, episodes: Episodes) -> Distribution:
-        support, (wild, alone) = episodes.support, self.guard.doubts(episodes)
+        support, (wild, prior_only) = episodes.support, self.guard.doubts(episodes)
         if support.sides is not None and not self.takes_bounds:
-            alone |= ((support.sides != 0).any(-1) & support.mask).any(1)
+            prior_only |= ((support.sides != 0).any(-1) & support.mask).any(1)
         y = np.where(wild, np.nan, support.y)
         trusted = support._replace(y=y, mask=support.mask & ~np.isnan(y).all(-1))
-        made = self.predictor.predict(episodes._replace(support=trusted))
-        if not alone.any():
-            return made
-        others = made.for_tasks(~alone)
-        own = self.prior.predict(episodes.for_tasks(alone))
-        return made.joined([others, own]).for_tasks(np.argsort(np.argsort(alone, kind="stable")))
+        distribution = self.predictor.predict(episodes._replace(support=trusted))
+        if not prior_only.any():
+            return distribution
+        from_predictor = distribution.for_tasks(~prior_only)
+        from_prior = self.prior.predict(episodes.for_tasks(prior_only))
+        return distribution.joined([from_predictor, from_prior]).for_tasks(
+            np.argsort(np.argsort(prior_only, kind="stable"))
+        )

@@ -1,5 +1,7 @@
-"""The Gaussian process of the references. Its kernel's weights are tuned, and nothing else is
-learned across tasks."""
+"""The Gaussian process with which the references fit a support set.
+
+Only the weights of its kernel's terms are tuned across tasks.
+"""
 
 import dataclasses
 import itertools
@@ -12,19 +14,23 @@ from metadeconf.base.codec import Stored
 from metadeconf.gp.conditioning import ridge_weights
 from metadeconf.gp.kernels import squared_distances, tanimoto
 
-# The weights that tuning tries for each term, and how often it goes through the terms.
+# Tuning tries these weights for each term, in this many sweeps over the terms. The grid has
+# half-decade steps around the noise variance of 1, and is a rule of thumb.
 _WEIGHTS, _SWEEPS = (0.0, *np.logspace(-2, 3, 11)), 2
 
 
 @dataclasses.dataclass(frozen=True)
 class SupportKernel(Stored):
-    """Has a constant term, a linear one, some Gaussian ones and a Tanimoto one. The noise is 1.
+    """Gaussian process regression on a support set, with a noise variance of 1.
+
+    The kernel is a weighted sum of a constant term, a linear one, several Gaussian (RBF) ones and,
+    for molecules, a Tanimoto one.
 
     Attributes:
-        weights: Those of the first few terms.
+        weights: The weight of each term, in that order. Terms beyond the list are left out.
         bits: How many inputs, at the end, are a fingerprint.
         distance: The mean squared distance between a task's rows.
-        lengths: The squared lengths of the Gaussian terms, as multiples of that.
+        lengths: The squared length scales of the Gaussian terms, as multiples of `distance`.
     """
 
     weights: list[float]
@@ -33,13 +39,16 @@ class SupportKernel(Stored):
     lengths: tuple[float, ...] = (0.03, 0.2, 1.5)
 
     def __call__(self, episodes: Episodes, residuals: np.ndarray) -> np.ndarray:
-        """Returns the query rows' values, from the support rows' `residuals`."""
+        """Returns the posterior mean at the query rows, given the support rows' `residuals`."""
         terms = zip(self.weights, self._terms(episodes), strict=False)
         kernel = np.asarray(sum(weight * term for weight, term in terms))
         return _regress(kernel, episodes.support, residuals)
 
     def tuned(self, episodes: Episodes, support: np.ndarray, query: np.ndarray) -> "SupportKernel":
-        """Finds the weights with the least squared error on the `query` residuals, one by one."""
+        """Returns a copy whose weights best predict the `query` residuals from the `support` ones.
+
+        It minimises the squared error by coordinate descent over a grid.
+        """
         distances = squared_distances(*(self._dense(rows.x) for rows in episodes[::-1]))
         real = episodes.query.mask[..., None] & episodes.support.mask[:, None]
         distance = float(distances[real].sum() / max(real.sum(), 1)) or 1.0
@@ -79,7 +88,8 @@ class SupportKernel(Stored):
 
 
 def _regress(kernel: np.ndarray, support: Rows, residuals: np.ndarray) -> np.ndarray:
+    """Returns the queries' posterior mean, for a `kernel` shaped as `_terms` yields them."""
     mask, shots = support.mask, support.mask.shape[1]
-    known = kernel[:, :shots] * (mask[..., None] & mask[:, None])
+    gram = kernel[:, :shots] * (mask[..., None] & mask[:, None])
     noise = 1 / np.where(mask, support.shares, 1)
-    return kernel[:, shots:] @ ridge_weights(known, residuals * mask[..., None], noise)
+    return kernel[:, shots:] @ ridge_weights(gram, residuals * mask[..., None], noise)

@@ -18,7 +18,7 @@ from metadeconf.base.codec import decode, encode
 
 
 def _mlp(activation: str, spare: int, **settings: Any) -> nn.Module:
-    """The network does not see the last `spare` inputs."""
+    """Builds a multilayer perceptron that ignores the last `spare` inputs."""
     network = md.models.mlp(activation={"relu": nn.relu, "silu": nn.silu}[activation], **settings)
     return nn.Sequential([lambda x: x[:, :-spare], network]) if spare else network
 
@@ -40,11 +40,15 @@ _FACTORIES: dict[str, Callable[..., Any]] = {
 
 
 def learner_of(architecture: Architecture) -> md.Learner:
-    """Equal architectures give the same object, and so share their programs."""
+    """Returns the learner that an architecture describes.
+
+    Equal architectures give the same object, and so share their compiled programs.
+    """
     return _learner(json.dumps(encode(architecture), sort_keys=True))
 
 
 def built(call: Call) -> Any:
+    """Builds a network, a backbone or a regularizer, by calling the factory that `call` names."""
     name, settings = call
     return _FACTORIES[name](**settings)
 
@@ -57,11 +61,16 @@ class Average(NamedTuple):
 
 
 def averaged_params(state: md.State) -> Any:
+    """Returns the moving average of the parameters, which the optimizer's state holds."""
     return state.optimizer_state[-1].params
 
 
 def adjusted(state: md.State, pace: float, noise: float) -> md.State:
-    """Sets what variants of a method differ in. That is data, so they share their programs."""
+    """Writes the settings of the cures `slow` and `noise` into a training state.
+
+    `pace` multiplies the network's learning rate, and `noise` is the strength of `InputNoise`. They
+    are data and not constants, so that variants of a method share one compiled program.
+    """
     settings = {"step_size": pace, "strength": noise}
 
     def adjust(path: Any, leaf: jax.Array) -> Any:
@@ -77,14 +86,15 @@ def adjusted(state: md.State, pace: float, noise: float) -> md.State:
 
 @functools.lru_cache(maxsize=64)
 def _learner(text: str) -> md.Learner:
-    given = decode(json.loads(text))
+    """Builds the learner from an `Architecture` in JSON, which serves as the cache's key."""
+    architecture = decode(json.loads(text))
     return md.learner(
-        built(given.network),
-        md.classification(given.ways) if given.ways else md.regression(),
-        backbone=built(given.backbone),
-        regularizers=list(map(built, given.regularizers)),
-        optimizer=_optimizer(**given.outer),
-        inner=md.InnerLoop(**given.inner),
+        built(architecture.network),
+        md.classification(architecture.ways) if architecture.ways else md.regression(),
+        backbone=built(architecture.backbone),
+        regularizers=list(map(built, architecture.regularizers)),
+        optimizer=_optimizer(**architecture.outer),
+        inner=md.InnerLoop(**architecture.inner),
     )
 
 
@@ -96,9 +106,10 @@ def _optimizer(
     decay: float,
     memory: float,
 ) -> optax.GradientTransformation:
-    """Builds Adam, whose rate falls to its `final_share`. Only the network's weights decay.
+    """Builds Adam with gradient clipping, a cosine schedule and a moving average of the parameters.
 
-    The network, and the weights that read its features, move at the pace that `adjusted` sets.
+    The rate falls to its `final_share`. Only the network's weights decay. The network, and the
+    weights that read its features, move at the pace that `adjusted` sets.
     """
     schedule = optax.cosine_decay_schedule(rate, steps, final_share)
     decayed = {"weights": True, "parts": False, "rates": False}
@@ -113,11 +124,17 @@ def _optimizer(
 
 
 def _on_features(params: Any) -> Any:
+    """Marks the network's parameters, and those of the backbone that read its features."""
     names = ("kernel", "bias", "mean", "amplitude", "noise", "basis", "zeros_by_row")
     return jax.tree.map_with_path(lambda path, _: getattr(path[-1], "key", None) in names, params)
 
 
 def _averaging(memory: float) -> optax.GradientTransformation:
+    """Returns a transformation that passes updates on, and keeps an `Average` in its state.
+
+    `memory` is the decay of that exponential moving average.
+    """
+
     def update(updates: Any, average: Average, params: Any) -> tuple[Any, Average]:
         # The memory starts short, so that the random first weights are soon forgotten.
         step_size = jnp.maximum(1 - memory, 5 / (average.steps + 5))

@@ -1,4 +1,8 @@
-"""The methods that `fit` can name: a base and any cures, joined by +."""
+"""The methods that `fit` can try, and how each is trained.
+
+A method's name is a base, which is the kind of model, and any cures, which modify it. They are
+joined by +, as in "prior+noise+shrink".
+"""
 
 import dataclasses
 import functools
@@ -29,11 +33,12 @@ from metadeconf.gp.likelihoods.several import parts_of
 
 _NETWORK_CURES = (*REGULARIZERS, SLOW)
 CURES = (*_NETWORK_CURES, *PREPARATIONS)
+# What the name "paper" stands for: the method of Jiang et al., ICML 2022.
 _PAPER = "maml+dropout+bins"
-# These cures move or mix the labels, which a prior can follow only on their own scale.
+# These cures shift, scale or mix the labels, which a prior can follow only if they are normal.
 _LABEL_CURES = frozenset({"center", "label_scale", "mlti"})
 
-# A condition on the data and the number of classes to tell apart, with the words that refuse it.
+# A test of the dataset and its number of classes, and the error's text if the test fails.
 Requirement = tuple[Callable[[Dataset, int | None], object], str]
 _TASKS: Requirement = (
     lambda data, _: data.task_column,
@@ -60,16 +65,17 @@ _MOLECULES: Requirement = (
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """Says how the predictors of one base, the first word of a method's name, are fitted.
+    """Describes one base, such as "prior" or "trees": how it is trained, and what it can do.
 
     Attributes:
-        train: Yields the stages that follow those that are done.
-        recipe: That of its network, if it has one.
+        train: Yields the stages of training that follow those that are already done.
+        requirements: What the data must satisfy.
+        recipe: How its network is built, if it has one.
         builds_on: The base that must be fitted first.
-        is_random: Whether several fits on the same tasks are worth averaging.
+        is_random: Whether several fits on the same tasks differ, and so are worth averaging.
         fills_classes: Whether it can predict a class that the support set lacks.
         reads_compounds: Whether it looks each molecule up, in place of reading its fingerprint.
-        reads_support: Whether it adapts at all.
+        reads_support: Whether it adapts to the support set at all.
     """
 
     train: Callable[[TrainingSet, Sequence[Stage]], Iterator[Stage]]
@@ -83,6 +89,7 @@ class Family:
 
 
 def _reference(fit: Callable[[TrainingSet], Stage]) -> Callable[..., Iterator[Stage]]:
+    """Makes a `Family.train` of a function that fits a reference in one go."""
     return functools.partial(references.train_reference, fit)
 
 
@@ -112,7 +119,13 @@ LEARNERS = {
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """Holds a base and its cures. `likelihood` is None if it predicts classes as such."""
+    """Identifies one method that can be fitted. `str` gives its name.
+
+    Attributes:
+        base: The kind of model, which is a key of `LEARNERS` or `REFERENCES`.
+        cures: The words from `CURES` that modify it.
+        likelihood: The likelihood of numeric labels, or None if it predicts classes as such.
+    """
 
     base: str
     cures: frozenset[str] = frozenset()
@@ -162,21 +175,25 @@ class Method:
 
     @property
     def foundation(self) -> "Method | None":
+        """The method that must be fitted before this one, if any. It has the same cures."""
         base = self.family.builds_on
         return None if base is None else dataclasses.replace(self, base=base)
 
     @property
     def regularizers(self) -> list[str]:
+        """The cures that act on the network's training."""
         return [cure for cure in _NETWORK_CURES if cure in self.cures]
 
     def plus(self, *cures: str) -> "Method":
+        """Returns a copy with these cures added."""
         return dataclasses.replace(self, cures=self.cures | set(cures))
 
     def under(self, likelihood: Likelihood | None) -> "Method":
+        """Returns a copy with this likelihood."""
         return dataclasses.replace(self, likelihood=likelihood)
 
     def training_set(self, dataset: Dataset, among: np.ndarray, seed: int) -> TrainingSet:
-        """Plans a fit on the tasks `among`."""
+        """Returns what this method trains on, for the tasks that `among` marks."""
         schema, (target, *others) = dataset.schema, dataset.tasks.targets
         inputs = (
             None if schema.image_size else inputs_for(self.cures, dataset, among, self.likelihood)
@@ -239,7 +256,7 @@ MAML, PAPER = Method("maml"), Method.named("paper")
 
 
 def _by_molecule(inputs: Inputs, dataset: Dataset) -> Inputs:
-    """Keeps each row's place among the compounds, which is its last input, and no fingerprint."""
+    """Returns `inputs` without the fingerprint, and with the row's number in `Compounds` last."""
     plain = inputs.kept < inputs.first_code - dataset.schema.bits
     last = {
         "kept": inputs.first_code + len(inputs.effects),
@@ -249,6 +266,6 @@ def _by_molecule(inputs: Inputs, dataset: Dataset) -> Inputs:
     }
     arrays = {name: getattr(inputs, name)[plain] for name in last}
     changes: dict[str, Any] = {
-        name: np.append(own, own.dtype.type(last[name])) for name, own in arrays.items()
+        name: np.append(array, array.dtype.type(last[name])) for name, array in arrays.items()
     }
     return dataclasses.replace(inputs, **changes)

@@ -21,9 +21,12 @@ if TYPE_CHECKING:
     from metadeconf.auto.predictors.training_set import TrainingSet
 
 
+# Limits on the inputs, in which the work is cubic, and on the values that a fit holds in memory.
+# Both are rules of thumb.
 MOST_INPUTS = 500
 _MOST_VALUES = 10_000_000
-# As much weight as one row has, which settles the effects of inputs that repeat each other.
+# The ridge penalty on the fixed effects. It weighs as much as one row, which is enough to settle
+# the effects of collinear inputs.
 _RIDGE = 1.0
 
 
@@ -43,21 +46,27 @@ class MixedModel(Predictor):
     ways: int | None
 
     def predict(self, episodes: Episodes) -> Distribution:
-        known, asked = (_with_ones(rows.x) for rows in episodes)
-        residuals = dense_labels(episodes.support.y, self.ways) - known @ self.fixed
-        design, new = (x[..., [-1, *self.slopes]] @ self.factor for x in (known, asked))
+        support_x, query_x = (_with_ones(rows.x) for rows in episodes)
+        residuals = dense_labels(episodes.support.y, self.ways) - support_x @ self.fixed
+        design, query_design = (
+            x[..., [-1, *self.slopes]] @ self.factor for x in (support_x, query_x)
+        )
         roots = np.sqrt(episodes.support.shares)[..., None]
         design, residuals = design * roots, residuals * roots
         precision = design.mT @ design + np.eye(len(self.factor))
-        values = asked @ self.fixed + new @ np.linalg.solve(precision, design.mT @ residuals)
+        values = query_x @ self.fixed + query_design @ np.linalg.solve(
+            precision, design.mT @ residuals
+        )
         return from_regression(values, self.ways)
 
 
 def fit_mixed_model(training: TrainingSet) -> Stage:
+    """Fits a `MixedModel` on the training tasks' rows, or on as many as fit in memory."""
     schema, preparation = training.dataset.schema, training.preparation
     rows, owners = training.whole_tasks(_MOST_VALUES)
     x, y, mask, *_ = rows
-    # Beside a date, the time since the support set would only add that set's chance mean.
+    # Beside the date itself, the time since the support set adds only the noise of that set's mean
+    # date. So it is zeroed, unless it is the order or the date is not an input.
     for column, start in zip(schema.times, schema.absolute_times, strict=True):
         for place in preparation.places_of([start]):
             x[..., place + 1] *= column.orders or not x[..., place].any()
@@ -70,35 +79,43 @@ def fit_mixed_model(training: TrainingSet) -> Stage:
 def maximum_likelihood(
     x: np.ndarray, y: np.ndarray, owners: np.ndarray, slopes: list[int], weights: np.ndarray
 ) -> tuple[np.ndarray, list[int], np.ndarray]:
-    """Returns the fields of a `MixedModel`, from rows and their tasks.
+    """Returns a `MixedModel`'s `fixed`, `slopes` and `factor`. `owners` has each row's task.
 
     The fixed effects and the noise have closed forms, so only the factor is searched for.
     """
     roots, order = np.sqrt(weights)[:, None], np.argsort(owners, kind="stable")
     design, y = _with_ones(x) * roots, y * roots
-    both, random = np.hstack([design, y])[order], design[order][:, [-1, *slopes]]
+    design_and_y, random = np.hstack([design, y])[order], design[order][:, [-1, *slopes]]
     starts = np.unique(owners[order], return_index=True)[1]
-    crossed = np.stack([np.add.reduceat(some[:, None] * both, starts) for some in random.T], axis=1)
+    crossed = np.stack(
+        [np.add.reduceat(column[:, None] * design_and_y, starts) for column in random.T], axis=1
+    )
     inputs, size = design.shape[1], random.shape[1]
-    own = crossed[..., [inputs - 1, *slopes]]
-    total = both.T @ both + np.diag(_RIDGE * (np.arange(both.shape[1]) < inputs - 1) + 1e-9)
+    random_gram = crossed[..., [inputs - 1, *slopes]]
+    total = design_and_y.T @ design_and_y + np.diag(
+        _RIDGE * (np.arange(design_and_y.shape[1]) < inputs - 1) + 1e-9
+    )
 
     def profile(entries: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """Returns the profiled deviance per row, the fixed effects and the covariance factor."""
         factor = np.zeros((size, size))
         factor[np.tril_indices(size)] = entries
-        root = np.linalg.cholesky(factor.T @ own @ factor + np.eye(size))
-        explained = (np.linalg.inv(root) @ factor.T @ crossed).reshape(-1, both.shape[1])
-        left = total - explained.T @ explained
-        fixed = np.linalg.solve(left[:inputs, :inputs], left[:inputs, inputs:])
-        squares = np.trace(left[inputs:, inputs:] - left[inputs:, :inputs] @ fixed)
-        spread = 2 * np.log(np.diagonal(root, axis1=1, axis2=2)).sum() / len(x)
-        return np.log(max(squares, 1e-12)) + spread, fixed, factor
+        root = np.linalg.cholesky(factor.T @ random_gram @ factor + np.eye(size))
+        explained = (np.linalg.inv(root) @ factor.T @ crossed).reshape(-1, design_and_y.shape[1])
+        remaining = total - explained.T @ explained
+        fixed = np.linalg.solve(remaining[:inputs, :inputs], remaining[:inputs, inputs:])
+        squares = np.trace(remaining[inputs:, inputs:] - remaining[inputs:, :inputs] @ fixed)
+        log_determinant = 2 * np.log(np.diagonal(root, axis1=1, axis2=2)).sum() / len(x)
+        return np.log(max(squares, 1e-12)) + log_determinant, fixed, factor
 
-    first = np.eye(size)[np.tril_indices(size)]
-    best = scipy.optimize.minimize(lambda some: profile(some)[0], first, method="Nelder-Mead").x
+    initial = np.eye(size)[np.tril_indices(size)]
+    best = scipy.optimize.minimize(
+        lambda entries: profile(entries)[0], initial, method="Nelder-Mead"
+    ).x
     _, fixed, factor = profile(best)
     return fixed, slopes, factor
 
 
 def _with_ones(x: np.ndarray) -> np.ndarray:
+    """Appends a column of ones, for the intercept."""
     return np.concatenate([x, np.ones((*x.shape[:-1], 1))], axis=-1)

@@ -1,4 +1,4 @@
-"""Trains a meta-learner, in stages."""
+"""Trains a meta-learner's network with JAX, and yields a predictor at each stage."""
 
 import dataclasses
 import functools
@@ -39,8 +39,11 @@ from metadeconf.training.arrays import from_named_arrays, named_arrays
 from metadeconf.training.programs import run_compiled
 from metadeconf.training.stepper import CompiledStepper, take_steps
 
+# Round limits on the rows and the training steps from which `_class_bins` finds its clusters.
 _CLUSTERED_ROWS, _CLASSIFIER_STEPS = 5000, 200
-# Training seldom meets a wild label or a strange task, so only the served prior looks for them.
+# Settings that only the served prior has, since training seldom meets an outlying label or task:
+# the sweeps of approximate inference, and the prior probability of a strange task. Both are rules
+# of thumb.
 _SERVED = {"propagation": Propagation(sweeps=4), "strange_share": 3e-4}
 
 jax.tree_util.register_dataclass(Inputs)
@@ -48,9 +51,15 @@ jax.tree_util.register_dataclass(Preparation)
 
 
 class _InputSampler(Sampler):
-    """Picks among episodes that were `drawn` before, and prepares them as prediction will.
+    """Samples training batches from episodes that were drawn in advance, and prepares them.
 
     Drawing rows inside the training loop would take longer to compile than all the rest of it.
+
+    Attributes:
+        drawn: Episodes of row numbers, with encoded labels.
+        stored: The table of inputs that those numbers refer to.
+        bins: Each row's bin, from `_class_bins`.
+        shrunken: The result of `shrunken_columns`.
     """
 
     drawn: Episodes
@@ -62,25 +71,28 @@ class _InputSampler(Sampler):
 
     def sample(self, key: jax.Array, tasks: int) -> md.Episodes:
         width = 0 if self.shrunken is None else len(self.shrunken)
-        lottery = jax.random.bits(key, (tasks, 1 + width))
-        drawn = self.drawn.for_tasks(lottery[:, 0] % len(self.drawn.query.x))
+        random_bits = jax.random.bits(key, (tasks, 1 + width))
+        drawn = self.drawn.for_tasks(random_bits[:, 0] % len(self.drawn.query.x))
         batch = self.schema.inputs(self.stored, drawn)
         if width:
-            batch = shrunk(batch, self.shrunken, lottery[:, 1:] / 2.0**32)
+            batch = shrunk(batch, self.shrunken, random_bits[:, 1:] / 2.0**32)
         episodes = for_library(self.preparation.arranged(batch))
         if self.bins is None:
             return episodes
         pairs = zip(episodes, drawn, strict=True)
-        return md.Episodes._make(rows._replace(bins=self.bins[own.x]) for rows, own in pairs)
+        return md.Episodes._make(
+            rows._replace(bins=self.bins[numbered.x]) for rows, numbered in pairs
+        )
 
 
 def architecture_for(recipe: Recipe, training: TrainingSet) -> Architecture:
+    """Returns the architecture that a recipe gives for this training set."""
     dataset, preparation = training.dataset, training.preparation
     return recipe.architecture(training.regularizers, dataset, preparation, training.steps)
 
 
 def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
-    """Yields the stages that follow those that are `done`.
+    """Trains a network, and yields the stages that follow those that are `done`.
 
     Once the time has run out, or training has diverged, the last good stage is repeated.
     """
@@ -107,11 +119,11 @@ def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) 
     stepper = CompiledStepper(
         learner, sampler, train_key, task_batch, lambda _: training.check_in(), program
     )
-    left = training.seconds
+    seconds_left = training.seconds
     for end in ends[len(done) :]:
-        if last is None or (last.checkpoint and left > 0):
-            state, _, seconds = stepper.advance(state, end, left)
-            left, checkpoint = left - seconds, named_arrays(state)
+        if last is None or (last.checkpoint and seconds_left > 0):
+            state, _, seconds = stepper.advance(state, end, seconds_left)
+            seconds_left, checkpoint = seconds_left - seconds, named_arrays(state)
             if all(np.isfinite(leaf).all() for leaf in checkpoint.values()):
                 averaged = for_prediction(state.replace(params=averaged_params(state)))
                 last = Stage(
@@ -123,26 +135,26 @@ def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) 
                 raise DivergenceError("The loss or its gradient is not finite.")
             else:
                 last = dataclasses.replace(last, checkpoint=None)
-        yield dataclasses.replace(last, cut_short=last.steps < end and left <= 0)
+        yield dataclasses.replace(last, cut_short=last.steps < end and seconds_left <= 0)
 
 
-def _for_training(own: Preparation) -> tuple[Callable[[Episodes], Episodes], Preparation]:
-    """Returns the two steps of a preparation, of which the second is compiled.
+def _for_training(preparation: Preparation) -> tuple[Callable[[Episodes], Episodes], Preparation]:
+    """Returns a function that encodes the labels, and the preparation for the compiled sampler.
 
     Labels that are normal on their latent scale are trained on there, so that all such likelihoods
-    share one program.
+    share one compiled program.
     """
-    likelihood = own.own_likelihood
-    if likelihood and own.inputs and likelihood.is_warped_normal:
-        latent = dataclasses.replace(own, for_prior=False)
-        return latent.encoded, dataclasses.replace(own, likelihood=Normal())
-    return own.encoded, own
+    likelihood = preparation.own_likelihood
+    if likelihood and preparation.inputs and likelihood.is_warped_normal:
+        latent = dataclasses.replace(preparation, for_prior=False)
+        return latent.encoded, dataclasses.replace(preparation, likelihood=Normal())
+    return preparation.encoded, preparation
 
 
 def _served(
     architecture: Architecture, state: md.State, likelihood: Likelihood | None
 ) -> Predictor:
-    """Returns the trained predictor. On a table, a prior or a mixture needs no JAX to predict."""
+    """Turns a training state into a predictor. On a table, a prior or a mixture needs no JAX."""
     backbone = learner_of(architecture).backbone
     if not (isinstance(backbone, TaskPrior | Mixture) and architecture.network[0] == "mlp"):
         signature = list((state.signature.as_plain() or {}).values())
@@ -167,15 +179,16 @@ def _served(
 
 
 def _first_state(learner: md.Learner, tasks: int, sampler: Sampler, key: jax.Array) -> md.State:
+    """Initialises the learner for the sampler's batches."""
     # Only the shapes matter, and drawing real episodes would take longer to compile.
     shapes = jax.eval_shape(lambda: sampler.sample(key, tasks))
     return md.init(learner, key, jax.tree.map(jnp.ones_like, shapes))
 
 
 def _class_bins(architecture: Architecture, dataset: Dataset) -> jax.Array | None:
-    """Returns each row's cluster, which is its bin where the labels are classes.
+    """Clusters the rows into bins for the cure `bins`, or returns None if it needs no clusters.
 
-    The clusters are found once for all folds, on the training split.
+    Only classes need them. They are found once for all folds, on the training split.
     """
     count = dict(architecture.regularizers).get("bins", {}).get("count")
     if not (count and architecture.ways):

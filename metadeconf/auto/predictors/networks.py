@@ -15,10 +15,11 @@ from metadeconf.gp.distributions import Categorical, Distribution
 
 @dataclasses.dataclass(frozen=True)
 class Network(Predictor):
-    """Holds a trained learner.
+    """A predictor that runs a trained `md.Learner` with JAX.
 
     Attributes:
-        signature: The arguments of `Signature.plain`.
+        signature: The arguments of `Signature.plain`, which describe the rows that it was built
+            for.
         weights: A state's parameters and constants, by name.
     """
 
@@ -32,7 +33,7 @@ class Network(Predictor):
         return around(*self.run("moments", episodes))
 
     def run(self, measure: str, episodes: Episodes) -> list[np.ndarray]:
-        """Adapts to each task, and takes one of the `MEASURES` of its queries."""
+        """Adapts to each task, and returns one of `network_runs.MEASURES` for its queries."""
         from metadeconf.auto.predictors.network_runs import run  # Slow to import.
 
         return run(self.architecture, self.signature, self.weights, measure, episodes)

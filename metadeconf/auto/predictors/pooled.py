@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from metadeconf.auto.predictors.training_set import TrainingSet
 
 
+# The boosting rounds after which a stage is scored, LightGBM's settings, and a limit on the numbers
+# in memory. All are rules of thumb.
 _ROUNDS = (20, 40, 80, 160, 320, 640)
 _OPTIONS = {"learning_rate": 0.08, "num_leaves": 4, "feature_fraction": 0.6}
 _MOST_VALUES = 5_000_000
@@ -28,9 +30,11 @@ _MOST_VALUES = 5_000_000
 
 @dataclasses.dataclass(frozen=True)
 class Pooled(Predictor):
-    """The trees predict a label's mean, as `(mean - offset) / scale`.
+    """Predicts each query from its inputs alone, by boosted trees.
 
-    `variance` is that of the latent labels around it.
+    Attributes:
+        offset, scale: A label's mean is `offset + scale * output`, for the trees' output.
+        variance: The variance of the residuals, on the latent scale.
     """
 
     trees: Trees
@@ -41,12 +45,17 @@ class Pooled(Predictor):
 
     def predict(self, episodes: Episodes) -> Predictive:
         means = self.offset + self.scale * self.trees(episodes.query.x, raw=False)
-        made = around(np.zeros_like(means), self.variance)
-        return dataclasses.replace(made, likelihood=self.likelihood).with_mean(means[..., 0])
+        distribution = around(np.zeros_like(means), self.variance)
+        return dataclasses.replace(distribution, likelihood=self.likelihood).with_mean(
+            means[..., 0]
+        )
 
 
 def train_pooled(training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage]:
-    """The trees lower the likelihood's deviance, with each task weighing the same."""
+    """Yields the stages of a `Pooled` that follow those that are `done`.
+
+    The trees lower the likelihood's deviance, with each task weighing the same.
+    """
     likelihood = training.preparation.likelihood
     assert likelihood
     if len(done) == len(_ROUNDS):
@@ -59,7 +68,7 @@ def train_pooled(training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage
     # A long task comes in several pieces, which `tree_rows` would each count as a task.
     factors = rows.mask.sum(1, keepdims=True) / np.bincount(owners[rows.mask])[owners[:, :1]]
     data = tree_rows(rows.x, rows._replace(y=(y - offset) / scale), factors=factors)
-    # A leaf holds the rows of more than one task, so that no task is learned by heart.
+    # A leaf holds the rows of more than one task, so that no task is memorized.
     leaf = int(np.clip(1.5 * len(latent) / training.among.sum(), 20, len(latent) / 20 + 20))
     options = _OPTIONS | _objective(power) | {"min_data_in_leaf": leaf}
     trees, cut_short = grow_trees(training, data, _ROUNDS[-1], **options)
@@ -71,6 +80,7 @@ def train_pooled(training: TrainingSet, done: Sequence[Stage]) -> Iterator[Stage
 
 
 def _objective(power: float) -> dict[str, Any]:
+    """Returns LightGBM's loss for labels whose variance grows as this `power` of their mean."""
     if power < 1:
         return {"objective": "l2"}
     return {"objective": "tweedie", "tweedie_variance_power": min(power, 1.99)}

@@ -1,6 +1,7 @@
-"""Turns a task's rows into what one method reads, in training and prediction alike.
+"""Turns a task's rows into the inputs and labels that one method reads.
 
-This is where the cures that need no training act. It works on NumPy and on JAX arrays.
+The same code serves training and prediction, and works on NumPy and on JAX arrays. The cures that
+only change the data, which `cures` plans, act here.
 """
 
 import dataclasses
@@ -23,17 +24,20 @@ _STATIC = {"static": True}
 
 @dataclasses.dataclass(frozen=True)
 class Inputs(Stored):
-    """Chooses and scales a table's inputs, and puts the effects of its groupings before them.
+    """Selects and scales a table's inputs, and prepends the estimated effects of its groupings.
 
-    Most settings are arrays, so that methods which differ only in them share their programs.
+    A grouping is a column of categories with an effect for each level, such as the film in a table
+    of viewers' ratings. Most settings are arrays, so that methods which differ only in them share
+    their compiled programs.
 
     Attributes:
-        kept: The inputs to keep.
-        factors, centred: For each kept input, a factor, and 1 if the support set's mean is taken
-            away first.
-        relative: For each kept input, 1 if it is measured from the support set, if there is one.
+        kept: The indices of the inputs to keep.
+        factors: For each kept input, the factor that it is multiplied by.
+        centred: For each kept input, 1 if the support set's mean is subtracted first.
+        relative: For each kept input, 1 if it is measured from the support set. Such an input is
+            zeroed in a task that has no support rows.
         effects: For each grouping, its table from `effect_tables`.
-        first_code: Where the groupings' codes are among the unprepared inputs.
+        first_code: Where the groupings' codes start among the unprepared inputs.
         levels: For each grouping, how many rows of its table serve new tasks.
     """
 
@@ -50,39 +54,45 @@ class Inputs(Stored):
         return len(self.kept) + sum(table.shape[1] for table in self.effects)
 
     def for_new_tasks(self) -> Self:
-        """Leaves out the effects for training rows, each of which says something about its task."""
+        """Returns a copy for storing, without the effects that only training rows look up.
+
+        Each of those says something about a training task.
+        """
         tables = [table[:count] for table, count in zip(self.effects, self.levels, strict=True)]
         return dataclasses.replace(self, effects=tables)
 
     def codes(self, x: Any) -> Any:
+        """Returns each row's code in each grouping, from unprepared inputs."""
         return x[..., self.first_code : self.first_code + len(self.effects)]
 
     def apply(self, episodes: Episodes) -> list[Any]:
         """Returns the inputs of the support rows, and those of the queries."""
         xp, mask = namespace(episodes.support.x), episodes.support.mask
-        sides = [
+        halves = [
             rows.x.take(self.kept, axis=-1) if len(self.kept) < rows.x.shape[-1] else rows.x
             for rows in episodes
         ]
-        # Wide tables would spend much of their time on empty passes.
+        # Scaling is skipped where it would change nothing, since it is slow on wide tables.
         if xp is not np or (self.factors * (1 - self.relative) != 1).any():
-            centre = self.centred * row_mean(sides[0], mask[..., None])
+            centre = self.centred * row_mean(halves[0], mask[..., None])
             factors = self.factors * (1 - self.relative * ~mask.any(1)[:, None, None])
-            sides = [(x - centre) * factors for x in sides]
+            halves = [(x - centre) * factors for x in halves]
         if not self.effects:
-            return sides
+            return halves
         codes = (xp.maximum(self.codes(rows.x), 0).astype(int) for rows in episodes)
         return [
-            xp.concatenate([*(table[own[..., at]] for at, table in enumerate(self.effects)), x], -1)
-            for own, x in zip(codes, sides, strict=True)
+            xp.concatenate(
+                [*(table[row_codes[..., at]] for at, table in enumerate(self.effects)), x], -1
+            )
+            for row_codes, x in zip(codes, halves, strict=True)
         ]
 
 
 class RatingReader(Stored):
-    """Is the base of a part that turns classes into the numbers that they stand for."""
+    """The base class of a stored part that maps the classes of a rating to their numbers."""
 
     def with_ratings(self, target: Target) -> "RatingReader":
-        """Returns a copy for a new task, which may bring ratings of its own."""
+        """Returns a copy with the ratings of `target`, which may have some that training lacked."""
         raise NotImplementedError
 
 
@@ -90,8 +100,8 @@ class RatingReader(Stored):
 class Preparation(RatingReader):
     """Prepares episodes for one method.
 
-    Several targets become one: each row is repeated for each of them, with one-hot inputs that say
-    which. A predictor can then learn how they go together, and a row may lack some labels.
+    Several targets become one: each row is repeated for each target, with one-hot inputs that name
+    the target. A predictor can then learn how they correlate, and a row may lack some labels.
 
     A prepared row has, in this order, the `context`, the `inputs`, the `indicators` and the
     `hidden` columns.
@@ -100,7 +110,7 @@ class Preparation(RatingReader):
         inputs: None for images, which pass as they are.
         centred: 1 if latent labels are measured from the support set's mean, and otherwise 0.
         ratings: For an ordered method, the number that each class stands for.
-        likelihood: That of numeric labels, or None for classes.
+        likelihood: The likelihood of numeric labels, or None for classes.
         ways: How many classes the predictor tells apart, or None if it predicts numbers.
         targets: The number of numeric targets.
         for_prior: Whether the predictor is a task prior. It then reads the labels themselves in
@@ -119,8 +129,9 @@ class Preparation(RatingReader):
 
     @property
     def own_likelihood(self) -> Likelihood | None:
-        """Returns the likelihood of the prepared labels.
+        """The likelihood of the prepared labels, or None for classes.
 
+        It is the standard normal, unless a task prior reads the labels in their original units.
         Normal labels are standardised even for a prior, so that float32 keeps their digits.
         """
         keeps_units = self.for_prior and not isinstance(self.likelihood, Normal)
@@ -128,18 +139,22 @@ class Preparation(RatingReader):
 
     @property
     def context(self) -> int:
-        """Tells how many inputs sum up the support set."""
+        """The number of leading inputs that summarise the support set. Only a prior has any."""
         return self.for_prior * (2 if self.ways else 4)
 
     @property
     def indicators(self) -> range:
-        """Returns the prepared inputs that say which target a row has."""
+        """The indices of the one-hot inputs that name a row's target. One target needs none."""
         start = self.context + (self.inputs.width if self.inputs else 0)
         return range(start, start + self.targets * (self.targets > 1))
 
     @property
     def hidden(self) -> dict[str, range]:
-        """Returns the columns that the prior reads and its network does not, by their role."""
+        """The indices of the columns that a prior reads and its network does not, by their role.
+
+        "groups" holds the groupings' codes, "mean" an offset to the prior's mean that `Boosted`
+        fills in, and "bound" the side on which a label is censored.
+        """
         if not (self.for_prior and self.inputs):
             return {}
         sizes = {"groups": len(self.inputs.effects), "mean": self.ways or 1, "bound": self.bounded}
@@ -147,7 +162,7 @@ class Preparation(RatingReader):
         return {role: range(end - sizes[role], end) for role, end in zip(sizes, ends, strict=True)}
 
     def places_of(self, inputs: Collection[int]) -> list[int]:
-        """Tells where some of the schema's inputs are among the prepared ones, if they are kept."""
+        """Maps indices of the schema's inputs to prepared ones, and skips any that are dropped."""
         assert self.inputs
         start = self.indicators.start - len(self.inputs.kept)
         return (start + np.flatnonzero(np.isin(self.inputs.kept, list(inputs)))).tolist()
@@ -157,10 +172,11 @@ class Preparation(RatingReader):
         return dataclasses.replace(self, ratings=ratings)
 
     def apply(self, episodes: Episodes) -> Episodes:
+        """Prepares episodes, by `encoded` and then `arranged`."""
         return self.arranged(self.encoded(episodes))
 
     def encoded(self, episodes: Episodes) -> Episodes:
-        """Takes the first step, in NumPy: it puts each label on the predictor's scale."""
+        """Puts each label on the predictor's scale. This first step runs in NumPy."""
         if self.ways:  # A rating that training did not have is no class.
             return Episodes._make(
                 rows._replace(
@@ -168,35 +184,44 @@ class Preparation(RatingReader):
                 )
                 for rows in episodes
             )
-        return Episodes._make(rows._replace(y=self._own_labels(rows.y)) for rows in episodes)
+        return Episodes._make(rows._replace(y=self._encoded_labels(rows.y)) for rows in episodes)
 
     def arranged(self, episodes: Episodes) -> Episodes:
-        """Takes the second step, which depends on the support set."""
-        sides = list(episodes)
+        """Builds the prepared rows from encoded episodes.
+
+        This second step depends on the support set, and can run under `jax.jit`.
+        """
+        halves = list(episodes)
         if self.inputs:
             prepared = self.inputs.apply(episodes)
-            sides = [rows._replace(x=x) for rows, x in zip(episodes, prepared, strict=True)]
+            halves = [rows._replace(x=x) for rows, x in zip(episodes, prepared, strict=True)]
         if not self.ways:
             level = self.level(episodes.support)
-            sides = [one_target_per_row(rows._replace(y=rows.y - level)) for rows in sides]
+            halves = [one_target_per_row(rows._replace(y=rows.y - level)) for rows in halves]
         if self.hidden:
-            context = self._context(sides[0])
-            sides = [self._for_prior(*pair, context) for pair in zip(sides, episodes, strict=True)]
-        return Episodes._make(sides)
+            context = self._context(halves[0])
+            halves = [
+                self._for_prior(*pair, context) for pair in zip(halves, episodes, strict=True)
+            ]
+        return Episodes._make(halves)
 
     def level(self, support: Rows) -> Any:
-        """Returns what is taken from each target's encoded labels, `[tasks, 1, targets]`."""
+        """Returns the support mean `[tasks, 1, targets]` that centring subtracts, or zeros."""
         xp = namespace(support.y)
         return self.centred * row_mean(support.y, support.mask[..., None] & ~xp.isnan(support.y))
 
-    def _own_labels(self, y: np.ndarray) -> np.ndarray:
+    def _encoded_labels(self, y: np.ndarray) -> np.ndarray:
+        """Maps labels or ratings to latent values, unless a prior reads them as they are."""
         assert self.likelihood
         y = y if self.ratings is None else self.ratings[y][..., None]
         return y if self.own_likelihood is self.likelihood else self.likelihood.link(y)
 
     def _context(self, support: Rows) -> Any:
-        """Sums up each target's support labels, `[tasks, targets, context]`. Medians are used, so
-        that one wild label does not matter."""
+        """Summarises each target's support labels, as `[tasks, targets, context]`.
+
+        Two inputs describe their count. For numbers, two more give their level and spread, which
+        are measured around the median so that one outlier does not matter.
+        """
         xp = namespace(support.x)
         mask = support.mask.reshape(len(support.mask), -1, self.targets).mT
         sizes = mask.sum(-1, keepdims=True)
@@ -211,33 +236,34 @@ class Preparation(RatingReader):
         return xp.concatenate(parts, axis=-1, dtype=support.x.dtype)
 
     def _for_prior(self, rows: Rows, unprepared: Rows, context: Any) -> Rows:
+        """Puts the `context` before each row's inputs, and the `hidden` columns after them."""
         assert self.inputs
         xp, x = namespace(rows.x), rows.x
-        room = xp.zeros((*x.shape[:2], self.ways or 1), x.dtype)
+        zeros = xp.zeros((*x.shape[:2], self.ways or 1), x.dtype)
         parts = [
             xp.tile(context, (1, unprepared.x.shape[1], 1)),
             x,
             xp.repeat(self.inputs.codes(unprepared.x), self.targets, 1),
-            room,
-            *[room if rows.sides is None else rows.sides] * self.bounded,
+            zeros,
+            *[zeros if rows.sides is None else rows.sides] * self.bounded,
         ]
         return rows._replace(x=xp.concatenate(parts, axis=-1, dtype=x.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
 class Prepared(Predictor):
-    """Gives a predictor prepared episodes, and takes its answer back to the labels' own scale."""
+    """Wraps a predictor: prepares its episodes, and maps its result back to the labels' scale."""
 
     preparation: Preparation
     predictor: Predictor
 
     def predict(self, episodes: Episodes) -> Distribution:
         preparation, encoded = self.preparation, self.preparation.encoded(episodes)
-        made = self.predictor.predict(preparation.arranged(encoded))
-        if not (isinstance(made, Predictive) and preparation.likelihood):
-            return made
+        distribution = self.predictor.predict(preparation.arranged(encoded))
+        if not (isinstance(distribution, Predictive) and preparation.likelihood):
+            return distribution
         level = np.tile(preparation.level(encoded.support), episodes.query.x.shape[1])
-        return dataclasses.replace(made.moved(level), likelihood=preparation.likelihood)
+        return dataclasses.replace(distribution.moved(level), likelihood=preparation.likelihood)
 
     def with_ways(self, ways: int) -> "Prepared":
         preparation = dataclasses.replace(self.preparation, ways=ways)
@@ -245,11 +271,11 @@ class Prepared(Predictor):
 
 
 def one_target_per_row(rows: Rows) -> Rows:
-    """Repeats each row for each target, with one-hot inputs that say which if there are several."""
+    """Repeats each row for each target. If there are several, one-hot inputs name the target."""
     xp, count, (x, y, mask, sides, weights) = namespace(rows.y), rows.y.shape[-1], rows
     if count > 1:
-        which = xp.tile(xp.eye(count, dtype=x.dtype), (*x.shape[:2], 1))
-        x = xp.concatenate([xp.repeat(x, count, 1), which.reshape(len(x), -1, count)], axis=-1)
+        indicators = xp.tile(xp.eye(count, dtype=x.dtype), (*x.shape[:2], 1))
+        x = xp.concatenate([xp.repeat(x, count, 1), indicators.reshape(len(x), -1, count)], axis=-1)
     return Rows(
         x,
         xp.nan_to_num(y).reshape(len(y), -1, 1),
@@ -260,13 +286,13 @@ def one_target_per_row(rows: Rows) -> Rows:
 
 
 def one_target(episodes: Episodes, target: int, count: int) -> Episodes:
-    """Takes one target's rows out of prepared episodes, without the inputs that say which it is."""
-    own: list[Rows] = [rows.map(lambda field: field[:, target::count]) for rows in episodes]
-    return Episodes._make(rows._replace(x=rows.x[..., :-count]) for rows in own)
+    """Selects one of `count` targets from prepared episodes, and drops the one-hot indicators."""
+    halves: list[Rows] = [rows.map(lambda field: field[:, target::count]) for rows in episodes]
+    return Episodes._make(rows._replace(x=rows.x[..., :-count]) for rows in halves)
 
 
 def row_mean(values: Any, mask: Any) -> Any:
-    """Averages the marked values over the rows, on axis 1, which is kept. With none it is 0."""
+    """Returns the masked mean over the rows (axis 1, which is kept), or 0 if all are masked out."""
     xp = namespace(values)
     count = xp.maximum(mask.sum(1, keepdims=True), 1).astype(values.dtype)
     return xp.where(mask, values, 0).sum(1, keepdims=True) / count

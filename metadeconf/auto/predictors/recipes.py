@@ -1,6 +1,7 @@
-"""The meta-learners that `fit` can name, and the settings that it gives them.
+"""The networks that `fit` can train, and the hyperparameters that it gives them.
 
-A stored model holds its own `Architecture`, so anything here can be changed.
+The values are rules of thumb, unless a comment derives them. A stored model holds its own
+`Architecture`, so anything here can be changed.
 """
 
 import dataclasses
@@ -19,15 +20,29 @@ from metadeconf.gp.likelihoods import Likelihood
 # With this cure the network learns at a fraction of the rate, so that the rest is fitted first.
 SLOW, SLOW_PACE = "slow", 0.2
 NOISE = "noise"
+# The number of bins for the cure `bins`.
 _BINS = 5
+# Rows of more inputs than this get layers twice as wide, and fewer inner steps.
 _WIDE_INPUTS = 256
+# For images: the tasks in an outer step, and the size of the customary four-block convnet.
 _IMAGE_TASK_BATCH, _FILTERS, _BLOCKS = 2, 32, 4
-# How many times the work of a closed-form step a step with second derivatives is.
+# A rough ratio of the work of a step with second derivatives to that of a closed-form step.
 _UNROLLED_COST = 8
 
 
 class Roles(NamedTuple):
-    """Holds the prepared inputs that have a role, or None, and the prepared labels' likelihood."""
+    """The indices of the prepared inputs that a backbone or regularizer treats specially.
+
+    A role that no input has is None.
+
+    Attributes:
+        idle: Inputs that only identify the task.
+        time: Times since the task's origin.
+        fingerprint: A molecule's bits.
+        indicators: One-hot inputs that name a row's target.
+        mean, groups, bound: The columns of `Preparation.hidden`.
+        likelihood: The likelihood of the prepared labels.
+    """
 
     idle: list[int] | None = None
     time: list[int] | None = None
@@ -44,12 +59,14 @@ class Recipe:
     """Says how one kind of network is built and trained.
 
     Attributes:
+        backbone: Returns the call that builds the backbone.
         steps, task_batch: The outer steps on a small table, and the tasks in each.
         stages: The shares of the steps at which it is scored.
         width, activation: Those of the two hidden layers, for a table of few inputs.
-        outer: The outer optimizer's settings, for such a table.
+        outer: The outer optimizer's settings that differ from the defaults, for such a table.
+        gives_intervals: Whether it predicts a variance for each row.
         fills_classes: Whether it can predict a class that the support set lacks.
-        is_prior: Whether it is the task prior, which has a model of the labels themselves.
+        is_prior: Whether it is the task prior, which models the labels through their likelihood.
     """
 
     backbone: Callable[[Roles], Call]
@@ -83,9 +100,10 @@ class Recipe:
     def architecture(
         self, regularizers: Sequence[str], dataset: Dataset, preparation: Preparation, steps: int
     ) -> Architecture:
+        """Returns the full description of the learner, with sizes and rates that suit the data."""
         schema, ways = dataset.schema, preparation.ways
-        inputs = Roles() if schema.image_size else _inputs(dataset, preparation)
-        backbone, wide = self.backbone(inputs), _is_wide(dataset)
+        roles = Roles() if schema.image_size else _roles(dataset, preparation)
+        backbone, wide = self.backbone(roles), _is_wide(dataset)
         # A step on the first layer grows with a row's squared length. A molecule sets some 50 bits.
         length = len(schema.places) + 49 * bool(schema.bits) + LENGTH**2 * len(schema.encoded)
         rate = (0.3 if ways else 0.05) / max(1, length / 30)
@@ -101,9 +119,9 @@ class Recipe:
         }
         outer = _OUTER | dict(self.outer) | {"steps": steps}
         outer["rate"] /= 3 if wide and not schema.image_size else 1
-        # A prior always has the part for noise, which `adjusted` may turn off.
+        # A prior always has `InputNoise`, which `learners.adjusted` may turn off.
         wanted = {*regularizers, *[NOISE] * self.is_prior}
-        parts = [part(inputs, ways) for name, part in REGULARIZERS.items() if name in wanted]
+        parts = [part(roles, ways) for name, part in REGULARIZERS.items() if name in wanted]
         return Architecture(
             self._network(dataset, preparation), backbone, parts, inner, outer, ways
         )
@@ -120,10 +138,12 @@ class Recipe:
 
 
 def _is_wide(dataset: Dataset) -> bool:
+    """Tells whether a row has so many inputs that it gets the settings for wide data."""
     return math.prod(dataset.schema.row_shape) > _WIDE_INPUTS
 
 
-def _inputs(dataset: Dataset, preparation: Preparation) -> Roles:
+def _roles(dataset: Dataset, preparation: Preparation) -> Roles:
+    """Finds the prepared inputs that have each role."""
     schema = dataset.schema
     places = {
         "idle": preparation.places_of(schema.inputs_of(dataset.identity.idle(schema))),
@@ -132,28 +152,32 @@ def _inputs(dataset: Dataset, preparation: Preparation) -> Roles:
         "indicators": preparation.indicators,
         **{role: preparation.hidden.get(role, ()) for role in ("mean", "groups", "bound")},
     }
-    filled = {role: list(own) for role, own in places.items() if own}
+    filled = {role: list(indices) for role, indices in places.items() if indices}
     return Roles(**filled, likelihood=preparation.own_likelihood)
 
 
-def _prior(inputs: Roles) -> Call:
-    columns = {"time": inputs.time, "tanimoto": inputs.fingerprint, "outputs": inputs.indicators}
+def _prior(roles: Roles) -> Call:
+    """Returns the call that builds the task prior's backbone."""
+    columns = {"time": roles.time, "tanimoto": roles.fingerprint, "outputs": roles.indicators}
     settings = {
         "components": 3,
         "rank": 8,
         "likelihood_weight": 0.5,
-        "likelihood": inputs.likelihood,
+        "likelihood": roles.likelihood,
     }
-    hidden = {"mean": inputs.mean, "groups": inputs.groups, "bound": inputs.bound}
+    hidden = {"mean": roles.mean, "groups": roles.groups, "bound": roles.bound}
     return "task_prior", settings | columns | hidden
 
 
 def _fixed(name: str, **settings: Any) -> Callable[..., Call]:
+    """Returns a function that ignores its arguments, and always gives this `Call`."""
     return lambda *_: (name, settings)
 
 
-# A closed-form backbone learns so quickly that, with few tasks, its best comes very early.
+# Stages that are dense at the start. A closed-form backbone learns so quickly that, with few tasks,
+# its best comes very early.
 _EARLY_STAGES = (0.04, 0.08, 0.15, 0.25, 0.4, 0.65, 1.0)
+# The default arguments of `learners._optimizer`.
 _OUTER = {"rate": 3e-3, "final_share": 0.0, "clip": 10.0, "decay": 0.0, "memory": 0.98}
 BACKBONES: dict[str, Recipe] = {
     "prior": Recipe(
@@ -174,9 +198,9 @@ BACKBONES: dict[str, Recipe] = {
     "ridge": Recipe(_fixed("ridge", penalty=1.0), fills_classes=False),
     "protonet": Recipe(_fixed("protonet"), fills_classes=False),
     "gp": Recipe(
-        lambda inputs: (
+        lambda roles: (
             "gaussian_process",
-            {"tanimoto": inputs.fingerprint, "likelihood_weight": 1.0},
+            {"tanimoto": roles.fingerprint, "likelihood_weight": 1.0},
         ),
         steps=3000,
         stages=_EARLY_STAGES,
@@ -196,7 +220,7 @@ REGULARIZERS: dict[str, Callable[[Roles, int | None], Call]] = {
         "bins",
         {"count": _BINS, "weight": 0.2, "label_range": None if ways else [-2.5, 2.5]},
     ),
-    "swap": lambda inputs, _: ("feature_swap", {"columns": inputs.idle}),
+    "swap": lambda roles, _: ("feature_swap", {"columns": roles.idle}),
     "label_scale": _fixed("label_scale"),
     "mlti": _fixed("mlti"),
     "metamix": _fixed("metamix"),

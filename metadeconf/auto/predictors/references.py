@@ -1,4 +1,4 @@
-"""Methods with no meta-learning, which a meta-learner must beat to be worth having.
+"""The references: baselines without meta-learning, which a meta-learner must beat.
 
 Each is a first guess, the same for all tasks, and a correction that is fitted on the support set.
 """
@@ -24,17 +24,21 @@ if TYPE_CHECKING:
 
 # A constant kernel of this weight gives the support set's mean, to seven digits.
 _ALL_BUT_INFINITE = 1e7
+# The kernel is tuned on about this many query rows, and at most this many values of each term.
 _TUNING_ROWS, _MOST_TUNING_VALUES = 6000, 1_000_000
+# The trees train on this many times as many query rows as the tasks have rows, within limits on the
+# rows and the rounds. These and the two above are rules of thumb that bound the time.
 _TREE_PASSES, _MOST_TREE_ROWS, _MOST_ROUNDS = 2, 400_000, 300
 
 
 @dataclasses.dataclass(frozen=True)
 class Reference(Predictor):
-    """Predicts by a method that is no meta-learner.
+    """Predicts a first guess, plus a Gaussian process on the support set's residuals from it.
 
     Attributes:
         prior: The first guess if there are no `trees`: the mean label, or each class's share.
-        kernel: That of the correction.
+        classes: Whether the labels are classes, which are regressed on as one-hot rows.
+        kernel: The Gaussian process.
     """
 
     prior: list[float]
@@ -50,6 +54,7 @@ class Reference(Predictor):
         return dataclasses.replace(self, prior=[1 / ways] * ways)
 
     def residuals(self, rows: Rows) -> np.ndarray:
+        """Returns the rows' labels less the first guess."""
         return dense_labels(rows.y, len(self.prior) * self.classes) - self._guess(rows.x)
 
     def _guess(self, x: Any) -> np.ndarray:
@@ -58,7 +63,7 @@ class Reference(Predictor):
 
 @dataclasses.dataclass(frozen=True)
 class Separate(Predictor):
-    """Holds a predictor for each of several targets, which share nothing."""
+    """Predicts each of several targets with an independent predictor."""
 
     predictors: list[Predictor]
 
@@ -73,45 +78,45 @@ class Separate(Predictor):
 def train_reference(
     fit: Callable[[TrainingSet], Stage], training: TrainingSet, done: Sequence[Stage]
 ) -> Iterator[Stage]:
-    """Yields the only stage. With several targets, `fit` is called for each."""
+    """Yields a reference's only stage, from `fit`. Several targets are each fitted separately."""
     if done:
         return
     if training.preparation.targets == 1:
         yield fit(training)
         return
-    each = map(training.of_target, range(training.preparation.targets))
-    stages = [(fit if own.among.any() else fit_mean)(own) for own in each]
-    whole = Separate([stage.predictor for stage in stages])
-    yield Stage(whole, cut_short=any(stage.cut_short for stage in stages))
+    by_target = map(training.of_target, range(training.preparation.targets))
+    stages = [(fit if single.among.any() else fit_mean)(single) for single in by_target]
+    separate = Separate([stage.predictor for stage in stages])
+    yield Stage(separate, cut_short=any(stage.cut_short for stage in stages))
 
 
 def fit_mean(training: TrainingSet) -> Stage:
-    """Returns the support set's mean label, or its commonest class."""
-    return Stage(_mean(training))
+    """Fits the reference that predicts the support set's mean label, or its class frequencies."""
+    return Stage(_mean_reference(training))
 
 
 def fit_support(training: TrainingSet) -> Stage:
-    """Returns a Gaussian process on the support set alone; with a Tanimoto kernel, for
-    molecules."""
-    return Stage(_corrected(_mean(training), training))
+    """Fits the reference that is a Gaussian process on the support set alone."""
+    return Stage(_with_tuned_kernel(_mean_reference(training), training))
 
 
 def fit_trees(training: TrainingSet) -> Stage:
     """Fits trees on most tasks, and tunes a Gaussian process on their residuals in the others."""
     most, others = training.split()
     queries = [
-        some.episodes(min(_TREE_PASSES * some.rows, _MOST_TREE_ROWS)).query
-        for some in (most, others)
+        part.episodes(min(_TREE_PASSES * part.rows, _MOST_TREE_ROWS)).query
+        for part in (most, others)
     ]
     if not all(query.mask.any() for query in queries):  # Of several targets, one may be rare.
         return fit_support(training)
     rows, validation = (tree_rows(query.x, query) for query in queries)
     trees, cut_short = grow_trees(training, rows, _MOST_ROUNDS, validation)
-    guess = dataclasses.replace(_mean(training), trees=trees)
-    return Stage(_corrected(guess, others), cut_short=cut_short)
+    guess = dataclasses.replace(_mean_reference(training), trees=trees)
+    return Stage(_with_tuned_kernel(guess, others), cut_short=cut_short)
 
 
-def _mean(training: TrainingSet) -> Reference:
+def _mean_reference(training: TrainingSet) -> Reference:
+    """Returns a reference with a constant guess, whose correction is the support set's mean."""
     tasks, ways = training.dataset.tasks, training.preparation.ways
     prior = [0.0]
     if ways and training.dataset.task_column:
@@ -123,7 +128,8 @@ def _mean(training: TrainingSet) -> Reference:
     )
 
 
-def _corrected(guess: Reference, training: TrainingSet) -> Reference:
+def _with_tuned_kernel(guess: Reference, training: TrainingSet) -> Reference:
+    """Returns `guess` with its kernel tuned on its residuals in the training tasks."""
     episodes = training.episodes(_TUNING_ROWS)
     shots, queries = (rows.x.shape[1] for rows in episodes)
     count = max(_MOST_TUNING_VALUES // (shots * (shots + queries)), 1)

@@ -1,4 +1,4 @@
-"""The tasks that one predictor is fitted on, as it will see them."""
+"""The tasks that one predictor is fitted on, and the ways to draw episodes from them."""
 
 import dataclasses
 import math
@@ -15,29 +15,34 @@ from metadeconf.auto.predictors.base import Predictor
 from metadeconf.auto.predictors.cures import shrunk
 from metadeconf.auto.predictors.preparation import Preparation, one_target
 
+# The share of the tasks that `split` holds out, which is the customary fifth.
 _HELD_OUT_SHARE = 0.2
+# A round limit on the numbers that `episodes` holds in memory.
 _MOST_VALUES = 30_000_000
-# Tasks differ more than a task's rows do, so further queries would hardly steady a gradient.
+# The query rows in a network's training episode, by rule of thumb. Tasks differ more than a task's
+# rows do, so further queries would hardly steady a gradient.
 _TRAINING_QUERIES = 16
+# Round limits on the number of episodes that are drawn for a network to train on.
 _LEAST_DRAWN, _MOST_DRAWN = 8000, 60_000
-# The shares of a prior's episodes that have no support rows, and any number below the shots.
+# The shares of a prior's episodes that have no support rows, and that have a random number below
+# the shots. They are rules of thumb, which leave most episodes a full support set.
 _EMPTY_SHARE, _FEWER_SHARE = 0.12, 0.15
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingSet:
-    """Holds all that one fit of a method is given.
+    """The data and the settings for one fit of one method.
 
     Attributes:
-        among: Marks the tasks, or the classes of a pool.
-        seed: Differs between the members of an ensemble.
-        regularizers, steps: Those of the method's network.
-        shrunken: The inputs that `shrunk` acts on, or None.
-        foundation: The predictor that the method builds on.
+        among: A mask of the tasks to train on, or of the classes if there is no task column.
+        seed: Differs between folds, and between the members of an ensemble.
+        regularizers, steps: The regularizers and the outer steps, if the method has a network.
+        shrunken: The result of `shrunken_columns`, which says where the cure `shrink` acts.
+        foundation: The fitted predictor that the method builds on, such as the prior of `Boosted`.
         target: Of several targets, the only one that a reference predicts.
         cold: Whether a prior is trained without any support rows.
-        brief: Whether its program serves only this one short run, and so is not optimised.
-        seconds: The time for training.
+        brief: Whether its compiled program serves only this short run, and so is not optimised.
+        seconds: The time limit for training.
         check_in: Is called every few seconds, and raises an error if the fit was interrupted.
     """
 
@@ -61,28 +66,29 @@ class TrainingSet:
 
     @property
     def rows(self) -> int:
+        """The number of rows in the training tasks."""
         return int(self.dataset.tasks.rows_in(self.among).sum())
 
     @property
     def compounds(self) -> Compounds | None:
-        """Returns the dataset's, without the results of the tasks that are held out.
+        """The dataset's molecules, if any, without their results in the held-out tasks.
 
-        A model could otherwise tell a held-out label from the training rows' profiles.
+        A model could otherwise infer a held-out label from the training rows' profiles.
         """
         compounds, names = self.dataset.compounds, self.dataset.tasks.names
         return compounds and compounds.without([names[at] for at in np.flatnonzero(~self.among)])
 
     def drawn(self) -> Episodes:
-        """Draws many episodes of row numbers.
+        """Draws the episodes of row numbers from which a network's training batches are picked.
 
-        Their count is the same in every fold, and so are the programs that read them.
+        Their count is the same in every fold, so that the folds share one compiled program.
         """
         count = min(max(_LEAST_DRAWN, 4 * len(self.among)), _MOST_DRAWN)
         name = ("episodes", self.among.tobytes(), self.seed)
         drawn = self.dataset.shared(
             name, lambda: self.dataset.tasks.draw(self.among, self.key, count)
         )
-        support, query = self._of_any_size(drawn)
+        support, query = self._with_varied_support(drawn)
         picks = np.random.default_rng(self.seed).random(query.mask.shape) - query.mask
         kept = np.arange(count)[:, None], picks.argsort(1)[:, :_TRAINING_QUERIES]
         is_long = self.dataset.task_column and query.mask.shape[1] > _TRAINING_QUERIES
@@ -93,25 +99,31 @@ class TrainingSet:
         random = np.random.default_rng(self.seed)
         for batch in self.dataset.batches(episodes):
             if self.shrunken is not None:
-                lottery = random.random((len(batch.query.x), len(self.shrunken)))
-                batch = shrunk(batch, self.shrunken, lottery)
+                draws = random.random((len(batch.query.x), len(self.shrunken)))
+                batch = shrunk(batch, self.shrunken, draws)
             batch = self.preparation.apply(batch)
             count = self.preparation.targets
             yield batch if self.target is None else one_target(batch, self.target, count)
 
     def episodes(self, query_rows: int, least: int = 1, most: float = math.inf) -> Episodes:
-        """Returns prepared episodes with about that many query rows, if they fit in memory."""
+        """Draws prepared episodes with about `query_rows` query rows in all.
+
+        Their number stays between `least` and `most`, and is lower if they would not fit in memory.
+        """
         tasks, width = self.dataset.tasks, math.prod(self.dataset.schema.row_shape)
         support, query = tasks.draw(self.among, self.key, 64)
         copies = self.preparation.targets if self.target is None else 1
         wanted = max(math.ceil(query_rows / query.mask.sum(1).mean() / copies), least)
         rows = copies * (support.x.shape[1] + query.x.shape[1])
-        fitting = _MOST_VALUES // (rows * max(width, copies * support.x.shape[1]))
-        drawn = tasks.draw(self.among, self.key, max(int(min(wanted, fitting, most)), 1))
-        return joined(list(self.prepared(self._of_any_size(drawn))))
+        affordable = _MOST_VALUES // (rows * max(width, copies * support.x.shape[1]))
+        drawn = tasks.draw(self.among, self.key, max(int(min(wanted, affordable, most)), 1))
+        return joined(list(self.prepared(self._with_varied_support(drawn))))
 
     def whole_tasks(self, most_values: int) -> tuple[Rows, np.ndarray]:
-        """Returns the tasks' rows in pieces, as prepared queries, and each row's task."""
+        """Returns the tasks' rows as prepared queries, and the task of each row.
+
+        A long task comes in several pieces. `most_values` limits the memory.
+        """
         tasks = self.dataset.tasks
         assert isinstance(tasks, GivenTasks)
         whole = tasks.whole_tasks(
@@ -121,11 +133,13 @@ class TrainingSet:
         return rows, tasks.owners[whole.query.x]
 
     def split(self) -> tuple["TrainingSet", "TrainingSet"]:
-        """Splits into most of the tasks and the others. A single task or group serves as both."""
+        """Splits the tasks into a training and a validation set. A lone task or group is both."""
         units = self.dataset.tasks.units
-        own = np.random.default_rng(self.seed).permutation(np.unique(units[self.among]))
-        held_out = self.among & np.isin(units, own[: math.ceil(_HELD_OUT_SHARE * len(own))])
-        rest = self.among & ~held_out if len(own) > 1 else held_out
+        shuffled = np.random.default_rng(self.seed).permutation(np.unique(units[self.among]))
+        held_out = self.among & np.isin(
+            units, shuffled[: math.ceil(_HELD_OUT_SHARE * len(shuffled))]
+        )
+        rest = self.among & ~held_out if len(shuffled) > 1 else held_out
         return dataclasses.replace(self, among=rest), dataclasses.replace(self, among=held_out)
 
     def of_target(self, target: int) -> "TrainingSet":
@@ -135,24 +149,24 @@ class TrainingSet:
         among = self.among & np.isin(np.arange(len(self.among)), labelled)
         return dataclasses.replace(self, among=among, target=target)
 
-    def _of_any_size(self, episodes: Episodes) -> Episodes:
-        """Gives a prior support sets of every size from 0 to the shots, as new tasks have."""
+    def _with_varied_support(self, episodes: Episodes) -> Episodes:
+        """Cuts some of a prior's support sets short, since new tasks come with any size from 0."""
         if not (self.preparation.for_prior and self.dataset.task_column):
             return episodes
         (count, shots), random = episodes.support.mask.shape, np.random.default_rng(self.seed)
-        lottery = random.random(count)
+        draws = random.random(count)
         sizes = np.where(
-            lottery < _EMPTY_SHARE + _FEWER_SHARE, random.integers(shots, size=count), shots
+            draws < _EMPTY_SHARE + _FEWER_SHARE, random.integers(shots, size=count), shots
         )
-        sizes[self.cold | (lottery < _EMPTY_SHARE)] = 0
+        sizes[self.cold | (draws < _EMPTY_SHARE)] = 0
         # Without a support set, a task's earliest rows are queries too.
-        every = concatenated(episodes[::-1], axis=1)
+        all_rows = concatenated(episodes[::-1], axis=1)
         ranks = np.where(
             sizes[:, None] > 0,
-            np.arange(every.mask.shape[1]),
-            random.random(every.mask.shape) - every.mask,
+            np.arange(all_rows.mask.shape[1]),
+            random.random(all_rows.mask.shape) - all_rows.mask,
         )
         places = np.arange(count)[:, None], ranks.argsort(1)[:, : episodes.query.mask.shape[1]]
-        return Episodes(episodes.support, every.map(lambda field: field[places])).with_last_rows(
+        return Episodes(episodes.support, all_rows.map(lambda field: field[places])).with_last_rows(
             sizes
         )

@@ -24,21 +24,27 @@ _OPTIONS = {
     "num_threads": 1,
     "max_bin": 63,
 }
+# Early stopping waits this many rounds for a better validation loss. It is a rule of thumb.
 _PATIENCE = 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Trees(Stored):
-    """`text` is LightGBM's own description of them, which holds no code."""
+    """Fitted boosted trees, stored as LightGBM's model `text`, which holds no code."""
 
     text: str
 
     def __call__(self, x: np.ndarray, raw: bool = True) -> np.ndarray:
-        """Maps `[tasks, rows, inputs]` to numbers or logits, or unless `raw` to probabilities."""
+        """Maps `[tasks, rows, inputs]` to raw scores, such as logits.
+
+        With `raw=False` the objective's inverse link is applied, which gives probabilities or
+        means.
+        """
         rows = np.asarray(x).reshape(-1, x.shape[-1])
         return self._booster.predict(rows, raw_score=raw, num_threads=1).reshape(*x.shape[:2], -1)
 
     def first(self, rounds: int) -> Trees:
+        """Returns the trees of the first `rounds` boosting rounds."""
         return Trees(self._booster.model_to_string(rounds))
 
     @functools.cached_property
@@ -49,26 +55,27 @@ class Trees(Stored):
 
 
 def tree_rows(x: np.ndarray, query: Rows, start: Any = None, factors: Any = 1.0) -> Any:
-    """Returns the real query rows of some episodes, in which each episode weighs the same.
+    """Returns a `lightgbm.Dataset` of the unmasked query rows, with equal weight for each episode.
 
-    The trees add to `start`, which has numbers or logits. `factors` multiply the rows' weights.
+    `x` has their features. Boosting starts from `start`, which has numbers or logits. `factors`
+    multiply the rows' weights.
     """
     import lightgbm  # Slow to import.
 
     mask, shares = query.mask, query.shares
     weights = (factors * shares / shares.sum(1, keepdims=True).clip(1e-300))[mask]
-    first = None if start is None else start[mask].squeeze()
+    init_score = None if start is None else start[mask].squeeze()
     return lightgbm.Dataset(
-        x[mask], query.y[mask].ravel(), weight=weights / weights.mean(), init_score=first
+        x[mask], query.y[mask].ravel(), weight=weights / weights.mean(), init_score=init_score
     )
 
 
 def grow_trees(
     training: TrainingSet, rows: Any, rounds: int, validation: Any = None, **options: Any
 ) -> tuple[Trees, bool]:
-    """Adds up to `rounds` trees, and with `validation` rows only while they help on those.
+    """Boosts for up to `rounds` rounds, with early stopping if there are `validation` rows.
 
-    Also returns whether the time ran out first.
+    It returns the trees, and whether the time ran out first.
     """
     import lightgbm  # Slow to import.
 

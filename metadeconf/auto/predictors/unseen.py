@@ -1,4 +1,4 @@
-"""Predictors for inputs that training never showed: empty cells, and dates of another period."""
+"""Wrappers for inputs that training never showed: empty cells, and dates of another period."""
 
 import dataclasses
 
@@ -14,14 +14,14 @@ from metadeconf.gp.likelihoods.base import LEAST_PROBABILITY, Labels
 
 @dataclasses.dataclass(frozen=True)
 class Spread(Stored):
-    """Describes the values of one column.
+    """The distribution of one column in training, from which its empty cells are imputed.
 
     Attributes:
-        start: The column's first input.
+        start: The index of the column's first input.
         draws: Its inputs `[draws, width]` at evenly spaced quantiles, in a random order.
-        share: Of its variance, the part that lies between tasks.
+        share: The share of its variance that lies between tasks.
         one_hot: Whether it holds categories. An empty cell is then all zeros, and otherwise NaN.
-        learned: Whether training had enough empty cells to need no draws.
+        learned: Whether the model already handles its empty cells, so that they need no imputation.
     """
 
     name: str
@@ -36,23 +36,32 @@ class Spread(Stored):
         return slice(self.start, self.start + self.draws.shape[1])
 
     def gaps(self, x: np.ndarray) -> np.ndarray:
-        own = x[..., self.places]
-        return np.asarray(~own.any(-1)) if self.one_hot else np.isnan(own[..., 0])
+        """Marks the rows `[tasks, rows]` in which this column is empty."""
+        inputs = x[..., self.places]
+        return np.asarray(~inputs.any(-1)) if self.one_hot else np.isnan(inputs[..., 0])
 
     def filled(self, episodes: Episodes) -> np.ndarray:
-        """Returns the draws `[draws, tasks, 1, width]`, near each task's own support rows."""
+        """Returns values to impute, `[draws, tasks, 1, width]`.
+
+        They are the draws, pulled toward each task's support mean as far as `share` warrants.
+        """
         x, mask = episodes.support.x, episodes.support.mask
         counts = mask.sum(1)[:, None, None]
-        own = mask[:, None] @ np.nan_to_num(x[..., self.places]) / np.maximum(counts, 1)
-        usual, share = self.draws.mean(0), self.share * (counts > 0)
+        support_mean = mask[:, None] @ np.nan_to_num(x[..., self.places]) / np.maximum(counts, 1)
+        overall_mean, share = self.draws.mean(0), self.share * (counts > 0)
         return (
-            usual + share * (own - usual) + np.sqrt(1 - share) * (self.draws - usual)[:, None, None]
+            overall_mean
+            + share * (support_mean - overall_mean)
+            + np.sqrt(1 - share) * (self.draws - overall_mean)[:, None, None]
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Imputed(Predictor):
-    """Averages over the values that a query's empty cells could have, so its variance has them."""
+    """Wraps a predictor with multiple imputation of the queries' empty cells.
+
+    It averages the predictions for several plausible values, so an empty cell widens the interval.
+    """
 
     predictor: Predictor
     spreads: list[Spread]
@@ -66,13 +75,13 @@ class Imputed(Predictor):
         ]
         if not gaps:
             return self.predictor.predict(Episodes(support, query))
-        made = []
+        distributions = []
         for draw in range(len(self.spreads[0].draws)):
             x = query.x.copy()
             for spread, gap, values in gaps:
                 x[..., spread.places] = np.where(gap, values[draw], x[..., spread.places])
-            made.append(self.predictor.predict(Episodes(support, query._replace(x=x))))
-        return made[0].pooled(made)
+            distributions.append(self.predictor.predict(Episodes(support, query._replace(x=x))))
+        return distributions[0].pooled(distributions)
 
     def with_ways(self, ways: int) -> "Imputed":
         return Imputed(self.predictor.with_ways(ways), self.spreads)
@@ -80,10 +89,13 @@ class Imputed(Predictor):
 
 @dataclasses.dataclass(frozen=True)
 class Period(Stored):
-    """Holds the `earliest` and `latest` training values of the time at input `place`.
+    """The range of dates that one time column had in training.
 
-    `origin` is where a usual task's origin lies, and `within` scales the time since the origin,
-    which is the next input.
+    Attributes:
+        place: The index of the time's input. The next input is the time since the task's origin.
+        earliest, latest: The extremes of that input in training.
+        origin: The origin of a typical task.
+        within: The factor that converts the time since the origin to the units of the time's input.
     """
 
     place: int
@@ -93,7 +105,10 @@ class Period(Stored):
     within: float
 
     def shifts(self, episodes: Episodes) -> np.ndarray:
-        """Returns the move `[tasks, 1]` that takes each task's support set into the period."""
+        """Returns the shift in time `[tasks, 1]` that gives each task the typical origin.
+
+        It is 0 for a task whose support set lies within the period.
+        """
         times, since = np.moveaxis(episodes.support.x[..., self.place : self.place + 2], -1, 0)
         margin = 1e-4 * (self.latest - self.earliest)
         outside = (times < self.earliest - margin) | (times > self.latest + margin)
@@ -104,11 +119,11 @@ class Period(Stored):
 
 @dataclasses.dataclass(frozen=True)
 class InPeriod(Predictor):
-    """Weighs two accounts of a task that is dated outside the training period.
+    """Wraps a predictor, and averages two hypotheses for a task dated outside the training period.
 
     Either the calendar's trends go on, or the task is like one from within the period, and is moved
     there with its time spans intact. The weights follow from how well each half of the support set
-    predicts the other under each account. A query without support rows gets the period's nearest
+    predicts the other under each hypothesis. A query without support rows gets the period's nearest
     date.
 
     Attributes:
@@ -121,20 +136,24 @@ class InPeriod(Predictor):
 
     def predict(self, episodes: Episodes) -> Distribution:
         query = episodes.query._replace(x=episodes.query.x.copy())
-        alone = ~episodes.support.mask.any(1)
+        no_support = ~episodes.support.mask.any(1)
         shifts = np.zeros_like(query.x[:, :1])
         for period in self.periods:
             place = period.place
             shifts[..., place] = period.shifts(episodes)
-            query.x[alone, :, place] = query.x[alone, :, place].clip(period.earliest, period.latest)
-        kept = Episodes(episodes.support, query)
-        moved = Episodes._make(rows._replace(x=rows.x + shifts) for rows in kept)
-        made = self.predictor.predict(moved)
+            query.x[no_support, :, place] = query.x[no_support, :, place].clip(
+                period.earliest, period.latest
+            )
+        unmoved = Episodes(episodes.support, query)
+        moved = Episodes._make(rows._replace(x=rows.x + shifts) for rows in unmoved)
+        distribution = self.predictor.predict(moved)
         if not shifts.any():
-            return made
-        evidence = self._log_evidence(kept.support) - self._log_evidence(moved.support)
+            return distribution
+        evidence = self._log_evidence(unmoved.support) - self._log_evidence(moved.support)
         share = scipy.special.expit(evidence + np.log(self.odds))[:, None]
-        return made.mixture([made, self.predictor.predict(kept)], [1 - share, share])
+        return distribution.mixture(
+            [distribution, self.predictor.predict(unmoved)], [1 - share, share]
+        )
 
     def _log_evidence(self, support: Rows) -> np.ndarray:
         """Returns the log probability of each task's labels, each half given the other."""
@@ -142,8 +161,8 @@ class InPeriod(Predictor):
         early, total = 2 * mask.cumsum(1) <= mask.sum(1, keepdims=True), np.zeros(len(mask))
         for half in (early, ~early):
             given = support._replace(mask=mask & half)
-            made = self.predictor.predict(Episodes(given, support))
-            log_probs = made.log_prob(Labels(np.nan_to_num(values), sides))
-            asked = (mask & ~half).repeat(values.shape[1] // mask.shape[1], 1) & ~np.isnan(values)
-            total += np.maximum(log_probs, np.log(LEAST_PROBABILITY)).sum(1, where=asked)
+            distribution = self.predictor.predict(Episodes(given, support))
+            log_probs = distribution.log_prob(Labels(np.nan_to_num(values), sides))
+            scored = (mask & ~half).repeat(values.shape[1] // mask.shape[1], 1) & ~np.isnan(values)
+            total += np.maximum(log_probs, np.log(LEAST_PROBABILITY)).sum(1, where=scored)
         return total

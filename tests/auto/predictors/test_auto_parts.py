@@ -57,10 +57,10 @@ def test_episodes_keep_to_their_task_and_split_and_order():
         support, query = dataset.scoring_sets[split].episodes
         regions.append(set(table.region[support.x[:, 0]]))
         for known, asked, real in list(zip(support.x, query.x, query.mask, strict=True))[:30]:
-            own = np.flatnonzero(table.task == table.task[known[0]])
-            own = own[np.argsort(days[own])]
-            assert known.tolist() == own[:4].tolist()
-            assert sorted(asked[real]) == sorted(own[4:])
+            task_rows = np.flatnonzero(table.task == table.task[known[0]])
+            task_rows = task_rows[np.argsort(days[task_rows])]
+            assert known.tolist() == task_rows[:4].tolist()
+            assert sorted(asked[real]) == sorted(task_rows[4:])
     assert sum(map(len, regions)) == len(set.union(*regions)) == 10
 
 
@@ -95,7 +95,7 @@ def test_scale_and_column_order_do_not_matter_and_test_tasks_shape_nothing():
     )
     np.testing.assert_allclose(scaled.stored, dataset.stored, atol=1e-5)
     np.testing.assert_allclose(
-        *(own.tasks.targets[0].on_scale(own.tasks.answers.y) for own in (scaled, dataset)),
+        *(data.tasks.targets[0].on_scale(data.tasks.answers.y) for data in (scaled, dataset)),
         atol=1e-5,
     )
     shift = 100 * dataset.tasks.rows_in(dataset.tasks.in_split("test"))
@@ -159,7 +159,7 @@ def test_unusable_data_gets_its_cause(change, options, message):
 def test_identifying_columns_are_found(extra, idle, informative):
     columns = dataset_of(planted("bump", extra, tasks=20, seed=0)).identity.columns
     for kind, names in ((False, idle), (True, informative)):
-        assert sorted(some.column for some in columns if some.informative == kind) == names
+        assert sorted(column.column for column in columns if column.informative == kind) == names
 
 
 def test_flags_identify_tasks_only_once_there_are_enough_to_name_them():
@@ -173,8 +173,8 @@ def test_flags_identify_tasks_only_once_there_are_enough_to_name_them():
 def test_a_date_that_only_names_a_task_is_idle_and_one_that_passes_is_kept():
     days = np.random.default_rng(1).permutation(300)[TABLE.index // 50] * 10
     opened, seen = (
-        pd.Timestamp(2020, 1, 1) + pd.to_timedelta(some, "D")
-        for some in (days, days + TABLE.index % 50)
+        pd.Timestamp(2020, 1, 1) + pd.to_timedelta(offsets, "D")
+        for offsets in (days, days + TABLE.index % 50)
     )
     dataset = dataset_of(TABLE.assign(opened=opened, seen=seen))
     assert dataset.identity.idle(dataset.schema) == ["opened"]
@@ -199,10 +199,12 @@ def test_preparation_uses_the_real_support_rows_and_is_undone():
     inputs = Inputs(np.arange(3), np.array([1, 0.5, 1]), centred, centred, [], 3, ())
     preparation = Preparation(inputs, 1.0, None, Normal(center=7, spread=4), None, 1, False, False)
     (x, y, *_), query = episodes
-    made, expected = preparation.apply(episodes).query, query.x.copy()
+    prepared, expected = preparation.apply(episodes).query, query.x.copy()
     expected[..., 1] = (query.x[..., 1] - x[:, :3, 1].mean(1, keepdims=True)) / 2
-    np.testing.assert_allclose(made.x, expected, atol=1e-6)
-    np.testing.assert_allclose(made.y, (query.y - y[:, :3].mean(1, keepdims=True)) / 4, atol=1e-6)
+    np.testing.assert_allclose(prepared.x, expected, atol=1e-6)
+    np.testing.assert_allclose(
+        prepared.y, (query.y - y[:, :3].mean(1, keepdims=True)) / 4, atol=1e-6
+    )
     restored = Prepared(preparation, Oracle()).predict(episodes).mean()
     np.testing.assert_allclose(restored, query.y[..., 0], atol=1e-5)
 

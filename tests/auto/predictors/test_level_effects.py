@@ -17,7 +17,7 @@ def films(viewers=300, count=600, seed=0):
     effects, x = random.normal(size=count), random.normal(size=len(task))
     y = effects[film] + random.normal(size=viewers)[task] + x + random.normal(0, 0.5, len(task))
     return pd.DataFrame(
-        {"task": task, "film": [f"f{one}" for one in film], "x": x, "y": y}
+        {"task": task, "film": [f"f{number}" for number in film], "x": x, "y": y}
     ), effects
 
 
@@ -58,8 +58,8 @@ def test_a_training_row_hardly_sees_its_own_label_in_its_levels_effect():
     ]
     first, second = (effects_of(dataset).effects[0] for dataset in datasets)
     pairs = datasets[0].pairs[0]
-    own, level = pairs.codes[row], pairs.levels[pairs.of_rows[row]]
-    assert abs(second[own, 0] - first[own, 0]) < 0.1 * (second[level, 0] - first[level, 0])
+    pair, level = pairs.codes[row], pairs.levels[pairs.of_rows[row]]
+    assert abs(second[pair, 0] - first[pair, 0]) < 0.1 * (second[level, 0] - first[level, 0])
 
 
 def test_a_nested_grouping_counts_its_tasks_and_not_its_rows():
@@ -73,4 +73,4 @@ def test_whole_numbers_get_effects_only_if_they_behave_as_ids(smooth):
     table, effects = films()
     table["film"] = table.film.str[1:].astype(int)
     table["y"] += smooth * (3 * np.sin(table.film / 50) - effects[table.film])
-    assert [own.name for own in dataset_of(table).schema.groupings] == ["film"] * (not smooth)
+    assert [column.name for column in dataset_of(table).schema.groupings] == ["film"] * (not smooth)
