@@ -20,20 +20,23 @@ from metadeconf.auto.selection.scoring import (
 )
 from metadeconf.gp.distributions import Distribution, Predictive
 
+# The bootstrap's resamples, and a limit on the labels that it uses. Like the other numbers here,
+# they are rules of thumb.
 _RESAMPLES, _MOST_LABELS = 20, 20_000
 # A method with less weight than this is not worth storing and running.
 _LEAST_WEIGHT = 0.1
-# The error counts half where its relative standard error is this large.
+# The error's weight in the loss is halved where its relative standard error is this large.
 _TRUSTED = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
 class Blending:
-    """Holds what each method says about some labels.
+    """Several methods' out-of-fold predictions of a sample of labels, to fit a blend's weights on.
 
     Attributes:
         sample: The labels, with the first method's distribution.
-        chances, means: Each label's probability and any mean, `[labels, methods]`.
+        chances: The probability or density that each method gives each label, `[labels, methods]`.
+        means: The predicted means in the same shape, or None for classes.
         error_weight: As `ERROR_WEIGHT`, but less where a few units make up most of the error.
     """
 
@@ -43,13 +46,20 @@ class Blending:
     error_weight: float = 0.0
 
     @classmethod
-    def of(cls, made: Sequence[Distribution], scoring_set: ScoringSet) -> "Blending":
-        samples = [Sample.of(own, scoring_set, _MOST_LABELS) for own in made]
-        chances = np.exp(-np.concatenate([log_losses(own.made, own.labels) for own in samples])).T
-        if not isinstance(made[0], Predictive):
+    def of(cls, distributions: Sequence[Distribution], scoring_set: ScoringSet) -> "Blending":
+        """Samples the labels of a scoring set, given each method's distribution for it."""
+        samples = [
+            Sample.of(distribution, scoring_set, _MOST_LABELS) for distribution in distributions
+        ]
+        chances = np.exp(
+            -np.concatenate([log_losses(sample.distribution, sample.labels) for sample in samples])
+        ).T
+        if not isinstance(distributions[0], Predictive):
             return cls(samples[0], chances)
-        means = np.concatenate([own.made.mean() for own in samples]).T
-        least = min((losses(own, scoring_set) for own in made), key=np.mean)
+        means = np.concatenate([sample.distribution.mean() for sample in samples]).T
+        least = min(
+            (losses(distribution, scoring_set) for distribution in distributions), key=np.mean
+        )
         uncertainty = least.var() / (len(least) * least.mean() ** 2 + 1e-300)
         return cls(samples[0], chances, means, ERROR_WEIGHT / (1 + uncertainty / _TRUSTED**2))
 
@@ -61,14 +71,19 @@ class Blending:
         shares = sample.shares * (1 if units is None else units[sample.units] + 1e-12)
         methods, weights = np.arange(count), np.ones(1)
         for _ in range(2 if count > 1 else 0):
-            weights = np.mean([self._best(methods, shares * own[sample.units]) for own in draws], 0)
+            weights = np.mean(
+                [self._best(methods, shares * draw[sample.units]) for draw in draws], 0
+            )
             kept = weights >= min(_LEAST_WEIGHT, weights.max())
             methods, weights = methods[kept], weights[kept]
         return np.bincount(methods, weights / weights.sum(), count)
 
     def _best(self, methods: np.ndarray, shares: np.ndarray) -> np.ndarray:
-        """Minimises `objective` over the mixture's weights."""
-        (made, labels, *_), shares, count = self.sample, shares / shares.sum(), len(methods)
+        """Returns the weights of `methods` that minimise the loss, with labels weighed by `shares`.
+
+        The loss is `scoring.objective`, with this blending's `error_weight`.
+        """
+        (distribution, labels, *_), shares, count = self.sample, shares / shares.sum(), len(methods)
         chances = self.chances[:, methods]
         means = None if self.means is None else self.means[:, methods]
         step = None if means is None else 1e-4 * (np.ptp(means, axis=1) + 1e-300)
@@ -76,17 +91,19 @@ class Blending:
         def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
             mixed = chances @ weights + 1e-300
             total, gradient = -shares @ np.log(mixed), -(shares / mixed) @ chances
-            if means is not None and isinstance(made, Predictive):
+            if means is not None and isinstance(distribution, Predictive):
                 mean = means @ weights
-                here, beside = (errors(made, labels, at[None])[0] for at in (mean, mean + step))
-                error = shares @ here + 1e-300
+                at_mean, at_step = (
+                    errors(distribution, labels, at[None])[0] for at in (mean, mean + step)
+                )
+                error = shares @ at_mean + 1e-300
                 total += self.error_weight * np.log(error)
-                # Along the simplex a common part of the means is idle, and it would cost digits.
-                slopes = shares * (beside - here) / step / error
+                # Centring the means changes no step along the simplex, and keeps more digits.
+                slopes = shares * (at_step - at_mean) / step / error
                 gradient += self.error_weight * slopes @ (means - mean[:, None])
             return total, gradient
 
-        simplex = {"type": "eq", "fun": lambda own: own.sum() - 1, "jac": np.ones_like}
+        simplex = {"type": "eq", "fun": lambda weights: weights.sum() - 1, "jac": np.ones_like}
         options = {"method": "SLSQP", "bounds": [(1e-6, 1)] * count, "constraints": simplex}
         weights = scipy.optimize.minimize(
             loss, np.full(count, 1 / count), jac=True, tol=1e-5, **options
@@ -95,14 +112,14 @@ class Blending:
 
 
 def blends_clearly_better(
-    scoring_set: ScoringSet, made: Sequence[Distribution], others: Sequence[Distribution]
+    scoring_set: ScoringSet, distributions: Sequence[Distribution], others: Sequence[Distribution]
 ) -> bool:
-    """Compares the best blends of two sets of methods, unit by unit."""
+    """Tells whether the best blend of `distributions` clearly beats the best blend of `others`."""
     scores = []
-    for own in (made, others):
-        blending = Blending.of(own, scoring_set)
+    for parts in (distributions, others):
+        blending = Blending.of(parts, scoring_set)
         weights = blending.weights(resamples=_RESAMPLES // 4)
-        blend = own[0].blended(own, weights[None])
+        blend = parts[0].blended(parts, weights[None])
         log_loss = scoring_set.by_unit(log_losses(blend, scoring_set.labels))
         scores.append((log_loss, losses(blend, scoring_set)))
     weight = blending.error_weight / (scores[1][1].mean() + 1e-300)

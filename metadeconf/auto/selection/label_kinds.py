@@ -27,25 +27,29 @@ def check_method(named: Method | None, dataset: Dataset) -> None:
 
 
 def with_kind_of_label(dataset: Dataset, named: Method | None) -> Dataset:
-    """Takes a target of a few whole numbers as counts, if they predict it as well as ratings do."""
+    """Decides whether a target of a few whole numbers holds counts or ratings.
+
+    Counts win unless ratings predict it clearly better. The dataset that is returned has a note
+    that tells the user the decision.
+    """
     target, settings = dataset.tasks.targets[0], dataset.settings
     if not (dataset.task_column and target.ways and target.classes) or settings.objective:
         return dataset
     if target.notation.levels:  # The user has declared an order of classes.
         return dataset
-    free = settings.likelihood is None and (
+    data_decides = settings.likelihood is None and (
         named is None or (named.is_prior and "ordered" not in named.cures)
     )
-    said = f"{target.name!r} has only {target.ways} whole numbers, which are taken as"
-    if free and target.values and holds_counts(dataset):
-        note = f"{said} counts; --likelihood=rating would take them as classes in order."
+    opening = f"{target.name!r} has only {target.ways} whole numbers, which are taken as"
+    if data_decides and target.values and holds_counts(dataset):
+        note = f"{opening} counts; --likelihood=rating would take them as classes in order."
         dataset = dataset.as_amounts()
         dataset = dataclasses.replace(
             dataset, settings=dataclasses.replace(settings, likelihood=Count.name)
         )
     elif target.values:
         note = (
-            f"{said} classes that may be in order; --objective=regression would take them as "
+            f"{opening} classes that may be in order; --objective=regression would take them as "
             "amounts."
         )
     else:
@@ -54,11 +58,15 @@ def with_kind_of_label(dataset: Dataset, named: Method | None) -> Dataset:
 
 
 def screened(dataset: Dataset, named: Method | None) -> Screening:
+    """Screens the likelihoods that the settings and any named method allow."""
     return screen(dataset, _kind(dataset, named))
 
 
 def fallback_for(choice: Choice, dataset: Dataset) -> Method | None:
-    """Returns a method that allows any label, if the chosen likelihood does not."""
+    """Returns a prior with normal labels, for new tasks whose labels the likelihood rules out.
+
+    It is None for classes, and if the chosen likelihood is normal already.
+    """
     likelihood = choice.parts[0].method.likelihood
     if dataset.tasks.ways or all(
         isinstance(part, Normal) for part in parts_of(likelihood or Normal())
@@ -69,9 +77,10 @@ def fallback_for(choice: Choice, dataset: Dataset) -> Method | None:
 
 
 def _kind(dataset: Dataset, named: Method | None) -> str | None:
-    """Returns the likelihood's name, or None if the data decides.
+    """Returns the name of the likelihood that is prescribed, or None if the data decides.
 
-    A named method with no model of the labels themselves stays what its name says.
+    Without `--likelihood`, a named method gets normal labels unless it is a prior that can model
+    others. So "maml" stays plain MAML.
     """
     plain = named is not None and (not named.is_prior or named.needs_normal_labels)
     return dataset.settings.likelihood or (Normal.name if plain else None)

@@ -1,7 +1,7 @@
-"""Chooses the kind of a numeric label, by the log score on held-out tasks.
+"""Chooses the likelihood of a numeric label, by the log score on held-out tasks.
 
-A quick model screens every form of every likelihood that could have given the labels. The task
-prior then decides between those that are close.
+A kind of likelihood, such as "count", may have several forms. A quick model screens every form that
+could have given the labels. The task prior then decides between kinds that are close.
 """
 
 import dataclasses
@@ -24,18 +24,27 @@ from metadeconf.gp.likelihoods import Count, Likelihood, Normal, Rating
 from metadeconf.gp.likelihoods.several import combined
 
 # The quick model sees at most this many episodes and inputs, and is scored on this many labels.
+# Like the other numbers here, they are rules of thumb.
 _EPISODES, _MOST_INPUTS, _MOST_LABELS = 600, 40, 6000
+# LightGBM's settings for the quick model.
 _TREES = {"objective": "l2", "num_leaves": 12, "learning_rate": 0.15, "num_iterations": 40}
 _TREES |= {"verbosity": -1, "num_threads": 1, "deterministic": True, "max_bin": 63}
-# A kind within this many nats for a label of the quick model's choice is tried with the prior.
+# A kind whose log score is within this many nats per label of the quick model's choice may be tried
+# with the prior too.
 _CLOSE = 0.02
-# A kind is ruled out if it expects more than this share of the labels outside a range that none
-# left. A rating's range is only that of the labels seen, so it tolerates ten times as much.
+# A kind is ruled out if it gives more than this probability to values outside a range that holds
+# all the labels. A rating's range is only that of the labels seen, so it tolerates ten times as
+# much.
 _OUTSIDE = 1e-3
 
 
 class Contender(NamedTuple):
-    """Holds a likelihood's log score in each unit, and whether it expects impossible labels."""
+    """A likelihood with its held-out score.
+
+    Attributes:
+        scores: The mean log score in each unit, which is a task, group or class.
+        overreaches: Whether it gives too much probability to labels that seem impossible.
+    """
 
     likelihood: Likelihood
     scores: np.ndarray
@@ -47,7 +56,8 @@ class Judge:
     """Scores likelihoods for one target on equal terms.
 
     Attributes:
-        forms: All that could have given the labels, fitted to the training rows.
+        target: The target's index.
+        forms: All likelihoods that could have given the labels, fitted to the training rows.
         step: The labels' resolution. A label's score is the log probability of a cell this wide,
             which compares continuous kinds with discrete ones.
     """
@@ -59,21 +69,21 @@ class Judge:
 
     @classmethod
     def of(cls, dataset: Dataset, target: int = 0, name: str | None = None) -> "Judge":
-        """With a `name`, only that kind's forms compete."""
-        tasks, own = dataset.tasks, dataset.tasks.targets[target]
-        y = own.on_scale(tasks.answers.y) if own.ways else tasks.answers.y[:, target]
+        """Builds the judge for one target. With a `name`, only that kind's forms compete."""
+        tasks, column = dataset.tasks, dataset.tasks.targets[target]
+        y = column.on_scale(tasks.answers.y) if column.ways else tasks.answers.y[:, target]
         known = (tasks.owners >= 0) & ~np.isnan(y)
         training = y[known & tasks.rows_in(tasks.folds >= 0)]
         kinds = [Likelihood.kinds[name]] if name else Likelihood.kinds.values()
         forms = [form.fitted(training) for kind in kinds for form in kind.candidates(y[known])]
         require(
             forms,
-            f"The labels of {own.name!r}, from {y[known].min():g} to {y[known].max():g}, do not "
+            f"The labels of {column.name!r}, from {y[known].min():g} to {y[known].max():g}, do not "
             f"suit the likelihood {name}; choose another, or leave out --likelihood.",
         )
         distinct = np.unique(training)
         return cls(
-            dataset, target, forms, max(np.diff(distinct).min(initial=np.inf), 1e-7 * own.spread)
+            dataset, target, forms, max(np.diff(distinct).min(initial=np.inf), 1e-7 * column.spread)
         )
 
     def screened(self) -> list[Contender]:
@@ -90,19 +100,20 @@ class Judge:
             contender = self.contender(*self._quick_model(form, scoring_set))
             rival = best.setdefault(form.name, contender)
             best[form.name] = max(
-                rival, contender, key=lambda own: (not own.overreaches, own.scores.mean())
+                rival, contender, key=lambda entry: (not entry.overreaches, entry.scores.mean())
             )
-        return sorted(best.values(), key=lambda own: _preference(own.likelihood))
+        return sorted(best.values(), key=lambda entry: _preference(entry.likelihood))
 
-    def contender(self, made: Predictive, scoring_set: ScoringSet) -> Contender:
-        sample, (y, sides), shares, units = Sample.of(made, scoring_set, _MOST_LABELS)
+    def contender(self, distribution: Predictive, scoring_set: ScoringSet) -> Contender:
+        """Scores a held-out distribution, and checks it for probability on impossible labels."""
+        sample, (y, sides), shares, units = Sample.of(distribution, scoring_set, _MOST_LABELS)
         assert isinstance(sample, Predictive)
         sides = 0 if sides is None else sides
         above = np.where(sides > 0, 1, sample.cdf(y + self.step / 2))
         chances = above - np.where(sides < 0, 0, sample.cdf(y - self.step / 2))
         floor = 1e-6 * self.step / self.dataset.tasks.targets[self.target].spread
-        sums = (np.bincount(units, shares * own) for own in (np.log(chances[0] + floor), 1))
-        scores = np.divide(*(own[np.bincount(units, shares) > 0] for own in sums))
+        sums = (np.bincount(units, shares * values) for values in (np.log(chances[0] + floor), 1))
+        scores = np.divide(*(total[np.bincount(units, shares) > 0] for total in sums))
         outside = {
             (form.lowest, form.highest): _OUTSIDE * (10 if isinstance(form, Rating) else 1)
             for form in self.forms
@@ -110,38 +121,46 @@ class Judge:
         overreaches = any(
             shares @ self._outside(sample, *ends) > share for ends, share in outside.items()
         )
-        return Contender(made.likelihood, scores, overreaches)
+        return Contender(distribution.likelihood, scores, overreaches)
 
-    def _outside(self, made: Predictive, lowest: float, highest: float) -> np.ndarray:
+    def _outside(self, distribution: Predictive, lowest: float, highest: float) -> np.ndarray:
+        """Returns each label's predicted probability of lying outside a range."""
         ends = (lowest - self.step / 2, highest + self.step / 2)
         below, within = (
-            made.cdf(np.full(made.zeros.shape, end)) if np.isfinite(end) else float(end > 0)
+            distribution.cdf(np.full(distribution.zeros.shape, end))
+            if np.isfinite(end)
+            else float(end > 0)
             for end in ends
         )
-        return (made.zeros * 0 + below + 1 - within)[0]
+        return (distribution.zeros * 0 + below + 1 - within)[0]
 
     def _quick_model(
         self, form: Likelihood, scoring_set: ScoringSet
     ) -> tuple[Predictive, ScoringSet]:
-        """Predicts each half of the units from the other, by a line and a few trees."""
+        """Returns calibrated held-out predictions under `form`, and the scoring set for the target.
+
+        Each half of the units is predicted from the other, by ridge regression and a few trees.
+        """
         import lightgbm  # Slow to import.
 
         scoring_set = as_numbers(scoring_set, self.dataset).of_target(self.target)
-        x, level = self._described(form, scoring_set)
+        x, level = self._quick_features(form, scoring_set)
         known, values = scoring_set.known, level.copy()
         residuals = np.clip(form.link(scoring_set.labels.values) - level, -6, 6)
         for half in (0, 1):
-            asked = scoring_set.units % 2 == half
-            if not (fitted := known & ~asked).any() or not asked.any():
+            held_out = scoring_set.units % 2 == half
+            if not (fitted := known & ~held_out).any() or not held_out.any():
                 continue
             gram = x[fitted].T @ x[fitted] + np.eye(x.shape[-1]) * fitted.sum() / 300
             line = x @ np.linalg.solve(gram, x[fitted].T @ residuals[fitted])
             trees = lightgbm.train(_TREES, lightgbm.Dataset(x[fitted], (residuals - line)[fitted]))
-            values[asked] += line[asked] + trees.predict(x[asked], num_threads=1)
-        made = dataclasses.replace(around(values[..., None]), likelihood=form)
-        return adjusted(made, latent_settings(made, scoring_set, False)[None]), scoring_set
+            values[held_out] += line[held_out] + trees.predict(x[held_out], num_threads=1)
+        distribution = dataclasses.replace(around(values[..., None]), likelihood=form)
+        return adjusted(
+            distribution, latent_settings(distribution, scoring_set, False)[None]
+        ), scoring_set
 
-    def _described(
+    def _quick_features(
         self, form: Likelihood, scoring_set: ScoringSet
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the quick model's inputs for each query, and its support set's latent mean."""
@@ -168,7 +187,7 @@ class Judge:
 
 
 class Screening(NamedTuple):
-    """Holds the likelihoods that are worth a trial, and each kind's quick log score."""
+    """The result of `screen`: the likelihoods worth cross-validating, and each kind's log score."""
 
     shortlist: list[Likelihood]
     log_scores: dict[str, float]
@@ -184,35 +203,42 @@ def screen(dataset: Dataset, name: str | None) -> Screening:
         return Screening([combined([judge.forms[0] for judge in judges])], {})
     contenders = [judge.screened() for judge in judges]
     if len(targets) > 1:
-        return Screening([combined([choose(own).likelihood for own in contenders])], {})
-    log_scores = {own.likelihood.name: float(own.scores.mean()) for own in contenders[0]}
+        return Screening([combined([choose(of_target).likelihood for of_target in contenders])], {})
+    log_scores = {
+        contender.likelihood.name: float(contender.scores.mean()) for contender in contenders[0]
+    }
     return Screening(shortlist(contenders[0]), log_scores)
 
 
 def choose(contenders: Sequence[Contender]) -> Contender:
-    """Returns the first that nothing later clearly beats, of those that do not overreach."""
-    first, *others = [own for own in contenders if not own.overreaches] or contenders
+    """Returns the best contender, where a later one must clearly beat the best before it.
+
+    Those that overreach are left out, unless all do.
+    """
+    best, *others = [
+        contender for contender in contenders if not contender.overreaches
+    ] or contenders
     for other in others:
-        first = other if is_clearly_lower(-other.scores, -first.scores) else first
-    return first
+        best = other if is_clearly_lower(-other.scores, -best.scores) else best
+    return best
 
 
 def shortlist(contenders: Sequence[Contender]) -> list[Likelihood]:
-    """Returns the quick model's choice and its closest rival, if any is close, by preference."""
+    """Returns the quick model's choice and at most one close rival, in order of preference."""
     chosen = choose(contenders)
     rivals = [
-        own
-        for own in contenders
-        if own is not chosen and own.scores.mean() > chosen.scores.mean() - _CLOSE
+        contender
+        for contender in contenders
+        if contender is not chosen and contender.scores.mean() > chosen.scores.mean() - _CLOSE
     ]
     rivals = [
-        own
-        for own in rivals
-        if own.scores.mean() > chosen.scores.mean()
-        or _preference(own.likelihood) < _preference(chosen.likelihood)
+        rival
+        for rival in rivals
+        if rival.scores.mean() > chosen.scores.mean()
+        or _preference(rival.likelihood) < _preference(chosen.likelihood)
     ]
-    closest = sorted(rivals, key=lambda own: -own.scores.mean())[:1]
-    return sorted((own.likelihood for own in (chosen, *closest)), key=_preference)
+    closest = sorted(rivals, key=lambda rival: -rival.scores.mean())[:1]
+    return sorted((contender.likelihood for contender in (chosen, *closest)), key=_preference)
 
 
 def holds_counts(dataset: Dataset) -> bool:

@@ -1,4 +1,4 @@
-"""Decides which methods a fit tries. The data's faults call for cures, and validation for more."""
+"""Decides which methods a fit tries, from the data and from the results of earlier rounds."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,15 @@ from metadeconf.auto.predictors.methods import MAML, PAPER, REFERENCES, Method
 from metadeconf.auto.predictors.mixed_model import MOST_INPUTS
 from metadeconf.auto.selection.cross_validation import Candidate
 
-# Trees are grown for each class, so they get slow with many.
+# The thresholds here are rules of thumb.
+# Trees are grown for each class, so they get too slow with more classes than this.
 _MOST_BOOSTED_CLASSES = 10
+# A prior whose best stage is among this many first ones has overfitted early.
 _EARLY_STAGES = 3
-# With this share of the best reference's error, the tasks share shapes that `mixture` may learn.
+# If the prior has less than this share of the best reference's error, the tasks share shapes that
+# `mixture` may learn.
 _SHARED = 0.65
-# Centred inputs are tried if they leave the trees this share of their error.
+# Centred inputs are tried if they bring the trees' error below this share of what it was.
 _CENTRED = 0.95
 
 
@@ -40,7 +43,10 @@ def references(dataset: Dataset, cures: Sequence[str]) -> list[Method]:
 def meta_learners(
     dataset: Dataset, cures: Sequence[str], tried: Sequence[Candidate]
 ) -> Iterator[list[Method]]:
-    """Yields rounds of methods, the most needed first. A round looks at those `tried` by then."""
+    """Yields rounds of methods to try, the most needed first.
+
+    The caller adds each round's results to `tried`, and the later rounds depend on them.
+    """
     if not dataset.task_column:
         yield [
             lead(dataset),
@@ -62,24 +68,34 @@ def meta_learners(
         MAML,
         PAPER,
         noisy.plus("cold"),
-        *(own.plus(*ordered) for own in (noisy, Method("mixed").plus(*cures)) if ordered),
+        *(method.plus(*ordered) for method in (noisy, Method("mixed").plus(*cures)) if ordered),
     ]
 
     def best(*bases: str) -> Candidate | None:
-        own = [one for one in tried if one.method.base in bases and not one.method.is_for_new_tasks]
-        own = [one for one in own if one.method.is_reference or one.method.cures >= set(cures)]
-        return min(own, key=lambda candidate: candidate.loss, default=None)
+        """Returns the best candidate so far with one of these bases, or None."""
+        matching = [
+            candidate
+            for candidate in tried
+            if candidate.method.base in bases and not candidate.method.is_for_new_tasks
+        ]
+        matching = [
+            candidate
+            for candidate in matching
+            if candidate.method.is_reference or candidate.method.cures >= set(cures)
+        ]
+        return min(matching, key=lambda candidate: candidate.loss, default=None)
 
     if not (first := best("prior")):
         return
-    # A network that was soon at its best has overfitted, and otherwise the noise may hold it back.
-    is_early, own = first.stages <= _EARLY_STAGES, first.method
-    later = [own.plus("slow") if is_early else Method(own.base, own.cures - {"noise"})]
+    # A prior that peaked early has overfitted, so a slower one is tried. Otherwise the input noise
+    # may be holding it back.
+    is_early, leader = first.stages <= _EARLY_STAGES, first.method
+    later = [leader.plus("slow") if is_early else Method(leader.base, leader.cures - {"noise"})]
     centring = _centring(dataset) * _centring_helps(dataset, cures, tried)
-    later += [own.plus(*centring)]
+    later += [leader.plus(*centring)]
     reference = best(*REFERENCES)
     is_continuous = (
-        not (target.ways or bounded) and own.likelihood and own.likelihood.is_warped_normal
+        not (target.ways or bounded) and leader.likelihood and leader.likelihood.is_warped_normal
     )
     if is_continuous and reference and first.loss < _SHARED * reference.loss:
         later.append(Method("mixture").plus(*cures, *centring))
@@ -89,11 +105,16 @@ def meta_learners(
 
 
 def _centring_helps(dataset: Dataset, cures: Sequence[str], tried: Sequence[Candidate]) -> bool:
-    """Asks the trees, which are quick."""
-    losses = {own.method.cures: own.loss for own in tried if own.method.base == "trees"}
+    """Tells whether centring the inputs clearly helped `trees`, which is quick to fit."""
+    losses = {
+        candidate.method.cures: candidate.loss
+        for candidate in tried
+        if candidate.method.base == "trees"
+    }
     centred = losses.get(frozenset([*cures, *_centring(dataset)]), math.inf)
     return centred < _CENTRED * losses.get(frozenset(), math.inf)
 
 
 def _centring(dataset: Dataset) -> list[str]:
+    """Returns the cure "center_inputs" if some informative input's level differs between tasks."""
     return ["center_inputs"] * bool(dataset.identity.shifting(dataset.schema))

@@ -29,9 +29,10 @@ from metadeconf.gp.distributions import Predictive
 from metadeconf.gp.likelihoods import Likelihood
 from metadeconf.sources.cache import digest
 
-# Under a time limit, no method is begun after this share of it, to leave time for the refit.
+# Under a time limit, no optional method is begun after this share of it, to leave time for the
+# refit. Like the other numbers here, it is a rule of thumb.
 _SEARCH_SHARE = 0.6
-# The fallback is not cross-validated, and trains for at least this many of the prior's stages.
+# The fallback of `fallback_for` is not cross-validated, and trains for at least this many stages.
 _FALLBACK_STAGES = 4
 # A blend of priors is an ensemble already, so all but the heaviest have only this many members.
 _MINOR_MEMBERS = 2
@@ -39,12 +40,13 @@ _MINOR_MEMBERS = 2
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """Holds the methods that make the model.
+    """The outcome of the search: the methods to blend, and their weights.
 
     Attributes:
         parts: The blended methods, the heaviest first.
         weights, edges: As in `Blend`.
-        judge: The task prior that guards them, if they predict numbers and one was tried.
+        judge: The task prior that checks support sets for outliers, if the labels are numbers and a
+            prior was tried.
     """
 
     parts: list[Candidate]
@@ -63,7 +65,9 @@ class Choice:
         methods = [part.method for part in self.parts if part.method.base != "mean"]
         grouped = {grouping.name for grouping in dataset.schema.groupings}
         dropped = [set(left_out(method.cures, dataset)) - grouped for method in methods]
-        return [name for name in dataset.schema.places if all(name in own for own in dropped)]
+        return [
+            name for name in dataset.schema.places if all(name in columns for columns in dropped)
+        ]
 
     @property
     def guard(self) -> Guard | None:
@@ -71,6 +75,7 @@ class Choice:
 
     @classmethod
     def of(cls, candidate: Candidate) -> "Choice":
+        """Returns the choice of a single method."""
         return cls([candidate], np.ones((1, 1)), [])
 
     @property
@@ -79,6 +84,7 @@ class Choice:
 
     @property
     def predictor(self) -> Predictor:
+        """The blend, inside a `Guarded` if there is a judge."""
         blend = self.blend
         if not (self.judge and self.guard):
             return blend
@@ -87,14 +93,16 @@ class Choice:
 
 
 class Search:
-    """Holds what the search among the methods found.
+    """Runs the search among the methods, and keeps what it finds.
 
     Attributes:
-        likelihood: That of numbers or of ratings, or None for other classes.
+        validation: The cross-validation that trains and scores the methods.
+        likelihood: The chosen likelihood of numbers or ratings, or None for other classes.
         candidates: The methods that were compared, in order.
-        passed: Why each other method is not among them.
+        passed: For each method that was skipped or failed, the reason.
         eligible: The candidates that could enter the blend for full support sets.
-        blending: What those say about the held-out labels, with full support sets.
+        blending: Their out-of-fold predictions with full support sets, which the weights are fitted
+            on.
     """
 
     def __init__(self, effort: Effort, folder: Path | None, say: Callable[[str], None]) -> None:
@@ -108,14 +116,19 @@ class Search:
         self.passed: dict[Method, str] = {}
 
     def choose(self, named: Method | None, screening: Screening) -> Choice:
-        """Returns methods whose members have seen no test task, chosen without any test task."""
+        """Cross-validates the methods, and returns the best blend, or else the `named` method.
+
+        Neither the choice nor its members have seen any test task.
+        """
         dataset, validation, shortlist = self.dataset, self.validation, screening.shortlist
-        # While the first method settles a question, another core compiles the next two.
+        # While the first method decides the likelihood and the cures, another core compiles the
+        # programs of the next two.
         has_question = len(shortlist) > 1 or dataset.identity.idle(dataset.schema)
         first = None if dataset.tasks.ways else shortlist[0]
         waiting = [method.under(first) for method in (MAML, PAPER) if has_question and not named]
         cures, _ = validation.workers.side_by_side(
-            lambda: self._settle(named, shortlist), lambda: validation.warm_up(waiting)
+            lambda: self._choose_likelihood_and_cures(named, shortlist),
+            lambda: validation.warm_up(waiting),
         )
         references = plan.references(dataset, cures)
         if named is None:
@@ -124,8 +137,12 @@ class Search:
             self._try([*methods, *references], needed=[methods[0], MAML, PAPER, *references])
             for methods in rounds:
                 self._try(methods, needed=[])
-            eligible = [own for own in self.candidates if self._may_blend(own.method, cures)]
-            return self._blend(self._without_idle_networks(eligible or self.candidates))
+            eligible = [
+                candidate
+                for candidate in self.candidates
+                if self._may_blend(candidate.method, cures)
+            ]
+            return self._blend(self._without_needless_networks(eligible or self.candidates))
         self._try([named, *references], needed=[named, *references])
         return self._blend([self._required(self._with_likelihood(named))])
 
@@ -146,20 +163,24 @@ class Search:
         )
 
     def refit(self, choice: Choice, fallback: Method | None) -> tuple[Choice, Predictor | None]:
-        """Returns the same choice with members that learn from all tasks, and the `fallback`."""
+        """Trains the chosen methods, and any `fallback`, on all tasks, and returns both."""
         self._say("Training the chosen methods on all tasks.")
         validation, used = self.validation, [*choice.parts, *filter(None, [choice.judge])]
         stages = max(choice.judge.stages if choice.judge else 0, _FALLBACK_STAGES)
         # The fallback goes first, since it may have a program of its own to compile.
-        wanted = {fallback: [stages]} if fallback else {}
-        priors = [own.method.foundation or own.method for own in used if own.method.is_prior]
-        for method in (own.method for own in used):
+        member_stages = {fallback: [stages]} if fallback else {}
+        priors = [
+            candidate.method.foundation or candidate.method
+            for candidate in used
+            if candidate.method.is_prior
+        ]
+        for method in (candidate.method for candidate in used):
             most = _MINOR_MEMBERS if method.is_prior and method != priors[0] else None
-            wanted[method] = validation.member_stages(method)[:most]
-        members = validation.refit(wanted)
+            member_stages[method] = validation.member_stages(method)[:most]
+        members = validation.refit(member_stages)
 
-        def refitted(own: Candidate) -> Candidate:
-            return dataclasses.replace(own, members=members[own.method])
+        def refitted(candidate: Candidate) -> Candidate:
+            return dataclasses.replace(candidate, members=members[candidate.method])
 
         judge = refitted(choice.judge) if choice.judge else None
         final = dataclasses.replace(choice, parts=list(map(refitted, choice.parts)), judge=judge)
@@ -179,15 +200,19 @@ class Search:
         validation.run([method])
         return None if validation.failed else (validation.tried[method], dataset)
 
-    def _settle(self, named: Method | None, shortlist: Sequence[Likelihood]) -> list[str]:
-        """Chooses the likelihood, and returns the cures for any idle inputs."""
+    def _choose_likelihood_and_cures(
+        self, named: Method | None, shortlist: Sequence[Likelihood]
+    ) -> list[str]:
+        """Sets the likelihood, and returns the cure for any idle columns: "shrink" or "drop"."""
         first = named or plan.lead(self.dataset)
-        self.likelihood = self._decide(first, shortlist)
+        self.likelihood = self._best_likelihood(first, shortlist)
         if not self.dataset.identity.idle(self.dataset.schema):
             return []
         return ["drop" if named or self._dropping_wins(first) else "shrink"]
 
-    def _decide(self, method: Method, shortlist: Sequence[Likelihood]) -> Likelihood | None:
+    def _best_likelihood(
+        self, method: Method, shortlist: Sequence[Likelihood]
+    ) -> Likelihood | None:
         """Returns the likelihood under which the method has the best held-out log score."""
         if len(shortlist) < 2:
             return shortlist[0] if shortlist else None
@@ -197,11 +222,13 @@ class Search:
             self.validation,
         )
         validation.run(methods)
-        made = [validation.tried[own].made[-1] for own in methods if own in validation.tried]
+        distributions = [
+            validation.tried[variant].made[-1] for variant in methods if variant in validation.tried
+        ]
         contenders = [
-            judge.contender(own, validation.bands[-1])
-            for own in made
-            if isinstance(own, Predictive)
+            judge.contender(distribution, validation.bands[-1])
+            for distribution in distributions
+            if isinstance(distribution, Predictive)
         ]
         return choose(contenders).likelihood if contenders else shortlist[0]
 
@@ -212,34 +239,54 @@ class Search:
         dropping = Method(shrinking.base, shrinking.cures - {"shrink"} | {"drop"})
         self._try([shrinking, dropping], needed=[shrinking, dropping])
         full = self.validation.bands[-1]
-        losses = [full.by_unit(log_losses(own.made[-1], full.labels)) for own in self.candidates]
+        losses = [
+            full.by_unit(log_losses(candidate.made[-1], full.labels))
+            for candidate in self.candidates
+        ]
         return len(losses) == 2 and is_clearly_lower(losses[1], losses[0])
 
     def _may_blend(self, method: Method, cures: Sequence[str]) -> bool:
-        """Bounds need a method that models them. Idle inputs are dropped by all or by none."""
+        """Tells whether a method is eligible for the blend.
+
+        Censored labels need a prior. Either all blended methods drop the idle columns, or none do.
+        """
         if self.dataset.tasks.answers.sides is not None and not method.is_prior:
             return False
         return method.base == "mean" or ("drop" in method.cures) == ("drop" in cures)
 
-    def _without_idle_networks(self, eligible: list[Candidate]) -> list[Candidate]:
-        """A method that needs JAX makes `predict` slow to start, so it must clearly help."""
+    def _without_needless_networks(self, eligible: list[Candidate]) -> list[Candidate]:
+        """Leaves out the candidates that need JAX, unless they clearly improve the blend.
+
+        Importing JAX makes `predict` slow to start.
+        """
         schema, band = self.dataset.schema, self.validation.bands[-1]
-        light = [own for own in eligible if not find_all(own.members[0], Network)]
-        if schema.encoded or schema.reads_images or len(light) in (0, len(eligible)):
+        without_jax = [
+            candidate for candidate in eligible if not find_all(candidate.members[0], Network)
+        ]
+        if schema.encoded or schema.reads_images or len(without_jax) in (0, len(eligible)):
             return eligible
         blends = (
-            [own.made[-1] for own in some if not own.method.is_for_new_tasks]
-            for some in (eligible, light)
+            [
+                candidate.made[-1]
+                for candidate in candidates
+                if not candidate.method.is_for_new_tasks
+            ]
+            for candidates in (eligible, without_jax)
         )
-        return eligible if blends_clearly_better(band, *blends) else light
+        return eligible if blends_clearly_better(band, *blends) else without_jax
 
     def _with_likelihood(self, method: Method) -> Method:
+        """Returns the method under the chosen likelihood, or under none if it predicts classes."""
         as_classes = self.dataset.tasks.ways and "ordered" not in method.cures
         return method.under(None if as_classes else self.likelihood)
 
     def _try(self, methods: Sequence[Method], needed: Sequence[Method]) -> None:
-        known, validation = [own.method for own in self.candidates], self.validation
-        methods, needed = (list(map(self._with_likelihood, own)) for own in (methods, needed))
+        """Cross-validates methods, and adds each to `candidates` or to `passed`.
+
+        Once the search's time is up, only those that are `needed` are still run.
+        """
+        known, validation = [candidate.method for candidate in self.candidates], self.validation
+        methods, needed = (list(map(self._with_likelihood, group)) for group in (methods, needed))
         methods = [method for method in dict.fromkeys(methods) if method not in known]
         # Under a time limit they take turns, so that those which come too late can be left out.
         for turn in [methods] if self.effort.settings.minutes is None else zip(methods):
@@ -256,6 +303,7 @@ class Search:
                 self.passed[method] = "diverged" if diverged else f"failed: {error}"
 
     def _required(self, method: Method) -> Candidate:
+        """Returns a method's candidate, or raises the error that its fit ended in."""
         error = self.validation.failed.get(method)
         if isinstance(error, DivergenceError):
             raise DivergenceError(
@@ -266,25 +314,37 @@ class Search:
         return self.validation.tried[method]
 
     def _blend(self, eligible: list[Candidate]) -> Choice:
+        """Fits the blend's weights for each band of support set sizes, and picks the judge."""
         validation = self.validation
-        self.eligible = [own for own in eligible if not own.method.is_for_new_tasks] or eligible
-        self.blending = Blending.of([own.made[-1] for own in self.eligible], validation.bands[-1])
-        methods = [own.method for own in self.eligible]
+        self.eligible = [
+            candidate for candidate in eligible if not candidate.method.is_for_new_tasks
+        ] or eligible
+        self.blending = Blending.of(
+            [candidate.made[-1] for candidate in self.eligible], validation.bands[-1]
+        )
+        methods = [candidate.method for candidate in self.eligible]
         weights = [dict(zip(methods, self.blending.weights(), strict=True))]
         for band in reversed(range(len(validation.edges))):
-            # Of the other networks, only those are used that are trained again anyway.
+            # Beside priors and references, a smaller band uses only methods that have weight with
+            # full support sets, since those are trained again anyway.
             rivals = [
-                own
-                for own in (self.eligible if band else eligible)
-                if own.method.is_prior or own.method.is_reference or weights[-1].get(own.method)
+                candidate
+                for candidate in (self.eligible if band else eligible)
+                if candidate.method.is_prior
+                or candidate.method.is_reference
+                or weights[-1].get(candidate.method)
             ]
             found = Blending.of(
-                [own.made[band] for own in rivals], validation.bands[band]
+                [candidate.made[band] for candidate in rivals], validation.bands[band]
             ).weights()
-            weights.insert(0, dict(zip((own.method for own in rivals), found, strict=True)))
-        table = np.array([[band.get(own.method, 0) for own in eligible] for band in weights])
+            weights.insert(
+                0, dict(zip((candidate.method for candidate in rivals), found, strict=True))
+            )
+        table = np.array(
+            [[band.get(candidate.method, 0) for candidate in eligible] for band in weights]
+        )
         kept = [at for at in np.argsort(-table[-1], kind="stable") if table[:, at].any()]
         priors = [method.foundation or method for method in methods if method.is_prior]
         judges = [validation.tried[method] for method in priors if not self.dataset.tasks.ways]
-        judge = min(judges, key=lambda own: own.loss, default=None)
+        judge = min(judges, key=lambda candidate: candidate.loss, default=None)
         return Choice([eligible[at] for at in kept], table[:, kept], validation.edges, judge)

@@ -19,12 +19,17 @@ from metadeconf.auto.selection.workers import Workers
 from metadeconf.base.codec import decode, encode
 from metadeconf.base.errors import DamageError
 
-# Under a time limit, the share of it that all folds of one method may train for.
+# Under a time limit, the share of it that all folds of one method may train for: if the user named
+# the method, and otherwise. They are rules of thumb, as a default fit tries over a dozen methods.
 _NAMED_SHARE, _SHARE = 0.4, 0.06
 
 
 class Trainer:
-    """Trains methods, and keeps their stages under `folder` unless that is None."""
+    """Trains one fit of a method at a time, and checkpoints its stages.
+
+    The stages go under `folder`, from which an interrupted fit resumes. If that is None, nothing is
+    written.
+    """
 
     def __init__(self, effort: Effort, workers: Workers, folder: Path | None) -> None:
         self._effort, self._workers, self._folder = effort, workers, folder
@@ -37,9 +42,11 @@ class Trainer:
         foundation: Prepared | None,
         brief: bool = False,
     ) -> Iterator[Stage]:
-        """Trains as far as its stages are asked for, each of which has a `Prepared` predictor.
+        """Yields the stages of one fit on the tasks `among`, each with a `Prepared` predictor.
 
-        `seed` also tells a method's fits apart. Those of the folds come first.
+        Training is lazy, and goes only as far as stages are asked for. `seed` also numbers a
+        method's fits: a fold's is its index, and those on all tasks follow. `foundation` and
+        `brief` are as in `TrainingSet`.
         """
         effort, started = self._effort, time.monotonic()
         share = (_NAMED_SHARE if effort.named else _SHARE) * min(
@@ -73,7 +80,7 @@ class Trainer:
 
 
 def _kept_stages(folder: Path) -> list[Stage]:
-    """Reads the stages up to the first that is missing or damaged, from which training goes on."""
+    """Reads a fit's stored stages, up to the first that is missing or damaged."""
     done: list[Stage] = []
     with contextlib.suppress(DamageError):
         while (place := folder / str(len(done) + 1)).exists():

@@ -10,12 +10,16 @@ import joblib
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-# Python's own share of the work runs on one core, so more threads would only take memory.
+# A rule of thumb. Python's share of the work runs on one core, so more threads would only take
+# memory.
 _MOST_THREADS = 16
 
 
 class Workers:
-    """Threads are enough, since XLA, LightGBM and NumPy all release Python's lock."""
+    """Runs jobs on threads, and spreads them over the devices.
+
+    Threads are enough, since XLA, LightGBM and NumPy all release the global interpreter lock.
+    """
 
     def __init__(self) -> None:
         # A CPU's devices share its cores, so more than one would only compile everything again.
@@ -24,9 +28,9 @@ class Workers:
         self._stopped = threading.Event()
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Returns the results in order.
+        """Applies a function to all items in parallel, and returns the results in order.
 
-        After an error or an interrupt, the other items stop soon.
+        After an error or an interrupt, the other items stop at their next `check_in`.
         """
 
         def run(place: int, item: Item) -> Result:
@@ -46,9 +50,10 @@ class Workers:
                 raise
 
     def side_by_side(self, *jobs: Callable[[], Any]) -> list[Any]:
+        """Calls the jobs in parallel, and returns their results in order."""
         return self.map(lambda job: job(), jobs)
 
     def check_in(self) -> None:
-        """Long items call this now and then."""
+        """Raises `CancelledError` after an error or an interrupt. Long jobs call it regularly."""
         if self._stopped.is_set():
             raise CancelledError

@@ -59,17 +59,17 @@ def test_folds_keep_groups_whole_and_hold_every_task_but_the_test_tasks(groups, 
 def test_the_weights_are_no_worse_than_any_on_a_grid(seed, classes):
     random = np.random.default_rng(seed)
     y = random.integers(2, size=(1, 30)) if classes else random.normal(size=(1, 30, 1))
-    made = [
+    distributions = [
         Categorical(random.dirichlet([1, 1], y.shape))
         if classes
         else around(y + random.normal(size=y.shape), 1.0)
         for _ in range(3)
     ]
     scoring_set = trial_of(y)
-    weights = Blending.of(made, scoring_set)._best(np.arange(3), np.ones(30))
+    weights = Blending.of(distributions, scoring_set)._best(np.arange(3), np.ones(30))
 
-    def loss(own):
-        mixed = made[0].mixture(made, np.reshape(own, (3, 1, 1)))
+    def loss(shares):
+        mixed = distributions[0].mixture(distributions, np.reshape(shares, (3, 1, 1)))
         return objective(mixed, scoring_set.labels, np.full(30, 1 / 30))
 
     grid = np.array([(a, b, 10 - a - b) for a in range(11) for b in range(11 - a)]) / 10
@@ -80,8 +80,10 @@ def test_the_weights_are_no_worse_than_any_on_a_grid(seed, classes):
 def test_the_blend_favours_the_precise_method_and_leaves_out_a_bad_one():
     random = np.random.default_rng(0)
     y = random.normal(size=(200, 30, 1))
-    made = [around(y + random.normal(0, noise, y.shape), noise**2.0) for noise in (1, 2, 20)]
-    weights = Blending.of(made, trial_of(y)).weights()
+    distributions = [
+        around(y + random.normal(0, noise, y.shape), noise**2.0) for noise in (1, 2, 20)
+    ]
+    weights = Blending.of(distributions, trial_of(y)).weights()
     np.testing.assert_allclose(weights, [0.85, 0.15, 0], atol=0.05)
     assert not weights[2]
 
@@ -90,8 +92,10 @@ def test_the_blend_favours_the_precise_method_and_leaves_out_a_bad_one():
 def test_a_further_method_counts_only_if_it_clearly_improves_the_blend(noise, helps):
     random = np.random.default_rng(0)
     y = random.normal(size=(40, 10, 1))
-    made = [around(y + random.normal(0, own, y.shape), own**2.0) for own in (1, noise)]
-    assert blends_clearly_better(trial_of(y), made, made[:1]) == helps
+    distributions = [
+        around(y + random.normal(0, deviation, y.shape), deviation**2.0) for deviation in (1, noise)
+    ]
+    assert blends_clearly_better(trial_of(y), distributions, distributions[:1]) == helps
 
 
 def test_calibration_undoes_overconfidence():
@@ -116,31 +120,37 @@ def test_a_class_that_the_support_set_lacks_gets_the_rate_that_such_tasks_have()
 
 
 def test_a_ratings_classes_get_their_stretches_whatever_the_order_of_the_names():
-    made = dataclasses.replace(
+    distribution = dataclasses.replace(
         around(np.zeros((1, 1, 1))), likelihood=Rating((2, 9, 10), (-1, 0.5))
     )
-    made = dataclasses.replace(made, variances=np.ones_like(made.means))
+    distribution = dataclasses.replace(distribution, variances=np.ones_like(distribution.means))
     low, middle, high = np.diff(stats.norm.cdf([-np.inf, -1, 0.5, np.inf]))
     np.testing.assert_allclose(
-        RatingClasses([10, 2, 9])(made, None).mean()[0, 0], [high, low, middle]
+        RatingClasses([10, 2, 9])(distribution, None).mean()[0, 0], [high, low, middle]
     )
 
 
 def test_a_method_without_a_variance_gets_each_targets_own():
     y = np.random.default_rng(0).normal(0, [3, 0.5], (400, 50, 2))
     y[::2, :, 1] = np.nan
-    made = dataclasses.replace(around(np.zeros((400, 100, 1))), likelihood=Several((Normal(),) * 2))
-    settings = latent_settings(made, trial_of(y), knows_variance=False)
-    ends = adjusted(made.for_tasks([0]), settings[None]).quantile(0.975)[0, :2]
+    distribution = dataclasses.replace(
+        around(np.zeros((400, 100, 1))), likelihood=Several((Normal(),) * 2)
+    )
+    settings = latent_settings(distribution, trial_of(y), knows_variance=False)
+    ends = adjusted(distribution.for_tasks([0]), settings[None]).quantile(0.975)[0, :2]
     assert ends == pytest.approx([1.96 * 3, 1.96 * 0.5], rel=0.08)
 
 
 def test_calibration_undoes_the_bias_of_a_link():
     random = np.random.default_rng(0)
     rate = np.exp(random.normal(size=(100, 25, 1)))
-    made = dataclasses.replace(around(np.log(rate) / 2 - 1), likelihood=Count())
-    settings = latent_settings(made, trial_of(1.0 * random.poisson(rate)), knows_variance=False)
-    assert np.median(np.abs(adjusted(made, settings[None]).mean() / rate[..., 0] - 1)) < 0.05
+    distribution = dataclasses.replace(around(np.log(rate) / 2 - 1), likelihood=Count())
+    settings = latent_settings(
+        distribution, trial_of(1.0 * random.poisson(rate)), knows_variance=False
+    )
+    assert (
+        np.median(np.abs(adjusted(distribution, settings[None]).mean() / rate[..., 0] - 1)) < 0.05
+    )
 
 
 def test_the_auc_is_the_share_of_pairs_in_the_right_order():
@@ -185,8 +195,10 @@ def test_the_mixed_model_maximises_the_joint_normals_likelihood(monkeypatch):
     joint, mean = covariance(best), design @ best[:3]
     gain = joint[:, 4:, :3] @ np.linalg.inv(joint[:, :3, :3])
     support = Rows(x[:, :4], y[:, :4, None], np.tile(np.arange(4) < 3, (15, 1)))
-    made = model.predict(Episodes(support, Rows(x[:, 4:], None, None))).mean()[..., None]
-    np.testing.assert_allclose(made, mean[:, 4:, None] + gain @ (y - mean)[:, :3, None], atol=3e-3)
+    predicted = model.predict(Episodes(support, Rows(x[:, 4:], None, None))).mean()[..., None]
+    np.testing.assert_allclose(
+        predicted, mean[:, 4:, None] + gain @ (y - mean)[:, :3, None], atol=3e-3
+    )
 
 
 def test_a_column_that_sets_a_tasks_level_or_shape_is_told_from_random_codes():

@@ -32,7 +32,7 @@ def test_only_a_method_that_stays_far_behind_is_stopped(name, errors, stops):
     best = Method("prior").under(Normal())
     validation.tried[best] = SimpleNamespace(method=best, loss=1.0)
     labels = validation.bands[-1].labels.values[..., None]
-    points = [SimpleNamespace(made=around(labels + np.sqrt(error))) for error in errors]
+    points = [SimpleNamespace(distribution=around(labels + np.sqrt(error))) for error in errors]
     assert validation._cannot_win(Method(name).under(Normal()), points) == stops
 
 

@@ -29,7 +29,7 @@ TABLE = pd.DataFrame({"task": TASK, "x": X})
         (100 * special.expit(2 * LATENT + NOISE / 2), "share from 0 to 100"),
         (np.clip(4 + LATENT + NOISE / 2, 1, 5).round(), "rating of 5"),
     ],
-    ids=lambda own: own if isinstance(own, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_kind_that_gave_the_labels_is_chosen(y, words):
     judge = Judge.of(dataset_of(TABLE.assign(y=y), objective="regression"))

@@ -28,8 +28,8 @@ def test_the_second_round_follows_from_the_first(stages, loss, centred, expected
     assert {"maml", "paper", "prior+noise"} <= set(map(str, next(rounds)))
     losses = {"prior+noise": loss, "trees": 1.0, "trees+center_inputs": centred}
     tried += [
-        SimpleNamespace(method=Method.named(name).under(Normal()), loss=own, stages=stages)
-        for name, own in losses.items()
+        SimpleNamespace(method=Method.named(name).under(Normal()), loss=loss, stages=stages)
+        for name, loss in losses.items()
     ]
     assert set(map(str, next(rounds))) - {"prior+noise"} == expected
 
