@@ -1,1 +1,1 @@
-"""Backbones say what adapts to a task, and how. Each has a file."""
+"""Backbones, which decide what adapts to a task and how. Each method has its own file."""

@@ -11,6 +11,8 @@ from metadeconf.base.weight_names import HEAD, Named, is_under
 
 @dataclasses.dataclass(frozen=True)
 class Anil(Backbone):
+    """The backbone that `anil` builds: its only fast weights are the head's."""
+
     def check(self, learner: Learner) -> None:
         require(
             learner.adds_head,
@@ -30,10 +32,17 @@ def anil() -> Backbone:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.anil()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((1, 1, 1)), np.ones((1, 1, 1)))  # One task: x = 1, y = 1.
+        >>> learner = md.learner(md.models.mlp((8,)), md.regression(), backbone=md.anil())
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> for part in ("model", "head"):
+        ...     before, after = (md.weights(learner, source, part) for source in (state, adapted))
+        ...     is_same = jax.tree.all(jax.tree.map(np.array_equal, before, after))
+        ...     print(part, "is unchanged" if is_same else "has adapted")
+        model is unchanged
+        head has adapted
 
     References:
         Raghu, Raghu, Bengio and Vinyals, "Rapid learning or feature reuse?", ICLR 2020.

@@ -1,4 +1,4 @@
-"""What the closed-form backbones that give a predictive distribution have in common."""
+"""Base classes for the closed-form backbones that give a predictive distribution."""
 
 import abc
 import dataclasses
@@ -16,12 +16,16 @@ from metadeconf.base.head import Head, HeadContext
 from metadeconf.base.learner import Learner
 from metadeconf.base.predictive import Gaussians
 
+# The noise variance before training, as a rule of thumb: a quarter of a standardised label's.
 FIRST_LOG_NOISE = math.log(0.25)
 
 
 class BayesianHead(Head):
+    """A head that gives a predictive distribution, and predicts its mean."""
+
     @abc.abstractmethod
-    def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians: ...
+    def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
+        """Returns the distribution of each row's label, as a mixture of Gaussians."""
 
     def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
         return self.predictive(weights, features, context).mean()[:, None]
@@ -29,7 +33,10 @@ class BayesianHead(Head):
 
 @dataclasses.dataclass(frozen=True)
 class Bayesian(ClosedForm):
-    """The squared error alone would leave the variances free, so the likelihood joins the loss."""
+    """A closed-form backbone that adds the labels' negative log-likelihood to the loss.
+
+    The squared error alone would leave the predictive variances untrained.
+    """
 
     likelihood_weight: float
 
@@ -50,11 +57,14 @@ class Bayesian(ClosedForm):
             rows.weights is None or rows.weights.ndim < rows.y.ndim,
             f"{self.name} models a row's targets together, so the mask cannot mark single ones.",
         )
-        *places, targets = rows.y.shape
-        densities = output.predictive.log_density(rows.y.reshape(-1, targets)).reshape(places)
-        return -self.likelihood_weight * densities / targets
+        *shape, targets = rows.y.shape
+        log_probs = output.predictive.log_density(rows.y.reshape(-1, targets)).reshape(shape)
+        return -self.likelihood_weight * log_probs / targets
 
 
 def precisions(support: Rows) -> jax.Array | float:
-    """A row's weight divides its noise, so a weight of 2 counts as the row twice."""
+    """Returns the factor by which each support row's weight multiplies its noise precision.
+
+    A weight of 2 thus counts as the row twice. Padding gets 1, so that dividing by it is safe.
+    """
     return 1.0 if support.weights is None else jnp.where(support.weights > 0, support.weights, 1.0)

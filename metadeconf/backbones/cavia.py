@@ -12,21 +12,29 @@ from metadeconf.base.model import Linear, inner_sites
 from metadeconf.base.parts import Backbone
 from metadeconf.base.weight_names import HEAD, Named
 
-_APPENDED_SIZE, _MODULATING_SIZE = 5, 100
+# The context's default lengths are those of CAVIA's published code, for regression and for images.
+_APPENDED_SIZE = 5
+_MODULATING_SIZE = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Cavia(Backbone):
+    """The backbone that `cavia` builds: its only fast weight is a context vector.
+
+    Its parameters are linear maps of the context. One under "layers" gives a term that is added to
+    a dense layer's outputs, and one under "sites" gives a gain and a shift for each channel.
+    """
+
     size: int | None
     site: str | None
 
     def init(self, key: jax.Array, layout: Layout) -> Any:
-        first, shape = next(iter(layout.layers.items()), (HEAD, ()))
-        if self.site is None and first != HEAD and len(shape) == 2:
-            # Further rows of a dense kernel are what a longer input would have.
+        first_layer, shape = next(iter(layout.layers.items()), (HEAD, ()))
+        if self.site is None and first_layer != HEAD and len(shape) == 2:
+            # Appending the context to the input is the same as adding rows to the kernel.
             size = self.size or _APPENDED_SIZE
             rows = jax.random.normal(key, (size, shape[1]), layout.dtype) / (shape[0] + size) ** 0.5
-            return {"layers": {first: rows}, "sites": {}}
+            return {"layers": {first_layer: rows}, "sites": {}}
         if self.site is None:
             layout.check_inner_sites(self.name)
         site = self.site or inner_sites(layout.sites)[-1]
@@ -40,6 +48,7 @@ class Cavia(Backbone):
         return {"context": jnp.zeros(len(maps), maps.dtype)}
 
     def merge(self, params: Any, weights: Any, fast: Named) -> tuple[Any, Any]:
+        """Applies the maps to the context, so that the hooks get their results as `params`."""
         return jax.tree.map(lambda maps: jnp.tensordot(fast["context"], maps, 1), params), weights
 
     def at_linear(self, params: Any, layer: Linear, context: Pass) -> jax.Array:
@@ -69,10 +78,16 @@ def cavia(size: int | None = None, *, site: str | None = None) -> Backbone:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.cavia(4)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((1, 1, 1)), np.full((1, 1, 1), 4.0))  # One task: x = 1, y = 4.
+        >>> model, inner = md.models.mlp((1,)), md.InnerLoop(steps=1, learning_rate=0.25)
+        >>> learner = md.learner(model, md.regression(), backbone=md.cavia(1), inner=inner)
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> # With all weights at 1, the network is relu(x + context + 1) + 1, which starts at 3.
+        >>> state = md.with_parameters(state, jax.tree.map(np.ones_like, md.parameters(state)))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> round(md.predict(learner, adapted, rows.x[0]).item(), 2)  # The context became 0.5.
+        3.5
 
     References:
         Zintgraf et al., "Fast context adaptation via meta-learning", ICML 2019.

@@ -28,15 +28,24 @@ from metadeconf.gp.conditioning import given_numbers
 from metadeconf.gp.kernels import tanimoto
 from metadeconf.gp.linear_heads import noise_variance
 
-# A row's learned features, and its inputs.
+# The rows that a kernel compares, as their learned features and their raw inputs.
 Points = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelHead(BayesianHead):
+    """A head that predicts with a Gaussian process's posterior.
+
+    Its weights are the meta-learned parameters, the support set's `Points` and the `Posterior`.
+
+    Attributes:
+        tanimoto: The input columns of a molecular fingerprint, or None.
+    """
+
     tanimoto: Columns
 
     def kernel(self, params: Any, first: Points, second: Points) -> jax.Array:
+        """Returns the prior covariances: a constant, a linear and any Tanimoto term."""
         scales = jnp.exp(params["log_scales"])
         total = scales[0] + scales[1] * first[0] @ second[0].T / first[0].shape[-1]
         if self.tanimoto is None:
@@ -45,21 +54,23 @@ class KernelHead(BayesianHead):
         return total + scales[2] * tanimoto(*bits)
 
     def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
-        params, known, posterior = weights
-        asked = (features, context.inputs)
-        prior = jax.vmap(lambda row: self.kernel(params, row, row)[0, 0])(
-            jax.tree.map(lambda side: side[:, None], asked)
+        params, support, posterior = weights
+        query = (features, context.inputs)
+        prior_variances = jax.vmap(lambda row: self.kernel(params, row, row)[0, 0])(
+            jax.tree.map(lambda array: array[:, None], query)
         )
-        change, left = posterior.at(self.kernel(params, known, asked), prior)
+        mean_change, variances = posterior.at(self.kernel(params, support, query), prior_variances)
         return Gaussians(
-            jnp.zeros(1, left.dtype),
-            (features @ params["mean"] + change)[:, None],
-            (left + noise_variance(params["log_noise"]))[:, None],
+            jnp.zeros(1, variances.dtype),
+            (features @ params["mean"] + mean_change)[:, None],
+            (variances + noise_variance(params["log_noise"]))[:, None],
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class GaussianProcess(Bayesian):
+    """The backbone that `gaussian_process` builds: it adapts by exact conditioning."""
+
     tanimoto: Columns
 
     @property
@@ -88,14 +99,14 @@ class GaussianProcess(Bayesian):
         }
 
     def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
-        known = (features, support.x)
+        points = (features, support.x)
         posterior = given_numbers(
-            self.head.kernel(params, known, known),
+            self.head.kernel(params, points, points),
             support.y - features @ params["mean"],
             noise_variance(params["log_noise"]) / precisions(support),
             label_weights(support) > 0,
         )
-        return {HEAD: (params, known, posterior)}
+        return {HEAD: (params, points, posterior)}
 
 
 def gaussian_process(
@@ -115,10 +126,17 @@ def gaussian_process(
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.gaussian_process()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.ones((1, 1, 1)))  # One task: x = 0, y = 1.
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), backbone=md.gaussian_process())
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> # Untrained, the prior at x = 0 has mean 0 and variance 1, and the noise's is 0.25.
+        >>> round(md.predict(learner, adapted, rows.x[0]).item(), 2)  # 1 / (1 + 0.25)
+        0.8
+        >>> interval = md.predict_distribution(learner, adapted, rows.x[0])[0, 0]
+        >>> [round(end, 1) for end in interval.tolist()]  # 0.8 ± 1.96 √(0.2 + 0.25)
+        [-0.5, 2.1]
 
     References:
         Patacchiola et al., "Bayesian meta-learning for the few-shot setting via deep kernels",

@@ -14,6 +14,8 @@ from metadeconf.base.weight_names import Named
 
 @dataclasses.dataclass(frozen=True)
 class Imaml(Backbone):
+    """The backbone that `imaml` builds: a proximal inner loss, with an implicit meta-gradient."""
+
     strength: float
     solver_steps: int
     damping: float
@@ -31,9 +33,9 @@ class Imaml(Backbone):
         support_loss: Callable[[Named], jax.Array],
         score_query: Callable[[Named], LossAndMetric],
     ) -> LossAndMetric:
-        def solve(curvature: Callable[[Named], Named], target: Named) -> Named:
+        def solve(hessian_product: Callable[[Named], Named], target: Named) -> Named:
             def damped(vector: Named) -> Named:
-                return optax.tree.add_scale(curvature(vector), self.damping, vector)
+                return optax.tree.add_scale(hessian_product(vector), self.damping, vector)
 
             def iterate(product: Callable[[Named], Named], vector: Named) -> Named:
                 return cg(product, vector, tol=1e-7, maxiter=self.solver_steps)[0]
@@ -41,7 +43,8 @@ class Imaml(Backbone):
             # `cg` alone cannot be transposed: its stopping rule is not linear in the target.
             return jax.lax.custom_linear_solve(damped, target, iterate, symmetric=True)
 
-        # The inner steps have found the root already; this gives it its implicit derivative.
+        # The inner steps have already found where the support gradient is 0, so `custom_root` only
+        # supplies the implicit derivative.
         return score_query(
             jax.lax.custom_root(jax.grad(support_loss), fast, lambda _, found: found, solve)
         )
@@ -62,10 +65,15 @@ def imaml(strength: float = 1.0, *, solver_steps: int = 5, damping: float = 0.0)
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.imaml(strength=2.0)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.ones((1, 1, 1)))  # One task: x = 0, y = 1.
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=20, learning_rate=0.1)
+        >>> learner = md.learner(model, md.regression(), backbone=md.imaml(2.0), inner=inner)
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> # The bias b starts at 0. It minimises (b - 1)² + 2b²/2, so it stops halfway to y.
+        >>> round(md.predict(learner, adapted, rows.x[0]).item(), 2)
+        0.5
 
     References:
         Rajeswaran, Finn, Kakade and Levine, "Meta-learning with implicit gradients", NeurIPS 2019.

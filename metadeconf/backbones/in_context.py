@@ -18,45 +18,54 @@ from metadeconf.base.weight_names import HEAD, Named
 
 
 class _Block(nn.Module):
+    """A transformer block: attention to the support rows, then a gated dense network."""
+
     width: int
     heads: int
 
     @nn.compact
     def __call__(self, tokens: jax.Array, weights: jax.Array) -> jax.Array:
-        """The first tokens are the support rows, with these `weights`. All tokens read those."""
-        parts = nn.DenseGeneral((3, self.heads, self.width // self.heads))(nn.LayerNorm()(tokens))
-        queries, keys, values = parts[:, 0], parts[: len(weights), 1], parts[: len(weights), 2]
+        """Updates all tokens. The first `len(weights)` are the support rows, with those weights."""
+        qkv = nn.DenseGeneral((3, self.heads, self.width // self.heads))(nn.LayerNorm()(tokens))
+        queries, keys, values = qkv[:, 0], qkv[: len(weights), 1], qkv[: len(weights), 2]
         logits = jnp.einsum("qhd,khd->hqk", queries, keys) / queries.shape[-1] ** 0.5
-        # Attention may go to no row at all, which an empty support set needs.
+        # An extra logit of 0 lets a token attend to nothing, which an empty support set needs.
         logits = jnp.pad(logits + jnp.log(weights), ((0, 0), (0, 0), (0, 1)))
-        read = jnp.einsum("hqk,khd->qhd", jax.nn.softmax(logits)[..., :-1], values)
-        tokens += nn.DenseGeneral(self.width, (-2, -1))(read)
+        attended = jnp.einsum("hqk,khd->qhd", jax.nn.softmax(logits)[..., :-1], values)
+        tokens += nn.DenseGeneral(self.width, (-2, -1))(attended)
         gates, inputs = jnp.split(nn.Dense(4 * self.width)(nn.LayerNorm()(tokens)), 2, axis=-1)
         return tokens + nn.Dense(self.width)(nn.silu(gates) * inputs)
 
 
 class _Transformer(nn.Module):
+    """Predicts the query rows' labels from their features and the labelled support rows."""
+
     width: int
     layers: int
     heads: int
 
     @nn.compact
     def __call__(
-        self, known: jax.Array, y: jax.Array, weights: jax.Array, asked: jax.Array
+        self, support: jax.Array, y: jax.Array, weights: jax.Array, query: jax.Array
     ) -> jax.Array:
-        marked = jnp.pad(y, ((0, 0), (0, 1)), constant_values=1)  # Tells a label of 0 from none.
-        labels = jnp.pad(marked, ((0, len(asked)), (0, 0)))
-        embedded = nn.Dense(self.width)(jnp.concatenate([known, asked]))
+        # A column of ones distinguishes a label of 0 from a query row's missing label.
+        marked = jnp.pad(y, ((0, 0), (0, 1)), constant_values=1)
+        labels = jnp.pad(marked, ((0, len(query)), (0, 0)))
+        embedded = nn.Dense(self.width)(jnp.concatenate([support, query]))
         # The product lets one step of attention sum up labels times features, as a gradient does.
         scale, shift = jnp.split(nn.Dense(2 * self.width, use_bias=False)(labels), 2, axis=-1)
         tokens = embedded * (1 + scale) + shift
         for _ in range(self.layers):
             tokens = _Block(self.width, self.heads)(tokens, weights)
-        return nn.Dense(y.shape[-1], kernel_init=nn.initializers.normal(0.01))(tokens[len(known) :])
+        return nn.Dense(y.shape[-1], kernel_init=nn.initializers.normal(0.01))(
+            tokens[len(support) :]
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class InContextHead(Head):
+    """A head that runs the transformer. Its weights hold the parameters and the support set."""
+
     transformer: _Transformer
 
     precision = None
@@ -69,6 +78,8 @@ class InContextHead(Head):
 
 @dataclasses.dataclass(frozen=True)
 class InContext(ClosedForm):
+    """The backbone that `in_context` builds: adapting only stores the support set for the head."""
+
     transformer: _Transformer
 
     works_by = "reads the support set in one pass"
@@ -103,9 +114,16 @@ def in_context(width: int = 32, layers: int = 3, heads: int = 4) -> Backbone:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.in_context(width=16)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
-        >>> part in learner.parts
+        >>> import jax, numpy as np
+        >>> x, y = np.array([[-1.0], [1.0]]), np.array([[0.0], [5.0]])
+        >>> rows, backbone = md.Rows(x[None], y[None]), md.in_context(width=8, layers=1, heads=1)
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), backbone=backbone)
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> def predictions(*support):
+        ...     return md.predict(learner, md.adapt(learner, state, md.Rows(*support)), x)
+        >>> np.allclose(predictions(x, y), predictions(x, -y), atol=1e-4)  # It reads the labels.
+        False
+        >>> np.allclose(predictions(x, y), predictions(x[::-1], y[::-1]), atol=1e-4)  # Any order.
         True
 
     References:

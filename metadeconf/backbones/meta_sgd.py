@@ -14,6 +14,8 @@ from metadeconf.base.weight_names import Named, by_name
 
 @dataclasses.dataclass(frozen=True)
 class MetaSgd(Backbone):
+    """The backbone that `meta_sgd` builds: its parameters are inner rates, one per weight."""
+
     def check(self, learner: Learner) -> None:
         require(
             not learner.inner.learn_rates,
@@ -38,10 +40,17 @@ def meta_sgd() -> Backbone:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.meta_sgd()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.ones((1, 1, 1)))  # One task: x = 0, y = 1.
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=1, learning_rate=0.1)
+        >>> learner = md.learner(model, md.regression(), backbone=md.meta_sgd(), inner=inner)
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> [name for name in md.parameters(state) if name.startswith("backbone")]  # The rates.
+        ['backbone/head/bias', 'backbone/head/kernel']
+        >>> state = md.with_parameters(state, {"backbone/head/bias": np.array([[0.3]])})
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> round(md.predict(learner, adapted, rows.x[0]).item(), 2)  # The bias moved by 0.3 × 2.
+        0.6
 
     References:
         Li, Zhou, Chen and Li, "Meta-SGD: learning to learn quickly", 2017.

@@ -23,6 +23,8 @@ from metadeconf.gp import linear_heads
 
 
 class MixtureHead(BayesianHead):
+    """A head that mixes the predictive distributions of several Bayesian linear regressions."""
+
     def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Gaussians:
         params, posterior = weights
         log_weights, means, variances = linear_heads.predictive(params, posterior, features)
@@ -31,6 +33,8 @@ class MixtureHead(BayesianHead):
 
 @dataclasses.dataclass(frozen=True)
 class Mixture(Bayesian):
+    """The backbone that `mixture` builds: it adapts by conditioning each linear head exactly."""
+
     heads: int
     size: int
 
@@ -68,10 +72,19 @@ def mixture(heads: int = 32, size: int = 4, *, likelihood_weight: float = 1.0) -
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.mixture(heads=8)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> x = np.array([[[-5.0], [5.0]]])
+        >>> episodes, key = md.Episodes(md.Rows(x, x), md.Rows(x, x)), jax.random.key(0)
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), backbone=md.mixture(2, 1))
+        >>> # Let one head fit a slope alone, and the other a constant alone.
+        >>> kernel, bias = np.array([[[1.0], [0.0]]]), np.array([[0.0], [5.0]])
+        >>> heads = {"backbone/kernel": kernel, "backbone/bias": bias}
+        >>> state = md.with_parameters(md.init(learner, key, episodes), heads)
+        >>> for y in (x[0], np.full((2, 1), 3.0)):  # The tasks y = x and y = 3 each pick a head.
+        ...     adapted = md.adapt(learner, state, md.Rows(x[0], y))
+        ...     print(round(md.predict(learner, adapted, np.array([[2.0]])).item(), 1))
+        2.0
+        3.0
 
     References:
         The mixture is our own. Each head is that of Harrison, Sharma and Pavone, "Meta-learning

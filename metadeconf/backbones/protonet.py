@@ -14,11 +14,14 @@ from metadeconf.base.learner import Learner
 from metadeconf.base.parts import Backbone
 from metadeconf.base.weight_names import HEAD, Named
 
-# A class without support rows scores this far below the rest: never chosen, yet of finite loss.
+# A class without support rows gets a logit this far below the lowest. Any large value would do: the
+# class is never predicted (e⁻³⁰ is about 1e-13), yet its loss stays finite.
 _ABSENT_MARGIN = 30
 
 
 class PrototypeHead(Head):
+    """A head whose logits are minus the squared distances to the classes' prototypes."""
+
     def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
         prototypes, present = weights
         logits = -jnp.square(features[:, None] - prototypes).sum(-1)
@@ -28,6 +31,8 @@ class PrototypeHead(Head):
 
 @dataclasses.dataclass(frozen=True)
 class Protonet(ClosedForm):
+    """The backbone that `protonet` builds: it adapts by averaging each class's features."""
+
     head = PrototypeHead()
     fits_targets = True
 
@@ -53,10 +58,14 @@ def protonet() -> Backbone:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.protonet()
-        >>> learner = md.learner(md.models.mlp((40,)), md.classification(5), backbone=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> x, y = np.array([[[0.0], [2.0], [5.0]]]), np.array([[0, 0, 1]])
+        >>> rows = md.Rows(x, y)  # One task, whose classes have the means 1 and 5.
+        >>> learner = md.learner(md.models.mlp(()), md.classification(2), backbone=md.protonet())
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> md.predict(learner, adapted, np.array([[2.0]])).round().tolist()  # -(2-1)², -(2-5)²
+        [[-1.0, -9.0]]
 
     References:
         Snell, Swersky and Zemel, "Prototypical networks for few-shot learning", NeurIPS 2017.

@@ -12,6 +12,8 @@ from metadeconf.base.weight_names import Named
 
 @dataclasses.dataclass(frozen=True)
 class Reptile(Backbone):
+    """The backbone that `reptile` builds: its outer loss measures how far the weights adapted."""
+
     lacks = frozenset({Need.QUERY_LOSS, Need.UNROLLING})
     works_by = "only moves the initial weights toward the adapted ones"
 
@@ -37,10 +39,15 @@ def reptile() -> Backbone:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.reptile()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.ones((1, 1, 1)))  # One task: x = 0, y = 1.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=1, learning_rate=0.2)
+        >>> learner = md.learner(model, md.regression(), backbone=md.reptile(), inner=inner)
+        >>> state = md.init(learner, key, episodes)
+        >>> # The step moves the bias from 0 to 0.4, so the outer loss is 0.4² / 2.
+        >>> round(md.meta_loss(learner, state, key, episodes).item(), 2)
+        0.08
 
     References:
         Nichol, Achiam and Schulman, "On first-order meta-learning algorithms", 2018.

@@ -16,13 +16,16 @@ from metadeconf.base.parts import Backbone
 from metadeconf.base.weight_names import HEAD, Named
 from metadeconf.gp.linear_algebra import solve_symmetric
 
-# Fits of one-hot labels lie in about [0, 1], which is too flat for logits.
+# The logits' scale before training, a rule of thumb. Fits of one-hot labels lie in about [0, 1],
+# which would give almost uniform probabilities.
 _FIRST_LOGIT_SCALE = 10
-# Too small to change a fit. It gives the root of a weight of 0 a finite derivative.
+# Keeps the square root's derivative finite at a row weight of 0, and is too small to change a fit.
 _ALMOST_ZERO = 1e-20
 
 
 class RidgeHead(Head):
+    """A linear head whose weights are one matrix, with the bias as its last row."""
+
     def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
         return (_with_ones(features) @ weights)[:, None]
 
@@ -32,22 +35,24 @@ class RidgeHead(Head):
 
 @dataclasses.dataclass(frozen=True)
 class Ridge(ClosedForm):
+    """The backbone that `ridge` builds: it solves for the head, and meta-learns the penalty."""
+
     penalty: float
 
     head = RidgeHead()
     fits_targets = True
 
     def init(self, key: jax.Array, layout: Layout) -> Any:
-        firsts = {"log_penalty": self.penalty}
+        initial = {"log_penalty": self.penalty}
         if layout.objective.ways:
-            firsts["log_scale"] = _FIRST_LOGIT_SCALE
-        return {name: jnp.array(math.log(first), layout.dtype) for name, first in firsts.items()}
+            initial["log_scale"] = _FIRST_LOGIT_SCALE
+        return {name: jnp.array(math.log(value), layout.dtype) for name, value in initial.items()}
 
     def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
         counts = label_weights(support).astype(features.dtype)
         share = counts / jnp.where(counts.any(), counts.sum(), 1)
         roots = jnp.sqrt(share + _ALMOST_ZERO)
-        x, y = (roots[:, None] * side for side in (_with_ones(features), support.y))
+        x, y = (roots[:, None] * array for array in (_with_ones(features), support.y))
         ridge = jnp.exp(params["log_penalty"]) * jnp.eye(min(x.shape), dtype=x.dtype)
         if len(x) <= x.shape[1]:  # Both forms give the same weights; solve the smaller one.
             weights = x.T @ solve_symmetric(x @ x.T + ridge, y)
@@ -71,10 +76,15 @@ def ridge(penalty: float = 1.0) -> Backbone:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.ridge()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> x = np.array([[[-1.0], [0.0], [1.0]]])
+        >>> rows = md.Rows(x, 2 * x + 1)  # One task, on the line y = 2x + 1.
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), backbone=md.ridge(1e-4))
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> head = md.weights(learner, adapted, "head")
+        >>> round(head["kernel"].item(), 2), round(head["bias"].item(), 2)
+        (2.0, 1.0)
 
     References:
         Bertinetto, Henriques, Torr and Vedaldi, "Meta-learning with differentiable closed-form
@@ -85,4 +95,5 @@ def ridge(penalty: float = 1.0) -> Backbone:
 
 
 def _with_ones(features: jax.Array) -> jax.Array:
+    """Appends a column of ones, whose weight is the bias."""
     return jnp.pad(features, ((0, 0), (0, 1)), constant_values=1)

@@ -13,6 +13,8 @@ from metadeconf.base.weight_names import Named
 
 @dataclasses.dataclass(frozen=True)
 class TNet(Backbone):
+    """The backbone that `t_net` builds: its parameters are a square matrix for each layer."""
+
     def init(self, key: jax.Array, layout: Layout) -> Named:
         layout.model_layers(self.name)
         return {
@@ -33,10 +35,17 @@ def t_net() -> Backbone:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.t_net()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), backbone=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.ones((1, 1, 1)))  # One task: x = 0, y = 1.
+        >>> model, inner = md.models.mlp((1,)), md.InnerLoop(steps=1, learning_rate=0.1)
+        >>> learner = md.learner(model, md.regression(), backbone=md.t_net(), inner=inner)
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> for scale in (1.0, 2.0):  # The head's map scales both its gradient and its output.
+        ...     state = md.with_parameters(state, {"backbone/head": np.full((1, 1), scale)})
+        ...     adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        ...     print(round(md.predict(learner, adapted, rows.x[0]).item(), 2))
+        0.2
+        0.8
 
     References:
         Lee and Choi, "Gradient-based meta-learning with learned layerwise metric and subspace",

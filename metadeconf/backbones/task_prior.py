@@ -23,14 +23,16 @@ from metadeconf.gp.distributions import Predictive
 from metadeconf.gp.likelihoods import Likelihood
 from metadeconf.gp.prior import Prior
 
+# The arguments of `task_prior` that name input columns.
 _ROLES = ("time", "tanimoto", "outputs", "mean", "groups", "bound")
-# Beyond this, a query label's loss grows only as a logarithm, so a wild one cannot steer training.
-_WILD_LOSS = 20.0
+# Beyond this, a query label's loss grows only logarithmically, so that an outlier cannot dominate
+# training. It is a rule of thumb: a normal label has this loss at about six standard deviations.
+_SOFT_CAP = 20.0
 
 
 @dataclasses.dataclass(frozen=True)
 class LabelDistribution:
-    """Gives a `Predictive` the shapes of `Gaussians`, for one target."""
+    """Wraps a `Predictive` so that its results are `[rows, 1]`, as those of `Gaussians` are."""
 
     predictive: Predictive
 
@@ -43,17 +45,25 @@ class LabelDistribution:
 
 @dataclasses.dataclass(frozen=True)
 class PriorHead(Head):
+    """A head that predicts with the task prior, conditioned on a support set.
+
+    Its weights are the prior's meta-learned parameters and the `Conditioned` posterior.
+    """
+
     prior: Prior
 
     def predictive(self, weights: Any, features: jax.Array, context: HeadContext) -> Any:
-        params, known = weights
+        """Returns `Gaussians`, a `LabelDistribution` under a likelihood, or None for classes."""
+        params, conditioned = weights
         if context.objective.ways:
             return None
         if self.prior.likelihood:
-            predictive = self.prior.predictive(params, known, features, context.inputs)
+            predictive = self.prior.predictive(params, conditioned, features, context.inputs)
             return LabelDistribution(predictive)
-        rows, variances = self.prior.latent(params, known, features, context.inputs)
-        return Gaussians(known.log_weights, rows.means.swapaxes(0, 1), (variances + rows.noise).T)
+        rows, variances = self.prior.latent(params, conditioned, features, context.inputs)
+        return Gaussians(
+            conditioned.log_weights, rows.means.swapaxes(0, 1), (variances + rows.noise).T
+        )
 
     def apply(self, weights: Any, features: jax.Array, context: HeadContext) -> jax.Array:
         if not context.objective.ways:
@@ -64,6 +74,8 @@ class PriorHead(Head):
 
 @dataclasses.dataclass(frozen=True)
 class TaskPrior(Bayesian):
+    """The backbone that `task_prior` builds. It adapts by conditioning a `Prior`."""
+
     components: int
     rank: int
     prior: Prior
@@ -89,25 +101,26 @@ class TaskPrior(Bayesian):
             )
 
     def init(self, key: jax.Array, layout: Layout) -> Any:
+        """Returns the prior's initial parameters, which the docstring of `gp.prior` explains."""
         prior, x, outputs = self.prior, layout.task.query.x, layout.task.query.y.shape[-1]
         self._check_columns(layout, outputs)
         width, count, dtype = layout.sites[FEATURES][-1], self.components, layout.dtype
         features = np.zeros((0, width))
-        _, linear, plain = prior.inputs(
+        _, mean_columns, kernel_columns = prior.inputs(
             features, x if is_array(x) and not layout.label_axes else features
         )
         basis_key, offsets_key = jax.random.split(key)
-        # The components start as a calm, a usual and a wild kind of task.
+        # The components start with variances from low to high, so that they can specialise.
         log_scales = jnp.asarray(np.linspace(-1, 1, count) * (count > 1) / prior.pace, dtype)
-        kernel = {"log_relevance": jnp.zeros((3, len(plain)), dtype)}
+        kernel = {"log_relevance": jnp.zeros((3, len(kernel_columns)), dtype)}
         params = {
             "kernel": kernel,
             "log_scales": jnp.tile(log_scales[:, None], len(prior.terms)),
             "basis": jax.random.normal(basis_key, (width, self.rank), dtype) * 0.3 / width**0.5,
             "amplitude": jnp.zeros(width, dtype),
             "mean": jnp.zeros((width, outputs), dtype),
-            "linear": jnp.zeros((len(linear), outputs), dtype),
-            "context": jnp.zeros((len(linear), outputs), dtype),
+            "linear": jnp.zeros((len(mean_columns), outputs), dtype),
+            "context": jnp.zeros((len(mean_columns), outputs), dtype),
             "intercepts": jnp.zeros((count, outputs), dtype),
             "offsets": 0.1 * jax.random.normal(offsets_key, (count, self.rank, outputs), dtype),
         }
@@ -126,7 +139,8 @@ class TaskPrior(Bayesian):
         return params
 
     def at_site(self, params: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
-        # A query's mark would tell the network about its label, and a level's code is no amount.
+        """Hides the columns of bounds and groups from the network, by setting them to 0."""
+        # A query's bound would leak information about its label, and a group's code is no quantity.
         hidden = (*(self.prior.bound or ()), *(self.prior.groups or ()))
         if site != INPUT or not hidden:
             return values
@@ -134,10 +148,10 @@ class TaskPrior(Bayesian):
 
     def solve(self, params: Any, features: jax.Array, support: Rows) -> Named:
         weights = label_weights(support).astype(features.dtype)
-        known = self.prior.condition(
+        conditioned = self.prior.condition(
             params, features, support.x, support.y, weights, support.classes
         )
-        return {HEAD: (params, known)}
+        return {HEAD: (params, conditioned)}
 
     def row_loss(self, params: Any, output: Output, rows: Rows, context: Pass) -> Any:
         if output.predictive is None:  # For classes, the objective's own loss is the likelihood.
@@ -146,12 +160,18 @@ class TaskPrior(Bayesian):
             return super().row_loss(params, output, rows, context)
         predictive, labels = output.predictive.predictive, self.prior.labels(rows.x, rows.y)
         likelihood = predictive.likelihood
-        # As a squared error would be, the deviance is measured against about that of a constant.
-        usual = likelihood.deviance(*(likelihood.inverse(0 * labels.values + at) for at in (2, 0)))
-        errors = likelihood.error(labels, predictive.mean()) / (usual / 4 + 1e-30)
-        return _tamed(errors) + self.likelihood_weight * _tamed(-predictive.latent_log_prob(labels))
+        # The deviance is divided by about that of a constant prediction, which puts it on the scale
+        # of a standardised label's squared error.
+        reference = likelihood.deviance(
+            *(likelihood.inverse(0 * labels.values + latent) for latent in (2, 0))
+        )
+        errors = likelihood.error(labels, predictive.mean()) / (reference / 4 + 1e-30)
+        return _soft_capped(errors) + self.likelihood_weight * _soft_capped(
+            -predictive.latent_log_prob(labels)
+        )
 
     def _check_columns(self, layout: Layout, outputs: int) -> None:
+        """Raises an error unless the named columns and the likelihood suit the data's shapes."""
         prior = self.prior
         for role in _ROLES:
             if columns := getattr(prior, role):
@@ -174,9 +194,10 @@ class TaskPrior(Bayesian):
         )
 
 
-def _tamed(losses: jax.Array) -> jax.Array:
-    beyond = jnp.maximum(losses - _WILD_LOSS, 0)
-    return jnp.minimum(losses, _WILD_LOSS) + _WILD_LOSS * jnp.log1p(beyond / _WILD_LOSS)
+def _soft_capped(losses: jax.Array) -> jax.Array:
+    """Leaves losses up to `_SOFT_CAP` as they are, and lets larger ones grow logarithmically."""
+    beyond = jnp.maximum(losses - _SOFT_CAP, 0)
+    return jnp.minimum(losses, _SOFT_CAP) + _SOFT_CAP * jnp.log1p(beyond / _SOFT_CAP)
 
 
 def task_prior(
@@ -242,13 +263,13 @@ def task_prior(
     Example:
         >>> import metadeconf as md
         >>> import jax, numpy as np
-        >>> rows = md.Rows(np.zeros((1, 8, 2)), np.full((1, 8, 1), 20.0))
+        >>> rows = md.Rows(np.zeros((1, 8, 2)), np.full((1, 8, 1), 20.0))  # Eight counts of 20.
         >>> backbone = md.task_prior(likelihood="count")
         >>> learner = md.learner(md.models.mlp((8,)), md.regression(), backbone=backbone)
         >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
         >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
         >>> low, high = md.predict_distribution(learner, adapted, rows.x[0])[0, 0].tolist()
-        >>> 0 <= low < 20 < high and high.is_integer()
+        >>> 0 <= low < 20 < high and high.is_integer()  # The interval's ends are counts.
         True
 
     References:
@@ -263,5 +284,5 @@ def task_prior(
         likelihood = Likelihood.kinds[likelihood]()
     require(bound is None or likelihood, 'bound needs a likelihood, such as likelihood="normal".')
     given = zip(_ROLES, (time, tanimoto, outputs, mean, groups, bound), strict=True)
-    columns = {role: as_columns(f"task_prior's {role}", places) for role, places in given}
+    columns = {role: as_columns(f"task_prior's {role}", indices) for role, indices in given}
     return TaskPrior(likelihood_weight, components, rank, Prior.of(likelihood, **columns))

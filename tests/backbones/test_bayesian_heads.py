@@ -30,11 +30,11 @@ def conditioned(covariance, mean, y):
     )
 
 
-def with_random_own(episodes, backbone):
+def with_random_params(episodes, backbone):
     learner, state = build(episodes, model=LINEAR, backbone=backbone, inner=md.InnerLoop())
     random, state = np.random.default_rng(1), in_float64(state)
-    own = jax.tree.map(lambda leaf: random.normal(size=leaf.shape) / 2, state.params["parts"][0])
-    return learner, with_own(state, 0, own), own
+    params = jax.tree.map(lambda leaf: random.normal(size=leaf.shape) / 2, state.params["parts"][0])
+    return learner, with_own(state, 0, params), params
 
 
 def assert_matches(learner, state, episodes, weights, means, variances, likelihood_weight):
@@ -56,14 +56,14 @@ def assert_matches(learner, state, episodes, weights, means, variances, likeliho
 
 def test_the_mixture_weighs_each_heads_posterior_by_its_evidence(float64):
     episodes = make_episodes(tasks=1, targets=TARGETS, dtype="f8")
-    learner, state, own = with_random_own(episodes, md.mixture(3, 2, likelihood_weight=0.7))
+    learner, state, params = with_random_params(episodes, md.mixture(3, 2, likelihood_weight=0.7))
     x = np.concatenate([rows.x[0] for rows in episodes])
-    noise = float(noise_variance(own["log_noise"])) * np.eye(len(x))
-    bases = [x @ own["kernel"][:, head] + own["bias"][head] for head in range(3)]
+    noise = float(noise_variance(params["log_noise"])) * np.eye(len(x))
+    bases = [x @ params["kernel"][:, head] + params["bias"][head] for head in range(3)]
     zero, y = np.zeros((len(x), TARGETS)), episodes.support.y[0]
     fits = [conditioned(basis @ basis.T + noise, zero, y) for basis in bases]
     means, variances, evidence = map(np.array, zip(*fits, strict=True))
-    weights = special.softmax(evidence + own["log_prior"])
+    weights = special.softmax(evidence + params["log_prior"])
     assert_matches(learner, state, episodes, weights, means, variances, 0.7)
 
 
@@ -71,13 +71,13 @@ def test_the_mixture_weighs_each_heads_posterior_by_its_evidence(float64):
 def test_the_gaussian_process_conditions_its_prior_on_the_support_set(float64, bits):
     drawn = make_episodes(tasks=1, row=(9,), targets=TARGETS, dtype="f8")
     episodes = md.Episodes(*(rows._replace(x=(rows.x > 0) * 1.0) for rows in drawn))
-    learner, state, own = with_random_own(episodes, md.gaussian_process(tanimoto=bits))
-    x, scales = np.concatenate([rows.x[0] for rows in episodes]), np.exp(own["log_scales"])
+    learner, state, params = with_random_params(episodes, md.gaussian_process(tanimoto=bits))
+    x, scales = np.concatenate([rows.x[0] for rows in episodes]), np.exp(params["log_scales"])
     covariance = scales[0] + scales[1] * x @ x.T / 9
-    covariance += float(noise_variance(own["log_noise"])) * np.eye(len(x))
+    covariance += float(noise_variance(params["log_noise"])) * np.eye(len(x))
     if bits:
         covariance += scales[2] * (1 - cdist(x[:, 1:], x[:, 1:], "jaccard"))
-    mean, variance, _ = conditioned(covariance, x @ own["mean"], episodes.support.y[0])
+    mean, variance, _ = conditioned(covariance, x @ params["mean"], episodes.support.y[0])
     assert_matches(learner, state, episodes, np.ones(1), mean[None], variance[None], 1.0)
 
 

@@ -20,8 +20,8 @@ SUPPORT = 4
 def random_prior(episodes, backbone, ways=None):
     learner, state = build(episodes, model=LINEAR, backbone=backbone, ways=ways)
     random, state = np.random.default_rng(1), in_float64(state)
-    own = jax.tree.map(lambda leaf: random.normal(size=leaf.shape) / 4, state.params["parts"][0])
-    return learner, with_own(state, 0, own), own
+    params = jax.tree.map(lambda leaf: random.normal(size=leaf.shape) / 4, state.params["parts"][0])
+    return learner, with_own(state, 0, params), params
 
 
 def predicted(learner, state, episodes):
@@ -32,25 +32,27 @@ def predicted(learner, state, episodes):
 
 def test_it_is_the_mixture_of_the_joint_normals_that_the_docstring_describes(float64):
     episodes = make_episodes(tasks=1, row=(5,), dtype="f8")
-    learner, state, own = random_prior(episodes, md.task_prior(2, 2, time=[0], outputs=[3, 4]))
+    learner, state, params = random_prior(episodes, md.task_prior(2, 2, time=[0], outputs=[3, 4]))
     x, y = np.concatenate([rows.x[0] for rows in episodes]), episodes.support.y[0, :, 0]
-    slopes, smooth, rough = np.exp(3 * own["kernel"]["log_relevance"]) / 5**0.5
-    learned, amplitude = x @ own["basis"], np.exp(2 * np.tanh(x @ own["amplitude"] / 2))
+    slopes, smooth, rough = np.exp(3 * params["kernel"]["log_relevance"]) / 5**0.5
+    learned, amplitude = x @ params["basis"], np.exp(2 * np.tanh(x @ params["amplitude"] / 2))
     far, lags = cdist(3 * rough * x, 3 * rough * x), cdist(x[:, :1], x[:, :1])
     local = [
         0.1 * np.exp(-cdist(smooth * x, smooth * x, "sqeuclidean") / 2),
         0.05 * (1 + far) * np.exp(-far),
-        0.1 * np.exp(-lags * np.exp(3 * own["kernel"]["log_decay"])),
+        0.1 * np.exp(-lags * np.exp(3 * params["kernel"]["log_decay"])),
     ]
     terms = [0.3 + 0 * far, 0.05 * (slopes**2 * x) @ x.T, learned @ learned.T]
     terms += [np.outer(amplitude, amplitude) * term for term in local]
-    loadings = x[:, 3:] @ own["kernel"]["loadings"]
-    shared_mean = x @ (own["mean"] + own["linear"]) + x[:SUPPORT].mean(0) @ own["context"]
+    loadings = x[:, 3:] @ params["kernel"]["loadings"]
+    shared_mean = x @ (params["mean"] + params["linear"]) + x[:SUPPORT].mean(0) @ params["context"]
     means, variances, evidence = [], [], []
     for kind in range(2):
-        mean = (shared_mean + own["intercepts"][kind] + learned @ own["offsets"][kind])[:, 0]
-        noise = np.exp(3 * own["log_noise"][kind] + 2 * np.tanh(x @ own["noise"] / 2)) / 4 + 1e-4
-        joint = np.tensordot(np.exp(3 * own["log_scales"][kind]), terms, 1) * (
+        mean = (shared_mean + params["intercepts"][kind] + learned @ params["offsets"][kind])[:, 0]
+        noise = (
+            np.exp(3 * params["log_noise"][kind] + 2 * np.tanh(x @ params["noise"] / 2)) / 4 + 1e-4
+        )
+        joint = np.tensordot(np.exp(3 * params["log_scales"][kind]), terms, 1) * (
             loadings @ loadings.T
         )
         joint += np.diag(noise)
@@ -59,7 +61,7 @@ def test_it_is_the_mixture_of_the_joint_normals_that_the_docstring_describes(flo
         means.append(mean[SUPPORT:] + gain @ (y - mean[:SUPPORT]))
         variances.append(np.diag(joint[SUPPORT:, SUPPORT:] - gain @ between.T))
         evidence.append(stats.multivariate_normal(mean[:SUPPORT], known).logpdf(y))
-    weights = special.softmax(own["log_shares"] + evidence)
+    weights = special.softmax(params["log_shares"] + evidence)
     values, ends = predicted(learner, state, episodes)
     chex.assert_shape([values, ends], [(5, 1), (5, 1, 2)])
     np.testing.assert_allclose(values[:, 0], weights @ means, atol=1e-8)
@@ -69,12 +71,14 @@ def test_it_is_the_mixture_of_the_joint_normals_that_the_docstring_describes(flo
 
 def test_it_holds_a_random_intercept_around_a_given_mean(float64):
     episodes = make_episodes(tasks=1, dtype="f8")
-    learner, state, own = random_prior(episodes, md.task_prior(1, 1, mean=[2]))
-    own = jax.tree.map(np.zeros_like, own) | {"log_scales": np.array([[0.0, -20, -20, -20, -20]])}
+    learner, state, params = random_prior(episodes, md.task_prior(1, 1, mean=[2]))
+    params = jax.tree.map(np.zeros_like, params) | {
+        "log_scales": np.array([[0.0, -20, -20, -20, -20]])
+    }
     (x, y, *_), query = take(episodes, 0)
     shrinkage = 0.3 / (0.3 + (0.25 + 1e-4) / SUPPORT)
     expected = query.x[:, 2] + shrinkage * (y[:, 0] - x[:, 2]).mean()
-    values, _ = predicted(learner, with_own(state, 0, own), episodes)
+    values, _ = predicted(learner, with_own(state, 0, params), episodes)
     np.testing.assert_allclose(values[:, 0], expected, atol=1e-9)
 
 
@@ -111,9 +115,11 @@ def test_many_repeated_rows_without_noise_stay_finite_in_float32():
     row = np.full((1, 300, 3), 4, "f4")
     episodes = md.Episodes(*[md.Rows(row, row[..., :1])] * 2)
     learner, state = build(episodes, model=LINEAR, backbone=md.task_prior(1))
-    own = state.params["parts"][0]
+    params = state.params["parts"][0]
     exact = with_own(
-        state, 0, own | {"log_noise": own["log_noise"] - 20, "log_scales": own["log_scales"] + 2}
+        state,
+        0,
+        params | {"log_noise": params["log_noise"] - 20, "log_scales": params["log_scales"] + 2},
     )
     np.testing.assert_allclose(predicted(learner, exact, episodes)[0], 4, atol=0.01)
 
@@ -137,10 +143,10 @@ def test_on_counts_it_learns_the_posterior_mean_of_a_gamma_poisson_model():
     def predict(support):
         return md.predict(learner, md.adapt(learner, state, support), support.x[:1])
 
-    made = jax.jit(jax.vmap(predict))(episodes.support)
-    chex.assert_shape(made, (400, 1, 1))
+    predictions = jax.jit(jax.vmap(predict))(episodes.support)
+    chex.assert_shape(predictions, (400, 1, 1))
     exact = (shape + y[:, :4].sum(1)) / (1 / scale + 4)
-    assert np.abs(made[:, 0] / exact - 1).mean() < 0.06
+    assert np.abs(predictions[:, 0] / exact - 1).mean() < 0.06
 
 
 def test_a_bound_moves_the_prediction_beyond_it():
