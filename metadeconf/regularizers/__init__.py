@@ -1,1 +1,1 @@
-"""Regularizers change how a learner trains. Each has a file."""
+"""Regularizers, which change how a learner trains. Each paper or idea has its own file."""

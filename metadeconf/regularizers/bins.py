@@ -1,4 +1,4 @@
-"""MAML-Bins, the second cure of Jiang et al."""
+"""MAML-Bins (Jiang et al.), which also trains the head to predict each row's bin."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ from metadeconf.base.parts import Need, Regularizer
 
 @dataclasses.dataclass(frozen=True)
 class Bins(Regularizer):
+    """The regularizer that `bins` builds: a head with a row for each bin, and the bin loss."""
+
     count: int
     weight: float
     label_range: tuple[float, float] | None
@@ -45,7 +47,7 @@ class Bins(Regularizer):
         self.targets(layout.task.query)  # Missing bin labels fail here, before any training.
 
     def plan(self, task: Episodes, context: TaskContext) -> tuple[Any, Episodes]:
-        # A later part that mixes labels must mix the rows' bins, not bin the mixed labels.
+        """Bins the labels before any part mixes them, so that it mixes the bin labels too."""
         if self.label_range is None:
             return None, task
         return None, Episodes._make(rows._replace(bins=self.targets(rows)) for rows in task)
@@ -57,6 +59,7 @@ class Bins(Regularizer):
         return self.weight * optax.softmax_cross_entropy(logits, self.targets(rows))
 
     def targets(self, rows: Rows) -> jax.Array:
+        """Returns one-hot bin labels: the given ones, or else intervals of `label_range`."""
         if rows.bins is not None:
             return rows.bins
         if self.label_range is None:
@@ -92,10 +95,16 @@ def bins(
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.bins(5, label_range=(-1, 1))
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.zeros((1, 1, 1)))  # One task: x = 0, y = 0.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=0)  # It predicts 0.
+        >>> part = md.bins(4, label_range=(-1, 1))
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> # The squared error is 0. All four bins are equally likely, which adds log(4).
+        >>> round(md.meta_loss(learner, state, key, episodes).item(), 2)
+        1.39
 
     References:
         Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eq. 6.

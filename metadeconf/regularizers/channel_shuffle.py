@@ -21,12 +21,17 @@ from metadeconf.base.model import inner_sites
 from metadeconf.base.parts import Regularizer
 from metadeconf.regularizers.exchange import Exchange, as_sites, check_rows_first, draw_site
 
-# The published ranges, as shares of the channels.
+# The edges of the six channel ranges in the paper's code for 32 filters, as fractions.
 _EDGES = np.array([0, 6, 11, 16, 22, 27, 32]) / 32
 
 
 @dataclasses.dataclass(frozen=True)
 class ChannelShuffle(Regularizer):
+    """The regularizer that `channel_shuffle` builds.
+
+    Its plan is an `Exchange` whose `share` is True for each range of channels that a row keeps.
+    """
+
     chance: float
     start_step: int
     sites: tuple[str, ...] | None
@@ -86,10 +91,17 @@ def channel_shuffle(
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.channel_shuffle()
-        >>> learner = md.learner(md.models.mlp((40,)), md.classification(5), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.array([[[1.0] * 6, [-1.0] * 6]]), np.array([[0, 1]]))  # Two classes.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=0)
+        >>> part = md.channel_shuffle(1.0, sites="features")
+        >>> learner = md.learner(model, md.classification(2), inner=inner, regularizers=part)
+        >>> head = {"head/kernel": np.tile([0.25, 0.0], (6, 1))}  # Each channel adds 0.25.
+        >>> state = md.with_parameters(md.init(learner, key, episodes), head)
+        >>> # One of six channels is swapped, so the right logit leads by 1 instead of 1.5.
+        >>> round(md.meta_loss(learner, state, key, episodes).item(), 2)  # log(1 + exp(-1))
+        0.31
 
     References:
         Yao et al., "Improving generalization in meta-learning via task augmentation", ICML 2021.
@@ -100,8 +112,11 @@ def channel_shuffle(
 
 
 def _partners(rows: Rows, successors: jax.Array) -> jax.Array:
-    """Pairs the i-th row of a class with the i-th of the next class, or with itself if there is
-    none."""
+    """Returns each row's partner: for the i-th row of a class, the i-th row of the next class.
+
+    `successors` gives each class's next class. A row that has no such partner is paired with
+    itself.
+    """
     labels = rows.y.argmax(-1)
     same_class = (labels[:, None] == labels) & rows.mask
     ranks = jnp.tril(same_class).sum(1)

@@ -14,10 +14,12 @@ from metadeconf.base.weight_names import Named
 
 
 def _binary(key: jax.Array, like: jax.Array, rate: float) -> jax.Array:
+    """Draws inverted dropout noise: 0 with probability `rate`, and otherwise 1 / (1 - rate)."""
     return jax.random.bernoulli(key, 1 - rate, like.shape).astype(like.dtype) / (1 - rate)
 
 
 def _gaussian(key: jax.Array, like: jax.Array, rate: float) -> jax.Array:
+    """Draws normal noise with the mean and variance of `_binary`."""
     return 1 + math.sqrt(rate / (1 - rate)) * jax.random.normal(key, like.shape, like.dtype)
 
 
@@ -26,6 +28,8 @@ NOISES = {"gaussian": _gaussian, "binary": _binary}
 
 @dataclasses.dataclass(frozen=True)
 class Dropgrad(Regularizer):
+    """The regularizer that `dropgrad` builds. `noise` is a key of `NOISES`."""
+
     rate: float
     noise: str
 
@@ -50,10 +54,18 @@ def dropgrad(rate: float = 0.1, *, noise: str = "gaussian") -> Regularizer:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.dropgrad(0.1)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.ones((1, 1, 1)))  # One task: x = 0, y = 1.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=1, learning_rate=0.25)
+        >>> part = md.dropgrad(0.5, noise="binary")
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> # A plain step would go halfway to y. Doubled, it arrives; dropped, it stays at 0.
+        >>> keys = jax.random.split(key, 30)
+        >>> losses = np.array([md.meta_loss(learner, state, key, episodes) for key in keys])
+        >>> np.unique(losses.round()).tolist()
+        [0.0, 1.0]
 
     References:
         Tseng et al., "Regularizing meta-learning via gradient dropout", ACCV 2020.

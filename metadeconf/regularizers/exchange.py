@@ -1,4 +1,4 @@
-"""What the methods that pass values between a task's rows have in common."""
+"""Shared code for MetaMix, query mixup and Channel Shuffle, which pass values between rows."""
 
 import abc
 import dataclasses
@@ -17,12 +17,12 @@ from metadeconf.regularizers.pairing import check_whole_rows, mix, pair_rows
 
 
 class Exchange(NamedTuple):
-    """A task's plan.
+    """The random choices that say how one training task's rows exchange values.
 
     Attributes:
-        at: For each site that might be chosen, whether it was.
-        partners: By role, the row that each row takes values from.
-        share: How much of its own value a row keeps, as one number or one per channel.
+        at: For each candidate site, whether it was chosen.
+        partners: For "support" or "query", the index of the row that each row takes values from.
+        share: How much of its value a row keeps, as one number or one for each range of channels.
     """
 
     at: dict[str, jax.Array]
@@ -31,10 +31,11 @@ class Exchange(NamedTuple):
 
 
 def draw_site(key: jax.Array, sites: Sequence[str], context: TaskContext) -> dict[str, jax.Array]:
-    """Picks one of `sites`, unless an earlier exchange has a site, which all then share.
+    """Picks one of `sites` at random, and returns a flag for each site.
 
-    MetaMix follows Channel Shuffle so in their paper. It also keeps the labels of two mixing
-    methods in the order of their values.
+    If an earlier `Exchange` has chosen a site, that site is used instead. MetaMix shares Channel
+    Shuffle's site in this way in their paper. It also makes two mixing methods mix the values in
+    the same order as the labels.
     """
     pick = jax.random.randint(key, (), 0, len(sites))
     at = {site: pick == index for index, site in enumerate(sites)}
@@ -49,6 +50,7 @@ def draw_site(key: jax.Array, sites: Sequence[str], context: TaskContext) -> dic
 
 
 def as_sites(sites: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    """Turns a site's name, or several, into a tuple without repeats. None stays None."""
     if sites is None:
         return None
     named = (sites,) if isinstance(sites, str) else tuple(dict.fromkeys(sites))
@@ -57,6 +59,7 @@ def as_sites(sites: str | Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 def check_rows_first(site: str, values: jax.Array, partners: jax.Array) -> None:
+    """Raises an error unless the values at a site have the rows on their first axis."""
     require(
         len(values) == len(partners),
         f"Site {site} has shape {list(values.shape)} for {len(partners)} rows; keep rows on axis "
@@ -66,7 +69,13 @@ def check_rows_first(site: str, values: jax.Array, partners: jax.Array) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Mixing(Regularizer, abc.ABC):
-    """Mixes each query row, at one site, with a partner, and its labels alike."""
+    """The base of mixup methods, which blend each query row and its label with a partner's.
+
+    Attributes:
+        concentration: a, where the query row's share of the blend is drawn from Beta(a, a).
+        sites: The sites from which a task draws the one to mix at, or None for the default ones.
+        share: A fixed share to use instead of a drawn one.
+    """
 
     concentration: float
     sites: tuple[str, ...] | None
@@ -86,7 +95,7 @@ class Mixing(Regularizer, abc.ABC):
 
     @abc.abstractmethod
     def donor_values(self, site: str, values: jax.Array, context: Pass) -> jax.Array:
-        """Returns the donors' values at a site, given the query rows' own."""
+        """Returns the donors' values at a site, where the query rows have `values`."""
 
     def init(self, key: jax.Array, layout: Layout) -> None:
         for site in self.sites or ():
@@ -112,7 +121,7 @@ class Mixing(Regularizer, abc.ABC):
                 f"{self.name} mixes bin labels too; give the support rows their Rows.bins.",
             )
             query = query._replace(bins=mix(share, query.bins, donors.bins[partners]))
-        at = draw_site(site_key, self.sites or _usual_sites(query.x, context.sites), context)
+        at = draw_site(site_key, self.sites or _default_sites(query.x, context.sites), context)
         return Exchange(at, {"query": partners}, share), task._replace(query=query)
 
     def at_site(self, params: Any, site: str, values: jax.Array, context: Pass) -> jax.Array:
@@ -120,18 +129,21 @@ class Mixing(Regularizer, abc.ABC):
         if plan is None or context.role != "query" or site not in plan.at:
             return values
         check_rows_first(site, values, plan.partners["query"])
-        others = self.donor_values(site, values, context)[plan.partners["query"]]
+        partner_values = self.donor_values(site, values, context)[plan.partners["query"]]
         require(
-            others.shape == values.shape,
+            partner_values.shape == values.shape,
             f"{self.name} mixes rows of shapes {list(values.shape[1:])} and "
-            f"{list(others.shape[1:])} at site {site}; pad them to one size.",
+            f"{list(partner_values.shape[1:])} at site {site}; pad them to one size.",
         )
-        return mix(jnp.where(plan.at[site], plan.share, 1), values, others)
+        return mix(jnp.where(plan.at[site], plan.share, 1), values, partner_values)
 
 
-def _usual_sites(x: Any, sites: Sequence[str]) -> list[str]:
-    """Picks sites as MetaMix's code does: for images each block's input, and otherwise every
-    site."""
+def _default_sites(x: Any, sites: Sequence[str]) -> list[str]:
+    """Returns the sites at which to mix by default, as MetaMix's published code chooses them.
+
+    For images they are each block's input, and otherwise all sites. Inputs that are not an array of
+    floats are left out.
+    """
     mixable = [site for site in sites if not is_input(site) or is_float_array(x)]
     images = any(leaf.ndim >= 4 for leaf in jax.tree.leaves(x))
     return [site for site in mixable if site != FEATURES or not images] or [FEATURES]

@@ -1,4 +1,4 @@
-"""Feature swap, our own: the columns that could name a task come from another task."""
+"""Feature swap, which replaces the columns that could identify a task with another task's."""
 
 import dataclasses
 import functools
@@ -17,6 +17,8 @@ from metadeconf.regularizers.pairing import other_tasks, pair_rows
 
 @dataclasses.dataclass(frozen=True)
 class FeatureSwap(Regularizer):
+    """The regularizer that `feature_swap` builds."""
+
     columns: Columns
 
     def init(self, key: jax.Array, layout: Layout) -> None:
@@ -51,27 +53,37 @@ def feature_swap(columns: Iterable[int] | None = None) -> Regularizer:
 
     Example:
         >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> x = np.array([[[0.0]], [[1.0]]])  # Two tasks, whose only column gives the label away.
+        >>> episodes, key = md.Episodes(md.Rows(x, x), md.Rows(x, x)), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=0)
         >>> part = md.feature_swap()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> state = md.with_parameters(state, {"head/kernel": np.ones((1, 1))})  # It predicts x.
+        >>> # That shortcut would have no loss, but each task gets the other's column.
+        >>> round(md.meta_loss(learner, state, key, episodes).item(), 2)
+        1.0
     """
     return FeatureSwap(as_columns("feature_swap", columns))
 
 
 def _joined(task: Episodes) -> Rows:
+    """Concatenates the inputs and masks of a task's support and query rows, without labels."""
     x, mask = (jnp.concatenate([getattr(rows, field) for rows in task]) for field in ("x", "mask"))
     return Rows(x, None, mask)
 
 
 def _constant_columns(task: Episodes) -> jax.Array:
+    """Marks the input columns that have the same value in all of a task's real rows."""
     rows = _joined(task)
     x = fill_padding(rows.x, rows.mask)
     return (x == x[0]).all(axis=0)
 
 
 def _take_columns(swapped: jax.Array, key: jax.Array, task: Episodes, donor: Episodes) -> Episodes:
-    rows, other = _joined(task), _joined(donor)
-    x = jnp.where(swapped, other.x[pair_rows(key, rows.mask, other.mask)], rows.x)
+    """Replaces the `swapped` columns of a task's rows with those of random rows of `donor`."""
+    rows, donor_rows = _joined(task), _joined(donor)
+    x = jnp.where(swapped, donor_rows.x[pair_rows(key, rows.mask, donor_rows.mask)], rows.x)
     parts = jnp.split(x, [len(task.support.x)])
     return Episodes._make(rows._replace(x=x) for rows, x in zip(task, parts, strict=True))

@@ -1,4 +1,4 @@
-"""IFSL, which adjusts for pretrained knowledge."""
+"""IFSL (interventional few-shot learning), which treats pretraining as a confounder."""
 
 import dataclasses
 from typing import Any
@@ -16,6 +16,8 @@ from metadeconf.models.frozen_model import Pretrained
 
 @dataclasses.dataclass(frozen=True)
 class SlicedHead(Head):
+    """Averages several linear heads, each of which reads one slice of the features."""
+
     slices: int
     class_wise: bool
 
@@ -44,6 +46,8 @@ class SlicedHead(Head):
 
 @dataclasses.dataclass(frozen=True)
 class Ifsl(Regularizer):
+    """The regularizer that `ifsl` builds, which replaces the head with a `SlicedHead`."""
+
     slices: int
     class_wise: bool
 
@@ -79,10 +83,15 @@ def ifsl(slices: int = 8, *, class_wise: bool = False) -> Regularizer:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.ifsl(4)
-        >>> learner = md.learner(md.models.mlp((40,)), md.classification(5), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.array([[[2.0, 4.0]]]), np.ones((1, 1, 1)))  # One row, two features.
+        >>> learner = md.learner(md.models.mlp(()), md.regression(), regularizers=md.ifsl(2))
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> slopes = np.array([1.0, 10.0]).reshape(2, 1, 1)  # Each head reads one feature.
+        >>> state = md.with_parameters(state, {"head/kernel": slopes})
+        >>> initial = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]), steps=0)
+        >>> round(md.predict(learner, initial, rows.x[0]).item(), 2)  # (1 × 2 + 10 × 4) / 2
+        21.0
 
     References:
         Yue, Zhang, Sun and Hua, "Interventional few-shot learning", NeurIPS 2020.

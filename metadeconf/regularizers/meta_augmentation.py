@@ -13,6 +13,8 @@ from metadeconf.base.parts import Regularizer
 
 @dataclasses.dataclass(frozen=True)
 class LabelShift(Regularizer):
+    """The regularizer that `label_shift` builds."""
+
     limit: float
     period: float | None
 
@@ -36,6 +38,8 @@ class LabelShift(Regularizer):
 
 @dataclasses.dataclass(frozen=True)
 class LabelShuffle(Regularizer):
+    """The regularizer that `label_shuffle` builds."""
+
     def check(self, learner: Learner) -> None:
         require(
             learner.objective.ways, "Regression has no classes to shuffle; use label_shift instead."
@@ -62,10 +66,17 @@ def label_shift(limit: float = 1.0, *, period: float | None = None) -> Regulariz
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.label_shift(0.5)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.zeros((1, 1, 1)))  # One task: x = 0, y = 0.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> def loss(inner):
+        ...     model, part = md.models.mlp(()), md.label_shift(0.5)
+        ...     learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        ...     return md.meta_loss(learner, md.init(learner, key, episodes), key, episodes).item()
+        >>> 0 < loss(md.InnerLoop(steps=0)) <= 0.5**2  # Predicting the true label misses the shift.
         True
+        >>> round(loss(md.InnerLoop(steps=1, learning_rate=0.5)), 4)  # The support set reveals it.
+        0.0
 
     References:
         Rajendran, Irpan and Jang, "Meta-learning requires meta-augmentation", NeurIPS 2020.
@@ -84,10 +95,18 @@ def label_shuffle() -> Regularizer:
 
     Example:
         >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.array([[0]]))  # One task: a row of class 0.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=0)
         >>> part = md.label_shuffle()
-        >>> learner = md.learner(md.models.mlp((40,)), md.classification(5), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> learner = md.learner(model, md.classification(2), inner=inner, regularizers=part)
+        >>> memorised = {"head/bias": np.log([[0.9, 0.1]])}  # Class 0 gets a probability of 90%.
+        >>> state = md.with_parameters(md.init(learner, key, episodes), memorised)
+        >>> keys = jax.random.split(key, 30)
+        >>> losses = np.array([md.meta_loss(learner, state, key, episodes) for key in keys])
+        >>> sorted({f"{chance:.0%}" for chance in np.exp(-losses)})  # Of the shuffled label.
+        ['10%', '90%']
 
     References:
         Rajendran, Irpan and Jang, "Meta-learning requires meta-augmentation", NeurIPS 2020.

@@ -13,11 +13,22 @@ from metadeconf.base.model import Linear
 from metadeconf.base.parts import Need, Regularizer
 from metadeconf.base.weight_names import HEAD
 
+# The standard deviation of the twins' initial kernels. It is a rule of thumb, small enough that the
+# noise starts out almost independent of the input.
 _FIRST_DEVIATION = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
 class MetaDropout(Regularizer):
+    """The regularizer that `meta_dropout` builds.
+
+    Its parameters are a twin of each linear layer, which reads the same input and sets that layer's
+    noise.
+
+    Attributes:
+        draws: How many noisy support passes an inner step averages at test time.
+    """
+
     draws: int
 
     needs = frozenset({Need.UNROLLING})
@@ -73,9 +84,18 @@ def meta_dropout(test_draws: int = 30) -> Regularizer:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.meta_dropout(test_draws=10)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((1, 1, 1)), np.ones((1, 1, 1)))  # One task: x = 1, y = 1.
+        >>> model, part = md.models.mlp((2,)), md.meta_dropout(test_draws=2)
+        >>> learner = md.learner(model, md.regression(), regularizers=part)
+        >>> state = md.init(learner, jax.random.key(0), md.Episodes(rows, rows))
+        >>> def predict(support_key, query_key):
+        ...     adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]), key=support_key)
+        ...     return md.predict(learner, adapted, rows.x[0], key=query_key).item()
+        >>> first, second = jax.random.split(jax.random.key(0))
+        >>> predict(first, first) == predict(second, first)  # Adaptation is noisy.
+        False
+        >>> predict(first, first) == predict(first, second)  # The query pass is not.
         True
 
     References:

@@ -11,6 +11,8 @@ from metadeconf.regularizers.exchange import Mixing, as_sites
 
 
 class Metamix(Mixing):
+    """The regularizer that `metamix` builds: partners come from the support set."""
+
     reads_support_sites = True
 
     def donors(self, task: Episodes) -> Rows:
@@ -45,10 +47,17 @@ def metamix(
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.metamix(0.5)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> support = md.Rows(np.zeros((1, 1, 1)), np.zeros((1, 1, 1)))  # x = 0, y = 0.
+        >>> query = md.Rows(np.zeros((1, 1, 1)), np.full((1, 1, 1), 4.0))  # x = 0, y = 4.
+        >>> episodes, key = md.Episodes(support, query), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=0)  # It predicts 0.
+        >>> part = md.metamix(share=0.75)
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> # The query's label becomes 0.75 × 4 + 0.25 × 0 = 3, so the loss is 3² instead of 4².
+        >>> round(md.meta_loss(learner, state, key, episodes).item(), 2)
+        9.0
 
     References:
         Yao et al., "Improving generalization in meta-learning via task augmentation", ICML 2021.

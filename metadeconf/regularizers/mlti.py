@@ -17,6 +17,8 @@ from metadeconf.regularizers.pairing import check_whole_rows, mix, other_tasks, 
 
 @dataclasses.dataclass(frozen=True)
 class Mlti(Regularizer):
+    """The regularizer that `mlti` builds."""
+
     concentration: float
 
     def init(self, key: jax.Array, layout: Layout) -> None:
@@ -31,6 +33,7 @@ class Mlti(Regularizer):
         return jax.vmap(blend)(task_keys(mix_key, episodes), episodes, partners)
 
     def _blend(self, ways: int | None, key: jax.Array, task: Episodes, other: Episodes) -> Episodes:
+        """Interpolates one task with another, with the same share for support and query rows."""
         share_key, class_key, *row_keys = jax.random.split(key, 4)
         share = jax.random.beta(share_key, self.concentration, self.concentration)
         # One matching serves both sets, so that they show the same new classes.
@@ -57,10 +60,16 @@ def mlti(concentration: float = 2.0) -> Regularizer:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.mlti()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((2, 1, 1)), np.array([[[0.0]], [[4.0]]]))  # Two tasks.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=0)  # It predicts 0.
+        >>> part = md.mlti(concentration=1e6)  # So high that λ is about 1/2.
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> # Both labels become about 2, so the loss is 2² instead of (0² + 4²) / 2.
+        >>> round(md.meta_loss(learner, state, key, episodes).item(), 1)
+        4.0
 
     References:
         Yao, Zhang and Finn, "Meta-learning with fewer tasks through task interpolation", ICLR 2022.
@@ -72,6 +81,11 @@ def mlti(concentration: float = 2.0) -> Regularizer:
 def _blended(
     share: jax.Array, matches: jax.Array | None, key: jax.Array, rows: Rows, other: Rows
 ) -> Rows:
+    """Mixes each of `rows` with a partner from `other`, keeping `share` of the row.
+
+    `matches` maps each class to its partner class, and is None in regression. Class labels are not
+    mixed, since each pair of classes forms a new class.
+    """
     if not len(rows.x):
         return rows
     if matches is None:
@@ -80,8 +94,8 @@ def _blended(
         partners, found = _pair_classes(key, matches, rows, other)
     shares = jnp.where(jnp.broadcast_to(found, rows.mask.shape), share, 1)
 
-    def mixed(ours: jax.Array, theirs: jax.Array) -> jax.Array:
-        return jax.vmap(mix)(shares, ours, theirs[partners])
+    def mixed(values: jax.Array, other_values: jax.Array) -> jax.Array:
+        return jax.vmap(mix)(shares, values, other_values[partners])
 
     return rows._replace(
         x=mixed(rows.x, other.x),
@@ -93,7 +107,7 @@ def _blended(
 def _pair_classes(
     key: jax.Array, matches: jax.Array, rows: Rows, other: Rows
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns each row's partner in the class that matches its own, and whether there is one."""
+    """Returns each row's partner from the matching class of `other`, and whether it has one."""
     labels = rows.y.argmax(-1)
     receivers = rows.mask & (labels == jnp.arange(len(matches))[:, None])
     donors = other.mask & (other.y.argmax(-1) == matches[:, None])

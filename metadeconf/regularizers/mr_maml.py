@@ -17,6 +17,7 @@ from metadeconf.base.weight_names import by_name, is_under, overlay
 
 
 def kl_to_unit_normal(mean: jax.Array, deviation: jax.Array) -> jax.Array:
+    """Returns the KL divergence of N(mean, deviation²) from N(0, 1), entry by entry."""
     # A learned deviation can underflow to 0.
     floor = jnp.finfo(deviation.dtype).tiny
     return (mean**2 + deviation**2 - 1) / 2 - jnp.log(deviation + floor)
@@ -24,7 +25,11 @@ def kl_to_unit_normal(mean: jax.Array, deviation: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class StochasticEncoder(Regularizer):
-    """Its own parameters are keyed by the encoder's layers."""
+    """The base of both forms of MR-MAML, whose encoder is noisy and never adapted.
+
+    The encoder is the model's first `encoder_layers` linear layers. A subclass's parameters are a
+    dict whose keys are the names of those layers.
+    """
 
     weight: float
     encoder_layers: int
@@ -36,6 +41,7 @@ class StochasticEncoder(Regularizer):
         require_count("encoder_layers", self.encoder_layers)
 
     def encoder(self, layout: Layout) -> list[str]:
+        """Returns the names of the encoder's layers."""
         layers = layout.model_layers(self.name)
         require(
             self.encoder_layers <= len(layers),
@@ -50,13 +56,18 @@ class StochasticEncoder(Regularizer):
 
 @dataclasses.dataclass(frozen=True)
 class MrWeights(StochasticEncoder):
+    """The regularizer that `mr_weights` builds.
+
+    Its parameters are the standard deviations of the encoder's kernel entries, before a softplus.
+    """
+
     deviation: float
 
     def init(self, key: jax.Array, layout: Layout) -> Any:
-        first = math.log(math.expm1(self.deviation))
+        raw_deviation = math.log(math.expm1(self.deviation))
         params = {
             layer: {
-                name: jnp.full_like(kernel, first)
+                name: jnp.full_like(kernel, raw_deviation)
                 for name, kernel in by_name(layout.weights).items()
                 if is_under(name, [f"{layer}/kernel"])
             }
@@ -85,14 +96,19 @@ class MrWeights(StochasticEncoder):
 
 
 class MrActivations(StochasticEncoder):
+    """The regularizer that `mr_activations` builds.
+
+    Its parameters are a twin of the encoder's last layer, and None for each earlier layer.
+    """
+
     def init(self, key: jax.Array, layout: Layout) -> Any:
         *before, last = self.encoder(layout)
         shape = layout.layers[last]
-        spread = {
+        twin = {
             "kernel": jax.nn.initializers.lecun_normal()(key, shape, layout.dtype),
             "bias": jnp.zeros(shape[-1], layout.dtype),
         }
-        return dict.fromkeys(before) | {last: spread}
+        return dict.fromkeys(before) | {last: twin}
 
     def at_linear(self, params: Any, layer: Linear, context: Pass) -> jax.Array:
         mean = layer.outputs
@@ -130,10 +146,17 @@ def mr_weights(
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.mr_weights()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.zeros((1, 1, 1)))  # One task: x = 0, y = 0.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp((1,)), md.InnerLoop(steps=0)  # It predicts 0.
+        >>> part = md.mr_weights(0.1, deviation=1.0)
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> state = md.with_parameters(state, {"model/Dense_0/kernel": np.full((1, 1), 2.0)})
+        >>> # The squared error is 0, and the KL divergence of N(2, 1) from N(0, 1) is 2² / 2.
+        >>> round(md.meta_loss(learner, state, key, episodes).item(), 2)
+        0.2
 
     References:
         Yin, Tucker, Zhou, Levine and Finn, "Meta-learning without memorization", ICLR 2020.
@@ -158,10 +181,17 @@ def mr_activations(weight: float = 0.1, *, encoder_layers: int = 1) -> Regulariz
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.mr_activations()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.zeros((1, 1, 1)))  # One task: x = 0, y = 0.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp((1,)), md.InnerLoop(steps=0)
+        >>> part = md.mr_activations(1.0)
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> state = md.with_parameters(state, {"head/kernel": np.zeros((1, 1))})  # It predicts 0.
+        >>> # The encoder's output is N(0, σ²) with σ = log(2). Its KL is (σ² - 1) / 2 - log(σ).
+        >>> round(md.meta_loss(learner, state, key, episodes).item(), 2)
+        0.11
 
     References:
         Yin, Tucker, Zhou, Levine and Finn, "Meta-learning without memorization", ICLR 2020.
@@ -170,9 +200,11 @@ def mr_activations(weight: float = 0.1, *, encoder_layers: int = 1) -> Regulariz
 
 
 def _deviations(params: Any) -> dict[str, jax.Array]:
+    """Returns the standard deviations of the weight noise, by the kernel's name."""
     return {name: jax.nn.softplus(raw) for layer in params.values() for name, raw in layer.items()}
 
 
 def _code_deviation(params: Any, layer: Linear) -> jax.Array:
-    spread = params[layer.name]
-    return jax.nn.softplus(layer.with_kernel(spread["kernel"]) + spread["bias"])
+    """Returns the standard deviation of the encoder's output, which the twin layer computes."""
+    twin = params[layer.name]
+    return jax.nn.softplus(layer.with_kernel(twin["kernel"]) + twin["bias"])

@@ -1,4 +1,4 @@
-"""MAML-Dropout, the first cure of Jiang et al."""
+"""MAML-Dropout (Jiang et al.), which applies dropout to the query passes of meta-training."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -16,6 +16,8 @@ from metadeconf.base.parts import Need, Regularizer
 
 @dataclasses.dataclass(frozen=True)
 class QueryDropout(Regularizer):
+    """The regularizer that `query_dropout` builds."""
+
     rate: float
     sites: tuple[str, ...]
     columns: Columns
@@ -65,10 +67,20 @@ def query_dropout(
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.query_dropout(0.1)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((1, 1, 1)), np.ones((1, 1, 1)))  # One task: x = 1, y = 1.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=0)
+        >>> part = md.query_dropout(0.5, sites="input")
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> state = md.with_parameters(state, {"head/kernel": np.ones((1, 1))})  # It predicts x.
+        >>> # In training, x is dropped to 0 or scaled to 2. Either way the error is 1.
+        >>> round(md.meta_loss(learner, state, key, episodes).item(), 2)
+        1.0
+        >>> adapted = md.adapt(learner, state, md.Rows(rows.x[0], rows.y[0]))
+        >>> round(md.predict(learner, adapted, rows.x[0]).item(), 2)  # Nothing is dropped here.
+        1.0
 
     References:
         Jiang et al., "The Role of Deconfounding in Meta-learning", ICML 2022, Eq. 4.

@@ -11,6 +11,8 @@ from metadeconf.regularizers.exchange import Mixing, as_sites
 
 
 class QueryMixup(Mixing):
+    """The regularizer that `query_mixup` builds: partners come from the query set itself."""
+
     def donors(self, task: Episodes) -> Rows:
         return task.query
 
@@ -24,7 +26,7 @@ def query_mixup(
     sites: str | Iterable[str] | None = None,
     share: float | None = None,
 ) -> Regularizer:
-    """Mixes each training query row with another one.
+    """Mixes each training query row with a random query row of the same task.
 
     Args:
         concentration, sites, share: As in `metamix`.
@@ -34,10 +36,18 @@ def query_mixup(
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.query_mixup()
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 2, 1)), np.array([[[-1.0], [1.0]]]))  # Labels -1 and 1.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=0)  # It predicts 0.
+        >>> part = md.query_mixup(share=0.5)
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> # The labels become 0 if the rows draw each other, and stay ±1 if each draws itself.
+        >>> keys = jax.random.split(key, 30)
+        >>> losses = np.array([md.meta_loss(learner, state, key, episodes) for key in keys])
+        >>> np.unique(losses.round()).tolist()
+        [0.0, 1.0]
 
     References:
         Jiang et al., ICML 2022, Appendix D.3, after Zhang et al., "mixup: beyond empirical risk

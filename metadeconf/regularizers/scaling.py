@@ -1,4 +1,4 @@
-"""Random scaling, our own: each training task stands for a continuum of tasks around it."""
+"""Task augmentation by random scaling, which turns each training task into a range of tasks."""
 
 import dataclasses
 import math
@@ -18,6 +18,8 @@ from metadeconf.base.parts import Regularizer
 
 @dataclasses.dataclass(frozen=True)
 class LabelScale(Regularizer):
+    """The regularizer that `label_scale` builds."""
+
     limit: float
 
     def check(self, learner: Learner) -> None:
@@ -35,6 +37,8 @@ class LabelScale(Regularizer):
 
 @dataclasses.dataclass(frozen=True)
 class InputScale(Regularizer):
+    """The regularizer that `input_scale` builds."""
+
     limit: float
     columns: Columns
 
@@ -59,12 +63,20 @@ def label_scale(limit: float = 2.0) -> Regularizer:
 
     Example:
         >>> import metadeconf as md
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((1, 1, 1)), np.ones((1, 1, 1)))  # One task: x = 0, y = 1.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=0)  # It predicts 0.
         >>> part = md.label_scale(2.0)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> keys = jax.random.split(key, 30)
+        >>> losses = np.array([md.meta_loss(learner, state, key, episodes) for key in keys])
+        >>> labels = np.sqrt(losses)  # The label in each draw.
+        >>> bool(0.5 <= labels.min() < 1 < labels.max() <= 2)
         True
     """
-    return LabelScale(_checked(limit))
+    return LabelScale(_checked_limit(limit))
 
 
 def input_scale(limit: float = 1.1, *, columns: Iterable[int] | None = None) -> Regularizer:
@@ -79,20 +91,33 @@ def input_scale(limit: float = 1.1, *, columns: Iterable[int] | None = None) -> 
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.input_scale(1.1)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.ones((1, 1, 1)), np.zeros((1, 1, 1)))  # One task: x = 1, y = 0.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=0)
+        >>> part = md.input_scale(2.0)
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> state = md.with_parameters(state, {"head/kernel": np.ones((1, 1))})  # It predicts x.
+        >>> keys = jax.random.split(key, 30)
+        >>> losses = np.array([md.meta_loss(learner, state, key, episodes) for key in keys])
+        >>> inputs = np.sqrt(losses)  # The input in each draw.
+        >>> bool(0.5 <= inputs.min() < 1 < inputs.max() <= 2)
         True
     """
-    return InputScale(_checked(limit), as_columns("input_scale", columns))
+    return InputScale(_checked_limit(limit), as_columns("input_scale", columns))
 
 
-def _checked(limit: float) -> float:
+def _checked_limit(limit: float) -> float:
+    """Returns the largest factor as a float, and raises an error if it is below 1."""
     require_number("The scale's limit", limit)
     require(limit >= 1, f"The scale's limit is {limit}; give the largest factor, at least 1.")
     return float(limit)
 
 
 def _factors(key: jax.Array, limit: float, values: jax.Array) -> jax.Array:
-    reach = math.log(limit)
-    return jnp.exp(jax.random.uniform(key, values.shape[1:][-1:], values.dtype, -reach, reach))
+    """Draws a log-uniform factor within [1 / limit, limit] for each column of `values`."""
+    log_limit = math.log(limit)
+    return jnp.exp(
+        jax.random.uniform(key, values.shape[1:][-1:], values.dtype, -log_limit, log_limit)
+    )

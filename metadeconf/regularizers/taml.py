@@ -16,7 +16,7 @@ from metadeconf.base.parts import Need, Regularizer
 
 Mean = Callable[[jax.Array], jax.Array]
 
-# Each maps r, the tasks' losses over their mean, to an index that is 0 when all are equal.
+# Each measure maps r, the tasks' losses divided by their mean, to 0 if all are equal and else more.
 INEQUALITIES: dict[str, Callable[[jax.Array, Mean], jax.Array]] = {
     "theil": lambda r, mean: mean(r * jnp.log(r)),
     "generalized_entropy_0": lambda r, mean: -mean(jnp.log(r)),
@@ -26,12 +26,17 @@ INEQUALITIES: dict[str, Callable[[jax.Array, Mean], jax.Array]] = {
     "log_variance": lambda r, mean: mean(jnp.square(jnp.log(r) - mean(jnp.log(r)))),
 }
 MEASURES = ("entropy", "initial_entropy", *INEQUALITIES)
-# Keeps the logarithm of a perfect task's loss finite.
+# Keeps the logarithm of a loss of 0 finite. Any negligible value would do.
 _LEAST_LOSS = 1e-12
 
 
 @dataclasses.dataclass(frozen=True)
 class Taml(Regularizer):
+    """The regularizer that `taml` builds.
+
+    An entropy measure is a penalty on each task, and an inequality measure one on the whole batch.
+    """
+
     weight: float
     measure: str
 
@@ -73,6 +78,7 @@ class Taml(Regularizer):
 
 
 def inequality(measure: str, losses: jax.Array, real: jax.Array) -> jax.Array:
+    """Measures how unequal the tasks' losses are. `real` marks the tasks that are not padding."""
     losses = losses + _LEAST_LOSS
     scale = jnp.where(real.any(), masked_mean(losses, real), 1)
     ratios = jnp.where(real, losses / scale, 1)
@@ -97,10 +103,17 @@ def taml(weight: float = 0.1, *, measure: str = "theil") -> Regularizer:
 
     Example:
         >>> import metadeconf as md
-        >>> part = md.taml(0.1)
-        >>> learner = md.learner(md.models.mlp((40,)), md.regression(), regularizers=part)
-        >>> part in learner.parts
-        True
+        >>> import jax, numpy as np
+        >>> rows = md.Rows(np.zeros((2, 1, 1)), np.array([[[1.0]], [[3.0]]]))  # Two tasks.
+        >>> episodes, key = md.Episodes(rows, rows), jax.random.key(0)
+        >>> model, inner = md.models.mlp(()), md.InnerLoop(steps=1, learning_rate=0.5)
+        >>> part = md.taml(1.0, measure="gini")
+        >>> learner = md.learner(model, md.regression(), inner=inner, regularizers=part)
+        >>> state = md.init(learner, key, episodes)
+        >>> # One step fits each task exactly. Before it, the losses are 1 and 9, whose Gini
+        >>> # coefficient is (9 - 1) / (2 × (1 + 9)).
+        >>> round(md.meta_loss(learner, state, key, episodes).item(), 2)
+        0.4
 
     References:
         Jamal and Qi, "Task agnostic meta-learning for few-shot learning", CVPR 2019.

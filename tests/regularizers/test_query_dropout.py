@@ -15,7 +15,7 @@ class Spy(md.Regularizer):
 
     seen: list
 
-    def at_site(self, own, site, values, context):
+    def at_site(self, params, site, values, context):
         jax.debug.callback(lambda v: self.seen.append((context.role, site, np.array(v))), values)
         return values
 

@@ -64,8 +64,8 @@ def test_mr_weights_adds_the_summed_kl_and_the_variance_of_its_noise():
     assert losses(learner, state).mean() == pytest.approx(
         float(clean + variance + 0.1 * kl), rel=0.03
     )
-    own = state.params["parts"][1]
-    penalty = learner.regularizers[0].penalty(own, state.params["weights"])
+    params = state.params["parts"][1]
+    penalty = learner.regularizers[0].penalty(params, state.params["weights"])
     assert penalty == pytest.approx(float(0.1 * kl), rel=1e-5)
     assert md.evaluate(learner, state, EPISODES).mean == pytest.approx(float(clean), rel=1e-5)
 
@@ -107,8 +107,8 @@ def test_dropgrad_draws_anew_in_each_inner_step():
 def test_meta_dropout_queries_are_scaled_by_the_twin_and_test_steps_average_the_noise():
     part, inner = md.meta_dropout(20_000), md.InnerLoop(1, 0.1)
     learner, state = build(EPISODES, part, model=ENCODER, inner=inner)
-    own = optax.tree.random_like(KEY, state.params["parts"][1])
-    state = with_own(state, 1, optax.tree.scale(0.3, own))
+    params = optax.tree.random_like(KEY, state.params["parts"][1])
+    state = with_own(state, 1, optax.tree.scale(0.3, params))
     twins = state.params["parts"][1]
 
     def scores(weights, x, inner_noise=0, outer_noise=0):
@@ -204,8 +204,8 @@ def test_class_wise_ifsl_reads_the_means_of_the_classes_that_a_row_resembles(sli
     kernel = head_of(state)[0]
     expected = np.mean(
         [
-            np.c_[own, resembled] @ kernel[index]
-            for index, (own, resembled) in enumerate(
+            np.c_[features, resembled] @ kernel[index]
+            for index, (features, resembled) in enumerate(
                 zip(np.split(x, slices, 1), np.split(means, slices, 1), strict=True)
             )
         ],
@@ -241,5 +241,5 @@ def test_weight_decay_equals_optaxs_decayed_weights():
 def test_meta_dropouts_noise_stays_out_of_the_statistics_that_queries_use():
     episodes, model = make_episodes(), md.models.mlp((6,), batch_norm=True)
     built, task = build(episodes, md.meta_dropout(2), model=model), take(episodes, 0)
-    one, other = (adapted_scores(*built, task, key=jax.random.key(n), steps=0) for n in (1, 2))
-    np.testing.assert_array_equal(one, other)
+    first, second = (adapted_scores(*built, task, key=jax.random.key(n), steps=0) for n in (1, 2))
+    np.testing.assert_array_equal(first, second)

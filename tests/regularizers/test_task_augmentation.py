@@ -74,8 +74,8 @@ def test_mlti_gives_a_task_one_blend_of_inputs_and_labels(seed):
 def test_mlti_makes_each_class_a_blend_with_one_class_of_the_other_task(seed):
     random = np.random.default_rng(seed)
 
-    def rows(each):
-        y = random.permuted(np.tile(np.arange(3), (2, each)), axis=1)
+    def rows(per_class):
+        y = random.permuted(np.tile(np.arange(3), (2, per_class)), axis=1)
         return md.Rows(np.eye(6, dtype="f4")[y + np.array([[0], [3]])], y)
 
     episodes = md.Episodes(rows(1), rows(2))
