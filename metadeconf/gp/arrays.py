@@ -1,4 +1,7 @@
-"""The few operations that NumPy and JAX spell differently. JAX is imported only for its arrays."""
+"""Array operations that work on both NumPy and JAX arrays.
+
+JAX is imported only once a JAX array arrives, so that a stored model can predict without it.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,13 +12,14 @@ import scipy
 
 Array: TypeAlias = Any
 Carry = TypeVar("Carry")
-# From this size on, LAPACK's triangular inverse is quicker than NumPy's batched general one.
+# These two are rough crossover points, which affect only speed. From this many rows on, LAPACK's
+# triangular inverse is quicker than NumPy's batched general one.
 _LARGE_MATRIX = 48
-# NumPy spends microseconds on each small matrix, so from this many on, a loop over rows is quicker.
+# NumPy spends microseconds on each small matrix, so beyond this many, a loop over rows is quicker.
 _MANY_MATRICES = 48
-# What a step may change by rounding alone, on a standardised scale.
-_SETTLED = 1e-10
-_NUMPY = (np.ndarray, np.generic, float, int, type(None))
+# `repeat` takes a smaller change for rounding error. It is a rule of thumb for standardised values.
+_TOLERANCE = 1e-10
+_NUMPY_TYPES = (np.ndarray, np.generic, float, int, type(None))
 
 
 def namespace(*arrays: Array) -> Any:
@@ -30,7 +34,7 @@ def namespace(*arrays: Array) -> Any:
         True
     """
     for array in arrays:
-        if not isinstance(array, _NUMPY):
+        if not isinstance(array, _NUMPY_TYPES):
             return array.__array_namespace__()
     return np
 
@@ -51,7 +55,7 @@ def dot(first: Array, second: Array) -> Array:
 
 
 def constant(value: Array) -> Array:
-    """Returns the same value, through which no gradient passes."""
+    """Stops the gradient of a JAX array. A NumPy array is returned as it is."""
     if namespace(value) is np:
         return value
     import jax
@@ -60,13 +64,15 @@ def constant(value: Array) -> Array:
 
 
 def repeat(count: int, step: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """Applies `step` to a tuple of arrays `count` times. JAX compiles the step only once, and
-    NumPy stops once nothing changes."""
+    """Applies `step` to a tuple of arrays `count` times.
+
+    JAX compiles the step only once. NumPy stops early once the arrays have converged.
+    """
     if namespace(*carry) is np:  # type: ignore[misc]
         for _ in range(count):
             carry, before = step(carry), carry
             pairs = zip(carry, before, strict=True)  # type: ignore[call-overload]
-            if all((abs(new - old) < _SETTLED).all() for new, old in pairs):
+            if all((abs(new - old) < _TOLERANCE).all() for new, old in pairs):
                 break
         return carry
     import jax
@@ -84,13 +90,13 @@ def inverse_factor(matrices: Array) -> Array:
     factors = np.linalg.cholesky(matrices)
     if factors.shape[-1] < _LARGE_MATRIX:
         are_many = math.prod(factors.shape[:-2]) > _MANY_MATRICES
-        return _substituted(factors) if are_many else np.linalg.inv(factors)
-    for place in np.ndindex(factors.shape[:-2]):
-        factors[place] = scipy.linalg.lapack.dtrtri(factors[place], lower=True)[0]
+        return _invert_by_substitution(factors) if are_many else np.linalg.inv(factors)
+    for index in np.ndindex(factors.shape[:-2]):
+        factors[index] = scipy.linalg.lapack.dtrtri(factors[index], lower=True)[0]
     return factors
 
 
-def _substituted(factors: np.ndarray) -> np.ndarray:
+def _invert_by_substitution(factors: np.ndarray) -> np.ndarray:
     """Inverts lower triangular matrices by forward substitution, on all of them at once."""
     lower = np.ascontiguousarray(np.moveaxis(factors, (-2, -1), (0, 1)))
     inverse = np.zeros_like(lower)
@@ -102,24 +108,30 @@ def _substituted(factors: np.ndarray) -> np.ndarray:
 
 
 def sigmoid(values: Array) -> Array:
-    """Is several times as quick as SciPy's, but exact only to a fixed number of decimals."""
+    """Computes the logistic function by way of tanh.
+
+    This is several times as quick as SciPy's, but its error is absolute, so tiny results lose their
+    digits.
+    """
     return 0.5 + 0.5 * namespace(values).tanh(0.5 * values)
 
 
 def log_sum_exp(values: Array, axis: int) -> Array:
+    """Computes log(sum(exp(values))) along an axis without overflow."""
     xp = namespace(values)
     largest = constant(values.max(axis, keepdims=True))
     return xp.log(xp.exp(values - largest).sum(axis)) + xp.squeeze(largest, axis)
 
 
 def log_softmax(values: Array, axis: int = -1) -> Array:
+    """Turns logits into log probabilities along an axis."""
     return values - namespace(values).expand_dims(log_sum_exp(values, axis), axis)
 
 
 def middle_values(values: Array, mask: Array) -> tuple[Array, Array]:
-    """Returns the lower and the upper median of the marked values on the last axis, which is kept.
+    """Returns the lower and the upper median of the values that `mask` marks on the last axis.
 
-    Both are 0 if no value is marked.
+    That axis is kept, with a length of 1. Both medians are 0 if no value is marked.
     """
     xp = namespace(values, mask)
     count = xp.broadcast_to(mask, values.shape).sum(-1, keepdims=True)
@@ -132,5 +144,6 @@ def middle_values(values: Array, mask: Array) -> tuple[Array, Array]:
 
 
 def normal_log_density(values: Array, mean: Array, variance: Array) -> Array:
+    """Returns the log density of N(mean, variance) at `values`."""
     xp = namespace(values, mean, variance)
     return -(xp.square(values - mean) / variance + xp.log(2 * np.pi * variance)) / 2

@@ -27,10 +27,17 @@ from metadeconf.gp.likelihoods.base import Labels, Likelihood
 
 
 class Posterior(NamedTuple):
-    """Holds what a support set says about other rows.
+    """A Gaussian process's posterior, in the form that predicting at other rows needs.
 
     For a row whose covariances with the support rows are `k`, the mean moves by `k @ weights`, and
-    the variance falls by `|root @ k|²`. The evidence leaves out what all priors share.
+    the variance falls by `|root @ k|²`.
+
+    Attributes:
+        weights: The support rows' dual weights, `[..., rows, N]`.
+        root: A square root of the inverse of the support rows' covariance plus noise, `[..., rows,
+            rows]`.
+        log_evidence: The log marginal likelihood, up to a constant that is the same for every
+            prior.
     """
 
     weights: Array
@@ -38,29 +45,40 @@ class Posterior(NamedTuple):
     log_evidence: Array
 
     def at(self, between: Array, variances: Array) -> tuple[Array, Array]:
-        """Returns the change of other rows' means `[..., rows, N]`, and their variances.
+        """Returns the change of other rows' means `[..., rows, N]`, and their posterior variances.
 
-        `between` has their covariances with the support rows, `[..., support rows, rows]`.
+        `between` holds their covariances with the support rows, `[..., support rows, rows]`, and
+        `variances` their prior variances.
         """
-        left = variances - (dot(self.root, between) ** 2).sum(-2)
-        return dot(between.mT, self.weights), namespace(left).maximum(left, 0)
+        remaining = variances - (dot(self.root, between) ** 2).sum(-2)
+        return dot(between.mT, self.weights), namespace(remaining).maximum(remaining, 0)
 
 
 def ridge_weights(covariance: np.ndarray, residuals: np.ndarray, noise: Array) -> np.ndarray:
-    """Returns only the `weights` of `given_numbers`, which is quicker. `noise` may be a number."""
+    """Solves kernel ridge regression, which gives just the `weights` of `given_numbers`.
+
+    That is quicker than the whole posterior. `noise` is one variance, or one for each row.
+    """
     identity = np.eye(covariance.shape[-1], dtype=covariance.dtype)
     diagonal = identity * np.asarray(noise, covariance.dtype)[..., None]
     return np.linalg.solve(covariance + diagonal, residuals)
 
 
 def given_numbers(covariance: Array, residuals: Array, noise: Array, mask: Array) -> Posterior:
-    """Conditions exactly on `residuals` `[..., rows, N]`. `noise` has each row's variance."""
+    """Returns the exact posterior given labels with normal noise.
+
+    `residuals` are the labels less the prior mean, `[..., rows, N]`. `noise` holds each row's noise
+    variance, and `mask` is False for padding.
+    """
     xp = namespace(covariance)
-    own = xp.diagonal(covariance, axis1=-2, axis2=-1)
-    # Rounding errors grow with the rows, and would make the factor fail where rows repeat.
-    rounding = float(xp.finfo(own.dtype).eps) * (100 + 2 * mask.sum(-1, keepdims=True)) * own
-    diagonal = xp.where(mask, noise + rounding, 1)[..., None] * xp.eye(
-        own.shape[-1], dtype=own.dtype
+    variances = xp.diagonal(covariance, axis1=-2, axis2=-1)
+    # Without jitter, rounding would make the Cholesky factor fail where rows repeat. Rounding
+    # errors grow with the number of rows.
+    jitter = (
+        float(xp.finfo(variances.dtype).eps) * (100 + 2 * mask.sum(-1, keepdims=True)) * variances
+    )
+    diagonal = xp.where(mask, noise + jitter, 1)[..., None] * xp.eye(
+        variances.shape[-1], dtype=variances.dtype
     )
     root = inverse_factor(mask[..., None] * mask[..., None, :] * covariance + diagonal)
     log_determinant = -2 * xp.log(xp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)
@@ -73,35 +91,42 @@ def given_numbers(covariance: Array, residuals: Array, noise: Array, mask: Array
 def given_classes(
     covariance: Array, mean: Array, y: Array, weights: Array, steps: int
 ) -> Posterior:
-    """Conditions logits on one-hot labels. The prior `mean` and `y` are `[..., rows, ways]`.
+    """Returns the Laplace approximation of the logits' posterior, given one-hot labels.
 
-    All classes share one bound on a row's curvature, so that one factor serves them all. With two
-    classes the bound is exact, and the `steps` are Newton's.
+    The prior `mean` and `y` are `[..., rows, ways]`. All classes share one bound on a row's
+    curvature, so that one Cholesky factor serves them all. With two classes the bound is exact, and
+    the `steps` are Newton's.
     """
     xp = namespace(covariance)
-    moved, identity = xp.zeros_like(mean), xp.eye(mean.shape[-2], dtype=covariance.dtype)
+    mean_change, identity = xp.zeros_like(mean), xp.eye(mean.shape[-2], dtype=covariance.dtype)
     for _ in range(steps):
-        chances = xp.exp(log_softmax(mean + moved))
-        spread = xp.sqrt(weights * 1.0) * xp.sqrt(2 * (chances * (1 - chances)).max(-1) + 1e-6)
-        factor = inverse_factor(identity + spread[..., None] * spread[..., None, :] * covariance)
-        root = factor * spread[..., None, :]
-        pull = spread[..., None] ** 2 * moved + weights[..., None] * (y - chances)
-        solved = pull - dot(root.mT, dot(root, dot(covariance, pull)))
-        moved = dot(covariance, solved)
-    fit = (weights[..., None] * y * log_softmax(mean + moved)).sum((-2, -1))
+        probabilities = xp.exp(log_softmax(mean + mean_change))
+        root_curvature = xp.sqrt(weights * 1.0) * xp.sqrt(
+            2 * (probabilities * (1 - probabilities)).max(-1) + 1e-6
+        )
+        factor = inverse_factor(
+            identity + root_curvature[..., None] * root_curvature[..., None, :] * covariance
+        )
+        root = factor * root_curvature[..., None, :]
+        newton_target = root_curvature[..., None] ** 2 * mean_change + weights[..., None] * (
+            y - probabilities
+        )
+        dual_weights = newton_target - dot(root.mT, dot(root, dot(covariance, newton_target)))
+        mean_change = dot(covariance, dual_weights)
+    log_likelihood = (weights[..., None] * y * log_softmax(mean + mean_change)).sum((-2, -1))
     log_factor = xp.log(xp.diagonal(factor, axis1=-2, axis2=-1)).sum(-1)
-    complexity = (solved * moved).sum((-2, -1)) / 2 - (y.shape[-1] - 1) * log_factor
-    return Posterior(solved, root, fit - complexity)
+    complexity = (dual_weights * mean_change).sum((-2, -1)) / 2 - (y.shape[-1] - 1) * log_factor
+    return Posterior(dual_weights, root, log_likelihood - complexity)
 
 
 class Latent(NamedTuple):
-    """Holds the prior at the support rows.
+    """The prior of the support rows' latent values, as expectation propagation needs it.
 
     Attributes:
         covariance: `[..., rows, rows]`.
         mean, noise: `[..., rows]`. The noise is a variance on the latent scale.
-        zeros: The probability of an extra zero, in the same shape.
-        limit: How many standard deviations a label may be off before it is doubted.
+        zeros: The probability of an extra zero (zero inflation), in the same shape.
+        limit: How many standard deviations a label may be off before it counts as an outlier.
     """
 
     covariance: Array
@@ -116,10 +141,13 @@ class Latent(NamedTuple):
 
 
 class Sites(NamedTuple):
-    """Holds, for each label, the normal measurement that stands in for it.
+    """The sites of expectation propagation: a normal pseudo-observation for each label.
 
     Attributes:
-        correction: What the label's log probability differs by from that of the measurement.
+        values, variances: The pseudo-observations of the latent values and their noise, `[...,
+            rows]`.
+        correction: The label's log probability less that of its pseudo-observation, for the
+            evidence.
         surprise: How far the label lies from what the other rows predict, in standard deviations.
     """
 
@@ -130,9 +158,9 @@ class Sites(NamedTuple):
 
 
 def residuals_of(likelihood: Likelihood, labels: Labels, sites: Array, mean: Array) -> Array:
-    """Returns how far the sites' values lie from a latent mean.
+    """Returns the sites' values less a latent mean, clipped to about the labels' distance from it.
 
-    A vague site can lie much further out than its label does, which is then the limit.
+    A site with a large variance can lie much further out than its label does.
     """
     xp = namespace(sites)
     reach = xp.abs(likelihood.link(labels.values) - mean) + 1
@@ -141,16 +169,17 @@ def residuals_of(likelihood: Likelihood, labels: Labels, sites: Array, mean: Arr
 
 @dataclasses.dataclass(frozen=True)
 class Propagation(Stored):
-    """Conditions on labels of any likelihood, and doubts those that the others contradict.
+    """Expectation propagation for labels of any likelihood, made robust to outliers.
 
-    Each sweep predicts every label from all the others, and replaces it by a normal measurement.
-    A label that is t times as far off as the limit allows has its variance multiplied by t⁴, so
-    its influence falls the wilder it is.
+    Each sweep predicts every label from all the others (the cavity distribution), and replaces the
+    label with a normal pseudo-observation. A label that is t times as far off as the limit allows
+    is an outlier. Its variance is multiplied by t⁴, so the further off it is, the less influence it
+    has.
 
     Attributes:
-        sweeps: How often the measurements are revised.
-        standing_out: A label is doubted only if it is this many times as far off as the median
-            one. A wild label makes the others look wrong too, and they should not all be doubted.
+        sweeps: How often the pseudo-observations are revised.
+        standing_out: An outlier must also be this many times as far off as the median label. One
+            wild label makes the others look wrong too, and they should not all be discounted.
     """
 
     sweeps: int = 2
@@ -174,7 +203,7 @@ class Propagation(Stored):
             means = sites.values - posterior.weights[..., 0] * variances
             return means, xp.clip(variances - sites.variances, 0, fixed.variances)
 
-        # At a fixed point, the gradient needs no derivative of the others' predictions.
+        # At a fixed point, the gradient needs no derivative of the cavity distributions.
         cavity = repeat(self.sweeps, sweep, (fixed.mean, fixed.variances))
         sites = self._sites(likelihood, prior, labels, weights, *cavity)
         posterior = solve(prior, sites)
@@ -190,34 +219,41 @@ class Propagation(Stored):
         mean: Array,
         variance: Array,
     ) -> Sites:
-        """`mean` and `variance` are what the other rows say about each row's latent value."""
+        """Computes each label's site from its cavity distribution.
+
+        The cavity's `mean` and `variance` are what the other rows predict for the row's latent
+        value.
+        """
         xp, mask = namespace(mean), weights > 0
         weights = xp.where(mask, weights, 1)
         total = variance + prior.noise / weights
-        ordinary = 1.0  # The probability that a label is no extra zero.
+        ordinary = 1.0  # The probability that a label is not an extra zero.
         if likelihood.has_extra_zeros:
-            plain = likelihood.log_prob(mean, total, labels)
-            either = with_extra_zeros(plain, prior.zeros, labels)
-            ordinary = xp.maximum(xp.exp(plain + xp.log1p(-prior.zeros) - either), 1e-9)
+            plain_log_probs = likelihood.log_prob(mean, total, labels)
+            inflated_log_probs = with_extra_zeros(plain_log_probs, prior.zeros, labels)
+            ordinary = xp.maximum(
+                xp.exp(plain_log_probs + xp.log1p(-prior.zeros) - inflated_log_probs), 1e-9
+            )
 
-        values, extra = likelihood.site(mean, constant(total), labels)
-        misses = residuals_of(likelihood, labels, values, mean)
-        squares = constant(ordinary * misses**2 / (total + extra))
+        values, site_noise = likelihood.site(mean, constant(total), labels)
+        residuals = residuals_of(likelihood, labels, values, mean)
+        squares = constant(ordinary * residuals**2 / (total + site_noise))
         allowed = xp.maximum(prior.limit**2, self.standing_out**2 * middle_values(squares, mask)[0])
         excess = xp.clip(squares / allowed, 1, 1e6)
-        doubt = constant((total + extra) * (excess**2 - 1))
+        outlier_variance = constant((total + site_noise) * (excess**2 - 1))
 
-        values, extra = likelihood.site(mean, total + doubt, labels)
-        variances = (prior.noise + extra) / (weights * ordinary) + doubt
-        # Beyond this, the next sweep could not tell the measurement's variance from the total.
+        values, site_noise = likelihood.site(mean, total + outlier_variance, labels)
+        variances = (prior.noise + site_noise) / (weights * ordinary) + outlier_variance
+        # The next sweep subtracts the site's variance from a total, and a larger one would leave
+        # only rounding error.
         largest = (constant(prior.variances) + 1) / float(xp.finfo(mean.dtype).eps) ** 0.5
         values = mean + (values - mean) * xp.minimum(largest / variances, 1)
         variances = xp.minimum(variances, largest)
 
-        log_probs = likelihood.log_prob(mean, total + doubt, labels)
+        log_probs = likelihood.log_prob(mean, total + outlier_variance, labels)
         if likelihood.has_extra_zeros:
             log_probs = with_extra_zeros(log_probs, prior.zeros, labels)
-        # The penalty joins the doubted labels' tail to the normal's without a jump.
+        # The penalty keeps the log probability continuous where a label becomes an outlier.
         correction = log_probs - allowed / 2 * (1 - 1 / excess)
         correction -= normal_log_density(values, mean, variance + variances)
         return Sites(values, variances, correction, xp.sqrt(squares))

@@ -10,14 +10,16 @@ import numpy as np
 from metadeconf.gp.arrays import Array, log_sum_exp, namespace, repeat
 from metadeconf.gp.likelihoods.base import LEAST_PROBABILITY, Labels, Likelihood
 
-# Enough to find a count of 100,000 exactly, or a number to a millionth of its spread.
+# Bisection narrows a range by 2²⁴, about 17 million. That is enough to find a count of 100,000
+# exactly, or a number to a millionth of its spread.
 _BISECTIONS = 24
-# No class gets less, so that one surprise cannot make a log loss infinite.
+# The floor on a class's probability, so that one surprise cannot make a log loss infinite. The
+# value is a rule of thumb, which caps a label's loss at about 14.
 LEAST_CHANCE = 1e-6
 
 
 class Distribution(abc.ABC):
-    """Is the base of what a predictor returns: a belief about each query label.
+    """The base of what a predictor returns: a predictive distribution for each query label.
 
     A subclass is a dataclass, whose arrays have the tasks on their first axis.
     """
@@ -27,7 +29,7 @@ class Distribution(abc.ABC):
         """Returns each label's mean. For classes, that is each class's probability."""
 
     def quantile(self, level: float) -> Array:
-        """Returns the least value that each label stays at or below with that probability."""
+        """Returns each label's quantile: the least value whose CDF reaches `level`."""
         raise NotImplementedError
 
     def log_prob(self, labels: Labels) -> Array:
@@ -50,22 +52,24 @@ class Distribution(abc.ABC):
 
     @classmethod
     def blended(cls, parts: Sequence[Self], weights: np.ndarray) -> Self:
-        """Mixes distributions with weights `[tasks, parts]`, without those that have none."""
+        """Mixes distributions with weights `[tasks, parts]`, skipping parts of zero weight."""
         used = np.flatnonzero(weights.any(0)).tolist()
-        return cls.mixture([parts[at] for at in used], [weights[:, [at]] for at in used])
+        return cls.mixture(
+            [parts[index] for index in used], [weights[:, [index]] for index in used]
+        )
 
     def for_tasks(self, tasks: Any) -> Self:
-        """Returns the distributions of some tasks."""
+        """Returns the distributions of the tasks that an index or a mask selects."""
         return self.combined([self], lambda arrays: arrays[0][tasks])
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """Puts the tasks of several batches one after another."""
+        """Concatenates the distributions of several batches along the axis of tasks."""
         return parts[0].combined(parts, np.concatenate)
 
     @staticmethod
     def combined(parts: Sequence[Any], combine: Callable[[list[Array]], Array]) -> Any:
-        """Returns a distribution each of whose arrays combines those of the parts."""
+        """Builds a distribution by applying `combine` to the parts' arrays, field by field."""
         names = (field.name for field in dataclasses.fields(parts[0]))
         fields = [name for name in names if isinstance(getattr(parts[0], name), np.ndarray)]
         arrays = {name: combine([getattr(part, name) for part in parts]) for name in fields}
@@ -74,7 +78,7 @@ class Distribution(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Categorical(Distribution):
-    """Holds each class's probability, `[tasks, rows, classes]`."""
+    """A distribution over classes, whose probabilities are `[tasks, rows, classes]`."""
 
     probabilities: Array
 
@@ -82,8 +86,10 @@ class Categorical(Distribution):
         return self.probabilities
 
     def log_prob(self, labels: Labels) -> Array:
-        own = np.take_along_axis(self.probabilities, labels.values[..., None], axis=-1)[..., 0]
-        return np.log(np.maximum(own, LEAST_CHANCE))
+        probabilities = np.take_along_axis(self.probabilities, labels.values[..., None], axis=-1)[
+            ..., 0
+        ]
+        return np.log(np.maximum(probabilities, LEAST_CHANCE))
 
     def sample(self, random: np.random.Generator) -> Array:
         return random.multinomial(1, self.probabilities).argmax(-1)
@@ -96,12 +102,15 @@ class Categorical(Distribution):
 
 @dataclasses.dataclass(frozen=True)
 class Predictive(Distribution):
-    """A mixture of normal latent values, seen through a likelihood.
+    """The distribution of numeric labels: a mixture of normal latent values, and a likelihood.
 
     Attributes:
-        weights, means, variances: Of the components, `[..., components, labels]`. The first half
-            of a predictor's components have its usual noise, and the second half its heavy tails.
-        zeros: The probability of an extra zero, `[..., labels]`. The components share the rest.
+        likelihood: Says how a label arises from its latent value.
+        weights, means, variances: The mixture's components, `[..., components, labels]`. The first
+            half of a predictor's components have its usual noise, and the second half its heavy
+            tails.
+        zeros: The probability of an extra zero (zero inflation), `[..., labels]`. The components
+            share the rest.
     """
 
     likelihood: Likelihood
@@ -111,7 +120,7 @@ class Predictive(Distribution):
     zeros: Array
 
     def mean(self) -> Array:
-        """Keeps the result, which most likelihoods need a quadrature for."""
+        """Returns each label's mean. It is cached, since most likelihoods need a quadrature."""
         if "_mean" not in vars(self):  # Python 3.11's cached_property would make threads queue.
             expected = self.likelihood.expected(self.means, self.variances)
             vars(self)["_mean"] = (1 - self.zeros) * (self.weights * expected).sum(-2)
@@ -123,16 +132,19 @@ class Predictive(Distribution):
 
     def quantile(self, level: float) -> Array:
         xp, likelihood = namespace(self.means), self.likelihood
-        wanted = (level - self.zeros) / (1 - self.zeros)
+        mixture_level = (level - self.zeros) / (1 - self.zeros)
 
         def is_below(latent: Array) -> Array:
-            return self._components_cdf(likelihood.inverse(latent)) < wanted
+            return self._components_cdf(likelihood.inverse(latent)) < mixture_level
 
-        # Components that cannot hold a quantile would only cost the search its digits.
-        matter = self.weights > 1e-9
+        # Components of negligible weight would only widen the search, and cost it precision.
+        has_weight = self.weights > 1e-9
         lows, highs = likelihood.bracket(self.means, self.variances)
-        ends = xp.where(matter, lows, np.inf).min(-2), xp.where(matter, highs, -np.inf).max(-2)
-        return xp.where(wanted > 0, likelihood.inverse(_bisect(is_below, *ends)), 0)
+        ends = (
+            xp.where(has_weight, lows, np.inf).min(-2),
+            xp.where(has_weight, highs, -np.inf).max(-2),
+        )
+        return xp.where(mixture_level > 0, likelihood.inverse(_bisect(is_below, *ends)), 0)
 
     def log_prob(self, labels: Labels) -> Array:
         log_probs = self.latent_log_prob(labels) + self.likelihood.log_slope(labels)
@@ -141,11 +153,11 @@ class Predictive(Distribution):
         return namespace(log_probs).where(possible, log_probs, -np.inf)
 
     def latent_log_prob(self, labels: Labels) -> Array:
-        """Returns `log_prob` without the link's slope, which no prediction can change."""
+        """Returns `log_prob` without the link's Jacobian term, which no prediction can change."""
         xp = namespace(self.means)
         aligned = Labels._make(None if field is None else field[..., None, :] for field in labels)
-        each = self.likelihood.log_prob(self.means, self.variances, aligned)
-        mixed = log_sum_exp(xp.log(self.weights + LEAST_PROBABILITY) + each, -2)
+        by_component = self.likelihood.log_prob(self.means, self.variances, aligned)
+        mixed = log_sum_exp(xp.log(self.weights + LEAST_PROBABILITY) + by_component, -2)
         if not self.likelihood.has_extra_zeros:
             return mixed
         return with_extra_zeros(mixed, self.zeros, labels)
@@ -165,7 +177,9 @@ class Predictive(Distribution):
     def with_mean(self, mean: Array) -> Self:
         """Moves the latent values so that the labels have this mean, or the nearest they can."""
         start = self.likelihood.link(mean) - self.moments()[0]
-        shift = _bisect(lambda at: self.moved(at[..., None, :]).mean() < mean, start - 6, start + 3)
+        shift = _bisect(
+            lambda trial: self.moved(trial[..., None, :]).mean() < mean, start - 6, start + 3
+        )
         return self.moved(shift[..., None, :])
 
     @classmethod
@@ -194,26 +208,28 @@ class Predictive(Distribution):
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """A part with fewer components than another repeats its last one, with no weight."""
+        """Concatenates batches, padding those with fewer components with ones of zero weight."""
         most = max(part.means.shape[-2] for part in parts)
 
         def filled(part: Any) -> Any:
-            room = ((0, 0), (0, most - part.means.shape[-2]), (0, 0))
-            moments = {name: np.pad(getattr(part, name), room, "edge") for name in _MOMENTS}
-            return dataclasses.replace(part, weights=np.pad(part.weights, room), **moments)
+            padding = ((0, 0), (0, most - part.means.shape[-2]), (0, 0))
+            moments = {name: np.pad(getattr(part, name), padding, "edge") for name in _MOMENTS}
+            return dataclasses.replace(part, weights=np.pad(part.weights, padding), **moments)
 
         return super().joined(list(map(filled, parts)))
 
     def _components_cdf(self, y: Array) -> Array:
+        """Returns the mixture's CDF at `y`, without the extra zeros."""
         below = self.likelihood.cdf(self.means, self.variances, y[..., None, :])
         return (self.weights * below).sum(-2)
 
 
+# The fields of `Predictive` that hold its components' moments.
 _MOMENTS = ("means", "variances")
 
 
 def _bisect(is_below: Callable[[Array], Array], low: Array, high: Array) -> Array:
-    """Returns the least value between two ends that is not below the one sought."""
+    """Finds, by bisection, the least value from `low` to `high` at which `is_below` is False."""
 
     def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
         xp, middle = namespace(*ends), (ends[0] + ends[1]) / 2
@@ -224,7 +240,7 @@ def _bisect(is_below: Callable[[Array], Array], low: Array, high: Array) -> Arra
 
 
 def with_extra_zeros(log_probs: Array, zeros: Array, labels: Labels) -> Array:
-    """Returns the labels' log probabilities if a share `zeros` of all labels is 0 regardless."""
+    """Adds zero inflation to log probabilities: a label is 0 with probability `zeros` anyway."""
     xp, (y, sides) = namespace(log_probs), labels
     may_be_zero = y == 0 if sides is None else (y == 0) | (sides < 0)
     ordinary = log_probs + xp.log1p(-zeros)

@@ -1,4 +1,4 @@
-"""The terms of a kernel, which add up. Each is a way in which one task can differ from others."""
+"""The terms whose sum is the task prior's kernel. Each is one way in which tasks can differ."""
 
 import abc
 import dataclasses
@@ -9,15 +9,16 @@ from metadeconf.gp.arrays import Array, constant, dot, namespace
 
 
 class Points(NamedTuple):
-    """Holds all that a kernel reads of some rows. Each field is `[..., rows, columns]`.
+    """The inputs of all kernel terms for a set of rows. Each field is `[..., rows, columns]`.
 
     Attributes:
-        slopes, smooth, rough: The plain inputs, each scaled by its relevance to that term.
+        slopes, smooth, rough: The input columns, scaled by their learned relevance to the linear,
+            the squared-exponential and the Matérn term.
         learned: Features from the network.
         amplitude: One column, which scales the nonlinear terms.
         time: The times, scaled by how quickly a task drifts.
         bits: A molecular fingerprint.
-        levels: A code for the row's level in each further grouping.
+        levels: A code for the row's level in each further grouping, such as its product.
         loadings: How the row's target draws on the processes that several targets share.
     """
 
@@ -34,7 +35,12 @@ class Points(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Kernel(Stored, abc.ABC):
-    """Is the base of a term. `variance` is its weight before training, for standardised labels."""
+    """The base of a kernel term.
+
+    Attributes:
+        variance: The term's weight before training, for standardised labels. `Prior` applies it, so
+            the methods here leave it out.
+    """
 
     variance: float
 
@@ -43,12 +49,12 @@ class Kernel(Stored, abc.ABC):
         """Returns the covariances `[..., first rows, second rows]`."""
 
     def diagonal(self, rows: Points) -> Array:
-        """Returns each row's own variance, without the cost of the whole matrix."""
+        """Returns each row's variance, without the cost of the whole matrix."""
         return namespace(rows.amplitude).ones_like(rows.amplitude[..., 0])
 
 
 class Intercept(Kernel):
-    """Each task has a level of its own."""
+    """The constant kernel, which gives each task a random intercept."""
 
     def __call__(self, first: Points, second: Points) -> Array:
         return self.diagonal(first)[..., None] * self.diagonal(second)[..., None, :]
@@ -56,7 +62,7 @@ class Intercept(Kernel):
 
 @dataclasses.dataclass(frozen=True)
 class Slopes(Kernel):
-    """Each task has its own slopes on one field of the `Points`."""
+    """The linear kernel on one field of the `Points`, which gives each task random slopes."""
 
     field: str
 
@@ -69,20 +75,25 @@ class Slopes(Kernel):
 
 @dataclasses.dataclass(frozen=True)
 class SameLevel(Kernel):
-    """A task's rows that share a level of one further grouping share an effect."""
+    """A random effect that a task's rows share if they have the same level of a grouping.
+
+    Attributes:
+        grouping: The grouping's column in `Points.levels`.
+    """
 
     grouping: int
 
     def __call__(self, first: Points, second: Points) -> Array:
-        ours, theirs = (rows.levels[..., self.grouping] for rows in (first, second))
-        return (ours[..., None] == theirs[..., None, :]).astype(ours.dtype)
+        first_levels, second_levels = (rows.levels[..., self.grouping] for rows in (first, second))
+        return (first_levels[..., None] == second_levels[..., None, :]).astype(first_levels.dtype)
 
 
 class Stationary(Kernel):
-    """Is the base of a term whose correlation falls with a distance, times the rows' amplitudes."""
+    """The base of a term that is a correlation between two rows, times their amplitudes."""
 
     @abc.abstractmethod
-    def correlation(self, first: Points, second: Points) -> Array: ...
+    def correlation(self, first: Points, second: Points) -> Array:
+        """Returns the correlations `[..., first rows, second rows]`, which fall with distance."""
 
     def __call__(self, first: Points, second: Points) -> Array:
         return first.amplitude * second.amplitude.mT * self.correlation(first, second)
@@ -92,11 +103,15 @@ class Stationary(Kernel):
 
 
 class SquaredExponential(Stationary):
+    """The squared-exponential (RBF) kernel, for smooth differences between tasks."""
+
     def correlation(self, first: Points, second: Points) -> Array:
         return namespace(first.smooth).exp(-_centred_distances(first.smooth, second.smooth) / 2)
 
 
 class Matern32(Stationary):
+    """The Matérn-3/2 kernel, for rougher differences between tasks."""
+
     def correlation(self, first: Points, second: Points) -> Array:
         xp = namespace(first.rough)
         # The small constant keeps the root's derivative finite where two rows are the same.
@@ -105,7 +120,7 @@ class Matern32(Stationary):
 
 
 class Drift(Stationary):
-    """A task wanders in time, as an Ornstein-Uhlenbeck process does."""
+    """The exponential kernel on time, by which a task drifts as an Ornstein-Uhlenbeck process."""
 
     def correlation(self, first: Points, second: Points) -> Array:
         xp = namespace(first.time)
@@ -113,12 +128,17 @@ class Drift(Stationary):
 
 
 class Tanimoto(Stationary):
+    """The Tanimoto kernel on molecular fingerprints."""
+
     def correlation(self, first: Points, second: Points) -> Array:
         return tanimoto(first.bits, second.bits)
 
 
 def _centred_distances(first: Array, second: Array) -> Array:
-    # Distances are the same from any origin, and one among the rows loses the fewest digits.
+    """Returns `squared_distances`, after moving the origin to the first row of `second`.
+
+    Distances are the same from any origin, and one among the rows loses the fewest digits.
+    """
     origin = constant(second[..., :1, :].sum(-2, keepdims=True))
     return squared_distances(first - origin, second - origin)
 
@@ -130,7 +150,10 @@ def squared_distances(first: Array, second: Array) -> Array:
 
 
 def tanimoto(first: Array, second: Array) -> Array:
-    """Returns the shared bits over all bits for each pair of rows, or 0 for two empty ones."""
+    """Returns the Tanimoto (Jaccard) similarity of each pair of rows, or 0 for two empty rows.
+
+    For binary fingerprints, that is the number of bits set in both over the number set in either.
+    """
     shared = dot(first, second.mT)
     either = (first**2).sum(-1)[..., None] + (second**2).sum(-1)[..., None, :] - shared
     return shared / namespace(shared).where(either > 0, either, 1)

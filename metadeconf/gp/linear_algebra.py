@@ -39,7 +39,10 @@ def whitener(matrix: jax.Array) -> jax.Array:
 def _whitener_jvp(
     primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """Follows Murray, "Differentiation of the Cholesky decomposition", 2016."""
+    """Returns `whitener`'s value and its forward-mode derivative.
+
+    It follows Murray, "Differentiation of the Cholesky decomposition", 2016.
+    """
     root = whitener(*primals)
     with jax.default_matmul_precision("highest"):
         change = root @ (tangents[0] + tangents[0].T) @ root.T / 2
@@ -74,17 +77,19 @@ def solve_symmetric(matrix: jax.Array, right: jax.Array) -> jax.Array:
 
 
 def _inverse_factor(matrix: jax.Array) -> jax.Array:
+    """Inverts the lower Cholesky factor of one matrix, with JAX's own routines."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     return solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True)
 
 
 def _unbatched_on_cpu(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """Calls `function` such that, on a CPU, `vmap` loops over the batch instead of batching it."""
     looping = custom_vmap(function)
 
     @looping.def_vmap
     def loop(size: int, batched: list[bool], *arrays: jax.Array) -> tuple[jax.Array, bool]:
-        stacks = {place: array for place, array in enumerate(arrays) if batched[place]}
-        common = {place: array for place, array in enumerate(arrays) if not batched[place]}
+        stacks = {index: array for index, array in enumerate(arrays) if batched[index]}
+        common = {index: array for index, array in enumerate(arrays) if not batched[index]}
 
         def one_entry(common: dict[int, jax.Array], entry: dict[int, jax.Array]) -> jax.Array:
             return looping(*map((common | entry).get, range(len(batched))))

@@ -4,12 +4,19 @@ from typing import Any, NamedTuple
 
 from metadeconf.gp.arrays import Array, inverse_factor, log_softmax, namespace
 
-# Labels without noise would otherwise drive it to where float32 cannot factor the matrices.
+# The floor on the noise variance, a rule of thumb. Labels without noise would otherwise drive the
+# variance so low that float32 could not factor the matrices.
 _LEAST_NOISE = 1e-4
 
 
 class WeightPosterior(NamedTuple):
-    """Each head's weights are normal, with covariance `root.T @ root`."""
+    """The normal posterior of each linear head's weights.
+
+    Attributes:
+        mean: `[..., heads, size, N]`.
+        root: A square root of the covariance, which is `root.T @ root`.
+        log_evidence: Each head's log marginal likelihood, without the terms that all heads share.
+    """
 
     mean: Array
     root: Array
@@ -17,13 +24,14 @@ class WeightPosterior(NamedTuple):
 
 
 def noise_variance(log_noise: Array) -> Array:
+    """Returns the noise variance for its learned logarithm, kept above a floor."""
     return namespace(log_noise).exp(log_noise) + _LEAST_NOISE
 
 
 def condition(params: Any, features: Array, y: Array, weights: Array) -> WeightPosterior:
-    """Adapts to `y` `[..., rows, N]`. A row's weight divides its noise, and is 0 for padding.
+    """Fits each head to the labels `y` `[..., rows, N]` by Bayesian linear regression.
 
-    The evidence leaves out the terms that all heads share.
+    A row's weight divides its noise variance, and is 0 for padding.
     """
     xp, weights = namespace(features), weights[..., None, :, None]
     bases = xp.where(weights > 0, _bases(params, features), 0)
@@ -36,7 +44,11 @@ def condition(params: Any, features: Array, y: Array, weights: Array) -> WeightP
 
 
 def predictive(params: Any, posterior: WeightPosterior, features: Array) -> tuple[Array, ...]:
-    """Returns the heads' log weights, means `[..., heads, rows, N]` and labels' variances."""
+    """Returns the heads' posterior log weights, and their predictive means and variances.
+
+    The means are `[..., heads, rows, N]`. The variances are `[..., heads, rows]`, and include
+    noise.
+    """
     bases = _bases(params, features)
     variances = ((bases @ posterior.root.mT) ** 2).sum(-1) + noise_variance(params["log_noise"])
     return (
@@ -47,6 +59,6 @@ def predictive(params: Any, posterior: WeightPosterior, features: Array) -> tupl
 
 
 def _bases(params: Any, features: Array) -> Array:
-    """Returns each head's own features, `[..., heads, rows, size]`."""
+    """Projects the network's features to each head's basis, `[..., heads, rows, size]`."""
     xp = namespace(features)
     return xp.swapaxes(xp.tensordot(features, params["kernel"], 1) + params["bias"], -3, -2)

@@ -1,4 +1,20 @@
-"""A prior over tasks: a mixture of Gaussian processes whose mean and kernel read a network."""
+"""A prior over tasks: a mixture of Gaussian processes whose mean and kernel read a network.
+
+`Prior.condition` adapts to a support set. Its result goes to `Prior.predictive` for labels with a
+likelihood, to `Prior.class_log_probabilities` for classes, and to `Prior.latent` otherwise.
+
+The learned `params` are a dict, which `TaskPrior.init` creates:
+
+- "mean", "linear" and "context" weigh the network's features, the inputs, and the inputs' mean over
+  the support set, in the prior mean.
+- "basis" projects the features to the few that the kernel has slopes on.
+- "intercepts" and "offsets" are each component's constant, and its mean slopes on those features.
+- "log_shares" holds the components' prior logits, and "log_scales" their weights on the terms.
+- "kernel" holds the inputs' relevances, the rate of drift, and the loadings of several targets.
+- "amplitude" and "noise" map the features to factors on the nonlinear terms and on the noise.
+- "log_noise", "tails" and "zeros" set each component's noise, and its probabilities of the heavy
+  tail and of an extra zero. "zeros_by_row" lets the latter depend on the features.
+"""
 
 import dataclasses
 import functools
@@ -34,12 +50,13 @@ Columns = tuple[int, ...] | None
 
 
 class PriorRows(NamedTuple):
-    """Holds the prior at some rows.
+    """The prior evaluated at a set of rows.
 
     Attributes:
-        means: `[..., components, rows, N]`.
-        noise: Each label's variance, `[..., components, rows]`, or None for classes.
-        zeros: The probability of an extra zero, `[..., components, rows]`, or None likewise.
+        points: The rows as the kernel reads them.
+        means: The latent means, `[..., components, rows, N]`.
+        noise: Each label's noise variance, `[..., components, rows]`, or None for classes.
+        zeros: The probability of an extra zero, `[..., components, rows]`, or None for classes.
     """
 
     points: Points
@@ -49,16 +66,19 @@ class PriorRows(NamedTuple):
 
 
 class Conditioned(NamedTuple):
-    """Holds a prior that has seen a support set.
+    """The prior conditioned on a support set, with all that is needed to predict query rows.
 
     Attributes:
+        points: The support rows as the kernel reads them.
         summary: The support set's mean of the linear inputs, `[..., 1, inputs]`.
         informed: Whether there was a support row, `[..., 1, 1]`.
-        log_weights: The components' posterior, `[..., components]`.
-        shifts, scales: What each component adds to its mean, and multiplies its variances by, for
-            a task far outside the prior; `[..., components, 1]`.
-        surprise: How many standard deviations each support label, and last the task's level, is
-            from what the rest predicts, `[..., components, rows + 1]`; None without a likelihood.
+        posterior: Each component's Gaussian-process posterior.
+        log_weights: The components' posterior log probabilities, `[..., components]`.
+        shifts, scales: What each component adds to its mean, and multiplies its variances by, for a
+            task far outside the prior; `[..., components, 1]`.
+        surprise: How many standard deviations each support label is from what the others predict,
+            followed by how far the task's level is from the prior's; `[..., components, rows + 1]`.
+            It is None without a likelihood.
     """
 
     points: Points
@@ -73,24 +93,31 @@ class Conditioned(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Prior(Stored):
-    """Holds the settings of the prior. Its learned `params` are an argument of each method.
+    """The task prior's settings and arithmetic. Its learned `params` are passed to each method.
 
-    The columns are as in `task_prior`. Arrays may have leading axes, such as one of tasks, and so
-    may the `params`.
+    Arrays may have leading axes, such as one of tasks, and so may the `params`.
 
     Attributes:
-        likelihood: With None, numeric labels are plainly normal, and none is doubted.
-        pace: Logarithms are stored divided by this. An optimizer's steps then move them quickly
-            enough for an idle input to be switched off before the network overfits.
-        few_inputs: With more inputs, the linear mean is scaled down, so a step moves it no further.
-        roughness: How many times shorter the Matérn term's lengths start than the smooth term's.
+        terms: The kernel's terms, which each component weighs in its own way.
+        time, tanimoto, outputs, mean, groups, bound: Input columns with a role, as in `task_prior`.
+        likelihood: The kind of numeric label. With None, numeric labels are plainly normal, and
+            none is treated as an outlier.
+        propagation: The settings of expectation propagation, which is used with a likelihood.
+        pace: Learned logarithms are stored divided by this. An optimizer's steps then move them
+            quickly enough for an irrelevant input to be switched off before the network overfits.
+        few_inputs: With more inputs than this, the linear mean's inputs are scaled down, so that an
+            optimizer's step moves the mean no further.
+        roughness: How many times shorter the Matérn term's length scales start than the smooth
+            term's.
         first_noise, least_noise: The noise's variance before training, and its floor.
         absent_margin: A class that a task lacks starts with a logit this much lower.
         newton_steps: The steps of Laplace's approximation, for classes.
-        limit: How many standard deviations a label or a task's level may be off without doubt.
+        limit: How many standard deviations a label or a task's level may be off before it counts as
+            an outlier.
         tail: The variance of a label from the heavy tail, as a multiple of the noise's.
-        strange_share: The prior probability of a task that is like the wildest component, but on a
-            scale of its own. With 0, that further component is left out.
+        strange_share: The prior probability of an extra component for "strange" tasks. It copies
+            the last component, which starts as the widest, and scales its variances up to fit the
+            support set. With 0, it is left out.
     """
 
     terms: tuple[Kernel, ...]
@@ -115,7 +142,10 @@ class Prior(Stored):
 
     @classmethod
     def of(cls, likelihood: Likelihood | None, **columns: Columns) -> "Prior":
-        """Builds the prior with a kernel term for each role that the columns have."""
+        """Builds a prior with the standard kernel terms, and those that the columns' roles add.
+
+        The terms' initial variances are rules of thumb, which training rescales.
+        """
         terms = [
             kernels.Intercept(0.3),
             kernels.Slopes(0.05, "slopes"),
@@ -124,18 +154,25 @@ class Prior(Stored):
             kernels.Matern32(0.05),
             *[kernels.Drift(0.1)] * bool(columns["time"]),
             *[kernels.Tanimoto(0.3)] * bool(columns["tanimoto"]),
-            *(kernels.SameLevel(0.03, place) for place in range(len(columns["groups"] or ()))),
+            *(kernels.SameLevel(0.03, index) for index in range(len(columns["groups"] or ()))),
         ]
         return cls(tuple(terms), likelihood=likelihood, **columns)  # type: ignore[arg-type]
 
     def inputs(self, features: Array, x: Array) -> tuple[Array, tuple[int, ...], tuple[int, ...]]:
-        """Returns what the prior reads directly, and the columns for its mean and its kernel."""
+        """Returns the array that the prior reads directly, and its mean's and kernel's columns.
+
+        That array is `x` if its rows are flat and of floats, and otherwise the network's features.
+        """
         direct = x if x.ndim == features.ndim and x.dtype.kind in "fV" else features
         width, hidden = direct.shape[-1], (self.mean, self.groups, self.bound)
-        return direct, _others(width, *hidden), _others(width, *hidden, self.tanimoto)
+        return (
+            direct,
+            _remaining_columns(width, *hidden),
+            _remaining_columns(width, *hidden, self.tanimoto),
+        )
 
     def labels(self, x: Array, y: Array) -> Labels:
-        """Returns the labels `[..., rows, 1]` together with the marks of their bounds."""
+        """Returns `y` `[..., rows, 1]` as `Labels`, with any bounds that a column of `x` marks."""
         return Labels(y[..., 0], x[..., self.bound[0]] if self.bound else None)
 
     def condition(
@@ -154,13 +191,13 @@ class Prior(Stored):
         summary, informed = summary / xp.where(total > 0, total, 1), total > 0
         rows = self._rows(params, features, x, summary, informed)
         covariance = self._covariance(params, rows.points, rows.points)
-        known = rows.points, summary, informed
-        # From here on, an axis of components stands before the rows.
+        support_fields = rows.points, summary, informed
+        # From here on, arrays have an axis of components before that of the rows.
         weights, shares = weights[..., None, :], params.get("log_shares", xp.zeros(1, y.dtype))
         if self.likelihood:
             labels = self.labels(x[..., None, :, :], y[..., None, :, :])
             return Conditioned(
-                *known, *self._given_labels(rows, covariance, labels, weights, shares)
+                *support_fields, *self._given_labels(rows, covariance, labels, weights, shares)
             )
         if rows.noise is None:
             absent = 0 if classes is None else self.absent_margin * ~classes
@@ -172,44 +209,52 @@ class Prior(Stored):
             posterior = given_numbers(
                 covariance, y[..., None, :, :] - rows.means, noise, weights > 0
             )
-        return Conditioned(*known, posterior, log_softmax(shares + posterior.log_evidence))
+        return Conditioned(*support_fields, posterior, log_softmax(shares + posterior.log_evidence))
 
-    def latent(self, params: Any, known: Conditioned, features: Array, x: Array) -> tuple[Any, ...]:
-        """Returns the `PriorRows` of queries with their posterior means, and their variances."""
+    def latent(
+        self, params: Any, conditioned: Conditioned, features: Array, x: Array
+    ) -> tuple[Any, ...]:
+        """Returns the query rows' `PriorRows` with posterior means, and the latent variances."""
         xp = namespace(features)
-        rows = self._rows(params, features, x, known.summary, known.informed)
-        between = self._covariance(params, known.points, rows.points)
+        rows = self._rows(params, features, x, conditioned.summary, conditioned.informed)
+        between = self._covariance(params, conditioned.points, rows.points)
         loadings = (rows.points.loadings**2).sum(-1)[..., None, :] if self.outputs else 1.0
-        variances = loadings * self._summed(
-            params, [k.diagonal(rows.points) for k in self.terms], 1
+        variances = loadings * self._weighted_sum(
+            params, [term.diagonal(rows.points) for term in self.terms], 1
         )
         if self.likelihood:
-            scales = known.scales
+            scales = conditioned.scales
             means, noise, zeros = (
-                self._with_strange(rows.means, -3) + known.shifts[..., None],
+                self._with_strange(rows.means, -3) + conditioned.shifts[..., None],
                 self._with_strange(rows.noise, -2) * scales,
                 self._with_strange(rows.zeros, -2),
             )
             rows = PriorRows(rows.points, means, noise, zeros)
             between = self._with_strange(between, -3) * scales[..., None]
             variances = self._with_strange(variances, -2) * scales
-        change, variances = known.posterior.at(between, xp.asarray(variances))
+        change, variances = conditioned.posterior.at(between, xp.asarray(variances))
         return rows._replace(means=rows.means + change), variances
 
     def class_log_probabilities(
-        self, params: Any, known: Conditioned, features: Array, x: Array
+        self, params: Any, conditioned: Conditioned, features: Array, x: Array
     ) -> Array:
-        """Returns `[..., components, rows, ways]`. The classes' are their sums."""
-        rows, variances = self.latent(params, known, features, x)
+        """Returns the joint log probabilities of component and class.
+
+        They are `[..., components, rows, ways]`. Summing the probabilities over the components
+        gives those of the classes.
+        """
+        rows, variances = self.latent(params, conditioned, features, x)
         # MacKay's approximation of the mean probability, for the difference of two logits.
         logits = rows.means / namespace(x, features).sqrt(1 + math.pi / 4 * variances)[..., None]
-        return known.log_weights[..., None, None] + log_softmax(logits)
+        return conditioned.log_weights[..., None, None] + log_softmax(logits)
 
-    def predictive(self, params: Any, known: Conditioned, features: Array, x: Array) -> Predictive:
+    def predictive(
+        self, params: Any, conditioned: Conditioned, features: Array, x: Array
+    ) -> Predictive:
         """Returns the distribution of the queries' labels under the likelihood."""
         assert self.likelihood
-        xp, (rows, variances) = namespace(features), self.latent(params, known, features, x)
-        weights = xp.exp(known.log_weights)[..., None]
+        xp, (rows, variances) = namespace(features), self.latent(params, conditioned, features, x)
+        weights = xp.exp(conditioned.log_weights)[..., None]
         zeros = (weights * rows.zeros).sum(-2)
         weights = weights * (1 - rows.zeros) / (1 - zeros[..., None, :])
         tails = self._with_strange(self._share(params["tails"])[..., None], -2)
@@ -226,43 +271,48 @@ class Prior(Stored):
         )
 
     def covariance(
-        self, params: Any, known: Conditioned, features: Array, x: Array
+        self, params: Any, conditioned: Conditioned, features: Array, x: Array
     ) -> tuple[Array, Array]:
         """Returns the posterior covariance of the queries' latent values, and each label's noise.
 
-        The covariance includes what the components disagree on.
+        The covariance is the whole mixture's, so it includes the spread of the components' means.
         """
         assert self.likelihood
-        xp, (rows, variances) = namespace(features), self.latent(params, known, features, x)
+        xp, (rows, variances) = namespace(features), self.latent(params, conditioned, features, x)
         prior, between = (
             self._with_strange(self._covariance(params, points, rows.points), -3)
-            * known.scales[..., None]
-            for points in (rows.points, known.points)
+            * conditioned.scales[..., None]
+            for points in (rows.points, conditioned.points)
         )
-        explained, means = dot(known.posterior.root, between), rows.means[..., 0]
-        weights = xp.exp(known.log_weights)[..., None]
-        apart = means - (weights * means).sum(-2, keepdims=True)
+        explained, means = dot(conditioned.posterior.root, between), rows.means[..., 0]
+        weights = xp.exp(conditioned.log_weights)[..., None]
+        deviations = means - (weights * means).sum(-2, keepdims=True)
         within = (weights[..., None] * (prior - dot(explained.mT, explained))).sum(-3)
-        usual = Labels(self.likelihood.inverse(means))
-        noise = rows.noise + self.likelihood.site(means, variances + rows.noise, usual)[1]
-        return within + dot(apart.mT, weights * apart), (weights * noise).sum(-2)
+        typical_labels = Labels(self.likelihood.inverse(means))
+        noise = rows.noise + self.likelihood.site(means, variances + rows.noise, typical_labels)[1]
+        return within + dot(deviations.mT, weights * deviations), (weights * noise).sum(-2)
 
     def _given_labels(
         self, rows: PriorRows, covariance: Array, labels: Labels, weights: Array, shares: Array
     ) -> tuple[Array, ...]:
-        """Returns the fields of `Conditioned` from the posterior on."""
+        """Conditions on labels under the likelihood, allowing for a task far outside the prior.
+
+        It returns the fields of `Conditioned` from `posterior` on. `shares` holds the components'
+        prior logits.
+        """
         assert self.likelihood
         xp, mask, means = namespace(covariance), weights > 0, rows.means[..., 0]
         variances = constant(xp.diagonal(covariance, axis1=-2, axis2=-1) + rows.noise)
-        values, extra = self.likelihood.site(constant(means), variances, labels)
+        values, site_noise = self.likelihood.site(constant(means), variances, labels)
         residuals, counted = constant(residuals_of(self.likelihood, labels, values, means)), mask
         if self.likelihood.has_extra_zeros:
             counted = mask & (labels.values != 0)
 
-        # A level far outside the prior is taken from the support set, at a cost in evidence.
+        # If the labels' median is far outside the prior, the mean is shifted toward it, and the
+        # component pays for that in evidence.
         level = xp.clip(0.0, *middle_values(residuals, counted))
         surprise = xp.abs(level) / xp.sqrt(
-            middle_values(variances + extra, counted)[0] + self.least_noise
+            middle_values(variances + site_noise, counted)[0] + self.least_noise
         )
         excess = xp.clip(surprise / self.limit, 1, 1e4)
         shifts, scales = level * (1 - excess**-4), xp.ones_like(level)
@@ -270,12 +320,13 @@ class Prior(Stored):
         log_shares, limits = log_softmax(shares) - costs, xp.full(means.shape[-2:-1], self.limit)
 
         if self.strange_share:
-            wild = (slice(-1, None), slice(None))
-            noise = (rows.noise + extra)[..., *wild]
-            residuals = xp.where(counted, residuals[..., *wild], 0)[..., None]
-            plain = given_numbers(covariance[..., *wild, :], residuals, noise, counted)
+            # The extra component's variances are scaled by the mean squared whitened residual.
+            last = (slice(-1, None), slice(None))
+            noise = (rows.noise + site_noise)[..., *last]
+            residuals = xp.where(counted, residuals[..., *last], 0)[..., None]
+            unscaled = given_numbers(covariance[..., *last, :], residuals, noise, counted)
             count = xp.maximum(counted.sum(-1, keepdims=True), 1)
-            scale = xp.maximum((plain.weights * residuals).sum(-2) / count, 1)
+            scale = xp.maximum((unscaled.weights * residuals).sum(-2) / count, 1)
             shifts = xp.concatenate([shifts, xp.zeros_like(scale)], axis=-2)
             scales = xp.concatenate([scales, scale], axis=-2)
             log_share = xp.full_like(scale[..., 0], math.log(self.strange_share))
@@ -294,19 +345,21 @@ class Prior(Stored):
         return posterior, log_weights, shifts, scales, xp.concatenate([by_row, surprise], axis=-1)
 
     def _with_strange(self, values: Array, axis: int) -> Array:
-        """Repeats the last component, if there is one for strange tasks."""
+        """Appends a copy of the last component for strange tasks, unless `strange_share` is 0."""
         if not self.strange_share:
             return values
         count = values.shape[axis]
         return namespace(values).take(values, np.r_[:count, count - 1], axis=axis)
 
     def _linear_inputs(self, features: Array, x: Array) -> Array:
+        """Returns the linear mean's inputs, scaled down if there are more than `few_inputs`."""
         direct, linear, _ = self.inputs(features, x)
         return _take(direct, linear) / math.sqrt(max(len(linear) / self.few_inputs, 1))
 
     def _rows(
         self, params: Any, features: Array, x: Array, summary: Array, informed: Array
     ) -> PriorRows:
+        """Evaluates the prior at some rows. `summary` and `informed` are as in `Conditioned`."""
         xp, linear = namespace(features), self._linear_inputs(features, x)
         direct = self.inputs(features, x)[0].astype(features.dtype)
         points = self._points(params, features, direct)
@@ -327,58 +380,65 @@ class Prior(Stored):
         return PriorRows(points, means, noise + self.least_noise, zeros)
 
     def _points(self, params: Any, features: Array, direct: Array) -> Points:
-        own, plain = params["kernel"], _take(direct, self.inputs(direct, direct)[2])
-        relevance = self._positive(own["log_relevance"]) / max(plain.shape[-1], 1) ** 0.5
-        slopes, smooth, rough = (relevance[..., at : at + 1, :] for at in range(3))
+        """Builds the kernel's inputs from the network's features and the directly read columns."""
+        kernel, inputs = params["kernel"], _take(direct, self.inputs(direct, direct)[2])
+        relevance = self._positive(kernel["log_relevance"]) / max(inputs.shape[-1], 1) ** 0.5
+        slopes, smooth, rough = (relevance[..., index : index + 1, :] for index in range(3))
         time, loadings = _take(direct, self.time), _take(direct, self.outputs)
         return Points(
-            plain * slopes,
-            plain * smooth,
-            plain * (self.roughness * rough),
+            inputs * slopes,
+            inputs * smooth,
+            inputs * (self.roughness * rough),
             dot(features, params["basis"]),
             _bounded_factor(dot(features, params["amplitude"][..., None])),
-            time * self._positive(own["log_decay"])[..., None, :] if self.time else time,
+            time * self._positive(kernel["log_decay"])[..., None, :] if self.time else time,
             _take(direct, self.tanimoto),
             _take(direct, self.groups),
-            dot(loadings, own["loadings"]) if self.outputs else loadings,
+            dot(loadings, kernel["loadings"]) if self.outputs else loadings,
         )
 
     def _covariance(self, params: Any, first: Points, second: Points) -> Array:
-        total = self._summed(params, [term(first, second) for term in self.terms], 2)
+        """Returns each component's prior covariances, `[..., components, first, second]`."""
+        total = self._weighted_sum(params, [term(first, second) for term in self.terms], 2)
         if not self.outputs:
             return total
         return total * dot(first.loadings, second.loadings.mT)[..., None, :, :]
 
-    def _summed(self, params: Any, values: list[Array], axes: int) -> Array:
-        """Weighs the terms' values for each component, on a new axis before their last `axes`."""
-        scales, new = self._positive(params["log_scales"]), [None] * axes
+    def _weighted_sum(self, params: Any, values: list[Array], axes: int) -> Array:
+        """Sums the kernel terms' values with each component's weights.
+
+        The components get a new axis, in front of the values' last `axes` axes.
+        """
+        scales, new_axes = self._positive(params["log_scales"]), [None] * axes
         kept = [slice(None)] * axes
         return sum(
-            term.variance * scales[..., at, *new] * value[..., None, *kept]
-            for at, (term, value) in enumerate(zip(self.terms, values, strict=True))
+            term.variance * scales[..., index, *new_axes] * value[..., None, *kept]
+            for index, (term, value) in enumerate(zip(self.terms, values, strict=True))
         )
 
     def _positive(self, stored: Array) -> Array:
+        """Turns a stored logarithm into the positive number that it stands for."""
         return namespace(stored).exp(self.pace * stored)
 
     def _share(self, stored: Array) -> Array:
-        """Returns a probability that starts at 5% and stays short of 1."""
+        """Turns a stored logit into a probability, which is about 5% at 0 and at most 98%."""
         return 0.98 * special(stored).expit(self.pace * stored - 3)
 
 
 @functools.lru_cache(maxsize=256)
-def _others(width: int, *taken: Columns) -> tuple[int, ...]:
+def _remaining_columns(width: int, *taken: Columns) -> tuple[int, ...]:
+    """Returns the columns below `width` that are in none of the `taken` sets."""
     return tuple(sorted(set(range(width)).difference(*filter(None, taken))))
 
 
 def _take(x: Array, columns: Columns) -> Array:
-    """Takes columns. A run of them is sliced, which is far quicker to compile than a gather."""
+    """Selects columns. Consecutive ones are sliced, which compiles far quicker than a gather."""
     first, count = (columns[0], len(columns)) if columns else (0, 0)
     is_run = not columns or columns == tuple(range(first, first + count))
     return x[..., first : first + count] if is_run else x[..., np.array(columns)]
 
 
 def _bounded_factor(logarithm: Array) -> Array:
-    """Returns about exp(logarithm), but within e^±2, so that a strange row gets no wild factor."""
+    """Returns about exp(logarithm), but within e^±2, so that no row gets an extreme factor."""
     xp = namespace(logarithm)
     return xp.exp(2 * xp.tanh(logarithm / 2))

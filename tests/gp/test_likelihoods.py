@@ -22,7 +22,9 @@ CONTINUOUS = [
 ]
 DISCRETE = {Count(center=1, spread=0.8): np.arange(3000.0), Rating(): np.arange(1.0, 6)}
 EVERY = [*CONTINUOUS, *DISCRETE, Positive(0.5, 0.0, True, center=1), Proportion(1.0, 0.3, True)]
-each = pytest.mark.parametrize("likelihood", EVERY, ids=lambda own: own.description)
+for_every_likelihood = pytest.mark.parametrize(
+    "likelihood", EVERY, ids=lambda likelihood: likelihood.description
+)
 
 
 def belief(likelihood, count, mean=0.2, zeros=0.0):
@@ -32,23 +34,25 @@ def belief(likelihood, count, mean=0.2, zeros=0.0):
     return Predictive(likelihood, *arrays, np.full((1, count), zeros * likelihood.has_extra_zeros))
 
 
-@pytest.mark.parametrize("likelihood", CONTINUOUS, ids=lambda own: own.description)
+@pytest.mark.parametrize("likelihood", CONTINUOUS, ids=lambda likelihood: likelihood.description)
 def test_a_density_integrates_to_the_cdf_and_the_mean(likelihood):
     y = likelihood.inverse(np.linspace(-8, 8, 20_001))[None]
-    made = belief(likelihood, y.size)
-    density = np.exp(made.log_prob(Labels(y)))
+    predictive = belief(likelihood, y.size)
+    density = np.exp(predictive.log_prob(Labels(y)))
     below = integrate.cumulative_trapezoid(density, y, initial=0)
-    np.testing.assert_allclose(below, made.cdf(y), atol=1e-4)
-    assert integrate.trapezoid(y * density, y)[0] == pytest.approx(made.mean()[0, 0], rel=1e-3)
+    np.testing.assert_allclose(below, predictive.cdf(y), atol=1e-4)
+    assert integrate.trapezoid(y * density, y)[0] == pytest.approx(
+        predictive.mean()[0, 0], rel=1e-3
+    )
 
 
-@pytest.mark.parametrize("likelihood", DISCRETE, ids=lambda own: own.name)
+@pytest.mark.parametrize("likelihood", DISCRETE, ids=lambda likelihood: likelihood.name)
 def test_probabilities_add_up_to_the_cdf_and_the_mean(likelihood):
     y = DISCRETE[likelihood][None]
-    made = belief(likelihood, y.size, zeros=0.2)
-    chances = np.exp(made.log_prob(Labels(y)))
-    np.testing.assert_allclose(chances.cumsum(1), made.cdf(y), atol=1e-9)
-    assert (chances.sum(), (chances * y).sum()) == pytest.approx((1, made.mean()[0, 0]))
+    predictive = belief(likelihood, y.size, zeros=0.2)
+    chances = np.exp(predictive.log_prob(Labels(y)))
+    np.testing.assert_allclose(chances.cumsum(1), predictive.cdf(y), atol=1e-9)
+    assert (chances.sum(), (chances * y).sum()) == pytest.approx((1, predictive.mean()[0, 0]))
 
 
 def test_a_count_is_negative_binomial_with_about_the_mean_logarithm_of_its_rate():
@@ -59,28 +63,28 @@ def test_a_count_is_negative_binomial_with_about_the_mean_logarithm_of_its_rate(
     np.testing.assert_allclose(special.digamma(shape) + np.log(rate / shape), mean, atol=0.02)
 
 
-@each
+@for_every_likelihood
 @given(level=st.floats(0.01, 0.99), mean=st.floats(-4, 4))
 def test_a_quantile_is_the_least_possible_label_that_reaches_its_level(likelihood, level, mean):
-    made = belief(likelihood, 1, mean, zeros=0.1)
-    found = made.quantile(level)
+    predictive = belief(likelihood, 1, mean, zeros=0.1)
+    found = predictive.quantile(level)
     assert likelihood.allows(found).all()
-    assert made.cdf(found) >= level - 1e-9
-    assert made.cdf(found - 1e-4 * np.abs(found) - 1e-4) < level
+    assert predictive.cdf(found) >= level - 1e-9
+    assert predictive.cdf(found - 1e-4 * np.abs(found) - 1e-4) < level
 
 
-@each
+@for_every_likelihood
 def test_samples_have_the_mean_and_bounds_have_the_tails(likelihood):
-    made = belief(likelihood, 4000, zeros=0.1)
-    drawn = made.sample(np.random.default_rng(0))
-    assert drawn.mean() == pytest.approx(made.mean()[0, 0], abs=4 * drawn.std() / 4000**0.5)
-    edge = made.quantile(0.6)
+    predictive = belief(likelihood, 4000, zeros=0.1)
+    drawn = predictive.sample(np.random.default_rng(0))
+    assert drawn.mean() == pytest.approx(predictive.mean()[0, 0], abs=4 * drawn.std() / 4000**0.5)
+    edge = predictive.quantile(0.6)
     for side in (-1, 1):
-        chance = np.exp(made.log_prob(Labels(edge, np.full(edge.shape, side))))[0, 0]
+        chance = np.exp(predictive.log_prob(Labels(edge, np.full(edge.shape, side))))[0, 0]
         assert chance == pytest.approx(np.mean(side * (drawn - edge) >= 0), abs=0.04)
 
 
-@each
+@for_every_likelihood
 @pytest.mark.parametrize("side", [-1, 0, 1])
 def test_a_site_moves_a_belief_as_its_label_does_in_numpy_and_in_jax(likelihood, side):
     y, grid = likelihood.inverse(np.array([0.9])), np.linspace(-5, 5, 4001)
@@ -107,7 +111,7 @@ def test_a_counts_site_finds_the_mode_from_any_prior(mean, variance, y):
     assert (mode - mean) / variance == pytest.approx(y - np.exp(mode), rel=1e-3, abs=1e-3)
 
 
-@each
+@for_every_likelihood
 def test_the_deviance_is_least_at_the_mean(likelihood):
     y = belief(likelihood, 500).sample(np.random.default_rng(0))
     errors = [
@@ -122,7 +126,10 @@ def test_a_mixture_averages_its_parts_and_pooling_keeps_their_moments():
         Predictive.mixture(parts, [np.array([[0.25]]), np.array([[0.75]])]),
         np.arange(6.0)[None],
     )
-    for measure in (lambda made: made.mean(), lambda made: np.exp(made.log_prob(Labels(y)))):
+    for measure in (
+        lambda predictive: predictive.mean(),
+        lambda predictive: np.exp(predictive.log_prob(Labels(y))),
+    ):
         np.testing.assert_allclose(
             measure(mixed), 0.25 * measure(parts[0]) + 0.75 * measure(parts[1])
         )
@@ -158,6 +165,8 @@ def test_only_kinds_that_could_have_given_the_labels_compete(labels, kinds):
 
 
 def test_a_mean_can_be_set():
-    made = dataclasses.replace(belief(Normal(), 3), likelihood=Positive(0.25, 0.0, True, center=2))
+    predictive = dataclasses.replace(
+        belief(Normal(), 3), likelihood=Positive(0.25, 0.0, True, center=2)
+    )
     wanted = np.array([[0.5, 10, 300]])
-    np.testing.assert_allclose(made.with_mean(wanted).mean(), wanted, rtol=1e-4)
+    np.testing.assert_allclose(predictive.with_mean(wanted).mean(), wanted, rtol=1e-4)

@@ -17,14 +17,14 @@ CLOSED_FORMS = [md.ridge(), md.mixture(2, 2), md.gaussian_process()]
 
 
 @pytest.mark.parametrize(
-    ("ours", "plain"),
+    ("looping", "plain"),
     [
         (lambda a, b: whitener(a) @ b, lambda a, b: jnp.linalg.inv(jnp.linalg.cholesky(a)) @ b),
         (solve_symmetric, jnp.linalg.solve),
     ],
     ids=["whitener", "solve_symmetric"],
 )
-def test_a_batch_matches_up_to_second_derivatives(ours, plain, float64):
+def test_a_batch_matches_up_to_second_derivatives(looping, plain, float64):
     random = np.random.default_rng(0)
     inputs = random.normal(size=(3, 4, 6)), random.normal(size=(3, 4, 2))
 
@@ -32,7 +32,7 @@ def test_a_batch_matches_up_to_second_derivatives(ours, plain, float64):
         batched = jax.vmap(lambda x, y: function(x @ x.T + jnp.eye(4), y))
         return jax.jit(lambda *inputs: up_to_second_derivatives(batched, *inputs))(*inputs)
 
-    chex.assert_trees_all_close(derivatives(ours), derivatives(plain), atol=1e-9)
+    chex.assert_trees_all_close(derivatives(looping), derivatives(plain), atol=1e-9)
 
 
 def step_and_test(backbone, platform):

@@ -10,16 +10,18 @@ import numpy as np
 from metadeconf.base.codec import Stored
 from metadeconf.gp.arrays import Array, namespace, normal_log_density, special
 
-# Stands for infinity on the standardised latent scale, and keeps gradients finite.
+# Stands for infinity on the standardised latent scale, and keeps gradients finite. Any value far
+# beyond the labels would do.
 FAR = 1e6
-# No probability is taken to be smaller. Float32 holds it.
+# The floor on probabilities, which keeps logarithms finite. Float32 reaches down to about 1e-38.
 LEAST_PROBABILITY = 1e-30
-# The nodes and weights of Gauss-Hermite quadrature under a standard normal.
+# The nodes and weights of Gauss-Hermite quadrature under a standard normal. Twelve nodes are a
+# rule of thumb, and are exact for polynomials up to degree 23.
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
 
 
 class Labels(NamedTuple):
-    """Holds labels, some of which may be only bounds.
+    """Labels, some of which may be censored, so that only a bound on them is known.
 
     Attributes:
         values: The labels, in their own units.
@@ -33,7 +35,7 @@ class Labels(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Likelihood(Stored, abc.ABC):
-    """Is the base of a kind of label, such as counts or shares.
+    """The base class for a kind of numeric label, such as counts or proportions.
 
     A label is an increasing function of a normal latent value. A subclass is a frozen dataclass
     that sets `name` and defines `warp` and `unwarp`; everything else then follows, including
@@ -44,12 +46,12 @@ class Likelihood(Stored, abc.ABC):
         name: The word that selects it.
         description: What the summary of a fit calls it.
         lowest, highest: The range of possible labels.
-        has_atoms: Whether labels at the ends of that range have a probability of their own.
+        has_atoms: Whether the ends of that range are point masses, as 0 is for a count.
         variance_power: A label's variance grows as its mean to this power. It decides the
             `deviance`, by which predicted means are judged.
         center, spread: Standardise the warped labels. `fitted` sets them.
-        most_variance: A mean is taken with at most this latent variance. Under a logarithm, the
-            far tail of a vaguer belief would decide it.
+        most_variance: The cap on the latent variance when a label's mean is computed. On a log
+            scale, the far tail of a wider distribution would dominate the mean.
     """
 
     center: float = dataclasses.field(default=0.0, kw_only=True)
@@ -82,10 +84,10 @@ class Likelihood(Stored, abc.ABC):
 
     @property
     def is_warped_normal(self) -> bool:
-        """Tells whether the latent value follows from each label, so that only the link is new."""
-        plain = ("cell", "log_prob", "site")
+        """Tells whether each label fixes its latent value, so that `link` makes labels normal."""
+        methods = ("cell", "log_prob", "site")
         return not self.has_atoms and all(
-            getattr(type(self), name) is getattr(Likelihood, name) for name in plain
+            getattr(type(self), name) is getattr(Likelihood, name) for name in methods
         )
 
     @property
@@ -99,7 +101,7 @@ class Likelihood(Stored, abc.ABC):
 
     @abc.abstractmethod
     def warp(self, y: Array) -> Array:
-        """Maps labels to a scale on which effects add up and the noise is even."""
+        """Maps labels to a scale on which effects add up and the noise's variance is constant."""
 
     @abc.abstractmethod
     def unwarp(self, warped: Array) -> Array:
@@ -108,10 +110,10 @@ class Likelihood(Stored, abc.ABC):
     def fitted(self, labels: np.ndarray) -> Self:
         """Returns a copy whose latent scale has mean 0 and variance 1 for these labels."""
         warped = self.warp(labels)
-        # A few wild labels should not flatten the rest, unless they are all that varies.
-        usual = np.clip(warped, *np.quantile(warped, [0.005, 0.995]))
-        spread = next((float(part.std()) for part in (usual, warped) if np.ptp(part)), 1.0)
-        return dataclasses.replace(self, center=float(usual.mean()), spread=spread)
+        # Outliers are clipped so that they do not inflate the spread, unless nothing else varies.
+        clipped = np.clip(warped, *np.quantile(warped, [0.005, 0.995]))
+        spread = next((float(part.std()) for part in (clipped, warped) if np.ptp(part)), 1.0)
+        return dataclasses.replace(self, center=float(clipped.mean()), spread=spread)
 
     def allows(self, y: Array) -> Array:
         """Marks the labels that lie in the possible range."""
@@ -155,26 +157,28 @@ class Likelihood(Stored, abc.ABC):
         return xp.where(low == high, -xp.log(xp.maximum(rise / (2 * step), LEAST_PROBABILITY)), 0)
 
     def site(self, mean: Array, variance: Array, labels: Labels) -> tuple[Array, Array]:
-        """Returns a normal measurement of the latent value that says as much as each label does.
+        """Returns the value and variance of a normal pseudo-observation that replaces each label.
 
-        The measurement has a value and a variance. They are chosen so that, from the given belief,
-        it leads to the same mean and variance as the label would (expectation propagation).
+        This is the site of expectation propagation. Given a latent value with this `mean` and
+        `variance`, it leads to the same posterior mean and variance as the label would.
         """
         xp, (low, high) = namespace(mean), self._interval(labels)
         if low is high:
             return low + xp.zeros_like(mean), xp.zeros_like(variance)
         deviation = xp.sqrt(variance)
-        # From further away the measurement stays the same, and its digits would be lost.
+        # Further from the interval, the site hardly changes, but rounding would spoil it.
         mean = xp.clip(mean, low - 5 * deviation, high + 5 * deviation)
         lower, upper = (low - mean) / deviation, (high - mean) / deviation
         upper = xp.where(low == high, lower + 1, upper)
         mass = _normal_mass(lower, upper)
         at_lower, at_upper = (xp.exp(normal_log_density(end, 0, 1)) for end in (lower, upper))
-        pull = (at_lower - at_upper) / mass
-        gain = xp.clip(pull**2 + (upper * at_upper - lower * at_lower) / mass, 1e-3, 1 - 1e-4)
+        mean_shift = (at_lower - at_upper) / mass
+        variance_drop = xp.clip(
+            mean_shift**2 + (upper * at_upper - lower * at_lower) / mass, 1e-3, 1 - 1e-4
+        )
         return (
-            xp.where(low == high, low, mean + deviation * pull / gain),
-            xp.where(low == high, 0, variance * (1 - gain) / gain),
+            xp.where(low == high, low, mean + deviation * mean_shift / variance_drop),
+            xp.where(low == high, 0, variance * (1 - variance_drop) / variance_drop),
         )
 
     def cdf(self, mean: Array, variance: Array, y: Array) -> Array:
@@ -193,7 +197,7 @@ class Likelihood(Stored, abc.ABC):
         return xp.tensordot(weights, self.inverse(mean + xp.sqrt(variance) * nodes), 1)
 
     def bracket(self, mean: Array, variance: Array) -> tuple[Array, Array]:
-        """Returns latent values whose labels lie below and above all that is likely."""
+        """Returns two latent values between which to search for the label's quantiles."""
         reach = 7 * namespace(variance).sqrt(variance)
         return mean - reach, mean + reach
 
@@ -227,6 +231,7 @@ class Likelihood(Stored, abc.ABC):
         return self.has_atoms and self.lowest == 0
 
     def _interval(self, labels: Labels) -> tuple[Array, Array]:
+        """Returns each label's `cell`, opened on one side if the label is only a bound."""
         low, high = self.cell(labels.values)
         if labels.sides is None:
             return low, high
@@ -235,7 +240,10 @@ class Likelihood(Stored, abc.ABC):
 
 
 def _normal_mass(lower: Array, upper: Array) -> Array:
-    """Returns the standard normal's mass between two ends, from the tail that keeps its digits."""
+    """Returns the standard normal's probability between `lower` and `upper`.
+
+    It works in the lower tail, by symmetry, since the CDF loses its precision near 1.
+    """
     sign = namespace(lower).where(lower + upper > 0, -1, 1)
     ndtr = special(lower).ndtr
     return sign * (ndtr(sign * upper) - ndtr(sign * lower)) + LEAST_PROBABILITY

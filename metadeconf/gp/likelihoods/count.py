@@ -8,7 +8,8 @@ import numpy as np
 from metadeconf.gp.arrays import Array, namespace, special
 from metadeconf.gp.likelihoods.base import FAR, Labels, Likelihood
 
-# Beyond this, float32 loses a count's log probability to rounding, and `Positive` serves as well.
+# Labels whose 99th percentile is above this round limit are not modelled as counts. Float32 loses
+# their log probabilities to rounding, and `Positive` serves as well.
 _LARGEST = 100_000
 
 
@@ -52,7 +53,8 @@ class Count(Likelihood):
         return namespace(warped).floor(_exp(warped))
 
     def fitted(self, labels: np.ndarray) -> Self:
-        # Where nearly all counts are 0, their logarithms hardly vary, and the rates still do.
+        # Where nearly all counts are 0, their logarithms hardly vary although the rates do, so the
+        # spread has a floor.
         scaled = super().fitted(labels)
         center = min(scaled.center, float(np.log(labels.mean() + 1e-6)))
         return dataclasses.replace(scaled, center=center, spread=max(scaled.spread, 0.8))
@@ -72,26 +74,26 @@ class Count(Likelihood):
         return xp.where(labels.sides == 0, exact, bounded)
 
     def site(self, mean: Array, variance: Array, labels: Labels) -> tuple[Array, Array]:
-        """Uses Laplace's approximation."""
+        """Returns each count's normal pseudo-observation, by Laplace's approximation."""
         xp, y = namespace(mean), labels.values
-        prior, spread = mean * self.spread + self.center, variance * self.spread**2
-        # The mode is t - log(spread), where t + exp(t) is the total. Newton's method converges from
-        # this start, however far the count is from the prior.
-        total = xp.log(spread) + prior + spread * y
+        prior_mean, prior_variance = mean * self.spread + self.center, variance * self.spread**2
+        # The mode is t - log(prior_variance), where t + exp(t) = total. Newton's method converges
+        # from this start, however far the count is from the prior.
+        total = xp.log(prior_variance) + prior_mean + prior_variance * y
         root = xp.where(total < 1, total, xp.log(xp.maximum(total, 1)))
         for _ in range(3):
             root -= (root + xp.exp(root) - total) / (1 + xp.exp(root))
-        mode = root - xp.log(spread)
+        mode = root - xp.log(prior_variance)
         rate = _exp(mode)
         value = (mode + (y - rate) / rate - self.center) / self.spread
         noise = 1 / (rate * self.spread**2)
         if labels.sides is None:
             return value, noise
         moved, widened = self._as_normal(mean, variance)
-        bounded, extra = super().site(moved, widened, labels)
+        bounded_value, bounded_noise = super().site(moved, widened, labels)
         return (
-            xp.where(labels.sides == 0, value, bounded + mean - moved),
-            xp.where(labels.sides == 0, noise, extra + widened - variance),
+            xp.where(labels.sides == 0, value, bounded_value + mean - moved),
+            xp.where(labels.sides == 0, noise, bounded_noise + widened - variance),
         )
 
     def cdf(self, mean: Array, variance: Array, y: Array) -> Array:
@@ -119,6 +121,6 @@ class Count(Likelihood):
 
 
 def _exp(logarithm: Array) -> Array:
-    """Returns a rate that float32 can square and divide by."""
+    """Exponentiates a log rate, clipped so that float32 can square the rate and divide by it."""
     xp = namespace(logarithm)
     return xp.exp(xp.clip(logarithm, -20, 30))

@@ -8,9 +8,10 @@ import numpy as np
 from metadeconf.gp.arrays import Array, namespace
 from metadeconf.gp.likelihoods.base import Likelihood
 
-# The Box-Cox powers that compete, with the words for their scales.
+# The Box-Cox powers that `candidates` offers, with the names of their scales for `description`.
 _SCALES = {0.0: "logarithmic", 0.25: "fourth-root", 0.5: "square-root", 1.0: "linear"}
-# With this variance of its logarithm, a mean is 7 times the median, and no sample could show more.
+# The cap on the log label's variance when a mean is computed. It is a judgement: a log-normal mean
+# is then e² ≈ 7 times the median, and a sample could hardly show more.
 _MOST_LOG_VARIANCE = 4.0
 
 
@@ -19,7 +20,7 @@ class Positive(Likelihood):
     """The label plus an offset is normal after a Box-Cox transformation.
 
     Attributes:
-        power: That of the transformation: 0 for the logarithm, and 1 for none.
+        power: The transformation's exponent: 0 for the logarithm, and 1 for none.
         offset: What is added first, so that 0 has a logarithm.
         zeros: Whether labels of 0 occur. They then stand for all latent values below that of 0.
     """
@@ -69,5 +70,5 @@ class Positive(Likelihood):
         xp = namespace(warped)
         if self.power:
             return xp.maximum(warped, 0) ** (1 / self.power) - self.offset
-        # Far beyond any label, the cap keeps the mean of a vague belief finite in float32.
+        # Far beyond any label, the cap keeps a wide distribution's mean finite in float32.
         return xp.exp(xp.minimum(warped, self.center + 40)) - self.offset

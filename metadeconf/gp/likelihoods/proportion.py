@@ -44,7 +44,10 @@ class Proportion(Likelihood):
 
     @classmethod
     def candidates(cls, labels: np.ndarray) -> list[Self]:
-        """Percentages are considered only if they come near 100, where that limit matters."""
+        """Returns a form for each of three margins, if the labels look like shares.
+
+        Percentages are considered only if they come near 100, where that limit matters.
+        """
         if labels.min() < 0 or not (labels.max() <= 1 or 90 < labels.max() <= 100):
             return []
         whole = 1.0 if labels.max() <= 1 else 100.0

@@ -9,17 +9,20 @@ import scipy
 from metadeconf.gp.arrays import Array, namespace, special
 from metadeconf.gp.likelihoods.base import FAR, Likelihood
 
-# A scale from 0 to 10 has this many values, and one in halves that many.
-_FEW_VALUES, _MOST_VALUES = 11, 21
+# Labels with up to this many distinct values may be ratings, as on a scale from 0 to 10.
+_FEW_VALUES = 11
+# The limit if the top value is in common use, which allows that scale in steps of a half.
+_MOST_VALUES = 21
 
 
 @dataclasses.dataclass(frozen=True)
 class Rating(Likelihood):
-    """An ordered probit: cuts divide the latent scale into a stretch for each value.
+    """An ordered probit: cuts divide the latent scale into an interval for each value.
 
     Attributes:
         values: The possible labels, in rising order.
-        cuts: The latent values between them. `fitted` gives each stretch its value's frequency.
+        cuts: The latent thresholds between them. `fitted` sets them to match the values'
+            frequencies. The default ones give 10%, 20%, 40%, 20% and 10%.
     """
 
     values: tuple[float, ...] = (1.0, 2.0, 3.0, 4.0, 5.0)
@@ -45,7 +48,11 @@ class Rating(Likelihood):
 
     @classmethod
     def candidates(cls, labels: np.ndarray) -> list[Self]:
-        """Many values are a scale only if its top is in use. Otherwise they are a count's tail."""
+        """Returns a rating on the labels' distinct values, if there are few enough.
+
+        More are allowed if over 1% of the labels have the top value. A rare top value suggests the
+        tail of a count instead.
+        """
         values = np.unique(labels)
         most = _MOST_VALUES if (labels == values[-1]).mean() > 0.01 else _FEW_VALUES
         return [cls(tuple(values.tolist()), ())] if len(values) <= most else []
@@ -56,7 +63,7 @@ class Rating(Likelihood):
         return dataclasses.replace(self, cuts=tuple(cuts.tolist()))
 
     def warp(self, y: Array) -> Array:
-        """Maps each value to the middle of its stretch, by probability."""
+        """Maps each value to the median of its latent interval under a standard normal."""
         shares = np.r_[0, scipy.special.ndtr(self.cuts), 1]
         return self._along_values(y, scipy.special.ndtri((shares[1:] + shares[:-1]) / 2))
 
@@ -66,8 +73,11 @@ class Rating(Likelihood):
         return xp.asarray(self.values, warped.dtype)[passed]
 
     def cell(self, y: Array) -> tuple[Array, Array]:
-        """A label between two values gets a stretch between theirs. One above the scale starts
-        above the last cut, and one below it ends below the first."""
+        """Returns the ends of each label's latent interval, even for a label off the scale.
+
+        A label between two values gets an interval between theirs. One above the scale starts above
+        the last cut, and one below it ends below the first.
+        """
         xp, cuts = namespace(y), np.array(self.cuts)
         low = self._along_values(y, np.r_[cuts[0] - 1, cuts]) + (y > self.highest) / 2
         high = self._along_values(y, np.r_[cuts, cuts[-1] + 1]) - (y < self.lowest) / 2
@@ -86,5 +96,6 @@ class Rating(Likelihood):
         return self.lowest + (above * steps).sum(-1)
 
     def _along_values(self, y: Array, heights: np.ndarray) -> Array:
+        """Interpolates linearly at `y`, given one of `heights` for each of the rating's values."""
         xp = namespace(y)
         return xp.interp(y, xp.asarray(self.values, y.dtype), xp.asarray(heights, y.dtype))

@@ -1,4 +1,4 @@
-"""Several targets, each of its own kind, whose labels take turns along the last axis."""
+"""The likelihood of several targets of different kinds, interleaved along the last axis."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,13 +9,15 @@ from metadeconf.gp.likelihoods.base import Labels, Likelihood
 
 
 def _for_each_part(method: str) -> Callable[..., Any]:
-    """Returns a method that gives each part its own labels, and interleaves what they return."""
+    """Builds a method that calls `method` on each part's labels, and interleaves the results."""
 
     def dispatch(self: "Several", *arguments: Any) -> Any:
         count = len(self.parts)
         results = [
-            getattr(part, method)(*(_own(argument, place, count) for argument in arguments))
-            for place, part in enumerate(self.parts)
+            getattr(part, method)(
+                *(_slice_for_part(argument, index, count) for argument in arguments)
+            )
+            for index, part in enumerate(self.parts)
         ]
         if isinstance(results[0], tuple):
             return tuple(map(_interleaved, zip(*results, strict=True)))
@@ -26,7 +28,7 @@ def _for_each_part(method: str) -> Callable[..., Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Several(Likelihood):
-    """Label i belongs to part i modulo their number."""
+    """A likelihood with a part for each target. Label i belongs to part `i % len(parts)`."""
 
     parts: tuple[Likelihood, ...]
 
@@ -47,22 +49,24 @@ class Several(Likelihood):
 
 
 def parts_of(likelihood: Likelihood) -> tuple[Likelihood, ...]:
-    """Returns each target's own likelihood."""
+    """Returns the likelihood of each target, whether there is one target or several."""
     return likelihood.parts if isinstance(likelihood, Several) else (likelihood,)
 
 
 def combined(parts: list[Likelihood]) -> Likelihood:
-    """Undoes `parts_of`."""
+    """Joins the targets' likelihoods into one, which undoes `parts_of`."""
     return parts[0] if len(parts) == 1 else Several(tuple(parts))
 
 
-def _own(values: Any, place: int, count: int) -> Any:
+def _slice_for_part(values: Any, index: int, count: int) -> Any:
+    """Selects one target's entries from an interleaved array or `Labels`. None stays None."""
     if isinstance(values, Labels):
-        return Labels._make(_own(field, place, count) for field in values)
-    return None if values is None else values[..., place::count]
+        return Labels._make(_slice_for_part(field, index, count) for field in values)
+    return None if values is None else values[..., index::count]
 
 
 def _interleaved(arrays: Any) -> Array:
+    """Merges the targets' arrays, so that their entries alternate along the last axis."""
     xp = namespace(*arrays)
     stacked = xp.stack(xp.broadcast_arrays(*arrays), axis=-1)
     return stacked.reshape(*stacked.shape[:-2], -1)
