@@ -244,10 +244,21 @@ def predict(
         ...     auto.predict(folder, support=support, query=query).prediction.shape
         (90,)
     """
-    options = (out, decimal, listed_values(missing), known, encoder_name(encoder), bound)
-    results, reading = load(workdir), (encoding, date_format)
-    request = Request(support, query, *options, _levels(quantiles), explain, *reading, intervals)
-    return predict_table(results._model, results._origin, request)
+    return load(workdir).predict(
+        support=support,
+        query=query,
+        out=out,
+        decimal=decimal,
+        missing=missing,
+        known=known,
+        encoder=encoder,
+        bound=bound,
+        quantiles=quantiles,
+        explain=explain,
+        encoding=encoding,
+        date_format=date_format,
+        intervals=intervals,
+    )
 
 
 def suggest(
@@ -300,11 +311,22 @@ def suggest(
         >>> picks.groupby("sensor").size().tolist()
         [2, 2, 2]
     """
-    wish = {"count": count, "goal": goal, "seek": seek, "repeats": repeats, "out": out}
-    reading = {"decimal": decimal, "missing": missing, "known": known, "encoder": encoder}
-    reading |= {"bound": bound, "encoding": encoding, "date_format": date_format}
-    options: dict[str, Any] = wish | reading
-    return load(workdir).suggest(support=support, candidates=candidates, **options)
+    return load(workdir).suggest(
+        support=support,
+        candidates=candidates,
+        count=count,
+        goal=goal,
+        seek=seek,
+        repeats=repeats,
+        out=out,
+        decimal=decimal,
+        missing=missing,
+        known=known,
+        encoder=encoder,
+        bound=bound,
+        encoding=encoding,
+        date_format=date_format,
+    )
 
 
 def audit(workdir: Folder) -> Audit:

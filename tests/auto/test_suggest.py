@@ -116,6 +116,21 @@ def test_two_categories_that_training_lacked_are_two_candidates(default):
     assert picked.metal.tolist() == ["lead"]
 
 
+def test_a_warning_points_at_the_callers_line(default, folder):
+    rows = NEW[:2].assign(metal="gold")
+    for call in (
+        lambda: auto.suggest(folder, support=FEW, candidates=rows),
+        lambda: auto.predict(folder, support=FEW, query=rows),
+        lambda: default.suggest(support=FEW, candidates=rows),
+        lambda: default.predict(support=FEW, query=rows),
+        lambda: default.log_score(support=FEW, query=rows),
+    ):
+        with pytest.warns(auto.DataWarning) as caught:
+            call()
+        places = {(warning.filename, warning.lineno) for warning in caught}
+        assert places == {(__file__, call.__code__.co_firstlineno)}
+
+
 def test_copies_among_the_candidates_change_nothing(default):
     copies = pd.concat([POOL] * 30)
     picked = default.suggest(support=FEW, candidates=copies, count=np.int64(40))

@@ -5,6 +5,7 @@ and this module turns the predictive distributions into columns.
 """
 
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -90,7 +91,7 @@ def build_output(
         [query_table.frame, pd.DataFrame(added, index=query_table.frame.index)], axis=1
     )
     kept = slice(None) if rows is None else rows
-    _warn(parsed, stacklevel=5)
+    _warn(parsed)
     if write:
         typed = keeps_types(Path(request.out or "")) and not is_frame(query)
         numbers = with_numbers(query_table, model.schema, task_columns(model)) if typed else {}
@@ -113,7 +114,7 @@ def score_table(model: FittedModel, origin: Origin, request: Request) -> pd.Seri
         return {"score": np.where(known, scores, 0).reshape(*batch.rows.query.x.shape, -1).sum(-1)}
 
     scores = _predicted_columns(parsed, columns_of)["score"]
-    _warn(parsed, stacklevel=4)
+    _warn(parsed)
     return pd.Series(scores, parsed.query.frame.index, name="log_score")
 
 
@@ -203,8 +204,12 @@ def _likelihood_names(model: FittedModel) -> str:
     return " or ".join(f"the {part.name} likelihood" for part in parts)
 
 
-def _warn(parsed: ParsedRequest, stacklevel: int) -> None:
-    """Issues each distinct note on the two tables as a `DataWarning`."""
+def _warn(parsed: ParsedRequest) -> None:
+    """Issues each distinct note on the two tables as a `DataWarning`, at the caller's own line."""
+    # The entry points reach this at different depths, so the frames within `auto` are counted.
+    frame, stacklevel = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("metadeconf.auto."):
+        frame, stacklevel = frame.f_back, stacklevel + 1
     for note in dict.fromkeys([*parsed.support.notes, *parsed.query.notes]):
         warnings.warn(note, DataWarning, stacklevel)
 
