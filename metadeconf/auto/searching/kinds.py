@@ -11,6 +11,7 @@ from metadeconf.auto.searching.surfaces import (
     Hypothesis,
     Scale,
     single_task_hypotheses,
+    student_log_density,
 )
 from metadeconf.base.codec import Stored
 
@@ -120,7 +121,7 @@ class Kinds(Stored):
         if not self.described:
             return self.shares
         misses = (x[:, self.described].mean(0) - self.descriptions) / self.description_spreads
-        evidence = -2.5 * np.log1p(np.square(misses) / 4).mean(1) * min(len(self.described), 2)
+        evidence = student_log_density(misses).mean(1) * min(len(self.described), 2)
         return scipy.special.softmax(np.log(self.shares) + evidence)
 
 

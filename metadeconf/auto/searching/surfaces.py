@@ -197,6 +197,11 @@ class _Conditioned:
         return self._root @ self.hypothesis.covariance(self._x, self._labelled, self._candidates)
 
 
+def student_log_density(scores: np.ndarray) -> np.ndarray:
+    """Returns the log density of Student's t distribution with 4 degrees of freedom."""
+    return -2.5 * np.log1p(np.square(scores) / 4) + np.log(3 / 8)
+
+
 def _range_grid(scale: Scale, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns a grid of log ranges, and their log probabilities under a heavy-tailed prior."""
     reach = _GRID_DEVIATIONS * scale.range_deviation
@@ -206,7 +211,7 @@ def _range_grid(scale: Scale, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         low, high = max(min(low, most - 2 * reach), least), max(min(high, least + 4 * reach), most)
     grid, step = np.linspace(low, high, _GRID_POINTS if len(y) else 1, retstep=True)
     scores = (grid - np.c_[scale.log_range]) / scale.range_deviation
-    density = -2.5 * np.log1p(np.square(scores) / 4) + np.log(3 / 8)  # Student's, with 4 degrees.
+    density = student_log_density(scores)
     if not len(y):
         return grid, scipy.special.log_softmax(density, axis=1)
     return grid, density + np.log(step / scale.range_deviation)
