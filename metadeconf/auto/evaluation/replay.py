@@ -7,7 +7,7 @@ import scipy
 
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.ensembles import members_at
-from metadeconf.auto.searching.beliefs import Objective
+from metadeconf.auto.searching.beliefs import Objective, Surrogates
 from metadeconf.auto.searching.campaign import Campaign
 from metadeconf.auto.searching.kinds import Kinds
 from metadeconf.auto.searching.past import LEAST_ROWS
@@ -34,11 +34,17 @@ def replayed(dataset: Dataset, choice: Choice, kinds: Kinds | None) -> dict[str,
     usable = [rows for rows in pools if len(rows) >= LEAST_ROWS and np.ptp(labels[rows])][:_TASKS]
     if not usable:
         return {}
-    parts = (dataset.schema, dataset.stored, tasks.answers, np.arange(len(labels)))
-    model = (members_at(choice.predictor, 0), kinds, choice.guard)
+    surrogates = Surrogates(members_at(choice.predictor, 0), kinds, choice.guard)
     regrets = {}
     for goal in ("max", "min"):
-        campaign = Campaign(*parts, *model, Objective(goal, int(bool(target.ways))))
+        campaign = Campaign(
+            schema=dataset.schema,
+            stored=dataset.stored,
+            answers=tasks.answers,
+            identities=np.arange(len(labels)),
+            surrogates=surrogates,
+            objective=Objective(goal, int(bool(target.ways))),
+        )
         curves = [_regrets(campaign, rows, campaign.objective.sign * labels) for rows in usable]
         regrets[goal] = dict(
             zip((SUGGEST, AVERAGE, RANDOM), np.mean(curves, 0).tolist(), strict=True)

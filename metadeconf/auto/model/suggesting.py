@@ -18,7 +18,7 @@ from metadeconf.auto.model.new_tasks import Batch, Columns
 from metadeconf.auto.model.origin import Origin
 from metadeconf.auto.model.predicting import build_output, output_writer
 from metadeconf.auto.model.requests import ParsedRequest, Request, read_request
-from metadeconf.auto.searching.beliefs import GOALS, Objective
+from metadeconf.auto.searching.beliefs import GOALS, Objective, Surrogates
 from metadeconf.auto.searching.campaign import Campaign
 from metadeconf.base.errors import require, require_choice, require_count
 from metadeconf.base.phrases import counted, listed
@@ -50,19 +50,21 @@ def suggest_table(
     write = output_writer(request, origin)
     parsed = read_request(model, origin, request._replace(suggests=True), scored=False)
     new_tasks, objective = parsed.tasks, _objective(parsed.tasks.model, options)
-    parts = (
-        new_tasks.model.schema,
-        new_tasks.stored_at_likeliest_times,
-        new_tasks.answers,
-        _candidate_ids(parsed),
-    )
+    identities = _candidate_ids(parsed)
     picks, short_of_candidates = [np.zeros(0, int)], []
     for task, predictor, support, pool in new_tasks.by_task():
-        campaign = Campaign(*parts, predictor, model.kinds, model.guard, objective)
+        campaign = Campaign(
+            schema=new_tasks.model.schema,
+            stored=new_tasks.stored_at_likeliest_times,
+            answers=new_tasks.answers,
+            identities=identities,
+            surrogates=Surrogates(predictor, model.kinds, model.guard),
+            objective=objective,
+        )
         if not options.repeats:
-            pool = pool[~np.isin(campaign.identities[pool], campaign.identities[support])]
+            pool = pool[~np.isin(identities[pool], identities[support])]
         picks += [campaign.picks(support, pool, options.count)] if len(pool) else []
-        if len(np.unique(campaign.identities[pool])) < options.count:
+        if len(np.unique(identities[pool])) < options.count:
             short_of_candidates.append(parsed.names[task])
     rows = np.concatenate(picks)
     require(

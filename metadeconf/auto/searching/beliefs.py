@@ -57,20 +57,29 @@ class Objective(NamedTuple):
         return support.mask & ~np.isnan(support.y[..., self.place]) & (self.sign * sides >= 0)
 
 
-@dataclasses.dataclass(frozen=True)
-class Adviser:
-    """Chooses a surrogate model for a task, and conditions it on the task's labels.
+class Surrogates(NamedTuple):
+    """Holds the parts of a fit that a search can use as models of its labels.
 
     Attributes:
         predictor: The fitted model.
         kinds: The prior learned from past searches, if the training tasks were searches.
         guard: Holds a task prior, which gives the covariance between candidates.
-        similarity: The kernel of the single-task Gaussian process, which uses no other tasks.
     """
 
     predictor: Predictor
     kinds: Kinds | None
     guard: Guard | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Adviser:
+    """Chooses a surrogate model for a task, and conditions it on the task's labels.
+
+    Attributes:
+        similarity: The kernel of the single-task Gaussian process, which uses no other tasks.
+    """
+
+    surrogates: Surrogates
     similarity: Similarity
     objective: Objective
 
@@ -82,11 +91,12 @@ class Adviser:
         """
         if self.objective.goal == "learn":
             return self._information(task)
-        if self.kinds and not (task.support.sides is not None and task.support.sides.any()):
+        kinds = self.surrogates.kinds
+        if kinds and not (task.support.sides is not None and task.support.sides.any()):
             x, y = self._labelled_then_candidates(task)
-            y = self._with_failures_clipped(warped(y, self.kinds.unit), self.kinds.common_scale)
-            return Posterior(self.kinds.hypotheses(x), x, y).improvement(self.objective.sign)
-        distribution = self.predictor.predict(task)
+            y = self._with_failures_clipped(warped(y, kinds.unit), kinds.common_scale)
+            return Posterior(kinds.hypotheses(x), x, y).improvement(self.objective.sign)
+        distribution = self.surrogates.predictor.predict(task)
         if isinstance(distribution, Categorical):
             return self._hits(task, distribution)
         assert isinstance(distribution, Predictive)
@@ -154,14 +164,14 @@ class Adviser:
         if task.support.y.ndim == 3:
             return Information(covariance, noise)
         # A class's label says little where it is nearly certain already.
-        surest = self.predictor.predict(task).mean()[0].max(-1)
+        surest = self.surrogates.predictor.predict(task).mean()[0].max(-1)
         doubts = np.sqrt(surest * (1 - surest))
         return Information(np.outer(doubts, doubts) * covariance, doubts**2 * covariance.diagonal())
 
     def _covariance(self, task: Episodes) -> tuple[np.ndarray, np.ndarray]:
         """Returns the covariance of the candidates' noiseless values, and their noise variances."""
-        if self.guard and task.support.y.shape[2:] == (1,):
-            return self.guard.covariance(task)
+        if self.surrogates.guard and task.support.y.shape[2:] == (1,):
+            return self.surrogates.guard.covariance(task)
         x, y = self._labelled_then_candidates(task)
         return self._single_task_posterior(x, np.zeros(len(y))).covariance()
 
@@ -180,7 +190,7 @@ class Adviser:
         given = support.map(lambda field: field.repeat(len(tested), axis=0))
         given = given._replace(mask=given.mask & (np.arange(given.mask.shape[1]) < tested[:, None]))
         query = support.map(lambda field: field[0, tested, None])
-        distribution = self.predictor.predict(Episodes(given, query))
+        distribution = self.surrogates.predictor.predict(Episodes(given, query))
         return (
             self._of_objective(distribution)
             if isinstance(distribution, Predictive)

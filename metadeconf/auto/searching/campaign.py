@@ -8,11 +8,8 @@ import numpy as np
 from metadeconf.auto.dataset.batches import on_all_cores
 from metadeconf.auto.dataset.episodes import Answers, Episodes
 from metadeconf.auto.dataset.schema import Schema
-from metadeconf.auto.predictors.base import Predictor
 from metadeconf.auto.predictors.ensembles import MANY_SUPPORT_ROWS
-from metadeconf.auto.predictors.guard import Guard
-from metadeconf.auto.searching.beliefs import Adviser, Objective
-from metadeconf.auto.searching.kinds import Kinds
+from metadeconf.auto.searching.beliefs import Adviser, Objective, Surrogates
 from metadeconf.auto.searching.similarity import Similarity
 
 # To bound the memory, a pool is scored in pieces of at most this many rows and input values.
@@ -37,9 +34,7 @@ class Campaign:
     stored: np.ndarray
     answers: Answers
     identities: np.ndarray
-    predictor: Predictor
-    kinds: Kinds | None
-    guard: Guard | None
+    surrogates: Surrogates
     objective: Objective
 
     def picks(self, support: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
@@ -68,7 +63,7 @@ class Campaign:
         x = self._task(pool[:0], pool[:: math.ceil(len(pool) / _SAMPLED_ROWS)]).query.x[0]
         x, width = np.nan_to_num(x.reshape(len(x), -1)), math.prod(self.schema.row_shape)
         similarity = Similarity.of_rows(x, width, self.schema.bits)
-        return Adviser(self.predictor, self.kinds, self.guard, similarity, self.objective)
+        return Adviser(self.surrogates, similarity, self.objective)
 
     def _task(self, support: np.ndarray, pool: np.ndarray) -> Episodes:
         """Returns one episode, with the rows of the `pool` as its queries."""
