@@ -13,7 +13,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("metadeconf.auto")
     if name == "__all__" or not name.startswith("_"):
         api = importlib.import_module("metadeconf._api")
-        globals().update({some: getattr(api, some) for some in ("__all__", *api.__all__)})
+        globals().update({public: getattr(api, public) for public in ("__all__", *api.__all__)})
     if name not in globals():
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return globals()[name]

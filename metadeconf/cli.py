@@ -78,9 +78,9 @@ def _answer(call: str, workdir: str, keeps_programs: bool = False, **options: An
 
     results = auto.load(workdir)
     if keeps_programs and results.needs_jax:
-        from metadeconf._engine.speed.compiling import keep_programs
+        from metadeconf.training.compilation_cache import enable_compilation_cache
 
-        keep_programs()
+        enable_compilation_cache()
     with warnings.catch_warnings():
         warnings.simplefilter("always", auto.DataWarning)
         warnings.showwarning = _show_warning

@@ -20,7 +20,7 @@ from experiments.datasets import fsmol
 from experiments.datasets.downloads import data_folder
 from experiments.datasets.splits import FOLDS
 from experiments.harness.flags import Flags
-from experiments.timing.processes import in_own_process, peak_bytes
+from experiments.harness.isolation import in_own_process, peak_bytes
 from metadeconf import auto
 from metadeconf.audit.estimate import Estimate
 from metadeconf.auto.io.writing import writer_for

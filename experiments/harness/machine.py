@@ -15,9 +15,9 @@ import jax
 from absl.flags import FlagValues
 
 from experiments.harness.flags import Flags
-from metadeconf._engine.speed.compiling import keep_programs
 from metadeconf.base.errors import InputError, require
 from metadeconf.base.machine import cores
+from metadeconf.training.compilation_cache import enable_compilation_cache
 from metadeconf.training.hosts import connect_hosts
 
 # By default XLA ends the process when one CPU device waits 40 s for another, as in a long test.
@@ -63,7 +63,7 @@ def start_jax(flags: FlagValues) -> None:
             "The hosts have different numbers of devices; on CPUs, give all the same --devices.",
         )
         connect_hosts(tuple(devices_for(flags.task_batch, flags.devices) or ()))
-    keep_programs()
+    enable_compilation_cache()
 
 
 def split_cpu(tasks: int, most_cores: int | None) -> None:

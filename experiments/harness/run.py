@@ -198,7 +198,7 @@ def _audit_and_test(benchmark: Benchmark, state: State, tasks: int) -> tuple[Rep
     known, held_out = _known_and_held_out(benchmark, tasks)
     learner = benchmark.learner
     # A benchmark knows its own shortcut, so the search among its columns is spared.
-    evidence = learner_evidence(learner, state, keys.audit, known, held_out, names_columns=False)
+    evidence = learner_evidence(learner, state, keys.audit, known, held_out, find_shortcuts=False)
     report = advised_report(evidence, objective, known.query.x, learner, benchmark.data_cures)
     if benchmark.final_test:
         return report, benchmark.final_test(state, keys.test)

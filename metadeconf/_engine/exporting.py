@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from metadeconf._engine.forward import Run
 from metadeconf._engine.inner_loop import unadapted
 from metadeconf._engine.meshes import mesh_of, on_mesh
-from metadeconf._engine.speed.compiling import Effort, program
+from metadeconf._engine.speed.compiling import CompileEffort, program
 from metadeconf._engine.state_checks import checked_signature
 from metadeconf.base.contexts import Pass
 from metadeconf.base.episodes import Moments, Rows
@@ -66,7 +66,7 @@ def weights(learner: Learner, source: Adapted | State, part: Any = MODEL) -> Any
     return _exported_on_mesh(learner, part, source)
 
 
-@program(Effort.BRIEF, static_argnums=(0, 1))
+@program(CompileEffort.BRIEF, static_argnums=(0, 1))
 def _exported_on_mesh(learner: Learner, part: str, source: Adapted | State) -> Any:
     """Runs `_exported` as a compiled program on the caller's mesh."""
     return on_mesh(learner, functools.partial(_exported, learner, part), source)

@@ -26,7 +26,7 @@ from metadeconf._engine.meshes import (
     shardings_on,
     with_automatic_axes,
 )
-from metadeconf._engine.speed.compiling import Effort, is_eager, program
+from metadeconf._engine.speed.compiling import CompileEffort, is_eager, program
 from metadeconf._engine.speed.devices import on_every_device
 from metadeconf._engine.survey import survey
 from metadeconf.base.closed_form import ClosedForm
@@ -65,12 +65,14 @@ def abstract_state(learner: Learner, signature: Signature) -> State:
     """Returns a state's shapes, without data or computation. Fails as `init` would on such data."""
     rows = signature.example(learner.objective)
     build = functools.partial(_build_state, learner, signature.earlier_layout)
-    arguments = shapes_of((own_arrays(learner, signature), jax.random.key(0), Episodes(rows, rows)))
+    arguments = shapes_of(
+        (existing_model_arrays(learner, signature), jax.random.key(0), Episodes(rows, rows))
+    )
     return shapes_of(with_automatic_axes(lambda: jax.eval_shape(build, *arguments)))
 
 
 @functools.lru_cache(maxsize=64)
-def own_arrays(learner: Learner, signature: Signature) -> Named:
+def existing_model_arrays(learner: Learner, signature: Signature) -> Named:
     """Returns the model's existing arrays, such as pretrained weights, by their names in a state.
 
     These are the arrays that stay concrete when the model's `init` is traced.
@@ -101,7 +103,7 @@ def first_state(
     signature = signature._replace(earlier_layout=earlier_layout)
     with mesh_context(learner, episodes):
         # As arguments, pretrained weights keep their shardings, and stay out of the program's text.
-        model_arrays, specs = own_arrays(learner, signature), {}
+        model_arrays, specs = existing_model_arrays(learner, signature), {}
     with mesh_context(learner, model_arrays, episodes):
         if mesh_of(learner, model_arrays, episodes):
             specs = first_specs(abstract_state(learner, signature), model_arrays)
@@ -117,7 +119,7 @@ def first_state(
         return overlay(state, placed)
 
 
-@program(Effort.BRIEF, static_argnums=(0, 1, 2, 3))
+@program(CompileEffort.BRIEF, static_argnums=(0, 1, 2, 3))
 def _first_state(
     learner: Learner, earlier_layout: bool, specs: Any, shared: tuple[str, ...], *arguments: Any
 ) -> State:

@@ -11,7 +11,7 @@ from metadeconf._engine.forward import forward
 from metadeconf._engine.inner_loop import adapt_task
 from metadeconf._engine.input_checks import checked_key
 from metadeconf._engine.meshes import on_mesh
-from metadeconf._engine.speed.compiling import Effort, program
+from metadeconf._engine.speed.compiling import CompileEffort, program
 from metadeconf._engine.state_checks import checked_signature, rows_for_signature
 from metadeconf.base.contexts import Output, Pass
 from metadeconf.base.episodes import Rows
@@ -153,7 +153,7 @@ def _checked_if_given(key: jax.Array | None) -> jax.Array | None:
     return None if key is None else checked_key(key)
 
 
-@program(Effort.BRIEF, static_argnums=(0, 4))
+@program(CompileEffort.BRIEF, static_argnums=(0, 4))
 def _adapt(learner: Learner, state: State, support: Rows, key: Any, steps: int) -> Adapted:
     """The compiled part of `adapt`. It leaves `params` and `constants` for `adapt` to add."""
 
@@ -182,7 +182,7 @@ def _query_output(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array
     return forward(learner, adapted, encode_rows(learner.objective, rows), context)
 
 
-@program(Effort.BRIEF, static_argnums=0)
+@program(CompileEffort.BRIEF, static_argnums=0)
 def _predict(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> jax.Array:
     """The compiled part of `predict`."""
     return on_mesh(
@@ -190,7 +190,7 @@ def _predict(learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array) -> 
     )
 
 
-@program(Effort.BRIEF, static_argnums=(0, 4))
+@program(CompileEffort.BRIEF, static_argnums=(0, 4))
 def _intervals(
     learner: Learner, adapted: Adapted, rows: Rows, key: jax.Array, level: float
 ) -> jax.Array:

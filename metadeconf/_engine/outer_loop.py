@@ -15,7 +15,7 @@ from metadeconf._engine.hook_checks import loss_term
 from metadeconf._engine.input_checks import checked_key
 from metadeconf._engine.meshes import on_mesh, task_shards
 from metadeconf._engine.speed.class_numbers import keeps_class_numbers
-from metadeconf._engine.speed.compiling import Effort, program
+from metadeconf._engine.speed.compiling import CompileEffort, program
 from metadeconf._engine.speed.devices import on_every_device
 from metadeconf._engine.speed.spread import Share, map_tasks, sum_chunks, together
 from metadeconf._engine.speed.threads import on_threads, thread_shares
@@ -111,10 +111,10 @@ def meta_step(
     else:
         totals = on_threads(_share_totals, (learner, shares), shares, state, key, episodes)
         stepped, info = _step_from_shares(learner, state, key, episodes, totals)
-    return with_unchanged(stepped, state.constants), info
+    return with_unchanged_constants(stepped, state.constants), info
 
 
-def with_unchanged(stepped: State, constants: Any) -> State:
+def with_unchanged_constants(stepped: State, constants: Any) -> State:
     """Puts the unchanged `constants` back into the state that a compiled step returned.
 
     The step returns only the constants that changed, by name, since a compiled program copies what
@@ -301,7 +301,7 @@ def _mean_from_totals(totals: Any, counted: jax.Array) -> Any:
     return jax.tree.map(lambda total: total / count.astype(total.dtype), totals)
 
 
-@program(Effort.BRIEF, static_argnums=(0, 1))
+@program(CompileEffort.BRIEF, static_argnums=(0, 1))
 def _meta_loss(
     learner: Learner, shards: int, state: State, key: jax.Array, episodes: Episodes
 ) -> jax.Array:
@@ -319,7 +319,7 @@ def _outer_loss(
     return masked_mean(losses, batch.contributing) + batch.penalty(state.params)
 
 
-@program(Effort.SHARE, static_argnums=(0, 1))
+@program(CompileEffort.SHARE, static_argnums=(0, 1))
 def _share_totals(
     learner: Learner, shares: int, place: int, state: State, key: jax.Array, episodes: Episodes
 ) -> Any:
@@ -327,7 +327,7 @@ def _share_totals(
     return _Batch(learner, state, key, episodes).totals(Share(place, shares))
 
 
-@program(Effort.STEPS, static_argnums=(0, 1))
+@program(CompileEffort.STEPS, static_argnums=(0, 1))
 def _meta_step(
     learner: Learner, shards: int, state: State, key: jax.Array, episodes: Episodes
 ) -> tuple[State, Info]:
@@ -336,7 +336,7 @@ def _meta_step(
     return on_mesh(learner, step, state, key, episodes)
 
 
-@program(Effort.BRIEF, static_argnums=0)
+@program(CompileEffort.BRIEF, static_argnums=0)
 def _step_from_shares(
     learner: Learner, state: State, key: jax.Array, episodes: Episodes, totals: list[Any]
 ) -> tuple[State, Info]:
@@ -355,7 +355,7 @@ def _outer_update(
 ) -> tuple[State, Info]:
     """Takes the outer optimizer's step, with the sums over tasks that `totals_of` gives.
 
-    The new state has only the constants that changed; see `with_unchanged`.
+    The new state has only the constants that changed; see `with_unchanged_constants`.
     """
     batch = _Batch(learner, state, key, episodes, shards)
     loss, gradient, metric, measured = batch.means(totals_of(batch))

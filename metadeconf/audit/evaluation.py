@@ -11,7 +11,7 @@ from metadeconf._engine.encoding import encode_rows
 from metadeconf._engine.forward import forward, objective_score
 from metadeconf._engine.inference import adapt, key_or_default
 from metadeconf._engine.meshes import on_mesh, task_shards
-from metadeconf._engine.speed.compiling import Effort, program
+from metadeconf._engine.speed.compiling import CompileEffort, program
 from metadeconf._engine.speed.spread import map_tasks
 from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.audit.estimate import Estimate
@@ -118,7 +118,7 @@ def task_metrics(
     return np.asarray(_task_metrics(learner, *arguments), np.float64)
 
 
-@program(Effort.BRIEF, static_argnums=(0, 5, 6))
+@program(CompileEffort.BRIEF, static_argnums=(0, 5, 6))
 def _task_metrics(
     learner: Learner,
     state: State,

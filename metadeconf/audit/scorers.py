@@ -12,7 +12,7 @@ import numpy as np
 from metadeconf._engine.encoding import encode_episodes, encode_rows
 from metadeconf._engine.hook_checks import check_absent_classes
 from metadeconf._engine.inference import adapt, predict
-from metadeconf._engine.speed.compiling import Effort, program
+from metadeconf._engine.speed.compiling import CompileEffort, program
 from metadeconf.audit.constant import best_constant, constant_scores
 from metadeconf.audit.evaluation import metric_and_error, task_metrics
 from metadeconf.audit.measuring import Trial
@@ -152,7 +152,7 @@ def _predictions(predict: Predictor, episodes: Episodes, donors: Any) -> np.ndar
     return np.stack(tasks)
 
 
-@program(Effort.BRIEF, static_argnums=0)
+@program(CompileEffort.BRIEF, static_argnums=0)
 def _encoded_queries(learner: Learner, episodes: Episodes) -> Rows:
     """Returns the query sets as the objective encodes them, such as with one-hot labels."""
     return encode_episodes(learner.objective, episodes).query
@@ -179,7 +179,7 @@ def _constant_scores(objective: Objective, episodes: Episodes, like: Any, consta
     return jax.vmap(functools.partial(metric_and_error, objective))(scores, queries)
 
 
-@program(Effort.BRIEF, static_argnums=0)
+@program(CompileEffort.BRIEF, static_argnums=0)
 def _constant_metrics(
     learner: Learner, state: State, episodes: Episodes, constant: Any
 ) -> jax.Array:

@@ -126,11 +126,11 @@ def learner_evidence(
     key: jax.Array,
     train_episodes: Episodes,
     test_episodes: Episodes,
-    names_columns: bool,
+    find_shortcuts: bool,
 ) -> Evidence:
     """Measures a trained state on training tasks and on held-out tasks.
 
-    With `names_columns` it also looks for shortcuts, which takes another pass over the tasks for
+    With `find_shortcuts` it also looks for shortcuts, which takes another pass over the tasks for
     each column that can tell them apart.
     """
     checked = [
@@ -141,7 +141,7 @@ def learner_evidence(
     )
     scorers = [LearnerScorer(learner, state, score_key) for score_key in score_keys]
     sets = list(map(scorable_tasks, checked))
-    return _evidence(scorers, swap_keys, sets, task_places(checked[0]), names_columns)
+    return _evidence(scorers, swap_keys, sets, task_places(checked[0]), find_shortcuts)
 
 
 def advised_report(
@@ -192,7 +192,7 @@ def swap_donors(count: int, key: jax.Array) -> np.ndarray:
 
 
 def _evidence(
-    scorers: Any, keys: Any, sets: list[Episodes], names: list[int], names_columns: bool
+    scorers: Any, keys: Any, sets: list[Episodes], names: list[int], find_shortcuts: bool
 ) -> Evidence:
     """Measures one model as two folds: its training tasks, and held-out tasks.
 
@@ -211,5 +211,5 @@ def _evidence(
         fold(0, names, seen_by=[TrainedOn(scorers[0])]),
         fold(1, range(length(sets[1].query.x)), held_out_by=scorers[1]),
     ]
-    columns = columns_of(sets[0]) if names_columns else []
+    columns = columns_of(sets[0]) if find_shortcuts else []
     return Evidence.of(folds).with_shortcuts({column: column for column in columns})

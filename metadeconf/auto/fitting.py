@@ -39,7 +39,7 @@ from metadeconf.auto.selection.label_kinds import (
 from metadeconf.auto.selection.search import Choice, Search
 from metadeconf.base.errors import DamageError, disk_errors, require
 from metadeconf.base.files import local_path
-from metadeconf.base.machine import collecting_seldom
+from metadeconf.base.machine import less_garbage_collection
 from metadeconf.training.workdir import Workdir
 
 
@@ -197,7 +197,7 @@ def _fitted(
     `folder`, so that an interrupted fit can resume.
     """
     # The folds fill the cores, and the threads of NumPy's BLAS would only spin beside them.
-    with threadpool_limits(1), collecting_seldom():
+    with threadpool_limits(1), less_garbage_collection():
         dataset = with_kind_of_label(dataset, named)
         search = Search(Effort.of(dataset, named is not None), folder, say)
         screening = screened(dataset, named)

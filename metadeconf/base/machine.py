@@ -16,7 +16,7 @@ def cores() -> int:
 
 
 @contextlib.contextmanager
-def collecting_seldom() -> Iterator[None]:
+def less_garbage_collection() -> Iterator[None]:
     """Makes Python's garbage collector run less often, until the block ends."""
     thresholds = gc.get_threshold()
     is_raised = 0 < thresholds[0] < OBJECTS_BETWEEN_COLLECTIONS

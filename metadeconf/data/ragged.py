@@ -22,7 +22,7 @@ class RaggedRows(NamedTuple):
 
     @classmethod
     def of(cls, rows: np.ndarray, sizes: np.ndarray) -> "RaggedRows":
-        """Builds one from the `rows` that `arranged` returns, and each task's number of rows."""
+        """Builds one from the `rows` that `sorted_rows` returns, and each task's number of rows."""
         return cls._make(map(jnp.asarray, (rows, sizes.cumsum() - sizes, sizes)))
 
     def draw(
@@ -46,7 +46,7 @@ class RaggedRows(NamedTuple):
         return self.rows[self.starts[task] + skipped + places], mask
 
 
-def arranged(
+def sorted_rows(
     tasks: np.ndarray, times: np.ndarray | None = None, in_order: int = 0, seed: int = 0
 ) -> np.ndarray:
     """Returns row indices grouped by task, and shuffled within each task.

@@ -12,7 +12,7 @@ from flax import struct
 from metadeconf.base.episodes import Episodes, Rows, masked_mean
 from metadeconf.base.errors import ShapeError, require, require_count
 from metadeconf.base.learner import Devices
-from metadeconf.data.ragged import RaggedRows, arranged
+from metadeconf.data.ragged import RaggedRows, sorted_rows
 from metadeconf.data.samplers import (
     PoolSampler,
     check_per_example,
@@ -205,7 +205,7 @@ def _sizes(owners: np.ndarray, tasks: int) -> np.ndarray:
 def _members(owners: np.ndarray, order: np.ndarray) -> RaggedRows:
     """Groups the example indices by task, with the tasks renumbered to follow `order`."""
     places = np.where(owners >= 0, np.argsort(order)[owners], -1)
-    return RaggedRows.of(arranged(places), _sizes(places, len(order)))
+    return RaggedRows.of(sorted_rows(places), _sizes(places, len(order)))
 
 
 def _checked_targets(y: Any, among: np.ndarray) -> np.ndarray:

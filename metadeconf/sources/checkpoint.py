@@ -97,7 +97,7 @@ class Checkpoint:
             arrays |= {name: np.asarray(array, np.float32) for name, array in stored.items()}
         return arrays
 
-    def is_whole(self, folder: Path) -> bool:
+    def is_fully_cached(self, folder: Path) -> bool:
         """Returns whether the hub's cache has each file, or records that the model lacks it."""
         import huggingface_hub  # Slow to import.
 
@@ -148,7 +148,7 @@ class Checkpoint:
         cached_folder = None
         with contextlib.suppress(OSError, ValueError):
             folder = Path(hub.snapshot_download(self.name, local_files_only=True, **options))
-            cached_folder = folder if self.is_whole(folder) else None
+            cached_folder = folder if self.is_fully_cached(folder) else None
         if cached_folder and _COMMIT.fullmatch(revision or ""):  # A commit never changes.
             return cached_folder
         try:
@@ -160,7 +160,7 @@ class Checkpoint:
             if cached_folder:
                 return cached_folder
             raise self._unavailable(error) from error
-        # The hub's cache records absent files with these markers, which `is_whole` needs offline.
+        # These are the hub cache's markers of absent files, which `is_fully_cached` needs offline.
         with contextlib.suppress(OSError):
             for file in set(self.files) - set(offered):
                 marker = folder.parent.parent / ".no_exist" / folder.name / file

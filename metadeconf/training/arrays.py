@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
-from metadeconf._engine.first_state import own_arrays
+from metadeconf._engine.first_state import existing_model_arrays
 from metadeconf.base.errors import require
 from metadeconf.base.learner import Learner
 from metadeconf.base.state import State
@@ -70,7 +70,7 @@ def frozen_base(learner: Learner, state: State, prefix: str = "") -> Named:
     The keys are their names among stored arrays, after `prefix`.
     """
     model_arrays, names = (
-        own_arrays(learner, state.signature),
+        existing_model_arrays(learner, state.signature),
         zip(by_name(state), by_name(state, "."), strict=True),
     )
     return {

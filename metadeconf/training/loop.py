@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from metadeconf._engine.first_state import first_state
 from metadeconf._engine.outer_loop import Info
-from metadeconf._engine.speed.compiling import Effort, program
+from metadeconf._engine.speed.compiling import CompileEffort, program
 from metadeconf._engine.speed.threads import thread_shares
 from metadeconf._engine.state_checks import checked_episodes
 from metadeconf.audit.estimate import Estimate
@@ -224,7 +224,7 @@ class Training:
         return journal(workdir, fresh, state | best)
 
 
-@program(Effort.BRIEF)
+@program(CompileEffort.BRIEF)
 def _is_finite(params: Any) -> jax.Array:
     """Tells whether every parameter is finite."""
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]).all()

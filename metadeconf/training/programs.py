@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from metadeconf._engine.speed.compiling import Effort, Program
+from metadeconf._engine.speed.compiling import CompileEffort, Program
 from metadeconf.base.errors import require
 
 # The size of the cache, a rule of thumb. Each program that is kept holds memory maps.
@@ -26,11 +26,12 @@ def run_compiled(
     function: Callable[..., Any],
     settings: tuple[Hashable, ...],
     *arguments: Any,
-    effort: Effort = Effort.SIDE_BY_SIDE,
+    brief: bool = False,
 ) -> Any:
     """Compiles and calls `function(*settings, *arguments)`, with the `settings` static.
 
     Calls with equal settings and argument types share one program, in whichever thread they run.
+    A `brief` program does so little work that it is better compiled quickly than optimised.
     """
     require(
         _FIRST_USE.setdefault("process", os.getpid()) == os.getpid(),
@@ -39,6 +40,7 @@ def run_compiled(
     )
     leaves, structure = jax.tree.flatten(arguments)
     types = (structure, *map(jax.typeof, leaves), jax.default_device.value)
+    effort = CompileEffort.ONCE if brief else CompileEffort.SIDE_BY_SIDE
     with _LOOKUP:
         program = _program(function, settings, effort, types)
     return program(*arguments)
@@ -47,7 +49,7 @@ def run_compiled(
 class _SharedProgram:
     """A jitted function whose first call holds a lock, so that only one thread compiles it."""
 
-    def __init__(self, function: Callable[..., Any], effort: Effort) -> None:
+    def __init__(self, function: Callable[..., Any], effort: CompileEffort) -> None:
         self._jitted = Program(function, effort)
         self._compiling, self._compiled = threading.Lock(), False
 
@@ -62,7 +64,7 @@ class _SharedProgram:
 
 @functools.lru_cache(maxsize=_MOST_PROGRAMS)
 def _program(
-    function: Callable[..., Any], settings: tuple[Hashable, ...], effort: Effort, _: Hashable
+    function: Callable[..., Any], settings: tuple[Hashable, ...], effort: CompileEffort, _: Hashable
 ) -> _SharedProgram:
     """Returns the cached program. The last argument, the input types, is only part of the key."""
     return _SharedProgram(functools.partial(function, *settings), effort)

@@ -14,8 +14,8 @@ import numpy as np
 import optax
 
 from metadeconf._engine.meshes import on_mesh
-from metadeconf._engine.outer_loop import Info, meta_step, with_unchanged
-from metadeconf._engine.speed.compiling import Effort, Program, program
+from metadeconf._engine.outer_loop import Info, meta_step, with_unchanged_constants
+from metadeconf._engine.speed.compiling import CompileEffort, Program, program
 from metadeconf._engine.speed.devices import copied_to
 from metadeconf._engine.speed.threads import thread_shares
 from metadeconf._engine.speed.unrolling import SECONDS_PER_DISPATCH
@@ -157,7 +157,7 @@ def _call_loop(
 ) -> tuple[State, Info]:
     """Calls a compiled loop with the constants apart, so that only the state is donated."""
     stepped, totals = loop(state.constants, state.replace(constants=None), totals, stop)
-    return with_unchanged(stepped, state.constants), totals
+    return with_unchanged_constants(stepped, state.constants), totals
 
 
 def take_steps(
@@ -185,10 +185,10 @@ def take_steps(
     return on_mesh(learner, loop, state.replace(constants=constants), totals, stop, sampler, key)
 
 
-_sampled_steps = Program(take_steps, Effort.LOOP, static_argnums=(0, 1), donate_argnums=5)
+_sampled_steps = Program(take_steps, CompileEffort.LOOP, static_argnums=(0, 1), donate_argnums=5)
 
 
-@program(Effort.LOOP, static_argnums=0, donate_argnums=4)
+@program(CompileEffort.LOOP, static_argnums=0, donate_argnums=4)
 def _stacked_steps(
     learner: Learner,
     stack: Episodes,
@@ -218,7 +218,7 @@ def _loop(
     constants = state.constants
 
     def advanced(carried: State) -> tuple[State, Info]:
-        stepped, info = take_step(with_unchanged(carried, constants), *given)
+        stepped, info = take_step(with_unchanged_constants(carried, constants), *given)
         return stepped.replace(constants=differing(stepped.constants, constants)), info
 
     def unfinished(carry: tuple[State, Info]) -> jax.Array:
@@ -247,7 +247,7 @@ def _copied(state: State) -> State:
     return _copied_arrays(state.replace(constants=None)).replace(constants=state.constants)
 
 
-@program(Effort.BRIEF)
+@program(CompileEffort.BRIEF)
 def _copied_arrays(tree: Any) -> Any:
     """Copies every leaf of a pytree in one compiled call."""
     return jax.tree.map(jnp.copy, tree)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from metadeconf._engine.first_state import abstract_state, first_state, own_arrays
+from metadeconf._engine.first_state import abstract_state, existing_model_arrays, first_state
 from metadeconf._engine.meshes import device_mesh, first_specs, shardings_on
 from metadeconf._engine.state_checks import checked_episodes
 from metadeconf.base.episodes import Episodes
@@ -189,7 +189,7 @@ def _with_shardings(
     learner: Learner, state: State, like: State | None, stored: dict[str, Any]
 ) -> State:
     """Gives an abstract state the shardings in which it is to be loaded."""
-    model_arrays = own_arrays(learner, state.signature)
+    model_arrays = existing_model_arrays(learner, state.signature)
     if like is not None:
         shardings = {name: getattr(leaf, "sharding", None) for name, leaf in by_name(like).items()}
     else:

@@ -14,8 +14,8 @@ import optax
 from metadeconf._engine.input_checks import checked_key
 from metadeconf._engine.meshes import mesh_context
 from metadeconf._engine.outer_loop import Info, meta_step
-from metadeconf._engine.speed.compiling import Effort, program
-from metadeconf._engine.speed.devices import in_float32
+from metadeconf._engine.speed.compiling import CompileEffort, program
+from metadeconf._engine.speed.devices import full_precision_matmuls
 from metadeconf._engine.state_checks import episodes_for_state
 from metadeconf.base.episodes import Episodes
 from metadeconf.base.errors import disk_errors, require, require_count
@@ -194,7 +194,8 @@ def _probe(
     moved, and then the mean magnitude of each validation array.
     """
     numbers = []
-    with in_float32():  # In TF32, two processes on one GPU may differ by more than is allowed.
+    # In TF32, two processes on one GPU may differ by more than is allowed.
+    with full_precision_matmuls():
         for state, info in itertools.islice(trial, 2):
             numbers += [*info, _distance(state.params, first.params)]
     numbers += [
@@ -203,7 +204,7 @@ def _probe(
     return list(map(float, numbers))
 
 
-@program(Effort.BRIEF)
+@program(CompileEffort.BRIEF)
 def _distance(params: Any, others: Any) -> jax.Array:
     """Returns the Euclidean distance between two pytrees of parameters."""
     return optax.tree.norm(optax.tree.sub(params, others))

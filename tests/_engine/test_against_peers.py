@@ -9,10 +9,10 @@ import pytest
 from helpers import KEY, build, in_float64, loss_and_gradient, make_episodes
 
 import metadeconf as md
-from experiments.timing import with_metadeconf, with_stock_jax
-from experiments.timing.contenders import PYTORCH_PEERS
-from experiments.timing.gpt2_adapters import Gpt2Adapters
-from experiments.timing.workloads import Convolutional, Dense, Workload
+from experiments.speed import with_metadeconf, with_stock_jax
+from experiments.speed.contenders import PYTORCH_PEERS
+from experiments.speed.gpt2_adapters import Gpt2Adapters
+from experiments.speed.workloads import Convolutional, Dense, Workload
 
 # A mark skips before the costly fixture runs.
 with_pytorch = pytest.mark.skipif(not find_spec("torch"), reason='needs pip install ".[peers]"')
@@ -52,7 +52,7 @@ def test_the_meta_gradient_is_stock_jaxs(ours, float64):
 @pytest.mark.parametrize("peer", PYTORCH_PEERS.values(), ids=PYTORCH_PEERS)
 def test_the_meta_gradient_is_pytorchs(ours, peer):
     module = pytest.importorskip(
-        f"experiments.timing.with_{peer.module}", reason='needs pip install ".[peers]"'
+        f"experiments.speed.with_{peer.module}", reason='needs pip install ".[peers]"'
     )
     workload, episodes, weights, loss, gradient = ours
     shared = module.torch_networks

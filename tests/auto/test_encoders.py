@@ -11,7 +11,7 @@ from tiny_encoders import features, write_checkpoint
 
 import metadeconf as md
 from metadeconf import auto
-from metadeconf.auto.dataset.encoders import LENGTH, EncodedColumn
+from metadeconf.auto.dataset.encoders import FEATURE_NORM, EncodedColumn
 from metadeconf.auto.dataset.loading import open_data, read_dataset
 from metadeconf.auto.dataset.settings import Settings
 from metadeconf.auto.io.reading import open_table
@@ -45,7 +45,7 @@ def test_each_text_is_encoded_once_and_an_empty_one_is_missing(bert, monkeypatch
     )
     column = EncodedColumn.of_text(table, "text", bert)
     short, long = (
-        LENGTH * vector / np.linalg.norm(vector)
+        FEATURE_NORM * vector / np.linalg.norm(vector)
         for vector in (features("bert", [2, 3]), features("bert", [4] * 10))
     )
     np.testing.assert_allclose(column.read(table), [short, 0 * short, long, short], atol=1e-4)
@@ -61,7 +61,7 @@ def test_a_long_text_is_read_in_windows_and_a_fit_of_format_2_cuts_it(bert):
     earlier = EarlierEncodedColumn(**vars(column))
     earlier = dataclasses.replace(earlier, checksum=earlier.load().checksum)
     for reader, expected in ((column, first + second), (earlier, first)):
-        expected = LENGTH * expected / np.linalg.norm(expected)
+        expected = FEATURE_NORM * expected / np.linalg.norm(expected)
         np.testing.assert_allclose(reader.read(table)[0], expected, atol=1e-4)
 
 

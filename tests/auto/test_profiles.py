@@ -12,7 +12,7 @@ from metadeconf import auto
 from metadeconf.auto.dataset.compounds import read_molecules
 from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
-from metadeconf.auto.predictors.evidence import FIRST_SETTINGS, Evidence
+from metadeconf.auto.predictors.evidence import FIRST_SETTINGS, TaskEvidence
 from metadeconf.auto.predictors.methods import Method
 
 pytest.importorskip("rdkit", reason="needs the drug extra")
@@ -35,7 +35,7 @@ def training_compounds(table, **options):
 
 
 def terms(compounds, rows, shots=5):
-    return Evidence(
+    return TaskEvidence(
         FIRST_SETTINGS, compounds, rows, POTENCY[:shots], compounds.visible_to(rows[0])
     ).terms()
 

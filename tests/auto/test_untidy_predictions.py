@@ -9,7 +9,7 @@ import openpyxl
 import pandas as pd
 import pytest
 from helpers import only_the_mean_as_reference
-from plots import PLOTS, ROWS, SOME, STEP, saved
+from plots import MARKED_ROWS, PLOTS, ROWS, STEP, saved
 
 import metadeconf as md
 from metadeconf import auto
@@ -144,7 +144,7 @@ def test_a_column_of_format_1_reads_bare_numbers_alone_and_takes_no_code():
 def test_a_full_disk_is_named_and_the_same_command_resumes_on_any_terminal(
     tmp_path, monkeypatch, one_reference
 ):
-    data = saved(tmp_path / "t.csv", PLOTS.assign(łąka=SOME * 1.5))
+    data = saved(tmp_path / "t.csv", PLOTS.assign(łąka=MARKED_ROWS * 1.5))
     command = ["fit", str(data), "--task=plot", "--target=crop", "--method=mixed"]
     command.append(f"--workdir={tmp_path / 'fit'}")
 

@@ -15,7 +15,7 @@ from helpers import (
     loss_and_gradient,
     make_episodes,
     take,
-    with_own,
+    with_part_params,
 )
 from reference import dense, descend, features, mse, network
 
@@ -85,7 +85,7 @@ def test_meta_sgd_starts_at_the_inner_rates_and_steps_each_weight_by_its_own():
         fast = reference.adapted(params["weights"], SUPPORT, [rates, rates])
         return mse(network(fast, QUERY.x), QUERY.y)
 
-    assert_matches(learner, with_own(state, 0, perturbed(rates)), outer_loss)
+    assert_matches(learner, with_part_params(state, 0, perturbed(rates)), outer_loss)
 
 
 def test_t_net_with_identity_transforms_adapts_as_maml_does():
@@ -113,7 +113,9 @@ def test_t_net_maps_each_layers_output_before_its_activation():
         return mse(warped(fast, QUERY.x), QUERY.y)
 
     learner, state = build(EPISODES, backbone=md.t_net())
-    assert_matches(learner, with_own(state, 0, perturbed(state.params["parts"][0])), outer_loss)
+    assert_matches(
+        learner, with_part_params(state, 0, perturbed(state.params["parts"][0])), outer_loss
+    )
 
 
 def appended(weights, maps, context, x):

@@ -4,7 +4,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, build, in_float64, make_episodes, take, with_own
+from helpers import KEY, build, in_float64, make_episodes, take, with_part_params
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
@@ -34,7 +34,7 @@ def with_random_params(episodes, backbone):
     learner, state = build(episodes, model=LINEAR, backbone=backbone, inner=md.InnerLoop())
     random, state = np.random.default_rng(1), in_float64(state)
     params = jax.tree.map(lambda leaf: random.normal(size=leaf.shape) / 2, state.params["parts"][0])
-    return learner, with_own(state, 0, params), params
+    return learner, with_part_params(state, 0, params), params
 
 
 def assert_matches(learner, state, episodes, weights, means, variances, likelihood_weight):

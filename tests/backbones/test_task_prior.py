@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, build, in_float64, loss_and_gradient, make_episodes, take, with_own
+from helpers import KEY, build, in_float64, loss_and_gradient, make_episodes, take, with_part_params
 from jax.flatten_util import ravel_pytree
 from scipy import optimize, special, stats
 from scipy.spatial.distance import cdist
@@ -21,7 +21,7 @@ def random_prior(episodes, backbone, ways=None):
     learner, state = build(episodes, model=LINEAR, backbone=backbone, ways=ways)
     random, state = np.random.default_rng(1), in_float64(state)
     params = jax.tree.map(lambda leaf: random.normal(size=leaf.shape) / 4, state.params["parts"][0])
-    return learner, with_own(state, 0, params), params
+    return learner, with_part_params(state, 0, params), params
 
 
 def predicted(learner, state, episodes):
@@ -78,7 +78,7 @@ def test_it_holds_a_random_intercept_around_a_given_mean(float64):
     (x, y, *_), query = take(episodes, 0)
     shrinkage = 0.3 / (0.3 + (0.25 + 1e-4) / SUPPORT)
     expected = query.x[:, 2] + shrinkage * (y[:, 0] - x[:, 2]).mean()
-    values, _ = predicted(learner, with_own(state, 0, params), episodes)
+    values, _ = predicted(learner, with_part_params(state, 0, params), episodes)
     np.testing.assert_allclose(values[:, 0], expected, atol=1e-9)
 
 
@@ -116,7 +116,7 @@ def test_many_repeated_rows_without_noise_stay_finite_in_float32():
     episodes = md.Episodes(*[md.Rows(row, row[..., :1])] * 2)
     learner, state = build(episodes, model=LINEAR, backbone=md.task_prior(1))
     params = state.params["parts"][0]
-    exact = with_own(
+    exact = with_part_params(
         state,
         0,
         params | {"log_noise": params["log_noise"] - 20, "log_scales": params["log_scales"] + 2},

@@ -10,12 +10,14 @@ from unittest import mock
 import pytest
 from helpers import ROOT
 
-from experiments import accelerator, sinusoid
+from experiments import sinusoid
+from experiments.accelerator import command as accelerator
+from experiments.accelerator import device_checks
+from experiments.accelerator.device_checks import Check
 from experiments.harness import machine
 from experiments.harness.launch import all_flags
-from experiments.timing import device_checks, interleaving, with_stock_jax
-from experiments.timing.device_checks import Check
-from experiments.timing.workloads import Dense, Workload
+from experiments.speed import interleaving, with_stock_jax
+from experiments.speed.workloads import Dense, Workload
 
 TINY = Workload(Dense((), False), (2,), None, 1, 2, 2, inner_steps=1)
 
@@ -42,7 +44,7 @@ import sys
 absent = "filelock jinja2 lightgbm matplotlib pandas PIL platformdirs pytest tqdm tensorboardX"
 for name in absent.split():
     sys.modules[name] = None
-import experiments.accelerator
+import experiments.accelerator.command
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -108,6 +110,6 @@ def test_the_device_checks_pass_and_can_fail(climb, monkeypatch):
 
 @pytest.mark.parametrize(("flag", "preallocates"), [("--tour", "false"), ("--notour", None)])
 def test_the_tour_leaves_gpu_memory_for_its_rivals(monkeypatch, flag, preallocates):
-    monkeypatch.setattr(machine, "keep_programs", lambda: None)
+    monkeypatch.setattr(machine, "enable_compilation_cache", lambda: None)
     machine.start_jax(all_flags("sinusoid", sinusoid.define_flags).parse([flag], ""))
     assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocates

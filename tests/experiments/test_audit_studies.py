@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from experiments.benchmarks import audits
 from experiments.datasets.grouped_tables import SHORTCUTS
 from experiments.datasets.planted import with_new_tasks
+from experiments.shortcuts import audits
 
 
 @pytest.mark.parametrize("kind", SHORTCUTS)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from experiments import censored_assays
+from experiments.censored_assays import command as censored_assays
 from metadeconf.base.errors import InputError
 
 

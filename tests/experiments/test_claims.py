@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from experiments.reproduction import checks
-from experiments.reproduction.checks import Verdict
-from experiments.reproduction.claims import CLAIMS, readings_left_open, verdict_in_words
-from experiments.reproduction.comparisons import gain, score
-from experiments.reproduction.markdown import each_check_text
-from experiments.reproduction.records import Record, write_record
-from experiments.reproduction.study import Study
+from experiments.reproduce import checks
+from experiments.reproduce.checks import Verdict
+from experiments.reproduce.claims import CLAIMS, readings_left_open, verdict_in_words
+from experiments.reproduce.comparisons import gain, score
+from experiments.reproduce.markdown import each_check_text
+from experiments.reproduce.records import Record, write_record
+from experiments.reproduce.study import Study
 
 TASKS = np.linspace(-0.1, 0.1, 100)
 

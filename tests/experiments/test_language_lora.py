@@ -9,8 +9,8 @@ from tiny_language_models import write_language_model
 
 import metadeconf as md
 from experiments.examples import language_lora
-from experiments.timing.gpt2_adapters import ADAPTED_LAYERS
-from experiments.timing.workloads import WORKLOADS
+from experiments.speed.gpt2_adapters import ADAPTED_LAYERS
+from experiments.speed.workloads import WORKLOADS
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ import pytest
 from scipy import stats
 from sklearn.metrics import mean_tweedie_deviance
 
-from experiments import real_tables
-from experiments.benchmarks.rivals import chronos_series, forecasts, points, support_trees
-from experiments.benchmarks.rivals.random_effects import Latent
 from experiments.datasets.grouped_tables import END_LEVELS, grouped_tables
+from experiments.real_tables import command as real_tables
+from experiments.real_tables.rivals import chronos_series, forecasts, points, support_trees
+from experiments.real_tables.rivals.random_effects import Latent
 from metadeconf.base.errors import InputError
 
 POWERS = {"number": 0, "count": 1, "nonnegative": 1.5, "positive": 2}

@@ -9,24 +9,25 @@ import pytest
 from helpers import ROOT
 
 import metadeconf as md
-from experiments import reproduce, sinusoid
+from experiments import sinusoid
 from experiments.harness import learners
 from experiments.harness.launch import all_flags
 from experiments.harness.methods import DataFacts
 from experiments.harness.processes import Processes, RunFailed
-from experiments.reproduction import published
-from experiments.reproduction.budgets import BUDGETS
-from experiments.reproduction.cells import Cell, TunedCell
-from experiments.reproduction.claims import CLAIMS, verdict_in_words
-from experiments.reproduction.markdown import table_text
-from experiments.reproduction.methods import METHODS, NOT_THE_PAPERS, READINGS
-from experiments.reproduction.pages import regenerated
-from experiments.reproduction.plots import curves_plot
-from experiments.reproduction.records import Record, read_record, write_record
-from experiments.reproduction.running import run_cell
-from experiments.reproduction.searches import spelled
-from experiments.reproduction.study import Study
-from experiments.reproduction.tables import TABLES
+from experiments.reproduce import command as reproduce
+from experiments.reproduce import published
+from experiments.reproduce.budgets import BUDGETS
+from experiments.reproduce.cells import Cell, TunedCell
+from experiments.reproduce.claims import CLAIMS, verdict_in_words
+from experiments.reproduce.markdown import table_text
+from experiments.reproduce.methods import METHODS, NOT_THE_PAPERS, READINGS
+from experiments.reproduce.pages import regenerated
+from experiments.reproduce.plots import curves_plot
+from experiments.reproduce.records import Record, read_record, write_record
+from experiments.reproduce.running import run_cell
+from experiments.reproduce.searches import spelled
+from experiments.reproduce.study import Study
+from experiments.reproduce.tables import TABLES
 from metadeconf.base.errors import InputError
 
 COMMITTED = Study("cpu", ROOT / "experiments" / "cells")

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 from search_table import PAST
 
-from experiments import searches
-from experiments.benchmarks.rivals.search_policies import POLICIES
 from experiments.datasets.searches import Searches, regrets, search_tables
+from experiments.searches import command as searches
+from experiments.searches.policies import POLICIES
 
 
 @pytest.fixture

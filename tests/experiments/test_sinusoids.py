@@ -9,7 +9,7 @@ from experiments.datasets.sinusoids import FAMILIES, SinusoidSampler
 from experiments.datasets.yin_test_tasks import YinTestSampler
 from experiments.harness.flags import settings_of
 from experiments.harness.launch import all_flags
-from experiments.reproduction.study import Study
+from experiments.reproduce.study import Study
 
 
 def sample(family, code, noisy_queries=False):

@@ -6,10 +6,10 @@ import jax
 import pytest
 
 import metadeconf as md
-from experiments import speed
-from experiments.timing import contenders, with_metadeconf, with_stock_jax
-from experiments.timing.gpt2_adapters import Gpt2Adapters
-from experiments.timing.workloads import WORKLOADS, Convolutional, Dense, Workload
+from experiments.speed import command as speed
+from experiments.speed import contenders, with_metadeconf, with_stock_jax
+from experiments.speed.gpt2_adapters import Gpt2Adapters
+from experiments.speed.workloads import WORKLOADS, Convolutional, Dense, Workload
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from helpers import (
     loss_and_gradient,
     make_episodes,
     take,
-    with_own,
+    with_part_params,
 )
 from reference import cross_entropy, dense, features, mse, network
 
@@ -108,7 +108,7 @@ def test_meta_dropout_queries_are_scaled_by_the_twin_and_test_steps_average_the_
     part, inner = md.meta_dropout(20_000), md.InnerLoop(1, 0.1)
     learner, state = build(EPISODES, part, model=ENCODER, inner=inner)
     params = optax.tree.random_like(KEY, state.params["parts"][1])
-    state = with_own(state, 1, optax.tree.scale(0.3, params))
+    state = with_part_params(state, 1, optax.tree.scale(0.3, params))
     twins = state.params["parts"][1]
 
     def scores(weights, x, inner_noise=0, outer_noise=0):

@@ -77,7 +77,7 @@ def build(episodes, *regularizers, model=None, ways=None, **options):
     return learner, md.init(learner, KEY, episodes)
 
 
-def with_own(state, index, own):
+def with_part_params(state, index, own):
     parts = [own if place == index else part for place, part in enumerate(state.params["parts"])]
     return state.replace(params=state.params | {"parts": parts})
 

@@ -9,7 +9,7 @@ from metadeconf.auto.dataset.settings import Settings
 
 TASKS, ROWS = 12, 10
 STEP = np.tile(np.arange(ROWS), TASKS)
-SOME = np.arange(TASKS * ROWS) % 13 == 3
+MARKED_ROWS = np.arange(TASKS * ROWS) % 13 == 3
 
 
 def _plots():

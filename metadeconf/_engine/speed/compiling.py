@@ -6,21 +6,13 @@ the outermost `jit`, so inside the caller's transforms a program is an ordinary 
 
 import enum
 import functools
-import glob
 import os
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.extend.core
 
-from metadeconf.base.errors import InputError
-from metadeconf.base.files import cache_folder
-
-# The most disk space for compiled programs: 1 GiB, a round limit.
-_CACHE_BYTES = 2**30
 # On a GPU, XLA would compile and time dozens of kernels for each product. That takes several times
 # as long as the rest of compiling, and saves up to a millisecond in a step.
 _NO_KERNEL_SEARCH = (
@@ -32,7 +24,7 @@ _NO_KERNEL_SEARCH = (
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
 
 
-class Effort(enum.Enum):
+class CompileEffort(enum.Enum):
     """How hard XLA optimises a program. Each value is a tuple of (option, setting) pairs."""
 
     # For training steps. On a CPU it compiles a fifth sooner than by default, and runs as quickly.
@@ -62,7 +54,7 @@ class Program:
     The other `options` are those of `jax.jit`.
     """
 
-    def __init__(self, function: Callable[..., Any], effort: Effort, **options: Any) -> None:
+    def __init__(self, function: Callable[..., Any], effort: CompileEffort, **options: Any) -> None:
         self._jit = functools.partial(jax.jit, function, **options)
         self._effort, self._nested = effort, self._jit()
 
@@ -78,46 +70,9 @@ class Program:
         return (self.outermost if is_eager() else self._nested)(*arguments)
 
 
-def program(effort: Effort, **options: Any) -> Callable[[Callable[..., Any]], Program]:
+def program(effort: CompileEffort, **options: Any) -> Callable[[Callable[..., Any]], Program]:
     """Returns a decorator that makes a function a `Program`."""
     return lambda function: Program(function, effort, **options)
-
-
-def keep_programs() -> None:
-    """Turns on JAX's on-disk cache of compiled programs.
-
-    The setting holds for the whole process, so only commands call this.
-    """
-    try:
-        (folder := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError, InputError):  # The programs are then compiled each time.
-        return
-    if jax.config.values["jax_compilation_cache_dir"] is None and os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        _replace_damaged_programs(folder)
-
-
-def _replace_damaged_programs(folder: Path) -> None:
-    """Patches JAX to delete a cache entry that it cannot read, so that the entry is written anew.
-
-    JAX never overwrites an entry, so one that a killed process cut short would warn for ever. There
-    is no public hook for this. If the private one is missing, the warning merely stays.
-    """
-    cache = sys.modules.get("jax._src.compilation_cache")
-    if (read := getattr(cache, "get_executable_and_time", None)) is None:
-        return
-
-    def read_or_forget(key: str, *arguments: Any, **options: Any) -> Any:
-        try:
-            return read(key, *arguments, **options)
-        except Exception:  # Each step of unpacking an entry has its own kind of error.
-            for path in folder.glob(f"{glob.escape(key)}-*"):
-                path.unlink(missing_ok=True)
-            return None, None
-
-    vars(cache)["get_executable_and_time"] = read_or_forget
 
 
 def is_eager() -> bool:
@@ -128,7 +83,7 @@ def is_eager() -> bool:
     return is_outermost and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
-def compiler_options(effort: Effort) -> dict[str, Any]:
+def compiler_options(effort: CompileEffort) -> dict[str, Any]:
     """Returns those XLA options of an effort that suit the backend and that this XLA knows."""
     # A user who has turned optimisation off gets quicker compilation than any option here gives.
     if jax.config.read("jax_disable_most_optimizations"):

@@ -23,7 +23,7 @@ def device_count(devices: Devices) -> int:
     return len(devices) if devices else 1
 
 
-def in_float32() -> contextlib.AbstractContextManager[Any]:
+def full_precision_matmuls() -> contextlib.AbstractContextManager[Any]:
     """Returns a context in which matrix products have full float32 precision.
 
     Accelerators otherwise round their inputs to fewer bits. A CPU never does.

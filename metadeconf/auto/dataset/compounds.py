@@ -138,7 +138,7 @@ class Compounds:
 
     Attributes:
         places, profile_rows: Each row's index in `described`, and in `known.profiles`.
-        own: Each row's task, as an index in `known.tasks`, or -1 if it is not a known task.
+        row_tasks: Each row's task, as an index in `known.tasks`, or -1 if it is not a known task.
         groups: For each known task, a number that it shares with those in its group.
         usable: Marks the known tasks whose results may be read at all.
     """
@@ -147,7 +147,7 @@ class Compounds:
     known: KnownResults
     places: np.ndarray
     profile_rows: np.ndarray
-    own: np.ndarray
+    row_tasks: np.ndarray
     groups: np.ndarray
     usable: np.ndarray
 
@@ -202,7 +202,7 @@ class Compounds:
 
     def visible_to(self, row: int) -> np.ndarray:
         """Marks the known tasks that a row may read. Its task and group would leak its label."""
-        task = self.own[row]
+        task = self.row_tasks[row]
         return self.usable if task < 0 else self.usable & (self.groups != self.groups[task])
 
 
@@ -232,7 +232,7 @@ def holds_mixtures(smiles: pd.Series) -> bool:
     return bool(as_text(smiles).str.contains(r"^\S*\.").mean() > 0.5)
 
 
-def numbered(stored: np.ndarray) -> np.ndarray:
+def with_row_numbers(stored: np.ndarray) -> np.ndarray:
     """Adds each row's number as a last column. Float32 is exact up to the limit on rows."""
     return np.column_stack([stored, np.arange(len(stored), dtype=stored.dtype)])
 

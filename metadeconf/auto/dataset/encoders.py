@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 # Each row's features are scaled to this norm, so they weigh as much as 4² standardised numbers.
-LENGTH = 4
+FEATURE_NORM = 4
 # The examples that are encoded between two writes to the cache. These are round numbers.
 _IMAGES_AT_ONCE, _TEXTS_AT_ONCE = 64, 4096
 
@@ -53,21 +53,21 @@ class EncodedColumn(Stored):
     revision: str | None
     checksum: str
     image_size: int | None
-    length: float = dataclasses.field(default=LENGTH, repr=False)
+    length: float = dataclasses.field(default=FEATURE_NORM, repr=False)
 
     @classmethod
     def of_images(cls, table: Table, name: str, image_size: int | None) -> EncodedColumn:
         remedy = (
             "--encoder may name a folder that holds it, and --encoder=none trains from scratch."
         )
-        encoder = _loaded(lambda: opened(Checkpoint(name, None), image_size), remedy)
+        encoder = _loaded(lambda: open_encoder(Checkpoint(name, None), image_size), remedy)
         require(encoder.image_size, f"{name} reads text; name an image encoder in --encoder.")
         return cls._of(table, FILE, name, encoder)
 
     @classmethod
     def of_text(cls, table: Table, column: str, name: str) -> EncodedColumn:
         remedy = "Name a folder that holds it in --encoder, or leave out --text."
-        encoder = _loaded(lambda: opened(Checkpoint(name, None), None), remedy)
+        encoder = _loaded(lambda: open_encoder(Checkpoint(name, None), None), remedy)
         require(not encoder.image_size, f"{name} reads images; name a text encoder in --encoder.")
         return cls._of(table, column, name, encoder)
 
@@ -93,7 +93,7 @@ class EncodedColumn(Stored):
         return 2
 
     def load(self) -> Encoder:
-        return opened(Checkpoint(self.encoder, self.revision), self.image_size)
+        return open_encoder(Checkpoint(self.encoder, self.revision), self.image_size)
 
     def encode(self, encoder: Encoder, examples: Iterable[Any]) -> np.ndarray:
         return encoder.encode(examples, whole=True)
@@ -181,7 +181,7 @@ def encoder_name(given: str | os.PathLike[str] | None) -> str | None:
     return str(path.resolve() if path.is_dir() else given)
 
 
-def opened(checkpoint: Checkpoint, image_size: int | None) -> Encoder:
+def open_encoder(checkpoint: Checkpoint, image_size: int | None) -> Encoder:
     """Returns the pretrained encoder that a checkpoint holds."""
     from metadeconf.models.hub.encoder import encoder_of  # Slow to import.
 

@@ -18,8 +18,8 @@ from metadeconf.auto.dataset.compounds import (
     Compounds,
     KnownResults,
     holds_mixtures,
-    numbered,
     read_molecules,
+    with_row_numbers,
 )
 from metadeconf.auto.dataset.embeddings import holds_lists, spread_lists
 from metadeconf.auto.dataset.encoders import EncodedColumn
@@ -216,7 +216,7 @@ def load_dataset(table: Table, settings: Settings) -> Dataset:
             compounds = dataclasses.replace(
                 compounds, groups=linked_tasks(owners[owners >= 0], groups)
             )
-        schema, stored = dataclasses.replace(schema, known=known.digest), numbered(stored)
+        schema, stored = dataclasses.replace(schema, known=known.digest), with_row_numbers(stored)
     settings, notes = dataclasses.replace(settings, keep=kept), list(dict.fromkeys(table.notes))
     return Dataset(
         schema,

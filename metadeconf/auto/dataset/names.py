@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from metadeconf.auto.dataset.missing import declared_missing
 from metadeconf.auto.io.table import Table
-from metadeconf.auto.io.text import as_text, distinct_text, flags, has_no_value, in_place_of
+from metadeconf.auto.io.text import as_text, distinct_text, flags, has_no_value, series_like
 from metadeconf.base.phrases import listed
 
 # Maps the lower-case spellings of true and false to "1" and "0".
@@ -39,7 +39,7 @@ def renamed(text: pd.Series, rename: Callable[[str], str]) -> pd.Series:
     """Applies a function to each distinct name."""
     codes, distinct = distinct_text(text)
     names = list(map(rename, distinct))
-    return text if names == distinct else in_place_of(text, pa.array(names).take(codes))
+    return text if names == distinct else series_like(text, pa.array(names).take(codes))
 
 
 def as_codes(text: pd.Series) -> tuple[np.ndarray, list[str]]:

@@ -103,12 +103,14 @@ class Notation(Stored):
             parts, values = parts_of(cells[words]), values.copy()
             digits = as_text(cells).mask(words, "")  # The bare numbers may show the decimal mark.
             digits[words] = parts.number.to_numpy()
-            values[words] = self.in_own_unit(as_numbers(table, digits).values[words], parts)
+            values[words] = self.in_column_unit(as_numbers(table, digits).values[words], parts)
             bounded[words] = parts.bounded & ~np.isnan(values[words])
             sides[words] = parts.side * bounded[words]
-        return Amounts(self.on_own_scale(values, cells), words & np.isnan(values), bounded, sides)
+        return Amounts(
+            self.on_column_scale(values, cells), words & np.isnan(values), bounded, sides
+        )
 
-    def on_own_scale(self, values: np.ndarray, cells: pd.Series) -> np.ndarray:
+    def on_column_scale(self, values: np.ndarray, cells: pd.Series) -> np.ndarray:
         """Puts percentages and plain numbers on the column's scale. In `values`, 45% is 0.45."""
         percent = in_percent(cells)
         if self.unit == PERCENT and _are_points(values[~percent]):
@@ -116,7 +118,7 @@ class Notation(Stored):
         is_scaled = self.in_points and percent.any()
         return np.where(percent, np.round(values * 100, 10), values) if is_scaled else values
 
-    def in_own_unit(self, numbers: np.ndarray, parts: pd.DataFrame) -> np.ndarray:
+    def in_column_unit(self, numbers: np.ndarray, parts: pd.DataFrame) -> np.ndarray:
         """Converts cells that are not bare numbers to the column's unit, or gives NaN.
 
         `parts` is what `parts_of` gives for those cells, and `numbers` has their numeric parts.
@@ -239,7 +241,7 @@ def _are_amounts(cells: pd.Series, bare: Numbers, amounts: Amounts) -> bool:
     if len(distinct := as_text(cells[parsed | amounts.words]).unique()) <= MANY_VALUES:
         # A few different cells are names if they hold a word, a band such as <18, or a ratio.
         named = amounts.bounded.any() or any(cell.count(":") == 1 for cell in distinct)
-        return not named and (bare.prevail or not amounts.words.any())
+        return not named and (bare.mostly_numbers or not amounts.words.any())
     words = cells[amounts.words]
     measured = len(pd.unique(amounts.values[parsed])) > max(words.nunique(), MANY_VALUES)
     in_other_units = parsed.any() and _in_other_units(words.head(_SAMPLED_ROWS), 4).all()

@@ -40,7 +40,7 @@ from metadeconf.auto.io.table import Table
 from metadeconf.base.errors import require
 from metadeconf.base.phrases import counted, listed
 from metadeconf.data.class_tasks import class_sampler
-from metadeconf.data.ragged import RaggedRows, arranged
+from metadeconf.data.ragged import RaggedRows, sorted_rows
 from metadeconf.data.samplers import Sampler
 
 # The default support rows, and the most query rows, in an episode. Both are rules of thumb.
@@ -214,7 +214,7 @@ class GivenTasks(Tasks):
             marked = with_marks(table, settings.bound, sides, self.owners >= 0)
             self.answers = Answers(y, marked, weights)
         self.times = None if settings.order is None else self._times(table, settings.order)
-        self.rows = arranged(self.owners, self.times, len(table), settings.seed)
+        self.rows = sorted_rows(self.owners, self.times, len(table), settings.seed)
         self.scored_episodes = _EPISODES if self.times is None else _ORDERED_EPISODES
 
     def draw(self, among: np.ndarray, key: jax.Array, count: int) -> Episodes:
@@ -320,7 +320,7 @@ class ClassPool(Tasks):
         remedy = "give more, or lower --shots or --ways. If a column names the tasks, give --task"
         self._require_enough(table, len(SPLITS) * self._ways, remedy)
         check_limit("A task", "support rows", self._ways * self.shots, "lower --shots or --ways")
-        self.units, self.rows = np.arange(len(self.names)), arranged(self.owners)
+        self.units, self.rows = np.arange(len(self.names)), sorted_rows(self.owners)
         self.places = split_tasks(self.units, self._ways, settings.seed)
         self.folds = deal_folds(self.units, self.places, self._ways, settings.seed)
         self.targets, self.answers = [Target(str(cells.name), self._ways)], Answers(self.owners)

@@ -40,11 +40,11 @@ def with_numbers(table: Table, schema: Schema, tasks: Collection[str]) -> dict[s
 def _typed(table: Table, cells: pd.Series, text: pd.Series, is_input: bool) -> pd.Series:
     """Converts the plain numbers in one column, and keeps cells such as words and 45% as text.
 
-    A column that is not an input is converted only if numbers prevail in it.
+    A column that is not an input is converted only if numbers mostly_numbers in it.
     """
     parsed = as_numbers(table, cells)
     bare = flags(text.str.fullmatch(_NUMBER)) & ~np.isnan(parsed.values)
-    if not (bare.any() and (is_input or parsed.prevail)):
+    if not (bare.any() and (is_input or parsed.mostly_numbers)):
         return cells
     numbers = pd.Series(parsed.values, cells.index).where(bare).convert_dtypes()
     kept = parsed.words | (~bare & ~np.isnan(parsed.values))

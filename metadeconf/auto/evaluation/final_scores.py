@@ -52,7 +52,7 @@ def final_test(
 
     records = [record(BLEND, False, out_of_fold) | _UNTRAINED] if named is None else []
     records += [
-        record(str(candidate.method), candidate.method.is_reference, candidate.made[-1])
+        record(str(candidate.method), candidate.method.is_reference, candidate.out_of_fold[-1])
         | candidate.record
         for candidate in search.candidates
     ]

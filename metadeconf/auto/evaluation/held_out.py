@@ -25,7 +25,7 @@ def cross_fitted(search: Search) -> Distribution:
     """Returns the blend's out-of-fold distribution, under weights that never saw the task."""
     scoring_set, predictions = (
         search.validation.bands[-1],
-        [candidate.made[-1] for candidate in search.eligible],
+        [candidate.out_of_fold[-1] for candidate in search.eligible],
     )
     units = np.zeros(scoring_set.known.shape, int)
     units[scoring_set.known] = scoring_set.label_units

@@ -7,7 +7,7 @@ import scipy
 
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.ensembles import members_at
-from metadeconf.auto.searching.beliefs import Objective, Surrogates
+from metadeconf.auto.searching.beliefs import SearchGoal, Surrogates
 from metadeconf.auto.searching.campaign import Campaign
 from metadeconf.auto.searching.kinds import Kinds
 from metadeconf.auto.searching.past import LEAST_ROWS
@@ -43,7 +43,7 @@ def replayed(dataset: Dataset, choice: Choice, kinds: Kinds | None) -> dict[str,
             answers=tasks.answers,
             identities=np.arange(len(labels)),
             surrogates=surrogates,
-            objective=Objective(goal, int(bool(target.ways))),
+            objective=SearchGoal(goal, int(bool(target.ways))),
         )
         curves = [_regrets(campaign, rows, campaign.objective.sign * labels) for rows in usable]
         regrets[goal] = dict(

@@ -59,13 +59,15 @@ class Rivalry:
         rivals = [candidate for candidate in search.candidates if candidate.method.is_reference]
         reference = min(
             (candidate for candidate in rivals if str(candidate.method) != str(named)),
-            key=lambda candidate: losses(candidate.made[-1], validation).mean(),
+            key=lambda candidate: losses(candidate.out_of_fold[-1], validation).mean(),
         )
         predict = functools.partial(scoring.predicted, dataset=dataset, episodes=test.episodes)
         on_test = search.validation.workers.map(predict, [choice.predictor, reference.predictor])
         chosen_losses, reference_losses = (
             np.r_[losses(distribution, validation), losses(tested, test)]
-            for distribution, tested in zip((out_of_fold, reference.made[-1]), on_test, strict=True)
+            for distribution, tested in zip(
+                (out_of_fold, reference.out_of_fold[-1]), on_test, strict=True
+            )
         )
         lead = Estimate.of((reference_losses - chosen_losses) / (reference_losses.mean() or 1))
         # Only the priors have a model of bounds.

@@ -37,7 +37,7 @@ class Numbers(NamedTuple):
     words: np.ndarray
 
     @property
-    def prevail(self) -> bool:
+    def mostly_numbers(self) -> bool:
         """Tells whether more cells hold numbers than words."""
         return bool(np.count_nonzero(~np.isnan(self.values)) > np.count_nonzero(self.words))
 

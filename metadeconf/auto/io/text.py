@@ -31,7 +31,7 @@ def as_text(cells: pd.Series) -> pd.Series:
         whole = (values == np.round(values)) & (np.abs(values) < _EXACT_WHOLE_FLOATS)
         digits = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(text.type)
         text = pc.if_else(np.isnan(values), "", pc.if_else(whole, digits, text))
-    return in_place_of(cells, text)
+    return series_like(cells, text)
 
 
 def as_arrow(cells: pd.Series) -> pa.Array:
@@ -39,7 +39,7 @@ def as_arrow(cells: pd.Series) -> pa.Array:
     return pa.array(cells.array.astype(_TEXT, copy=False))
 
 
-def in_place_of(cells: pd.Series, text: pa.Array) -> pd.Series:
+def series_like(cells: pd.Series, text: pa.Array) -> pd.Series:
     """Wraps Arrow strings as a Series with the index and name of `cells`."""
     return pd.Series(pd.arrays.ArrowStringArray(text), cells.index, name=cells.name, copy=False)
 

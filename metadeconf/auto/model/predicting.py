@@ -166,7 +166,7 @@ def _predicted_columns(parsed: ParsedRequest, columns_of: Any) -> Columns:
         if model.extrapolation:
             query[_EXCESS] = model.extrapolation.excess(batch.inputs)
         if model.guard and batch.predictor is model.predictor and batch.rows.support.mask.any():
-            wild, strange = model.guard.doubts(batch.inputs)
+            wild, strange = model.guard.outliers(batch.inputs)
             support = {_WILD: wild, _STRANGE: np.broadcast_to(strange[:, None], wild.shape[:2])}
         return support, query
 

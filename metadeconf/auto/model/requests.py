@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metadeconf.auto.dataset.batches import rows_by_task
-from metadeconf.auto.dataset.compounds import Compounds, numbered
+from metadeconf.auto.dataset.compounds import Compounds, with_row_numbers
 from metadeconf.auto.dataset.episodes import Answers
 from metadeconf.auto.dataset.label_marks import read_weights, with_marks
 from metadeconf.auto.dataset.labels import read_classes, read_labels
@@ -130,7 +130,7 @@ def read_request(
             compounds, tasks, model.targets[0].on_scale(answers.y), query_table
         )
         model = with_compounds(model, compounds)
-    stored = numbered(stored) if model.schema.known else stored
+    stored = with_row_numbers(stored) if model.schema.known else stored
     new_tasks = NewTasks(model, stored, query_answers.followed_by(answers), tasks, len(query_table))
     _check_sizes(new_tasks, support_table, query_table, names, request.suggests)
     return ParsedRequest(support_table, query_table, new_tasks, names)
@@ -238,19 +238,21 @@ def _without_own_results(
     They would leak the query's labels, and are recognised because they repeat the support labels.
     `tasks` covers the query rows and then the support rows, and `labels` only the latter.
     """
-    known_task, first = compounds.own.copy(), len(query_table)
+    known_task, first = compounds.row_tasks.copy(), len(query_table)
     for task, rows in rows_by_task(tasks[first:]).items():
         if (
             known_task[first + rows[0]] < 0
             and (copy := compounds.copy_of(first + rows, labels[rows])) >= 0
         ):
             known_task[tasks == task] = copy
-    if copies := compounds.known.tasks[np.unique(known_task[known_task != compounds.own])].tolist():
+    if copies := compounds.known.tasks[
+        np.unique(known_task[known_task != compounds.row_tasks])
+    ].tolist():
         query_table.notes.append(
             f"The known results of {listed(copies)} repeat a support set's labels, so they are "
             "taken as that task's own, and not used."
         )
-    return dataclasses.replace(compounds, own=known_task)
+    return dataclasses.replace(compounds, row_tasks=known_task)
 
 
 def _with_image_scales(model: FittedModel, support_table: Table, query_table: Table) -> FittedModel:

@@ -18,7 +18,7 @@ from metadeconf.auto.model.new_tasks import Batch, Columns
 from metadeconf.auto.model.origin import Origin
 from metadeconf.auto.model.predicting import build_output, output_writer
 from metadeconf.auto.model.requests import ParsedRequest, Request, read_request
-from metadeconf.auto.searching.beliefs import GOALS, Objective, Surrogates
+from metadeconf.auto.searching.beliefs import GOALS, SearchGoal, Surrogates
 from metadeconf.auto.searching.campaign import Campaign
 from metadeconf.base.errors import require, require_choice, require_count
 from metadeconf.base.phrases import counted, listed
@@ -83,7 +83,7 @@ def suggest_table(
     )
 
 
-def _objective(model: FittedModel, options: SuggestOptions) -> Objective:
+def _objective(model: FittedModel, options: SuggestOptions) -> SearchGoal:
     """Resolves `goal` and `seek` to a direction and the class or target that it applies to.
 
     Without `seek`, ratings aim at the highest or lowest one, and two classes at the one for yes.
@@ -96,19 +96,19 @@ def _objective(model: FittedModel, options: SuggestOptions) -> Objective:
         key = str if target.classes else header_key
         (place,) = places_among([key(text)], list(map(key, names)))
         require(place >= 0, f"--seek is {seek!r}, and the {kind} are {listed(names)}.")
-        return Objective(goal, int(place))
+        return SearchGoal(goal, int(place))
     if len(names) == 1 or (goal == "learn" and target.classes):
-        return Objective(goal)
+        return SearchGoal(goal)
     if target.values:
-        return Objective(
-            "max", int((np.array(target.values[: len(names)]) * Objective(goal).sign).argmax())
+        return SearchGoal(
+            "max", int((np.array(target.values[: len(names)]) * SearchGoal(goal).sign).argmax())
         )
     truths = [TRUTHS.get(name.lower()) for name in target.classes or ()]
     require(
         sorted(map(str, truths)) == ["0", "1"],
         f"Say with --seek which of the {kind} the goal concerns: {listed(names)}.",
     )
-    return Objective(goal, truths.index("1"))
+    return SearchGoal(goal, truths.index("1"))
 
 
 def _candidate_ids(parsed: ParsedRequest) -> np.ndarray:
@@ -147,7 +147,7 @@ def _numbered(names: Any) -> np.ndarray:
     return pd.factorize(names)[0][:, None]
 
 
-def _chance_of_improvement(objective: Objective, batch: Batch) -> Columns:
+def _chance_of_improvement(objective: SearchGoal, batch: Batch) -> Columns:
     """Returns the probability that each label is strictly better than its task's best so far.
 
     It is 1 while the task has no label. Classes and the goal "learn" get no such column.

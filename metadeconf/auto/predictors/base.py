@@ -52,7 +52,7 @@ class Stage(Stored):
     seconds: float = 0.0
 
 
-def around(values: np.ndarray, variances: np.ndarray | float = 0.05) -> Predictive:
+def distribution_around(values: np.ndarray, variances: np.ndarray | float = 0.05) -> Predictive:
     """Returns a predictive distribution centred on latent predictions `[tasks, rows, 1]`.
 
     It is a mixture of two normals, a narrow core and a heavy tail, whose total variance is about
@@ -66,7 +66,7 @@ def around(values: np.ndarray, variances: np.ndarray | float = 0.05) -> Predicti
 
 def from_regression(values: np.ndarray, ways: int | None) -> Distribution:
     """Turns a regression's outputs into a distribution: of classes if `ways`, else of numbers."""
-    return Categorical(as_chances(values)) if ways else around(values)
+    return Categorical(as_chances(values)) if ways else distribution_around(values)
 
 
 def dense_labels(y: np.ndarray, ways: int | None) -> np.ndarray:

@@ -88,7 +88,7 @@ FIRST_SETTINGS = EvidenceSettings(
 )
 
 
-class Evidence:
+class TaskEvidence:
     """Computes the terms for one task. Every array has the support rows first, then the queries.
 
     Attributes:

@@ -27,7 +27,7 @@ class Guard(Stored):
     wild: float = 6.0
     strange: float = 4.5
 
-    def doubts(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
+    def outliers(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
         """Returns masks of the wild support labels `[tasks, rows, targets]` and strange tasks."""
         prior, prepared = self._prepared(Episodes(episodes.support, episodes.support))
         labels, tasks = prior.surprise(prepared.support)
@@ -60,7 +60,7 @@ class Guarded(Predictor):
     takes_bounds: bool
 
     def predict(self, episodes: Episodes) -> Distribution:
-        support, (wild, prior_only) = episodes.support, self.guard.doubts(episodes)
+        support, (wild, prior_only) = episodes.support, self.guard.outliers(episodes)
         if support.sides is not None and not self.takes_bounds:
             prior_only |= ((support.sides != 0).any(-1) & support.mask).any(1)
         y = np.where(wild, np.nan, support.y)

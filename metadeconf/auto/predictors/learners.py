@@ -53,7 +53,7 @@ def built(call: Call) -> Any:
     return _FACTORIES[name](**settings)
 
 
-class Average(NamedTuple):
+class ParameterAverage(NamedTuple):
     """A moving average of the parameters, which predicts better than the last ones."""
 
     steps: jax.Array
@@ -130,16 +130,20 @@ def _on_features(params: Any) -> Any:
 
 
 def _averaging(memory: float) -> optax.GradientTransformation:
-    """Returns a transformation that passes updates on, and keeps an `Average` in its state.
+    """Returns a transformation that passes updates on, and keeps a `ParameterAverage`.
 
     `memory` is the decay of that exponential moving average.
     """
 
-    def update(updates: Any, average: Average, params: Any) -> tuple[Any, Average]:
+    def update(
+        updates: Any, average: ParameterAverage, params: Any
+    ) -> tuple[Any, ParameterAverage]:
         # The memory starts short, so that the random first weights are soon forgotten.
         step_size = jnp.maximum(1 - memory, 5 / (average.steps + 5))
         latest = optax.apply_updates(params, updates)
         mean = optax.incremental_update(latest, average.params, step_size)
-        return updates, Average(average.steps + 1, mean)
+        return updates, ParameterAverage(average.steps + 1, mean)
 
-    return optax.GradientTransformation(lambda params: Average(jnp.int32(0), params), update)  # type: ignore[arg-type]
+    return optax.GradientTransformation(
+        lambda params: ParameterAverage(jnp.int32(0), params), update
+    )  # type: ignore[arg-type]

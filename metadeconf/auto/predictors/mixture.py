@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from metadeconf.auto.dataset.episodes import Episodes
-from metadeconf.auto.predictors.base import Predictor, around
+from metadeconf.auto.predictors.base import Predictor, distribution_around
 from metadeconf.gp import linear_heads
 from metadeconf.gp.distributions import Distribution
 
@@ -34,7 +34,7 @@ class ServedMixture(Predictor):
         weights = np.exp(log_weights)[..., None, None]
         mean = (weights * means).sum(1)
         spread = np.square(means - mean[:, None]) + variances[..., None]
-        return around(mean, (weights * spread).sum(1))
+        return distribution_around(mean, (weights * spread).sum(1))
 
     def _features(self, x: np.ndarray) -> np.ndarray:
         for layer in self.layers:

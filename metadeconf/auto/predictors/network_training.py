@@ -14,7 +14,6 @@ from flax import linen as nn
 from flax import struct
 
 import metadeconf as md
-from metadeconf._engine.speed.compiling import Effort
 from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.schema import Schema
@@ -23,7 +22,7 @@ from metadeconf.auto.predictors.base import Predictor, Stage
 from metadeconf.auto.predictors.cures import shrunk
 from metadeconf.auto.predictors.learners import adjusted, averaged_params, built, learner_of
 from metadeconf.auto.predictors.mixture import ServedMixture
-from metadeconf.auto.predictors.network_runs import for_library, for_prediction
+from metadeconf.auto.predictors.network_runs import for_library
 from metadeconf.auto.predictors.networks import Network
 from metadeconf.auto.predictors.preparation import Inputs, Preparation
 from metadeconf.auto.predictors.prior import ServedPrior
@@ -37,6 +36,7 @@ from metadeconf.gp.conditioning import Propagation
 from metadeconf.gp.likelihoods import Likelihood, Normal
 from metadeconf.training.arrays import from_named_arrays, named_arrays
 from metadeconf.training.programs import run_compiled
+from metadeconf.training.serving import for_prediction
 from metadeconf.training.stepper import CompiledStepper, take_steps
 
 # Round limits on the rows and the training steps from which `_class_bins` finds its clusters.
@@ -96,7 +96,7 @@ def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) 
 
     Once the time has run out, or training has diverged, the last good stage is repeated.
     """
-    likelihood = training.preparation.own_likelihood
+    likelihood = training.preparation.prepared_likelihood
     encode, preparation = _for_training(training.preparation)
     architecture = architecture_for(recipe, dataclasses.replace(training, preparation=preparation))
     ends = sorted({math.ceil(share * architecture.outer["steps"]) for share in recipe.stages})
@@ -109,13 +109,14 @@ def train_network(recipe: Recipe, training: TrainingSet, done: Sequence[Stage]) 
     sampler = _InputSampler(drawn, stored, bins, training.shrunken, preparation, dataset.schema)
     sampler = jax.device_put(sampler)
     init_key, train_key = jax.random.split(training.key)
-    state = run_compiled(_first_state, (learner, task_batch), sampler, init_key, effort=Effort.ONCE)
+    state = run_compiled(_first_state, (learner, task_batch), sampler, init_key, brief=True)
     state = adjusted(state, SLOW_PACE if SLOW in cures else 1, NOISE in cures)
     last = done[-1] if done else None
     if last and last.checkpoint:
         state = from_named_arrays(last.checkpoint, state, Path("The checkpoint"))
-    effort = Effort.ONCE if training.brief else Effort.SIDE_BY_SIDE
-    program = functools.partial(run_compiled, take_steps, (learner, task_batch), effort=effort)
+    program = functools.partial(
+        run_compiled, take_steps, (learner, task_batch), brief=training.brief
+    )
     stepper = CompiledStepper(
         learner, sampler, train_key, task_batch, lambda _: training.check_in(), program
     )
@@ -144,7 +145,7 @@ def _for_training(preparation: Preparation) -> tuple[Callable[[Episodes], Episod
     Labels that are normal on their latent scale are trained on there, so that all such likelihoods
     share one compiled program.
     """
-    likelihood = preparation.own_likelihood
+    likelihood = preparation.prepared_likelihood
     if likelihood and preparation.inputs and likelihood.is_warped_normal:
         latent = dataclasses.replace(preparation, for_prior=False)
         return latent.encoded, dataclasses.replace(preparation, likelihood=Normal())

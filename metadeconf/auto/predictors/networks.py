@@ -7,7 +7,7 @@ import numpy as np
 
 from metadeconf.auto.dataset.episodes import Episodes
 from metadeconf.auto.predictors.architecture import Architecture
-from metadeconf.auto.predictors.base import Predictor, around
+from metadeconf.auto.predictors.base import Predictor, distribution_around
 from metadeconf.auto.predictors.prior import too_many_classes
 from metadeconf.base.errors import require
 from metadeconf.gp.distributions import Categorical, Distribution
@@ -30,10 +30,10 @@ class Network(Predictor):
     def predict(self, episodes: Episodes) -> Distribution:
         if self.architecture.ways:
             return Categorical(self.run("probabilities", episodes)[0].astype(float))
-        return around(*self.run("moments", episodes))
+        return distribution_around(*self.run("moments", episodes))
 
     def run(self, measure: str, episodes: Episodes) -> list[np.ndarray]:
-        """Adapts to each task, and returns one of `network_runs.MEASURES` for its queries."""
+        """Adapts to each task, and returns a `measure` of its queries; see `network_runs.run`."""
         from metadeconf.auto.predictors.network_runs import run  # Slow to import.
 
         return run(self.architecture, self.signature, self.weights, measure, episodes)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from metadeconf.auto.dataset.episodes import Episodes
-from metadeconf.auto.predictors.base import Predictor, Stage, around
+from metadeconf.auto.predictors.base import Predictor, Stage, distribution_around
 from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
 from metadeconf.gp.distributions import Predictive
 from metadeconf.gp.likelihoods import Likelihood
@@ -45,7 +45,7 @@ class Pooled(Predictor):
 
     def predict(self, episodes: Episodes) -> Predictive:
         means = self.offset + self.scale * self.trees(episodes.query.x, raw=False)
-        distribution = around(np.zeros_like(means), self.variance)
+        distribution = distribution_around(np.zeros_like(means), self.variance)
         return dataclasses.replace(distribution, likelihood=self.likelihood).with_mean(
             means[..., 0]
         )

@@ -128,7 +128,7 @@ class Preparation(RatingReader):
     bounded: bool = dataclasses.field(metadata=_STATIC)
 
     @property
-    def own_likelihood(self) -> Likelihood | None:
+    def prepared_likelihood(self) -> Likelihood | None:
         """The likelihood of the prepared labels, or None for classes.
 
         It is the standard normal, unless a task prior reads the labels in their original units.
@@ -214,7 +214,7 @@ class Preparation(RatingReader):
         """Maps labels or ratings to latent values, unless a prior reads them as they are."""
         assert self.likelihood
         y = y if self.ratings is None else self.ratings[y][..., None]
-        return y if self.own_likelihood is self.likelihood else self.likelihood.link(y)
+        return y if self.prepared_likelihood is self.likelihood else self.likelihood.link(y)
 
     def _context(self, support: Rows) -> Any:
         """Summarises each target's support labels, as `[tasks, targets, context]`.
@@ -226,7 +226,7 @@ class Preparation(RatingReader):
         mask = support.mask.reshape(len(support.mask), -1, self.targets).mT
         sizes = mask.sum(-1, keepdims=True)
         parts = [sizes == 0, 1 / (1 + sizes)]
-        if likelihood := self.own_likelihood:
+        if likelihood := self.prepared_likelihood:
             latent = likelihood.link(support.y[..., 0]).reshape(len(mask), -1, self.targets).mT
             middle = xp.clip(0.0, *middle_values(latent, mask))
             deviations = xp.clip(latent - middle, -2, 2)

@@ -1,4 +1,4 @@
-"""A meta-learner for molecules: trees that learn from many tasks to weigh the `Evidence`."""
+"""A meta-learner for molecules: trees that learn from many tasks to weigh the `TaskEvidence`."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import scipy
 from metadeconf.auto.dataset.batches import rows_by_task
 from metadeconf.auto.dataset.compounds import Compounds
 from metadeconf.auto.dataset.episodes import Episodes, concatenated
-from metadeconf.auto.predictors.base import Predictor, Stage, around
-from metadeconf.auto.predictors.evidence import FIRST_SETTINGS, Evidence, EvidenceSettings
+from metadeconf.auto.predictors.base import Predictor, Stage, distribution_around
+from metadeconf.auto.predictors.evidence import FIRST_SETTINGS, EvidenceSettings, TaskEvidence
 from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
 from metadeconf.base.codec import TRANSIENT, Node, replace_all
 from metadeconf.gp.distributions import Categorical, Distribution
@@ -45,7 +45,7 @@ _OPTIONS |= {"min_data_in_leaf": 300}
 
 @dataclasses.dataclass(frozen=True)
 class Profiled(Predictor):
-    """Predicts a molecule's label by boosted trees on the terms of `Evidence`.
+    """Predicts a molecule's label by boosted trees on the terms of `TaskEvidence`.
 
     A row's last input is its row number in `compounds`. The trees read its other inputs too.
     """
@@ -60,7 +60,11 @@ class Profiled(Predictor):
         readable = np.ones(len(episodes.query.x), bool)
         x, start = _inputs(self.compounds, self.settings, episodes, self.ways, readable)
         scores = start + self.trees(x)
-        return Categorical(scipy.special.softmax(scores, axis=-1)) if self.ways else around(scores)
+        return (
+            Categorical(scipy.special.softmax(scores, axis=-1))
+            if self.ways
+            else distribution_around(scores)
+        )
 
 
 def with_compounds(tree: Node, compounds: Compounds | None) -> Node:
@@ -152,7 +156,9 @@ def _inputs(
             int
         )
         visible = compounds.visible_to(int(query_x[task, 0, -1])) & readable[task]
-        evidence = Evidence(settings, compounds, rows, labels[task, support_mask[task]], visible)
+        evidence = TaskEvidence(
+            settings, compounds, rows, labels[task, support_mask[task]], visible
+        )
         parts.append(evidence.terms())
         guesses[task, is_query] = evidence.level + evidence.spread * parts[-1][:, 0]
     terms = np.zeros((*query_mask.shape, parts[0].shape[1]), np.float32)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from metadeconf.auto.dataset.encoders import LENGTH
+from metadeconf.auto.dataset.encoders import FEATURE_NORM
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.predictors.architecture import Architecture, Call
 from metadeconf.auto.predictors.learners import built
@@ -105,7 +105,7 @@ class Recipe:
         roles = Roles() if schema.image_size else _roles(dataset, preparation)
         backbone, wide = self.backbone(roles), _is_wide(dataset)
         # A step on the first layer grows with a row's squared length. A molecule sets some 50 bits.
-        length = len(schema.places) + 49 * bool(schema.bits) + LENGTH**2 * len(schema.encoded)
+        length = len(schema.places) + 49 * bool(schema.bits) + FEATURE_NORM**2 * len(schema.encoded)
         rate = (0.3 if ways else 0.05) / max(1, length / 30)
         inner = {
             "steps": 2 if wide else 3,
@@ -153,7 +153,7 @@ def _roles(dataset: Dataset, preparation: Preparation) -> Roles:
         **{role: preparation.hidden.get(role, ()) for role in ("mean", "groups", "bound")},
     }
     filled = {role: list(indices) for role, indices in places.items() if indices}
-    return Roles(**filled, likelihood=preparation.own_likelihood)
+    return Roles(**filled, likelihood=preparation.prepared_likelihood)
 
 
 def _prior(roles: Roles) -> Call:

@@ -12,7 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from metadeconf.auto.dataset.episodes import Episodes, Rows
-from metadeconf.auto.predictors.base import Predictor, Stage, around, dense_labels, from_regression
+from metadeconf.auto.predictors.base import (
+    Predictor,
+    Stage,
+    dense_labels,
+    distribution_around,
+    from_regression,
+)
 from metadeconf.auto.predictors.kernels import SupportKernel
 from metadeconf.auto.predictors.preparation import one_target
 from metadeconf.auto.predictors.trees import Trees, grow_trees, tree_rows
@@ -72,7 +78,7 @@ class Separate(Predictor):
             predictor.predict(one_target(episodes, target, len(self.predictors))).mean()
             for target, predictor in enumerate(self.predictors)
         ]
-        return around(np.stack(values, axis=2).reshape(*episodes.query.x.shape[:2], 1))
+        return distribution_around(np.stack(values, axis=2).reshape(*episodes.query.x.shape[:2], 1))
 
 
 def train_reference(

@@ -19,8 +19,8 @@ from metadeconf.auto.searching.kinds import Kinds, warped
 from metadeconf.auto.searching.similarity import Similarity
 from metadeconf.auto.searching.surfaces import (
     NOTHING_FOUND,
-    Posterior,
     Scale,
+    SurfacePosterior,
     single_task_hypotheses,
 )
 from metadeconf.gp.arrays import log_sum_exp, normal_log_density
@@ -40,7 +40,7 @@ _DISCRETE_RANGE_DEVIATION = 0.3
 _FAILURE_RANGES = 1.5
 
 
-class Objective(NamedTuple):
+class SearchGoal(NamedTuple):
     """Says what a search optimises: one of the `GOALS`, and the index of its target or class."""
 
     goal: str
@@ -81,7 +81,7 @@ class Adviser:
 
     surrogates: Surrogates
     similarity: Similarity
-    objective: Objective
+    objective: SearchGoal
 
     def belief(self, task: Episodes) -> Belief:
         """Returns the posterior over the candidates, with the acquisition function for the goal.
@@ -95,7 +95,7 @@ class Adviser:
         if kinds and not (task.support.sides is not None and task.support.sides.any()):
             x, y = self._labelled_then_candidates(task)
             y = self._with_failures_clipped(warped(y, kinds.unit), kinds.common_scale)
-            return Posterior(kinds.hypotheses(x), x, y).improvement(self.objective.sign)
+            return SurfacePosterior(kinds.hypotheses(x), x, y).improvement(self.objective.sign)
         distribution = self.surrogates.predictor.predict(task)
         if isinstance(distribution, Categorical):
             return self._hits(task, distribution)
@@ -177,11 +177,13 @@ class Adviser:
 
     def _single_task_posterior(
         self, x: np.ndarray, latent: np.ndarray, is_discrete: bool = False
-    ) -> Posterior:
+    ) -> SurfacePosterior:
         """Conditions a Gaussian process that uses no other tasks on this task's latent labels."""
         narrow = _LATENT_SCALE._replace(range_deviation=_DISCRETE_RANGE_DEVIATION)
         scale = narrow if is_discrete else _LATENT_SCALE
-        return Posterior(single_task_hypotheses(1, self.similarity, scale, len(x)), x, latent)
+        return SurfacePosterior(
+            single_task_hypotheses(1, self.similarity, scale, len(x)), x, latent
+        )
 
     def _predicted_in_turn(self, task: Episodes) -> Any:
         """Predicts each of the latest labelled rows from those before it, in one episode each."""

@@ -9,7 +9,7 @@ from metadeconf.auto.dataset.batches import on_all_cores
 from metadeconf.auto.dataset.episodes import Answers, Episodes
 from metadeconf.auto.dataset.schema import Schema
 from metadeconf.auto.predictors.ensembles import MANY_SUPPORT_ROWS
-from metadeconf.auto.searching.beliefs import Adviser, Objective, Surrogates
+from metadeconf.auto.searching.beliefs import Adviser, SearchGoal, Surrogates
 from metadeconf.auto.searching.similarity import Similarity
 
 # To bound the memory, a pool is scored in pieces of at most this many rows and input values.
@@ -35,7 +35,7 @@ class Campaign:
     answers: Answers
     identities: np.ndarray
     surrogates: Surrogates
-    objective: Objective
+    objective: SearchGoal
 
     def picks(self, support: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
         """Returns up to `count` rows of the `pool`, given the rows that have been measured."""

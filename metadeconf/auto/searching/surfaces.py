@@ -85,7 +85,7 @@ def single_task_hypotheses(
     ]
 
 
-class Posterior:
+class SurfacePosterior:
     """The posterior mixture of hypotheses, given the labels `y` of the first rows of `x`.
 
     The other rows of `x` are the candidates.

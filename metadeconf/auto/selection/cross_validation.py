@@ -48,8 +48,8 @@ class Candidate:
     Attributes:
         members: A predictor for each fold, which was trained without that fold.
         calibrations: The corrections that were fitted on its out-of-fold predictions.
-        made: Its calibrated out-of-fold distribution in each band of support set sizes. The last is
-            for full support sets.
+        out_of_fold: Its calibrated out-of-fold distribution in each band of support set sizes.
+            The last is for full support sets.
         losses: Each unit's error or log loss, with full support sets.
         stages: How many stages lead to the chosen one.
         record: Its steps, time and learning curve, for the fit's results.
@@ -58,7 +58,7 @@ class Candidate:
     method: Method
     members: list[Prepared]
     calibrations: list[Calibration]
-    made: list[Distribution]
+    out_of_fold: list[Distribution]
     losses: np.ndarray
     stages: int
     record: dict[str, Any]

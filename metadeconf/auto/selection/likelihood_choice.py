@@ -13,7 +13,7 @@ import numpy as np
 from metadeconf.auto.dataset.episodes import joined
 from metadeconf.auto.dataset.loading import Dataset
 from metadeconf.auto.dataset.scoring_sets import ScoringSet
-from metadeconf.auto.predictors.base import around
+from metadeconf.auto.predictors.base import distribution_around
 from metadeconf.auto.predictors.boosting import SupportSummary
 from metadeconf.auto.predictors.calibration import adjusted
 from metadeconf.auto.selection.calibrating import latent_settings
@@ -155,7 +155,7 @@ class Judge:
             line = x @ np.linalg.solve(gram, x[fitted].T @ residuals[fitted])
             trees = lightgbm.train(_TREES, lightgbm.Dataset(x[fitted], (residuals - line)[fitted]))
             values[held_out] += line[held_out] + trees.predict(x[held_out], num_threads=1)
-        distribution = dataclasses.replace(around(values[..., None]), likelihood=form)
+        distribution = dataclasses.replace(distribution_around(values[..., None]), likelihood=form)
         return adjusted(
             distribution, latent_settings(distribution, scoring_set, False)[None]
         ), scoring_set

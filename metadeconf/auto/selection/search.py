@@ -149,7 +149,7 @@ class Search:
     def give_way(self, choice: Choice, reference: Candidate) -> Choice:
         """Returns a choice in which the `reference` alone serves the full support sets."""
         self.eligible = [reference]
-        self.blending = Blending.of([reference.made[-1]], self.validation.bands[-1])
+        self.blending = Blending.of([reference.out_of_fold[-1]], self.validation.bands[-1])
         weights = np.pad(choice.weights, ((0, 0), (1, 0)))
         weights[-1] = 0
         parts = [reference, *choice.parts]
@@ -223,7 +223,9 @@ class Search:
         )
         validation.run(methods)
         distributions = [
-            validation.tried[variant].made[-1] for variant in methods if variant in validation.tried
+            validation.tried[variant].out_of_fold[-1]
+            for variant in methods
+            if variant in validation.tried
         ]
         contenders = [
             judge.contender(distribution, validation.bands[-1])
@@ -240,7 +242,7 @@ class Search:
         self._try([shrinking, dropping], needed=[shrinking, dropping])
         full = self.validation.bands[-1]
         losses = [
-            full.by_unit(log_losses(candidate.made[-1], full.labels))
+            full.by_unit(log_losses(candidate.out_of_fold[-1], full.labels))
             for candidate in self.candidates
         ]
         return len(losses) == 2 and is_clearly_lower(losses[1], losses[0])
@@ -267,7 +269,7 @@ class Search:
             return eligible
         blends = (
             [
-                candidate.made[-1]
+                candidate.out_of_fold[-1]
                 for candidate in candidates
                 if not candidate.method.is_for_new_tasks
             ]
@@ -320,7 +322,7 @@ class Search:
             candidate for candidate in eligible if not candidate.method.is_for_new_tasks
         ] or eligible
         self.blending = Blending.of(
-            [candidate.made[-1] for candidate in self.eligible], validation.bands[-1]
+            [candidate.out_of_fold[-1] for candidate in self.eligible], validation.bands[-1]
         )
         methods = [candidate.method for candidate in self.eligible]
         weights = [dict(zip(methods, self.blending.weights(), strict=True))]
@@ -335,7 +337,7 @@ class Search:
                 or weights[-1].get(candidate.method)
             ]
             found = Blending.of(
-                [candidate.made[band] for candidate in rivals], validation.bands[band]
+                [candidate.out_of_fold[band] for candidate in rivals], validation.bands[band]
             ).weights()
             weights.insert(
                 0, dict(zip((candidate.method for candidate in rivals), found, strict=True))

@@ -7,7 +7,7 @@ from helpers import KEY, make_episodes
 
 import metadeconf as md
 from metadeconf._engine.speed import compiling
-from metadeconf._engine.speed.compiling import Effort, Program
+from metadeconf._engine.speed.compiling import CompileEffort, Program
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="The options are a CPU's.")
 
@@ -19,7 +19,7 @@ def optimising():
     jax.config.update("jax_disable_most_optimizations", True)
 
 
-@pytest.mark.parametrize("effort", Effort)
+@pytest.mark.parametrize("effort", CompileEffort)
 def test_a_program_with_options_also_runs_inside_any_transform(optimising, effort):
     cube = Program(lambda x: x**3, effort)
     assert compiling.compiler_options(effort)
@@ -41,16 +41,16 @@ def test_the_options_do_not_change_a_step(optimising):
     learner, episodes = md.learner(md.models.mlp((4,)), md.regression()), make_episodes()
     given = (learner, md.init(learner, KEY, episodes), KEY, episodes)
     plain = jax.jit(md.meta_step, static_argnums=0)
-    with_options = Program(md.meta_step, Effort.SIDE_BY_SIDE, static_argnums=0)
+    with_options = Program(md.meta_step, CompileEffort.SIDE_BY_SIDE, static_argnums=0)
     chex.assert_trees_all_close(with_options(*given), plain(*given), atol=1e-6)
 
 
 def test_a_gpu_gets_its_own_options_unless_the_user_has_set_them(optimising, monkeypatch):
     graphs, triton = "xla_gpu_enable_command_buffer", "xla_gpu_enable_triton_gemm"
-    assert not {graphs, triton} & compiling.compiler_options(Effort.LOOP).keys()
+    assert not {graphs, triton} & compiling.compiler_options(CompileEffort.LOOP).keys()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    options = compiling.compiler_options(Effort.LOOP)
+    options = compiling.compiler_options(CompileEffort.LOOP)
     assert "WHILE" in options[graphs].split(",")
     assert "xla_backend_optimization_level" not in options
     monkeypatch.setenv("XLA_FLAGS", f"--{triton}=true")
-    assert options.keys() - compiling.compiler_options(Effort.LOOP).keys() == {triton}
+    assert options.keys() - compiling.compiler_options(CompileEffort.LOOP).keys() == {triton}

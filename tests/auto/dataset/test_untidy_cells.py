@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from plots import PLOTS, ROWS, SOME, STEP, Read, saved
+from plots import MARKED_ROWS, PLOTS, ROWS, STEP, Read, saved
 
 import metadeconf as md
 from metadeconf.auto.dataset.features import CategoryColumn
@@ -44,24 +44,30 @@ def assert_twins(tmp_path, column, messy, clean, **options):
     [
         (RAIN + " kg", PLOTS.rain),
         (RAIN.str.replace(".", ",") + "°C", PLOTS.rain),
-        (RAIN + np.where(SOME, " MG/L", " mg/L"), PLOTS.rain),
-        ((RAIN + " kg").mask(SOME, (SECONDS * 10).astype(str) + "g"), PLOTS.rain),
-        ((RAIN + " m²").mask(SOME, RAIN), PLOTS.rain),
-        (RAIN.mask(SOME, RAIN + " mm"), PLOTS.rain),
+        (RAIN + np.where(MARKED_ROWS, " MG/L", " mg/L"), PLOTS.rain),
+        ((RAIN + " kg").mask(MARKED_ROWS, (SECONDS * 10).astype(str) + "g"), PLOTS.rain),
+        ((RAIN + " m²").mask(MARKED_ROWS, RAIN), PLOTS.rain),
+        (RAIN.mask(MARKED_ROWS, RAIN + " mm"), PLOTS.rain),
         ("CHF " + RAIN, PLOTS.rain),
-        (RAIN + np.where(SOME, " gr", " g"), PLOTS.rain),
+        (RAIN + np.where(MARKED_ROWS, " gr", " g"), PLOTS.rain),
         (RAIN + " K", PLOTS.rain),
         ("$" + RAIN + "K", PLOTS.rain * 1000),
-        (RAIN + np.where(SOME, "°S", "°N"), PLOTS.rain.mask(SOME, -PLOTS.rain)),
+        (RAIN + np.where(MARKED_ROWS, "°S", "°N"), PLOTS.rain.mask(MARKED_ROWS, -PLOTS.rain)),
         (RAIN + "° W", -PLOTS.rain),
-        (RAIN + np.where(SOME, " S", " N"), PLOTS.rain.mask(SOME, -PLOTS.rain)),
+        (RAIN + np.where(MARKED_ROWS, " S", " N"), PLOTS.rain.mask(MARKED_ROWS, -PLOTS.rain)),
         (RAIN + "%", PLOTS.rain / 100),
-        ((RAIN + "%").mask(SOME, (PLOTS.rain / 100).round(4).astype(str)), PLOTS.rain / 100),
-        ((SECONDS / 10).astype(str).mask(SOME, (SECONDS / 10).astype(str) + " %"), SECONDS / 10),
-        (RAIN.mask(SOME, RAIN + "%"), PLOTS.rain),
-        ((RAIN + "%").mask(SOME, RAIN), PLOTS.rain),
-        ((RAIN + "k").mask(SOME, (SECONDS * 10).astype(str)), SECONDS * 10),
-        (RAIN.mask(SOME, RAIN.str.translate(str.maketrans("12345", "１２３４５"))), PLOTS.rain),
+        ((RAIN + "%").mask(MARKED_ROWS, (PLOTS.rain / 100).round(4).astype(str)), PLOTS.rain / 100),
+        (
+            (SECONDS / 10).astype(str).mask(MARKED_ROWS, (SECONDS / 10).astype(str) + " %"),
+            SECONDS / 10,
+        ),
+        (RAIN.mask(MARKED_ROWS, RAIN + "%"), PLOTS.rain),
+        ((RAIN + "%").mask(MARKED_ROWS, RAIN), PLOTS.rain),
+        ((RAIN + "k").mask(MARKED_ROWS, (SECONDS * 10).astype(str)), SECONDS * 10),
+        (
+            RAIN.mask(MARKED_ROWS, RAIN.str.translate(str.maketrans("12345", "１２３４５"))),
+            PLOTS.rain,
+        ),
         (clock("{h}:{m:02}:{s:02}"), SECONDS),
         (clock("{m}:{s:02}"), SECONDS),
         (clock("{m} min {s} s"), SECONDS),
@@ -76,12 +82,14 @@ def assert_twins(tmp_path, column, messy, clean, **options):
             SECONDS * 60,
         ),
         *(
-            (PLOTS.rain.mask(SOME, code), PLOTS.rain.mask(SOME))
+            (PLOTS.rain.mask(MARKED_ROWS, code), PLOTS.rain.mask(MARKED_ROWS))
             for code in (-999, -99, -9999.9, 1e20)
         ),
         (
-            RAIN.mask(SOME, np.resize(["-99", "-999", "#DIV/0!", ".a", r"\N"], len(SOME))),
-            PLOTS.rain.mask(SOME),
+            RAIN.mask(
+                MARKED_ROWS, np.resize(["-99", "-999", "#DIV/0!", ".a", r"\N"], len(MARKED_ROWS))
+            ),
+            PLOTS.rain.mask(MARKED_ROWS),
         ),
     ],
 )
@@ -103,17 +111,22 @@ def test_amounts_in_any_notation(tmp_path, column, messy, clean):
             DAYS,
         ),
         (DAYS.dt.strftime("%a %b %d 00:00:00 %Y"), DAYS),
-        (DAYS.astype(str).mask(SOME, "9999-12-31"), DAYS.mask(SOME)),
+        (DAYS.astype(str).mask(MARKED_ROWS, "9999-12-31"), DAYS.mask(MARKED_ROWS)),
         (DAYS.dt.to_period("W"), DAYS.dt.to_period("W").dt.start_time),
         (DAYS.dt.strftime("%Y年%m月%d日"), DAYS),
         ([f"{day.day}. {GERMAN[day.month - 1]} {day.year}" for day in DAYS], DAYS),
         (DAYS.dt.to_period("Q").astype(str), DAYS.dt.to_period("Q").dt.start_time),
         (DAYS.dt.to_period("Q").dt.strftime("Q%q %Y"), DAYS.dt.to_period("Q").dt.start_time),
-        (DAYS.astype(str).mask(SOME, (SECONDS + 43831).astype(str)), DAYS),
-        (GRADES.mask(SOME, np.resize(["NA", "?", "."], len(SOME))), GRADES.mask(SOME)),
-        (GRADES.mask(SOME, " " + GRADES.str.upper() + "."), GRADES),
+        (DAYS.astype(str).mask(MARKED_ROWS, (SECONDS + 43831).astype(str)), DAYS),
         (
-            GRADES.map({"good": "yes", "poor": "no"}).mask(SOME, (GRADES == "good").astype(str)),
+            GRADES.mask(MARKED_ROWS, np.resize(["NA", "?", "."], len(MARKED_ROWS))),
+            GRADES.mask(MARKED_ROWS),
+        ),
+        (GRADES.mask(MARKED_ROWS, " " + GRADES.str.upper() + "."), GRADES),
+        (
+            GRADES.map({"good": "yes", "poor": "no"}).mask(
+                MARKED_ROWS, (GRADES == "good").astype(str)
+            ),
             GRADES == "good",
         ),
     ],
@@ -149,7 +162,7 @@ def test_names_with_digits_stay_categories(cells):
         np.where(np.arange(120) == 5, 99, STEP),
         np.resize([-1, 0, 1], 120),
         np.resize([0, 1, 2, 5, 10, 88], 120),
-        np.where(SOME, -2, PLOTS.crop - 22),
+        np.where(MARKED_ROWS, -2, PLOTS.crop - 22),
         np.where(np.arange(120) == 5, -97, SECONDS * 3),
         np.resize([9.99, 19.99, 99.99], 120),
         np.arange(120) * 20 - 999,
@@ -166,10 +179,10 @@ def test_a_real_value_that_looks_like_a_code_is_kept(values):
 @pytest.mark.parametrize("column", ["sun", "crop"])
 @pytest.mark.parametrize("code", [-9, 99, 999, 9999.9])
 def test_a_code_that_could_be_real_is_asked_about(tmp_path, column, code):
-    coded = (SECONDS % 5).mask(SOME, code)
+    coded = (SECONDS % 5).mask(MARKED_ROWS, code)
     with pytest.raises(md.InputError, match=rf"--missing={column}={code}; if it is real"):
         Read(PLOTS.assign(**{column: coded}))
-    assert_twins(tmp_path, column, coded, coded.mask(SOME), missing=[f"{column}={code}"])
+    assert_twins(tmp_path, column, coded, coded.mask(MARKED_ROWS), missing=[f"{column}={code}"])
     assert "missing" not in Read(PLOTS.assign(**{column: coded}), missing=[]).notes.replace(
         "--missing", ""
     )
@@ -178,17 +191,20 @@ def test_a_code_that_could_be_real_is_asked_about(tmp_path, column, code):
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        (np.where(SOME, "₹", "$") + RAIN, "one currency"),
+        (np.where(MARKED_ROWS, "₹", "$") + RAIN, "one currency"),
         (np.where(STEP % 2, "CHF ", "USD ") + RAIN, "one unit or currency"),
-        (RAIN + np.where(SOME, " mW", " MW"), "in one unit"),
+        (RAIN + np.where(MARKED_ROWS, " mW", " MW"), "in one unit"),
         (RAIN + np.where(STEP % 2, " kg", " m"), "in one unit"),
         (RAIN + np.resize([" kg", " lb", ""], 120), "bare numbers could be in either"),
-        (RAIN.mask(SOME, RAIN + "M"), "in one unit"),
-        (((PLOTS.rain / 10).round(2).astype(str) + "%").mask(SOME, "0.7"), "fraction or a perc"),
-        (pd.Series(clock("{m} min {s} s")).mask(SOME, "45m"), "in one unit"),
-        ((SECONDS * 100).mask(STEP + SOME == 4, -999), "--missing=sun=-999"),
-        (DAYS.dt.strftime("%Y-%m-%d").mask(SOME, "2020-21-08"), "another order"),
-        (pd.Series(clock("{m}:{s:02}")).mask(SOME, "1:02:03"), "hours or minutes"),
+        (RAIN.mask(MARKED_ROWS, RAIN + "M"), "in one unit"),
+        (
+            ((PLOTS.rain / 10).round(2).astype(str) + "%").mask(MARKED_ROWS, "0.7"),
+            "fraction or a perc",
+        ),
+        (pd.Series(clock("{m} min {s} s")).mask(MARKED_ROWS, "45m"), "in one unit"),
+        ((SECONDS * 100).mask(STEP + MARKED_ROWS == 4, -999), "--missing=sun=-999"),
+        (DAYS.dt.strftime("%Y-%m-%d").mask(MARKED_ROWS, "2020-21-08"), "another order"),
+        (pd.Series(clock("{m}:{s:02}")).mask(MARKED_ROWS, "1:02:03"), "hours or minutes"),
     ],
 )
 def test_amounts_of_two_readings_are_refused(cells, message):
@@ -270,12 +286,14 @@ def test_a_dilution_series_keeps_its_strongest_standard():
 
 
 def test_a_doubtful_code_is_named_and_the_flag_settles_it(tmp_path):
-    zeroed, clean = PLOTS.crop.mask(SOME, 0), PLOTS.crop.mask(SOME)
+    zeroed, clean = PLOTS.crop.mask(MARKED_ROWS, 0), PLOTS.crop.mask(MARKED_ROWS)
     assert "--missing=crop=0 " in Read(PLOTS.assign(crop=zeroed)).notes
     assert_twins(tmp_path, "crop", zeroed, clean, missing=["Crop=0"])
-    assert_twins(tmp_path, "crop", PLOTS.crop.astype(str).mask(SOME, "ND"), clean, missing=["nd"])
-    assert "--missing=sun=-1 " in Read(PLOTS.assign(sun=PLOTS.sun.mask(SOME, -1))).notes
-    coded = PLOTS.assign(crop=PLOTS.crop.mask(SOME, -999))
+    assert_twins(
+        tmp_path, "crop", PLOTS.crop.astype(str).mask(MARKED_ROWS, "ND"), clean, missing=["nd"]
+    )
+    assert "--missing=sun=-1 " in Read(PLOTS.assign(sun=PLOTS.sun.mask(MARKED_ROWS, -1))).notes
+    coded = PLOTS.assign(crop=PLOTS.crop.mask(MARKED_ROWS, -999))
     assert "'-999.0'" in Read(coded).notes
     assert Read(coded, missing=[]).rows[1].size == len(PLOTS)
 
@@ -283,12 +301,15 @@ def test_a_doubtful_code_is_named_and_the_flag_settles_it(tmp_path):
 @pytest.mark.parametrize(
     ("messy", "clean"),
     [
-        (GRADES.mask(SOME, np.resize([".", "?", "#NULL!", "-"], len(SOME))), GRADES.mask(SOME)),
-        (GRADES.mask(SOME, GRADES.str.title()), GRADES),
+        (
+            GRADES.mask(MARKED_ROWS, np.resize([".", "?", "#NULL!", "-"], len(MARKED_ROWS))),
+            GRADES.mask(MARKED_ROWS),
+        ),
+        (GRADES.mask(MARKED_ROWS, GRADES.str.title()), GRADES),
         (GRADES.map({"good": "+", "poor": "-"}), GRADES),
         (GRADES.map({"good": "<=50K", "poor": ">50K"}), GRADES),
         (GRADES.map({"good": "K", "poor": "Na"}), GRADES),
-        ((SECONDS % 5).mask(SOME, -99), (SECONDS % 5).mask(SOME)),
+        ((SECONDS % 5).mask(MARKED_ROWS, -99), (SECONDS % 5).mask(MARKED_ROWS)),
         ((SECONDS % 5).astype(str) + " stars", SECONDS % 5),
     ],
 )
@@ -314,12 +335,12 @@ def test_amounts_that_cannot_be_read_never_become_classes(labels, message):
     ("messy", "clean"),
     [
         (
-            PLOTS["plot"].mask(SOME, np.resize(["NA", "null", "?"], len(SOME))),
-            PLOTS["plot"].mask(SOME),
+            PLOTS["plot"].mask(MARKED_ROWS, np.resize(["NA", "null", "?"], len(MARKED_ROWS))),
+            PLOTS["plot"].mask(MARKED_ROWS),
         ),
         (PLOTS["plot"].mask(STEP > 0), PLOTS["plot"]),
         (PLOTS["plot"].mask(STEP > 0, '"'), PLOTS["plot"]),
-        (PLOTS["plot"].mask(SOME, PLOTS["plot"].str.upper()), PLOTS["plot"]),
+        (PLOTS["plot"].mask(MARKED_ROWS, PLOTS["plot"].str.upper()), PLOTS["plot"]),
     ],
 )
 def test_tasks_in_any_notation(tmp_path, messy, clean):

@@ -6,7 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pyreadstat
 import pytest
-from plots import PLOTS, SOME, STEP, Read
+from plots import MARKED_ROWS, PLOTS, STEP, Read
 
 import metadeconf as md
 from metadeconf import auto
@@ -69,7 +69,7 @@ def test_values_that_share_a_label_stay_apart(tmp_path):
 def test_spss_gives_its_labels_and_its_order_and_not_its_missing_codes(tmp_path):
     coded = TABLE.assign(soil=1.0 * (SOILS == "sand"), size=TABLE["size"].cat.codes * 10.0)
     pyreadstat.write_sav(
-        coded.assign(sun=PLOTS.sun.mask(SOME, 8.0005)),
+        coded.assign(sun=PLOTS.sun.mask(MARKED_ROWS, 8.0005)),
         tmp_path / "t.sav",
         variable_value_labels={
             "soil": {0: "clay", 1: "sand"},
@@ -79,7 +79,7 @@ def test_spss_gives_its_labels_and_its_order_and_not_its_missing_codes(tmp_path)
         missing_ranges={"sun": [8.0005]},
         variable_measure={"size": "ordinal"},
     )
-    Read(tmp_path / "t.sav").assert_as(Read(TABLE.assign(sun=PLOTS.sun.mask(SOME))))
+    Read(tmp_path / "t.sav").assert_as(Read(TABLE.assign(sun=PLOTS.sun.mask(MARKED_ROWS))))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_spss_gives_its_labels_and_its_order_and_not_its_missing_codes(tmp_path)
     ],
 )
 def test_stata_and_sas_files_are_read_and_their_damage_is_named(tmp_path, name, write):
-    table = TABLE.drop(columns="size").assign(sun=PLOTS.sun.mask(SOME))
+    table = TABLE.drop(columns="size").assign(sun=PLOTS.sun.mask(MARKED_ROWS))
     write(table.astype({"soil": str}) if name == "t.xpt" else table, path := tmp_path / name)
     Read(path).assert_as(Read(table))
     path.write_bytes(path.read_bytes()[:100])

@@ -13,7 +13,7 @@ import metadeconf as md
 from experiments.datasets.planted import planted
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.dataset.splitting import SPLITS, linked_tasks, split_tasks
-from metadeconf.auto.predictors.base import Predictor, around
+from metadeconf.auto.predictors.base import Predictor, distribution_around
 from metadeconf.auto.predictors.kernels import SupportKernel
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.predictors.preparation import Inputs, Preparation, Prepared
@@ -193,7 +193,7 @@ def prepared(name, dataset):
 def test_preparation_uses_the_real_support_rows_and_is_undone():
     class Oracle(Predictor):
         def predict(self, episodes):
-            return around(episodes.query.y)
+            return distribution_around(episodes.query.y)
 
     episodes, centred = masked(make_episodes(), 3), np.array([0, 1, 0])
     inputs = Inputs(np.arange(3), np.array([1, 0.5, 1]), centred, centred, [], 3, ())

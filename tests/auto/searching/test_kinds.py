@@ -7,7 +7,7 @@ from scipy import cluster, special, stats
 from metadeconf.auto.searching import surfaces
 from metadeconf.auto.searching.learning import PastTask, _k_means, learned_kinds
 from metadeconf.auto.searching.similarity import Similarity
-from metadeconf.auto.searching.surfaces import Hypothesis, Posterior, Scale
+from metadeconf.auto.searching.surfaces import Hypothesis, Scale, SurfacePosterior
 
 LINE = np.linspace(-2, 2, 30)[:, None]
 
@@ -17,7 +17,7 @@ def bump(x, centre):
 
 
 def first_pick(kinds, x):
-    return Posterior(kinds.hypotheses(x), x, np.zeros(0)).improvement(1).gains().argmax()
+    return SurfacePosterior(kinds.hypotheses(x), x, np.zeros(0)).improvement(1).gains().argmax()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -40,7 +40,7 @@ def test_the_posterior_is_that_of_a_normal_for_each_surface_and_range(seed, monk
         gaps.append((y.min() - mean[4:] - gain @ (y - mean[:4])) / span)
         deviations.append(np.sqrt(np.diag(covariance[4:, 4:] - gain @ covariance[:4, 4:])) / span)
 
-    posterior = Posterior([hypothesis], x, y)
+    posterior = SurfacePosterior([hypothesis], x, y)
     belief = posterior.improvement(-1)
     assert posterior.log_evidence == pytest.approx(special.logsumexp(logs))
     np.testing.assert_allclose(belief.weights, special.softmax(logs), atol=1e-9)

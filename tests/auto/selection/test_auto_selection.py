@@ -20,7 +20,7 @@ from metadeconf.auto.dataset.splitting import deal_folds, split_tasks
 from metadeconf.auto.evaluation.final_scores import area_under_curve
 from metadeconf.auto.evaluation.rivalry import Rivalry
 from metadeconf.auto.predictors.archives import read_archive, write_archive
-from metadeconf.auto.predictors.base import around
+from metadeconf.auto.predictors.base import distribution_around
 from metadeconf.auto.predictors.calibration import ClassCalibration, RatingClasses, adjusted
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.predictors.mixed_model import MixedModel, maximum_likelihood
@@ -62,7 +62,7 @@ def test_the_weights_are_no_worse_than_any_on_a_grid(seed, classes):
     distributions = [
         Categorical(random.dirichlet([1, 1], y.shape))
         if classes
-        else around(y + random.normal(size=y.shape), 1.0)
+        else distribution_around(y + random.normal(size=y.shape), 1.0)
         for _ in range(3)
     ]
     scoring_set = trial_of(y)
@@ -81,7 +81,8 @@ def test_the_blend_favours_the_precise_method_and_leaves_out_a_bad_one():
     random = np.random.default_rng(0)
     y = random.normal(size=(200, 30, 1))
     distributions = [
-        around(y + random.normal(0, noise, y.shape), noise**2.0) for noise in (1, 2, 20)
+        distribution_around(y + random.normal(0, noise, y.shape), noise**2.0)
+        for noise in (1, 2, 20)
     ]
     weights = Blending.of(distributions, trial_of(y)).weights()
     np.testing.assert_allclose(weights, [0.85, 0.15, 0], atol=0.05)
@@ -93,7 +94,8 @@ def test_a_further_method_counts_only_if_it_clearly_improves_the_blend(noise, he
     random = np.random.default_rng(0)
     y = random.normal(size=(40, 10, 1))
     distributions = [
-        around(y + random.normal(0, deviation, y.shape), deviation**2.0) for deviation in (1, noise)
+        distribution_around(y + random.normal(0, deviation, y.shape), deviation**2.0)
+        for deviation in (1, noise)
     ]
     assert blends_clearly_better(trial_of(y), distributions, distributions[:1]) == helps
 
@@ -121,7 +123,7 @@ def test_a_class_that_the_support_set_lacks_gets_the_rate_that_such_tasks_have()
 
 def test_a_ratings_classes_get_their_stretches_whatever_the_order_of_the_names():
     distribution = dataclasses.replace(
-        around(np.zeros((1, 1, 1))), likelihood=Rating((2, 9, 10), (-1, 0.5))
+        distribution_around(np.zeros((1, 1, 1))), likelihood=Rating((2, 9, 10), (-1, 0.5))
     )
     distribution = dataclasses.replace(distribution, variances=np.ones_like(distribution.means))
     low, middle, high = np.diff(stats.norm.cdf([-np.inf, -1, 0.5, np.inf]))
@@ -134,7 +136,7 @@ def test_a_method_without_a_variance_gets_each_targets_own():
     y = np.random.default_rng(0).normal(0, [3, 0.5], (400, 50, 2))
     y[::2, :, 1] = np.nan
     distribution = dataclasses.replace(
-        around(np.zeros((400, 100, 1))), likelihood=Several((Normal(),) * 2)
+        distribution_around(np.zeros((400, 100, 1))), likelihood=Several((Normal(),) * 2)
     )
     settings = latent_settings(distribution, trial_of(y), knows_variance=False)
     ends = adjusted(distribution.for_tasks([0]), settings[None]).quantile(0.975)[0, :2]
@@ -144,7 +146,9 @@ def test_a_method_without_a_variance_gets_each_targets_own():
 def test_calibration_undoes_the_bias_of_a_link():
     random = np.random.default_rng(0)
     rate = np.exp(random.normal(size=(100, 25, 1)))
-    distribution = dataclasses.replace(around(np.log(rate) / 2 - 1), likelihood=Count())
+    distribution = dataclasses.replace(
+        distribution_around(np.log(rate) / 2 - 1), likelihood=Count()
+    )
     settings = latent_settings(
         distribution, trial_of(1.0 * random.poisson(rate)), knows_variance=False
     )

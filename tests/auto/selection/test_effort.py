@@ -8,7 +8,7 @@ from helpers import dataset_of
 
 from experiments.datasets.planted import planted
 from metadeconf import auto
-from metadeconf.auto.predictors.base import around
+from metadeconf.auto.predictors.base import distribution_around
 from metadeconf.auto.predictors.methods import Method
 from metadeconf.auto.selection.cross_validation import CrossValidation
 from metadeconf.auto.selection.effort import Effort
@@ -32,7 +32,10 @@ def test_only_a_method_that_stays_far_behind_is_stopped(name, errors, stops):
     best = Method("prior").under(Normal())
     validation.tried[best] = SimpleNamespace(method=best, loss=1.0)
     labels = validation.bands[-1].labels.values[..., None]
-    points = [SimpleNamespace(distribution=around(labels + np.sqrt(error))) for error in errors]
+    points = [
+        SimpleNamespace(distribution=distribution_around(labels + np.sqrt(error)))
+        for error in errors
+    ]
     assert validation._cannot_win(Method(name).under(Normal()), points) == stops
 
 

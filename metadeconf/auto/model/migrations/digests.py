@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from metadeconf.auto.dataset.compounds import numbered
+from metadeconf.auto.dataset.compounds import with_row_numbers
 from metadeconf.auto.dataset.labels import read_labels
 from metadeconf.auto.dataset.loading import Dataset, split_scoring_sets
 from metadeconf.auto.dataset.tasks import GivenTasks
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.auto.model.migrations.reading import HABITS
-from metadeconf.data.ragged import arranged
+from metadeconf.data.ragged import sorted_rows
 from metadeconf.sources.cache import digest
 
 _FORMAT_2 = "format 2: "
@@ -31,7 +31,9 @@ def digest_like(recorded: str, model: FittedModel, table: Table, dataset: Datase
         )
     if not recorded.startswith(_FORMAT_2):
         return _of_format_1(model, dataset, stored, np.nan_to_num(labels))
-    stored, contents = schema.comparable(table, numbered(stored) if schema.known else stored)
+    stored, contents = schema.comparable(
+        table, with_row_numbers(stored) if schema.known else stored
+    )
     # The model's own description has been through JSON, which the fresh one has not.
     times = [
         column if column.orders else dataclasses.replace(column, horizons=())
@@ -74,7 +76,7 @@ def _of_format_1(model: FittedModel, dataset: Dataset, stored: np.ndarray, label
     if isinstance(tasks, GivenTasks):
         tasks.scored_episodes = 512
         if tasks.times is not None:  # Only the support rows were kept in order.
-            tasks.rows = arranged(tasks.owners, tasks.times, tasks.shots, dataset.seed)
+            tasks.rows = sorted_rows(tasks.owners, tasks.times, tasks.shots, dataset.seed)
             vars(tasks).pop("sampler", None)
     described = (repr(model.targets[0]).rpartition(", values=")[0] + ")").encode()
     scoring_sets = split_scoring_sets(tasks, dataset.seed).values()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from metadeconf.auto.dataset.encoders import EncodedColumn, opened
+from metadeconf.auto.dataset.encoders import EncodedColumn, open_encoder
 from metadeconf.auto.dataset.names import TRUTHS
 from metadeconf.auto.dataset.notation import (
     PERCENT,
@@ -58,7 +58,7 @@ class EarlierNotation(Notation):
             codes += [value] * bool(is_code and _CODE.fullmatch(f"{value:.7g}"))
         return without_codes(table, cells, amounts, codes)
 
-    def on_own_scale(self, values: np.ndarray, cells: pd.Series) -> np.ndarray:
+    def on_column_scale(self, values: np.ndarray, cells: pd.Series) -> np.ndarray:
         if self.unit is None:
             return values
         other = values / 100 if self.unit == PERCENT else values * 100
@@ -66,7 +66,7 @@ class EarlierNotation(Notation):
         is_bare = ~bare_numbers(Table("", cells.to_frame(), decimal="point"), cells).words
         return np.where(differs & is_bare, self._likelier(values, other), values)
 
-    def in_own_unit(self, numbers: np.ndarray, parts: pd.DataFrame) -> np.ndarray:
+    def in_column_unit(self, numbers: np.ndarray, parts: pd.DataFrame) -> np.ndarray:
         own_unit, (codes, units) = self.unit or "", pd.factorize(parts.unit)
         factors, offsets = np.array([conversion(unit, own_unit) for unit in units])[codes].T
         alike = np.array([spelled_alike(unit, own_unit) for unit in units])[codes]
@@ -108,7 +108,7 @@ class _EarlierCheckpoint(Checkpoint):
         *("sentence_bert_config.json", "1_Pooling/config.json"),
     )
 
-    def is_whole(self, folder: Any) -> bool:
+    def is_fully_cached(self, folder: Any) -> bool:
         return bool((folder / WEIGHTS).exists())
 
     def settings(self, file: str, default: Any = None) -> Any:
@@ -148,7 +148,7 @@ class EarlierEncodedColumn(EncodedColumn):
     """Encodes a column as format 2 did, which truncates a text at the encoder's token limit."""
 
     def load(self) -> Encoder:
-        return opened(_EarlierCheckpoint(self.encoder, self.revision), self.image_size)
+        return open_encoder(_EarlierCheckpoint(self.encoder, self.revision), self.image_size)
 
     def encode(self, encoder: Encoder, examples: Any) -> np.ndarray:
         return encoder.encode(examples)
