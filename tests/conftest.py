@@ -49,11 +49,39 @@ def forget_compiled_programs():
         jax.clear_caches()
 
 
+class IsolatingMonkeyPatch(pytest.MonkeyPatch):
+    """A `MonkeyPatch` after whose first patch of code new learners share no compiled programs.
+
+    Patched code must be traced anew, and must leave no program behind for an equal learner. So
+    build the learner after the patch. Changes of directory or environment leave sharing on.
+    """
+
+    def setattr(self, *arguments, **options):
+        self._stop_sharing()
+        super().setattr(*arguments, **options)
+
+    def delattr(self, *arguments, **options):
+        self._stop_sharing()
+        super().delattr(*arguments, **options)
+
+    def setitem(self, mapping, name, value):
+        if mapping is not os.environ:
+            self._stop_sharing()
+        super().setitem(mapping, name, value)
+
+    def delitem(self, mapping, name, raising=True):
+        if mapping is not os.environ:
+            self._stop_sharing()
+        super().delitem(mapping, name, raising)
+
+    def _stop_sharing(self):
+        super().setattr("metadeconf.base.learner.comparable", lambda _: object())
+
+
 @pytest.fixture
-def monkeypatch(monkeypatch):
-    """Patched code must be traced anew, and must leave no program behind for an equal learner."""
-    monkeypatch.setattr("metadeconf.base.learner.comparable", lambda _: object())
-    return monkeypatch
+def monkeypatch():
+    with IsolatingMonkeyPatch.context() as patch:
+        yield patch
 
 
 @pytest.fixture
@@ -100,5 +128,8 @@ def omniglot_folder(real_data):
 
 
 @pytest.fixture
-def small_pretraining_batches(monkeypatch):
-    monkeypatch.setattr("metadeconf.data.pretraining._BATCH", 4)
+def small_pretraining_batches():
+    """Shrinks pretraining's batches. Shapes are part of a program's key, so sharing stays on."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("metadeconf.data.pretraining._BATCH", 4)
+        yield
