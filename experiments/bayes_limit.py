@@ -21,9 +21,7 @@ from experiments.datasets.sinusoids import FAMILIES, Family, curve
 from experiments.harness.flags import settings_of
 from experiments.harness.launch import all_flags
 from experiments.harness.run import EvaluationKeys
-from metadeconf.audit.estimate import Estimate
-from metadeconf.base.errors import require, short_errors
-from metadeconf.base.files import without_non_finite, write_json
+from metadeconf.tools import require, short_errors, without_non_finite, write_json
 from metadeconf.training.workdir import Workdir
 
 # The posterior mean is a sum over this many Sobol points of the prior, of which only the likeliest
@@ -54,12 +52,12 @@ def main(arguments: Sequence[str]) -> None:
         flags = all_flags("sinusoid", sinusoid.define_flags).parse(arguments, __doc__)
         tasks = sinusoid.build(flags).test.sample(EvaluationKeys.fixed().test, flags.test_tasks)
         errors = bayes_errors(FAMILIES[flags.family], tasks)
-        print(f"Bayes limit: {Estimate.of(errors)}")
+        print(f"Bayes limit: {md.Estimate.of(errors)}")
         if flags.workdir:
             workdir = Workdir(
                 Path(flags.workdir), {"experiment": "bayes_limit"} | settings_of(flags)
             )
-            test = {"test": Estimate.of(errors), "test_scores": errors.tolist()}
+            test = {"test": md.Estimate.of(errors), "test_scores": errors.tolist()}
             with workdir.claimed(""):
                 write_json(workdir.results, without_non_finite({"metric": "mse", **test}))
 

@@ -25,7 +25,7 @@ from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
 from metadeconf.audit.advice import REMOVED_INPUTS
-from metadeconf.base.errors import require, require_choice, require_number
+from metadeconf.tools import require, require_choice
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -81,7 +81,10 @@ def build(flags: FlagValues) -> Benchmark:
         family, flags.shots, flags.queries, "exact", noisy_queries=True, hides_code=flags.hide_code
     )
     if flags.input_limit is not None:
-        require_number("--input_limit", flags.input_limit, positive=True)
+        require(
+            flags.input_limit > 0,
+            f"--input_limit is {flags.input_limit}; give a finite number above 0.",
+        )
         require(not flags.yin_test_tasks, "--yin_test_tasks has its own inputs; leave one out.")
         train = train.replace(input_range=(-flags.input_limit, flags.input_limit))
     known = train.replace(

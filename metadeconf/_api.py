@@ -1,12 +1,14 @@
 """The public names of `import metadeconf as md`."""
 
-from metadeconf import data, models
+from metadeconf import data, models, tools
 from metadeconf._engine.assembly import learner
 from metadeconf._engine.exporting import weights
 from metadeconf._engine.inference import adapt, predict, predict_distribution
 from metadeconf._engine.initialization import init
 from metadeconf._engine.outer_loop import meta_loss, meta_step
 from metadeconf._engine.parameters import optimizer_groups, parameters, with_parameters
+from metadeconf.audit.effects import Effect
+from metadeconf.audit.estimate import Estimate
 from metadeconf.audit.evaluation import evaluate
 from metadeconf.audit.paired import audit_training
 from metadeconf.audit.report import Report
@@ -66,7 +68,9 @@ __all__ = [
     "Backbone",
     "ClosedForm",
     "DivergenceError",
+    "Effect",
     "Episodes",
+    "Estimate",
     "Gaussians",
     "Head",
     "HeadContext",
@@ -144,6 +148,7 @@ __all__ = [
     "t_net",
     "taml",
     "task_prior",
+    "tools",
     "train",
     "weight_decay",
     "weights",

@@ -24,9 +24,8 @@ from experiments.harness.machine import share_gpus
 from experiments.speed import interleaving
 from experiments.speed.contenders import PYTORCH_PEERS, installed
 from experiments.speed.workloads import AT_PAPER_BATCHES, WORKLOADS, Workload
-from metadeconf.base.errors import disk_errors, require, require_choice, short_errors
-from metadeconf.base.files import read_manifest, write_json
-from metadeconf.base.machine import cores
+from metadeconf.base.files import read_manifest
+from metadeconf.tools import cores, disk_errors, require, require_choice, short_errors, write_json
 
 _FORMAT = 1
 _SECONDS_PER_TURN = 0.2

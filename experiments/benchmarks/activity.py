@@ -12,17 +12,13 @@ from absl.flags import FlagValues
 from flax import linen as nn
 
 import metadeconf as md
-from experiments.datasets.assays import Assays, in_words
+from experiments.datasets.assays import BITS, Assays, in_words
 from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark, FinalTest
-from metadeconf.audit.estimate import Estimate
-from metadeconf.base.episodes import masked_mean
 from metadeconf.base.objectives import pearson
-from metadeconf.data.regression_tasks import TaskSampler
-from metadeconf.sources.cache import digest
-from metadeconf.sources.molecules import BITS, unpacked
+from metadeconf.tools import digest
 
 # This is the network of Appendix D.3.
 NETWORK = md.models.mlp((500, 500), activation=nn.leaky_relu, batch_norm=True)
@@ -52,7 +48,7 @@ def activity_benchmark(flags: FlagValues, title: str, load: Callable[[], Assays]
         shots=flags.shots,
         in_support=assays.in_support,
         center=flags.center_labels,
-        decode=unpacked,
+        decode=_unpacked,
     )
     known, validation, test = (
         sampler(among=among, queries=flags.audit_queries, in_turn=held_out)
@@ -79,7 +75,7 @@ def activity_benchmark(flags: FlagValues, title: str, load: Callable[[], Assays]
 
 def score_assays(
     learner: md.Learner,
-    sampler: TaskSampler,
+    sampler: md.data.TaskSampler,
     draws: int,
     counts: dict[str, int],
     state: md.State,
@@ -92,7 +88,7 @@ def score_assays(
     ]
     r, mse, undefined = np.moveaxis(np.array(scores, float), -1, 0)
     r2 = (r**2).mean(0)
-    score, signed, error = map(Estimate.of, (r2, r.mean(0), mse.mean(0)))
+    score, signed, error = map(md.Estimate.of, (r2, r.mean(0), mse.mean(0)))
     summary = {
         "mean_r2": score.mean,
         "median_r2": float(np.median(r2)),
@@ -115,8 +111,13 @@ def _score(learner: md.Learner, state: md.State, task: md.Episodes) -> jax.Array
     x, y, mask, *_ = task.query
     predicted = md.predict(learner, md.adapt(learner, state, task.support), x, mask=mask)
     constant = [pearson(values, values, mask)[0] == 0 for values in (predicted, y)]
-    mse = masked_mean((predicted - y) ** 2, mask)[0]
+    mse = md.masked_mean((predicted - y) ** 2, mask)[0]
     return jnp.stack([pearson(predicted, y, mask)[0], mse, constant[0] | constant[1]])
+
+
+def _unpacked(packed: jax.Array) -> jax.Array:
+    """Expands packed fingerprints to zeros and ones."""
+    return jnp.unpackbits(packed, axis=-1).astype(jnp.float32)
 
 
 def _label_range(assays: Assays, known: np.ndarray, centered: bool) -> tuple[float, float]:

@@ -7,14 +7,13 @@ from absl.flags import FlagValues
 from flax import linen as nn
 
 import metadeconf as md
+from experiments.datasets.images import Shape
 from experiments.datasets.poses import TURN, Poses
 from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
-from metadeconf.base.errors import require
-from metadeconf.sources.cache import digest
-from metadeconf.sources.images import Shape
+from metadeconf.tools import digest, require
 
 # Views of one object differ by about this much in brightness. Dividing by it suits the kernels,
 # whose length scales start at 1.

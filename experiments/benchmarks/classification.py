@@ -9,14 +9,13 @@ import numpy as np
 from absl.flags import FlagValues
 
 import metadeconf as md
+from experiments.datasets.images import Shape
 from experiments.datasets.splits import Splits
 from experiments.harness.flags import Flags
 from experiments.harness.learners import build_learner
 from experiments.harness.methods import DataFacts
 from experiments.harness.run import Benchmark
-from metadeconf.base.model import Model
-from metadeconf.sources.cache import digest
-from metadeconf.sources.images import Shape
+from metadeconf.tools import digest
 
 
 def define_classification_flags(define: Flags) -> None:
@@ -49,7 +48,7 @@ def classification_benchmark(
         # The samplers share this one copy.
         return jax.device_put(images), classes, splits, splits.examples(classes, "class")
 
-    def pretrained() -> Model:
+    def pretrained() -> md.Model:
         images, classes, _, (known, *_) = read()
         print("Pretraining a classifier, unless it is cached.", flush=True)
         return md.pretrain(network, key, images, classes, fit_on=known, steps=steps)

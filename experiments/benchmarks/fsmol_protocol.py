@@ -16,17 +16,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+import metadeconf as md
 from experiments.datasets import fsmol
 from experiments.datasets.downloads import data_folder
 from experiments.datasets.splits import FOLDS
 from experiments.harness.flags import Flags
 from experiments.harness.isolation import in_own_process, peak_bytes
 from metadeconf import auto
-from metadeconf.audit.estimate import Estimate
 from metadeconf.auto.io.writing import writer_for
-from metadeconf.base.errors import require, short_errors
-from metadeconf.base.files import write_json
 from metadeconf.sources.molecules import descriptions
+from metadeconf.tools import require, short_errors, write_json
 
 _COLUMNS = ["assay", "smiles", "active"]
 # The fit is told this support size, which is the smaller of the two that are scored by default.
@@ -156,7 +155,7 @@ def summary(scores: pd.DataFrame, is_new: pd.Series) -> dict[str, dict[str, str]
                 method: f"{gains.mean():.3f} ± {gains.sem():.3f}" for method, gains in group.items()
             },
             "lead over that process, 95%": str(
-                Estimate.of((group[FIT] - group[PROCESS]).to_numpy())
+                md.Estimate.of((group[FIT] - group[PROCESS]).to_numpy())
             ),
         }
         for name, group in groups.items()

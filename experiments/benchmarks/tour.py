@@ -11,12 +11,9 @@ import numpy as np
 from absl.flags import FlagValues
 
 import metadeconf as md
-from experiments.harness.processes import Processes, RunFailed
+from experiments.harness.processes import RESULTS, Processes, RunFailed
 from experiments.harness.run import Benchmark, EvaluationKeys
-from metadeconf.audit.estimate import Estimate
-from metadeconf.base.errors import InputError
-from metadeconf.base.files import MODEL, RESULTS, replacing
-from metadeconf.base.phrases import aligned
+from metadeconf.tools import aligned, replacing
 
 # Each has the paper's network, and the inner rate that validation tasks chose in Table 1.
 _RIVALS = {
@@ -51,8 +48,8 @@ class Contestant(NamedTuple):
         return [
             self.label,
             f"{flags['depth']}×{flags['width']}",
-            *(f"{Estimate.from_dict(known[name]).mean:.2f}" for name in ("before", "after")),
-            "{:.2f} ± {:.2f}".format(*Estimate.from_dict(results["test"])[:2]),
+            *(f"{md.Estimate.from_dict(known[name]).mean:.2f}" for name in ("before", "after")),
+            "{:.2f} ± {:.2f}".format(*md.Estimate.from_dict(results["test"])[:2]),
             results["verdict"],
         ]
 
@@ -78,7 +75,7 @@ def tour(
             train()
             finished = [label for label, future in started.items() if future.result()]
         except RunFailed as error:
-            raise InputError(f"A rival failed: {error}") from error
+            raise md.InputError(f"A rival failed: {error}") from error
         finally:
             processes.stop()
     contestants = [
@@ -92,7 +89,7 @@ def tour(
     _draw(contestants, _typical_tasks(benchmark, contestants[0]), folder / _PLOT)
     diverged = [f"Training diverged for {label}." for label in rivals if label not in finished]
     closing = f"{_PLOT} has their curves, and {RESULTS} the last row's scores, in\n{folder}"
-    constant = Estimate.from_dict(contestants[-1].results["audit"]["test"]["constant"]).mean
+    constant = md.Estimate.from_dict(contestants[-1].results["audit"]["test"]["constant"]).mean
     reading = (
         f"The last row is this run's own. A constant scores {constant:.2f} on new tasks. A model\n"
         "that does well with no support set has learned its training tasks by heart."
@@ -130,7 +127,7 @@ def _draw(contestants: list[Contestant], episodes: md.Episodes, path: Path) -> N
         len(contestants), _PLOTTED_TASKS, sharex=True, sharey=True, squeeze=False
     )
     for row, (label, learner, folder) in zip(grid, contestants, strict=True):
-        state = md.load(folder / MODEL, learner)
+        state = md.load(folder / "model", learner)
         for place, axes in enumerate(row):
             support, query = jax.tree.map(lambda leaf, at=place: leaf[at], episodes)
             order = np.argsort(query.x[:, 0])

@@ -11,15 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+import metadeconf as md
 from experiments.datasets import fsmol
 from experiments.datasets.assays import LEAST_QUERIES
 from experiments.datasets.downloads import data_folder
 from experiments.harness.flags import Flags
 from metadeconf import auto
-from metadeconf.audit.estimate import Estimate
-from metadeconf.base.errors import require, short_errors
-from metadeconf.base.files import replacing
-from metadeconf.sources.molecules import fingerprints
+from metadeconf.tools import replacing, require, short_errors
 
 # A concentration above a bound is an activity below it, since activity is −log10 of the former.
 _ACTIVITY_RELATIONS = {"=": "=", ">": "<", ">=": "<", ">>": "<", "<": ">", "<=": ">", "<<": ">"}
@@ -62,7 +60,7 @@ def one_for_each_compound(rows: pd.DataFrame) -> pd.DataFrame:
 
     A repeat would put a query compound's answer into the support set.
     """
-    named = rows.assign(compound=fingerprints(rows.smiles.tolist()).compounds)
+    named = rows.assign(compound=md.data.fingerprints(rows.smiles.tolist()).compounds)
     first = named[named.compound != ""].drop_duplicates(["assay", "compound"])
     return first.drop(columns="compound")
 
@@ -155,7 +153,7 @@ def summary(predictions: dict[str, pd.DataFrame]) -> pd.DataFrame:
 
 def _with_interval(values: np.ndarray) -> str:
     """Formats the mean with the half-width of its 95% interval."""
-    estimate = Estimate.of(values)
+    estimate = md.Estimate.of(values)
     return f"{estimate.mean:.4f} ± {estimate.ci95:.4f}"
 
 

@@ -20,7 +20,7 @@ from experiments.datasets.planted import ROWS, planted
 from experiments.harness.flags import Flags
 from experiments.harness.isolation import in_own_process, peak_bytes
 from metadeconf.auto.dataset.settings import Settings
-from metadeconf.base.errors import require, require_choice, short_errors
+from metadeconf.tools import require, require_choice, short_errors
 
 # The small table has this many tasks, and a new task has this many support rows. Like the sizes
 # below, they are round choices.

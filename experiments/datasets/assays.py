@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+import metadeconf as md
 from experiments.datasets.splits import Splits
-from metadeconf.sources.molecules import Fingerprints
 
+# The length of a fingerprint, in the published pQSAR files and from `md.data.fingerprints`.
+BITS = 1024
 # A correlation needs two points.
 LEAST_QUERIES = 2
 
@@ -42,7 +44,7 @@ def exact(table: pd.DataFrame, counts: dict[str, int]) -> pd.DataFrame:
 def tidy(
     place: Path,
     table: pd.DataFrame,
-    molecules: Fingerprints,
+    molecules: "md.data.Fingerprints",
     splits: Splits,
     least_compounds: int,
     counts: dict[str, int],

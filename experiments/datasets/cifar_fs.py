@@ -7,11 +7,9 @@ import numpy as np
 
 import metadeconf as md
 from experiments.datasets.images import ENDING, read_images
-from experiments.datasets.sources import File, Source, reading, warn_unless_published
+from experiments.datasets.sources import Arrays, File, Source, reading, warn_unless_published
 from experiments.datasets.splits import FOLD_PATTERN, FOLDS, Splits
-from metadeconf.base.errors import require
-from metadeconf.base.files import replacing
-from metadeconf.sources.cache import Arrays
+from metadeconf.tools import replacing, require
 
 # This is CIFAR-100's own image size.
 SHAPE = (32, 32, 3)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+import metadeconf as md
 from experiments.datasets.sources import ARCHIVE_ERRORS
-from metadeconf.base.errors import InputError
-from metadeconf.base.files import cache_folder, replacing
+from metadeconf.tools import cache_folder, replacing
 
 # A download fails once the server has been silent for this long, which is a rule of thumb.
 _TIMEOUT_SECONDS = 60
@@ -39,7 +39,7 @@ def download_archive(url: str, path: Path) -> None:
             if zipfile.ZipFile(file).testzip():
                 raise zipfile.BadZipFile("a checksum is wrong")
     except (*ARCHIVE_ERRORS, ValueError, http.client.HTTPException) as error:
-        raise InputError(
+        raise md.InputError(
             f"{path} is missing, and downloading {url} failed ({error}). Try again, put the "
             "file there yourself, or point --data_dir at the folder that has it."
         ) from error

@@ -7,13 +7,12 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+import metadeconf as md
 from experiments.datasets.assays import Assays, exact, tidy
-from experiments.datasets.sources import File, Source, damaged, reading
+from experiments.datasets.sources import Arrays, File, Source, damaged, reading
 from experiments.datasets.splits import FOLD_PATTERN, FOLDS, Splits
 from experiments.datasets.tables import read_columns, small_numbers
-from metadeconf.base.errors import InputError, require
-from metadeconf.sources.cache import Arrays
-from metadeconf.sources.molecules import fingerprints
+from metadeconf.tools import require
 
 _LAYOUT = (
     "fs-mol.tar or its files, {train,valid,test}/<assay>.jsonl.gz; or activities.csv.gz, with the "
@@ -62,7 +61,7 @@ def load(place: Path, least_compounds: int) -> Assays:
         splits = Splits.of(first.assay.to_numpy(str), first.fold.to_numpy())
         counts: dict[str, int] = {}
         table = exact(table, counts)
-        molecules = fingerprints(table.smiles.tolist())
+        molecules = md.data.fingerprints(table.smiles.tolist())
         return tidy(place, table, molecules, splits, least_compounds, counts)
 
 
@@ -73,12 +72,12 @@ def _from_table(file: File) -> pd.DataFrame:
     folds = table.fold.str.lower().map(FOLDS)
     wrong = table.index[folds.isna() | (table.assay_id == "")]
     if len(wrong):
-        raise InputError(
+        raise md.InputError(
             f"Line {wrong[0]} of {file.name} needs an assay_id and a fold: train, valid or test."
         )
     activities = small_numbers(file, table.pactivity)
     if len(wrong := table.index[activities > _MOST_PACTIVITY]):
-        raise InputError(
+        raise md.InputError(
             f"Line {wrong[0]} of {file.name} has a pactivity above {_MOST_PACTIVITY}; give −log10 "
             "of the molar value, not the value."
         )
@@ -120,7 +119,7 @@ def _measurements(file: File) -> list[tuple[str, str, float, float]]:
         values = np.array([float(record["RegressionProperty"] or "nan") for record in records])
         labels = [float(record.get("Property", "nan")) for record in records]
     except (KeyError, TypeError) as error:
-        raise InputError(
+        raise md.InputError(
             f"A line of {file.name} lacks SMILES, Relation or RegressionProperty."
         ) from error
     except ValueError as error:

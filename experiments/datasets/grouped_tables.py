@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from metadeconf.base.errors import require, require_choice
+from metadeconf.tools import require, require_choice
 
 # The share of labels that a 95% interval may miss, and the quantiles at which it ends.
 _MISS_RATE = 0.05

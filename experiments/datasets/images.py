@@ -8,7 +8,10 @@ from PIL import Image
 from tqdm import tqdm
 
 from experiments.datasets.sources import File
-from metadeconf.sources.images import Shape, pixels, read_image
+from metadeconf.sources.images import pixels, read_image
+
+# Height, width and channels.
+Shape = tuple[int, int, int]
 
 ENDING = r"\.(?:png|jpe?g|ppm|pgm)"
 

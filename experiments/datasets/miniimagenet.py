@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
+import metadeconf as md
 from experiments.datasets.images import ENDING, read_images
 from experiments.datasets.pickles import as_array, as_pixels, as_text, entries, read_pickle
-from experiments.datasets.sources import File, Source, reading, warn_unless_published
+from experiments.datasets.sources import Arrays, File, Source, reading, warn_unless_published
 from experiments.datasets.splits import Splits
 from experiments.datasets.tables import read_columns
-from metadeconf.base.errors import InputError, require
-from metadeconf.sources.cache import Arrays
+from metadeconf.tools import require
 
 # This is the benchmark's standard image size.
 SHAPE = (84, 84, 3)
@@ -59,7 +59,7 @@ def _read(source: Source) -> Arrays:
             validation = "validation" if source.optional(name.format("validation")) else "val"
             files = [source.required(name.format(split)) for split in (train, validation, "test")]
             return read(source, files)
-    raise InputError(f"{source.place} holds no form of miniImageNet with its three splits.")
+    raise md.InputError(f"{source.place} holds no form of miniImageNet with its three splits.")
 
 
 def _from_lists(source: Source, lists: list[File]) -> Arrays:

@@ -8,10 +8,9 @@ import numpy as np
 import metadeconf as md
 from experiments.datasets.downloads import download_archive
 from experiments.datasets.images import read_images, resized
-from experiments.datasets.sources import Source, reading
+from experiments.datasets.sources import Arrays, Source, reading
 from experiments.datasets.splits import Splits, shuffled
-from metadeconf.base.errors import require
-from metadeconf.sources.cache import Arrays
+from metadeconf.tools import require
 
 URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
 ARCHIVES = ("images_background.zip", "images_evaluation.zip")

@@ -7,8 +7,9 @@ from typing import IO, Any
 import numpy as np
 from numpy._core import multiarray, numeric
 
+import metadeconf as md
 from experiments.datasets.sources import File, damaged
-from metadeconf.base.errors import InputError, require
+from metadeconf.tools import require
 
 
 def _empty_array(*_: object) -> np.ndarray:
@@ -64,7 +65,7 @@ def read_pickle(file: File) -> Any:
                 require(dtype.hasobject, f"{file.name} holds a plain array, not a pickled object.")
             content = _PlainUnpickler(stream, file.name).load()
             return content.item() if wrapped else content
-        except InputError:
+        except md.InputError:
             raise
         except Exception as error:  # Damaged bytes can make the unpickler raise any kind.
             raise damaged(file.name, error) from error
@@ -88,7 +89,7 @@ def as_array(file: File, what: str, value: Any, shape: tuple[int | None, ...]) -
     try:
         array = np.asarray(value)
     except ValueError:
-        raise InputError(f"The {what} in {file.name} are ragged; expected {expected}.") from None
+        raise md.InputError(f"The {what} in {file.name} are ragged; expected {expected}.") from None
     require(
         array.ndim == len(shape)
         and array.size

@@ -8,10 +8,9 @@ import numpy as np
 import metadeconf as md
 from experiments.datasets.images import ENDING, read_images, resized
 from experiments.datasets.pickles import as_array, as_pixels, read_pickle
-from experiments.datasets.sources import File, Source, reading, warn_unless_published
+from experiments.datasets.sources import Arrays, File, Source, reading, warn_unless_published
 from experiments.datasets.splits import Splits, shuffled
-from metadeconf.base.errors import require
-from metadeconf.sources.cache import Arrays
+from metadeconf.tools import require
 
 # Labels run from 0 to this over one turn, as in Yin et al.
 TURN = 10.0

@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from experiments.datasets.assays import LEAST_QUERIES, Assays, exact, tidy
+import metadeconf as md
+from experiments.datasets.assays import BITS, LEAST_QUERIES, Assays, exact, tidy
 from experiments.datasets.pickles import as_array, as_text, entries, read_pickle
-from experiments.datasets.sources import File, Source, reading, warn
+from experiments.datasets.sources import Arrays, File, Source, reading, warn
 from experiments.datasets.splits import Splits
-from metadeconf.base.errors import InputError, require
-from metadeconf.sources.cache import Arrays
-from metadeconf.sources.molecules import BITS, Fingerprints, fingerprints
+from metadeconf.tools import require
 
 _LAYOUT = (
     "ci9b00375_si_002.txt, with lines of compound, assay, measured and predicted pIC50 and TRN or "
@@ -72,7 +71,9 @@ def _measurements(file: File) -> pd.DataFrame:
         if not re.search(r"CHEMBL\d", line, re.IGNORECASE):
             continue
         if not (match := _MEASUREMENT.fullmatch(line)):
-            raise InputError(f"Line {number} of {file.name} is not a measurement: {line[:60]!r}.")
+            raise md.InputError(
+                f"Line {number} of {file.name} is not a measurement: {line[:60]!r}."
+            )
         compound, assay, relation, value, flag = match.groups()
         activity = np.nan if value.isalpha() else float(value)
         in_support = flag.upper() == "TRN"
@@ -81,16 +82,18 @@ def _measurements(file: File) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["compound", "assay", "relation", "activity", "in_support"])
 
 
-def _molecules(source: Source, compounds: pd.Series) -> Fingerprints:
+def _molecules(source: Source, compounds: pd.Series) -> "md.data.Fingerprints":
     """Returns the published fingerprints if they are there, and otherwise those of the SMILES."""
     stored = source.optional(r"compound_fp\.npy")
     if stored is None:
         file = source.required("ci9b00375_si_003.txt")
         smiles = _smiles(file)
-        return fingerprints(np.array([*smiles.values()], object)[_rows(file, [*smiles], compounds)])
+        return md.data.fingerprints(
+            np.array([*smiles.values()], object)[_rows(file, [*smiles], compounds)]
+        )
     arrays = source.cached("pqsar", lambda: _packed(stored))
     rows = _rows(stored, arrays["compounds"], compounds)
-    return Fingerprints(arrays["packed"][rows], arrays["compounds"][rows])
+    return md.data.Fingerprints(arrays["packed"][rows], arrays["compounds"][rows])
 
 
 def _rows(file: File, known: list[str] | np.ndarray, compounds: pd.Series) -> np.ndarray:

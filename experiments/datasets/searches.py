@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from metadeconf.base.errors import require
+from metadeconf.tools import require
 
 _INDEX, _FOLD = "tables.json", "fold"
 # A scarce table has this many known tasks, each with this share of the candidates. Both are round

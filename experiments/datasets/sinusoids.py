@@ -9,7 +9,6 @@ from flax import struct
 from jax.typing import ArrayLike
 
 import metadeconf as md
-from metadeconf.data.samplers import PoolSampler
 
 # The paper gives no range for the inputs, so this is that of Finn et al.
 INPUT_RANGE = (-5.0, 5.0)
@@ -77,7 +76,7 @@ def with_code(u: jax.Array, levels: jax.Array, family: Family) -> jax.Array:
     return jnp.concatenate([u, jnp.tile(code, (len(u), 1))], axis=1)
 
 
-class SinusoidSampler(PoolSampler):
+class SinusoidSampler(md.data.PoolSampler):
     """Draws tasks with inputs `[u, code]`, where the code is one-hot for each coded group.
 
     Attributes:

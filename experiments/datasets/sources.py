@@ -12,9 +12,13 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from metadeconf.base.errors import InputError, require
+import numpy as np
+
+import metadeconf as md
 from metadeconf.base.files import files_under
-from metadeconf.sources.cache import Arrays, cached_in, digest
+from metadeconf.tools import cache_folder, cached, digest, require
+
+Arrays = dict[str, np.ndarray]
 
 # What reading a damaged archive can raise.
 ARCHIVE_ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, RuntimeError)
@@ -48,9 +52,9 @@ class File(NamedTuple):
             return stream.read()
 
 
-def damaged(name: object, cause: object) -> InputError:
+def damaged(name: object, cause: object) -> md.InputError:
     """Returns the error to raise for a truncated or damaged file."""
-    return InputError(f"{name} is truncated or damaged ({cause}). Replace it with a whole copy.")
+    return md.InputError(f"{name} is truncated or damaged ({cause}). Replace it with a whole copy.")
 
 
 def warn(text: str) -> None:
@@ -84,7 +88,7 @@ class Source:
             for path in self._loose
             for stat in (path.stat(),)
         ]
-        return cached_in(True, f"{name}-{digest(_RECIPE, stamps)}", compute)
+        return cached(cache_folder() / f"{name}-{digest(_RECIPE, stamps)}.npz", compute)
 
     def find(self, pattern: str) -> dict[tuple[str, ...], File]:
         """The files whose paths end in `pattern`, in any letter case, by the pattern's groups.
@@ -97,7 +101,7 @@ class Source:
             if match := ending.search(file.path):
                 first = found.setdefault(match.groups(""), file)
                 if first.size != file.size:
-                    raise InputError(f"{first.name} and {file.name} differ; remove one of them.")
+                    raise md.InputError(f"{first.name} and {file.name} differ; remove one of them.")
         return found
 
     def optional(self, pattern: str) -> File | None:
@@ -108,7 +112,7 @@ class Source:
         """Returns the file of this name, or raises `InputError`."""
         file = self.optional(re.escape(name))
         if file is None:
-            raise InputError(f"{self.place} has no {name}.")
+            raise md.InputError(f"{self.place} has no {name}.")
         return file
 
     @functools.cached_property
@@ -158,8 +162,8 @@ def reading(place: Path, layout: str) -> Iterator[Source]:
         require(place.exists(), f"{place} does not exist; point --data_dir at the data.")
         with contextlib.ExitStack() as archives:
             yield Source(place, archives)
-    except InputError as error:
-        raise InputError(f"{error}\nExpected: {layout}") from error
+    except md.InputError as error:
+        raise md.InputError(f"{error}\nExpected: {layout}") from error
 
 
 def _require_end_mark(tar: tarfile.TarFile) -> None:

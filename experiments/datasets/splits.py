@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metadeconf.base.errors import require
+from metadeconf.tools import require
 
 
 class Splits(NamedTuple):

@@ -10,7 +10,7 @@ from metadeconf.auto.io.delimited import read_delimited
 from metadeconf.auto.io.numbers import as_numbers
 from metadeconf.auto.io.table import Table
 from metadeconf.auto.io.text import as_text
-from metadeconf.base.errors import require
+from metadeconf.tools import require
 
 
 def read_columns(file: File, columns: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:

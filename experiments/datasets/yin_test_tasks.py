@@ -9,7 +9,6 @@ from flax import struct
 
 import metadeconf as md
 from experiments.datasets.sinusoids import FAMILIES, INPUT_RANGE, curve, with_code
-from metadeconf.data.samplers import PoolSampler
 
 _FAMILY = FAMILIES["amplitude"]
 # The number of tasks and the query inputs are the notebook's.
@@ -19,7 +18,7 @@ _QUERY_INPUTS = np.linspace(-4.5, 4.5, 200)[:, None]
 _SUPPORT_NOISE = _FAMILY.noise * math.sqrt(2)
 
 
-class YinTestSampler(PoolSampler):
+class YinTestSampler(md.data.PoolSampler):
     """Draws the notebook's test tasks, with fresh noise and a random code.
 
     Task i takes its amplitude from NumPy's legacy seed i, and its support inputs from the same

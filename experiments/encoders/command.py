@@ -22,14 +22,13 @@ from experiments.datasets.tables import read_columns
 from experiments.encoders import timing
 from experiments.harness.flags import Flags
 from metadeconf import auto
-from metadeconf.audit.estimate import Estimate
 from metadeconf.auto.dataset.batches import in_batches
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.io.reading import CLASS, Source, open_table
 from metadeconf.auto.model import storage
 from metadeconf.auto.predictors.base import Predictor
 from metadeconf.auto.predictors.prototypes import Prototypes
-from metadeconf.base.errors import require_choice, short_errors
+from metadeconf.tools import require_choice, short_errors
 
 # Test tasks have the usual few-shot size: this many classes, with this many queries in each.
 _WAYS, _QUERIES = 5, 15
@@ -82,7 +81,7 @@ def accuracies(folder: Path, test: Source, shots: int, tasks: int) -> dict[str, 
 
     fitted, nearest = accuracy(model.predictor), accuracy(Prototypes(_WAYS))
     scores = {"fit": fitted, "nearest class mean": nearest, "paired gain": fitted - nearest}
-    return {name: str(Estimate.of(values)) for name, values in scores.items()}
+    return {name: str(md.Estimate.of(values)) for name, values in scores.items()}
 
 
 def main(arguments: Sequence[str]) -> None:

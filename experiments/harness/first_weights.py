@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from metadeconf.base.state import State
-from metadeconf.base.weight_names import HEAD, by_name, overlay
+import metadeconf as md
 
 Initializer = Callable[[jax.Array, Any, Any], jax.Array]
 
@@ -20,16 +19,17 @@ INITIALIZERS: dict[str, tuple[Initializer, Initializer]] = {
 }
 
 
-def redrawn(state: State, initializer: str, key: jax.Array) -> State:
+def redrawn(state: md.State, initializer: str, key: jax.Array) -> md.State:
     """Returns the state with kernels drawn by one of the `INITIALIZERS`, and biases of 0."""
     weights, (of_model, of_head) = state.params["weights"], INITIALIZERS[initializer]
 
-    def draw(place: int, name: str, weight: jax.Array) -> jax.Array:
+    def draw(place: int, path: Any, weight: jax.Array) -> jax.Array:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
         if name.endswith("/kernel"):
-            initialize = of_head if name.startswith(HEAD) else of_model
+            initialize = of_head if name.startswith("head") else of_model
             return initialize(jax.random.fold_in(key, place), weight.shape, weight.dtype)
         return jnp.zeros_like(weight) if name.endswith("/bias") else weight
 
-    named = by_name(weights).items()
-    drawn = {name: draw(place, name, weight) for place, (name, weight) in enumerate(named)}
-    return state.replace(params=state.params | {"weights": overlay(weights, drawn)})
+    leaves, structure = jax.tree.flatten_with_path(weights)
+    drawn = [draw(place, path, weight) for place, (path, weight) in enumerate(leaves)]
+    return state.replace(params=state.params | {"weights": jax.tree.unflatten(structure, drawn)})

@@ -10,7 +10,8 @@ from typing import Any
 
 from absl import flags
 
-from metadeconf.base.errors import InputError, require, require_choice
+import metadeconf as md
+from metadeconf.tools import require, require_choice
 
 FLAGFILES = Path(__file__).parent.parent / "flagfiles"
 # These say where things are and run, and what else is reported. They change only rounding, so a
@@ -100,7 +101,7 @@ class Flags:
         except (flags.Error, UnicodeDecodeError) as error:
             sentence = str(error).replace(" ?", "?")
             stop = "" if sentence.endswith((".", "?")) else "."
-            raise InputError(f"{sentence}{stop} See --help.") from error
+            raise md.InputError(f"{sentence}{stop} See --help.") from error
         require(not extra, f"Unexpected argument {' '.join(extra)!r}; write flags as --name=value.")
         return values
 

@@ -11,9 +11,8 @@ from experiments.harness.learners import define_loop_flags
 from experiments.harness.machine import define_machine_flags, start_jax
 from experiments.harness.methods import define_method_flags
 from experiments.harness.run import Benchmark, run
-from metadeconf.base.errors import short_errors
 from metadeconf.base.files import local_path
-from metadeconf.sources.cache import digest
+from metadeconf.tools import digest, short_errors
 from metadeconf.training.loop import Schedule
 from metadeconf.training.workdir import Workdir
 

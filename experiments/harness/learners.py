@@ -13,10 +13,11 @@ from experiments.harness.flags import Flags
 from experiments.harness.machine import devices_for
 from experiments.harness.methods import BACKBONES, REGULARIZERS, ConfiguredPart, DataFacts
 from metadeconf._engine.first_state import abstract_state
-from metadeconf.base.errors import InputError, require, require_choice
-from metadeconf.base.parts import Need
 from metadeconf.base.signature import Signature
-from metadeconf.base.step_weights import StepWeights
+from metadeconf.tools import require, require_choice
+
+# The weights of the multi-step loss: a schedule, a list, or None for the last step alone.
+_StepWeights = Callable[..., Any] | list[float] | None
 
 _INNER_OPTIMIZERS: dict[str, Callable[[float], optax.GradientTransformation]] = {
     "momentum": lambda rate: optax.sgd(rate, momentum=0.9),
@@ -120,7 +121,7 @@ def _inner_loop(
         steps=flags.inner_steps,
         first_order=flags.first_order,
         test_steps=flags.test_inner_steps,
-        step_weights=_step_weights(flags, unrolls=Need.UNROLLING not in backbone.part.lacks),
+        step_weights=_step_weights(flags, unrolls=md.Need.UNROLLING not in backbone.part.lacks),
         clip=flags.inner_clip or None,
         remat=flags.remat,
         learn_rates=flags.learn_inner_rates,
@@ -129,9 +130,9 @@ def _inner_loop(
     )
 
 
-def _step_weights(flags: FlagValues, unrolls: bool) -> StepWeights | list[float] | None:
+def _step_weights(flags: FlagValues, unrolls: bool) -> _StepWeights:
     """Parses `--step_weights` for the multi-step loss. None means the last step's loss alone."""
-    named: dict[str, StepWeights | list[float] | None] = {
+    named: dict[str, _StepWeights] = {
         "annealed": md.annealed_weights(flags.steps) if unrolls else None,
         "last": None,
         "equal": [1 / flags.inner_steps] * flags.inner_steps,
@@ -140,6 +141,6 @@ def _step_weights(flags: FlagValues, unrolls: bool) -> StepWeights | list[float]
     try:
         return named[given] if given in named else [float(word) for word in flags.step_weights]
     except ValueError:
-        raise InputError(
+        raise md.InputError(
             f"--step_weights is {given!r}; give annealed, last, equal, or a comma list of numbers."
         ) from None

@@ -14,9 +14,9 @@ from typing import Any
 import jax
 from absl.flags import FlagValues
 
+import metadeconf as md
 from experiments.harness.flags import Flags
-from metadeconf.base.errors import InputError, require
-from metadeconf.base.machine import cores
+from metadeconf.tools import cores, require
 from metadeconf.training.compilation_cache import enable_compilation_cache
 from metadeconf.training.hosts import connect_hosts
 
@@ -55,7 +55,7 @@ def start_jax(flags: FlagValues) -> None:
         try:
             jax.distributed.initialize(*place)
         except ValueError as error:
-            raise InputError(
+            raise md.InputError(
                 "No Slurm job or TPU slice was found; give --coordinator, --hosts and --host."
             ) from error
         require(

@@ -7,11 +7,7 @@ from absl.flags import FlagValues
 
 import metadeconf as md
 from experiments.harness.flags import Flags
-from metadeconf.base.errors import require
-from metadeconf.base.model import Model
-from metadeconf.base.objectives import Objective
-from metadeconf.regularizers.dropgrad import NOISES
-from metadeconf.regularizers.taml import MEASURES
+from metadeconf.tools import require
 
 
 class DataFacts(NamedTuple):
@@ -26,11 +22,11 @@ class DataFacts(NamedTuple):
         pretrained: Gives the benchmark's network, trained to classify its training examples.
     """
 
-    objective: Objective
+    objective: md.Objective
     row_shape: tuple[int, ...]
     label_range: tuple[float, float] | None = None
     column_groups: Mapping[str, Sequence[int]] = {}
-    pretrained: Callable[[], Model] | None = None
+    pretrained: Callable[[], md.Model] | None = None
     label_period: float | None = None
 
 
@@ -48,7 +44,7 @@ class ConfiguredPart(NamedTuple):
     settings: str = ""
     inner_rate: float | None = None
     head_rate_factor: float = 1.0
-    model: Callable[[], Model] | None = None
+    model: Callable[[], md.Model] | None = None
 
 
 Builder = Callable[[FlagValues, DataFacts], ConfiguredPart]
@@ -89,10 +85,12 @@ def define_method_flags(define: Flags) -> None:
     define.number("mr_deviation", "mr_weights: the noise's first standard deviation.", 1e-3)
     define.number("mr_activations_beta", "mr_activations: the weight of the KL term.", 0.1)
     define.number("dropgrad_rate", "dropgrad: p, for a variance of p / (1 - p).", 0.1)
-    define.choice("dropgrad_noise", "dropgrad: the kind of noise.", list(NOISES))
+    define.choice("dropgrad_noise", "dropgrad: the kind of noise.", ["gaussian", "binary"])
     define.count("meta_dropout_draws", "meta_dropout: draws per inner step at test time.", 30)
     define.number("taml_weight", "taml: the weight of its measure.", 0.1)
-    define.choice("taml_measure", "taml: what it measures.", MEASURES)
+    measures = ["entropy", "initial_entropy", "theil", "generalized_entropy_0"]
+    measures += ["generalized_entropy_2", "atkinson", "gini", "log_variance"]
+    define.choice("taml_measure", "taml: what it measures.", measures)
     define.count("ifsl_slices", "ifsl: feature-wise slices; 1 for none.", 8)
     define.switch("ifsl_class_wise", "ifsl: add the class-wise adjustment.")
     define.number("weight_decay", "weight_decay: the weight of half the squared norm.", 1e-4)

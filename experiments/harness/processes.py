@@ -10,10 +10,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import metadeconf as md
 from experiments.harness.machine import job_environments, visible_gpus
-from metadeconf.base.errors import DivergenceError
-from metadeconf.base.files import RESULTS
-from metadeconf.sources.cache import digest
+from metadeconf.tools import digest
+
+# The file in a run's work directory that holds its scores.
+RESULTS = "results.json"
 
 Results = dict[str, Any]
 # Maps an experiment's name and its arguments to its results.json, or to None if it diverged.
@@ -59,7 +61,7 @@ class Processes:
                 with ProcessPoolExecutor(1, self._context) as pool:
                     pool.submit(_run, experiment, whole, log, environment).result()
             return dict(json.loads(results.read_bytes()))
-        except DivergenceError:
+        except md.DivergenceError:
             return None
         except json.JSONDecodeError as error:
             raise RunFailed(f"{results.name} is damaged; delete it in {workdir.name}.") from error

@@ -7,21 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
+import metadeconf as md
 from experiments.harness.first_weights import redrawn
-from metadeconf.audit.estimate import Estimate
-from metadeconf.audit.evaluation import evaluate
 from metadeconf.audit.measuring import AFTER
-from metadeconf.audit.report import Report
 from metadeconf.audit.single_model import advised_report, learner_evidence
-from metadeconf.base.episodes import Episodes
-from metadeconf.base.files import replacing, without_non_finite, write_json
-from metadeconf.base.learner import Learner
-from metadeconf.base.parts import Need
-from metadeconf.base.state import State
-from metadeconf.data.samplers import Sampler
-from metadeconf.training.hosts import is_first_host
+from metadeconf.tools import replacing, without_non_finite, write_json
 from metadeconf.training.loop import Schedule, Training
-from metadeconf.training.storage import save
 from metadeconf.training.workdir import Workdir
 
 if TYPE_CHECKING:
@@ -69,14 +60,14 @@ class Benchmark:
     """
 
     description: str
-    learner: Learner
-    train: Sampler
-    validation: Sampler
-    test: Sampler
-    audit: Sampler | None = None
+    learner: md.Learner
+    train: md.data.Sampler
+    validation: md.data.Sampler
+    test: md.data.Sampler
+    audit: md.data.Sampler | None = None
     data_digest: str = ""
-    plots: Mapping[str, Callable[[State], "Figure"]] = dataclasses.field(default_factory=dict)
-    final_test: Callable[[State, jax.Array], FinalTest] | None = None
+    plots: Mapping[str, Callable[[md.State], "Figure"]] = dataclasses.field(default_factory=dict)
+    final_test: Callable[[md.State, jax.Array], FinalTest] | None = None
     data_cures: tuple[str, ...] = ()
 
     def with_bins(self, bins: Any) -> "Benchmark":
@@ -84,7 +75,9 @@ class Benchmark:
         if bins is None:
             return self
         samplers = {
-            name: sampler for name, sampler in vars(self).items() if isinstance(sampler, Sampler)
+            name: sampler
+            for name, sampler in vars(self).items()
+            if isinstance(sampler, md.data.Sampler)
         }
         binned = {
             name: sampler.replace(bins=jax.device_put(bins)) for name, sampler in samplers.items()
@@ -123,18 +116,18 @@ def run(
         progress = training.run(validation, workdir, watch=watch)
         best, best_step = jax.device_get(progress.best), int(progress.best.step)
         if not workdir.model.exists():
-            save(workdir.model, best)
+            md.save(workdir.model, best)
 
         print(f"Testing the state of step {best_step}, the best on validation tasks.", flush=True)
         report, test = last = _audit_and_test(benchmark, best, test_tasks)
         if test_last and int(progress.state.step) > best_step:
             last = _audit_and_test(benchmark, jax.device_get(progress.state), test_tasks)
-        if not is_first_host():
+        if jax.process_index() != 0:
             return ""
 
         _draw(benchmark, progress.history, best, report, workdir)
         selected = next(record for record in progress.history if record["step"] == best_step)
-        closed_form = Need.INNER_STEPS in learner.backbone.lacks
+        closed_form = md.Need.INNER_STEPS in learner.backbone.lacks
         results = {
             "description": benchmark.description,
             "metric": metric,
@@ -156,16 +149,16 @@ def run(
     return f"{report}\n\n{test.text}\nResults and plots are in {workdir.path}"
 
 
-def _tracker(benchmark: Benchmark, tasks: int) -> Callable[[State], dict[str, float]]:
+def _tracker(benchmark: Benchmark, tasks: int) -> Callable[[md.State], dict[str, float]]:
     """Returns the callback for `--track`, which adds two scores to each validation's record."""
     known, held_out = _known_and_held_out(benchmark, tasks)
     return lambda state: {
-        "test": evaluate(benchmark.learner, state, held_out).mean,
-        "train_before": evaluate(benchmark.learner, state, known, steps=0).mean,
+        "test": md.evaluate(benchmark.learner, state, held_out).mean,
+        "train_before": md.evaluate(benchmark.learner, state, known, steps=0).mean,
     }
 
 
-def _known_and_held_out(benchmark: Benchmark, tasks: int) -> tuple[Episodes, Episodes]:
+def _known_and_held_out(benchmark: Benchmark, tasks: int) -> tuple[md.Episodes, md.Episodes]:
     """Draws the fixed training tasks and test tasks that the audit compares."""
     keys, known = EvaluationKeys.fixed(), benchmark.audit or benchmark.train
     return known.sample(keys.known, tasks), benchmark.test.sample(keys.test, tasks)
@@ -174,8 +167,8 @@ def _known_and_held_out(benchmark: Benchmark, tasks: int) -> tuple[Episodes, Epi
 def _draw(
     benchmark: Benchmark,
     history: list[dict[str, Any]],
-    best: State,
-    report: Report,
+    best: md.State,
+    report: md.Report,
     workdir: Workdir,
 ) -> None:
     """Saves the learning curves, the audit's bars and the benchmark's own plots."""
@@ -192,7 +185,9 @@ def _draw(
             figure.savefig(draft, dpi=120)
 
 
-def _audit_and_test(benchmark: Benchmark, state: State, tasks: int) -> tuple[Report, FinalTest]:
+def _audit_and_test(
+    benchmark: Benchmark, state: md.State, tasks: int
+) -> tuple[md.Report, FinalTest]:
     """Audits a state, and scores it on the test tasks."""
     objective, keys = benchmark.learner.objective, EvaluationKeys.fixed()
     known, held_out = _known_and_held_out(benchmark, tasks)
@@ -206,10 +201,10 @@ def _audit_and_test(benchmark: Benchmark, state: State, tasks: int) -> tuple[Rep
     return report, FinalTest(evidence.measured.scores[1][AFTER, :, 0], {}, text)
 
 
-def _result_entries(report: Report, test: FinalTest) -> dict[str, Any]:
+def _result_entries(report: md.Report, test: FinalTest) -> dict[str, Any]:
     """Returns the entries of `results.json` for one tested state."""
     return {
-        "test": Estimate.of(test.scores)._asdict(),
+        "test": md.Estimate.of(test.scores)._asdict(),
         **test.details,
         "verdict": report.verdict,
         "audit": report.to_dict(),

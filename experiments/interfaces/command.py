@@ -9,8 +9,7 @@ from collections.abc import Sequence
 
 from experiments.harness.flags import Flags
 from experiments.interfaces import library_calls, table_calls
-from metadeconf.base.errors import require_choice, short_errors
-from metadeconf.base.phrases import aligned
+from metadeconf.tools import aligned, require_choice, short_errors
 
 CALLS = {
     call.__name__: call

@@ -12,7 +12,7 @@ from experiments.datasets.downloads import data_folder
 from experiments.harness.flags import Flags
 from metadeconf import auto
 from metadeconf.auto.io.writing import writer_for
-from metadeconf.base.errors import short_errors
+from metadeconf.tools import short_errors
 
 
 def main(arguments: Sequence[str]) -> None:

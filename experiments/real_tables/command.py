@@ -34,7 +34,7 @@ from experiments.shortcuts.audits import (
     true_cost,
 )
 from metadeconf import auto
-from metadeconf.base.errors import require_choice, short_errors
+from metadeconf.tools import require_choice, short_errors
 
 STUDIES = ("rivals", "fit", "shortcut", "unaudited", "audit")
 # Each score's title, and what follows a method's name in the key under which it is recorded.

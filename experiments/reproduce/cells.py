@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from experiments.reproduce.searches import climb, keep_gains
-from metadeconf.sources.cache import digest
+from metadeconf.tools import digest
 
 FlagSet = Mapping[str, Any]
 

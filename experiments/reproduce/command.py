@@ -14,6 +14,7 @@ from typing import Any
 
 from absl.flags import FlagValues
 
+import metadeconf as md
 from experiments.harness.flags import Flags
 from experiments.harness.processes import Processes
 from experiments.reproduce.budgets import BUDGETS
@@ -24,7 +25,7 @@ from experiments.reproduce.records import Record, read_record, write_record
 from experiments.reproduce.running import run_cell
 from experiments.reproduce.study import Study
 from experiments.reproduce.tables import TABLES
-from metadeconf.base.errors import InputError, require, require_choice, short_errors
+from metadeconf.tools import require, require_choice, short_errors
 
 
 def define_flags() -> Flags:
@@ -100,7 +101,9 @@ def _writable(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot write to {folder} ({error.strerror}); name another.") from error
+        raise md.InputError(
+            f"Cannot write to {folder} ({error.strerror}); name another."
+        ) from error
     return folder
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+import metadeconf as md
 from experiments.reproduce.records import Record
-from metadeconf.audit.estimate import Estimate
 
 # One seed shows no spread, so these stand in for the half-width of a difference's interval over
 # seeds: the first for accuracy, and the second as a share of any other baseline score. Both are
@@ -35,7 +35,7 @@ def sign_of(metric: str) -> int:
 
 def score(record: Record) -> Interval:
     """Returns a cell's mean test score, with its intervals."""
-    estimate = Estimate.of(np.array(record.scores))
+    estimate = md.Estimate.of(np.array(record.scores))
     return Interval(estimate.mean, estimate.ci95, _over_seeds(_means(record)))
 
 
@@ -47,7 +47,7 @@ def before_adaptation(record: Record) -> Interval:
 
 def gain(record: Record, baseline: Record) -> Interval:
     """Returns how much better `record` tests than `baseline`. Tasks are paired; seeds are not."""
-    differences = Estimate.of(np.subtract(record.scores, baseline.scores))
+    differences = md.Estimate.of(np.subtract(record.scores, baseline.scores))
     over_seeds = _between_seeds(record.metric, _means(record), _means(baseline))
     return Interval(sign_of(record.metric) * differences.mean, differences.ci95, over_seeds)
 
@@ -64,7 +64,7 @@ def lead_before_adaptation(record: Record, other: Record) -> Interval:
 
 def _before(record: Record) -> np.ndarray:
     """Returns the means and half-widths of the score before adaptation, as `[2, seeds]`."""
-    return np.transpose([Estimate.from_dict(seed["before"])[:2] for seed in record.seeds])
+    return np.transpose([md.Estimate.from_dict(seed["before"])[:2] for seed in record.seeds])
 
 
 def _between_seeds(metric: str, means: np.ndarray, baselines: np.ndarray) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+import metadeconf as md
 from experiments.reproduce.markdown import (
     LEGEND,
     checks_text,
@@ -17,8 +18,7 @@ from experiments.reproduce.methods import READINGS
 from experiments.reproduce.plots import curves_plot, table_plot
 from experiments.reproduce.study import Study
 from experiments.reproduce.tables import TABLES
-from metadeconf.base.errors import InputError, require
-from metadeconf.base.files import replacing
+from metadeconf.tools import replacing, require
 
 _GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # Each plot's file is named by its table, followed by this ending.
@@ -54,7 +54,7 @@ def read_manual(path: Path) -> str:
     try:
         page = path.read_text("utf-8")
     except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read {path} ({error}); check --manual.") from error
+        raise md.InputError(f"Cannot read {path} ({error}); check --manual.") from error
     require(_GENERATED.search(page), f"{path} has no generated tables; check --manual.")
     return page
 

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from experiments.reproduce.cells import AnyCell
-from metadeconf.base.errors import require
-from metadeconf.base.files import read_manifest, replacing
-from metadeconf.sources.cache import digest
+from metadeconf.base.files import read_manifest
+from metadeconf.tools import digest, replacing, require
 
 # Raise this version when the result file's layout changes.
 FORMAT_VERSION = 1

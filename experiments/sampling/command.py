@@ -16,8 +16,7 @@ from experiments.harness.flags import experiment_named
 from experiments.harness.launch import all_flags
 from experiments.harness.machine import start_jax
 from metadeconf._engine.speed.devices import copied_to
-from metadeconf.base.errors import short_errors
-from metadeconf.data.samplers import Sampler
+from metadeconf.tools import short_errors
 
 # The median is over this many calls, which is a rule of thumb.
 _REPEATS = 9
@@ -43,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
         benchmark = experiment.build(flags)
     key, learner, tasks = jax.random.key(0), benchmark.learner, flags.task_batch
 
-    def step(sampler: Sampler, state: md.State, key: jax.Array) -> Any:
+    def step(sampler: md.data.Sampler, state: md.State, key: jax.Array) -> Any:
         take_step = functools.partial(md.meta_step, learner, state, key)
         return sampler.on_batch(take_step, key, tasks, learner.devices)
 

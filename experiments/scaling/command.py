@@ -10,7 +10,7 @@ from experiments.harness.flags import Flags
 from experiments.harness.isolation import in_own_process
 from experiments.speed.contenders import Contender, take_turn
 from experiments.speed.workloads import WORKLOADS, Workload
-from metadeconf.base.errors import require_choice, short_errors
+from metadeconf.tools import require_choice, short_errors
 
 # The tasks, and then the inner steps, are multiplied by this.
 _GROWTH = 10

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+import metadeconf as md
 from experiments.benchmarks import fsmol_protocol
 from experiments.datasets.grouped_tables import GroupedTable
 from experiments.datasets.splits import FOLDS
 from experiments.shortcuts.audits import Record
 from metadeconf import auto
-from metadeconf.audit.estimate import Estimate
 from metadeconf.sources.molecules import descriptions
 
 # Each task's error with random support sets is averaged over this many draws, a round choice.
@@ -45,7 +45,7 @@ def study_learning(table: GroupedTable, folder: Path) -> Record:
     chosen = errors(pool.loc[picked.index])
     draws = (pool.groupby(table.task).sample(table.shots, random_state=at) for at in range(_DRAWS))
     random = pd.concat(map(errors, draws), axis=1).mean(axis=1)
-    saving = Estimate.of(((random - chosen) / random.mean()).to_numpy())
+    saving = md.Estimate.of(((random - chosen) / random.mean()).to_numpy())
     scores = {"tasks": len(chosen), "chosen": chosen.mean(), "random": random.mean()}
     return scores | {"share saved": saving.mean, "its 95% margin": saving.ci95}
 
@@ -106,7 +106,7 @@ def _actives_found_by_process(rows: pd.DataFrame, noise: float) -> pd.Series:
 def _screening_summary(found: pd.DataFrame) -> dict[str, str]:
     """Formats each policy's mean count of actives, and the paired leads of `suggest`."""
     leads = {
-        f"lead over {name}": str(Estimate.of((found[SUGGEST] - found[name]).to_numpy(float)))
+        f"lead over {name}": str(md.Estimate.of((found[SUGGEST] - found[name]).to_numpy(float)))
         for name in (UNAIDED, fsmol_protocol.PROCESS)
     }
     return {name: f"{counts.mean():.1f}" for name, counts in found.items()} | leads

@@ -15,6 +15,7 @@ import pandas as pd
 from absl.flags import FlagValues
 from scipy import stats
 
+import metadeconf as md
 from experiments.datasets.downloads import data_folder
 from experiments.datasets.grouped_tables import grouped_tables
 from experiments.datasets.searches import Searches, regrets, search_tables
@@ -25,8 +26,7 @@ from experiments.searches.policies import COLD, POLICIES, TRANSFERRING, Policy
 from experiments.searches.timing import study_speed
 from experiments.shortcuts.audits import Record, cached_record
 from metadeconf import auto
-from metadeconf.audit.estimate import Estimate
-from metadeconf.base.errors import require_choice, short_errors
+from metadeconf.tools import require_choice, short_errors
 
 SUGGEST = "suggest"
 # A search has this many trials, and twice as many where the known tasks mislead. Like the number of
@@ -125,7 +125,7 @@ def summary(scores: dict[str, pd.DataFrame]) -> str:
             paired = by_task[[SUGGEST, *rivals]].dropna()
             best = paired[paired[rivals].mean().idxmin()]
             ratios.append(paired[SUGGEST].mean() / best.mean())
-            leads.append(str(Estimate.of((best - paired[SUGGEST]).to_numpy())))
+            leads.append(str(md.Estimate.of((best - paired[SUGGEST]).to_numpy())))
         if ratios:
             lines.append(
                 f"Over {words}: {stats.gmean(ratios):.2f}, the geometric mean of "

@@ -16,8 +16,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import metadeconf as md
 from experiments.harness.flags import Flags
-from metadeconf.base.errors import short_errors
-from metadeconf.base.phrases import aligned
+from metadeconf.tools import aligned, short_errors
 
 # The devices along the axis of tasks, and along that of weights.
 MESHES = ((4, 1), (8, 1), (1, 4), (2, 2), (4, 2))

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+import metadeconf as md
 from experiments.datasets.grouped_tables import GroupedTable
-from metadeconf import Report, auto
-from metadeconf.audit.effects import UNKNOWN, Effect
-from metadeconf.base.files import without_non_finite, write_json
+from metadeconf import auto
+from metadeconf.tools import without_non_finite, write_json
 
 Record = dict[str, Any]
 # Plain MAML takes this many steps in a default fit of a small table.
@@ -44,7 +44,7 @@ def audited_maml(table: GroupedTable, seed: int, steps: int, **options: Any) -> 
     return {"error": error} | findings(results.audit().report)
 
 
-def findings(report: Report) -> Record:
+def findings(report: md.Report) -> Record:
     """Returns an audit's verdict, the columns that it blames, and the cost that it states."""
     return {
         "verdict": report.verdict,
@@ -77,7 +77,7 @@ def audits_beside_truth(
             **dict(
                 zip(
                     ("cost", "low", "high"),
-                    Effect(**record["cost"]) if record["cost"] else UNKNOWN,
+                    md.Effect(**record["cost"]) if record["cost"] else (np.nan,) * 3,
                     strict=True,
                 )
             ),

@@ -29,8 +29,7 @@ from experiments.shortcuts.audits import (
     in_percent,
 )
 from metadeconf import auto
-from metadeconf.base.errors import require_choice, short_errors
-from metadeconf.sources.cache import digest
+from metadeconf.tools import digest, require_choice, short_errors
 
 
 def study_audit(flags: FlagValues, problems: list[list[str]]) -> None:

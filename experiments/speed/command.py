@@ -20,9 +20,7 @@ from experiments.speed.contenders import (
 from experiments.speed.jax_machine import product_rate
 from experiments.speed.with_metadeconf import learner_for
 from experiments.speed.workloads import AT_PAPER_BATCHES, WORKLOADS
-from metadeconf.base.errors import require_choice, short_errors
-from metadeconf.base.files import write_json
-from metadeconf.base.phrases import aligned
+from metadeconf.tools import aligned, require_choice, short_errors, write_json
 
 
 def report(label: str, turns: interleaving.Turns, least_seconds: float) -> None:

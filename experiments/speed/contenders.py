@@ -16,7 +16,7 @@ import metadeconf as md
 from experiments.harness.isolation import peak_bytes
 from experiments.speed.workloads import Workload
 from metadeconf._engine.speed.unrolling import SECONDS_PER_DISPATCH
-from metadeconf.base.errors import require
+from metadeconf.tools import require
 
 _LOSS_TOLERANCE = 1e-3
 _PACING_SECONDS = 0.1

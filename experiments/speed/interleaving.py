@@ -21,7 +21,7 @@ from experiments.speed.contenders import (
 )
 from experiments.speed.with_metadeconf import initial_weights
 from experiments.speed.workloads import Convolutional, Workload
-from metadeconf.base.phrases import aligned
+from metadeconf.tools import aligned
 
 # For each contender, its seconds per step in each round.
 Rounds = dict[str, list[float]]

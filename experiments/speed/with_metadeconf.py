@@ -14,7 +14,6 @@ from experiments.harness.machine import devices_for, split_cpu
 from experiments.speed import jax_machine
 from experiments.speed.workloads import INNER_RATE, OUTER_RATE, Workload
 from metadeconf._engine.speed.devices import copied_to, full_precision_matmuls
-from metadeconf.data.samplers import Sampler
 from metadeconf.training.stepper import CompiledStepper
 
 accelerator_bytes = jax_machine.accelerator_bytes
@@ -79,7 +78,7 @@ def prepare(
     return take_steps
 
 
-class _SameBatch(Sampler):
+class _SameBatch(md.data.Sampler):
     episodes: md.Episodes
 
     traceable = True

@@ -13,7 +13,7 @@ from unittest import mock
 
 from experiments.harness.flags import experiment_named
 from experiments.harness.isolation import in_own_process
-from metadeconf.base.errors import short_errors
+from metadeconf.tools import short_errors
 
 
 class _Stepped(Exception):

@@ -15,9 +15,19 @@ _LEAST_SHARE = 0.01
 
 
 class Effect(NamedTuple):
-    """The relative increase of one error over another: 0.18 stands for 18% higher.
+    """The relative increase of one error over another, with its 95% interval.
 
-    `low` and `high` are the ends of its 95% interval.
+    A `Report` gives its effects, its cost and its cures in this form.
+
+    Attributes:
+        value: The increase, where 0.18 stands for 18% higher. It is NaN if it is unknown.
+        low: The lower end of the interval.
+        high: The upper end of the interval.
+
+    Example:
+        >>> import metadeconf as md
+        >>> print(md.Effect(0.18, 0.05, 0.32))
+        18% (5% to 32%)
     """
 
     value: float

@@ -7,7 +7,21 @@ import numpy as np
 
 
 class Estimate(NamedTuple):
-    """A mean over tasks, and the half-width of its 95% interval."""
+    """A mean over tasks with its 95% interval, as `evaluate` returns it.
+
+    The properties `low` and `high` are the ends of the interval.
+
+    Attributes:
+        mean: The mean of the tasks' scores.
+        ci95: The half-width of Student's 95% interval, or NaN for a single task.
+        tasks: The number of tasks.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import numpy as np
+        >>> print(md.Estimate.of(np.array([0.7, 0.8, 0.9])))
+        0.8 ± 0.25
+    """
 
     mean: float
     ci95: float

@@ -37,7 +37,21 @@ class DivergenceError(RuntimeError):
 
 @contextlib.contextmanager
 def short_errors() -> Iterator[None]:
-    """Ends a command with a message, and no traceback, on an error that the user can mend."""
+    """Ends a command with a message, and no traceback, on an error that the user can mend.
+
+    Wrap a command's `main` in it. An `InputError`, a `DivergenceError` or a full disk exits with
+    status 1, and Ctrl-C with status 130. For the rest of the process, it also hides absl's
+    warnings, and makes standard output and error escape the characters that they cannot encode.
+
+    Example:
+        >>> from metadeconf import tools
+        >>> try:
+        ...     with tools.short_errors():
+        ...         tools.require(False, "There are no tasks; give some.")
+        ... except SystemExit as stop:
+        ...     print(stop.code)
+        Error: There are no tasks; give some.
+    """
     # Orbax warns through absl about every restore that has no target tree.
     logging.getLogger("absl").setLevel(logging.ERROR)
     for stream in (sys.stdout, sys.stderr):  # Their encoding may lack ±, or a user's own letters.
@@ -55,7 +69,19 @@ def short_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def disk_errors(folder: Path | None) -> Iterator[None]:
-    """Turns a full disk into an `InputError` that says how to resume the work."""
+    """Turns a full disk into an `InputError` that says how to resume the work.
+
+    Args:
+        folder: The folder that the block writes to, for the message, or None to name none.
+
+    Example:
+        >>> import errno, pathlib
+        >>> from metadeconf import tools
+        >>> with tools.disk_errors(pathlib.Path("runs")):  # doctest: +ELLIPSIS
+        ...     raise OSError(errno.ENOSPC, "No space left")
+        Traceback (most recent call last):
+        metadeconf.base.errors.InputError: Cannot write to runs (No space left); free some ...
+    """
     try:
         yield
     except OSError as error:
@@ -68,7 +94,19 @@ def disk_errors(folder: Path | None) -> Iterator[None]:
 
 
 def require(condition: object, message: str) -> None:
-    """Raises an `InputError` with `message` unless `condition` holds."""
+    """Raises an `InputError` unless a condition holds.
+
+    Args:
+        condition: Any value, which passes if it is true.
+        message: The error's text. It should give the cause and the remedy.
+
+    Example:
+        >>> from metadeconf import tools
+        >>> shots = 0
+        >>> tools.require(shots > 0, f"shots is {shots}; give at least 1.")
+        Traceback (most recent call last):
+        metadeconf.base.errors.InputError: shots is 0; give at least 1.
+    """
     if not condition:
         raise InputError(message)
 
@@ -103,7 +141,19 @@ def require_fraction(name: str, value: object) -> None:
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
-    """Accepts one of `choices`, and lists them in the error otherwise."""
+    """Raises an `InputError` that lists the choices, unless a value is one of them.
+
+    Args:
+        name: What the message calls the value.
+        value: The value to check.
+        choices: The accepted values. A dict gives its keys.
+
+    Example:
+        >>> from metadeconf import tools
+        >>> tools.require_choice("split", "tset", ["train", "test"])
+        Traceback (most recent call last):
+        metadeconf.base.errors.InputError: Unknown split 'tset'; choose from train, test.
+    """
     require(value in choices, f"Unknown {name} {value!r}; choose from {', '.join(choices)}.")
 
 

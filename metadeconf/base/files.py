@@ -40,7 +40,18 @@ def require_free(folder: Path) -> None:
 
 
 def cache_folder() -> Path:
-    """Returns the library's cache folder: `METADECONF_CACHE`, or else the platform's usual one."""
+    """Returns the library's cache folder, which may not exist yet.
+
+    It is the environment variable `METADECONF_CACHE`, or else the platform's usual place.
+
+    Example:
+        >>> import os
+        >>> from unittest import mock
+        >>> from metadeconf import tools
+        >>> with mock.patch.dict(os.environ, METADECONF_CACHE="scratch"):
+        ...     print(tools.cache_folder())
+        scratch
+    """
     import platformdirs  # The core runs with JAX's own packages alone.
 
     folder = os.environ.get("METADECONF_CACHE") or platformdirs.user_cache_dir("metadeconf")
@@ -68,7 +79,24 @@ def files_under(folder: Path) -> Iterator[Path]:
 def replacing(path: Path) -> Iterator[Path]:
     """Writes a file or folder atomically, so that a killed process never leaves half of it.
 
-    It yields a temporary path, and moves that to `path` if the block succeeds.
+    Args:
+        path: The file to write or replace, or a folder that is absent or empty. Missing parent
+            folders are created.
+
+    Yields:
+        A temporary path with the same ending, which is moved to `path` if the block succeeds.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> from metadeconf import tools
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "notes.txt")
+        ...     with tools.replacing(path) as draft:
+        ...         _ = draft.write_text("whole")
+        ...         print(path.exists())
+        ...     print(path.read_text())
+        False
+        whole
     """
     path = path.resolve()  # A symbolic link stays, and what it points to is replaced.
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -82,7 +110,24 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Writes indented JSON atomically. NaN and infinity raise an error."""
+    """Writes indented JSON atomically.
+
+    Args:
+        path: The file to write or replace. Missing parent folders are created.
+        content: The value to write. NaN and infinity raise a `ValueError`, so pass a value that
+            may hold them through `without_non_finite`.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> from metadeconf import tools
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "results.json")
+        ...     tools.write_json(path, {"mse": 0.25})
+        ...     print(path.read_text(), end="")
+        {
+          "mse": 0.25
+        }
+    """
     with replacing(path) as draft:
         draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
@@ -121,7 +166,17 @@ def _unreadable(path: Path, cause: object) -> DamageError:
 
 
 def without_non_finite(value: Any) -> Any:
-    """Prepares a value for JSON: NaN and infinity become None, and named tuples become dicts."""
+    """Prepares a value for JSON: NaN and infinity become None, and named tuples become dicts.
+
+    Args:
+        value: A number, or nested dicts, lists and named tuples. Anything else, such as an array
+            or a plain tuple, is left as it is.
+
+    Example:
+        >>> from metadeconf import tools
+        >>> tools.without_non_finite({"losses": [0.5, float("nan")]})
+        {'losses': [0.5, None]}
+    """
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):

@@ -11,7 +11,14 @@ OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def cores() -> int:
-    """Counts the cores that this process may use, or all cores if the system cannot say."""
+    """Counts the cores that this process may use, or all cores if the system cannot say.
+
+    Example:
+        >>> import os
+        >>> from metadeconf import tools
+        >>> 1 <= tools.cores() <= os.cpu_count()
+        True
+    """
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -19,6 +19,16 @@ def counted(count: int, noun: str) -> str:
 
 
 def aligned(rows: list[list[str]]) -> str:
-    """Lays out rows of cells as a text table with left-aligned columns."""
+    """Lays out rows of cells as a text table with left-aligned columns.
+
+    Args:
+        rows: The cells as text. All rows have the same length.
+
+    Example:
+        >>> from metadeconf import tools
+        >>> print(tools.aligned([["method", "mse"], ["maml", "0.41"]]))
+        method  mse
+        maml    0.41
+    """
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -40,9 +40,14 @@ class SizeGroup(NamedTuple):
 
 
 class TaskSampler(PoolSampler):
-    """Draws regression tasks of unequal size; see `task_sampler`.
+    """Draws regression tasks of unequal size. Build one with `task_sampler`.
 
-    Tasks are numbered in the order of their size groups.
+    Besides drawing batches, it can go through all tasks with `every_task`. Tasks are numbered in
+    the order of their size groups. Fields other than these two are not public.
+
+    Attributes:
+        x: All examples, `[examples, ...]`.
+        y: Their targets, `[examples, targets]`.
     """
 
     x: jax.Array

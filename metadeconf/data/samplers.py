@@ -46,7 +46,26 @@ class Sampler(struct.PyTreeNode):
 
 
 class PoolSampler(Sampler):
-    """A sampler that draws tasks independently, so that each device can draw part of a batch."""
+    """A sampler that draws tasks independently, so that each device can draw part of a batch.
+
+    A subclass defines `_task(key, place)` in place of `sample`. That method is pure JAX code, and
+    returns one task as `Episodes` without a task axis. `place` is the task's index in the batch.
+
+    Attributes:
+        traceable: It is True, so `train` compiles the sampler into its loop.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import jax
+        >>> class Lines(md.data.PoolSampler):
+        ...     def _task(self, key, place):
+        ...         slope_key, x_key = jax.random.split(key)
+        ...         x = jax.random.normal(x_key, (15, 1))
+        ...         y = jax.random.normal(slope_key) * x
+        ...         return md.Episodes(md.Rows(x[:5], y[:5]), md.Rows(x[5:], y[5:]))
+        >>> Lines().sample(jax.random.key(0), 4).query.y.shape
+        (4, 10, 1)
+    """
 
     traceable = True
 

@@ -18,7 +18,22 @@ CachePlace = bool | str | os.PathLike[str]
 
 
 def digest(*sources: Any) -> str:
-    """Returns a short hash of the content of arrays, bytes and settings, for use as a cache key."""
+    """Returns a short hash of the content of arrays, bytes and settings, for use as a cache key.
+
+    Args:
+        sources: Arrays, bytes, or values whose `repr` identifies them. Pass each array as an
+            argument of its own, since the `repr` of a list abbreviates the large arrays in it.
+
+    Returns:
+        A string of 16 hexadecimal digits.
+
+    Example:
+        >>> from metadeconf import tools
+        >>> tools.digest("omniglot", 28) == tools.digest("omniglot", 84)
+        False
+        >>> tools.digest(b"abc")
+        'ba7816bf8f01cfea'
+    """
     state = hashlib.sha256()
     for source in sources:
         if hasattr(source, "shape"):
@@ -39,7 +54,32 @@ def cached_in(place: CachePlace, name: str, compute: Callable[[], Arrays]) -> Ar
 
 
 def cached(path: Path, compute: Callable[[], Arrays]) -> Arrays:
-    """Reads the `.npz` file at `path`; computes and writes it if it is missing or damaged."""
+    """Reads arrays from a file, or computes and writes them if the file is missing or damaged.
+
+    If the file cannot be written, it warns and still returns the arrays.
+
+    Args:
+        path: The file, which ends in `.npz`. Put a `digest` of the inputs in its name, so that
+            other inputs get another file.
+        compute: A function without arguments that returns a dict of NumPy arrays.
+
+    Returns:
+        The dict of arrays.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> import numpy as np
+        >>> from metadeconf import tools
+        >>> def squares():
+        ...     print("computing")
+        ...     return {"y": np.arange(4) ** 2}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     for _ in range(2):
+        ...         print(tools.cached(pathlib.Path(folder, "squares.npz"), squares)["y"])
+        computing
+        [0 1 4 9]
+        [0 1 4 9]
+    """
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             return dict(stored)

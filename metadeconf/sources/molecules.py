@@ -36,7 +36,8 @@ class Fingerprints(NamedTuple):
     """Holds the Morgan fingerprint and the compound of each SMILES.
 
     Attributes:
-        packed: The fingerprints as packed bits, `[molecules, BITS / 8]`.
+        packed: The fingerprints as packed bits, `[molecules, 128]`, which `unpackbits` of NumPy or
+            JAX expands along the last axis.
         compounds: A hash of the canonical SMILES, so that two spellings of one compound match. It
             is "" for a SMILES that did not parse.
     """
@@ -64,10 +65,28 @@ class Descriptions(NamedTuple):
 def fingerprints(
     smiles: Sequence[str], cache: CachePlace = True, standard: bool = False
 ) -> Fingerprints:
-    """Returns the fingerprint of each SMILES, computing each distinct one once, on all cores.
+    """Computes each molecule's Morgan fingerprint, of radius 2 and 1,024 bits (ECFP4).
 
-    With `standard`, a fingerprint is that of the uncharged parent molecule, without its salts and
-    solvents, and it distinguishes stereoisomers.
+    Each distinct SMILES is computed once, on all cores. It needs RDKit, from the `drug` extra.
+
+    Args:
+        smiles: The molecules. One that does not parse gets a fingerprint of zeros.
+        cache: Where the result is kept for later calls: a folder, True for the library's cache
+            folder, or False for nowhere.
+        standard: Describe the uncharged parent molecule, without its salts and solvents, and
+            distinguish stereoisomers.
+
+    Returns:
+        `Fingerprints`, with a row for each SMILES.
+
+    Example:
+        >>> import metadeconf as md
+        >>> import numpy as np
+        >>> molecules = md.data.fingerprints(["CCO", "OCC", "c1ccccc1"], cache=False)
+        >>> np.unpackbits(molecules.packed, axis=-1).shape
+        (3, 1024)
+        >>> (molecules.compounds == molecules.compounds[0]).tolist()  # Ethanol is there twice.
+        [True, True, False]
     """
     described, places = descriptions(smiles, cache, standard)
     return Fingerprints(described.packed[places], described.compounds[places])
