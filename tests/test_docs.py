@@ -1,26 +1,57 @@
 """The docs' examples run, and what the docs refer to exists."""
 
 import inspect
+import os
 import re
+import shutil
 
 import pytest
 from helpers import ROOT
 
-from docs import make_api
+import metadeconf as md
+from metadeconf import auto, tools
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("experiments/*.md")])
+GALLERY = sorted(ROOT.glob("docs/gallery/*.md"))
+MODULES = {"": md, "models.": md.models, "data.": md.data, "likelihoods.": md.likelihoods}
+MODULES |= {"auto.": auto, "tools.": tools}
+PUBLIC = {
+    prefix + name: getattr(module, name)
+    for prefix, module in MODULES.items()
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+}
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_examples(page):
     source = "\n".join(examples(page))
     assert "assert " in source, "An example should show what comes out."
     exec(compile(source, page.name, "exec"), {"__name__": __name__})
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if examples(page) and page not in GALLERY],
+    ids=lambda page: page.name,
+)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples(page)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", GALLERY, ids=lambda page: page.name)
+def test_a_gallery_page_runs_and_draws_its_picture(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples(page)
+    picture = tmp_path / f"{page.stem}.png"
+    assert picture.exists()
+    if os.getenv("METADECONF_REDRAW"):
+        shutil.copy(picture, page.parent)
 
 
 def anchors(page):
@@ -39,13 +70,21 @@ def test_links_and_flagfiles_exist(page):
         assert (ROOT / name).exists()
 
 
-def test_the_reference_is_current_and_has_every_public_name():
-    page = make_api.PAGE.read_text("utf-8")
-    assert page == make_api.page(), "Run python -m docs.make_api."
-    assert sorted(re.findall(r"^### (.*)", page, re.MULTILINE)) == sorted(make_api.public_names())
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
+def test_the_commands_that_a_page_shows_exist(page):
+    for name in re.findall(
+        r"python -m experiments\.([a-z][a-z_.\d]*\w)\b(?!\.)", page.read_text("utf-8")
+    ):
+        path = ROOT.joinpath("experiments", *name.split("."))
+        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists()
 
 
-@pytest.mark.parametrize(("name", "value"), make_api.public_names().items())
+def test_the_api_page_has_every_public_name_once():
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert sorted(re.findall(r"^\.\. auto\w+:: metadeconf\.([\w.]+)", page, re.M)) == sorted(PUBLIC)
+
+
+@pytest.mark.parametrize(("name", "value"), PUBLIC.items(), ids=PUBLIC)
 def test_a_public_docstring_explains_each_argument_and_has_an_example(name, value):
     assert value.__doc__
     if not inspect.isclass(value):

@@ -47,6 +47,8 @@ INNER_MODULES_IN_EXPERIMENTS = {
     "audit.measuring": "indexes those scores",
     "audit.advice": "leaves out a cure that the tasks already have",
     "audit.plots": "draws a run's curves and its audit",
+    "regularizers.dropgrad": "lists the choices of a flag",
+    "regularizers.taml": "lists the choices of a flag",
     "base.objectives": "reports the signed correlation behind the metric r2",
     # Data sets are read and written by the same rules as a user's files.
     "base.files": "checks paths, lists files and reads versioned manifests",

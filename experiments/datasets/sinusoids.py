@@ -95,7 +95,7 @@ class SinusoidSampler(md.data.PoolSampler):
     hides_code: bool = struct.field(pytree_node=False, default=False)
     input_range: tuple[float, float] = struct.field(pytree_node=False, default=INPUT_RANGE)
 
-    def _task(self, key: jax.Array, place: jax.Array) -> md.Episodes:
+    def sample_task(self, key: jax.Array, place: jax.Array) -> md.Episodes:
         family, rows = self.family, self.shots + self.queries
         level_key, parameter_key, input_key, noise_key = jax.random.split(key, 4)
         low, high = jnp.array(family.ranges).T

@@ -28,7 +28,7 @@ class YinTestSampler(md.data.PoolSampler):
     shots: int = struct.field(pytree_node=False)
     unused_codes: int = struct.field(pytree_node=False, default=0)
 
-    def _task(self, key: jax.Array, place: jax.Array) -> md.Episodes:
+    def sample_task(self, key: jax.Array, place: jax.Array) -> md.Episodes:
         task_key, code_key, support_key, query_key = jax.random.split(key, 4)
         draws = [np.random.RandomState(seed).rand(self.shots, 1) for seed in range(_TASKS)]
         shares = jax.random.choice(task_key, np.stack(draws))

@@ -7,6 +7,8 @@ from absl.flags import FlagValues
 
 import metadeconf as md
 from experiments.harness.flags import Flags
+from metadeconf.regularizers.dropgrad import NOISES
+from metadeconf.regularizers.taml import MEASURES
 from metadeconf.tools import require
 
 
@@ -85,12 +87,10 @@ def define_method_flags(define: Flags) -> None:
     define.number("mr_deviation", "mr_weights: the noise's first standard deviation.", 1e-3)
     define.number("mr_activations_beta", "mr_activations: the weight of the KL term.", 0.1)
     define.number("dropgrad_rate", "dropgrad: p, for a variance of p / (1 - p).", 0.1)
-    define.choice("dropgrad_noise", "dropgrad: the kind of noise.", ["gaussian", "binary"])
+    define.choice("dropgrad_noise", "dropgrad: the kind of noise.", list(NOISES))
     define.count("meta_dropout_draws", "meta_dropout: draws per inner step at test time.", 30)
     define.number("taml_weight", "taml: the weight of its measure.", 0.1)
-    measures = ["entropy", "initial_entropy", "theil", "generalized_entropy_0"]
-    measures += ["generalized_entropy_2", "atkinson", "gini", "log_variance"]
-    define.choice("taml_measure", "taml: what it measures.", measures)
+    define.choice("taml_measure", "taml: what it measures.", MEASURES)
     define.count("ifsl_slices", "ifsl: feature-wise slices; 1 for none.", 8)
     define.switch("ifsl_class_wise", "ifsl: add the class-wise adjustment.")
     define.number("weight_decay", "weight_decay: the weight of half the squared norm.", 1e-4)

@@ -27,7 +27,7 @@ def example(seed: int = 0) -> Example:
         seed: The seed of the random numbers.
 
     Returns:
-        Three DataFrames: the table to fit on, and the new sensors' support and query rows.
+        Three DataFrames, which are the table to fit on and the new sensors' support and query rows.
 
     Example:
         >>> from metadeconf import auto

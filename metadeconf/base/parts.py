@@ -94,7 +94,7 @@ class Backbone(Part):
     weights are a dict from names, such as "model/Dense_0/kernel", to arrays.
 
     Attributes:
-        lacks: The `Need`s that it cannot meet.
+        lacks: The members of `Need` that it cannot meet.
         works_by: Words for the messages that refuse a combination, such as "has no query loss".
         head: A `Head` to use in place of the linear one.
     """
@@ -167,7 +167,7 @@ class Regularizer(Part):
     a hook with one-hot classes and bins, a boolean mask, and any weights that the caller gave.
 
     Attributes:
-        needs: The `Need`s that it relies on. The learner is refused if its backbone lacks one.
+        needs: The members of `Need` that it relies on. A backbone that lacks one is refused.
         head: A `Head` to use in place of the linear one.
         mixes_labels: Whether it must act last, so that the others see each row's own label.
         reads_support_sites: Whether its query passes read `context.support_sites`.

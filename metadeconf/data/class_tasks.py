@@ -30,7 +30,7 @@ class ClassSampler(PoolSampler):
     # With fixed labels, the number of classes per label. Row c of `members` has label c mod ways.
     set_sizes: tuple[int, ...] | None = struct.field(pytree_node=False)
 
-    def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
+    def sample_task(self, key: jax.Array, place: jax.Array) -> Episodes:
         class_key, row_key = jax.random.split(key)
         members = self.members[self._classes(class_key)]
         chosen = _draw_members(row_key, members, self.shots + self.queries)

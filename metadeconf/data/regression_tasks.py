@@ -90,7 +90,7 @@ class TaskSampler(PoolSampler):
             for task in range(group.start, group.stop):
                 yield self._draw(group, jax.random.fold_in(key, task), task)
 
-    def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
+    def sample_task(self, key: jax.Array, place: jax.Array) -> Episodes:
         _, count, shots, queries = np.max(self.groups, axis=0).tolist()
         everything = SizeGroup(0, count, shots, queries)
         if self.in_turn:

@@ -48,8 +48,7 @@ class Sampler(struct.PyTreeNode):
 class PoolSampler(Sampler):
     """A sampler that draws tasks independently, so that each device can draw part of a batch.
 
-    A subclass defines `_task(key, place)` in place of `sample`. That method is pure JAX code, and
-    returns one task as `Episodes` without a task axis. `place` is the task's index in the batch.
+    A subclass defines `sample_task(key, place)` in place of `sample`.
 
     Attributes:
         traceable: It is True, so `train` compiles the sampler into its loop.
@@ -58,7 +57,7 @@ class PoolSampler(Sampler):
         >>> import metadeconf as md
         >>> import jax
         >>> class Lines(md.data.PoolSampler):
-        ...     def _task(self, key, place):
+        ...     def sample_task(self, key, place):
         ...         slope_key, x_key = jax.random.split(key)
         ...         x = jax.random.normal(x_key, (15, 1))
         ...         y = jax.random.normal(slope_key) * x
@@ -73,7 +72,7 @@ class PoolSampler(Sampler):
     def sample(self, key: jax.Array, tasks: int) -> Episodes:
         """Draws `tasks` tasks. A task is the same however many are drawn after it."""
         require_count("tasks", tasks)
-        return each_task(type(self)._task, self, key, tasks)
+        return each_task(type(self).sample_task, self, key, tasks)
 
     def on_batch(
         self,
@@ -82,10 +81,10 @@ class PoolSampler(Sampler):
         tasks: int,
         devices: Devices = None,
     ) -> Any:
-        return function(each_task(type(self)._task, self, key, tasks, devices))
+        return function(each_task(type(self).sample_task, self, key, tasks, devices))
 
-    def _task(self, key: jax.Array, place: jax.Array) -> Episodes:
-        """Draws one task, without a task axis. `place` is its index in the batch."""
+    def sample_task(self, key: jax.Array, place: jax.Array) -> Episodes:
+        """Draws one task, without a task axis, in pure JAX. `place` is its index in the batch."""
         raise NotImplementedError
 
 

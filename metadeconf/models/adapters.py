@@ -50,8 +50,8 @@ def from_flax(
             and `deterministic` are turned without it. A switch that you set here is obeyed:
             `{"train": True}` keeps dropout on, and with `{"train": False}` batch norm uses its
             running averages.
-        wrt: An NNX filter of the parameters that learn. By default those are the `nnx.LoRAParam`s
-            if the module has any, and otherwise all. The others are kept as constants.
+        wrt: An NNX filter of the parameters that learn. By default those are the `nnx.LoRAParam`
+            variables if the module has any, and otherwise all. The others are kept as constants.
         call_arguments: Further arguments for each call, as in `from_flax(net, train=True)`. A key
             or `nnx.Rngs` among them is drawn anew for each pass.
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from metadeconf.base.errors import require
 from metadeconf.sources.cache import Arrays, CachePlace, cached_in, digest
@@ -120,14 +119,10 @@ def descriptions(
     return Descriptions(**arrays), np.array([places[text] for text in smiles], int)
 
 
-def unpacked(packed: Any) -> Any:
-    """Unpacks fingerprints to float32 zeros and ones, for NumPy and JAX arrays alike."""
-    return packed.__array_namespace__().unpackbits(packed, axis=-1).astype(np.float32)
-
-
 def _in_parallel(smiles: list[str], standard: bool, whole: bool) -> Arrays:
     """Describes the SMILES in chunks on all cores, and returns the fields of `Descriptions`."""
     import joblib
+    from tqdm import tqdm  # The library's core imports this module, and runs without tqdm.
 
     chunks = [smiles[start : start + _CHUNK] for start in range(0, len(smiles) or 1, _CHUNK)]
     parallel = joblib.Parallel(min(len(chunks), joblib.cpu_count()), return_as="generator")

@@ -108,7 +108,7 @@ def load(
         directory: The folder that `save` wrote.
         learner: A learner with the same model, methods and optimizer as the saved one.
         episodes: An example batch. It is needed only if the data's pytree has classes of your own.
-        like: A state, or its `jax.ShapeDtypeStruct`s, whose shardings the arrays are to have.
+        like: A state, of arrays or `jax.ShapeDtypeStruct`, whose shardings the arrays are to have.
             Without it, under `jax.set_mesh`, they are sharded as `init` would, or else as they were
             when saved, as far as the mesh has those axes.
 

@@ -73,7 +73,7 @@ def test_fingerprints_in_parallel_are_rdkits_and_are_cached(tmp_path, monkeypatc
     monkeypatch.setattr(molecules, "_CHUNK", 15)
     given = [*SMILES, "OC", "C1CC", "", "CC O", "CC‐O"]
     packed, compounds = molecules.fingerprints(given, tmp_path)
-    np.testing.assert_array_equal(molecules.unpacked(packed[:20]), list(map(morgan, SMILES)))
+    np.testing.assert_array_equal(np.unpackbits(packed[:20], axis=-1), list(map(morgan, SMILES)))
     assert len(set(compounds[:20])) == 20
     assert compounds[20:].tolist() == [compounds[0], "", "", "", ""]
     monkeypatch.setattr(molecules, "_in_parallel", None)

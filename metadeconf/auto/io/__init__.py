@@ -1,1 +1,1 @@
-"""Reads and writes tables as people really save them. `docs/own-data.md` states the rules."""
+"""Reads and writes tables as people really save them. `docs/files.md` states the rules."""

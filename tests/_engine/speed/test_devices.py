@@ -69,7 +69,7 @@ def test_each_device_draws_only_its_own_tasks():
     drawn = []
 
     class Recording(md.data.samplers.PoolSampler):
-        def _task(self, key, place):
+        def sample_task(self, key, place):
             jax.debug.callback(lambda *pair: drawn.append(pair), jax.lax.axis_index("tasks"), place)
             return place
 
