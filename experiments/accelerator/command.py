@@ -27,9 +27,11 @@ from experiments.speed.workloads import AT_PAPER_BATCHES, WORKLOADS, Workload
 from metadeconf.base.files import read_manifest
 from metadeconf.tools import cores, disk_errors, require, require_choice, short_errors, write_json
 
-_FORMAT = 1
+_FORMAT = 1  # The version of the stages' JSON files.
+# How long a contender is timed in each round. It is a rule of thumb that keeps a stage short.
 _SECONDS_PER_TURN = 0.2
-# The last two are the other schedule and the other convolution, to choose between.
+# The last two check the library's defaults against the alternatives: adapting tasks one after
+# another, and XLA's convolution.
 _CONTENDERS = (
     "metadeconf",
     "default_settings",
@@ -40,10 +42,13 @@ _CONTENDERS = (
 
 
 class Timing(NamedTuple):
+    """A stage that times each of the contenders on each of the workloads."""
+
     workloads: Mapping[str, Workload]
     contenders: Sequence[str]
 
 
+# A stage is either a `Timing` or a function that returns its checks by name.
 STAGES: dict[str, Any] = {
     "core": device_checks.core,
     "precision": device_checks.precision,
@@ -51,7 +56,11 @@ STAGES: dict[str, Any] = {
     "resuming": device_checks.resuming,
     "speed": Timing(WORKLOADS, _CONTENDERS),
     "speed_paper_batches": Timing(
-        {label: own for label, own in AT_PAPER_BATCHES.items() if own != WORKLOADS[label]},
+        {
+            label: workload
+            for label, workload in AT_PAPER_BATCHES.items()
+            if workload != WORKLOADS[label]
+        },
         _CONTENDERS,
     ),
     "fit": device_checks.fit,
@@ -59,7 +68,10 @@ STAGES: dict[str, Any] = {
 
 
 class Record:
-    """One stage's results so far, as a file in the folder."""
+    """The results of one stage so far, saved to a JSON file so that a later run can resume.
+
+    Results from another kind of device or another version of JAX are refused.
+    """
 
     def __init__(self, folder: Path, stage: str) -> None:
         self._path = folder / "stages" / f"{stage}.json"
@@ -74,6 +86,7 @@ class Record:
             )
 
     def add(self, name: str, result: Any) -> None:
+        """Records a result, and rewrites the file at once."""
         self.results[name] = result
         content = {"format_version": _FORMAT, "machine": self._machine, "results": self.results}
         write_json(self._path, content)
@@ -91,7 +104,7 @@ def check(checks: Mapping[str, Check], record: Record) -> list[str]:
             except ModuleNotFoundError as error:
                 print(f"{name}: skipped, since {error.name} is not installed.", flush=True)
                 continue
-            except Exception:  # The other checks still have something to tell.
+            except Exception:  # A crash fails this check, and the others go on.
                 traceback.print_exc()
                 figure = float("nan")
             print(f"{name}: {figure:.1e}, where the limit is {limit:g}", flush=True)
@@ -103,7 +116,10 @@ def check(checks: Mapping[str, Check], record: Record) -> list[str]:
 
 
 def time_steps(timing: Timing, record: Record, rounds: int, medians_path: Path) -> None:
-    """Times the workloads that do not have that many rounds yet, and prints them all."""
+    """Times the workloads that have fewer than `rounds` rounds on record, and prints all times.
+
+    The medians over the rounds are written to `medians_path`.
+    """
     due = {
         label: workload
         for label, workload in timing.workloads.items()
@@ -118,6 +134,10 @@ def time_steps(timing: Timing, record: Record, rounds: int, medians_path: Path) 
 
 
 def climb(flags: FlagValues) -> None:
+    """Runs the chosen stages in order, and raises at the end if any check has failed.
+
+    After a failure, the remaining checks still run, but the timing stages are skipped.
+    """
     failed: list[str] = []
     for name, stage in STAGES.items():
         is_timing = isinstance(stage, Timing)
@@ -128,7 +148,7 @@ def climb(flags: FlagValues) -> None:
         if is_timing:
             time_steps(stage, record, flags.rounds, Path(flags.out, f"{name}.json"))
         else:
-            failed += [f"{own} ({name})" for own in check(stage(), record)]
+            failed += [f"{check_name} ({name})" for check_name in check(stage(), record)]
         print(f"Stage {name} took {time.perf_counter() - started:.0f} s.", flush=True)
     require(
         not failed, f"These checks failed, and nothing was timed after them: {', '.join(failed)}."
@@ -136,6 +156,7 @@ def climb(flags: FlagValues) -> None:
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Parses the flags, makes sure that JAX has an accelerator, and runs the stages."""
     define = Flags("accelerator")
     define.path("out", "The folder for the results. A run resumes from it.", "runs/accelerator")
     define.words("stages", "A comma list of the stages to run.", ",".join(STAGES))

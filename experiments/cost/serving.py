@@ -1,6 +1,7 @@
-"""Times `results.predict` as a service meets it. Run it as a program, which then has no JAX.
+"""Measures the latency and memory of `results.predict`, as a service would call it.
 
-Its arguments are a fit's folder, and a CSV file of new tasks' rows with the columns task and y.
+Run it as a separate program, so that JAX is not already imported. Its arguments are a fit's folder,
+and a CSV file of new tasks' rows with the columns task and y.
 """
 
 import re
@@ -14,26 +15,32 @@ import pandas as pd
 
 from metadeconf import auto
 
-_CALLS, _WARM_CALLS, _MOST_ROWS = 1000, 50, 40
-_SMALL_TASKS, _LARGE_TASK = 1000, 5000
+# These sizes are round numbers, chosen by judgement.
+_CALLS = 1000  # The number of one-task calls, enough for a 99th percentile.
+_WARM_CALLS = 50  # Memory after this many calls is compared with that at the end, to show leaks.
+_MOST_ROWS = 40  # A one-task call has fewer support rows than this, and fewer query rows.
+_SMALL_TASKS = 1000  # The number of tasks with one query row each, sent in a single call.
+_LARGE_TASK = 5000  # The number of query rows in the one large task.
 
 
 def resident_megabytes() -> float:
+    """Returns this process's current resident memory. It works only on Linux."""
     status = Path("/proc/self/status").read_text()
     return int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) / 1e3
 
 
 def main(folder: str, file: str) -> None:
+    """Prints the latency and memory over many one-task calls, then the times of large calls."""
     warnings.simplefilter("ignore", auto.DataWarning)
     results, rows, random = auto.load(folder), pd.read_csv(file), np.random.default_rng(0)
 
     def seconds(support: pd.DataFrame, query: pd.DataFrame) -> float:
         return timeit.timeit(lambda: results.predict(support=support, query=query), number=1)
 
-    tasks, times, memory = [own for _, own in rows.groupby("task")], [], []
+    tasks, times, memory = [task_rows for _, task_rows in rows.groupby("task")], [], []
     for call, sizes in enumerate(random.integers(1, _MOST_ROWS, (_CALLS, 2))):
-        own = tasks[call % len(tasks)]
-        times.append(1e3 * seconds(own[: sizes[0]], own[-sizes[1] :]))
+        task_rows = tasks[call % len(tasks)]
+        times.append(1e3 * seconds(task_rows[: sizes[0]], task_rows[-sizes[1] :]))
         memory.append(resident_megabytes())
     print(
         f"{results.weights}, {'with' if 'jax' in sys.modules else 'without'} JAX\n"

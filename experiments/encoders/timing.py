@@ -11,36 +11,43 @@ import metadeconf as md
 from experiments.harness.isolation import in_own_process
 from metadeconf.auto.dataset.settings import IMAGE_ENCODER, TEXT_ENCODER
 
-_IMAGES, _TEXTS, _ROUNDS = 64, 3000, 2
+# Roughly how many examples are timed. Both are rules of thumb that keep a run short.
+_IMAGES, _TEXTS = 64, 3000
+_ROUNDS = 2  # The first run includes compiling, so a second is needed.
+# The batch sizes that PyTorch tries: a small and a large one, chosen by judgement.
 _BATCHES = {IMAGE_ENCODER: (4, 16), TEXT_ENCODER: (32, 128)}
 
 
 def rates(texts: Sequence[str]) -> pd.DataFrame:
-    """Returns the examples a second, once compiled. PyTorch gets its best batch size."""
+    """Returns the examples encoded per second after warm-up, by encoder and by library."""
     images = list(np.random.default_rng(0).integers(256, size=(_IMAGES, 32, 32, 3), dtype=np.uint8))
     examples = {IMAGE_ENCODER: images, TEXT_ENCODER: list(texts[:: max(len(texts) // _TEXTS, 1)])}
-    contenders = {"metadeconf": _ours, "transformers": _theirs}
+    contenders = {"metadeconf": _metadeconf_rate, "transformers": _transformers_rate}
     return pd.DataFrame(
         {
-            contender: {name: in_own_process(rate, name, some) for name, some in examples.items()}
+            contender: {
+                name: in_own_process(rate, name, inputs) for name, inputs in examples.items()
+            }
             for contender, rate in contenders.items()
         }
     )
 
 
-def _ours(name: str, examples: list[Any]) -> float:
+def _metadeconf_rate(name: str, examples: list[Any]) -> float:
+    """Returns the examples per second that metadeconf's encoder `name` encodes."""
     encoder = md.models.pretrained(name)
     return _rate(lambda: encoder.encode(examples), len(examples))
 
 
-def _theirs(name: str, examples: list[Any]) -> float:
+def _transformers_rate(name: str, examples: list[Any]) -> float:
+    """Returns the examples per second that `transformers` encodes, at its better batch size."""
     import torch
     import transformers
 
     model, options = transformers.AutoModel.from_pretrained(name).eval(), {"return_tensors": "pt"}
     if name == IMAGE_ENCODER:
         prepare = transformers.AutoImageProcessor.from_pretrained(name)
-    else:  # Texts of like length go together, as sentence-transformers arranges them.
+    else:  # Sorting by length reduces padding, as in sentence-transformers.
         prepare, examples = (
             transformers.AutoTokenizer.from_pretrained(name),
             sorted(examples, key=len),
@@ -56,6 +63,7 @@ def _theirs(name: str, examples: list[Any]) -> float:
 
 
 def _rate(work: Callable[[], Any], count: int) -> float:
+    """Returns `count` divided by the seconds of the fastest of a few runs of `work`."""
     seconds = []
     for _ in range(_ROUNDS):
         started = time.perf_counter()

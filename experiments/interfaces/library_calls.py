@@ -1,4 +1,4 @@
-"""The library's calls other than the step, each beside hand-written JAX that does the same work."""
+"""Pairs the library's calls, other than the outer step, with plain JAX that does the same work."""
 
 import functools
 from collections.abc import Callable
@@ -12,24 +12,28 @@ from experiments.speed import with_stock_jax as stock
 from experiments.speed.with_metadeconf import learner_for
 from experiments.speed.workloads import Convolutional, Dense, Workload
 
-# Our call, and its peer.
+# A call of metadeconf, and the peer's call that it is timed against.
 Pair = tuple[Callable[[], Any], Callable[[], Any]]
-# Neither is among the workloads that the step was tuned on.
+# Neither size is among the workloads that the outer step was tuned on.
 SIZES = {
     "small": Workload(Dense((32, 32, 32), False), (6,), None, 4, 12, 20, inner_steps=3),
     "large": Workload(Convolutional(24, "stride"), (40, 40, 3), 10, 4, 30, 50, inner_steps=3),
 }
+# The tasks that are scored, and the outer steps that are trained, in one call. These are rules of
+# thumb, with fewer for the large network to keep its calls short.
 _SCORED_TASKS = {"small": 300, "large": 40}
 _STEPS = {"small": 1000, "large": 10}
 
 
-def _started(workload: Workload) -> tuple[md.Learner, md.State, md.Episodes]:
+def _initialised(workload: Workload) -> tuple[md.Learner, md.State, md.Episodes]:
+    """Returns the workload's learner, its initial state and a batch of tasks."""
     learner, episodes = learner_for(workload), workload.episodes()
     return learner, md.init(learner, jax.random.key(0), episodes), episodes
 
 
 def adapt_and_predict(size: str) -> Pair:
-    learner, state, episodes = _started(workload := SIZES[size])
+    """Pairs `md.adapt` and `md.predict` on one task with a single jitted function."""
+    learner, state, episodes = _initialised(workload := SIZES[size])
     support, query = jax.tree.map(lambda leaf: leaf[0], episodes)
 
     @jax.jit
@@ -43,7 +47,10 @@ def adapt_and_predict(size: str) -> Pair:
 
 
 def evaluate(size: str) -> Pair:
-    learner, state, episodes = _started(workload := SIZES[size]._replace(tasks=_SCORED_TASKS[size]))
+    """Pairs `md.evaluate` on many tasks with a jitted mean of their query losses."""
+    learner, state, episodes = _initialised(
+        workload := SIZES[size]._replace(tasks=_SCORED_TASKS[size])
+    )
     by_hand = jax.jit(stock.outer_loss, static_argnums=1)
     return (
         lambda: md.evaluate(learner, state, episodes),
@@ -52,14 +59,22 @@ def evaluate(size: str) -> Pair:
 
 
 def audit(size: str) -> Pair:
-    """The peer takes the scores before and after adaptation, and on another task's support set."""
-    learner, state, episodes = _started(workload := SIZES[size]._replace(tasks=_SCORED_TASKS[size]))
+    """Pairs `md.memorization_report` with three query losses in plain JAX.
+
+    Those are taken before adaptation, after it, and after adapting to another task's support set.
+    The peer runs twice, since the report scores both training and test tasks.
+    """
+    learner, state, episodes = _initialised(
+        workload := SIZES[size]._replace(tasks=_SCORED_TASKS[size])
+    )
     score = functools.partial(jax.jit(stock.outer_loss, static_argnums=1), state.params["weights"])
 
-    def by_hand(own: md.Episodes) -> list[float]:
-        others = jax.tree.map(lambda leaf: np.roll(leaf, 1, axis=0), own.support)
-        trials = [(workload._replace(inner_steps=0), own), (workload, own)]
-        return [float(score(*pair)) for pair in (*trials, (workload, own._replace(support=others)))]
+    def by_hand(tasks: md.Episodes) -> list[float]:
+        swapped = jax.tree.map(lambda leaf: np.roll(leaf, 1, axis=0), tasks.support)
+        trials = [(workload._replace(inner_steps=0), tasks), (workload, tasks)]
+        return [
+            float(score(*pair)) for pair in (*trials, (workload, tasks._replace(support=swapped)))
+        ]
 
     return (
         lambda: md.memorization_report(learner, state, jax.random.key(0), episodes, episodes),
@@ -68,7 +83,8 @@ def audit(size: str) -> Pair:
 
 
 def train_on_an_iterable(size: str) -> Pair:
-    learner, state, episodes = _started(workload := SIZES[size])
+    """Pairs `md.train` on a list of batches with a Python loop over a jitted outer step."""
+    learner, state, episodes = _initialised(workload := SIZES[size])
     first, update = stock.trainer(workload, state.params["weights"])
 
     def by_hand() -> Any:

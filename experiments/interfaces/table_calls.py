@@ -1,4 +1,4 @@
-"""The calls on users' tables other than `fit`, each beside scikit-learn or LightGBM."""
+"""Pairs the calls on users' tables, other than `fit`, with scikit-learn or LightGBM."""
 
 import functools
 import tempfile
@@ -15,18 +15,23 @@ from metadeconf import auto
 from metadeconf.auto.dataset.loading import load_dataset, open_data
 from metadeconf.auto.dataset.settings import Settings
 
-_KNOWN_TASKS, _SHOTS = 100, 10
-_NEW_TASKS = {"small": 1, "large": 500}
-_LOADED_TASKS = {"small": 40, "large": 10_000}
+# These sizes are round numbers, chosen by judgement.
+_KNOWN_TASKS = 100  # The number of tasks that the models are fitted on.
+_SHOTS = 10  # The number of support rows in each task.
+_NEW_TASKS = {"small": 1, "large": 500}  # The number of tasks that one call predicts.
+_LOADED_TASKS = {"small": 40, "large": 10_000}  # The number of tasks in the CSV file.
 
 
 def _table(tasks: int, seed: int) -> pd.DataFrame:
-    """Has eleven columns of numbers, and one of names."""
+    """Generates a table of tasks with eleven numeric inputs and one categorical input."""
     table = planted("linear", "code", tasks, seed=seed).round(5)
-    return table.assign(kind=[f"kind {at % 7}" for at in table.index], task=table.task.astype(str))
+    return table.assign(
+        kind=[f"kind {row % 7}" for row in table.index], task=table.task.astype(str)
+    )
 
 
 def _encoder() -> Any:
+    """Returns a scikit-learn transformer that one-hot encodes text and standardises numbers."""
     names = compose.make_column_selector(dtype_exclude="number")
     one_hot = preprocessing.OneHotEncoder(sparse_output=False, handle_unknown="ignore")
     return compose.make_column_transformer(
@@ -36,48 +41,55 @@ def _encoder() -> Any:
 
 @functools.cache
 def _models() -> tuple[Any, Any]:
-    """Returns our estimator, and a pipeline that reads no support set."""
+    """Fits `FewShotRegressor`, and a LightGBM pipeline that ignores the support set."""
     warnings.simplefilter("ignore")
     known = _table(_KNOWN_TASKS, 0)
-    ours = auto.FewShotRegressor(_SHOTS).fit(_inputs(known), known.y, known.task)
+    regressor = auto.FewShotRegressor(_SHOTS).fit(_inputs(known), known.y, known.task)
     trees = pipeline.make_pipeline(_encoder(), lightgbm.LGBMRegressor(verbosity=-1))
-    return ours, trees.fit(_inputs(known), known.y)
+    return regressor, trees.fit(_inputs(known), known.y)
 
 
 def _fitted(size: str) -> tuple[Any, Any, pd.DataFrame, pd.DataFrame]:
-    """Returns those models, with the new tasks' support rows and queries."""
+    """Returns both fitted models, then the support rows and the query rows of new tasks."""
     new = _table(_NEW_TASKS[size], 1)
-    new, early = new.assign(task="new " + new.task), new.index % ROWS < _SHOTS
-    return *_models(), new[early], new[~early]
+    new, is_support = new.assign(task="new " + new.task), new.index % ROWS < _SHOTS
+    return *_models(), new[is_support], new[~is_support]
 
 
 def _inputs(rows: pd.DataFrame) -> pd.DataFrame:
+    """Returns the input columns, without the task and the label."""
     return rows.drop(columns=["task", "y"])
 
 
 def estimator(size: str) -> Pair:
-    ours, trees, support, query = _fitted(size)
+    """Pairs `FewShotRegressor.predict` with the LightGBM pipeline's `predict`."""
+    regressor, trees, support, query = _fitted(size)
     x, labelled = _inputs(query), (_inputs(support), support.y, support.task)
-    return lambda: ours.predict(x, query.task, labelled), lambda: trees.predict(x)
+    return lambda: regressor.predict(x, query.task, labelled), lambda: trees.predict(x)
 
 
 def explain(size: str) -> Pair:
-    """The peer also takes two predictions for each column, of its own trees."""
-    ours, trees, support, query = _fitted(size)
+    """Pairs `predict(explain=True)` with the permutation importance of the LightGBM pipeline.
+
+    Both take two predictions for each column.
+    """
+    regressor, trees, support, query = _fitted(size)
     names = {"task": "<groups>", "y": "<y>"}
     tables = {"support": support.rename(columns=names), "query": query.rename(columns=names)}
     return (
-        lambda: ours.results_.predict(**tables, explain=True),
+        lambda: regressor.results_.predict(**tables, explain=True),
         lambda: inspection.permutation_importance(trees, _inputs(query), query.y, n_repeats=2),
     )
 
 
 @functools.cache
 def _folder() -> tempfile.TemporaryDirectory[str]:
+    """Returns a temporary folder, which the cache keeps alive until the process ends."""
     return tempfile.TemporaryDirectory()
 
 
 def load_a_table(size: str) -> Pair:
+    """Pairs loading a CSV file as a dataset with `pd.read_csv` and scikit-learn's encoding."""
     file, settings = f"{_folder().name}/{size}.csv", Settings(task="task", target="y")
     _table(_LOADED_TASKS[size], 0).to_csv(file, index=False)
     return (

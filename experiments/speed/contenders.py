@@ -1,4 +1,7 @@
-"""Who can be timed, and one turn of one contender."""
+"""The implementations that the speed benchmark compares, and how one of them is timed.
+
+A contender is one implementation of the outer step. A turn is one timed spell of its steps.
+"""
 
 import functools
 import importlib
@@ -18,15 +21,23 @@ from experiments.speed.workloads import Workload
 from metadeconf._engine.speed.unrolling import SECONDS_PER_DISPATCH
 from metadeconf.tools import require
 
+# How far two contenders' losses may differ, relative to the first loss. It is a rule of thumb that
+# leaves room for rounding in float32.
 _LOSS_TOLERANCE = 1e-3
+# The length of the trial run that estimates the time per step, also a rule of thumb.
 _PACING_SECONDS = 0.1
 
 
 class Contender(NamedTuple):
-    """`experiments.speed.with_MODULE.prepare` gets the options.
+    """An implementation of the outer step that can be timed.
 
     Attributes:
-        same_step: Whether it computes the workload itself, in float32, and so must match it.
+        module: Names the module `experiments.speed.with_<module>`, which defines `prepare` and
+            `accelerator_bytes`.
+        options: Keyword arguments for `prepare`.
+        needs: The optional packages that it imports.
+        same_step: Whether it computes exactly the workload's step, in float32, so that its losses
+            must match those of the other contenders.
     """
 
     module: str = "metadeconf"
@@ -39,10 +50,12 @@ class Contender(NamedTuple):
         return all(map(importlib.util.find_spec, self.needs))
 
     def imported(self) -> ModuleType:
+        """Imports and returns the contender's module."""
         return importlib.import_module(f"experiments.speed.with_{self.module}")
 
 
 def _variant(**options: Any) -> Contender:
+    """Returns a metadeconf contender whose options change the step, and with it the losses."""
     return Contender(options=options, same_step=False)
 
 
@@ -52,6 +65,7 @@ PYTORCH_PEERS = {
     "torch.func": Contender("torch_func", needs=("torch",)),
 }
 COMPILED_PEER = "torch.compile"
+# The contenders that are timed by default.
 COMPARED = {
     "metadeconf": Contender(),
     "default_settings": Contender(options={"as_in_experiments": False}),
@@ -59,6 +73,7 @@ COMPARED = {
     COMPILED_PEER: Contender("torch_func", {"compiled": True}, ("torch",)),
     "stock_jax": Contender("stock_jax"),
 }
+# All contenders. The additional ones are metadeconf with other settings or methods.
 CONTENDERS = COMPARED | {
     "one_task_at_a_time": Contender(options={"tasks_at_once": 1}),
     "own_convolution": Contender(
@@ -78,7 +93,7 @@ CONTENDERS = COMPARED | {
 
 
 def installed(names: Sequence[str]) -> list[str]:
-    """Leaves out, with a note, the contenders whose packages are missing."""
+    """Returns the named contenders whose packages are installed, and prints a note for the rest."""
     present = [name for name in dict.fromkeys(names) if CONTENDERS[name].installed]
     for name in sorted(set(names) - set(present)):
         print(f'Skipping {name}, which is not installed; add it with pip install ".[peers]".')
@@ -86,21 +101,22 @@ def installed(names: Sequence[str]) -> list[str]:
 
 
 def drop_out(name: str, error: RuntimeError) -> None:
-    """A peer may fail, as by running out of memory. Our own failure ends the run."""
+    """Reports a peer's failure, such as running out of memory, but re-raises metadeconf's."""
     if CONTENDERS[name].module == "metadeconf":
         raise error
     print(f"{name} failed: {error}", flush=True)
 
 
 class Turn(NamedTuple):
-    """What one process measured.
+    """The measurements from one turn of one contender.
 
     Attributes:
-        losses: Of the first two steps. The second follows an update, so it shows gross
-            faults in the meta-gradient. The tests compare that exactly.
+        losses: The losses of the first two steps. The second follows an update, so it shows gross
+            faults in the meta-gradient. The tests compare the meta-gradients themselves.
         first_seconds: The first step's time, which includes tracing and compiling.
-        peak_bytes: On a CPU, how far the process's peak rose after its imports, compiler
-            included. On an accelerator, the peak there.
+        seconds: The mean seconds per step in each burst of steps.
+        peak_bytes: On a CPU, how far the process's peak memory rose after its imports, compiler
+            included. On an accelerator, the peak device memory.
     """
 
     losses: list[float]
@@ -110,38 +126,48 @@ class Turn(NamedTuple):
 
 
 class Stopwatch:
-    """One contender on one workload, compiled and paced. Make it in a process of its own."""
+    """Compiles one contender's step for one workload, and then times it in turns.
+
+    Create it in a separate process, since it measures the peak memory of the whole process.
+    """
 
     def __init__(self, contender: Contender, workload: Workload, weights: Any) -> None:
         self._contender = contender
         self._module = contender.imported()
-        self._before = _resident_peak()
+        self._peak_before = _resident_peak()
         self._take_steps = self._module.prepare(
             workload, weights if contender.same_step else None, **contender.options
         )
-        (first, self._first_seconds), (second, self._pace) = self._timed(1), self._timed(1)
+        (first, self._first_seconds), (second, self._seconds_per_step) = (
+            self._timed(1),
+            self._timed(1),
+        )
         self.losses = [first, second]
 
     def turn(self, expected: list[float] | None, duration: float) -> Turn:
-        """Times steps for `duration` seconds, and at least one, if the losses are as expected."""
+        """Times bursts of steps for `duration` seconds, and at least one step.
+
+        It first raises if the contender's losses should match `expected` and do not.
+        """
         if expected and self._contender.same_step:
             require(
                 math.dist(expected, self.losses) <= _LOSS_TOLERANCE * expected[0],
                 f"{self._contender.module} has losses {self.losses} and metadeconf {expected}. "
                 "They do not compute the same step, so their times cannot be compared.",
             )
-        # One step alone is mostly overhead in a small network, so a short run sets the pace.
-        if trial := int(_PACING_SECONDS / self._pace):
-            self._pace = self._timed(trial)[1]
-        burst = math.ceil(min(SECONDS_PER_DISPATCH, duration) / self._pace) or 1
+        # A single step of a small network is mostly overhead, so a short run estimates its time.
+        if trial_steps := int(_PACING_SECONDS / self._seconds_per_step):
+            self._seconds_per_step = self._timed(trial_steps)[1]
+        burst = math.ceil(min(SECONDS_PER_DISPATCH, duration) / self._seconds_per_step) or 1
         end, seconds = time.perf_counter() + duration, [self._timed(burst)[1]]
         while time.perf_counter() < end:
             seconds.append(self._timed(burst)[1])
-        self._pace = min(self._pace, *seconds)
-        peak = self._module.accelerator_bytes() or _resident_peak() - self._before
+        self._seconds_per_step = min(self._seconds_per_step, *seconds)
+        peak = self._module.accelerator_bytes() or _resident_peak() - self._peak_before
         return Turn(self.losses, self._first_seconds, seconds, peak)
 
     def _timed(self, count: int) -> tuple[float, float]:
+        """Takes `count` steps, and returns the loss and the mean seconds per step."""
         started = time.perf_counter()
         return self._take_steps(count), (time.perf_counter() - started) / count
 
@@ -153,9 +179,10 @@ def take_turn(
     expected: list[float] | None,
     duration: float,
 ) -> Turn:
-    """Takes a single turn. Run it in a process of its own."""
+    """Compiles a contender's step and times a single turn. Call it in a separate process."""
     return Stopwatch(contender, workload, weights).turn(expected, duration)
 
 
 def _resident_peak() -> int:
+    """Returns this process's peak resident memory so far, in bytes."""
     return peak_bytes(resource.getrusage(resource.RUSAGE_SELF))

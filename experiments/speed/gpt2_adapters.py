@@ -11,13 +11,19 @@ from metadeconf.models.hub.decoders import CausalTransformer
 from metadeconf.models.hub.transformer import Shape
 
 ADAPTED_LAYERS = ("query", "value")
-EPSILON = 1e-5
+EPSILON = 1e-5  # GPT-2's epsilon for layer normalisation.
 
 
 class Gpt2Adapters(NamedTuple):
-    """Is a frozen GPT-2 with LoRA in its last blocks, as in `experiments.examples.language_lora`.
+    """A frozen GPT-2 with LoRA in its last blocks, as in `experiments.examples.language_lora`.
 
     Its features are the mean over a text's tokens. The default sizes are distilgpt2's.
+
+    Attributes:
+        frozen_blocks: The number of blocks before the first adapter.
+        rank: The rank of each LoRA adapter.
+        words: The size of the vocabulary.
+        positions: The greatest number of tokens in a text.
     """
 
     width: int = 768
@@ -30,9 +36,11 @@ class Gpt2Adapters(NamedTuple):
 
     @property
     def blocks(self) -> list[str]:
+        """The names of all transformer blocks, in order."""
         return [f"block{index}" for index in range(self.frozen_blocks + self.adapted_blocks)]
 
     def module(self) -> md.Model:
+        """Builds the network as a metadeconf model."""
         sizes = self.width, len(self.blocks), self.heads, 4 * self.width
         shape = Shape(*sizes, EPSILON, norm_first=True, activation="gelu_new")
         module = CausalTransformer(shape, self.words, self.positions, tied=True, features="mean")
@@ -74,8 +82,10 @@ class Gpt2Adapters(NamedTuple):
     def products_per_token(self, inner_steps: int) -> tuple[int, int]:
         """Returns the multiplications with frozen matrices for a support and for a query token.
 
-        The frozen blocks run once. A matrix after an adapter takes 2 products for a gradient, and 4
-        for one that is differentiated again. The first adapted attention's three take only 1.
+        A block's matrices hold 12 * width**2 weights, and the frozen blocks run once. A matrix
+        after an adapter takes 2 products for a gradient, and 4 for one that is differentiated
+        again. The first adapted block's query, key and value matrices take only 1, since their
+        inputs need no gradient.
         """
         frozen, first, later = 12 * self.frozen_blocks, 3, 12 * self.adapted_blocks - 3
         support, query = frozen + inner_steps * (first + 4 * later), frozen + first + 2 * later

@@ -1,7 +1,7 @@
-"""Times contenders in interleaved rounds, with one lasting process for each.
+"""Times contenders in interleaved rounds, with one long-lived process for each.
 
-Starting and compiling take far longer than a turn. So each contender compiles a workload once, and
-keeps it through all the rounds.
+In a round, every contender takes one turn. Starting and compiling take far longer than a turn, so
+each contender compiles a workload once, and keeps it through all the rounds.
 """
 
 import contextlib
@@ -25,25 +25,29 @@ from metadeconf.tools import aligned
 
 # For each contender, its seconds per step in each round.
 Rounds = dict[str, list[float]]
+# For each contender, its full measurements in each round.
 Turns = dict[str, list[Turn]]
 
-_STOPWATCHES: dict[str, Stopwatch] = {}  # Those of a contender's own process, by workload.
+# Each contender's process keeps its stopwatches here, by workload.
+_STOPWATCHES: dict[str, Stopwatch] = {}
 
 
 def time_workloads(
     workloads: Mapping[str, Workload], names: Sequence[str], rounds: int, seconds: float
 ) -> Iterator[tuple[str, Turns]]:
-    """The first contender sets the losses that the others must match.
+    """Yields each workload's label and the contenders' turns on it, of `seconds` each.
 
-    Several workloads compile side by side. With one, its first step and its memory mean something.
+    The first contender with `same_step` sets the losses that the others must match. Several
+    workloads compile concurrently, so the first step's time and the peak memory are meaningful only
+    if a single workload is given.
     """
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(own_process()) for name in names}
-        ready = _prepared(processes, workloads)
+        ready = _prepare_all(processes, workloads)
         for label in workloads:
             times: Turns = {name: [] for name in names if label in ready[name]}
             expected = None
-            for name in times:  # This sets their paces, now that nothing else runs.
+            for name in times:  # A warm-up turn estimates the step's time on an idle machine.
                 turn = processes[name].submit(_turn, label, expected, 0).result()
                 expected = expected or (turn.losses if CONTENDERS[name].same_step else None)
             for name in list(times) * rounds:
@@ -52,10 +56,15 @@ def time_workloads(
 
 
 def rounds_of(turns: Turns) -> Rounds:
-    return {name: [statistics.median(one.seconds) for one in own] for name, own in turns.items()}
+    """Reduces each turn to its median seconds per step."""
+    return {
+        name: [statistics.median(turn.seconds) for turn in contender_turns]
+        for name, contender_turns in turns.items()
+    }
 
 
 def medians_of(results: Mapping[str, Rounds]) -> dict[str, dict[str, float]]:
+    """Returns the median over the rounds, by workload and then by contender."""
     return {
         label: {name: statistics.median(seconds) for name, seconds in times.items()}
         for label, times in results.items()
@@ -63,7 +72,10 @@ def medians_of(results: Mapping[str, Rounds]) -> dict[str, dict[str, float]]:
 
 
 def table(results: Mapping[str, Rounds]) -> str:
-    """Lists the rounds' medians and ranges, of the times and of the leads over the best peer."""
+    """Formats the times and metadeconf's leads as a table, with medians and ranges over rounds.
+
+    A lead is the fastest peer's time divided by metadeconf's time in the same round.
+    """
 
     def cell(values: Sequence[float]) -> str:
         if not values:
@@ -73,24 +85,29 @@ def table(results: Mapping[str, Rounds]) -> str:
     def leads(times: Rounds, name: str, rivals: Iterable[str]) -> list[float]:
         peers = [times[peer] for peer in rivals if peer in times]
         best = min(peers, key=statistics.median, default=[])
-        return [theirs / ours for theirs, ours in zip(best, times.get(name, []), strict=False)]
+        return [
+            peer_seconds / seconds
+            for peer_seconds, seconds in zip(best, times.get(name, []), strict=False)
+        ]
 
     names = dict.fromkeys(name for times in results.values() for name in times)
     lines = [["ms per step", *results]]
     for name in names:
-        cells = (cell([1e3 * one for one in times.get(name, [])]) for times in results.values())
+        cells = (
+            cell([1e3 * seconds for seconds in times.get(name, [])]) for times in results.values()
+        )
         lines.append([name, *cells])
-    for words, rivals in {"": PYTORCH_PEERS, f" over {COMPILED_PEER}": [COMPILED_PEER]}.items():
+    for suffix, rivals in {"": PYTORCH_PEERS, f" over {COMPILED_PEER}": [COMPILED_PEER]}.items():
         for name in ("metadeconf", "default_settings") if names.keys() & rivals else ():
             cells = (cell(leads(times, name, rivals)) for times in results.values())
-            lines.append([f"lead of {name}{words}", *cells])
+            lines.append([f"lead of {name}{suffix}", *cells])
     return aligned(lines)
 
 
-def _prepared(
+def _prepare_all(
     processes: Mapping[str, Executor], workloads: Mapping[str, Workload]
 ) -> dict[str, list[str]]:
-    """Returns the workloads that each contender is ready for."""
+    """Compiles the workloads in every contender's process, and returns the labels ready in each."""
     for name, process in processes.items():
         process.submit(_load, name)
     with ThreadPoolExecutor() as pool:
@@ -105,10 +122,15 @@ def _prepared(
 
 
 def _load(name: str) -> None:
+    """Imports a contender's module in its process, without sending the module back."""
     CONTENDERS[name].imported()
 
 
 def _prepare(name: str, workloads: Mapping[str, Workload], weights: Mapping[str, Any]) -> list[str]:
+    """Builds a `Stopwatch` for each workload in this process, and returns the labels that worked.
+
+    A contender that only replaces the convolution skips the networks that have none.
+    """
     contender = CONTENDERS[name]
 
     def prepare(label: str) -> None:
@@ -117,18 +139,19 @@ def _prepare(name: str, workloads: Mapping[str, Workload], weights: Mapping[str,
         except RuntimeError as error:
             drop_out(name, error)
 
-    differing = [
+    applicable = [
         label
         for label, workload in workloads.items()
         if "convolution" not in contender.options or isinstance(workload.network, Convolutional)
     ]
-    if "torch" in contender.needs:  # It keeps the kernels that it has picked for each thread.
-        list(map(prepare, differing))
+    if "torch" in contender.needs:  # PyTorch caches its choice of kernels per thread.
+        list(map(prepare, applicable))
     else:
         with ThreadPoolExecutor() as pool:
-            list(pool.map(prepare, differing))
+            list(pool.map(prepare, applicable))
     return list(_STOPWATCHES)
 
 
 def _turn(label: str, expected: list[float] | None, seconds: float) -> Turn:
+    """Times one turn on a workload that `_prepare` has compiled in this process."""
     return _STOPWATCHES[label].turn(expected, seconds)

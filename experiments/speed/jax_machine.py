@@ -1,4 +1,4 @@
-"""What the JAX contenders need of the machine, and how fast it can multiply."""
+"""Measures the device under JAX: its peak memory, and the speed of its matrix products."""
 
 import timeit
 
@@ -7,16 +7,18 @@ import jax.numpy as jnp
 
 from metadeconf._engine.speed.devices import full_precision_matmuls
 
+# The side of the square matrices. Both are rules of thumb, large enough to keep the device busy.
 _SIDES = {"cpu": 2048}
 _ACCELERATOR_SIDE = 8192
 
 
 def accelerator_bytes() -> int | None:
+    """Returns the peak memory in use on JAX's first device, or None on a CPU."""
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
 def product_rate() -> tuple[str, float]:
-    """The device, and its best operations per second in a large matrix product."""
+    """Returns the device's name, and its best FLOP/s in a large float32 matrix product."""
     side = _SIDES.get(jax.default_backend(), _ACCELERATOR_SIDE)
     matrix = jax.random.normal(jax.random.key(0), (side, side))
     with full_precision_matmuls():

@@ -11,10 +11,10 @@ from experiments.speed.gpt2_adapters import EPSILON, Gpt2Adapters
 
 
 class AdaptedGpt2(nn.Module):
-    """Runs the adapted blocks and the head on what `frozen_states` gives.
+    """GPT-2 with LoRA adapters and a head, whose `forward` takes the output of `frozen_states`.
 
     The frozen weights are plain tensors, which need no gradient. As parameters or buffers they
-    would be copied for each task by `higher`, and walked at each step by the others.
+    would be copied for each task by `higher`, and walked at each step by the other peers.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class AdaptedGpt2(nn.Module):
         return self.head(_normalised(tokens, **self.base["norm"]).mean(1))
 
     def _block(self, block: str, tokens: Any, attention: Any) -> Any:
+        """Applies one transformer block, with the given attention function and any adapters."""
         weights = self.base[block]
 
         def dense(layer: str, x: Any) -> Any:
@@ -61,6 +62,8 @@ class AdaptedGpt2(nn.Module):
 
 
 class _Adapter(nn.Module):
+    """A LoRA adapter, whose low-rank product is added to a frozen layer's output."""
+
     def __init__(self, down: Any, up: Any) -> None:
         super().__init__()
         self.down, self.up = (nn.Parameter(torch.tensor(factor)) for factor in (down, up))
@@ -70,15 +73,17 @@ class _Adapter(nn.Module):
 
 
 def _normalised(x: Any, scale: Any, bias: Any) -> Any:
+    """Applies layer normalisation."""
     return functional.layer_norm(x, scale.shape, scale, bias, EPSILON)
 
 
 def _fused_attention(queries: Any, keys: Any, values: Any) -> Any:
+    """Computes causal attention with PyTorch's fused kernel, for the frozen blocks."""
     return functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
 
 
 def _plain_attention(queries: Any, keys: Any, values: Any) -> Any:
-    """Writes the attention out, since the fused one has no second derivative."""
+    """Computes causal attention step by step, since the fused kernel has no second derivative."""
     logits = queries @ keys.mT / queries.shape[-1] ** 0.5
     future = torch.full(logits.shape[-2:], -torch.inf, device=logits.device).triu(1)
     return (logits + future).softmax(-1) @ values

@@ -12,11 +12,15 @@ from experiments.speed.gpt2_adapters import Gpt2Adapters
 from experiments.speed.torch_gpt2 import AdaptedGpt2
 from experiments.speed.workloads import BLOCKS, OUTER_RATE, Dense, Transformer, Workload
 
-# Adds to each parameter's `grad`, and returns the outer loss.
+# A function that adds the meta-gradient to each parameter's `grad`, and returns the outer loss.
 AddMetaGradient = Callable[[Workload, Any, list[Any]], float]
 
 
 def stepper(add: AddMetaGradient, workload: Workload, weights: Any) -> Callable[[int], float]:
+    """Returns a function that takes a given number of outer steps, and returns the last loss.
+
+    The peers differ only in `add`, which computes the meta-gradient.
+    """
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     network = network_for(workload, weights, device).to(device)
@@ -36,24 +40,32 @@ def stepper(add: AddMetaGradient, workload: Workload, weights: Any) -> Callable[
 
 
 def accelerator_bytes() -> int | None:
+    """Returns the peak memory that PyTorch has allocated on the GPU, or None without one."""
     return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
 
 
 def loss_for(workload: Workload) -> Any:
+    """Returns the loss function: squared error for regression, and cross-entropy for classes."""
     return nn.functional.mse_loss if workload.ways is None else nn.functional.cross_entropy
 
 
 def as_columns(episodes: md.Episodes) -> list[Any]:
-    """Support inputs and labels, then query inputs and labels, with channels first."""
+    """Returns four tensors: support inputs and labels, then query inputs and labels.
+
+    Images get their channels first, as PyTorch expects.
+    """
 
     def inputs(x: Any) -> np.ndarray:
         return x["ids"] if isinstance(x, dict) else np.moveaxis(x, -1, 2)
 
-    return [_tensor(side) for rows in episodes for side in (inputs(rows.x), rows.y)]
+    return [_tensor(array) for rows in episodes for array in (inputs(rows.x), rows.y)]
 
 
 def past_frozen_blocks(network: Any, tasks: list[Any]) -> list[Any]:
-    """Runs the blocks that have no adapters once for an outer step, and not in each inner one."""
+    """Replaces GPT-2's token ids by the output of its frozen blocks. Other inputs are unchanged.
+
+    Those blocks have no adapters, so they run once per outer step instead of in every inner step.
+    """
     if not isinstance(network, AdaptedGpt2):
         return tasks
     support_x, support_y, query_x, query_y = tasks
@@ -63,7 +75,10 @@ def past_frozen_blocks(network: Any, tasks: list[Any]) -> list[Any]:
 
 
 def network_for(workload: Workload, weights: Any, device: str = "cpu") -> Any:
-    """The same network with the same weights. Any frozen ones are put on the `device`."""
+    """Builds the workload's network in PyTorch, from metadeconf's `weights`.
+
+    Only GPT-2's frozen weights are put on `device`, since `Module.to` does not move them.
+    """
     model, shape, layers = weights["model"], workload.network, []
     head = weights["head"]["kernel"]
     if isinstance(shape, Gpt2Adapters):
@@ -93,35 +108,47 @@ def network_for(workload: Workload, weights: Any, device: str = "cpu") -> Any:
 
 
 class _Tagger(nn.Module):
+    """The one-block transformer of `experiments.examples.tagger`, ported to PyTorch."""
+
     def __init__(self, weights: Any, head: Any) -> None:
         super().__init__()
         attention, parts = weights["MultiHeadAttention_0"], ("query", "key", "value", "out")
         width, self.heads, _ = attention["query"]["kernel"].shape
         self.words = nn.Embedding.from_pretrained(_tensor(weights["Embed_0"]["embedding"]), False)
         self.attention = nn.ModuleList(
-            _linear(some["kernel"].reshape(width, width), some["bias"].ravel())
-            for some in map(attention.get, parts)
+            _linear(layer["kernel"].reshape(width, width), layer["bias"].ravel())
+            for layer in map(attention.get, parts)
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width, eps=1e-6) for _ in range(3))
         for index, norm in enumerate(self.norms):
-            own = weights[f"LayerNorm_{index}"]
-            norm.weight.data, norm.bias.data = _tensor(own["scale"]), _tensor(own["bias"])
+            norm_weights = weights[f"LayerNorm_{index}"]
+            norm.weight.data, norm.bias.data = (
+                _tensor(norm_weights["scale"]),
+                _tensor(norm_weights["bias"]),
+            )
         # Flax numbers the outer layer first, since it is built first.
         first, second = (_linear(**weights[f"Dense_{index}"]) for index in (1, 0))
         self.mlp, self.head = nn.Sequential(first, nn.GELU("tanh"), second), head
 
     def forward(self, ids: Any) -> Any:
-        """The fused attention of PyTorch has no second derivative, so it is written out."""
+        """Returns the logits of each token.
+
+        Attention is written out, since PyTorch's fused kernel has no second derivative.
+        """
         tokens, (*projections, out) = self.words(ids), self.attention
         x = self.norms[0](tokens)
-        q, k, v = (some(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for some in projections)
-        read = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
-        tokens = tokens + out(read.transpose(1, 2).flatten(2))
+        q, k, v = (
+            projection(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for projection in projections
+        )
+        attended = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+        tokens = tokens + out(attended.transpose(1, 2).flatten(2))
         tokens = tokens + self.mlp(self.norms[1](tokens))
         return self.head(self.norms[2](tokens)).mT  # The loss takes the classes before the tokens.
 
 
 def _linear(kernel: np.ndarray, bias: np.ndarray | None = None) -> Any:
+    """Builds a linear layer from the weights of a Flax `Dense`, whose kernel is transposed."""
     layer = nn.Linear(*kernel.shape, bias=bias is not None)
     layer.weight.data = _tensor(kernel.T)
     if bias is not None:
@@ -130,10 +157,12 @@ def _linear(kernel: np.ndarray, bias: np.ndarray | None = None) -> Any:
 
 
 def _batch_norm(kind: Any, scale: np.ndarray, bias: np.ndarray) -> Any:
+    """Builds a batch norm layer of class `kind` that always uses the batch's statistics."""
     layer = kind(len(scale), track_running_stats=False)
     layer.weight.data, layer.bias.data = _tensor(scale), _tensor(bias)
     return layer
 
 
 def _tensor(array: np.ndarray) -> Any:
+    """Copies an array into a contiguous tensor."""
     return torch.from_numpy(array.copy(order="C"))

@@ -11,6 +11,7 @@ from experiments.speed.workloads import INNER_RATE, Workload
 
 
 def add_meta_gradient(workload: Workload, network: Any, tasks: list[Any]) -> float:
+    """Adds the meta-gradient to each parameter's `grad`, task by task, and returns the loss."""
     loss_of, total = torch_networks.loss_for(workload), 0.0
     inner = torch.optim.SGD(network.parameters(), INNER_RATE)
     for support_x, support_y, query_x, query_y in zip(*tasks, strict=True):

@@ -1,4 +1,4 @@
-"""A workload through the public `meta_step`."""
+"""A workload in metadeconf, through the public `meta_step` or the compiled loop of `md.train`."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ accelerator_bytes = jax_machine.accelerator_bytes
 
 
 def initial_weights(workload: Workload) -> Any:
-    """The weights that every contender starts from, as NumPy arrays."""
+    """Returns the weights that every contender starts from, as NumPy arrays."""
     state = md.init(learner_for(workload), jax.random.key(0), workload.episodes())
     return jax.device_get(state.params["weights"])
 
@@ -33,22 +33,29 @@ def prepare(
     convolution: Callable[..., jax.Array] | None = None,
     **options: Any,
 ) -> Callable[[int], float]:
-    """The experiments make each core a device, and take their steps in the loop of `md.train`.
+    """Returns a function that takes a given number of outer steps, and returns their loss.
 
-    Without `weights`, the learner draws its own. A `convolution` replaces the one that it chooses.
+    Args:
+        workload: The network and the batch of tasks.
+        weights: The initial weights. If None, the learner initialises them.
+        as_in_experiments: Whether to run as the experiments do, with CPU cores as separate devices
+            and the steps in the compiled loop of `md.train`. The loss is then the mean over the
+            steps. Otherwise each step is a call of `md.meta_step`, and the loss is the last one.
+        convolution: Replaces the convolution that the library would choose.
+        **options: Passed to `learner_for`.
     """
     if as_in_experiments:
         split_cpu(workload.tasks, workload.devices)
         # The peers get one accelerator.
-        most = workload.devices if jax.default_backend() == "cpu" else 1
-        options["devices"] = devices_for(workload.tasks, most)
+        max_devices = workload.devices if jax.default_backend() == "cpu" else 1
+        options["devices"] = devices_for(workload.tasks, max_devices)
     learner, episodes = learner_for(workload, **options), workload.episodes()
-    if learner.head.groups > 1:
+    if learner.head.groups > 1:  # The synthetic rows have no bins, so their inputs decide them.
         inputs = (jax.tree.leaves(rows.x)[0] for rows in episodes)
         bins = (x.reshape(*x.shape[:2], -1).argmax(-1) for x in inputs)
         episodes = md.Episodes._make(
-            rows._replace(bins=own % learner.head.groups)
-            for rows, own in zip(episodes, bins, strict=True)
+            rows._replace(bins=row_bins % learner.head.groups)
+            for rows, row_bins in zip(episodes, bins, strict=True)
         )
     state = md.init(learner, jax.random.key(0), episodes)
     if weights is not None:
@@ -69,9 +76,11 @@ def prepare(
 
     def take_steps(count: int) -> float:
         nonlocal state
-        replacing = functools.partial(_with_convolution, convolution)
-        forms = nn.intercept_methods(replacing) if convolution else contextlib.nullcontext()
-        with full_precision_matmuls(), forms:
+        interceptor = functools.partial(_with_convolution, convolution)
+        convolution_override = (
+            nn.intercept_methods(interceptor) if convolution else contextlib.nullcontext()
+        )
+        with full_precision_matmuls(), convolution_override:
             state, loss = (in_one_loop if as_in_experiments else call_by_call)(state, count)
         return float(loss)
 
@@ -79,6 +88,8 @@ def prepare(
 
 
 class _SameBatch(md.data.Sampler):
+    """A sampler that returns the same batch of tasks at every step."""
+
     episodes: md.Episodes
 
     traceable = True
@@ -91,6 +102,7 @@ class _SameBatch(md.data.Sampler):
 def _with_convolution(
     convolve: Any, call: Callable[..., Any], args: Any, kwargs: Any, context: Any
 ) -> Any:
+    """Intercepts a Flax method call, and makes every `nn.Conv` use `convolve`."""
     if isinstance(context.module, nn.Conv):
         object.__setattr__(context.module, "conv_general_dilated", convolve)
     return call(*args, **kwargs)
@@ -99,6 +111,10 @@ def _with_convolution(
 def learner_for(
     workload: Workload, *, multi_step: bool = False, remat: bool = False, **options: Any
 ) -> md.Learner:
+    """Builds the workload's learner, passing any other `options` to `md.learner`.
+
+    With `multi_step`, the outer loss is the mean of the query losses after every inner step.
+    """
     steps = workload.inner_steps
     return md.learner(
         workload.network.module(),

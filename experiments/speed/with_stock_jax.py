@@ -25,6 +25,7 @@ accelerator_bytes = jax_machine.accelerator_bytes
 
 
 def prepare(workload: Workload, weights: Any) -> Callable[[int], float]:
+    """Returns a function that takes a given number of outer steps, and returns the last loss."""
     state, update = trainer(workload, weights)
     episodes, base = jax.device_put(workload.episodes()), frozen_weights(workload)
 
@@ -39,7 +40,10 @@ def prepare(workload: Workload, weights: Any) -> Callable[[int], float]:
 
 
 def trainer(workload: Workload, weights: Any) -> tuple[Any, Callable[..., Any]]:
-    """Returns the first state, and a step from a state, a batch and any `frozen_weights`."""
+    """Returns the initial state of training, and a jitted outer step.
+
+    The step takes a state, a batch and any `frozen_weights`. It returns the next state and a loss.
+    """
     optimizer = optax.adam(OUTER_RATE)
 
     @jax.jit
@@ -53,7 +57,7 @@ def trainer(workload: Workload, weights: Any) -> tuple[Any, Callable[..., Any]]:
 
 
 def frozen_weights(workload: Workload) -> Any:
-    """Returns the `base` of `outer_loss`, which only a network with adapters has."""
+    """Returns GPT-2's frozen weights, the `base` of `outer_loss`, or None for other networks."""
     network = workload.network
     return network.base(jax.device_put) if isinstance(network, Gpt2Adapters) else None
 
@@ -61,6 +65,8 @@ def frozen_weights(workload: Workload) -> Any:
 def outer_loss(
     weights: Any, workload: Workload, episodes: md.Episodes, base: Any = None
 ) -> jax.Array:
+    """Returns the mean query loss over the tasks, each after its inner loop."""
+
     def task_loss(task: md.Episodes) -> jax.Array:
         if isinstance(network := workload.network, Gpt2Adapters):
             task = md.Episodes._make(
@@ -73,6 +79,7 @@ def outer_loss(
 
 
 def adapted(weights: Any, workload: Workload, support: md.Rows, base: Any = None) -> Any:
+    """Returns the weights after the inner loop's gradient steps on one task's support set."""
     for _ in range(workload.inner_steps):
         gradient = jax.grad(loss_of)(weights, workload, support, base)
         weights = optax.tree.add_scale(weights, -INNER_RATE, gradient)
@@ -80,6 +87,7 @@ def adapted(weights: Any, workload: Workload, support: md.Rows, base: Any = None
 
 
 def loss_of(weights: Any, workload: Workload, rows: md.Rows, base: Any = None) -> jax.Array:
+    """Returns the mean squared error or cross-entropy on one task's rows."""
     scores = scores_of(weights, workload, rows.x, base)
     if workload.ways is None:
         return jnp.square(scores - rows.y).mean()
@@ -87,14 +95,17 @@ def loss_of(weights: Any, workload: Workload, rows: md.Rows, base: Any = None) -
 
 
 def scores_of(weights: Any, workload: Workload, x: Any, base: Any = None) -> jax.Array:
+    """Returns the network's outputs: predictions for regression, and logits for classes."""
     head = weights["head"]
     return _features(workload, weights["model"], x, base) @ head["kernel"] + head["bias"]
 
 
 def _features(workload: Workload, model: Any, x: jax.Array, base: Any) -> jax.Array:
+    """Runs the network up to its head, with the weights in `model`."""
+
     def normalised(x: jax.Array, index: int) -> jax.Array:
-        own = model[f"BatchNorm_{index}"]
-        return jax.nn.standardize(x, tuple(range(x.ndim - 1))) * own["scale"] + own["bias"]
+        norm = model[f"BatchNorm_{index}"]
+        return jax.nn.standardize(x, tuple(range(x.ndim - 1))) * norm["scale"] + norm["bias"]
 
     network = workload.network
     if isinstance(network, Gpt2Adapters):

@@ -12,6 +12,8 @@ from experiments.speed.workloads import INNER_RATE, Workload
 
 
 def outer_loss(workload: Workload, network: Any, weights: Any, tasks: list[Any]) -> Any:
+    """Returns the mean query loss over the tasks, each after its inner loop."""
+
     def loss_of(weights: Any, x: Any, y: Any) -> Any:
         return torch_networks.loss_for(workload)(func.functional_call(network, weights, (x,)), y)
 
@@ -26,13 +28,18 @@ def outer_loss(workload: Workload, network: Any, weights: Any, tasks: list[Any])
 
 
 def add_meta_gradient(workload: Workload, network: Any, tasks: list[Any]) -> float:
+    """Adds the meta-gradient to each parameter's `grad`, and returns the outer loss."""
     loss = outer_loss(workload, network, dict(network.named_parameters()), tasks)
     loss.backward()
     return loss.item()
 
 
 def prepare(workload: Workload, weights: Any, compiled: bool = False) -> Callable[[int], float]:
-    """`torch.compile` has no second backward pass, so the whole meta-gradient is one graph."""
+    """Returns a function that takes a given number of outer steps, and returns the last loss.
+
+    With `compiled`, the whole meta-gradient is one graph, since `torch.compile` cannot run a
+    second backward pass.
+    """
 
     @functools.cache
     def program(network: Any) -> Any:

@@ -10,6 +10,7 @@ from experiments.speed.workloads import INNER_RATE, Workload
 
 
 def add_meta_gradient(workload: Workload, network: Any, tasks: list[Any]) -> float:
+    """Adds the meta-gradient to each parameter's `grad`, task by task, and returns the loss."""
     loss_of, total = torch_networks.loss_for(workload), 0.0
     inner = torchopt.MetaSGD(network, INNER_RATE)
     initial = [(owner, torchopt.extract_state_dict(owner)) for owner in (network, inner)]

@@ -23,7 +23,7 @@ TINY = Workload(Dense((), False), (2,), None, 1, 2, 2, inner_steps=1)
 
 
 @pytest.fixture(autouse=True)
-def own_environment():
+def isolated_environment():
     with mock.patch.dict(os.environ):
         os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
         yield
