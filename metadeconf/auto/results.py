@@ -98,9 +98,20 @@ class Results(Findings):
         intervals: bool = True,
     ) -> Any:
         """Adapts to new tasks and labels their query rows, as `auto.predict` does."""
-        options = (out, decimal, listed_values(missing), known, encoder_name(encoder), bound)
         request = Request(
-            support, query, *options, _levels(quantiles), explain, encoding, date_format, intervals
+            support,
+            query,
+            out=out,
+            decimal=decimal,
+            missing=listed_values(missing),
+            known=known,
+            encoder=encoder_name(encoder),
+            bound=bound,
+            encoding=encoding,
+            date_format=date_format,
+            quantiles=_levels(quantiles),
+            explain=explain,
+            intervals=intervals,
         )
         return predict_table(self._model, self._origin, request)
 
@@ -123,8 +134,18 @@ class Results(Findings):
         date_format: str | None = None,
     ) -> Any:
         """Picks the candidates that are most worth measuring next, as `auto.suggest` does."""
-        options = (out, decimal, listed_values(missing), known, encoder_name(encoder), bound)
-        request = Request(support, candidates, *options, encoding=encoding, date_format=date_format)
+        request = Request(
+            support,
+            candidates,
+            out=out,
+            decimal=decimal,
+            missing=listed_values(missing),
+            known=known,
+            encoder=encoder_name(encoder),
+            bound=bound,
+            encoding=encoding,
+            date_format=date_format,
+        )
         return suggest_table(
             self._model, self._origin, request, SuggestOptions(count, goal, seek, repeats)
         )

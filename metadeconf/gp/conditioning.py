@@ -1,7 +1,11 @@
 """Conditions a Gaussian process on a support set.
 
-Normal labels have a closed form. Classes use Laplace's approximation, and other labels expectation
-propagation: Rasmussen and Williams, "Gaussian Processes for Machine Learning", chapters 2 and 3.
+Labels with a `Likelihood`, even `Normal`, take `Propagation`: expectation propagation that
+discounts outliers. That is the route of a table's numeric target. Each of its sweeps calls the
+closed form, `given_numbers`, which a prior without a likelihood uses directly. Classes take
+Laplace's approximation. See Rasmussen and Williams, "Gaussian Processes for Machine Learning",
+chapters 2 and 3.
+
 All functions take any leading axes, such as tasks and the components of a mixture.
 """
 

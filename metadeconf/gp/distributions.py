@@ -104,11 +104,14 @@ class Categorical(Distribution):
 class Predictive(Distribution):
     """The distribution of numeric labels: a mixture of normal latent values, and a likelihood.
 
+    A latent value is a label on the standardised scale of `Likelihood.link`. The variances here
+    include the noise, and those from `Prior.latent` do not.
+
     Attributes:
         likelihood: Says how a label arises from its latent value.
-        weights, means, variances: The mixture's components, `[..., components, labels]`. The first
-            half of a predictor's components have its usual noise, and the second half its heavy
-            tails.
+        weights, means, variances: The mixture's components, `[..., components, labels]`. For one
+            method, the first half have its usual noise and the second half its heavy tails. A blend
+            concatenates its methods' components.
         zeros: The probability of an extra zero (zero inflation), `[..., labels]`. The components
             share the rest.
     """
@@ -144,7 +147,9 @@ class Predictive(Distribution):
             xp.where(has_weight, lows, np.inf).min(-2),
             xp.where(has_weight, highs, -np.inf).max(-2),
         )
-        return xp.where(mixture_level > 0, likelihood.inverse(_bisect(is_below, *ends)), 0)
+        quantiles = xp.where(mixture_level > 0, likelihood.inverse(_bisect(is_below, *ends)), 0)
+        # Comparisons with NaN are false, so a prediction that diverged would get finite quantiles.
+        return xp.where(xp.isnan(self.weights + self.means).any(-2), np.nan, quantiles)
 
     def log_prob(self, labels: Labels) -> Array:
         log_probs = self.latent_log_prob(labels) + self.likelihood.log_slope(labels)

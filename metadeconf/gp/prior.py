@@ -95,11 +95,14 @@ class Conditioned(NamedTuple):
 class Prior(Stored):
     """The task prior's settings and arithmetic. Its learned `params` are passed to each method.
 
-    Arrays may have leading axes, such as one of tasks, and so may the `params`.
+    Arrays may have leading axes, such as one of tasks, and so may the `params`. The defaults are
+    for training. A table's fit predicts with `_SERVED`, in `auto/predictors/network_training.py`.
 
     Attributes:
         terms: The kernel's terms, which each component weighs in its own way.
-        time, tanimoto, outputs, mean, groups, bound: Input columns with a role, as in `task_prior`.
+        time, tanimoto, outputs, mean, groups, bound: The indices of the input columns that hold, in
+            turn: times, fingerprint bits, the one-hot code of a row's target, an offset to the
+            mean, the codes of groupings, and the side of a label that is a bound.
         likelihood: The kind of numeric label. With None, numeric labels are plainly normal, and
             none is treated as an outlier.
         propagation: The settings of expectation propagation, which is used with a likelihood.
@@ -193,11 +196,11 @@ class Prior(Stored):
         covariance = self._covariance(params, rows.points, rows.points)
         support_fields = rows.points, summary, informed
         # From here on, arrays have an axis of components before that of the rows.
-        weights, shares = weights[..., None, :], params.get("log_shares", xp.zeros(1, y.dtype))
+        weights, logits = weights[..., None, :], params.get("log_shares", xp.zeros(1, y.dtype))
         if self.likelihood:
             labels = self.labels(x[..., None, :, :], y[..., None, :, :])
             return Conditioned(
-                *support_fields, *self._given_labels(rows, covariance, labels, weights, shares)
+                *support_fields, *self._given_labels(rows, covariance, labels, weights, logits)
             )
         if rows.noise is None:
             absent = 0 if classes is None else self.absent_margin * ~classes
@@ -209,7 +212,7 @@ class Prior(Stored):
             posterior = given_numbers(
                 covariance, y[..., None, :, :] - rows.means, noise, weights > 0
             )
-        return Conditioned(*support_fields, posterior, log_softmax(shares + posterior.log_evidence))
+        return Conditioned(*support_fields, posterior, log_softmax(logits + posterior.log_evidence))
 
     def latent(
         self, params: Any, conditioned: Conditioned, features: Array, x: Array

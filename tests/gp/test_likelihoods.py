@@ -170,3 +170,11 @@ def test_a_mean_can_be_set():
     )
     wanted = np.array([[0.5, 10, 300]])
     np.testing.assert_allclose(predictive.with_mean(wanted).mean(), wanted, rtol=1e-4)
+
+
+@for_every_likelihood
+def test_a_prediction_that_diverged_has_no_confident_interval(likelihood):
+    diverged = np.full((1, 2, 1), np.nan)
+    distribution = Predictive(likelihood, diverged, diverged, diverged, diverged[:, 0])
+    with np.errstate(invalid="ignore"):
+        assert np.isnan([distribution.quantile(0.025), distribution.quantile(0.975)]).all()

@@ -1,6 +1,7 @@
 """The batches of episodes that predictors see: support rows and query rows, with labels.
 
-Until `Schema.inputs` is applied, an episode's inputs are row numbers.
+Until `Schema.inputs` is applied, an episode's inputs are row numbers. These `Rows` and `Episodes`
+differ from `md.Rows` and `md.Episodes`, since a stored fit must predict without importing JAX.
 """
 
 from collections.abc import Callable, Sequence

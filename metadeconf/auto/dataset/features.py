@@ -142,10 +142,10 @@ class CategoryColumn(Stored):
         if (codes >= 0).all():
             return codes[:, None].astype(np.float32)
         empty = (codes < 0) & unnamed(table, text)
-        table.count(cells, empty, "with no category, taken as none of the known ones")
-        unknown = "with a category that is unseen or rare in training, taken as none of the known"
+        table.count(cells, empty, "with no category, treated as missing")
+        unknown = "with a category that is unseen or rare in training, treated as missing"
         strange = self.grouping.read(table)[:, 0] < 0 if self.grouping else True
-        table.count(cells, (codes < 0) & ~empty & strange, f"{unknown} ones")
+        table.count(cells, (codes < 0) & ~empty & strange, unknown)
         return codes[:, None].astype(np.float32)
 
 

@@ -53,23 +53,30 @@ def read_groups(table: Table, group: str, task: str) -> np.ndarray:
 
 
 def match_tasks(
-    task: str | None, known: Table, asked: Table
+    task: str | None, support_table: Table, query_table: Table
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Matches the tasks of a support table (`known`) with those of a query table (`asked`).
+    """Matches the tasks of a support table with those of a query table.
 
     It returns each support row's task or -1, each query row's task, and the task names that those
     index. One of the tables may lack a task column, if the other has a single value in it.
     """
-    columns = named_columns(task, lambda name: known.has(name) or asked.has(name)) if task else []
+    columns = (
+        named_columns(task, lambda name: support_table.has(name) or query_table.has(name))
+        if task
+        else []
+    )
     support, query = (
-        _read_name_columns(table, list(filter(table.has, columns))) for table in (known, asked)
+        _read_name_columns(table, list(filter(table.has, columns)))
+        for table in (support_table, query_table)
     )
     for column in columns:
         if column in support and column in query:
-            query[column] = _respelled(asked, query[column], support[column])
+            query[column] = _respelled(query_table, query[column], support[column])
         elif column in support or column in query:
             with_column, without_column, table = (
-                (support, query, asked) if column in support else (query, support, known)
+                (support, query, query_table)
+                if column in support
+                else (query, support, support_table)
             )
             names = with_column[column].unique().tolist()
             require(
@@ -79,12 +86,12 @@ def match_tasks(
             )
             with_column[column] = without_column[column] = next(filter(None, names), "the new task")
     if support.columns.empty:
-        return np.zeros(len(known), int), np.zeros(len(asked), int), ["the new task"]
-    _count_unnamed(known, support, "with no task, not used")
+        return np.zeros(len(support_table), int), np.zeros(len(query_table), int), ["the new task"]
+    _count_unnamed(support_table, support, "with no task, not used")
     texts = [_joined_names(parts[support.columns]) for parts in (support, query)]
     codes, names = pd.factorize(pd.concat(texts))
-    owners = np.where(texts[0] == "", -1, codes[: len(known)])
-    return owners, codes[len(known) :], names.tolist()
+    owners = np.where(texts[0] == "", -1, codes[: len(support_table)])
+    return owners, codes[len(support_table) :], names.tolist()
 
 
 def _read_name_columns(table: Table, columns: list[str], may_fill: bool = True) -> pd.DataFrame:

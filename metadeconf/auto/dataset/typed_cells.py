@@ -40,7 +40,7 @@ def with_numbers(table: Table, schema: Schema, tasks: Collection[str]) -> dict[s
 def _typed(table: Table, cells: pd.Series, text: pd.Series, is_input: bool) -> pd.Series:
     """Converts the plain numbers in one column, and keeps cells such as words and 45% as text.
 
-    A column that is not an input is converted only if numbers mostly_numbers in it.
+    A column that is not an input is converted only if it holds mostly numbers.
     """
     parsed = as_numbers(table, cells)
     bare = flags(text.str.fullmatch(_NUMBER)) & ~np.isnan(parsed.values)

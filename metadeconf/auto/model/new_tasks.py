@@ -39,8 +39,8 @@ class Batch(NamedTuple):
         inputs: The same episodes, with the inputs that the predictor saw.
         predictor: The model's main predictor, or its fallback.
         mean: The predicted means `[tasks, rows, targets]`, or probabilities of the classes.
-        distribution: The predictive distribution. Beyond the training range it has been widened
-            around the same median, after `mean` was taken.
+        distribution: The predictive distribution. Beyond the training range, its latent variances
+            were increased after `mean` was taken.
     """
 
     rows: Episodes
@@ -69,14 +69,14 @@ class NewTasks:
     Attributes:
         stored: Each row's inputs in compact form, which `Schema.inputs` expands.
         answers: Each row's labels, with any bounds and weights.
-        tasks: Each row's task number, or -1 if the row is not used.
+        owners: Each row's task number, or -1 if the row is not used.
         queries: The number of query rows.
     """
 
     model: FittedModel
     stored: np.ndarray
     answers: Answers
-    tasks: np.ndarray
+    owners: np.ndarray
     queries: int
 
     @functools.cached_property
@@ -86,7 +86,7 @@ class NewTasks:
         if not (likelihood and self.model.fallback):
             return np.zeros(len(y), bool)
         outside = (~np.isnan(y) & ~likelihood.allows(y)).any(1)
-        return outside & (self.tasks >= 0) & (np.arange(len(y)) >= self.queries)
+        return outside & (self.owners >= 0) & (np.arange(len(y)) >= self.queries)
 
     @property
     def stored_at_likeliest_times(self) -> np.ndarray:
@@ -95,17 +95,17 @@ class NewTasks:
 
     def only_queries(self, rows: np.ndarray) -> "NewTasks":
         """Returns a copy in which all query rows but these are marked as unused."""
-        tasks = np.r_[np.full(self.queries, -1), self.tasks[self.queries :]]
-        tasks[rows] = self.tasks[rows]
-        return dataclasses.replace(self, tasks=tasks)
+        owners = np.r_[np.full(self.queries, -1), self.owners[self.queries :]]
+        owners[rows] = self.owners[rows]
+        return dataclasses.replace(self, owners=owners)
 
     def by_task(self) -> Iterator[Task]:
         """Yields each task that has queries. One with an out-of-range label gets the fallback."""
         model, order = self.model, self._with_guessed_times[1]
-        queries = rows_by_task(self.tasks[: self.queries])
+        queries = rows_by_task(self.owners[: self.queries])
         require(queries, "No query row can be read; check the SMILES.")
-        supports = rows_by_task(np.where(np.arange(len(order)) < self.queries, -1, self.tasks))
-        fallback_tasks = set(self.tasks[self.out_of_range].tolist())
+        supports = rows_by_task(np.where(np.arange(len(order)) < self.queries, -1, self.owners))
+        fallback_tasks = set(self.owners[self.out_of_range].tolist())
         for task, rows in queries.items():
             support = supports.get(task, np.zeros(0, int))
             predictor = (
@@ -132,7 +132,7 @@ class NewTasks:
         for (_, episodes), halves in zip(pieces, outputs, strict=True):
             for rows, columns in zip(episodes, halves, strict=True):
                 for name, values in columns.items():
-                    shape = (len(self.tasks), *values.shape[2:])
+                    shape = (len(self.owners), *values.shape[2:])
                     column = results[name] if name in results else np.full(shape, np.nan)
                     column[rows.x[rows.mask]], results[name] = values[rows.mask], column
         return results
@@ -162,10 +162,10 @@ class NewTasks:
 
         The nearest guess comes first. If no time is missing, `stored` is the only table.
         """
-        schema, tables, order = self.model.schema, [self.stored], np.zeros(len(self.tasks))
+        schema, tables, order = self.model.schema, [self.stored], np.zeros(len(self.owners))
         query, support = slice(self.queries), slice(self.queries, None)
         for column, place in zip(schema.times, schema.absolute_times, strict=True):
-            times, tasks = self.stored[:, place], self.tasks
+            times, tasks = self.stored[:, place], self.owners
             if np.isnan(times).any() and column.horizons:
                 filled, guesses = column.guesses(
                     times[support], tasks[support], times[query], tasks[query]

@@ -64,10 +64,11 @@ def build_output(
         rows: The query rows to return, in order; by default all.
         extra_columns: Computes more columns for a batch, each `[tasks, rows]`.
     """
-    model, query_table, query = parsed.tasks.model, parsed.query, request.query
+    model, query_table, query = parsed.new_tasks.model, parsed.query, request.query
     levels = _quantile_levels(model, request)
 
-    def columns_of(batch: Batch) -> Columns:
+    def requested_columns(batch: Batch) -> Columns:
+        """Returns the interval's ends, any other quantiles and effects, and the extra columns."""
         parts = effects(model, batch) if request.explain else {}
         quantiles = {name: batch.distribution.quantile(level) for name, level in levels.items()}
         shaped = {name: quantile.reshape(batch.mean.shape) for name, quantile in quantiles.items()}
@@ -75,7 +76,7 @@ def build_output(
             shaped | {f"effect_{name}": part for name, part in parts.items()} | extra_columns(batch)
         )
 
-    predicted = _predicted_columns(parsed, columns_of)
+    predicted = _predicted_columns(parsed, requested_columns)
     # Only the extra columns lack an axis of targets or classes.
     extras = {name: predicted.pop(name) for name in list(predicted) if predicted[name].ndim == 1}
     added = (_class_columns if model.targets[0].classes else _numeric_columns)(
@@ -107,13 +108,13 @@ def score_table(model: FittedModel, origin: Origin, request: Request) -> pd.Seri
     """Returns the log probability of each query row's labels, or NaN where it has none."""
     parsed = read_request(model, origin, request, scored=True)
 
-    def columns_of(batch: Batch) -> Columns:
+    def log_scores(batch: Batch) -> Columns:
         labels = batch.rows.query.labels
         known = ~np.isnan(labels.values)
         scores = batch.distribution.log_prob(labels._replace(values=np.nan_to_num(labels.values)))
         return {"score": np.where(known, scores, 0).reshape(*batch.rows.query.x.shape, -1).sum(-1)}
 
-    scores = _predicted_columns(parsed, columns_of)["score"]
+    scores = _predicted_columns(parsed, log_scores)["score"]
     _warn(parsed)
     return pd.Series(scores, parsed.query.frame.index, name="log_score")
 
@@ -153,13 +154,13 @@ def output_writer(request: Request, origin: Origin) -> Writer | None:
     return writer_for(out)
 
 
-def _predicted_columns(parsed: ParsedRequest, columns_of: Any) -> Columns:
+def _predicted_columns(parsed: ParsedRequest, columns_of: Callable[[Batch], Columns]) -> Columns:
     """Runs the model, and returns each query row's mean and the columns from `columns_of`.
 
     It also leaves notes on the two tables, which become warnings: about outlying support labels,
     unusual tasks, adaptation that diverged, and inputs far outside the training range.
     """
-    (support_table, query_table, new_tasks, names), model = parsed, parsed.tasks.model
+    (support_table, query_table, new_tasks, names), model = parsed, parsed.new_tasks.model
 
     def with_checks(batch: Batch) -> tuple[Columns, Columns]:
         support, query = {}, {_MEAN: batch.mean} | columns_of(batch)
@@ -171,7 +172,7 @@ def _predicted_columns(parsed: ParsedRequest, columns_of: Any) -> Columns:
         return support, query
 
     columns, support = new_tasks.collect(with_checks), slice(new_tasks.queries, None)
-    strange = columns.pop(_STRANGE, np.zeros(len(new_tasks.tasks))) == 1
+    strange = columns.pop(_STRANGE, np.zeros(len(new_tasks.owners))) == 1
     wild = columns.pop(_WILD, np.zeros(new_tasks.answers.y.shape)) == 1
     for place, target in enumerate(model.targets if model.guard else ()):
         if support_table.has(target.name):
@@ -186,12 +187,12 @@ def _predicted_columns(parsed: ParsedRequest, columns_of: Any) -> Columns:
         "any number": new_tasks.out_of_range,
     }
     for what, marked in unusual.items():
-        if tasks := [names[task] for task in np.unique(new_tasks.tasks[marked])]:
+        if tasks := [names[task] for task in np.unique(new_tasks.owners[marked])]:
             support_table.notes.append(
                 f"{support_table.name}: {counted(len(tasks), 'task')} {what}: {listed(tasks)}."
             )
     columns = {name: values[: new_tasks.queries] for name, values in columns.items()}
-    diverged = (new_tasks.tasks[: new_tasks.queries] >= 0) & ~np.isfinite(columns[_MEAN]).all(-1)
+    diverged = (new_tasks.owners[: new_tasks.queries] >= 0) & ~np.isfinite(columns[_MEAN]).all(-1)
     query_table.count(None, diverged, "with no prediction, since adaptation diverged")
     far = "with an input or a time span far beyond those in training, whose interval is widened"
     query_table.count(None, columns.pop(_EXCESS, np.zeros(new_tasks.queries)) > 1, far)
@@ -216,7 +217,7 @@ def _warn(parsed: ParsedRequest) -> None:
 
 def _numeric_columns(parsed: ParsedRequest, predicted: Columns) -> dict[str, Any]:
     """Names the output columns for numeric targets. With several, each name includes its target."""
-    targets = parsed.tasks.model.targets
+    targets = parsed.new_tasks.model.targets
     columns: dict[str, Any] = {}
     for place, target in enumerate(targets):
         suffix = f"_{target.name}" * (len(targets) > 1)
@@ -231,7 +232,7 @@ def _numeric_columns(parsed: ParsedRequest, predicted: Columns) -> dict[str, Any
 
 def _class_columns(parsed: ParsedRequest, predicted: Columns) -> dict[str, Any]:
     """Returns the output columns for classes: the likeliest class, and each one's probability."""
-    (target,) = parsed.tasks.model.targets
+    (target,) = parsed.new_tasks.model.targets
     names = target.classes or []
     # A model of five ways may be asked about three classes.
     probabilities = predicted.pop(_MEAN)[:, : len(names)]

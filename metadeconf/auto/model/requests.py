@@ -71,13 +71,13 @@ class ParsedRequest(NamedTuple):
 
     Attributes:
         support, query: The opened tables. They collect the notes that become warnings.
-        tasks: The rows of both as arrays, with the model that is to predict them.
+        new_tasks: The rows of both as arrays, with the model that is to predict them.
         names: Each task's name, by its number.
     """
 
     support: Table
     query: Table
-    tasks: NewTasks
+    new_tasks: NewTasks
     names: list[str]
 
 
@@ -212,7 +212,7 @@ def _check_sizes(
     """
     model, (query_tasks, support_tasks) = (
         new_tasks.model,
-        np.split(new_tasks.tasks, [new_tasks.queries]),
+        np.split(new_tasks.owners, [new_tasks.queries]),
     )
     sizes = np.bincount(support_tasks[support_tasks >= 0], minlength=len(names))
     wanted = np.unique(query_tasks[query_tasks >= 0])

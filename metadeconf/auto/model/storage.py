@@ -9,7 +9,16 @@ from metadeconf.auto.model.fitted_model import FittedModel
 from metadeconf.auto.model.migrations import format_1, format_2
 
 # The codec builds only classes that have been imported.
-from metadeconf.auto.predictors import archives, mixture, pooled, unseen  # noqa: F401
+from metadeconf.auto.predictors import (  # noqa: F401
+    archives,
+    boosting,
+    calibration,
+    mixed_model,
+    mixture,
+    pooled,
+    references,
+    unseen,
+)
 from metadeconf.base.codec import decode, encode
 from metadeconf.base.errors import DamageError
 from metadeconf.base.files import MODEL, RESULTS, RUN, format_version, write_json

@@ -49,7 +49,7 @@ def suggest_table(
     )
     write = output_writer(request, origin)
     parsed = read_request(model, origin, request._replace(suggests=True), scored=False)
-    new_tasks, objective = parsed.tasks, _objective(parsed.tasks.model, options)
+    new_tasks, objective = parsed.new_tasks, _objective(parsed.new_tasks.model, options)
     identities = _candidate_ids(parsed)
     picks, short_of_candidates = [np.zeros(0, int)], []
     for task, predictor, support, pool in new_tasks.by_task():
@@ -79,7 +79,7 @@ def suggest_table(
         )
     chance = functools.partial(_chance_of_improvement, objective)
     return build_output(
-        parsed._replace(tasks=new_tasks.only_queries(rows)), request, write, rows, chance
+        parsed._replace(new_tasks=new_tasks.only_queries(rows)), request, write, rows, chance
     )
 
 
@@ -117,7 +117,7 @@ def _candidate_ids(parsed: ParsedRequest) -> np.ndarray:
     The names of categories and molecules are compared too, since the model encodes all unseen
     categories alike, and some molecules share a fingerprint.
     """
-    schema, stored = parsed.tasks.model.schema, parsed.tasks.stored
+    schema, stored = parsed.new_tasks.model.schema, parsed.new_tasks.stored
     stored = stored.reshape(len(stored), -1)[:, : None if schema.image_size else schema.first_code]
     if schema.order and not parsed.query.has(schema.order.name):
         stored = np.delete(stored, schema.stored_places(schema.order.name), axis=1)
@@ -125,7 +125,7 @@ def _candidate_ids(parsed: ParsedRequest) -> np.ndarray:
     # Adding 0 makes -0 the same as 0.
     columns = [np.nan_to_num(stored, nan=np.inf) + np.float32(0)]
     for column in schema.categories:
-        if (parsed.tasks.stored[:, schema.stored_places(column.name)[0]] < 0).any():
+        if (parsed.new_tasks.stored[:, schema.stored_places(column.name)[0]] < 0).any():
             names = pd.concat([as_names(table.cells(column.name)) for table in tables])
             columns.append(_numbered(names if column.cased else names.str.lower()))
     if schema.smiles:
@@ -138,7 +138,7 @@ def _candidate_ids(parsed: ParsedRequest) -> np.ndarray:
 
 def _molecule_names(table: Table, parsed: ParsedRequest) -> np.ndarray:
     """Returns a canonical name for each row's molecule."""
-    schema = parsed.tasks.model.schema
+    schema = parsed.new_tasks.model.schema
     return compound_names(table, str(schema.smiles), schema.standard_molecules)
 
 

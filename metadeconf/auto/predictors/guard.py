@@ -1,4 +1,4 @@
-"""Protects a blend from outliers in a support set, which only the task prior models."""
+"""Hides outlying support labels from a blend, since only the task prior copes with them."""
 
 import dataclasses
 

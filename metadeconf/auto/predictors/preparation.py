@@ -113,8 +113,8 @@ class Preparation(RatingReader):
         likelihood: The likelihood of numeric labels, or None for classes.
         ways: How many classes the predictor tells apart, or None if it predicts numbers.
         targets: The number of numeric targets.
-        for_prior: Whether the predictor is a task prior. It then reads the labels themselves in
-            place of their latent values, a summary of the support set, and the `hidden` columns.
+        for_prior: Whether the predictor is a task prior. It then also gets a summary of the support
+            set and the `hidden` columns, and its labels keep their units unless they are `Normal`.
         bounded: Whether the last hidden column says which labels are bounds.
     """
 

@@ -8,7 +8,7 @@ from metadeconf.gp.likelihoods.base import Likelihood
 
 @dataclasses.dataclass(frozen=True)
 class Normal(Likelihood):
-    """The label is the latent value itself."""
+    """Takes a label as any number. Its latent value is the standardised label."""
 
     name = "normal"
 
