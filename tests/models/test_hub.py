@@ -7,16 +7,15 @@ import encoder_settings as settings
 import jax
 import numpy as np
 import pytest
+import real_models
 import tokenizers
 from helpers import KEY, take, write_files
-from PIL import Image
+from real_models import PHOTOS
 from tiny_encoders import features, write_checkpoint
 
 import metadeconf as md
 from metadeconf.sources.checkpoint import Checkpoint
 
-RANDOM = np.random.default_rng(0)
-PHOTOS = [RANDOM.integers(256, size=shape, dtype=np.uint8) for shape in ((30, 47, 3), (41, 9, 3))]
 TEXTS = ["a b zebra c", "b"]
 
 
@@ -28,7 +27,7 @@ def encoded(encoder, x):
 def test_an_encoder_gives_what_plain_numpy_does(kind, tmp_path):
     encoder = md.models.pretrained(write_checkpoint(tmp_path, kind))
     x = encoder.prepare(TEXTS if kind == "bert" else PHOTOS)
-    expected = [features(kind, some) for some in (([2, 3, 1, 4], [3]) if kind == "bert" else x)]
+    expected = [features(kind, row) for row in (([2, 3, 1, 4], [3]) if kind == "bert" else x)]
     np.testing.assert_allclose(encoded(encoder, x), expected, atol=1e-4)
 
 
@@ -124,7 +123,7 @@ def test_lora_adapts_an_encoder_and_its_weights_come_out(tmp_path):
     x = take(episodes.query.x, 0)
     scores = jax.jit(encoder.module.apply)(variables, x) @ head["kernel"] + head["bias"]
     np.testing.assert_allclose(scores, md.predict(learner, adapted, x), atol=1e-4)
-    before, after = (some["params"]["block0"] for some in (encoder.variables, variables))
+    before, after = (tree["params"]["block0"] for tree in (encoder.variables, variables))
     chex.assert_trees_all_equal(before["key"], after["key"])
     assert (before["value"]["kernel"] != after["value"]["kernel"]).any()
 
@@ -160,46 +159,9 @@ def test_a_path_that_is_no_folder_and_no_name_is_refused(tmp_path):
         md.models.pretrained(tmp_path / "absent")
 
 
-# The first features of the last example, as transformers gives them.
-REAL = {
-    "facebook/dinov2-small": [-1.6231, 0.85273, -1.74983, -0.78871],
-    "sentence-transformers/all-MiniLM-L6-v2": [0.00027, 0.01105, 0.04598, -0.0007],
-    "sentence-transformers/all-mpnet-base-v2": [-0.01413, -0.02625, 0.02393, 0.03824],
-}
-SENTENCES = ["lost " * 400, "Où est ma carte ?"]
-
-
-def by_transformers(name):
-    transformers = pytest.importorskip("transformers", reason='needs pip install ".[peers]"')
-    model = transformers.AutoModel.from_pretrained(name)
-    if model.config.model_type in ("vit", "dinov2"):
-        prepare = transformers.AutoImageProcessor.from_pretrained(name)
-        inputs = prepare(list(map(Image.fromarray, PHOTOS)), return_tensors="pt")
-        return model(**inputs).last_hidden_state.detach()[:, 0]
-    options = {
-        "padding": True,
-        "truncation": True,
-        "max_length": 384 if "mpnet" in name else 256,
-        "return_tensors": "pt",
-    }
-    inputs = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES, **options)
-    sums = (model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]).sum(1).detach()
-    return sums / sums.norm(dim=1, keepdim=True)
-
-
-def by_metadeconf(name):
-    encoder = md.models.pretrained(name)
-    return encoder.encode(PHOTOS if encoder.image_size else SENTENCES)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", real_models.ENCODERS)
 def test_a_real_encoder_gives_the_features_that_transformers_gave(name):
-    np.testing.assert_allclose(by_metadeconf(name)[-1, :4], REAL[name], atol=1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [*REAL, "google/vit-base-patch16-224"])
-def test_a_real_encoder_matches_transformers(name):
-    expected = by_transformers(name)
-    np.testing.assert_allclose(by_metadeconf(name), expected, atol=1e-4)
+    encoder = md.models.pretrained(name)
+    found = encoder.encode(PHOTOS if encoder.image_size else real_models.SENTENCES)
+    np.testing.assert_allclose(found, real_models.recorded_features(name), atol=1e-4)

@@ -1,14 +1,16 @@
 """Pretrained causal language models, against `transformers`."""
 
+import functools
 import json
 
 import chex
 import jax
 import numpy as np
-import optax
 import pytest
+import real_models
 import tiny_language_models as tiny
 from helpers import KEY, take, write_files
+from scipy import special
 from tiny_encoders import write_checkpoint
 from tiny_language_models import TEXTS, write_language_model
 
@@ -17,8 +19,13 @@ from metadeconf import cli
 from metadeconf.sources.checkpoint import Checkpoint, UnavailableError
 
 
+@functools.partial(jax.jit, static_argnums=0)  # Equal modules share their program.
+def apply(module, variables, x):
+    return module.apply(variables, x)
+
+
 def run(model, x):
-    return np.asarray(jax.jit(model.module.apply)(model.variables, x))
+    return np.asarray(apply(model.module, model.variables, x))
 
 
 def padded_on_the_left(x):
@@ -85,7 +92,7 @@ def test_each_token_is_labelled_with_the_next(tmp_path):
 def test_lora_adapts_a_language_model_to_its_next_tokens(case, tmp_path):
     model = md.models.pretrained(write_language_model(tmp_path, case))
     x = padded_on_the_left(model.prepare(TEXTS))
-    rows = model.next_token_rows(jax.tree.map(lambda leaf: leaf[None], x))
+    rows = jax.device_get(model.next_token_rows(jax.tree.map(lambda leaf: leaf[None], x)))
     episodes, support = md.Episodes(rows, rows), take(rows, 0)
     learner = md.learner(
         md.models.lora(model, 2, layers=["*/query", "*/value"]),
@@ -97,15 +104,14 @@ def test_lora_adapts_a_language_model_to_its_next_tokens(case, tmp_path):
     state = md.init(learner, KEY, episodes)
 
     def loss(variables):
-        logits = jax.jit(model.module.apply)(variables, x)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, support.y)
-        return losses.mean(where=support.mask)
+        log_chances = special.log_softmax(apply(model.module, variables, x), axis=-1)
+        return -log_chances[support.mask, support.y[support.mask]].mean()
 
     adapted = md.weights(learner, md.adapt(learner, state, support))
     stepped, info = md.meta_step(learner, state, KEY, episodes)
     np.testing.assert_allclose(info.loss, loss(adapted), rtol=1e-4)
     assert info.loss < 0.98 * loss(model.variables)
-    chex.assert_tree_all_finite(stepped.params)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(stepped.params))
 
 
 @pytest.mark.parametrize(
@@ -205,29 +211,16 @@ def test_fit_refuses_a_language_model_as_its_encoder(tmp_path):
         cli.main([*arguments, f"--workdir={tmp_path / 'fit'}"])
 
 
-# The first logits of the last token, as transformers gives them.
-REAL = {
-    "distilbert/distilgpt2": [-58.0637, -59.0796, -60.4192, -60.6385],
-    "HuggingFaceTB/SmolLM2-135M-Instruct": [9.5222, 7.4609, 12.1744, 4.0781],
-}
-SENTENCES = ["My card has not come, and I ordered it 14 days ago. " * 4, "Où est ma carte ?"]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", real_models.LANGUAGE_MODELS)
 def test_a_real_model_gives_the_logits_that_transformers_gave(name):
     try:
         model = md.models.pretrained(name)
-    except UnavailableError as error:  # The tiny recorded models need no network.
-        pytest.skip(str(error))
-    for logits in logits_on_either_side(model, SENTENCES):
-        np.testing.assert_allclose(logits[-1, :4], REAL[name], atol=1e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", REAL)
-def test_a_real_model_matches_transformers(name):
-    pytest.importorskip("transformers", reason='needs pip install ".[peers]"')
-    expected = tiny.by_transformers(name, SENTENCES)
-    for logits in logits_on_either_side(md.models.pretrained(name), SENTENCES):
-        np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+    except UnavailableError as error:
+        if "SmolLM2" not in name:
+            raise
+        pytest.skip(str(error))  # Mirrors of the hub may lack it. The tiny models cover its kind.
+    expected = real_models.recorded_logits(name, model.variables["params"]["words"]["embedding"])
+    for logits in logits_on_either_side(model, real_models.PROMPTS):
+        assert logits.shape == expected.shape
+        assert np.abs(logits - expected).max() <= 1e-3 - real_models.LOGIT_ROUNDING

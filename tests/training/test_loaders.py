@@ -1,26 +1,15 @@
 """Batches from PyTorch's and Grain's loaders."""
 
+import json
+import sys
+
 import chex
+import data_loader
 import grain
 import pytest
-from helpers import KEY, build, make_episodes, take
+from data_loader import BATCHES, FORMS, trained
 
 import metadeconf as md
-
-BATCHES = [make_episodes(tasks=2, seed=seed) for seed in range(3)]
-LEARNER, _ = build(BATCHES[0])
-FORMS = {
-    "episodes": lambda task: task,
-    "pairs": lambda task: tuple(rows[:2] for rows in task),
-    "four arrays": lambda task: (*task.support[:2], *task.query[:2]),
-    "dicts": lambda task: {
-        name: {"x": rows.x, "y": rows.y} for name, rows in task._asdict().items()
-    },
-}
-
-
-def trained(batches, steps=5, **options):
-    return md.train(LEARNER, batches, key=KEY, steps=steps, **options)
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
@@ -34,11 +23,13 @@ def test_another_form_is_refused():
             trained([batch])
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_a_data_loader_needs_no_collate_function(form):
-    data = pytest.importorskip("torch.utils.data")
-    tasks = [form(take(batch, place)) for batch in BATCHES for place in range(2)]
-    chex.assert_trees_all_equal(trained(data.DataLoader(tasks, 2)), trained(BATCHES))
+@pytest.mark.parametrize("form", FORMS)
+def test_a_data_loader_needs_no_collate_function(form, monkeypatch):
+    loader = data_loader.DataLoader(data_loader.tasks_in(form), 2)
+    monkeypatch.setitem(sys.modules, data_loader.COLLATE_MODULE, loader.module)
+    chex.assert_trees_all_equal(trained(loader), trained(BATCHES))
+    from_pytorch = json.loads(data_loader.RECORDED.read_bytes())[form]
+    assert data_loader.described(next(iter(loader))) == from_pytorch
 
 
 @pytest.mark.parametrize("stop", [2, 3, 4])
