@@ -1,11 +1,11 @@
 """The meta-gradient, against routes that do not use the library's derivatives."""
 
 import chex
+import jax
 import numpy as np
 import optax
 import pytest
 from helpers import KEY, head_of, in_float64, loss_and_gradient, make_episodes, take
-from jax.flatten_util import ravel_pytree
 
 import metadeconf as md
 
@@ -62,6 +62,18 @@ NETWORKS = {
 }
 
 
+def ravel(tree):
+    """Joins the leaves in NumPy, since `ravel_pytree` compiles programs for each new tree."""
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(jax.device_get(tree))])
+
+
+def unravel(flat, like):
+    numbers = iter(flat)
+    return jax.tree.map(
+        lambda leaf: np.fromiter(numbers, float, leaf.size).reshape(leaf.shape), like
+    )
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 @pytest.mark.slow
 def test_each_network_matches_finite_differences(name):
@@ -75,16 +87,18 @@ def test_each_network_matches_finite_differences(name):
         optimizer=optax.sgd(1.0),
         transductive=transductive,
     )
-    state = in_float64(md.init(learner, KEY, episodes))
-    flat, unravel = ravel_pytree(state.params)
+    state = in_float64(jax.device_get(md.init(learner, KEY, episodes)))
+    flat = ravel(state.params)
     generator = np.random.default_rng(0)
     # Biases of exactly 0 would put some ReLUs on their kinks.
     flat += 0.01 * generator.normal(size=flat.shape)
 
     def step_from(flat):
-        return md.meta_step(learner, state.replace(params=unravel(flat)), KEY, episodes)
+        return md.meta_step(
+            learner, state.replace(params=unravel(flat, state.params)), KEY, episodes
+        )
 
-    gradient = flat - ravel_pytree(step_from(flat)[0].params)[0]
+    gradient = flat - ravel(step_from(flat)[0].params)
     for direction in generator.normal(size=(3, len(flat))):
         shift = 1e-7 * direction / np.linalg.norm(direction)
         change = (step_from(flat + shift)[1].loss - step_from(flat - shift)[1].loss) / 2

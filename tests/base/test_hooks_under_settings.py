@@ -75,29 +75,35 @@ def gradient_by_name(learner, state):
     return md.parameters(state.replace(params=jax.jit(jax.grad(loss))(state.params)))
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-def test_every_hook_reaches_the_outer_loss(setting):
+def gradient_with_every_hook(**settings):
     backbone = part_with(md.Backbone, SHARED | OF_BACKBONES)
     regularizer = part_with(md.Regularizer, SHARED | OF_REGULARIZERS)
-    gradient = gradient_by_name(
-        *build(EPISODES, regularizer, backbone=backbone, **SETTINGS[setting])
-    )
+    return gradient_by_name(*build(EPISODES, regularizer, backbone=backbone, **settings))
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_every_hook_reaches_the_outer_loss(setting):
+    gradient = gradient_with_every_hook(**SETTINGS[setting])
     strengths = {name: value for name, value in gradient.items() if value.ndim == 0}
     assert len(strengths) == 16
     assert [name for name, value in strengths.items() if not abs(value) > 1e-6] == []
 
 
+@pytest.fixture(scope="module")
+def plain_gradient():
+    """The gradient without fast paths. At a strength of 0, no hook changes another's entry."""
+    return gradient_with_every_hook(inner=md.InnerLoop(2, 0.1, clip=1e9))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*SHARED, *OF_BACKBONES, *OF_REGULARIZERS])
-def test_a_hook_alone_gives_the_same_on_the_fast_paths(name):
+def test_a_hook_alone_gives_the_same_on_the_fast_paths(name, plain_gradient):
     """Alone, a hook meets the low-rank path of a wide layer, which `clip` turns off."""
     hook = {name: (SHARED | OF_BACKBONES | OF_REGULARIZERS)[name]}
     parts = {"backbone": part_with(md.Backbone, hook)} if name not in OF_REGULARIZERS else {}
     regularizers = [] if parts else [part_with(md.Regularizer, hook)]
-    fast, plain = (
-        gradient_by_name(*build(EPISODES, *regularizers, inner=inner, **parts))
-        for inner in (md.InnerLoop(2, 0.1), md.InnerLoop(2, 0.1, clip=1e9))
-    )
+    fast = gradient_by_name(*build(EPISODES, *regularizers, **parts))
+    plain = {weight: plain_gradient[weight] for weight in fast}
     chex.assert_trees_all_close(fast, plain, rtol=1e-3, atol=1e-5)
 
 

@@ -1,5 +1,6 @@
 """LoRA gives each layer its own change, and keeps the factors apart without changing the result."""
 
+import functools
 import json
 
 import chex
@@ -160,8 +161,9 @@ def test_each_layer_has_its_own_factors_and_merging_them_changes_nothing(
     adapted = md.adapt(learner, state, TASK.support)
     moved = [leaf for name, leaf in adapted.fast.items() if name.endswith("lora/up")]
     assert all(np.abs(leaf).max(axis=(-2, -1)).min() > 0 for leaf in moved)
-    head = md.weights(learner, adapted, "head")
-    features = run_alone(model, md.weights(learner, adapted), TASK.query.x)
+    head = jax.device_get(md.weights(learner, adapted, "head"))
+    run = jax.jit(functools.partial(run_alone, model))
+    features = np.asarray(run(md.weights(learner, adapted), TASK.query.x))
     expected = features.reshape(len(features), -1) @ head["kernel"] + head["bias"]
     np.testing.assert_allclose(md.predict(learner, adapted, TASK.query.x), expected, 1e-4, 1e-4)
     assert is_apart is None or forms_a_kernel_for_each_task(learner, state) != is_apart
