@@ -24,6 +24,12 @@ _EFFECTS = {
     "differences": ("differences between tasks", "without vs. with a new task's support set"),
     "shortcuts": ("the shortcuts", "trained with vs. without them, on new tasks"),
 }
+# It stands under the tables of evidence, wherever they are shown.
+LEGEND = (
+    "The lead is how much better the model does on its training tasks, and a shortcut is a column "
+    "by which it recognises them. A percentage compares two errors as they are scored, such as two "
+    "squared errors, and not their square roots."
+)
 # These limits keep a printed report short and readable.
 _NAMED_TASKS = 5  # The length of `most_memorised`.
 _SHOWN_SHORTCUTS = 12  # Rows in the table of shortcuts.
@@ -130,7 +136,9 @@ class Report:
     def __str__(self) -> str:
         scores = "\n".join(f"{label:<28}{train:<21} {test}" for label, train, test in self.table())
         verdict = textwrap.fill(f"Verdict: {self.verdict}. {self.explanation}", _WIDTH)
-        return "\n\n".join([scores, *map(aligned, evidence_tables(self)), verdict])
+        tables = list(map(aligned, evidence_tables(self)))
+        legend = [textwrap.fill(LEGEND, _WIDTH)] if tables else []
+        return "\n\n".join([scores, *tables, *legend, verdict])
 
 
 def evidence_tables(report: Report) -> list[list[list[str]]]:
@@ -149,11 +157,17 @@ def evidence_tables(report: Report) -> list[list[list[str]]]:
             [_listed(shortcut.columns), str(shortcut.seen), str(shortcut.held_out)]
             for shortcut in report.shortcuts[:_SHOWN_SHORTCUTS]
         ],
-        ("cure", "lowers the error on new tasks by"): [
-            [name, str(excess.as_saving)] for name, excess in tried_cures(report).items()
+        ("cure", "error saved on new tasks", "outcome"): [
+            [name, str(excess.as_saving), _outcome(excess)]
+            for name, excess in tried_cures(report).items()
         ],
     }
     return [[list(header), *rows] for header, rows in tables.items() if rows]
+
+
+def _outcome(excess: Effect) -> str:
+    """Says in words how a cure did, given how much higher the model's error is than the cure's."""
+    return "better" if excess.low > 0 else "worse" if excess.high < 0 else "no clear change"
 
 
 def tried_cures(report: Report) -> dict[str, Effect]:

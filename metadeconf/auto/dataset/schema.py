@@ -192,7 +192,8 @@ class Schema(Stored):
         require(
             not missing,
             f"{table.name} lacks the input columns {listed(missing)}; its columns are "
-            f"{listed(table.frame.columns)}.",
+            f"{listed(table.frame.columns)}. Add them, with empty cells where a value is unknown, "
+            "or fit again with those columns in --ignore.",
         )
         packed, usable = read_molecules(table, self.smiles, self.standard_molecules)
         columns = [column.read(table) for column in self._columns]

@@ -82,7 +82,8 @@ def match_tasks(
             require(
                 len(names) <= 1,
                 f"There are several tasks, {listed(names)}, and {table.name} has no column "
-                f"{column!r} to say which its rows belong to; add it.",
+                f"{column!r} to say which its rows belong to; add it, and repeat any row that "
+                "is meant for several tasks.",
             )
             with_column[column] = without_column[column] = next(filter(None, names), "the new task")
     if support.columns.empty:

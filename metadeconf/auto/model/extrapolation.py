@@ -37,9 +37,10 @@ class Extrapolation(Stored):
     slope: float = 0.75
 
     def excess(self, episodes: Episodes) -> np.ndarray:
-        """Returns how many standard deviations each query row is out of range, `[tasks, rows]`."""
-        if not self.inputs:
-            return np.zeros(episodes.query.mask.shape)
+        """Returns the standard deviations by which each of a query's `inputs` is out of range.
+
+        They are `[tasks, rows, inputs]`.
+        """
         support, query = (
             np.nan_to_num(rows.x[..., self.inputs]).astype(float) for rows in episodes
         )
@@ -50,11 +51,12 @@ class Extrapolation(Stored):
         )
         beyond = query - np.clip(query, lowest, highest)
         beyond[~real.any((1, 2)), :, len(self.inputs) - self.spans :] = 0
-        return np.linalg.norm(beyond, axis=-1)
+        return np.abs(beyond)
 
     def widened(self, distribution: Predictive, episodes: Episodes) -> Predictive:
         """Returns the `distribution` with the extra variance added on the latent scale."""
         new_levels = (episodes.query.x[..., self.codes] < 0) @ self.level_variances
-        variances = np.square(self.slope * self.excess(episodes))[..., None] + new_levels
+        distances = np.linalg.norm(self.excess(episodes), axis=-1, keepdims=True)
+        variances = np.square(self.slope * distances) + new_levels
         variances = distribution.variances + variances.reshape(len(variances), 1, -1)
         return dataclasses.replace(distribution, variances=variances)

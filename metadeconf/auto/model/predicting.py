@@ -30,7 +30,7 @@ from metadeconf.base.files import local_path
 from metadeconf.base.phrases import counted, listed
 from metadeconf.gp.likelihoods.several import parts_of
 
-# Keys of intermediate columns: the predicted mean, a query row's distance from the training range,
+# Keys of intermediate columns: the predicted mean, each input's distance from the training range,
 # and whether a support label is an outlier (wild) or its whole task is (strange).
 _MEAN, _EXCESS, _WILD, _STRANGE = "mean", "excess", "wild", "strange"
 
@@ -194,9 +194,19 @@ def _predicted_columns(parsed: ParsedRequest, columns_of: Callable[[Batch], Colu
     columns = {name: values[: new_tasks.queries] for name, values in columns.items()}
     diverged = (new_tasks.owners[: new_tasks.queries] >= 0) & ~np.isfinite(columns[_MEAN]).all(-1)
     query_table.count(None, diverged, "with no prediction, since adaptation diverged")
-    far = "with an input or a time span far beyond those in training, whose interval is widened"
-    query_table.count(None, columns.pop(_EXCESS, np.zeros(new_tasks.queries)) > 1, far)
+    if model.extrapolation:
+        _note_far_inputs(parsed, model.extrapolation.inputs, columns.pop(_EXCESS))
     return columns
+
+
+def _note_far_inputs(parsed: ParsedRequest, inputs: list[int], excess: np.ndarray) -> None:
+    """Notes the queries that are over a standard deviation out of range, and quotes the first."""
+    table, places = parsed.query, parsed.new_tasks.model.schema.places
+    if (is_far := np.linalg.norm(excess, axis=-1) > 1).any():
+        furthest = inputs[excess[is_far][0].argmax()]
+        name = next(name for name in places if furthest in places[name])
+        far = "with an input or a time span far beyond those in training, whose interval is widened"
+        table.count(table.cells(name) if table.has(name) else None, is_far, far)
 
 
 def _likelihood_names(model: FittedModel) -> str:

@@ -38,7 +38,8 @@ def stored_findings(folder: Path) -> Findings:
     """Reads the scores of the fit in `folder`, or raises a `DamageError` that gives the remedy."""
     if not (folder / RESULTS).exists():
         raise DamageError(
-            f"{folder} holds no finished fit; run metadeconf fit with it as --workdir."
+            f"{folder} holds no finished fit; give the folder that was the --workdir of metadeconf "
+            "fit, or run that command again."
         )
     try:
         return read_findings(folder / RESULTS)

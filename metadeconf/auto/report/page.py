@@ -7,7 +7,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from metadeconf.audit.plots import audit_bars, seen_against_held_out
-from metadeconf.audit.report import evidence_tables
+from metadeconf.audit.report import LEGEND, evidence_tables
 from metadeconf.auto.evaluation.findings import Findings
 from metadeconf.auto.report import text
 from metadeconf.auto.report.audit import Audit
@@ -36,6 +36,7 @@ def report_page(audit: Audit, results: Findings) -> str:
         results=results,
         text=text,
         evidence_tables=evidence_tables,
+        legend=LEGEND,
         plots={name: figure and _as_data_url(figure) for name, figure in figures.items()},
         effects=effects,
         curves={name: figure and _as_data_url(figure) for name, figure in curves.items()},

@@ -63,7 +63,7 @@ def advice(results: Findings) -> list[str]:
     lines = [_NEXT[report.verdict]] if report.verdict in _NEXT else []
     if report.verdict == "not_learned":
         return lines
-    use, lead = "Use it on new tasks with metadeconf predict.", _lead(results)
+    use, lead = "Use it on new tasks with metadeconf predict or suggest.", _lead(results)
     if lead and is_clear(lead) and lead.mean < 0 and results.method != BLEND:
         use = f"Prefer --method={results.reference}, which did clearly better on held-out tasks."
     elif lead and not is_clear(lead) and results.method == BLEND and len(results.weights) > 1:
