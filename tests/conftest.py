@@ -85,22 +85,11 @@ def monkeypatch():
 
 
 @pytest.fixture
-def one_reference():
-    from helpers import only_the_mean_as_reference  # JAX must be configured before it loads.
-
-    with only_the_mean_as_reference():
-        yield
-
-
-@pytest.fixture(scope="module")
-def fewer_episodes():
-    """Lets `fit` use fewer episodes and folds than it does even on a small table."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("metadeconf.auto.dataset.splitting._TRAINING_FOLDS", 1)
-        patch.setattr("metadeconf.auto.dataset.tasks._EPISODES", 128)
-        patch.setattr("metadeconf.auto.predictors.boosting._STACKED_ROWS", 8000)
-        patch.setattr("metadeconf.auto.evaluation.diagnostics._EPISODES", 64)
-        yield
+def optimising():
+    """Compiles as for a user. Thousands of training steps repay the longer compilation."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture

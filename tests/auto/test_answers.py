@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import only_the_mean_as_reference
+from helpers import quick_fits
 from scipy import stats
 
 import metadeconf as md
@@ -17,7 +17,6 @@ SHOTS = 8
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning"),
-    pytest.mark.usefixtures("fewer_episodes"),
 ]
 
 
@@ -42,9 +41,9 @@ def visits(count, seed):
     return table.assign(y=random.poisson(rate), rate=rate)
 
 
-def fit(table, **options):
-    roles = {"task": "task", "target": "y", "shots": SHOTS, "method": "prior", "steps": 400}
-    with only_the_mean_as_reference():
+def fit(table, audit=False, plots=False, **options):
+    roles = {"task": "task", "target": "y", "shots": SHOTS, "method": "prior", "steps": 200}
+    with quick_fits(audit=audit, plots=plots):
         return auto.fit(table, verbose=False, **roles | options)
 
 
@@ -62,14 +61,14 @@ SUPPORT, QUERY = halves(lines(20, 1))
 
 
 @pytest.fixture(scope="module")
-def of_lines(fewer_episodes):
+def of_lines():
     table = lines(40, 0)
     table.loc[7, "y"] = 5000  # A slip in training must do no harm either.
-    return fit(table, method="stacked+shrink")
+    return fit(table, method="stacked+shrink", plots=True)
 
 
 @pytest.fixture(scope="module")
-def of_visits(fewer_episodes):
+def of_visits():
     return fit(visits(60, 0), ignore="rate")
 
 
@@ -102,7 +101,7 @@ def test_an_empty_input_adds_its_own_spread_to_the_interval(of_lines):
 
 
 def test_an_input_far_beyond_its_range_widens_the_interval_to_hold_a_level_effect(of_lines):
-    with pytest.warns(auto.DataWarning, match="far beyond those in training"):
+    with pytest.warns(auto.DataWarning, match="far beyond those in training.*column 'z'"):
         assert scores(of_lines.predict(support=SUPPORT, query=QUERY.assign(z=QUERY.z + 4)))[1] > 0.9
 
 
@@ -113,7 +112,8 @@ def test_an_idle_input_is_shrunk_or_kept_and_a_dropped_one_is_named(of_lines):
     low, high = (of_lines.predict(query=QUERY.assign(dose=dose)).prediction for dose in (3, 6))
     assert 0 < np.abs(high - low).mean() < 3
     assert of_lines.unused == []
-    assert "It does not use 'dose'" in " ".join(str(fit(lines(40, 0), method="mixed+drop")).split())
+    dropping = fit(lines(40, 0), method="mixed+drop", audit=True)
+    assert "It does not use 'dose'" in " ".join(str(dropping).split())
     assert fit(lines(40, 0), method="mixed+drop", keep="dose").unused == []
 
 
@@ -230,6 +230,7 @@ def test_bounds_are_censored_and_weights_count():
         fit(table, method="maml")
 
 
+@quick_fits(references=True)
 def test_a_weight_of_three_is_three_rows_in_the_estimator():
     table = lines(12, 0)
     x, weights = table[["x", "z"]], 1 + 2 * (table.index % 2)

@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import quick_fits
 from PIL import Image
 from shortcut_table import ANSWERS, KNOWN, MARKUP, QUERY, SUPPORT, TABLE
 
@@ -23,12 +24,16 @@ OPTIONS = {"task": "task", "target": "y", "method": "gp+swap", "steps": 300}
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning"),
-    pytest.mark.usefixtures("fewer_episodes"),
 ]
 
 
+# The fit that the tests share leaves nothing out. Fits that are compared with it need its sizes.
+WHOLE = {"references": True, "audit": True, "plots": True}
+
+
 @pytest.fixture(scope="module")
-def fitted(tmp_path_factory, fewer_episodes):
+@quick_fits(**WHOLE)
+def fitted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fit")
     KNOWN.to_csv(folder / "known.csv", index=False)
     flags = [f"--{name}={value}" for name, value in OPTIONS.items()]
@@ -59,6 +64,7 @@ def test_a_task_without_support_rows_is_predicted_with_a_warning(fitted):
     assert predictions.prediction.between(4000, 6000).all()
 
 
+@quick_fits(**WHOLE)
 def test_the_results_are_of_held_out_tasks_and_a_rerun_repeats_them(fitted):
     results = auto.fit(fitted.parent / "known.csv", workdir=fitted, **OPTIONS)
     assert sorted(name for names in results.splits.values() for name in names) == sorted(
@@ -104,6 +110,7 @@ def flip_a_bit(path):
         ),
     ],
 )
+@quick_fits(references=True)
 def test_a_damaged_fit_is_refused_and_the_same_command_mends_it(fitted, tmp_path, damage, message):
     copy = shutil.copytree(fitted, tmp_path / "run")
     damage(copy)
@@ -125,6 +132,7 @@ def test_without_its_source_a_fit_predicts_but_overwrites_nothing(fitted, tmp_pa
         auto.predict(copy, support=SUPPORT, query=QUERY, out=tmp_path / "out.csv")
 
 
+@quick_fits(**WHOLE)
 def test_a_fit_without_a_folder_is_the_same_and_can_be_saved(fitted, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     results = auto.fit(KNOWN, **OPTIONS)
@@ -139,6 +147,7 @@ def test_a_fit_without_a_folder_is_the_same_and_can_be_saved(fitted, tmp_path, m
         results.save("saved")
 
 
+@quick_fits(references=True)
 def test_test_tasks_shape_the_stored_model_and_no_choice(fitted):
     usual = auto.load(fitted)
     held_out = KNOWN.task.isin(usual.splits["test"])
@@ -163,6 +172,7 @@ def test_the_audit_names_the_columns_and_keeps_their_text_as_text(fitted, capsys
     assert page.count("src=") == page.count('src="data:image/png') == 10
 
 
+@quick_fits()
 def test_a_named_method_that_diverges_gets_advice_that_fit_can_follow(tmp_path, monkeypatch):
     monkeypatch.setitem(recipes._OUTER, "rate", 1e30)
     with pytest.raises(md.DivergenceError, match=r"^gp\+swap diverged.*another --method"):
@@ -210,7 +220,8 @@ def test_a_method_that_cannot_work_leaves_the_folder_free(tmp_path, method):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_classes_keep_their_names_and_types(tmp_path, one_reference):
+@quick_fits()
+def test_classes_keep_their_names_and_types(tmp_path):
     table = TABLE.assign(y=np.where(TABLE.y > 5000, 30, -1))
     auto.fit(table[:3000], workdir=tmp_path, task="task", target="y", method="trees")
     predictions = auto.predict(tmp_path, support=table.loc[SUPPORT.index], query=QUERY)
@@ -220,7 +231,8 @@ def test_classes_keep_their_names_and_types(tmp_path, one_reference):
         auto.predict(tmp_path, support=SUPPORT.assign(y="maybe"), query=QUERY)
 
 
-def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_path, one_reference):
+@quick_fits()
+def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_path):
     smiles = [f"{'C' * carbons}{end}" for end in ("O", "N") for carbons in range(1, 9)]
     table = pd.DataFrame(
         [(task, text) for task in range(10) for text in smiles], columns=["t", "s"]
@@ -233,6 +245,7 @@ def test_molecules_are_read_and_one_that_does_not_parse_is_not_predicted(tmp_pat
     np.testing.assert_allclose(predictions.prediction, [9.5, np.nan, 0], atol=2)
 
 
+@quick_fits(references=True)
 def test_embeddings_of_new_classes_in_any_number(tmp_path):
     random = np.random.default_rng(0)
     centres = 3 * random.normal(size=(27, 8))
@@ -251,7 +264,8 @@ def test_embeddings_of_new_classes_in_any_number(tmp_path):
         assert predictions.filter(like="probability_").shape[1] == count
 
 
-def test_folders_of_images_with_the_papers_method(tmp_path, one_reference, monkeypatch):
+@quick_fits()
+def test_folders_of_images_with_the_papers_method(tmp_path, monkeypatch):
     monkeypatch.setattr("metadeconf.auto.predictors.network_training._CLASSIFIER_STEPS", 3)
     random = np.random.default_rng(0)
     patterns = random.integers(0, 200, (10, 4, 4, 3))
@@ -269,8 +283,9 @@ def test_folders_of_images_with_the_papers_method(tmp_path, one_reference, monke
         auto.predict(run, support=tmp_path / "pool", query=tmp_path / "query")
 
 
+@quick_fits(references=True, audit=True)
 def test_with_no_time_the_needed_methods_are_cut_short_and_the_rest_are_named():
-    results = auto.fit(KNOWN, task="task", target="y", steps=200, minutes=1e-9)
+    results = auto.fit(KNOWN, task="task", target="y", steps=100, minutes=1e-9)
     learners = {
         candidate["method"]: candidate
         for candidate in results.candidates[1:]

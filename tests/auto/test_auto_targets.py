@@ -1,11 +1,9 @@
 """Times, rare classes, ratings and several targets, from `fit` to `predict`."""
 
-from unittest import mock
-
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import only_the_mean_as_reference
+from helpers import quick_fits
 from scipy import special
 from sklearn.metrics import log_loss, roc_auc_score
 
@@ -17,7 +15,6 @@ ROLES = {"task": "task", "target": "y", "shots": SHOTS}
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning"),
-    pytest.mark.usefixtures("one_reference", "fewer_episodes"),
     pytest.mark.slow,
 ]
 
@@ -65,8 +62,8 @@ def drifting(count, seed, later=0, restarts=True):
 
 
 @pytest.fixture(scope="module")
-def dated(fewer_episodes):
-    with only_the_mean_as_reference():
+def dated():
+    with quick_fits():
         return auto.fit(drifting(60, 0), method="prior", steps=300, **ROLES)
 
 
@@ -88,6 +85,7 @@ def test_a_query_far_from_its_support_set_gets_an_interval_that_holds_it(dated):
     assert coverage(predictions) > 0.9
 
 
+@quick_fits()
 def test_the_order_is_an_input_and_may_be_left_out_of_the_query():
     def growing(count, seed):
         table = tasks_of(
@@ -112,6 +110,7 @@ def test_the_order_is_an_input_and_may_be_left_out_of_the_query():
 
 
 @pytest.mark.parametrize("method", ["protonet", "stacked"])
+@quick_fits(audit=True)
 def test_rare_classes_get_probabilities_that_beat_the_base_rate(method):
     def rare(x, task_effect, noise):
         return {"y": np.where(1.5 * x + task_effect / 2 + 1.7 * noise > 3, "yes", "no")}
@@ -130,6 +129,7 @@ def test_rare_classes_get_probabilities_that_beat_the_base_rate(method):
     assert np.isclose(reversed_rows, chance, atol=1e-4).mean() > 0.999
 
 
+@quick_fits()
 def test_ratings_get_an_expected_value_and_a_new_rating_counts_as_a_number():
     def rated(x, task_effect, noise):
         return {"y": np.clip(3 + x + task_effect + noise / 3, 1, 5).round().astype(int)}
@@ -156,8 +156,8 @@ def test_ratings_get_an_expected_value_and_a_new_rating_counts_as_a_number():
     ).all()
 
 
-@mock.patch("metadeconf.auto.dataset.splitting._TRAINING_FOLDS", 3)  # One fold stops too early.
-def test_several_targets_share_what_a_support_set_says():
+@quick_fits(all_folds=True)  # With two folds, training stops too early.
+def test_several_targets_share_what_a_support_set_says(optimising):
     def both(x, task_effect, noise):
         return {
             "y": task_effect * x + noise / 10,
@@ -179,6 +179,7 @@ def test_several_targets_share_what_a_support_set_says():
     )
 
 
+@quick_fits()
 def test_a_reference_treats_each_of_several_targets_on_its_own():
     table = tasks_of(
         lambda x, task_effect, noise: {"a": task_effect + noise, "b": special.expit(x)}, 12, 0
@@ -193,6 +194,7 @@ def test_a_reference_treats_each_of_several_targets_on_its_own():
 
 
 @pytest.mark.parametrize("method", ["trees", "mixed"])
+@quick_fits(audit=True, plots=True)
 def test_a_target_that_one_task_has_is_fitted_and_the_account_says_what_it_cannot(method):
     table = tasks_of(lambda x, task_effect, noise: {"y": task_effect + x, "z": x + noise}, 10, 0)
     results = auto.fit(

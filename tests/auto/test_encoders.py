@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import png, write_files
+from helpers import png, quick_fits, write_files
 from tiny_encoders import features, write_checkpoint
 
 import metadeconf as md
@@ -117,9 +117,8 @@ def test_without_the_hub_the_error_names_the_way_to_train_from_scratch(tmp_path,
 
 
 @pytest.mark.slow
-def test_text_beside_a_number_predicts_and_only_its_own_encoder_serves(
-    bert, tmp_path, one_reference
-):
+@quick_fits()
+def test_text_beside_a_number_predicts_and_only_its_own_encoder_serves(bert, tmp_path):
     options = {"text": "review", "encoder": bert, "method": "support", "workdir": tmp_path / "fit"}
     results = auto.fit(REVIEWS, shots=9, **ROLES, **options)
     assert results.test.mean < results.candidate("mean")["test"]["mean"]
@@ -134,7 +133,8 @@ def test_text_beside_a_number_predicts_and_only_its_own_encoder_serves(
 
 
 @pytest.mark.slow
-def test_images_of_new_classes_are_told_apart(tmp_path, one_reference):
+@quick_fits()
+def test_images_of_new_classes_are_told_apart(tmp_path):
     encoder, pool = (
         write_checkpoint(tmp_path / "vit", "vit"),
         write_pictures(tmp_path / "pool", range(8)),

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from helpers import quick_fits
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GroupKFold, cross_val_score
@@ -41,7 +42,8 @@ def test_a_new_task_needs_its_support_set_and_a_known_one_does_not(regressor):
     np.testing.assert_allclose(alone, regressor.predict(X[QUERY], **NEW)[:15])
 
 
-def test_it_clones_pickles_and_ends_a_pipeline(regressor, one_reference):
+@quick_fits()
+def test_it_clones_pickles_and_ends_a_pipeline(regressor):
     expected = regressor.predict(X[QUERY], **NEW)
     np.testing.assert_array_equal(
         pickle.loads(pickle.dumps(regressor)).predict(X[QUERY], **NEW), expected
@@ -58,7 +60,8 @@ def test_it_clones_pickles_and_ends_a_pipeline(regressor, one_reference):
     np.testing.assert_allclose(predictions, expected, atol=1e-3)
 
 
-def test_classes_keep_their_names_even_if_they_look_missing(one_reference):
+@quick_fits()
+def test_classes_keep_their_names_even_if_they_look_missing():
     names = np.array(["NA", "EU"])[1 * (Y > 5)]
     model = auto.FewShotClassifier(5, method="mixed").fit(X[KNOWN], names[KNOWN], SITES[KNOWN])
     new = NEW | {"support": (X[SUPPORT], names[SUPPORT], SITES[SUPPORT])}
@@ -79,7 +82,8 @@ def test_a_slip_gets_its_cause(regressor):
         regressor.predict_interval(X[QUERY], **NEW)
 
 
-def test_dropped_labels_give_a_warning_whose_advice_works(one_reference):
+@quick_fits()
+def test_dropped_labels_give_a_warning_whose_advice_works():
     y, model = np.where(np.arange(600) == 7, -999, Y), auto.FewShotRegressor(5, method="mixed")
     with pytest.warns(auto.DataWarning) as caught:
         model.fit(X, y, SITES)
@@ -93,7 +97,8 @@ def test_dropped_labels_give_a_warning_whose_advice_works(one_reference):
 
 
 @pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
-def test_cross_validation_fails_with_the_line_that_works(one_reference):
+@quick_fits()
+def test_cross_validation_fails_with_the_line_that_works():
     model, frame = auto.FewShotRegressor(5, method="mixed"), pl.DataFrame(X)
     with pytest.raises(ValueError, match=r'params={"groups": sites}'):
         cross_val_score(model, frame, Y, groups=SITES, cv=GroupKFold(2))
@@ -104,7 +109,8 @@ def test_cross_validation_fails_with_the_line_that_works(one_reference):
 
 
 @pytest.mark.filterwarnings("ignore::metadeconf.auto.DataWarning")
-def test_ordered_classes_are_ratings_and_one_of_an_unused_task_is_never_predicted(one_reference):
+@quick_fits()
+def test_ordered_classes_are_ratings_and_one_of_an_unused_task_is_never_predicted():
     y = pd.Series(pd.cut(X[:, 0], [-99, 3, 7, 90, 99], labels=["low", "mid", "high", "absurd"]))
     y[0], sites = "absurd", np.where(np.arange(600) == 0, 99, SITES)
     model = auto.FewShotClassifier(5, method="mixed+ordered").fit(X, y, sites)

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import KEY, dataset_of
+from helpers import KEY, dataset_of, quick_fits
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -55,7 +55,8 @@ def test_columns_that_are_left_out_reach_no_method_and_the_others_stay():
 
 
 @pytest.mark.slow
-def test_plain_mamls_shortcut_is_named_priced_and_cured(one_reference, tmp_path):
+@quick_fits(audit=True, plots=True, all_folds=True, refit=False)
+def test_plain_mamls_shortcut_is_named_priced_and_cured(optimising, tmp_path):
     table = planted("linear", "code", tasks=60, seed=0).rename(columns={"code0": "<b>"})
     options = OPTIONS | {"method": "maml", "steps": 400}
     results = auto.fit(table, workdir=tmp_path, **options)
@@ -65,7 +66,8 @@ def test_plain_mamls_shortcut_is_named_priced_and_cured(one_reference, tmp_path)
     assert set(report.columns) <= codes and len(report.columns) >= 6
     assert [entry["column"] for entry in found.columns if entry["shortcut"]] == report.columns
 
-    cured = auto.fit(table, ignore=report.columns, **options)
+    with quick_fits(all_folds=True):
+        cured = auto.fit(table, ignore=report.columns, **options)
     errors = [fit.candidate("maml")["validation"]["mean"] for fit in (results, cured)]
     assert 0.2 < report.cost.low < errors[0] / errors[1] - 1 < report.cost.high
     assert "with --ignore: on held-out tasks, that lowered the error by" in found.advice[0]
@@ -74,7 +76,8 @@ def test_plain_mamls_shortcut_is_named_priced_and_cured(one_reference, tmp_path)
     assert "when it was held out" in page and "&lt;b&gt;" in page and "<b>" not in page
 
 
-def test_skewed_labels_do_not_hide_the_gain_from_the_support_rows(one_reference):
+@quick_fits(audit=True, all_folds=True)
+def test_skewed_labels_do_not_hide_the_gain_from_the_support_rows():
     random = np.random.default_rng(0)
     rates = np.repeat(random.lognormal(1, 2.5, 80), 12)
     table = pd.DataFrame({"task": np.arange(960) // 12, "x": random.random(960)})
@@ -82,7 +85,8 @@ def test_skewed_labels_do_not_hide_the_gain_from_the_support_rows(one_reference)
     assert results.audit().verdict == "adapts"
 
 
-def test_a_small_table_is_told_how_many_tasks_a_verdict_takes(one_reference):
+@quick_fits(audit=True, all_folds=True)
+def test_a_small_table_is_told_how_many_tasks_a_verdict_takes():
     found = auto.fit(planted("linear", "code", 15, 0), method="support", **OPTIONS).audit()
     assert (found.verdict, found.report.tasks_needed) == ("inconclusive", 25)
     assert "about 25 tasks" in found.answers["Has it memorised?"]

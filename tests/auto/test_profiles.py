@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import only_the_mean_as_reference
+from helpers import quick_fits
 
 import metadeconf as md
 from metadeconf import auto
@@ -84,10 +84,10 @@ def test_evidence_does_not_depend_on_the_other_queries(shots):
 
 
 @pytest.fixture(scope="module")
-def fitted(tmp_path_factory, fewer_episodes):
+def fitted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("assays")
     KNOWN.to_csv(folder / "assays.csv", index=False)
-    with only_the_mean_as_reference(), pytest.MonkeyPatch.context() as patch:
+    with quick_fits(audit=True), pytest.MonkeyPatch.context() as patch:
         patch.setattr("metadeconf.auto.predictors.profiles._LEAST_EPISODES", 60)
         return folder, auto.fit(
             folder / "assays.csv", workdir=folder / "fit", method="profiles", **ROLES

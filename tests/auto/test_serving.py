@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import dataset_of, only_the_mean_as_reference
+from helpers import dataset_of, quick_fits
 from shortcut_table import KNOWN, QUERY, SUPPORT
 
 from metadeconf import auto
@@ -25,7 +25,7 @@ INPUTS = ["task", "x0", "x1", "x2"]
 
 
 def stored(folder, method):
-    with only_the_mean_as_reference():
+    with quick_fits():
         auto.fit(KNOWN[[*INPUTS, "y"]][:1000], workdir=folder / "fit", method=method, **ROLES)
     SUPPORT.to_csv(folder / "support.csv", index=False)
     QUERY.to_csv(folder / "query.csv", index=False)
@@ -129,7 +129,7 @@ def test_small_tasks_are_not_padded_to_a_large_one(boosted, monkeypatch):
 def test_an_ensemble_in_one_pass_is_the_average_of_its_members(boosted):
     model = auto.load(boosted / "fit")._model
     prior, *_ = find_all(model.predictor, ServedPrior)
-    members = list(map(prior.member, range(4)))
+    members = list(map(prior.member, range(2)))
     random = np.random.default_rng(0)
     x, y = random.normal(size=(2, 3, 7, prior.visible + 1)), random.normal(size=(2, 3, 7, 1))
     episodes = Episodes._make(Rows(*half, np.ones((3, 7), bool)) for half in zip(x, y, strict=True))

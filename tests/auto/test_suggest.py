@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import only_the_mean_as_reference
+from helpers import quick_fits
 from scipy import spatial
 from search_table import GRID, PAST, PEAKS, campaign
 
@@ -19,14 +19,15 @@ POOL = NEW.drop(columns=["task", "y"])
 FEW = NEW.iloc[[3, 40, 77]]
 
 
-def fitted(table, **options):
-    with only_the_mean_as_reference():
+def fitted(table, audited=False, **options):
+    with quick_fits(audit=audited, plots=audited):
         return auto.fit(table, **{"task": "task", "target": "y", "verbose": False} | options)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    fitted(PAST, workdir=(folder := tmp_path_factory.mktemp("search") / "fit"), steps=40)
+    folder = tmp_path_factory.mktemp("search") / "fit"
+    fitted(PAST, audited=True, workdir=folder, steps=40)
     return folder
 
 

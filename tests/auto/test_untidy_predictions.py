@@ -8,7 +8,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from helpers import only_the_mean_as_reference
+from helpers import quick_fits
 from plots import MARKED_ROWS, PLOTS, ROWS, STEP, saved
 
 import metadeconf as md
@@ -36,7 +36,7 @@ OPTIONS = {"task": ["farm", "plot"], "target": "crop", "method": "mixed"}
 
 @pytest.fixture(scope="module")
 def fitted(tmp_path_factory):
-    with only_the_mean_as_reference():
+    with quick_fits():
         auto.fit(TABLE, verbose=False, **OPTIONS).save(folder := tmp_path_factory.mktemp("fit"))
     return auto.load(folder)
 
@@ -107,7 +107,8 @@ def test_a_fit_of_format_2_reads_such_cells_as_it_was_trained_to():
     assert read(Notation("", known_range=[0, 100], codes=[], in_points=True), "45%") == [45]
 
 
-def test_a_column_does_not_stand_in_for_one_that_differs_by_case(one_reference):
+@quick_fits()
+def test_a_column_does_not_stand_in_for_one_that_differs_by_case():
     table = PLOTS.rename(columns={"rain": "t", "sun": "T"})
     results = auto.fit(table, task="plot", target="crop", method="mixed", verbose=False)
     with pytest.raises(md.InputError, match="lacks the input columns 'T'"):
@@ -141,9 +142,8 @@ def test_a_column_of_format_1_reads_bare_numbers_alone_and_takes_no_code():
     )
 
 
-def test_a_full_disk_is_named_and_the_same_command_resumes_on_any_terminal(
-    tmp_path, monkeypatch, one_reference
-):
+@quick_fits(audit=True)
+def test_a_full_disk_is_named_and_the_same_command_resumes_on_any_terminal(tmp_path, monkeypatch):
     data = saved(tmp_path / "t.csv", PLOTS.assign(łąka=MARKED_ROWS * 1.5))
     command = ["fit", str(data), "--task=plot", "--target=crop", "--method=mixed"]
     command.append(f"--workdir={tmp_path / 'fit'}")

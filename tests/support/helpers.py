@@ -1,5 +1,6 @@
 """Small tasks and shortcuts that the tests share."""
 
+import contextlib
 import functools
 import io
 import json
@@ -82,11 +83,41 @@ def with_part_params(state, index, own):
     return state.replace(params=state.params | {"parts": parts})
 
 
-def only_the_mean_as_reference():
-    """For fits that test one named method, in which the trees would take most of the time."""
+@contextlib.contextmanager
+def quick_fits(*, references=False, audit=False, plots=False, all_folds=False, refit=True):
+    """Makes `auto.fit` use fewer episodes, and leave out the work that a test does not look at.
+
+    Use it in a `with` statement, or as a test's decorator.
+
+    Args:
+        references: Whether to fit any reference but the support set's mean.
+        audit: Whether to audit. The command's output and `str(results)` need it.
+        plots: Whether to compute the plots' data, and to replay searches.
+        all_folds: Whether to use the usual four folds and ensemble members, or only two.
+        refit: Whether to train again on all tasks, or to store the folds' models.
+    """
     from metadeconf.auto.predictors.methods import Method
 
-    return mock.patch("metadeconf.auto.selection.plan.references", lambda *_: [Method("mean")])
+    patches = {
+        "dataset.tasks._EPISODES": 128,
+        "dataset.tasks._CLASS_EPISODES": 64,
+        "predictors.boosting._STACKED_ROWS": 8000,
+        "evaluation.diagnostics._EPISODES": 64,
+    }
+    if not references:
+        patches["selection.plan.references"] = lambda *_: [Method("mean")]
+    if not audit:
+        patches["evaluation.final_scores._audits"] = lambda *_: {}
+    if not plots:
+        patches["evaluation.final_scores._plots"] = patches["fitting.replayed"] = lambda *_: {}
+    if not all_folds:
+        patches["dataset.splitting._TRAINING_FOLDS"] = 1
+    if not refit:
+        patches["selection.search.Search.refit"] = lambda _, choice, fallback: (choice, None)
+    with contextlib.ExitStack() as stack:
+        for name, value in patches.items():
+            stack.enter_context(mock.patch(f"metadeconf.auto.{name}", value))
+        yield
 
 
 def dataset_of(table, **options):

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import quick_fits
 from plots import PLOTS, ROWS, STEP, Read
 
 from metadeconf import auto
@@ -64,7 +65,8 @@ def test_equal_rows_are_ordinary_where_they_can_be(columns):
     assert "same rows" not in read.notes
 
 
-def test_a_leak_takes_the_place_of_the_advice_to_use_the_model(one_reference):
+@quick_fits(audit=True, plots=True)
+def test_a_leak_takes_the_place_of_the_advice_to_use_the_model():
     leaky = PLOTS.assign(twice=2 * PLOTS.crop)
     results = auto.fit(leaky, task="plot", target="crop", method="mixed", verbose=False)
     opening = " ".join(str(results).partition("\n\n")[0].split())

@@ -6,6 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pyreadstat
 import pytest
+from helpers import quick_fits
 from plots import MARKED_ROWS, PLOTS, STEP, Read
 
 import metadeconf as md
@@ -26,7 +27,8 @@ def as_polars(frame):
 
 
 @pytest.mark.parametrize("kind", [as_polars, pa.table])
-def test_a_frame_is_read_as_its_twin_in_pandas_and_answered_in_kind(kind, one_reference):
+@quick_fits()
+def test_a_frame_is_read_as_its_twin_in_pandas_and_answered_in_kind(kind):
     Read(kind(TABLE)).assert_as(Read(TABLE))
     results = auto.fit(kind(TABLE), target="crop", **OPTIONS)
     query = kind(TABLE[5:10])
@@ -46,7 +48,8 @@ def test_an_ordered_input_sets_the_inputs_of_all_levels_up_to_its_own():
     )
 
 
-def test_an_ordered_target_is_a_rating_with_its_own_names(one_reference, tmp_path):
+@quick_fits(all_folds=True)
+def test_an_ordered_target_is_a_rating_with_its_own_names(tmp_path):
     auto.fit(TABLE, target="size", **OPTIONS | {"method": "mixed+ordered"}, workdir=tmp_path)
     support = TABLE[:5].astype({"size": str})
     predicted = auto.predict(tmp_path, support=support, query=TABLE[5:10].drop(columns="size"))

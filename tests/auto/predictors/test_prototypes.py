@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from helpers import quick_fits
 from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import normalize
 
@@ -20,7 +21,8 @@ def test_nearest_is_scikit_learns_nearest_centroid_of_unit_rows():
     np.testing.assert_array_equal(chances.argmax(1), rival.predict(normalize(asked)))
 
 
-def test_metric_discounts_a_direction_that_varies_within_every_class(one_reference):
+@quick_fits()
+def test_metric_discounts_a_direction_that_varies_within_every_class():
     classes = np.arange(400) % 20
     x = RANDOM.normal(size=(20, 8))[classes] * 0.3 + RANDOM.normal(size=(400, 8)) * 0.05
     table = pd.DataFrame(x + RANDOM.normal(size=(400, 1))).assign(kind=[f"k{n}" for n in classes])

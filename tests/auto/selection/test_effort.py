@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import dataset_of
+from helpers import dataset_of, quick_fits
 
 from experiments.datasets.planted import planted
 from metadeconf import auto
@@ -40,7 +40,8 @@ def test_only_a_method_that_stays_far_behind_is_stopped(name, errors, stops):
 
 
 @pytest.mark.slow
-def test_two_folds_of_many_tasks_still_find_a_shortcut():
+@quick_fits(audit=True, all_folds=True, refit=False)
+def test_two_folds_of_many_tasks_still_find_a_shortcut(optimising):
     table = planted("linear", "code", tasks=420, seed=0)
     effort = Effort.of(dataset_of(table), named=True)
     assert (effort.folds, effort.members) == (2, 4)

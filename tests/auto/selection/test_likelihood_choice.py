@@ -3,14 +3,20 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import dataset_of
+from helpers import dataset_of, quick_fits
 from scipy import special
 
 import metadeconf as md
 from metadeconf.auto.selection.label_kinds import check_method, with_kind_of_label
 from metadeconf.auto.selection.likelihood_choice import Judge, choose
 
-pytestmark = pytest.mark.usefixtures("fewer_episodes")
+
+@pytest.fixture(autouse=True)
+def fewer_episodes():
+    with quick_fits():
+        yield
+
+
 RANDOM, TASK = np.random.default_rng(0), np.arange(1500) // 20
 X, NOISE = RANDOM.normal(size=(2, 1500))
 LATENT = 0.7 * X + 0.7 * RANDOM.normal(size=75)[TASK]
