@@ -42,7 +42,7 @@ def visits(count, seed):
 
 
 def fit(table, audit=False, plots=False, **options):
-    roles = {"task": "task", "target": "y", "shots": SHOTS, "method": "prior", "steps": 200}
+    roles = {"task": "task", "target": "y", "shots": SHOTS, "method": "prior", "steps": 100}
     with quick_fits(audit=audit, plots=plots):
         return auto.fit(table, verbose=False, **roles | options)
 
@@ -173,7 +173,7 @@ def test_a_fraction_is_no_count(of_visits):
 
 def test_under_a_logarithm_the_mean_stays_within_its_interval_whatever_the_support_set():
     table = lines(30, 0)
-    results = fit(table.assign(y=np.exp(table.y / 8)), likelihood="positive", steps=100)
+    results = fit(table.assign(y=np.exp(table.y / 8)), likelihood="positive")
     labels = [[10.0**power] for power in range(8)] + [[0, 5], [0, 0, 0, 5, 6, 7]]
     support = pd.DataFrame({"task": range(10), "x": 0, "z": 0, "dose": 4, "y": labels}).explode("y")
     query = support.drop(columns="y").drop_duplicates()
@@ -219,7 +219,7 @@ def test_bounds_are_censored_and_weights_count():
     table, level, noise, _ = tasks(40, 0)
     true, heavy = 2 * table.x + level + noise / 5, table.index % 2 == 0
     table["y"] = np.where(true > 1, ">1", true.round(3).astype(str))
-    results = fit(table.assign(w=np.where(heavy, 50, 1)), weight="w")
+    results = fit(table.assign(w=np.where(heavy, 50, 1)), weight="w", steps=400)
     query = pd.DataFrame({"x": [0.0, -1, 1], "z": 0})
     support = table[:SHOTS].drop(columns="task")
     rise = results.predict(support=support, query=query).prediction.diff()[2]

@@ -283,7 +283,7 @@ def test_folders_of_images_with_the_papers_method(tmp_path, monkeypatch):
         auto.predict(run, support=tmp_path / "pool", query=tmp_path / "query")
 
 
-@quick_fits(references=True, audit=True)
+@quick_fits(references=True, audit=True, refit=False)
 def test_with_no_time_the_needed_methods_are_cut_short_and_the_rest_are_named():
     results = auto.fit(KNOWN, task="task", target="y", steps=100, minutes=1e-9)
     learners = {

@@ -64,7 +64,7 @@ def drifting(count, seed, later=0, restarts=True):
 @pytest.fixture(scope="module")
 def dated():
     with quick_fits():
-        return auto.fit(drifting(60, 0), method="prior", steps=300, **ROLES)
+        return auto.fit(drifting(60, 0), method="prior", steps=150, **ROLES)
 
 
 @pytest.mark.parametrize("restarts", [True, False])
@@ -94,7 +94,7 @@ def test_the_order_is_an_input_and_may_be_left_out_of_the_query():
         return table.assign(t=table.index % ROWS, y=table.y + table.index % ROWS / 2)
 
     results, new = (
-        auto.fit(growing(40, 0), order="t", method="stacked", steps=200, **ROLES),
+        auto.fit(growing(40, 0), order="t", method="stacked", steps=100, **ROLES),
         growing(30, 1),
     )
     predictions, (support, query) = predicted(results, new), halves(new)

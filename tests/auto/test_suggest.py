@@ -39,7 +39,7 @@ def default(folder):
 @pytest.fixture(scope="module")
 def prior():
     """A named method stores no kinds, so its own distributions guide the search."""
-    return fitted(PAST, method="prior", steps=400)
+    return fitted(PAST, method="prior", steps=200)
 
 
 @pytest.fixture(params=["default", "prior"])
@@ -244,6 +244,7 @@ def test_a_goal_concerns_one_of_several_targets():
     assert picked[["heat", "acid"]].to_numpy().tolist() == [[1, 1]]
 
 
+@quick_fits(refit=False)
 def test_a_count_improves_only_if_it_is_strictly_better():
     counts = PAST.assign(y=np.random.default_rng(0).poisson(PAST.y / 10))
     results = fitted(counts, method="prior", likelihood="count", steps=40)
