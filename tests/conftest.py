@@ -1,5 +1,6 @@
 import gc
 import os
+import time
 from pathlib import Path
 
 import hypothesis
@@ -40,10 +41,17 @@ def private_cache(tmp_path_factory):
         yield
 
 
+LAST_COUNT_OF_MAPS = pytest.StashKey[float]()
+
+
 @pytest.fixture(autouse=True)
-def forget_compiled_programs():
+def forget_compiled_programs(pytestconfig):
     """Tests share their programs. But each holds memory maps, of which Linux allows 65,530."""
     yield
+    # Counting them takes longer than many a test, and few can be added in two seconds.
+    if time.monotonic() - pytestconfig.stash.get(LAST_COUNT_OF_MAPS, 0) < 2:
+        return
+    pytestconfig.stash[LAST_COUNT_OF_MAPS] = time.monotonic()
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
