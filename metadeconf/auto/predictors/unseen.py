@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import scipy
 
+from metadeconf.auto.dataset.batches import tasks_at_once
 from metadeconf.auto.dataset.episodes import Episodes, Rows
 from metadeconf.auto.predictors.base import Predictor
 from metadeconf.base.codec import Stored
@@ -75,12 +76,17 @@ class Imputed(Predictor):
         ]
         if not gaps:
             return self.predictor.predict(Episodes(support, query))
-        distributions = []
-        for draw in range(len(self.spreads[0].draws)):
-            x = query.x.copy()
+        tasks, draws, distributions = len(query.x), len(self.spreads[0].draws), []
+        # A small batch is mostly overhead, so one call takes copies of it for several draws.
+        at_once = max(tasks_at_once(episodes, query.x.shape[-1]) // tasks, 1)
+        for chosen in np.split(np.arange(draws), range(at_once, draws, at_once)):
+            x = np.repeat(query.x[None], len(chosen), axis=0)
             for spread, gap, values in gaps:
-                x[..., spread.places] = np.where(gap, values[draw], x[..., spread.places])
-            distributions.append(self.predictor.predict(Episodes(support, query._replace(x=x))))
+                x[..., spread.places] = np.where(gap, values[chosen], x[..., spread.places])
+            copies = Episodes(support, query).for_tasks(np.tile(np.arange(tasks), len(chosen)))
+            filled = copies.query._replace(x=np.concatenate(x))
+            together = self.predictor.predict(Episodes(copies.support, filled))
+            distributions += map(together.for_tasks, np.arange(len(filled.x)).reshape(-1, tasks))
         return distributions[0].pooled(distributions)
 
     def with_ways(self, ways: int) -> "Imputed":
