@@ -23,6 +23,11 @@ if jaxlib.__version__.startswith("0.10."):  # These halve that time; later relea
         f"--xla_cpu_experimental_ynn_fusion_type= {os.getenv('XLA_FLAGS', '')}"
     )
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
+# Workers share the cores, so their idle threads must not spin. glibc should also keep freed memory,
+# which the compiler would map again at once. These act in the processes that start from here on.
+os.environ |= {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+os.environ |= {"MALLOC_TOP_PAD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+os.environ["MALLOC_TRIM_THRESHOLD_"] = str(2**30)
 # An experiment would turn this on for all later tests, whose many tiny programs it slows down.
 jax.config.update("jax_enable_compilation_cache", False)
 # Accelerators would otherwise round products far more coarsely than the tests allow.

@@ -13,6 +13,7 @@ from metadeconf import auto, tools
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("experiments/*.md")])
 GALLERY = sorted(ROOT.glob("docs/gallery/*.md"))
+LONG_PAGES = ("guide.md", "suggest.md")
 MODULES = {"": md, "models.": md.models, "data.": md.data, "likelihoods.": md.likelihoods}
 MODULES |= {"auto.": auto, "tools.": tools}
 PUBLIC = {
@@ -35,7 +36,11 @@ def run_examples(page):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if examples(page) and page not in GALLERY],
+    [
+        pytest.param(page, marks=[pytest.mark.slow] if page.name in LONG_PAGES else [])
+        for page in PAGES
+        if examples(page) and page not in GALLERY
+    ],
     ids=lambda page: page.name,
 )
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):

@@ -75,6 +75,7 @@ def test_dropout_bins_and_metamix_compose_with_the_papers_backbones(backbone, mo
     assert_all_learns(*built, episodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["linen", "nnx"])
 def test_methods_on_linear_layers_reach_a_users_model(model):
     episodes = make_episodes(row=(4, 4, 1))

@@ -79,6 +79,7 @@ def test_tasks_on_an_axis_give_one_devices_results(kind, is_set):
     chex.assert_trees_all_close(*jax.device_get((state.averages, alone.averages)), atol=1e-5)
 
 
+@pytest.mark.slow
 @KINDS
 def test_annotated_weights_stay_divided_through_training_and_storage(kind, tmp_path):
     if kind == AxisType.Auto:
@@ -133,6 +134,7 @@ def test_devices_work_under_a_mesh_of_as_many(kind):
     chex.assert_trees_all_close(outcome, stepped(learner_of(model), EPISODES)[1], atol=1e-5)
 
 
+@pytest.mark.slow
 @KINDS
 def test_devices_share_a_samplers_tasks_under_a_mesh(kind):
     model, x = md.models.mlp((4,)), EPISODES.query.x.reshape(-1, 3)

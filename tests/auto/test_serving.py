@@ -174,6 +174,7 @@ def test_numpy_serves_a_mixture_as_jax_does(monkeypatch):
         np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_queries_in_pieces_get_the_same_predictions(boosted, monkeypatch):
     results = auto.load(boosted / "fit")
     whole = results.predict(support=SUPPORT, query=QUERY)

@@ -18,6 +18,8 @@ NEW = campaign(100).set_axis([f"row {at}" for at in GRID.index])
 POOL = NEW.drop(columns=["task", "y"])
 FEW = NEW.iloc[[3, 40, 77]]
 
+pytestmark = pytest.mark.slow
+
 
 def fitted(table, audited=False, **options):
     with quick_fits(audit=audited, plots=audited):

@@ -132,6 +132,7 @@ def test_columns_that_cannot_serve_are_refused():
         build(make_episodes(), md.metamix(), backbone=md.task_prior())
 
 
+@pytest.mark.slow
 def test_on_counts_it_learns_the_posterior_mean_of_a_gamma_poisson_model():
     random, shape, scale = np.random.default_rng(0), 3, 2
     y = random.poisson(random.gamma(shape, scale, (400, 1, 1)), (400, 8, 1)).astype("f4")

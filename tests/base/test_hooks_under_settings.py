@@ -81,6 +81,7 @@ def gradient_with_every_hook(**settings):
     return gradient_by_name(*build(EPISODES, regularizer, backbone=backbone, **settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_every_hook_reaches_the_outer_loss(setting):
     gradient = gradient_with_every_hook(**SETTINGS[setting])

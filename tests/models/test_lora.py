@@ -136,6 +136,7 @@ def forms_a_kernel_for_each_task(learner, state):
     return any(f"<2x{'x'.join(map(str, kernel.shape))}xf32>" in text for kernel in kernels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "stacked", "count", "is_apart"),
     [

@@ -24,6 +24,7 @@ def learners():
     return {name: build() for name, build in LEARNERS.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNERS)
 def test_a_stored_state_predicts_as_it_did_and_goes_on(samples, learners, name, tmp_path):
     learner, expected = learners[name], np.load(samples / name / "predictions.npy")

@@ -12,13 +12,6 @@ from metadeconf._engine.speed.compiling import CompileEffort, Program
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="The options are a CPU's.")
 
 
-@pytest.fixture
-def optimising():
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
-
-
 @pytest.mark.parametrize("effort", CompileEffort)
 def test_a_program_with_options_also_runs_inside_any_transform(optimising, effort):
     cube = Program(lambda x: x**3, effort)
