@@ -78,8 +78,8 @@ def build(episodes, *regularizers, model=None, ways=None, **options):
     return learner, md.init(learner, KEY, episodes)
 
 
-def with_part_params(state, index, own):
-    parts = [own if place == index else part for place, part in enumerate(state.params["parts"])]
+def with_part_params(state, index, params):
+    parts = [params if place == index else part for place, part in enumerate(state.params["parts"])]
     return state.replace(params=state.params | {"parts": parts})
 
 

@@ -35,8 +35,8 @@ class Read:
         self.notes, self.doubts = " ".join(table.notes), " ".join(table.doubts)
 
     def assert_as(self, twin):
-        for own, other in zip(self.rows, twin.rows, strict=True):
-            np.testing.assert_allclose(own, other, atol=1e-5)
+        for values, twin_values in zip(self.rows, twin.rows, strict=True):
+            np.testing.assert_allclose(values, twin_values, atol=1e-5)
         np.testing.assert_array_equal(self.tasks.places, twin.tasks.places)
         assert self.tasks.ways == twin.tasks.ways
         assert self.tasks.targets[0].center == pytest.approx(twin.tasks.targets[0].center)
