@@ -32,7 +32,6 @@ def connect_hosts(devices: Devices) -> None:
     host may lag by more: it may have to compile a program, or decode data, that another has cached.
     """
     from_first_host(0)
-    ones = np.ones(device_count(devices))
-    jax.jit(
-        lambda: sum_of_shares(devices, lambda _, share: share, None, ones)
-    )().block_until_ready()
+    # The sum is of an argument, since XLA would compute one of constants without any exchange.
+    add_up = jax.jit(lambda values: sum_of_shares(devices, lambda _, share: share, None, values))
+    add_up(np.ones(device_count(devices))).block_until_ready()
