@@ -63,6 +63,10 @@ def start_jax(flags: FlagValues) -> None:
             "The hosts have different numbers of devices; on CPUs, give all the same --devices.",
         )
         connect_hosts(tuple(devices_for(flags.task_batch, flags.devices) or ()))
+        # Only the first host writes to the cache. Under jax 0.12, a CPU program that comes from
+        # there hangs when it exchanges data with one that another host has just compiled.
+        if jax.default_backend() == "cpu":
+            return
     enable_compilation_cache()
 
 
