@@ -20,14 +20,15 @@ pytestmark = pytest.mark.slow
 # Five tasks divide evenly among neither two devices nor three.
 SHORT = "--family=amplitude --inner_steps=2 --steps=60 --validate_every=10 --task_batch=5"
 SHORT += " --validation_tasks=21 --test_tasks=21 --outer_optimizer=sgd --activation=silu"
-# Gloo gives hosts 30 s to connect. One that compiles what another has cached can lag by more.
+# Gloo gives hosts 30 s to connect. One that reads data that another has cached can lag by more.
 LATE = """
 import sys, time
+import jax
 from experiments import sinusoid
 from metadeconf.training import loop
 
 def late_stepper(*arguments, on_time=loop.CompiledStepper):
-    time.sleep(36)
+    time.sleep(36 * jax.process_index())
     return on_time(*arguments)
 
 loop.CompiledStepper = late_stepper
@@ -40,11 +41,9 @@ def two_hosts(workdir, devices=1, second_is_late=False):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         together = f"--coordinator=127.0.0.1:{probe.getsockname()[1]} --hosts=2 {SHORT}".split()
     together += [f"--workdir={workdir}", f"--devices={devices}"]
-    usual = ["-m", "experiments.sinusoid"]
-    commands = [
-        [sys.executable, *program, *together, f"--host={host}"]
-        for host, program in enumerate([usual, ["-c", LATE] if second_is_late else usual])
-    ]
+    # Both hosts run the same program, as real ones do.
+    program = ["-c", LATE] if second_is_late else ["-m", "experiments.sinusoid"]
+    commands = [[sys.executable, *program, *together, f"--host={host}"] for host in range(2)]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     hosts = [subprocess.Popen(command, cwd=ROOT, env=environment) for command in commands]
     try:
