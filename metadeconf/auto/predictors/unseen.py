@@ -76,7 +76,8 @@ class Imputed(Predictor):
         ]
         if not gaps:
             return self.predictor.predict(Episodes(support, query))
-        tasks, draws, distributions = len(query.x), len(self.spreads[0].draws), []
+        tasks, draws = len(query.x), len(self.spreads[0].draws)
+        distributions: list[Distribution] = []
         # A small batch is mostly overhead, so one call takes copies of it for several draws.
         at_once = max(tasks_at_once(episodes, query.x.shape[-1]) // tasks, 1)
         for chosen in np.split(np.arange(draws), range(at_once, draws, at_once)):
