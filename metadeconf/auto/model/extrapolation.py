@@ -41,6 +41,8 @@ class Extrapolation(Stored):
 
         They are `[tasks, rows, inputs]`.
         """
+        if not self.inputs:
+            return np.zeros((*episodes.query.mask.shape, 0))
         support, query = (
             np.nan_to_num(rows.x[..., self.inputs]).astype(float) for rows in episodes
         )

@@ -30,9 +30,10 @@ from metadeconf.base.files import local_path
 from metadeconf.base.phrases import counted, listed
 from metadeconf.gp.likelihoods.several import parts_of
 
-# Keys of intermediate columns: the predicted mean, each input's distance from the training range,
-# and whether a support label is an outlier (wild) or its whole task is (strange).
-_MEAN, _EXCESS, _WILD, _STRANGE = "mean", "excess", "wild", "strange"
+# Keys of intermediate columns: the predicted mean, a query row's distance from the training range
+# and its input that is furthest out, and whether a support label is an outlier (wild) or its whole
+# task is (strange).
+_MEAN, _EXCESS, _FURTHEST, _WILD, _STRANGE = "mean", "excess", "furthest", "wild", "strange"
 
 Writer = Callable[[pd.DataFrame], None]
 
@@ -164,8 +165,10 @@ def _predicted_columns(parsed: ParsedRequest, columns_of: Callable[[Batch], Colu
 
     def with_checks(batch: Batch) -> tuple[Columns, Columns]:
         support, query = {}, {_MEAN: batch.mean} | columns_of(batch)
-        if model.extrapolation:
-            query[_EXCESS] = model.extrapolation.excess(batch.inputs)
+        if model.extrapolation and model.extrapolation.inputs:
+            excess = model.extrapolation.excess(batch.inputs)
+            query[_EXCESS] = np.linalg.norm(excess, axis=-1)
+            query[_FURTHEST] = np.take(model.extrapolation.inputs, excess.argmax(-1))
         if model.guard and batch.predictor is model.predictor and batch.rows.support.mask.any():
             wild, strange = model.guard.outliers(batch.inputs)
             support = {_WILD: wild, _STRANGE: np.broadcast_to(strange[:, None], wild.shape[:2])}
@@ -194,17 +197,16 @@ def _predicted_columns(parsed: ParsedRequest, columns_of: Callable[[Batch], Colu
     columns = {name: values[: new_tasks.queries] for name, values in columns.items()}
     diverged = (new_tasks.owners[: new_tasks.queries] >= 0) & ~np.isfinite(columns[_MEAN]).all(-1)
     query_table.count(None, diverged, "with no prediction, since adaptation diverged")
-    if model.extrapolation:
-        _note_far_inputs(parsed, model.extrapolation.inputs, columns.pop(_EXCESS))
+    if _EXCESS in columns:
+        _note_far_inputs(parsed, columns.pop(_EXCESS), columns.pop(_FURTHEST))
     return columns
 
 
-def _note_far_inputs(parsed: ParsedRequest, inputs: list[int], excess: np.ndarray) -> None:
+def _note_far_inputs(parsed: ParsedRequest, excess: np.ndarray, furthest: np.ndarray) -> None:
     """Notes the queries that are over a standard deviation out of range, and quotes the first."""
     table, places = parsed.query, parsed.new_tasks.model.schema.places
-    if (is_far := np.linalg.norm(excess, axis=-1) > 1).any():
-        furthest = inputs[excess[is_far][0].argmax()]
-        name = next(name for name in places if furthest in places[name])
+    if (is_far := excess > 1).any():
+        name = next(name for name in places if int(furthest[is_far][0]) in places[name])
         far = "with an input or a time span far beyond those in training, whose interval is widened"
         table.count(table.cells(name) if table.has(name) else None, is_far, far)
 
