@@ -53,7 +53,7 @@ def with_harmless_padding(objective: Objective, rows: Rows) -> Rows:
         weights, kept = weights + revived * slight, kept | revived
     elif rows.mask is not None and rows.mask.ndim > 1:
         weights = rows.mask
-    kept_rows = real_rows(rows.x, kept)
+    kept_rows = None if rows.mask is None else real_rows(rows.x, kept)
 
     def filled(labels: jax.Array) -> jax.Array:
         labels = without_masked_labels(labels, kept) if kept.ndim > 1 else labels

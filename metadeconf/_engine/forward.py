@@ -343,7 +343,7 @@ def objective_score(
         x = jax.tree.map(jnp.asarray, x)
         mask = rows.mask if mask is None and length(x) == len(rows.mask) else real_rows(x, mask)
         # Padding stays in place, where a derivative in these inputs expects it.
-        inputs = Rows(network_inputs(x, real_rows(x, None)), None, mask, classes=rows.classes)
+        inputs = Rows(network_inputs(x), None, mask, classes=rows.classes)
         return forward(learner, adapted, inputs, context).scores
 
     if type(objective) is Classification and is_array(rows.y) and rows.y.dtype.kind in "iu":

@@ -146,13 +146,14 @@ def masked_moments(
     return centre, jnp.where(count > 1, variance, 1)
 
 
-def fill_padding(values: jax.Array, mask: jax.Array) -> jax.Array:
+@jax.jit  # Every program calls it several times, and this traces it once for each shape.
+def fill_padding(values: jax.Array, mask: jax.Array | None) -> jax.Array:
     """Replaces padding by the first real row, or by zeros if there is none.
 
     NaN in padding would reach the gradients through a masked loss. Zeros would do the same in a
     model that divides by its input's norm.
     """
-    if not len(values):
+    if mask is None or not len(values):
         return values
     filler = jnp.where(mask.any(), values[jnp.argmax(mask)], jnp.zeros_like(values[0]))
     return jnp.where(_aligned(mask, values), values, filler)
@@ -189,7 +190,7 @@ def holds_pixels(x: Any, row_axes: int = 1) -> bool:
     return x.dtype == jnp.uint8 and x.ndim == row_axes + 3
 
 
-def network_inputs(x: Any, mask: jax.Array) -> Any:
+def network_inputs(x: Any, mask: jax.Array | None = None) -> Any:
     """Returns one task's inputs with the padding filled, and uint8 images as floats in [0, 1]."""
 
     def prepared(leaf: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from metadeconf._engine.inference import adapt
 from metadeconf._engine.initialization import init
 from metadeconf._engine.input_checks import checked_key
 from metadeconf._engine.outer_loop import meta_loss, meta_step
-from metadeconf.base.episodes import Episodes, Rows, network_inputs, real_rows
+from metadeconf.base.episodes import Episodes, Rows, network_inputs
 from metadeconf.base.errors import require, require_count
 from metadeconf.base.learner import InnerLoop
 from metadeconf.base.model import Model, plain_taps
@@ -94,7 +94,7 @@ def pretrain(
     batch = draw(init_key)
     state = init(classifier, init_key, _as_task(batch))
 
-    inputs = network_inputs(jnp.asarray(batch.x), real_rows(batch.x, None))
+    inputs = network_inputs(jnp.asarray(batch.x))
     norms = norms_of_training(
         classifier.model, state.params["weights"][MODEL], state.constants, inputs
     )
@@ -136,7 +136,7 @@ def features_of(extractor: Any, x: np.ndarray, chosen: np.ndarray) -> np.ndarray
 
     @jax.jit
     def run(constants: Any, rows: jax.Array) -> jax.Array:
-        inputs = network_inputs(rows, real_rows(rows, None))
+        inputs = network_inputs(rows)
         return flattened(extractor.apply({}, constants, inputs, plain_taps(len(rows))), len(rows))
 
     batches = np.split(chosen, range(_BATCH, len(chosen), _BATCH))
