@@ -223,4 +223,4 @@ def test_a_real_model_gives_the_logits_that_transformers_gave(name):
     expected = real_models.recorded_logits(name, model.variables["params"]["words"]["embedding"])
     for logits in logits_on_either_side(model, real_models.PROMPTS):
         assert logits.shape == expected.shape
-        assert np.abs(logits - expected).max() <= 1e-3
+        assert np.abs(logits - expected).max() <= 1e-3 - real_models.LOGIT_ROUNDING

@@ -24,8 +24,8 @@ PHOTOS = [_RANDOM.integers(256, size=shape, dtype=np.uint8) for shape in ((30, 4
 SENTENCES = ["lost " * 400, "Où est ma carte ?"]
 PROMPTS = ["My card has not come, and I ordered it 14 days ago. " * 4, "Où est ma carte ?"]
 # No logit of `recorded_logits` is further than this from that of transformers.
-LOGIT_ROUNDING = 5e-4
-_STATE_STEP = 2**-14  # States are rounded to multiples of this, which keeps within that bound.
+LOGIT_ROUNDING = 2e-4
+_STATE_STEP = 2**-17  # States are rounded to multiples of this, which keeps within that bound.
 
 
 def recorded_features(name):
@@ -50,11 +50,11 @@ def _packed(states):
     """Rounds the states, and splits them into planes of bytes, which compress well."""
     steps = np.rint(states / _STATE_STEP).astype(np.int64)
     unsigned = 2 * np.abs(steps) + (steps < 0)
-    return np.stack([unsigned.T >> shift & 255 for shift in (0, 8, 16)]).astype(np.uint8)
+    return np.stack([unsigned.T >> shift & 255 for shift in (0, 8, 16, 24)]).astype(np.uint8)
 
 
 def _unpacked(planes):
-    unsigned = (planes.T * 256 ** np.arange(3)).sum(-1)
+    unsigned = (planes.T * 256 ** np.arange(4)).sum(-1)
     return (np.where(unsigned % 2, -1, 1) * (unsigned // 2) * _STATE_STEP).astype(np.float32)
 
 
