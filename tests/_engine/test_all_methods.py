@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from all_methods import METHODS
-from helpers import KEY, make_episodes, take
+from helpers import KEY, adapted_scores, make_episodes, take
 
 import metadeconf as md
 from metadeconf.base.parts import Backbone
@@ -70,12 +70,6 @@ class Setup:
         state, info = self.step(self.state, KEY, episodes)
         return info.loss, state.params
 
-    def scores(self, state, key=KEY):
-        """Predicts the first task. It always gives a key, since a call without compiles anew."""
-        support, query = take(self.episodes, 0)
-        adapted = md.adapt(self.learner, state, support, key=key)
-        return md.predict(self.learner, adapted, query.x, key=key)
-
 
 QUICK = ("maml", "ridge", "query_dropout", "bins")
 
@@ -113,7 +107,7 @@ def test_every_meta_learned_leaf_moves_by_a_finite_step_and_constants_do_not(met
 
 
 def test_only_the_methods_own_choice_of_weights_adapts(method):
-    adapted = md.adapt(method.learner, method.state, take(method.episodes.support, 0), key=KEY)
+    adapted = md.adapt(method.learner, method.state, take(method.episodes.support, 0))
     first, backbone_params = method.state.params["weights"], method.state.params["parts"][0]
     chex.assert_trees_all_equal(adapted.params, method.state.params)
     used = by_name(method.learner.backbone.merge(backbone_params, first, adapted.fast)[1])
@@ -151,7 +145,11 @@ def test_a_run_is_traced_once(method):
 
 
 def test_there_is_no_noise_at_test_time_unless_the_method_calls_for_it(method):
-    first, second = (method.scores(method.state, key) for key in jax.random.split(KEY))
+    learner, (support, query) = method.learner, take(method.episodes, 0)
+    first, second = (
+        md.predict(learner, md.adapt(learner, method.state, support, key=key), query.x, key=key)
+        for key in jax.random.split(KEY)
+    )
     chex.assert_shape(first, (QUERY, method.case.ways or 1))
     chex.assert_tree_all_finite(first)
     assert (first != second).any() == method.case.random_at_test
@@ -160,5 +158,7 @@ def test_there_is_no_noise_at_test_time_unless_the_method_calls_for_it(method):
 def test_a_saved_state_predicts_the_same(method, tmp_path):
     state, _ = method.step(method.state, KEY, padded(method.episodes))
     md.save(tmp_path / "state", state)
-    loaded = md.load(tmp_path / "state", method.learner)
-    np.testing.assert_array_equal(method.scores(loaded), method.scores(state))
+    loaded, task = md.load(tmp_path / "state", method.learner), take(method.episodes, 0)
+    np.testing.assert_array_equal(
+        adapted_scores(method.learner, loaded, task), adapted_scores(method.learner, state, task)
+    )

@@ -13,12 +13,13 @@ from search_table import GRID, PAST, PEAKS, campaign
 from metadeconf import auto, cli
 from metadeconf.base.errors import InputError
 
-pytestmark = pytest.mark.filterwarnings("error::metadeconf.auto.DataWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::metadeconf.auto.DataWarning"),
+]
 NEW = campaign(100).set_axis([f"row {at}" for at in GRID.index])
 POOL = NEW.drop(columns=["task", "y"])
 FEW = NEW.iloc[[3, 40, 77]]
-
-pytestmark = pytest.mark.slow
 
 
 def fitted(table, audited=False, **options):
