@@ -1,6 +1,6 @@
 import gc
 import os
-import time
+import threading
 from pathlib import Path
 
 import hypothesis
@@ -23,11 +23,12 @@ if jaxlib.__version__.startswith("0.10."):  # These halve that time; later relea
         f"--xla_cpu_experimental_ynn_fusion_type= {os.getenv('XLA_FLAGS', '')}"
     )
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
-# Workers share the cores, so their idle threads must not spin. glibc should also keep freed memory,
-# which the compiler would map again at once. These act in the processes that start from here on.
+# Workers share the cores, so their idle threads must not spin. This acts in the workers.
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
-os.environ |= {"MALLOC_TOP_PAD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
-os.environ["MALLOC_TRIM_THRESHOLD_"] = str(2**30)
+# CPython maps and unmaps a block of 16 kB whenever its stack crosses a block's end, which tracing
+# does thousands of times a second. One large frame gets a block with room for all deeper frames.
+for outer in (pytest.CallInfo.from_call.__func__, threading.Thread.run):
+    outer.__code__ = outer.__code__.replace(co_stacksize=2**16)
 # An experiment would turn this on for all later tests, whose many tiny programs it slows down.
 jax.config.update("jax_enable_compilation_cache", False)
 # Accelerators would otherwise round products far more coarsely than the tests allow.
@@ -46,19 +47,15 @@ def private_cache(tmp_path_factory):
         yield
 
 
-LAST_COUNT_OF_MAPS = pytest.StashKey[float]()
+@pytest.fixture(scope="module", autouse=True)
+def forget_compiled_programs():
+    """Tests share their programs, but many kept programs slow a process and fill its memory.
 
-
-@pytest.fixture(autouse=True)
-def forget_compiled_programs(pytestconfig):
-    """Tests share their programs. But each holds memory maps, of which Linux allows 65,530."""
+    Each also holds memory maps, of which Linux allows 65,530, and by which they are counted here.
+    """
     yield
-    # Counting them takes longer than many a test, and few can be added in two seconds.
-    if time.monotonic() - pytestconfig.stash.get(LAST_COUNT_OF_MAPS, 0) < 2:
-        return
-    pytestconfig.stash[LAST_COUNT_OF_MAPS] = time.monotonic()
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+    if maps.exists() and maps.read_bytes().count(b"\n") > 8000:
         jax.clear_caches()
 
 
