@@ -146,15 +146,18 @@ def masked_moments(
     return centre, jnp.where(count > 1, variance, 1)
 
 
-@jax.jit  # Every program calls it several times, and this traces it once for each shape.
 def fill_padding(values: jax.Array, mask: jax.Array | None) -> jax.Array:
     """Replaces padding by the first real row, or by zeros if there is none.
 
     NaN in padding would reach the gradients through a masked loss. Zeros would do the same in a
     model that divides by its input's norm.
     """
-    if mask is None or not len(values):
-        return values
+    return values if mask is None or not len(values) else _filled(values, mask)
+
+
+@jax.jit  # Every program calls it several times, and this traces it once for each shape.
+def _filled(values: jax.Array, mask: jax.Array) -> jax.Array:
+    """Does the work of `fill_padding`, for rows that have a mask."""
     filler = jnp.where(mask.any(), values[jnp.argmax(mask)], jnp.zeros_like(values[0]))
     return jnp.where(_aligned(mask, values), values, filler)
 
