@@ -152,7 +152,7 @@ def fill_padding(values: jax.Array, mask: jax.Array | None) -> jax.Array:
     NaN in padding would reach the gradients through a masked loss. Zeros would do the same in a
     model that divides by its input's norm.
     """
-    return values if mask is None or not len(values) else _filled(values, mask)
+    return jnp.asarray(values) if mask is None or not len(values) else _filled(values, mask)
 
 
 @jax.jit  # Every program calls it several times, and this traces it once for each shape.
