@@ -22,7 +22,8 @@ KEYS = jax.random.split(KEY, 3000)
 
 
 def encoded_task(episodes, ways=None):
-    return take(encode_episodes(md.classification(ways) if ways else md.regression(), episodes), 0)
+    objective = md.classification(ways) if ways else md.regression()
+    return take(encode_episodes(objective, jax.device_put(episodes)), 0)
 
 
 def plan_of(part, task, key, step=0, earlier=()):
