@@ -16,11 +16,14 @@ from metadeconf.gp.conditioning import given_numbers
 
 # The variance of a surface that runs from -½ to ½. Uniform values would have 1/12, a little more.
 SURFACE_VARIANCE = 0.07
-# The number of ranges on the grid.
-_GRID_POINTS = 12
+# The least and the most ranges on the grid. Within those limits, they are at most one standard
+# deviation of the prior apart.
+_GRID_POINTS = 12, 64
 # The grid spans this many standard deviations of the prior, and these multiples of the observed
 # range.
 _GRID_DEVIATIONS, _GRID_MULTIPLES = 2.5, (0.5, 6.0)
+# Labels that differ by less than this share of their size are equal but for rounding errors.
+_ROUNDING = 1e-9
 # For speed, a posterior keeps about this many mixture components, each of at least this weight.
 _MOST_COMPONENTS, _LEAST_WEIGHT = 96, 1e-4
 # Before the first label, the best so far is taken to be this many ranges below the surface.
@@ -203,13 +206,18 @@ def student_log_density(scores: np.ndarray) -> np.ndarray:
 
 
 def _range_grid(scale: Scale, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a grid of log ranges, and their log probabilities under a heavy-tailed prior."""
+    """Returns a grid of log ranges, and their log probabilities under a heavy-tailed prior.
+
+    Labels rule out a range far below their own. They never rule out the prior's greater ranges,
+    since a few labels may lie close together by chance.
+    """
     reach = _GRID_DEVIATIONS * scale.range_deviation
     low, high = np.min(scale.log_range) - reach, np.max(scale.log_range) + reach
-    if len(y) and np.ptp(y):
-        least, most = np.log(np.ptp(y) * np.array(_GRID_MULTIPLES))
-        low, high = max(min(low, most - 2 * reach), least), max(min(high, least + 4 * reach), most)
-    grid, step = np.linspace(low, high, _GRID_POINTS if len(y) else 1, retstep=True)
+    if len(y) and np.ptp(y) > _ROUNDING * np.abs(y).max():
+        low, most = np.log(np.ptp(y) * np.array(_GRID_MULTIPLES))
+        high = max(high, most)
+    points = int(np.clip(2 + (high - low) / scale.range_deviation, *_GRID_POINTS))
+    grid, step = np.linspace(low, high, points if len(y) else 1, retstep=True)
     scores = (grid - np.c_[scale.log_range]) / scale.range_deviation
     density = student_log_density(scores)
     if not len(y):

@@ -16,6 +16,11 @@ def bump(x, centre):
     return np.exp(-np.square(x[:, 0] - centre))
 
 
+def cholesky_form(covariance):
+    """SciPy refuses a plain matrix that is as nearly singular as those of tiny ranges."""
+    return stats.Covariance.from_cholesky(np.linalg.cholesky(covariance))
+
+
 def first_pick(kinds, x):
     return SurfacePosterior(kinds.hypotheses(x), x, np.zeros(0)).improvement(1).gains().argmax()
 
@@ -46,6 +51,32 @@ def test_the_posterior_is_that_of_a_normal_for_each_surface_and_range(seed, monk
     np.testing.assert_allclose(belief.weights, special.softmax(logs), atol=1e-9)
     np.testing.assert_allclose(belief.gaps, gaps, atol=1e-8)
     np.testing.assert_allclose(belief.deviations, deviations, atol=1e-8)
+
+
+@pytest.mark.parametrize("deviation", [0.15, 0.3, 1.0])
+@pytest.mark.parametrize("gap", [1e-4, 0.02, 0.4, 5, 1000])
+def test_the_grid_of_ranges_gives_the_whole_integral(gap, deviation):
+    """The second label may nearly tie with the first, or lie far beyond the known ranges."""
+    x, y, scale = LINE[[8, 20, 14]], np.array([3, 3 + gap]), Scale(5.0, 3.0, np.log(10), deviation)
+    hypothesis = surfaces.single_task_hypotheses(2, Similarity(np.ones(1), 0.01), scale, 3)[0]
+    shape = hypothesis.covariance(x, slice(2), slice(2)) + hypothesis.noise * np.eye(2) + 1
+    log_ranges, step = np.linspace(np.log(gap) - 2, 14, 600, retstep=True)
+    logs = stats.t(4, np.log(10), deviation).logpdf(log_ranges) + [
+        stats.multivariate_normal([5, 5], cholesky_form(np.exp(2 * at) * shape + 9)).logpdf(y)
+        for at in log_ranges
+    ]
+    posterior = SurfacePosterior([hypothesis], x, y)
+    assert posterior.log_evidence == pytest.approx(special.logsumexp(logs) + np.log(step), abs=0.15)
+
+
+def test_labels_that_are_tied_or_nearly_so_lead_to_the_same_pick():
+    past = [PastTask(LINE, 10 * bump(LINE, centre)) for centre in np.linspace(-0.1, 0.1, 9)]
+    x = np.r_[LINE[[9, 20]], LINE]
+    hypotheses = learned_kinds(past).hypotheses(x)
+    for gap in (0, 1e-15, 1e-3, 0.02, 0.1):
+        posterior = SurfacePosterior(hypotheses, x, np.array([5.6, 5.6 + gap]))
+        assert LINE[posterior.improvement(1).gains().argmax(), 0] == pytest.approx(0, abs=0.1)
+        assert posterior.range == pytest.approx(10, rel=0.3)
 
 
 def test_six_tasks_with_candidates_of_their_own_place_the_peak_and_ignore_an_idle_input():
