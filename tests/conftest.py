@@ -23,10 +23,11 @@ if jaxlib.__version__.startswith("0.10."):  # These halve that time; later relea
         f"--xla_cpu_experimental_ynn_fusion_type= {os.getenv('XLA_FLAGS', '')}"
     )
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
-# Workers share the cores, so their idle threads must not spin. This acts in the workers.
+# Workers share the cores, so their idle threads must not spin. Only later processes read these.
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
-# CPython maps and unmaps a block of 16 kB whenever its stack crosses a block's end, which tracing
-# does thousands of times a second. One large frame gets a block with room for all deeper frames.
+# This is for speed alone. CPython maps or unmaps 16 kB whenever its stack crosses the end of such a
+# block, which tracing does thousands of times a second. A large frame gets a block with room for
+# all deeper frames, so this enlarges those of the functions that run each test and each thread.
 for outer in (pytest.CallInfo.from_call.__func__, threading.Thread.run):
     outer.__code__ = outer.__code__.replace(co_stacksize=2**16)
 # An experiment would turn this on for all later tests, whose many tiny programs it slows down.
@@ -51,7 +52,8 @@ def private_cache(tmp_path_factory):
 def forget_compiled_programs():
     """Tests share their programs, but many kept programs slow a process and fill its memory.
 
-    Each also holds memory maps, of which Linux allows 65,530, and by which they are counted here.
+    The process's memory maps show how many there are. Linux allows 65,530, and at 8,000 the
+    programs take about 2 GB.
     """
     yield
     maps = Path("/proc/self/maps")

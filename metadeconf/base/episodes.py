@@ -150,12 +150,12 @@ def fill_padding(values: jax.Array, mask: jax.Array | None) -> jax.Array:
     """Replaces padding by the first real row, or by zeros if there is none.
 
     NaN in padding would reach the gradients through a masked loss. Zeros would do the same in a
-    model that divides by its input's norm.
+    model that divides by its input's norm. With a `mask` of None, every row is real.
     """
     return jnp.asarray(values) if mask is None or not len(values) else _filled(values, mask)
 
 
-@jax.jit  # Every program calls it several times, and this traces it once for each shape.
+@jax.jit  # Many programs call it several times, and this traces it once for each shape.
 def _filled(values: jax.Array, mask: jax.Array) -> jax.Array:
     """Does the work of `fill_padding`, for rows that have a mask."""
     filler = jnp.where(mask.any(), values[jnp.argmax(mask)], jnp.zeros_like(values[0]))
@@ -194,7 +194,10 @@ def holds_pixels(x: Any, row_axes: int = 1) -> bool:
 
 
 def network_inputs(x: Any, mask: jax.Array | None = None) -> Any:
-    """Returns one task's inputs with the padding filled, and uint8 images as floats in [0, 1]."""
+    """Returns one task's inputs with the padding filled, and uint8 images as floats in [0, 1].
+
+    Without a `mask`, every row is real.
+    """
 
     def prepared(leaf: jax.Array) -> jax.Array:
         filled = fill_padding(leaf, mask)
