@@ -15,8 +15,11 @@ napoleon_use_ivar = True
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
 
+smartquotes = False  # Quoted values must stay fit to paste.
+
 html_theme = "furo"
 html_title = project
+html_static_path = html_css_files = ["site.css"]
 html_extra_path = ["index.html"]
 html_show_copyright = False
 html_copy_source = False

@@ -34,7 +34,7 @@ class InnerLoop:
             the last step is scored.
         head_learning_rate: The head's own rate; `learning_rate` by default. Averaging M bins
             divides the head's effective rate by M, so tune this when comparing with `bins`.
-        clip: Limit each inner gradient entry to ±`clip`.
+        clip: Limit each inner gradient entry to `±clip`.
         remat: Recompute each step in the backward pass, which saves memory and costs time.
         optimizer: An optax optimizer, with its own rate, in place of plain gradient descent. Its
             state starts afresh in each task.

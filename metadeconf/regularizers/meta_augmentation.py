@@ -55,7 +55,7 @@ class LabelShuffle(Regularizer):
 
 
 def label_shift(limit: float = 1.0, *, period: float | None = None) -> Regularizer:
-    """Adds one draw from ±`limit` to all of a training task's labels, a draw for each target.
+    """Adds one draw from `±limit` to all of a training task's labels, a draw for each target.
 
     Args:
         limit: The largest shift. Shifts are continuous; the paper also has a discrete form.
